@@ -1,0 +1,55 @@
+"""The contract between the core and a device. Everything a plugin needs from this package is named here."""
+
+from crosswind.backend.batch import Batch, Ints, Layout, Sampled, Sampling
+from crosswind.backend.contract import (
+    CONTRACT_VERSION,
+    Attention,
+    Backend,
+    CacheEngine,
+    Capabilities,
+    Deferred,
+    Executor,
+    Future,
+    ModelRunner,
+    Setup,
+    Unusable,
+)
+from crosswind.backend.hooks import hookimpl
+from crosswind.backend.model import DecoderSpec, Family, Rope
+from crosswind.backend.rows import RowTable
+from crosswind.backend.step import Admission, BlockPairs, Step, StepResult, TopLogprobs
+from crosswind.config import option
+from crosswind.errors import DeviceError
+from crosswind.log import logger
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "Admission",
+    "Attention",
+    "Backend",
+    "Batch",
+    "BlockPairs",
+    "CacheEngine",
+    "Capabilities",
+    "DecoderSpec",
+    "Deferred",
+    "DeviceError",
+    "Executor",
+    "Family",
+    "Future",
+    "Ints",
+    "Layout",
+    "ModelRunner",
+    "Rope",
+    "RowTable",
+    "Sampled",
+    "Sampling",
+    "Setup",
+    "Step",
+    "StepResult",
+    "TopLogprobs",
+    "Unusable",
+    "hookimpl",
+    "logger",
+    "option",
+]

@@ -1,0 +1,153 @@
+"""The arguments and results of `forward_tensor` and `sample`.
+
+Shapes: B sequences, T new tokens in all, S rows of logits. `Array` is the backend's own kind of tensor.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosswind.backend.step import StepResult, TopLogprobs
+
+Array = TypeVar("Array")
+Ints = NDArray[np.integer[Any]]
+Floats = NDArray[np.float32]
+
+
+@dataclass(slots=True)
+class Layout:
+    """Where a batch's tokens stand in their sequences and in the cache. The host knows all of it exactly."""
+
+    q_lens: Ints
+    """[B] new tokens of each sequence."""
+    input_lengths: Ints
+    """[B] each sequence's whole context, the new tokens included."""
+    block_tables: Ints
+    """[B, blocks of the longest]. Past a sequence's end stand valid ids of no meaning."""
+    sequence_indices: Ints
+    """[T] the sequence that each token belongs to."""
+    position_ids: Ints
+    """[T]"""
+    slots: Ints
+    """[T] where each token's key and value go: block id * block size + offset."""
+    lm_head_indices: Ints
+    """[S] the tokens whose logits are wanted, ascending. May be empty."""
+
+    @classmethod
+    def build(cls, starts: Ints, q_lens: Ints, logit_counts: Ints, block_tables: Ints, block_size: int) -> "Layout":
+        """Lay out sequences that have `starts` tokens cached, with logits for the last `logit_counts` new ones."""
+        input_lengths = starts + q_lens
+        sequences = np.arange(len(q_lens)).repeat(q_lens)
+        positions = np.arange(len(sequences)) + (input_lengths - q_lens.cumsum())[sequences]
+        blocks, offsets = np.divmod(positions, block_size)
+        slots = block_tables[sequences, blocks] * block_size + offsets
+        (wanted,) = (positions >= (input_lengths - logit_counts)[sequences]).nonzero()
+        return cls(q_lens, input_lengths, block_tables, sequences, positions, slots, wanted)
+
+
+@dataclass(slots=True)
+class Batch(Generic[Array]):
+    """A flat, unpadded batch on the device. The first ten fields have MindIE's names and meaning."""
+
+    input_ids: Array
+    """[T] int64"""
+    position_ids: Array
+    """[T] int64"""
+    is_prefill: bool
+    """False when every sequence adds one token to a context that it already has."""
+    kv_cache: Any
+    """`CacheEngine.kv_cache`, written in place."""
+    block_tables: Array
+    """[B, blocks of the longest] int32"""
+    slots: Array
+    """[T] int64"""
+    input_lengths: Array
+    """[B] int32"""
+    max_seq_len: int
+    lm_head_indices: Array | None
+    """[S] int64, or None for all T."""
+    q_lens: list[int]
+    layout: Layout
+    """The same on the host, for whoever needs a length without waiting for the device."""
+    plan: Any = None
+    """What `Attention.plan` made of the layout."""
+
+    @classmethod
+    def build(
+        cls, input_ids: Array, layout: Layout, kv_cache: Any, to_device: Callable[[NDArray[Any]], Array]
+    ) -> "Batch[Array]":
+        tokens = len(layout.position_ids)
+        return cls(
+            input_ids=input_ids,
+            position_ids=to_device(layout.position_ids),
+            is_prefill=tokens > len(layout.q_lens) or not layout.position_ids.all(),
+            kv_cache=kv_cache,
+            block_tables=to_device(layout.block_tables),
+            slots=to_device(layout.slots),
+            input_lengths=to_device(layout.input_lengths.astype(np.int32)),
+            max_seq_len=int(layout.input_lengths.max()),
+            lm_head_indices=to_device(layout.lm_head_indices) if len(layout.lm_head_indices) < tokens else None,
+            q_lens=layout.q_lens.tolist(),
+            layout=layout,
+        )
+
+
+@dataclass(slots=True)
+class Sampling(Generic[Array]):
+    """How to take a token from each of S rows of logits. As in MindIE, the parameters are host arrays of length S."""
+
+    history: Array
+    """[rows, max_model_len] int32, on the device: the tokens of every running request."""
+    rows: Ints
+    """Each one's row of `history`."""
+    positions: Ints
+    """The position of the token to take, which is also how much of its history is valid."""
+    prompt_lengths: Ints
+    """A position within the prompt takes the token from `history`, and only scores it."""
+    seeds: Ints
+    temperature: Floats
+    """0 is greedy."""
+    top_k: Ints
+    """0 is off."""
+    top_p: Floats
+    min_p: Floats
+    repetition_penalty: Floats
+    presence_penalty: Floats
+    frequency_penalty: Floats
+    num_top: Ints
+    """How many of the likeliest tokens to report; -1 for no report."""
+    bias: list[tuple[int, int, float]] = field(default_factory=list)
+    """(index, token id, value to add), with no pair twice: `logit_bias`, and the -inf of `min_tokens`."""
+    plain: bool = True
+    """Nothing is penalised, biased, scored or reported, so the fields from `seeds` to `min_p` say it all."""
+
+
+@dataclass(slots=True)
+class Sampled(Generic[Array]):
+    """What `sample` took, still on the device. The last three are None unless some `num_top` asks for them."""
+
+    token_ids: Array
+    """[S], always within the vocabulary, whatever the logits."""
+    logprobs: Array
+    """[S] float32"""
+    ranks: Array | None = None
+    """[S]"""
+    top_token_ids: Array | None = None
+    """[S, the largest `num_top`]"""
+    top_logprobs: Array | None = None
+
+    def arrays(self) -> list[Array]:
+        members = (self.token_ids, self.logprobs, self.ranks, self.top_token_ids, self.top_logprobs)
+        return [array for array in members if array is not None]
+
+    def result(self: "Sampled[Any]", num_top: Ints) -> StepResult:
+        """Read the arrays, once they are on the host."""
+        token_ids, logprobs, *report = (array.tolist() for array in self.arrays())
+        top = {}
+        for index, (rank, top_token_ids, top_logprobs) in enumerate(zip(*report, strict=True)):
+            if (count := num_top[index]) >= 0:
+                top[index] = TopLogprobs(rank, top_token_ids[:count], top_logprobs[:count])
+        return StepResult(token_ids, logprobs, top)

@@ -1,0 +1,210 @@
+"""The five parts of a backend. `crosswind.runtime` has a PyTorch default for each but `Backend` itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from crosswind.backend.batch import Array, Batch, Layout, Sampled, Sampling
+from crosswind.backend.model import DecoderSpec
+from crosswind.backend.step import BlockPairs, Step, StepResult
+from crosswind.config import EngineConfig
+
+CONTRACT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend can do on this machine. The scheduler and the defaults yield to it."""
+
+    dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
+    block_sizes: tuple[int, ...] = (16, 8, 32, 64, 128, 256)
+    """The first is the default."""
+    mixed_batches: bool = True
+    """Prompts and running requests may share a step. If not, a step holds either kind alone."""
+    paged_prefill: bool = True
+    """Several new tokens may follow cached ones. Chunked prefill, the prefix cache and prompt logprobs need it."""
+    swap: bool = True
+    steps_in_flight: int = 1
+    """2 if `submit` returns while the device still works, so that preparing the next step meanwhile pays."""
+    max_num_seqs: int = 256
+    """The default for the option of this name."""
+    max_num_batched_tokens: int = 2048
+    """The default for the option of this name."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that an executor needs in order to start, with each default decided."""
+
+    config: EngineConfig
+    options: Any
+    """An instance of the backend's `options`."""
+    folder: Path
+    """The checkpoint, on this machine."""
+    spec: DecoderSpec
+    modules: Mapping[str, tuple[str, ...]]
+    """`Family.modules`"""
+    dtype: str
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_logit_rows: int
+    """No step asks for more rows of logits, so scoring a long prompt takes no more memory than decoding."""
+
+
+class Unusable(NamedTuple):
+    reason: str
+    """Why, and the remedy."""
+    hardware_present: bool = False
+    """The user probably means to use this device, and is warned when `device="auto"` passes it over."""
+
+
+class Future(Protocol):
+    def result(self) -> StepResult:
+        """Wait for the step. Called at most once, in the order of submission."""
+
+
+class Deferred(NamedTuple):
+    """A `Future` made of the function that waits."""
+
+    result: Callable[[], StepResult]
+
+
+class Attention(ABC, Generic[Array]):
+    """Causal attention over the paged cache, for any mix of new and cached tokens."""
+
+    def plan(self, layout: Layout) -> Any:
+        """Work out, once a step, what every layer will need. The result is `batch.plan`."""
+        return None
+
+    @abstractmethod
+    def write(self, key: Array, value: Array, layer_cache: Any, batch: Batch[Array]) -> None:
+        """Store keys and values, [T, KV heads, head size], at `batch.slots`."""
+
+    @abstractmethod
+    def attend(self, query: Array, layer_cache: Any, batch: Batch[Array]) -> Array:
+        """From queries [T, heads, head size] to outputs of the same shape. The new keys are in the cache already."""
+
+
+class CacheEngine(ABC):
+    """The KV cache's memory and layout. The core knows blocks only by number."""
+
+    bytes_per_block: int
+    """Over all layers. Known before `allocate`."""
+    kv_cache: Any
+    """What the model runner finds in `batch.kv_cache`."""
+
+    @abstractmethod
+    def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
+        """Replace any earlier cache. A block may hold anything, NaN included, past the end of its sequence."""
+
+    @abstractmethod
+    def copy(self, pairs: BlockPairs) -> None:
+        """Device to device."""
+
+    @abstractmethod
+    def swap_out(self, pairs: BlockPairs) -> None:
+        """Device to host."""
+
+    @abstractmethod
+    def swap_in(self, pairs: BlockPairs) -> None:
+        """Host to device."""
+
+    def move_blocks(self, step: Step) -> None:
+        """A block that one move frees may be the target of the next, so the order is fixed."""
+        for move, pairs in ((self.swap_out, step.swap_out), (self.swap_in, step.swap_in), (self.copy, step.copies)):
+            if pairs:
+                move(pairs)
+
+
+class ModelRunner(ABC, Generic[Array]):
+    """MindIE's two calls. An executor may fuse them, but each also works alone."""
+
+    weight_bytes: int
+
+    @abstractmethod
+    def forward_tensor(self, batch: Batch[Array]) -> Array:
+        """Write the batch's keys and values, and return logits [S, vocabulary]."""
+
+    @abstractmethod
+    def sample(self, logits: Array, sampling: Sampling[Array]) -> Sampled[Array]:
+        """Take one token from each row, as `crosswind.sampler` defines it. Leaves `logits` as they were."""
+
+
+class Executor(ABC, Generic[Array]):
+    """Owns one device. One thread calls `load`, `cache_budget`, `allocate`, then `submit` many times, then `close`."""
+
+    collectives: ClassVar[str] = "gloo"
+    """The `torch.distributed` backend that joins several of these devices."""
+    ray_resource: ClassVar[str] = "CPU"
+
+    runner: ModelRunner[Array]
+    cache: CacheEngine
+
+    @abstractmethod
+    def load(self) -> None:
+        """Open the device, and make `runner` and `cache`."""
+
+    @abstractmethod
+    def cache_budget(self) -> int:
+        """Bytes that the KV cache may take, leaving room for the largest step. Not asked if the user set them."""
+
+    @abstractmethod
+    def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
+        """Allocate the cache, and get ready for steps."""
+
+    @abstractmethod
+    def submit(self, step: Step) -> Future:
+        """Start a step. Steps run in order, and one may be submitted before the last one's result is read."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give back everything. Safe at any point, also after a failed `load`, and more than once."""
+
+    @abstractmethod
+    def to_device(self, array: NDArray[Any]) -> Array: ...
+
+    @abstractmethod
+    def to_host(self, array: Array) -> NDArray[Any]:
+        """Waits for the device. 16-bit floats come back as float32."""
+
+    def make_batch(self, input_ids: Array, layout: Layout) -> Batch[Array]:
+        """The argument of `runner.forward_tensor`, on this executor's cache."""
+        return Batch.build(input_ids, layout, self.cache.kv_cache, self.to_device)
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+class Backend(ABC):
+    """A kind of device. Importing its module and probing it must be cheap, so neither may import torch."""
+
+    name: ClassVar[str]
+    """What users pass as `device`."""
+    contract_version: ClassVar[int]
+    """The `CONTRACT_VERSION` that it was written against, as a literal."""
+    accelerator: ClassVar[bool] = True
+    """`device="auto"` tries accelerators first, and `dtype="auto"` never gives them float32."""
+    automatic: ClassVar[bool] = True
+    """Whether `device="auto"` may choose it at all."""
+    options: ClassVar[type] = NoOptions
+    """A dataclass of `option` fields, which become arguments of `LLM` and command-line flags."""
+
+    @abstractmethod
+    def probe(self) -> Unusable | None:
+        """Why the device cannot be used here, or None if it seems usable."""
+
+    def capabilities(self, options: Any) -> Capabilities:
+        """Called for the chosen backend only. May import and ask the device, and raise `DeviceError`."""
+        return Capabilities()
+
+    @abstractmethod
+    def executor(self, setup: Setup) -> Executor[Any]:
+        """An executor that has not yet touched the device. It brings the other three parts."""

@@ -1,0 +1,89 @@
+"""Finds the installed plugins. One that is broken is noted, and breaks nothing else."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from importlib.metadata import EntryPoint, entry_points
+from typing import NamedTuple
+
+import pluggy
+
+from crosswind.backend import hooks
+from crosswind.backend.contract import CONTRACT_VERSION, Backend, Unusable
+from crosswind.backend.model import Family
+from crosswind.config import OPTION_NAMES
+
+
+class Rejected(NamedTuple):
+    plugin: str
+    package: str
+    reason: str
+
+
+@dataclass
+class Registry:
+    backends: dict[str, Backend] = field(default_factory=dict)
+    packages: dict[str, str] = field(default_factory=dict)
+    """The distribution that each backend came from."""
+    families: dict[str, Family] = field(default_factory=dict)
+    rejected: list[Rejected] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, points: Iterable[EntryPoint]) -> "Registry":
+        registry = cls()
+        # Crosswind's own plugins go first, so that a stranger cannot take their names.
+        for point in sorted(points, key=lambda point: (_package(point) != "crosswind", _package(point), point.name)):
+            try:
+                registry._add(point.load(), _package(point))
+            except (Exception, SystemExit) as error:
+                registry.rejected.append(Rejected(point.name, _package(point), f"{type(error).__name__}: {error}"))
+        return registry
+
+    def probe(self, name: str) -> Unusable | None:
+        try:
+            return self.backends[name].probe()
+        except Exception as error:
+            return Unusable(f"Its probe raised {type(error).__name__}: {error}")
+
+    def option_owners(self) -> dict[str, str]:
+        """For each option that a backend declares, that backend's name."""
+        return {option.name: name for name, backend in self.backends.items() for option in fields(backend.options)}
+
+    def _add(self, plugin: object, package: str) -> None:
+        manager = pluggy.PluginManager(hooks.GROUP)
+        manager.add_hookspecs(hooks)
+        manager.register(plugin)
+        manager.check_pending()  # a misspelt hook is an error
+        backends = [backend for offered in manager.hook.crosswind_backends() for backend in offered]
+        families = [family for offered in manager.hook.crosswind_families() for family in offered]
+        for backend in backends:
+            self._check(backend)
+        if taken := [family.model_type for family in families if family.model_type in self.families]:
+            raise ValueError(f"the model type {taken[0]!r} is taken")
+        self.backends |= {backend.name: backend for backend in backends}
+        self.packages |= {backend.name: package for backend in backends}
+        self.families |= {family.model_type: family for family in families}
+
+    def _check(self, backend: Backend) -> None:
+        if not isinstance(backend, Backend):
+            raise TypeError(f"crosswind_backends must return instances of Backend, not {backend!r}")
+        if backend.contract_version != CONTRACT_VERSION:
+            raise ValueError(
+                f"{backend.name!r} is written for version {backend.contract_version} of the backend contract, "
+                f"and this Crosswind has version {CONTRACT_VERSION}; upgrade the older of the two"
+            )
+        if backend.name in (*self.backends, "auto"):
+            owner = self.packages.get(backend.name, "crosswind")
+            raise ValueError(f"the device name {backend.name!r} is taken by {owner}")
+        for option in fields(backend.options):
+            if option.name in (*OPTION_NAMES, *self.option_owners()):
+                raise ValueError(f"the option {option.name!r} is taken; start its name with {backend.name}_")
+
+
+@functools.cache
+def installed() -> Registry:
+    return Registry.load(entry_points(group=hooks.GROUP))
+
+
+def _package(point: EntryPoint) -> str:
+    return point.dist.name if point.dist else "an unknown package"

@@ -1,0 +1,82 @@
+"""An executor's memory of the running requests, which turns a `Step` into a `Layout` and a `Sampling`."""
+
+import math
+
+import numpy as np
+
+from crosswind.backend.batch import Array, Ints, Layout, Sampling
+from crosswind.backend.contract import Setup
+from crosswind.backend.step import Admission, Step
+
+
+class RowTable:
+    """Block tables and sampling parameters, one row for each running request. Its tokens stay on the device."""
+
+    def __init__(self, setup: Setup) -> None:
+        count = setup.max_num_seqs
+        self._block_size = setup.block_size
+        self._vocab_size = setup.spec.vocab_size
+        self._block_tables = np.zeros((count, math.ceil(setup.max_model_len / setup.block_size)), np.int32)
+        self._integers = np.zeros((5, count), np.int64)
+        self._floats = np.zeros((6, count), np.float32)
+        self._special: dict[int, Admission] = {}  # the rows that need more than a plain draw
+
+    def apply(self, step: Step, history: Array) -> tuple[Ints, Layout, Sampling[Array]]:
+        """Take in the step's changes. Returns each new token's row, the batch's layout, and how to sample it."""
+        for admission in step.admitted:
+            self._admit(admission)
+        for row, index, blocks in step.new_blocks:
+            self._block_tables[row, index : index + len(blocks)] = blocks
+        rows, starts, q_lens, logit_counts = np.array([step.rows, step.starts, step.q_lens, step.logit_counts])
+        width = -(-(starts + q_lens).max() // self._block_size)
+        layout = Layout.build(starts, q_lens, logit_counts, self._block_tables[rows, :width], self._block_size)
+        token_rows, wanted = rows[layout.sequence_indices], layout.lm_head_indices
+        return token_rows, layout, self._sampling(history, token_rows[wanted], layout.position_ids[wanted] + 1)
+
+    def _admit(self, admission: Admission) -> None:
+        row, params = admission.row, admission.params
+        penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+        reports = [-1 if count is None else count for count in (params.prompt_logprobs, params.logprobs)]
+        top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
+        filters = (top_k, params.top_p, params.min_p) if params.temperature else (0, 1, 0)
+        self._integers[:, row] = (admission.prompt_length, admission.seed, filters[0], *reports)
+        self._floats[:, row] = (params.temperature, *filters[1:], *penalties)
+        if penalties != (1, 0, 0) or max(reports) >= 0 or params.logit_bias or params.min_tokens:
+            self._special[row] = admission
+        else:
+            self._special.pop(row, None)
+
+    def _sampling(self, history: Array, rows: Ints, positions: Ints) -> Sampling[Array]:
+        prompt_lengths, seeds, top_k, prompt_top, output_top = self._integers.take(rows, axis=1)
+        temperature, top_p, min_p, repetition, presence, frequency = self._floats.take(rows, axis=1)
+        sampling = Sampling(
+            history=history,
+            rows=rows,
+            positions=positions,
+            prompt_lengths=prompt_lengths,
+            seeds=seeds,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition,
+            presence_penalty=presence,
+            frequency_penalty=frequency,
+            num_top=np.where(positions < prompt_lengths, prompt_top, output_top),
+        )
+        if self._special:
+            for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
+                if admission := self._special.get(row):
+                    sampling.plain = False
+                    sampling.bias += ((index, *entry) for entry in _bias(admission, position).items())
+        return sampling
+
+
+def _bias(admission: Admission, position: int) -> dict[int, float]:
+    generated = position - admission.prompt_length
+    if generated < 0:
+        return {}
+    bias = admission.params.logit_bias or {}
+    if generated < admission.params.min_tokens:
+        return bias | dict.fromkeys(admission.stop_token_ids, -math.inf)
+    return bias

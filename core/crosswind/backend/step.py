@@ -1,0 +1,66 @@
+"""What crosses the executor boundary: a step that says what changed, and its result. Both are plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from crosswind.sampling_params import SamplingParams
+
+BlockPairs = list[tuple[int, int]]
+"""(source, destination) block ids."""
+
+
+@dataclass(slots=True)
+class Admission:
+    """A request takes a row, for the first time or after a preemption, and replaces all that the row held."""
+
+    row: int
+    token_ids: Sequence[int]
+    """The prompt, and the output so far."""
+    prompt_length: int
+    params: SamplingParams
+    seed: int
+    """In [0, 2**63). It stands in for `params.seed`, which may be unset."""
+    stop_token_ids: Sequence[int] = ()
+    """Every token that ends the request, EOS included. `params.min_tokens` masks them."""
+
+
+@dataclass(slots=True)
+class Step:
+    """One forward pass, and what must happen first: swap out, swap in, copy, in this order.
+
+    Sequence `i` lives in `rows[i]`. It has `starts[i]` tokens in the cache and computes `q_lens[i]` more, the last
+    `logit_counts[i]` of which each yield a result: the token that follows. Within the prompt that token is given, and
+    is only scored; past it, the token is drawn and joins the row, where the next step finds it.
+
+    A sequence may read blocks that another writes in the same step, so a layer writes all its KV before it attends.
+    """
+
+    rows: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    q_lens: list[int] = field(default_factory=list)
+    logit_counts: list[int] = field(default_factory=list)
+    admitted: list[Admission] = field(default_factory=list)
+    new_blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    """(row, index, block ids): the row's block table from `index` on."""
+    swap_out: BlockPairs = field(default_factory=list)
+    swap_in: BlockPairs = field(default_factory=list)
+    copies: BlockPairs = field(default_factory=list)
+
+
+class TopLogprobs(NamedTuple):
+    """The likeliest tokens at one position, best first, and the rank (from 1) of the token that was taken."""
+
+    rank: int
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class StepResult(NamedTuple):
+    """One entry for each row of logits, in the step's order. Logprobs are the model's own, before any penalty."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    """NaN where the logits were not numbers. That fails the one request."""
+    top: dict[int, TopLogprobs]
+    """By index into the lists above, for the requests that asked."""

@@ -1,0 +1,180 @@
+"""The engine's options. One dataclass gives `LLM`'s arguments, the command-line flags and the reference page."""
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from crosswind.log import logger
+
+
+def option(default: Any, help: str, *, at_least: float | None = None) -> Any:
+    """Declare a field of `EngineConfig`, or of a backend's own options."""
+    return field(default=default, metadata={"help": help, "at_least": at_least})
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """What the user asked for. Where a field is None, the model and the backend decide."""
+
+    model: str = option(MISSING, "A Hugging Face model name, or a local folder.")
+    tokenizer: str | None = option(None, "A tokenizer's name or folder, if not the model's own.")
+    tokenizer_mode: Literal["auto", "hf", "slow"] = option("auto", "'slow' asks transformers for a Python tokenizer.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids go in and come out.")
+    trust_remote_code: bool = option(False, "Let a tokenizer run code from its repository.")
+    revision: str | None = option(None, "The model's branch, tag or commit.")
+    tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit, if not `revision`.")
+    code_revision: str | None = option(None, "The branch, tag or commit of trusted remote code.")
+    download_dir: str | None = option(None, "Where downloads go, if not the Hugging Face cache.")
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
+        "auto", "The weight files to read. 'auto' prefers safetensors; 'dummy' makes random weights."
+    )
+    dtype: Literal["auto", "float16", "bfloat16", "float32", "half", "float"] = option(
+        "auto", "'auto' is the checkpoint's; on an accelerator float32, or bfloat16 that it lacks, becomes float16."
+    )
+    device: str = option("auto", "A backend's name, such as cuda, npu or cpu. 'auto' prefers an accelerator.")
+    seed: int | None = option(0, "Seeds the requests that bring no seed of their own. None differs on every run.")
+    gpu_memory_utilization: float = option(0.9, "The share of an accelerator's memory that this engine may fill.")
+    kv_cache_memory_bytes: int | None = option(
+        None, "The KV cache's size. Unset: what fits; 4 GiB on a CPU.", at_least=1
+    )
+    num_gpu_blocks_override: int | None = option(None, "The KV cache's size in blocks.", at_least=1)
+    block_size: int | None = option(None, "Tokens in a block of the KV cache.", at_least=1)
+    swap_space: float = option(4.0, "GiB of host memory for preempted requests, when swapping.", at_least=0)
+    enforce_eager: bool = option(False, "Capture no device graphs.")
+    max_seq_len_to_capture: int | None = option(None, "Steps with a longer context run without graphs.", at_least=1)
+    max_model_len: int | None = option(
+        None, "The most tokens in prompt plus output. Unset: the model's limit, or what the cache holds.", at_least=2
+    )
+    max_num_seqs: int | None = option(None, "The most requests that run at once.", at_least=1)
+    max_num_batched_tokens: int | None = option(None, "The most tokens computed in one step.", at_least=1)
+    enable_prefix_caching: bool | None = option(None, "Reuse the KV cache of a prefix seen before. On if unset.")
+    enable_chunked_prefill: bool | None = option(None, "Spread a long prompt over several steps. On if unset.")
+    async_scheduling: bool | None = option(
+        None, "Prepare a step while the last one runs. On for accelerators if unset."
+    )
+    preemption_mode: Literal["recompute", "swap"] = option(
+        "recompute", "Whether a request that has to give up its cache computes it again, or swaps it to the host."
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs", "Serve by arrival, or by each request's priority (lower is more urgent) and then arrival."
+    )
+    max_logprobs: int = option(20, "The most logprobs that a request may ask for at each token.", at_least=0)
+    backend_options: Mapping[str, Any] = field(default_factory=dict)
+    """Options that the core does not know. The backends claim them at start-up, and the rest are refused."""
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ValueError(
+                f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
+            )
+
+    @classmethod
+    def from_options(cls, **options: Any) -> "EngineConfig":
+        """Read options as a vLLM user writes them."""
+        ours, others = {}, {}
+        for name, value in options.items():
+            if name in OPTION_NAMES:
+                if value is not None or name in ("model", "seed"):  # to vLLM, too, None means the default
+                    ours[name] = _plain(name, value)
+            elif name in IGNORED_OPTIONS:
+                logger.debug("%s means nothing to Crosswind and is ignored.", name)
+            elif name not in UNSUPPORTED_OPTIONS:
+                others[name] = value
+            elif value is not None and value not in UNSUPPORTED_OPTIONS[name]:
+                raise ValueError(f"Crosswind does not support {name}={value!r}. Leave the option out.")
+        return cls(**ours, backend_options=others)
+
+
+OPTION_NAMES = tuple(option.name for option in fields(EngineConfig) if option.metadata)
+
+IGNORED_OPTIONS = frozenset(
+    """
+    attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
+    disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_log_requests disable_log_stats
+    distributed_executor_backend enable_log_requests long_prefill_token_threshold max_context_len_to_capture
+    max_cudagraph_capture_size max_long_partial_prefills max_num_partial_prefills max_parallel_loading_workers
+    multi_step_stream_outputs num_scheduler_steps optimization_level prefix_caching_hash_algo
+    safetensors_load_strategy scheduler_delay_factor tokenizer_pool_size use_tqdm_on_load use_v2_block_manager
+    worker_use_ray
+    """.split()  # noqa: SIM905
+)
+"""vLLM's tuning options that bear on neither results nor security."""
+
+UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
+    "convert": ("auto", "none"),
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "enable_lora": (False,),
+    "enable_sleep_mode": (False,),
+    "generation_config": ("auto",),
+    "hf_overrides": ({},),
+    "hf_token": (),
+    "kv_cache_dtype": ("auto",),
+    "limit_mm_per_prompt": ({},),
+    "logits_processors": ([],),
+    "logprobs_mode": ("raw_logprobs",),
+    "model_impl": ("auto", "vllm"),
+    "override_generation_config": ({},),
+    "pipeline_parallel_size": (1,),
+    "quantization": (),
+    "rope_scaling": ({},),
+    "rope_theta": (),
+    "runner": ("auto", "generate"),
+    "speculative_config": (),
+    "speculative_model": (),
+    "task": ("auto", "generate"),
+    "tensor_parallel_size": (1,),
+}
+"""vLLM's options for features that Crosswind lacks, each with the values that ask for nothing."""
+
+
+def unknown_option(name: str, known: list[str]) -> ValueError:
+    guesses = difflib.get_close_matches(name, known, n=1)
+    return ValueError(f"There is no option {name!r}." + (f" Did you mean {guesses[0]!r}?" if guesses else ""))
+
+
+def check_options(options: Any) -> None:
+    """Hold each `option` of a dataclass to its annotation and its lower bound."""
+    hints = get_type_hints(type(options))
+    for declared in fields(options):
+        if not declared.metadata:
+            continue
+        name, value, at_least = declared.name, getattr(options, declared.name), declared.metadata["at_least"]
+        if not _fits(value, hints[name]):
+            raise ValueError(f"{name} must be {_describe(hints[name])}, not {value!r}.")
+        if at_least is not None and value is not None and value < at_least:
+            raise ValueError(f"{name} must be at least {at_least}, not {value}.")
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Paths, torch dtypes and numpy numbers, as the built-in values that they stand for."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name in ("dtype", "device"):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if math.isfinite(value) and value == int(value) else float(value)  # type: ignore[call-overload]
+    return value
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    if get_origin(hint) is Literal:
+        return value in get_args(hint)
+    if get_args(hint):
+        return any(_fits(value, member) for member in get_args(hint))
+    if hint is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    return type(value) is hint
+
+
+def _describe(hint: Any) -> str:
+    if get_origin(hint) is Literal:
+        return "one of " + ", ".join(map(repr, get_args(hint)))
+    if get_args(hint):
+        return _describe(get_args(hint)[0])
+    return {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}[hint]
