@@ -1,0 +1,19 @@
+"""Reads numbers out of a `config.json`, naming the key when one is missing or makes no sense."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+def number(config: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    value = default if config.get(key) is None else config[key]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"config.json must give {key} as a positive number, not {value!r}.")
+    return value
+
+
+def count(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = number(config, key, default)
+    if value != int(value):
+        raise ValueError(f"config.json must give {key} as a whole number, not {value!r}.")
+    return int(value)

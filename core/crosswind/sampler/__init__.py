@@ -1,0 +1,1 @@
+"""What sampling means, in tensor ops that any device has."""

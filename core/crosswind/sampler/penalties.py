@@ -1,0 +1,34 @@
+"""Repetition, frequency and presence penalties, counted afresh from the tokens that the device holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from crosswind.backend import Sampling
+
+
+def penalise(logits: Tensor, sampling: Sampling[Tensor], to_device: Callable[[NDArray[Any]], Tensor]) -> None:
+    """In place, on float32. Repetition looks at prompt and output; the other two at the output alone."""
+    strengths = np.stack([sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty])
+    (chosen,) = ((strengths.T != (1, 0, 0)).any(axis=1) & (sampling.positions >= sampling.prompt_lengths)).nonzero()
+    if not len(chosen):
+        return
+    longest = int(sampling.positions[chosen].max())
+    where = np.stack([chosen, sampling.rows[chosen], sampling.prompt_lengths[chosen], sampling.positions[chosen]])
+    indices, rows, prompt_lengths, lengths = to_device(where).unsqueeze(2)
+    repetition, frequency, presence = to_device(strengths[:, chosen]).unsqueeze(2)
+
+    # Only the logits of tokens in the history are touched. A shorter history is padded with its own first token,
+    # which does no harm: every occurrence of a token computes, and writes, the same value.
+    columns = torch.arange(longest, device=logits.device)
+    valid = columns < lengths
+    history = sampling.history[rows, columns * valid].long()
+    in_output = (valid & (columns >= prompt_lengths)).float()
+    counts = logits.new_zeros(len(chosen), logits.shape[1]).scatter_add_(1, history, in_output).gather(1, history)
+    seen = logits[indices, history]
+    seen = torch.where(seen > 0, seen / repetition, seen * repetition).clamp(max=torch.finfo(seen.dtype).max)
+    logits[indices, history] = seen - frequency * counts - presence * (counts > 0)
