@@ -1,0 +1,30 @@
+"""The backend contract's defaults in PyTorch. A new device subclasses them, and then gets faster op by op."""
+
+from crosswind.models.decoder import Decoder
+from crosswind.models.ops import Layer, Linear, Ops
+from crosswind.runtime.attention import TorchAttention
+from crosswind.runtime.cache_engine import TorchCacheEngine
+from crosswind.runtime.device import TorchDevice
+from crosswind.runtime.executor import TorchExecutor
+from crosswind.runtime.model_runner import TorchModelRunner
+from crosswind.sampler.noise import LARGEST_UNIFORM, TOKEN_MULTIPLIERS, noise_keys
+from crosswind.sampler.sampler import Sampler
+from crosswind.weights.loader import Module, load_modules
+
+__all__ = [
+    "LARGEST_UNIFORM",
+    "TOKEN_MULTIPLIERS",
+    "Decoder",
+    "Layer",
+    "Linear",
+    "Module",
+    "Ops",
+    "Sampler",
+    "TorchAttention",
+    "TorchCacheEngine",
+    "TorchDevice",
+    "TorchExecutor",
+    "TorchModelRunner",
+    "load_modules",
+    "noise_keys",
+]

@@ -1,0 +1,52 @@
+"""Paged attention in plain PyTorch, one sequence at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from crosswind.backend import Attention, Batch, Setup
+from crosswind.runtime.device import TorchDevice
+
+MAX_SCORES = 1 << 25  # where torch has no fused kernel, all of a call's scores are in memory at once
+
+
+class TorchAttention(Attention[Tensor]):
+    """For a layer's cache that is a key and a value tensor, each [blocks, block size, KV heads, head size]."""
+
+    def __init__(self, setup: Setup, device: TorchDevice) -> None:
+        self.setup = setup
+        self.device = device
+
+    def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
+        blocks, offsets = batch.slots // self.setup.block_size, batch.slots % self.setup.block_size
+        for cache, new in zip(layer_cache, (key, value), strict=True):
+            cache[blocks, offsets] = new
+
+    def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        outputs = []
+        lengths = batch.layout.input_lengths.tolist()
+        for queries, table, length in zip(query.split(batch.q_lens), batch.block_tables, lengths, strict=True):
+            blocks = table[: -(-length // self.setup.block_size)]
+            key, value = (cache.index_select(0, blocks).flatten(0, 1) for cache in layer_cache)
+            visible = length - len(queries)
+            for piece in queries.split(max(1, MAX_SCORES // (length * query.shape[1]))):
+                visible += len(piece)
+                outputs.append(_attend_to_end(piece, key[:visible], value[:visible]))
+        return torch.cat(outputs)
+
+
+def _attend_to_end(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention of a sequence's last tokens. All three are [tokens, heads, head size]."""
+    count, length, num_kv_heads = len(query), len(key), key.shape[1]
+    # The query heads of one KV head go side by side, as more rows, so that no key is repeated.
+    rows = query.unflatten(1, (num_kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+    mask = None
+    if count > 1:
+        positions = torch.arange(length, device=query.device)
+        mask = positions <= positions[-count:].repeat_interleave(rows.shape[1] // count).unsqueeze(1)
+    output = functional.scaled_dot_product_attention(
+        rows[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None], mask
+    )
+    return output[0].unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)

@@ -1,0 +1,40 @@
+"""Moves data between the host and one torch device, without making the host wait."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class TorchDevice:
+    """Serves the CPU, and any accelerator whose module (`torch.cuda`, `torch.npu`, ...) has streams and events."""
+
+    def __init__(self, name: str) -> None:
+        self.torch = torch.device(name)
+        self.is_host = self.torch.type == "cpu"
+        self.module: Any = torch.get_device_module(self.torch)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """On the CPU the result shares the array's memory."""
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        return tensor if self.is_host else tensor.pin_memory().to(self.torch, non_blocking=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        """Start copying to the host. The function returned waits for these copies, and for no later work."""
+        if self.is_host:
+            return lambda: tensors
+        copies = [
+            torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+            for tensor in tensors
+        ]
+        copied = self.module.Event()
+        copied.record()
+
+        def wait() -> Sequence[Tensor]:
+            copied.synchronize()
+            return copies
+
+        return wait

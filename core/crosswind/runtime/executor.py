@@ -1,0 +1,125 @@
+"""Runs steps on one torch device."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from crosswind.backend import (
+    CacheEngine,
+    Deferred,
+    Executor,
+    Future,
+    Ints,
+    Layout,
+    ModelRunner,
+    RowTable,
+    Sampled,
+    Sampling,
+    Setup,
+    Step,
+    StepResult,
+)
+from crosswind.runtime.cache_engine import TorchCacheEngine
+from crosswind.runtime.device import TorchDevice
+from crosswind.runtime.memory import largest_step
+from crosswind.runtime.model_runner import TorchModelRunner
+
+HOST_CACHE_BYTES = 4 << 30
+HEADROOM_BYTES = 256 << 20  # for what the largest step does not show: blocks on the move, and fragmentation
+
+
+class TorchExecutor(Executor[Tensor]):
+    """Sampled tokens go into `history` on the device, where the next step reads them, so `submit` never waits."""
+
+    runner_class: ClassVar[Callable[[Setup, TorchDevice], ModelRunner[Tensor]]] = TorchModelRunner
+    cache_class: ClassVar[Callable[[Setup, TorchDevice], CacheEngine]] = TorchCacheEngine
+
+    def __init__(self, setup: Setup, device: str) -> None:
+        self.setup = setup
+        self.device = TorchDevice(device)
+        self.rows = RowTable(setup)
+
+    def load(self) -> None:
+        setup, device = self.setup, self.device
+        if not device.is_host:
+            device.module.set_device(device.torch.index or 0)
+            self._reserved_by_others = device.module.memory_reserved()
+        try:
+            self.runner = type(self).runner_class(setup, device)
+        except torch.OutOfMemoryError:
+            raise ValueError(
+                f"The weights of {setup.config.model} do not fit in the free memory of {device.torch}. "
+                "Close whatever else uses the device, or choose a smaller model or a 16-bit dtype."
+            ) from None
+        self.cache = type(self).cache_class(setup, device)
+        self.history = torch.empty((setup.max_num_seqs, setup.max_model_len), dtype=torch.int32, device=device.torch)
+
+    def cache_budget(self) -> int:
+        if self.device.is_host:
+            return HOST_CACHE_BYTES
+        module = self.device.module
+        self.cache.allocate(1, 0)
+        module.empty_cache()
+        try:
+            self.submit(largest_step(self.setup)).result()
+        except torch.OutOfMemoryError:
+            return 0
+        # The allocator keeps what the step took, so what it now holds is the peak, fragmentation included.
+        free, total = module.mem_get_info()
+        ours = module.memory_reserved() - self._reserved_by_others
+        return int(min(total * self.setup.config.gpu_memory_utilization - ours, free)) - HEADROOM_BYTES
+
+    def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
+        try:
+            self.cache.allocate(num_blocks, num_host_blocks)
+        except RuntimeError as error:  # the host's allocator has no error class of its own
+            raise ValueError(
+                f"A KV cache of {num_blocks * self.cache.bytes_per_block / 2**30:.1f} GiB does not fit. Lower "
+                f"kv_cache_memory_bytes, num_gpu_blocks_override, gpu_memory_utilization or swap_space. ({error})"
+            ) from None
+
+    @torch.inference_mode()
+    def submit(self, step: Step) -> Future:
+        self.cache.move_blocks(step)
+        for admission in step.admitted:
+            token_ids = self.to_device(np.asarray(admission.token_ids, np.int32))
+            self.history[admission.row, : len(token_ids)] = token_ids
+        return self.launch(*self.rows.apply(step, self.history))
+
+    def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
+        """The step proper: read the tokens, `forward_tensor`, `sample`, and write the new tokens."""
+        places = self.to_device(token_rows * self.setup.max_model_len + layout.position_ids)
+        batch = self.make_batch(self.history.view(-1)[places].long(), layout)
+        return self.finish(self.runner.forward_tensor(batch), sampling)
+
+    def finish(self, logits: Tensor, sampling: Sampling[Tensor]) -> Future:
+        if not len(sampling.rows):
+            # Even a step with no result is waited for, or the host would run ahead without bound.
+            return self.defer([self.history[0, :1]], lambda _: StepResult([], [], {}))
+        sampled = self.runner.sample(logits, sampling)
+        places = self.to_device(sampling.rows * self.setup.max_model_len + sampling.positions)
+        self.history.view(-1)[places] = sampled.token_ids.int()
+        return self.defer(sampled.arrays(), lambda arrays: Sampled(*arrays).result(sampling.num_top))
+
+    def defer(self, tensors: Sequence[Tensor], read: Callable[[Sequence[Tensor]], StepResult]) -> Future:
+        wait = self.device.download(tensors)
+        return Deferred(lambda: read(wait()))
+
+    def to_device(self, array: NDArray[Any]) -> Tensor:
+        return self.device.upload(array)
+
+    def to_host(self, array: Tensor) -> NDArray[Any]:
+        host = array.cpu()
+        return (host.float() if host.dtype in (torch.float16, torch.bfloat16) else host).numpy()
+
+    def close(self) -> None:
+        for name in ("runner", "cache", "history"):
+            vars(self).pop(name, None)
+        gc.collect()
+        if not self.device.is_host:
+            self.device.module.empty_cache()
