@@ -1,0 +1,60 @@
+"""Chooses the backend, and hands it the options that it declared."""
+
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from crosswind.backend import Backend, Capabilities, Unusable
+from crosswind.backend.registry import Registry
+from crosswind.config import OPTION_NAMES, EngineConfig, check_options, unknown_option
+from crosswind.errors import DeviceError
+from crosswind.log import logger
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    options: Any
+    capabilities: Capabilities
+
+
+def choose_backend(config: EngineConfig, registry: Registry, allow_fallback: bool = True) -> Choice:
+    """With `allow_fallback`, "auto" warns of an accelerator that is present but unusable. Without, it raises."""
+    owners = registry.option_owners()
+    for name in config.backend_options:
+        if name not in owners:
+            raise unknown_option(name, [*OPTION_NAMES, *owners])
+    for plugin, package, reason in registry.rejected:
+        logger.warning("The plugin %r of %s is left out: %s", plugin, package, reason)
+
+    if config.device != "auto":
+        if config.device not in registry.backends:
+            names = ", ".join(["auto", *registry.backends])
+            raise ValueError(f"There is no device {config.device!r}. The installed backends offer: {names}.")
+        outcome = _try(config.device, config, registry)
+        if isinstance(outcome, Unusable):
+            raise DeviceError(f"The device {config.device!r} cannot be used. {outcome.reason}")
+        return outcome
+
+    candidates = [backend for backend in registry.backends.values() if backend.automatic]
+    for backend in sorted(candidates, key=lambda backend: not backend.accelerator):
+        outcome = _try(backend.name, config, registry)
+        if isinstance(outcome, Choice):
+            return outcome
+        if outcome.hardware_present:
+            message = f"The device {backend.name!r} is present but cannot be used. {outcome.reason}"
+            if not allow_fallback:
+                raise DeviceError(f"{message} To run without it, pass --device cpu.")
+            logger.warning(message)
+    raise DeviceError("No backend can be used. Install Crosswind with pip, so that its entry points are registered.")
+
+
+def _try(name: str, config: EngineConfig, registry: Registry) -> Choice | Unusable:
+    if unusable := registry.probe(name):
+        return unusable
+    backend = registry.backends[name]
+    declared = {option.name for option in fields(backend.options)}
+    options = backend.options(**{key: value for key, value in config.backend_options.items() if key in declared})
+    check_options(options)
+    try:
+        return Choice(backend, options, backend.capabilities(options))
+    except DeviceError as error:
+        return Unusable(str(error), hardware_present=True)

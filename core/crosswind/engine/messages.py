@@ -1,0 +1,97 @@
+"""What goes into an engine and what comes out. All of it is plain data, fit to cross to another process."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from crosswind.backend.step import TopLogprobs
+from crosswind.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(slots=True)
+class NewRequest:
+    """One sequence. The sender has checked it: the ids are in the vocabulary, and the prompt leaves room."""
+
+    request_id: int
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    """Only for how tokens are drawn and reported. The fields below replace its seed, limit and stop ids."""
+    seed: int
+    """In [0, 2**63)."""
+    max_tokens: int
+    """At least 1. The output also ends at `max_model_len`."""
+    stop_token_ids: tuple[int, ...] = ()
+    """Every token that ends it, EOS included."""
+    priority: int = 0
+    cache_salt: str | None = None
+    """Cached blocks pass only between requests with the same salt."""
+    sibling_group: int | None = None
+    """The same for the choices of one prompt, which share its blocks even when the prefix cache is off."""
+
+
+class Started(NamedTuple):
+    """A request was scheduled for the first time."""
+
+    request_id: int
+    time: float
+    num_cached_tokens: int
+
+
+class Token(NamedTuple):
+    """A request's next token. With `prompt_logprobs`, the prompt's tokens from the second on come first."""
+
+    request_id: int
+    token_id: int
+    logprob: float
+    top: TopLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class Failed(NamedTuple):
+    request_id: int
+    reason: str
+
+
+@dataclass(slots=True)
+class Progress:
+    """What one turn of the step loop brought, to be read in the order of these fields."""
+
+    started: list[Started] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    failed: list[Failed] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What was decided at start-up."""
+
+    device: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    block_size: int
+    num_blocks: int
+    num_host_blocks: int
+    prefix_caching: bool
+    scores_prompts: bool
+    """Whether the backend can give `prompt_logprobs`."""
+    generation_config: dict[str, Any]
+    """The model's `generation_config.json`. Its `eos_token_id` is always a list, which includes `config.json`'s."""
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """The queues and the cache now, and totals since the start."""
+
+    running: int = 0
+    swapped: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    used_host_blocks: int = 0
+    steps: int = 0
+    computed_tokens: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0
+    """Prompt tokens looked up in the prefix cache."""
+    prefix_hits: int = 0

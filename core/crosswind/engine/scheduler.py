@@ -1,0 +1,204 @@
+"""Decides which requests compute how many tokens in each step, and who gives way when the cache is full."""
+
+import dataclasses
+import itertools
+import time
+from hashlib import sha256
+
+from crosswind.backend.step import Admission, StepResult
+from crosswind.engine.block_manager import BlockManager, Match
+from crosswind.engine.messages import EngineStats, Failed, NewRequest, Progress, Started, Token
+from crosswind.engine.plan import Limits, Plan
+from crosswind.engine.request import Request
+from crosswind.engine.request_queue import RequestQueue
+
+
+class Scheduler:
+    """Serves requests strictly by rank, whether they are running, swapped or waiting.
+
+    Victims are taken from the least urgent end, so a request that is in a step is never preempted from it, and the
+    most urgent request always advances.
+    """
+
+    def __init__(self, limits: Limits, blocks: BlockManager, by_priority: bool, prefix_caching: bool) -> None:
+        self.blocks = blocks
+        self.requests: dict[int, Request] = {}
+        self.running: list[Request] = []  # most urgent first
+        self.swapped = RequestQueue()
+        self.waiting = RequestQueue()
+        self._limits = limits
+        self._by_priority = by_priority
+        self._prefix_caching = prefix_caching
+        self._arrivals = itertools.count()
+        self._free_rows = list(reversed(range(limits.max_num_seqs)))
+        self._plan = Plan(limits)
+        self._totals = EngineStats()
+
+    def add(self, new: NewRequest) -> None:
+        rank = (new.priority if self._by_priority else 0, next(self._arrivals))
+        request = Request(new, rank, self._limits.max_model_len, self._salt(new))
+        self.requests[new.request_id] = request
+        self.waiting.push(request)
+
+    def finish(self, request: Request) -> None:
+        """Steps in flight still run, and their results for this request are dropped."""
+        request.finished = True
+        del self.requests[request.request_id]
+        if request.row is not None:
+            self._leave_row(request)
+        self.swapped.discard(request)
+        self.waiting.discard(request)
+        self.blocks.release(request)
+
+    def schedule(self, progress: Progress) -> Plan | None:
+        """The next step, which the caller must submit. None if nothing can run until a result arrives."""
+        plan = self._plan
+        for plan.only_prompts in (None,) if self._limits.mixed_batches else (True, False):
+            self._fill(progress)
+            if plan.step.rows:
+                self.blocks.seal()
+                self._plan = Plan(self._limits)
+                self._totals.steps += 1
+                self._totals.computed_tokens += sum(plan.step.q_lens)
+                return plan
+        return None  # swaps already planned go with the next step
+
+    def update(self, plan: Plan, result: StepResult, progress: Progress) -> None:
+        """Take in the result of the oldest step in flight."""
+        results = zip(plan.recipients, result.token_ids, result.logprobs, strict=True)
+        for index, (request, token_id, logprob) in enumerate(results):
+            if request.finished:
+                continue
+            if logprob != logprob:
+                reason = "The model's logits were not numbers. If dtype is float16, try bfloat16 or float32."
+                progress.failed.append(Failed(request.request_id, reason))
+                self.finish(request)
+                continue
+            request.next_result += 1
+            finish_reason = None
+            if request.next_result >= request.prompt_length:
+                finish_reason = request.append(token_id)
+            progress.tokens.append(Token(request.request_id, token_id, logprob, result.top.get(index), finish_reason))
+            if finish_reason:
+                self.finish(request)
+
+    def recover(self, reason: str, progress: Progress) -> None:
+        """After a failed step nothing in the cache can be trusted. Running requests fail; the rest start afresh."""
+        for request in self.running.copy():
+            progress.failed.append(Failed(request.request_id, reason))
+            self.finish(request)
+        for request in list(self.swapped):
+            self.blocks.release(request)
+            self.swapped.discard(request)
+            self.waiting.push(request)
+        for request in self.waiting:
+            request.forget_results_in_flight()
+        self.blocks.seal()
+        self.blocks.pool.unpublish_all()
+        self._plan = Plan(self._limits)
+
+    def stats(self) -> EngineStats:
+        return dataclasses.replace(
+            self._totals,
+            running=len(self.running),
+            swapped=len(self.swapped),
+            waiting=len(self.waiting),
+            used_blocks=self.blocks.pool.size - self.blocks.pool.num_free,
+            used_host_blocks=self.blocks.used_host_blocks,
+        )
+
+    def _fill(self, progress: Progress) -> None:
+        """Merge the running list with the queues. `running[:served]` have had their turn; the rest may be victims."""
+        served, admitting = 0, True
+        while True:
+            queued = self._most_urgent_queued() if admitting else None
+            preemptions = self._totals.preemptions
+            while served < len(self.running) and (queued is None or self.running[served].rank < queued.rank):
+                self._advance(self.running[served])
+                served += 1
+            if queued is None:
+                return
+            # When running requests have just fought over blocks, there are none for a newcomer.
+            admitting = preemptions == self._totals.preemptions and self._admit(queued, served, progress)
+
+    def _advance(self, request: Request) -> None:
+        count = self._plan.room_for(request, request.computed)
+        if not count:
+            return
+        row = request.row
+        assert row is not None
+        crosses_block = request.computed + count > len(request.blocks) * self.blocks.block_size
+        if crosses_block:
+            while not self.blocks.pool.num_free:
+                if self._preempt_least_urgent() is request:
+                    return
+            self.blocks.grow(request, row, self._plan.step)
+        self._plan.add(request, row, count)
+        if crosses_block or count > 1:
+            self.blocks.publish(request)
+
+    def _admit(self, request: Request, position: int, progress: Progress) -> bool:
+        """Put a queued request at `running[position]`, if it can compute something in this step."""
+        match = self._make_room(request, position)
+        if match is None:
+            return False
+        self.swapped.discard(request)
+        self.waiting.discard(request)
+        self.running.insert(position, request)
+        request.row = row = self._free_rows.pop()
+        self.blocks.admit(request, row, match, self._plan.step)
+        stop_token_ids = tuple(request.stop_token_ids)
+        self._plan.step.admitted.append(
+            Admission(row, request.token_ids[:], request.prompt_length, request.params, request.seed, stop_token_ids)
+        )
+        if not request.started:
+            request.started = True
+            progress.started.append(Started(request.request_id, time.time(), match.tokens))
+            self._totals.prefix_queries += request.prompt_length
+            self._totals.prefix_hits += match.tokens
+        return True
+
+    def _make_room(self, request: Request, position: int) -> Match | None:
+        """Preempt less urgent requests until this one fits, unless that could not be enough."""
+        if request.awaits_results:
+            return None
+        pool = self.blocks.pool
+        while self._free_rows or position < len(self.running):
+            match = self.blocks.match(request)
+            if not self._plan.room_for(request, match.tokens):
+                break
+            # A little slack lets the others grow without at once pushing the newcomer out again.
+            shortfall = match.cost + min(len(self.running), pool.size // 100) - pool.num_free
+            if self._free_rows and shortfall <= 0:
+                return match
+            if shortfall > sum(len(victim.blocks) for victim in self.running[position:]):
+                break
+            self._preempt_least_urgent()
+        return None
+
+    def _preempt_least_urgent(self) -> Request:
+        victim = self.running[-1]
+        self._leave_row(victim)
+        self.blocks.evict(victim, self._plan.step)
+        (self.swapped if victim.host_blocks else self.waiting).push(victim)
+        self._totals.preemptions += 1
+        return victim
+
+    def _leave_row(self, request: Request) -> None:
+        assert request.row is not None
+        self.running.remove(request)
+        self._free_rows.append(request.row)
+        request.row = None
+
+    def _most_urgent_queued(self) -> Request | None:
+        swapped, waiting = self.swapped.peek(), self.waiting.peek()
+        if swapped and waiting:
+            return swapped if swapped.rank < waiting.rank else waiting
+        return swapped or waiting
+
+    def _salt(self, new: NewRequest) -> bytes | None:
+        if self._prefix_caching:
+            return sha256(ascii(new.cache_salt).encode()).digest()
+        if new.sibling_group is not None and self._limits.paged_prefill:
+            return sha256(b"siblings %d" % new.sibling_group).digest()
+        return None
