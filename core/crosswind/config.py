@@ -3,8 +3,9 @@
 import difflib
 import math
 import numbers
+import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -79,10 +80,13 @@ class EngineConfig:
         ours, others = {}, {}
         for name, value in options.items():
             if name in OPTION_NAMES:
-                if value is not None or name in ("model", "seed"):  # to vLLM, too, None means the default
+                if not _means_default(name, value):
                     ours[name] = _plain(name, value)
             elif name in IGNORED_OPTIONS:
                 logger.debug("%s means nothing to Crosswind and is ignored.", name)
+            elif name == "hf_token":
+                if not (value is None or value is True):  # never repeat the value: it is a secret
+                    raise ValueError("Crosswind does not take hf_token. Set HF_TOKEN in the environment.")
             elif name not in UNSUPPORTED_OPTIONS:
                 others[name] = value
             elif value is not None and value not in UNSUPPORTED_OPTIONS[name]:
@@ -97,10 +101,10 @@ IGNORED_OPTIONS = frozenset(
     attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
     disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_log_requests disable_log_stats
     distributed_executor_backend enable_log_requests long_prefill_token_threshold max_context_len_to_capture
-    max_cudagraph_capture_size max_long_partial_prefills max_num_partial_prefills max_parallel_loading_workers
-    multi_step_stream_outputs num_scheduler_steps optimization_level prefix_caching_hash_algo
-    safetensors_load_strategy scheduler_delay_factor tokenizer_pool_size use_tqdm_on_load use_v2_block_manager
-    worker_use_ray
+    max_cpu_loras max_cudagraph_capture_size max_long_partial_prefills max_lora_rank max_loras
+    max_num_partial_prefills max_parallel_loading_workers multi_step_stream_outputs num_scheduler_steps
+    optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor tokenizer_pool_size
+    use_tqdm_on_load use_v2_block_manager worker_use_ray
     """.split()  # noqa: SIM905
 )
 """vLLM's tuning options that bear on neither results nor security."""
@@ -113,7 +117,6 @@ UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
     "enable_sleep_mode": (False,),
     "generation_config": ("auto",),
     "hf_overrides": ({},),
-    "hf_token": (),
     "kv_cache_dtype": ("auto",),
     "limit_mm_per_prompt": ({},),
     "logits_processors": ([],),
@@ -133,7 +136,8 @@ UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
 """vLLM's options for features that Crosswind lacks, each with the values that ask for nothing."""
 
 
-def unknown_option(name: str, known: list[str]) -> ValueError:
+def unknown_option(name: str, backend_options: Iterable[str]) -> ValueError:
+    known = [*OPTION_NAMES, *backend_options, *IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS]
     guesses = difflib.get_close_matches(name, known, n=1)
     return ValueError(f"There is no option {name!r}." + (f" Did you mean {guesses[0]!r}?" if guesses else ""))
 
@@ -151,6 +155,13 @@ def check_options(options: Any) -> None:
             raise ValueError(f"{name} must be at least {at_least}, not {value}.")
 
 
+def _means_default(name: str, value: Any) -> bool:
+    """As in vLLM: None for most options, and -1 or "auto" for `max_model_len`."""
+    if value is None:
+        return name not in ("model", "seed")
+    return name == "max_model_len" and value in (-1, "auto")
+
+
 def _plain(name: str, value: Any) -> Any:
     """Paths, torch dtypes and numpy numbers, as the built-in values that they stand for."""
     if isinstance(value, os.PathLike):
@@ -158,7 +169,8 @@ def _plain(name: str, value: Any) -> Any:
     if name in ("dtype", "device"):
         return str(value).removeprefix("torch.")
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return int(value) if math.isfinite(value) and value == int(value) else float(value)  # type: ignore[call-overload]
+        number = operator.index(value) if isinstance(value, numbers.Integral) else float(value)
+        return int(number) if number % 1 == 0 else number
     return value
 
 
@@ -177,4 +189,4 @@ def _describe(hint: Any) -> str:
         return "one of " + ", ".join(map(repr, get_args(hint)))
     if get_args(hint):
         return _describe(get_args(hint)[0])
-    return {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}[hint]
+    return {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}.get(hint, str(hint))

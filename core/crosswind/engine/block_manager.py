@@ -46,6 +46,8 @@ class BlockManager:
         cost = own + sum(not self.pool.holders[block] for block in shared)
         if request.host_blocks:
             return Match(limit, shared, None, cost)
+        # A hit that covers the token whose logits are wanted is copied. Copies precede the forward pass, so the source
+        # must be written already, and it stays held during the step, so it takes a block of its own.
         if len(hits) > len(shared) and hits[-1] not in self._unwritten and cost < self.pool.num_free:
             return Match(limit, shared, hits[-1], cost)
         return Match(len(shared) * self.block_size, shared, None, cost)
@@ -71,7 +73,7 @@ class BlockManager:
         step.new_blocks.append((row, len(request.blocks), [block]))
         request.blocks.append(block)
 
-    def publish(self, request: Request) -> None:
+    def publish(self, request: Request, in_this_step: bool) -> None:
         """Offer the prefix cache each full block that is computed, or sure to be, and whose tokens the host knows."""
         full = min(request.computed, len(request.token_ids)) // self.block_size
         if request.salt is None or full <= request.published:
@@ -79,7 +81,8 @@ class BlockManager:
         self._hash(request, full)
         for index in range(request.published, full):
             self.pool.publish(request.blocks[index], request.digests[index])
-        self._unwritten.update(request.blocks[request.published : full])
+        if in_this_step:
+            self._unwritten.update(request.blocks[request.published : full])
         request.published = full
 
     def evict(self, request: Request, step: Step) -> None:
@@ -107,7 +110,7 @@ class BlockManager:
 
     def _release_device_blocks(self, request: Request) -> None:
         if request.blocks:
-            self.publish(request)
+            self.publish(request, in_this_step=False)
             self.pool.release(request.blocks)
             request.blocks = []
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from crosswind.backend import Backend, Capabilities, Unusable
 from crosswind.backend.registry import Registry
-from crosswind.config import OPTION_NAMES, EngineConfig, check_options, unknown_option
+from crosswind.config import EngineConfig, check_options, unknown_option
 from crosswind.errors import DeviceError
 from crosswind.log import logger
 
@@ -21,15 +21,12 @@ def choose_backend(config: EngineConfig, registry: Registry, allow_fallback: boo
     owners = registry.option_owners()
     for name in config.backend_options:
         if name not in owners:
-            raise unknown_option(name, [*OPTION_NAMES, *owners])
+            raise unknown_option(name, owners)
     for plugin, package, reason in registry.rejected:
         logger.warning("The plugin %r of %s is left out: %s", plugin, package, reason)
 
     if config.device != "auto":
-        if config.device not in registry.backends:
-            names = ", ".join(["auto", *registry.backends])
-            raise ValueError(f"There is no device {config.device!r}. The installed backends offer: {names}.")
-        outcome = _try(config.device, config, registry)
+        outcome = _try(_backend_name(config.device, registry), config, registry)
         if isinstance(outcome, Unusable):
             raise DeviceError(f"The device {config.device!r} cannot be used. {outcome.reason}")
         return outcome
@@ -45,6 +42,21 @@ def choose_backend(config: EngineConfig, registry: Registry, allow_fallback: boo
                 raise DeviceError(f"{message} To run without it, pass --device cpu.")
             logger.warning(message)
     raise DeviceError("No backend can be used. Install Crosswind with pip, so that its entry points are registered.")
+
+
+def _backend_name(device: str, registry: Registry) -> str:
+    """A backend runs on the first device that the process sees, so "cuda:0" is "cuda"."""
+    name, colon, index = device.partition(":")
+    if name not in registry.backends or (colon and not index.isdecimal()):
+        names = ", ".join(["auto", *registry.backends])
+        raise ValueError(f"There is no device {device!r}. The installed backends offer: {names}.")
+    if index.strip("0"):
+        raise ValueError(
+            f"Crosswind runs on the first device that it can see, so it cannot take device={device!r}. Pass "
+            f"device={name!r}, and choose in the environment: CUDA_VISIBLE_DEVICES={index} for NVIDIA, "
+            f"ASCEND_RT_VISIBLE_DEVICES={index} for Ascend."
+        )
+    return name
 
 
 def _try(name: str, config: EngineConfig, registry: Registry) -> Choice | Unusable:

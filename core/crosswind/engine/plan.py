@@ -33,8 +33,10 @@ class Plan:
             return 0
         if gap > self._tokens_left:
             gap = self._tokens_left if self._chunked else 0
-        room = request.next_logit - start + self._logits_left
-        return gap if gap < room else room
+        room = request.next_logit - start + self._logits_left  # every token from `next_logit` on takes a row of logits
+        if gap <= room:
+            return gap
+        return room if self._chunked or self._logits_left else 0  # a prompt being scored is cut even without chunking
 
     def add(self, request: Request, row: int, count: int) -> None:
         """Have the request compute `count` more tokens, and advance its counts as if it had."""

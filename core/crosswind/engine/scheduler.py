@@ -53,7 +53,8 @@ class Scheduler:
     def schedule(self, progress: Progress) -> Plan | None:
         """The next step, which the caller must submit. None if nothing can run until a result arrives."""
         plan = self._plan
-        for plan.only_prompts in (None,) if self._limits.mixed_batches else (True, False):
+        for only_prompts in (None,) if self._limits.mixed_batches else (True, False):
+            plan.only_prompts = only_prompts
             self._fill(progress)
             if plan.step.rows:
                 self.blocks.seal()
@@ -69,7 +70,7 @@ class Scheduler:
         for index, (request, token_id, logprob) in enumerate(results):
             if request.finished:
                 continue
-            if logprob != logprob:
+            if logprob != logprob:  # NaN
                 reason = "The model's logits were not numbers. If dtype is float16, try bfloat16 or float32."
                 progress.failed.append(Failed(request.request_id, reason))
                 self.finish(request)
@@ -135,7 +136,7 @@ class Scheduler:
             self.blocks.grow(request, row, self._plan.step)
         self._plan.add(request, row, count)
         if crosses_block or count > 1:
-            self.blocks.publish(request)
+            self.blocks.publish(request, in_this_step=True)
 
     def _admit(self, request: Request, position: int, progress: Progress) -> bool:
         """Put a queued request at `running[position]`, if it can compute something in this step."""
@@ -167,8 +168,8 @@ class Scheduler:
             match = self.blocks.match(request)
             if not self._plan.room_for(request, match.tokens):
                 break
-            # A little slack lets the others grow without at once pushing the newcomer out again.
-            shortfall = match.cost + min(len(self.running), pool.size // 100) - pool.num_free
+            # A little slack lets the more urgent grow without at once pushing the newcomer out again.
+            shortfall = match.cost + min(position, pool.size // 100) - pool.num_free
             if self._free_rows and shortfall <= 0:
                 return match
             if shortfall > sum(len(victim.blocks) for victim in self.running[position:]):

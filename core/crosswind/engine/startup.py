@@ -111,7 +111,7 @@ def _start(launch: Launch) -> Engine:
     )
     max_model_len = _fit_context(setup, num_blocks)
     num_host_blocks = int(config.swap_space * GIB) // block_bytes if config.preemption_mode == "swap" else 0
-    # No more can be swapped out than all the running requests could hold.
+    # Host blocks may be pinned, so none are set aside beyond what all the running requests could hold.
     num_host_blocks = min(num_host_blocks, setup.max_num_seqs * -(-max_model_len // setup.block_size))
     executor.allocate(num_blocks, num_host_blocks)
 
@@ -178,7 +178,8 @@ def _fit_context(setup: Setup, num_blocks: int) -> int:
         return setup.max_model_len
     if capacity <= 0:
         raise ValueError(
-            f"There is no room for a KV cache. {remedy}, or lower max_num_batched_tokens and max_num_seqs."
+            f"There is no room for a KV cache. {remedy}, "
+            "or lower max_num_batched_tokens, max_num_seqs or max_model_len."
         )
     if setup.config.max_model_len:
         raise ValueError(

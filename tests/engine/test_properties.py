@@ -1,0 +1,136 @@
+"""Random traffic through a small cache. `Simulation` checks every step, and every output against the request alone."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.support.simulation import PLAIN, SCORING, VOCABULARY, Simulation
+
+BACKENDS = {
+    "chunked": {},
+    "whole prompts": {"chunked_prefill": False},
+    "unmixed": {"mixed_batches": False},
+    "unpaged": {"paged_prefill": False, "chunked_prefill": False},
+    "unmixed and unpaged": {"mixed_batches": False, "paged_prefill": False, "chunked_prefill": False},
+}
+
+
+class Traffic:
+    def __init__(self, seed, backend, in_flight, swap):
+        self.random = rng = random.Random(repr((seed, backend, in_flight, swap)))
+        limits = BACKENDS[backend]
+        self.paged = limits.get("paged_prefill", True)
+        block_size, blocks = rng.choice([1, 2, 4]), rng.choice([6, 9, 14, 24])
+        self.max_model_len = min(blocks * block_size, 40)
+        max_tokens = rng.choice([1, 3, 8, 64]) if limits.get("chunked_prefill", True) else self.max_model_len
+        max_num_seqs = min(rng.choice([1, 3, 6, 6]), max_tokens)
+        self.prefix_caching = self.paged and rng.random() < 0.75
+        self.sim = Simulation(
+            block_size=block_size,
+            blocks=blocks,
+            host_blocks=rng.choice([2, 6, 40]) if swap else 0,
+            in_flight=in_flight,
+            by_priority=rng.random() < 0.6,
+            prefix_caching=self.prefix_caching,
+            max_model_len=self.max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_tokens=max_tokens,
+            max_logit_rows=max_num_seqs + rng.choice([0, 5]),
+            **limits,
+        )
+        self.texts = [self.tokens(self.max_model_len) for _ in range(2)]
+
+    def tokens(self, count):
+        return [self.random.randrange(VOCABULARY) for _ in range(count)]
+
+    def arrive(self):
+        rng, sim = self.random, self.sim
+        text = rng.choice(self.texts)
+        if sim.requests and rng.random() < 0.3:  # the next turn of a conversation
+            earlier = rng.choice(sim.requests)
+            text = earlier.prompt_token_ids + [token_id for token_id, _, _ in sim.results[earlier.request_id]]
+        prompt = text[: rng.randint(1, rng.choice([4, len(text)]))] + self.tokens(rng.choice([0, 0, 1, 5]))
+        fields = {
+            "max_tokens": rng.choice([1, 2, 7, 100]),
+            "params": SCORING if self.paged and rng.random() < 0.2 else PLAIN,
+            "stop_token_ids": tuple(self.tokens(rng.choice([0, 0, 2]))),
+            "priority": rng.randint(-1, 2),
+            "cache_salt": rng.choice([None, None, None, "", "None"]),
+        }
+        count = rng.choice([1, 1, 1, 3])
+        group = len(sim.requests) if count > 1 else None
+        for _ in range(count):
+            request_id = sim.add(prompt[: self.max_model_len - 1], sibling_group=group, **fields)
+            if rng.random() < 0.05:
+                sim.device.not_numbers.add((request_id, rng.randint(1, len(prompt) + 3)))
+
+    def run(self):
+        rng, sim = self.random, self.sim
+        for _ in range(120):
+            if len(sim.scheduler.requests) < 10 and rng.random() < 0.4:
+                self.arrive()
+            if sim.requests and rng.random() < 0.08:
+                sim.abort(rng.choice(sim.requests[-10:]).request_id)
+            if rng.random() < 0.01:
+                sim.engine.reset_prefix_cache()
+            if rng.random() < 0.015:
+                sim.device.fail_in = rng.choice(["submit", "result"])
+            sim.step()
+        sim.device.fail_in = None
+        sim.run()
+        self.check_who_shared_blocks()
+        self.check_every_row_is_free()
+
+    def check_who_shared_blocks(self):
+        for reader, writer in self.sim.device.borrowed:
+            reader, writer = self.sim.requests[reader], self.sim.requests[writer]
+            assert reader.cache_salt == writer.cache_salt
+            if not self.prefix_caching and reader is not writer:
+                assert reader.sibling_group == writer.sibling_group is not None
+
+    def check_every_row_is_free(self):
+        sim = self.sim
+        for _ in range(sim.limits.max_num_seqs):
+            sim.add([0], max_tokens=1, cache_salt="last")
+        first = len(sim.device.steps)
+        sim.run()
+        assert len(sim.device.steps[first].rows) == sim.limits.max_num_seqs
+
+
+def check(seeds, backend, in_flight, swap):
+    seen = Counter()
+    for seed in seeds:
+        traffic = Traffic(seed, backend, in_flight, swap)
+        print("seed", seed)
+        traffic.run()
+        stats = traffic.sim.engine.stats()
+        seen.update(preemptions=stats.preemptions, hits=stats.prefix_hits)
+        for step in traffic.sim.device.steps:
+            seen.update(swaps=len(step.swap_in), copies=len(step.copies))
+    # The traffic must reach the paths that it is meant to test.
+    assert seen["preemptions"]
+    assert bool(seen["swaps"]) == swap
+    assert bool(seen["hits"]) == bool(seen["copies"]) == traffic.paged
+
+
+@pytest.mark.parametrize("swap", [False, True], ids=["recompute", "swap"])
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 60), marks=pytest.mark.slow)], ids=["few", "many"])
+def test_requests_yield_what_they_would_alone_and_leave_nothing_behind(seeds, backend, in_flight, swap):
+    check(seeds, backend, in_flight, swap)
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_request_that_needs_the_whole_cache_ends_though_others_never_stop_coming(backend, in_flight):
+    sim = Simulation(blocks=10, host_blocks=6, in_flight=in_flight, prefix_caching=False, **BACKENDS[backend])
+    for _ in range(5):
+        sim.add([1, 2], max_tokens=9)
+    large = sim.add([3] * 20, max_tokens=20)
+    for _ in range(150):
+        sim.add([4], max_tokens=3)
+        sim.step()
+    assert sim.endings[large] == "length"
+    sim.run()

@@ -1,0 +1,254 @@
+"""The engine on a device made of integers, which checks every step that it is given against the contract.
+
+A slot of its cache holds a digest of the sequence up to that token, and the next token derives from the digest. So a
+block that is stale, misplaced or overwritten is noticed by the first step that reads it.
+"""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import pytest
+
+from crosswind.backend import Deferred, StepResult, TopLogprobs
+from crosswind.engine.block_manager import BlockManager
+from crosswind.engine.engine import Engine
+from crosswind.engine.messages import NewRequest
+from crosswind.engine.plan import Limits
+from crosswind.engine.scheduler import Scheduler
+from crosswind.sampling_params import SamplingParams
+
+VOCABULARY = 12
+PLAIN, SCORING = SamplingParams(), SamplingParams(prompt_logprobs=0)
+
+
+def require(condition, message):
+    """The engine would take an `AssertionError` for a failed step and carry on. This gets past it."""
+    if not condition:
+        pytest.fail(message)
+
+
+def digests(token_ids):
+    chain = [0]
+    for token_id in token_ids:
+        chain.append(hash((chain[-1], token_id)))
+    return chain[1:]
+
+
+def draw(digest, seed):
+    return hash((digest, seed)) % VOCABULARY
+
+
+def score(digest):
+    return -float(digest % 9973)
+
+
+def run_alone(request, max_model_len):
+    """What the request yields with no engine at all, as (token id, logprob, finish reason)."""
+    tokens = list(request.prompt_token_ids)
+    chain, results = digests(tokens), []
+    if request.params.prompt_logprobs is not None:
+        results = [(token_id, score(digest), None) for token_id, digest in zip(tokens[1:], chain, strict=False)]
+    digest, limit = chain[-1], min(len(tokens) + request.max_tokens, max_model_len)
+    while True:
+        tokens.append(draw(digest, request.seed))
+        reason = "stop" if tokens[-1] in request.stop_token_ids else "length" if len(tokens) == limit else None
+        results.append((tokens[-1], score(digest), reason))
+        if reason:
+            return results
+        digest = hash((digest, tokens[-1]))
+
+
+@dataclass
+class Row:
+    seed: int
+    prompt_length: int
+    token_ids: list
+    blocks: list = field(default_factory=list)
+
+
+class FakeExecutor:
+    """It knows a request by its seed."""
+
+    def __init__(self, limits, block_size, num_blocks, num_host_blocks):
+        self.limits, self.block_size = limits, block_size
+        self.cache = [[None] * block_size for _ in range(num_blocks)]  # a slot is (digest, its writer's seed)
+        self.host = [None] * num_host_blocks
+        self.rows = {}
+        self.steps, self.seeds = [], []  # each step, and the seeds of its sequences
+        self.waited_for = 0
+        self.borrowed = set()  # (reader, writer) of each slot read
+        self.not_numbers = set()  # (seed, position) where the logits are NaN
+        self.fail_in = None  # "submit" or "result", once
+        self.lost = False
+
+    def submit(self, step):
+        self._maybe_fail("submit")
+        self._move_blocks(step)
+        for new in step.admitted:
+            require(0 <= new.row < self.limits.max_num_seqs, "no such row")
+            self.rows[new.row] = Row(new.seed, new.prompt_length, list(new.token_ids))
+        for row, index, blocks in step.new_blocks:
+            require(index == len(self.rows[row].blocks), "a block table has a gap, or is overwritten")
+            self.rows[row].blocks += blocks
+        self._check_limits(step)
+        self.steps.append(step)
+        self.seeds.append([self.rows[row].seed for row in step.rows])
+        result = self._forward(step)
+
+        def wait():
+            self.waited_for += 1
+            self._maybe_fail("result")
+            return result
+
+        return Deferred(wait)
+
+    def to_device(self, array):
+        return array
+
+    def to_host(self, array):
+        if self.lost:
+            raise RuntimeError("the device fell off the bus")
+        return array
+
+    def _maybe_fail(self, call):
+        if self.fail_in == call:
+            self.fail_in = None
+            self.cache = [[None] * self.block_size for _ in self.cache]
+            self.host = [None] * len(self.host)
+            self.rows.clear()
+            raise RuntimeError("injected")
+
+    def _move_blocks(self, step):
+        moves = (self.cache, self.host, step.swap_out), (self.host, self.cache, step.swap_in)
+        for origin, target, pairs in (*moves, (self.cache, self.cache, step.copies)):
+            # A device moves all the blocks of one kind of move at once, in no order.
+            destinations = {destination for _, destination in pairs}
+            require(len(destinations) == len(pairs), "two blocks move to one place")
+            require(origin is not target or destinations.isdisjoint(dict(pairs)), "a copy overwrites a source")
+            for source, destination in pairs:
+                require(origin[source] is not None, "a host block is read before it is written")
+                target[destination] = origin[source].copy()
+
+    def _check_limits(self, step):
+        limits, sequences = self.limits, list(zip(step.rows, step.starts, step.q_lens, step.logit_counts, strict=True))
+        require(0 < len(step.rows) == len(set(step.rows)), "a step is empty, or has a row twice")
+        require(sum(step.q_lens) <= limits.max_tokens, "too many tokens")
+        require(sum(step.logit_counts) <= limits.max_logit_rows, "too many rows of logits")
+        for row, start, count, logits in sequences:
+            known = len(self.rows[row].token_ids)
+            require(count > 0 and 0 <= logits <= count, "a sequence computes nothing, or has too many logits")
+            require(start + count <= min(known, limits.max_model_len - 1), "a token does not exist, or is not needed")
+            require(limits.chunked_prefill or logits, "a prompt is cut, though chunking is off")
+            require(limits.paged_prefill or start == 0 or count == 1, "several tokens follow cached ones")
+        if not limits.mixed_batches:
+            prompts = {start == 0 or len(self.rows[row].token_ids) - start > 1 for row, start, _, _ in sequences}
+            require(len(prompts) == 1, "prompts and decoding are mixed")
+
+    def _forward(self, step):
+        rows = [self.rows[row] for row in step.rows]
+        chains = [
+            digests(row.token_ids[: start + count])
+            for row, start, count in zip(rows, step.starts, step.q_lens, strict=True)
+        ]
+        written = set()
+        for row, chain, start in zip(rows, chains, step.starts, strict=True):
+            for position in range(start, len(chain)):
+                block, offset = slot = self._slot(row, position)
+                require(slot not in written, "two tokens are written to one slot")
+                written.add(slot)
+                self.cache[block][offset] = chain[position], row.seed
+
+        result = StepResult([], [], {})
+        for row, chain, logits in zip(rows, chains, step.logit_counts, strict=True):
+            slots = [slot for block in row.blocks for slot in self.cache[block]][: len(chain)]
+            require([slot and slot[0] for slot in slots] == chain, f"request {row.seed} reads a wrong slot")
+            self.borrowed.update((row.seed, writer) for _, writer in slots)
+            for position in range(len(chain) - logits + 1, len(chain) + 1):
+                digest = slots[position - 1][0]
+                if position < row.prompt_length:
+                    result.top[len(result.token_ids)] = TopLogprobs(position, [], [])
+                else:
+                    require(position == len(row.token_ids), "a token is drawn twice")
+                    row.token_ids.append(draw(digest, row.seed))
+                result.token_ids.append(row.token_ids[position])
+                result.logprobs.append(math.nan if (row.seed, position) in self.not_numbers else score(digest))
+        return result
+
+    def _slot(self, row, position):
+        index, offset = divmod(position, self.block_size)
+        require(index < len(row.blocks), "a token has no block")
+        return row.blocks[index], offset
+
+
+class Simulation:
+    """An engine on a `FakeExecutor`, with a record of all that it reports. A request's seed is its id."""
+
+    def __init__(
+        self, block_size=4, blocks=64, host_blocks=0, in_flight=1, by_priority=False, prefix_caching=True, **limits
+    ):
+        defaults = {"max_model_len": blocks * block_size, "max_num_seqs": 8, "max_tokens": 256, "max_logit_rows": 256}
+        self.limits = Limits(**defaults | limits)
+        self.device = FakeExecutor(self.limits, block_size, blocks, host_blocks)
+        self.scheduler = Scheduler(
+            self.limits, BlockManager(block_size, blocks, host_blocks), by_priority, prefix_caching
+        )
+        self.engine = Engine(None, self.scheduler, self.device, in_flight)
+        self.requests = []
+        self.results = defaultdict(list)
+        self.cached_tokens = {}  # by id, in the order of starting
+        self.endings = {}  # by id, in the order of ending: a finish reason, "aborted", or why it failed
+
+    def add(self, prompt, max_tokens=4, params=PLAIN, **fields):
+        request_id = len(self.requests)
+        self.requests.append(NewRequest(request_id, list(prompt), params, request_id, max_tokens, **fields))
+        self.engine.add(self.requests[-1])
+        return request_id
+
+    def abort(self, request_id):
+        self.engine.abort([request_id])
+        self.endings.setdefault(request_id, "aborted")
+
+    def step(self):
+        was_busy, waited_for, to_fail = self.engine.busy, self.device.waited_for, self.device.fail_in
+        progress = self.engine.step()
+        failed_now = to_fail and not self.device.fail_in
+        assert not was_busy or failed_now or self.device.waited_for > waited_for, "the engine spins"
+        for started in progress.started:
+            assert started.request_id not in self.cached_tokens
+            self.cached_tokens[started.request_id] = started.num_cached_tokens
+        for token in progress.tokens:
+            assert token.request_id in self.cached_tokens and token.request_id not in self.endings
+            results, request = self.results[token.request_id], self.requests[token.request_id]
+            results.append((token.token_id, token.logprob, token.finish_reason))
+            scored = request.params.prompt_logprobs is not None and len(results) < len(request.prompt_token_ids)
+            assert token.top == (TopLogprobs(len(results), [], []) if scored else None)
+            if token.finish_reason:
+                self.endings[token.request_id] = token.finish_reason
+        for request_id, reason in progress.failed:
+            assert request_id not in self.endings
+            assert "not numbers" in reason or (failed_now and "injected" in reason), reason
+            self.endings[request_id] = reason
+        self._audit_blocks()
+
+    def run(self, max_steps=5000):
+        """To the end, and then hold every request to what it would have yielded alone."""
+        for _ in range(max_steps):
+            if not self.engine.busy:
+                break
+            self.step()
+        assert not self.engine.busy, "a request starves"
+        for request in self.requests:
+            expected, results = run_alone(request, self.limits.max_model_len), self.results[request.request_id]
+            cut_short = self.endings[request.request_id] not in ("stop", "length")
+            assert results == (expected[: len(results)] if cut_short else expected)
+        stats = self.engine.stats()
+        assert (stats.running, stats.swapped, stats.waiting, stats.used_blocks, stats.used_host_blocks) == (0,) * 5
+
+    def _audit_blocks(self):
+        blocks, requests = self.scheduler.blocks, self.scheduler.requests.values()
+        held = Counter(block for request in requests for block in request.blocks)
+        assert blocks.pool.holders == [held[block] for block in range(blocks.pool.size)]
+        assert blocks.pool.num_free == blocks.pool.size - len(held)
+        on_host = [block for request in requests for block in request.host_blocks]
+        assert len(on_host) == len(set(on_host)) == blocks.used_host_blocks
