@@ -18,7 +18,7 @@ class Decoder:
         packed: dict[int | None, dict[str, Any]] = defaultdict(dict)
         for module in modules:
             packed[module.layer][module.name] = ops.pack(module)
-            self.weight_bytes += module.weight.nbytes
+            self.weight_bytes += module.weight.nbytes + (0 if module.bias is None else module.bias.nbytes)
         outer = packed.pop(None)
         self.embedding: Linear = outer["embedding"]
         self.layers = [Layer(**weights) for weights in packed.values()]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.backend import Rope
-from crosswind.models.settings import count, number
+from crosswind.models.settings import count, number, section
 
 
 def rope_table(rope: Rope, num_positions: int) -> NDArray[np.float32]:
@@ -19,10 +19,9 @@ def rope_table(rope: Rope, num_positions: int) -> NDArray[np.float32]:
 
 def read_rope(config: Mapping[str, Any], head_size: int) -> tuple[Rope, int]:
     """The rotation that `config.json` describes, in the old spelling or the new, and how many positions it reaches."""
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(scaling, Mapping):
-        raise ValueError(f"config.json must give rope_scaling as an object, not {scaling!r}.")
-    settings = {**config, **scaling}
+    new, old = (section(config, key) for key in ("rope_parameters", "rope_scaling"))
+    # Model cards tell users to add `rope_scaling` by hand, also to a file whose theta is in `rope_parameters`.
+    scaling, settings = old or new, {**config, **new, **old}
     if head_size % 2 or number(settings, "partial_rotary_factor", 1) != 1:
         raise ValueError(
             "This family turns the whole of each head: it takes no partial_rotary_factor, or odd head_dim."
@@ -31,10 +30,10 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> tuple[Rope, int]:
     frequencies = theta ** (-np.arange(0, head_size, 2) / head_size)
     max_positions = count(config, "max_position_embeddings", 2048)
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
-    if kind == "default":
+    if kind in ("default", "dynamic"):  # dynamic scaling changes nothing until past `max_positions`
         return Rope(tuple(frequencies.tolist())), max_positions
     if kind not in ("linear", "llama3", "yarn"):
-        raise ValueError(f"config.json has RoPE scaling of kind {kind!r}. Crosswind knows linear, llama3 and yarn.")
+        raise ValueError(f"config.json has RoPE scaling {kind!r}. Crosswind knows dynamic, linear, llama3 and yarn.")
 
     # Each kind slows the low frequencies by `factor`, and they differ in how much of the high ones they keep.
     factor = number(settings, "factor")

@@ -1,4 +1,4 @@
-"""Reads numbers out of a `config.json`, naming the key when one is missing or makes no sense."""
+"""Reads values out of a `config.json`, naming the key when one is missing or makes no sense."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,13 @@ def number(config: Mapping[str, Any], key: str, default: float | None = None) ->
     value = default if config.get(key) is None else config[key]
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"config.json must give {key} as a positive number, not {value!r}.")
+    return value
+
+
+def section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    value = config.get(key) or {}
+    if not isinstance(value, Mapping):
+        raise ValueError(f"config.json must give {key} as an object, not {value!r}.")
     return value
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from crosswind.backend import Sampling
 
+LARGEST_REPETITION = 1e30  # beyond it, or its inverse, float32 logits turn infinite and their differences NaN
+
 
 def penalise(logits: Tensor, sampling: Sampling[Tensor], to_device: Callable[[NDArray[Any]], Tensor]) -> None:
     """In place, on float32. Repetition looks at prompt and output; the other two at the output alone."""
@@ -21,6 +23,7 @@ def penalise(logits: Tensor, sampling: Sampling[Tensor], to_device: Callable[[ND
     where = np.stack([chosen, sampling.rows[chosen], sampling.prompt_lengths[chosen], sampling.positions[chosen]])
     indices, rows, prompt_lengths, lengths = to_device(where).unsqueeze(2)
     repetition, frequency, presence = to_device(strengths[:, chosen]).unsqueeze(2)
+    repetition = repetition.clamp(1 / LARGEST_REPETITION, LARGEST_REPETITION)
 
     # Only the logits of tokens in the history are touched. A shorter history is padded with its own first token,
     # which does no harm: every occurrence of a token computes, and writes, the same value.
@@ -30,5 +33,5 @@ def penalise(logits: Tensor, sampling: Sampling[Tensor], to_device: Callable[[ND
     in_output = (valid & (columns >= prompt_lengths)).float()
     counts = logits.new_zeros(len(chosen), logits.shape[1]).scatter_add_(1, history, in_output).gather(1, history)
     seen = logits[indices, history]
-    seen = torch.where(seen > 0, seen / repetition, seen * repetition).clamp(max=torch.finfo(seen.dtype).max)
+    seen = torch.where(seen > 0, seen / repetition, seen * repetition)
     logits[indices, history] = seen - frequency * counts - presence * (counts > 0)

@@ -6,7 +6,7 @@ from collections.abc import KeysView
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from crosswind.weights.hub import shards, weight_file_names
 
@@ -18,12 +18,24 @@ class Checkpoint:
         for shard in shards(entry):
             try:
                 self._sources |= _index(shard)
-            except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-                reason = str(error).partition("\n")[0]
+            except pickle.UnpicklingError:
+                raise ValueError(
+                    f"{shard} is damaged, or holds code as well as tensors, which Crosswind never runs. "
+                    "Download it again, or use the model's safetensors."
+                ) from None
+            except Exception as error:  # unpickling damaged bytes can raise anything
+                reason = str(error).partition("\n")[0] or type(error).__name__
                 raise ValueError(f"{shard} is damaged or incomplete ({reason}). Download it again.") from None
+
+    def discard(self, name: str) -> None:
+        self._sources.pop(name, None)
 
     def names(self) -> KeysView[str]:
         return self._sources.keys()
+
+    def rename(self, old: str, new: str) -> None:
+        self._sources[new] = self.read(old)
+        del self._sources[old]
 
     def read(self, name: str) -> torch.Tensor:
         """A view of the mapped file. Each has a mapping of its own, so that its pages go when it does."""
@@ -35,7 +47,10 @@ class Checkpoint:
 
 
 def _index(shard: Path) -> dict[str, Path | torch.Tensor]:
-    if shard.suffix != ".safetensors":
-        return torch.load(shard, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
-    with safe_open(shard, framework="pt") as file:
-        return dict.fromkeys(file.keys(), shard)
+    if shard.suffix == ".safetensors":
+        with safe_open(shard, framework="pt") as file:
+            return dict.fromkeys(file.keys(), shard)
+    tensors = torch.load(shard, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
+        raise TypeError("it is not a table of tensors")
+    return tensors

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from crosswind.backend import DecoderSpec, Setup
+from crosswind.log import logger
 from crosswind.weights.checkpoint import Checkpoint
 
 
@@ -54,6 +55,8 @@ def _wanted(spec: DecoderSpec) -> Iterator[_Wanted]:
 
 def _stored_modules(setup: Setup, device: torch.device, dtype: torch.dtype) -> Iterator[Module]:
     checkpoint = Checkpoint(setup.folder, setup.config.load_format)
+    if setup.spec.tied_head:
+        _tie_head(setup, checkpoint)
 
     def names(wanted: _Wanted, kind: str) -> list[str]:
         present = kind == "weight" or wanted.has_bias
@@ -80,10 +83,25 @@ def _stored_modules(setup: Setup, device: torch.device, dtype: torch.dtype) -> I
         yield Module(wanted.name, wanted.layer, stack(names(wanted, "weight"), wanted.shapes), bias)
 
 
+def _tie_head(setup: Setup, checkpoint: Checkpoint) -> None:
+    """A tied weight may be stored under either of its names, or under both. Leave it under the embedding's alone."""
+    embedding, head = (f"{setup.modules[name][0]}.weight" for name in ("embedding", "head"))
+    if head not in checkpoint.names():
+        return
+    if embedding not in checkpoint.names():
+        checkpoint.rename(head, embedding)
+        return
+    # Training moves every row of a head, so a few rows tell, and the rest need not be read.
+    if not torch.equal(*(checkpoint.read(name)[:64].float() for name in (embedding, head))):
+        logger.warning(
+            f"{head} differs from {embedding}, and is ignored because config.json ties the two. "
+            "To use it, set tie_word_embeddings to false there."
+        )
+    checkpoint.discard(head)
+
+
 def _check_names(setup: Setup, expected: set[str], stored: set[str]) -> None:
-    """Published checkpoints do carry two things that are of no use: RoPE's frequencies, and a copy of a tied head."""
-    tied_head = {f"{module}.weight" for module in setup.modules["head"]}
-    unused = {name for name in stored - expected - tied_head if not name.endswith(".inv_freq")}
+    unused = {name for name in stored - expected if not name.endswith(".inv_freq")}  # older checkpoints store RoPE's
     for names, problem in ((expected - stored, "lacks"), (unused, "has no place in the model for")):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""

@@ -8,9 +8,12 @@ from crosswind.backend import DecoderSpec, Family
 from crosswind.models.families import llama
 from crosswind.models.settings import count
 
+_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+
 
 def _describe(config: Mapping[str, Any]) -> DecoderSpec:
-    spec = llama.describe({"max_position_embeddings": 32768, **config})
+    config = {**_DEFAULTS, **config}
+    spec = llama.describe(config)
     if config.get("use_sliding_window") and config.get("sliding_window"):
         # Within the window, attention with it and without it are the same.
         return replace(spec, max_positions=min(spec.max_positions, count(config, "sliding_window")))

@@ -1,0 +1,80 @@
+"""Where a model's files come from: a folder, or the Hugging Face hub by way of its cache."""
+
+from pathlib import Path
+
+
+class Unreachable(ValueError):
+    """The cache lacks a file, and the hub cannot be asked whether it exists."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these files that exists."""
+        return next((path for name in names if (path := self._path / name).is_file()), None)
+
+
+class Hub:
+    """The first file found fixes the commit. All others come from it, and from the cache without asking the hub."""
+
+    def __init__(self, model: str, revision: str | None, cache_dir: str | None) -> None:
+        self._model = model
+        self._revision = revision
+        self._cache_dir = Path(cache_dir).expanduser() if cache_dir else None
+        self._pinned = False
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these files that is in the cache, or else the first that the hub has."""
+        from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
+
+        unknown = []
+        for name in names:
+            # A path, a marker for a file that is known not to exist, or None.
+            known = try_to_load_from_cache(self._model, name, self._cache_dir, self._revision) if self._pinned else None
+            if isinstance(known, str):
+                return Path(known)
+            if known is None:
+                unknown.append(name)
+        for name in unknown:
+            if path := self._download(name):
+                self._revision, self._pinned = path.parent.name, True
+                return path
+        return None
+
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import constants, errors, hf_hub_download
+
+        model = self._model
+        try:
+            return Path(hf_hub_download(model, name, revision=self._revision, cache_dir=self._cache_dir))
+        except errors.HFValidationError:
+            problem = f"{model!r} is neither a folder nor a model name such as 'Qwen/Qwen3-0.6B'."
+        except errors.GatedRepoError:
+            problem = f"{model} is gated. Accept its terms at {constants.ENDPOINT}/{model}, and set HF_TOKEN."
+        except errors.RepositoryNotFoundError:
+            problem = f"{model} is neither a folder nor on the hub. Check the name; if it is private, set HF_TOKEN."
+        except errors.RevisionNotFoundError:
+            problem = f"{model} has no revision {self._revision!r}. Give a branch, a tag or a commit."
+        except errors.LocalEntryNotFoundError as error:
+            if constants.HF_HUB_OFFLINE:
+                cause = "HF_HUB_OFFLINE is set. Start once without it"
+            else:
+                cause = (
+                    f"the hub did not give it ({_one_line(error.__cause__ or error)}). "
+                    "Check the name and the network, set HF_TOKEN if the model is gated or private"
+                )
+            raise Unreachable(f"{name} of {model} is not in the cache, and {cause}, or pass a folder.") from None
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # the HTTP library under huggingface_hub differs between its versions
+            problem = (
+                f"Downloading {name} of {model} failed ({_one_line(error)}). "
+                "Check the network and HF_TOKEN, and that download_dir or the Hugging Face cache can be written."
+            )
+        raise ValueError(problem)
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
