@@ -49,6 +49,11 @@ class Registry:
         """For each option that a backend declares, that backend's name."""
         return {option.name: name for name, backend in self.backends.items() for option in fields(backend.options)}
 
+    def add_backend(self, backend: Backend, package: str) -> None:
+        self._check(backend)
+        self.backends[backend.name] = backend
+        self.packages[backend.name] = package
+
     def _add(self, plugin: object, package: str) -> None:
         manager = pluggy.PluginManager(hooks.GROUP)
         manager.add_hookspecs(hooks)
@@ -56,12 +61,12 @@ class Registry:
         manager.check_pending()  # a misspelt hook is an error
         backends = [backend for offered in manager.hook.crosswind_backends() for backend in offered]
         families = [family for offered in manager.hook.crosswind_families() for family in offered]
+        staged = Registry(self.backends.copy(), self.packages.copy())  # a plugin is taken whole or not at all
         for backend in backends:
-            self._check(backend)
+            staged.add_backend(backend, package)
         if taken := [family.model_type for family in families if family.model_type in self.families]:
             raise ValueError(f"the model type {taken[0]!r} is taken")
-        self.backends |= {backend.name: backend for backend in backends}
-        self.packages |= {backend.name: package for backend in backends}
+        self.backends, self.packages = staged.backends, staged.packages
         self.families |= {family.model_type: family for family in families}
 
     def _check(self, backend: Backend) -> None:

@@ -1,0 +1,130 @@
+"""Whole generations through the engine, and so through `submit`, with whatever it fuses or replays."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from crosswind.conformance.batches import LONG_CONTEXT, SHARED_PREFIX
+from crosswind.conformance.checkpoints import POISON
+from crosswind.conformance.draws import Draw
+from crosswind.conformance.reference import Context
+from crosswind.conformance.trial import MAX_SEQUENCES, Running, Trial, expect, root_mean_square
+from crosswind.engine.messages import NewRequest, Token
+from crosswind.sampling_params import SamplingParams
+
+GREEDY: dict[str, Any] = {"temperature": 0}
+PLAIN = (GREEDY, {"temperature": 0.9}, {"top_k": 6, "temperature": 1.5}, {"top_p": 0.6, "min_p": 0.05})
+SPECIAL = (
+    {"temperature": 0, "repetition_penalty": 1.3, "logprobs": 3},
+    {"temperature": 0, "logit_bias": {7: 20.0, 9: 19.0}, "frequency_penalty": 2.0, "presence_penalty": 1.0},
+)
+
+
+class Ask(NamedTuple):
+    prompt: list[int]
+    settings: dict[str, Any]
+    max_tokens: int
+
+
+def check_generation(trial: Trial) -> None:
+    with trial.start() as running:
+        run = _Generations(trial, running)
+        with trial.case("one request at a time"):
+            for settings in (*PLAIN, *SPECIAL):
+                run.generate(run.asks([13], [settings], max_tokens=5))
+        with trial.case("requests that come and go"):
+            asks = run.asks(trial.random.integers(1, 20, MAX_SEQUENCES + 5).tolist(), PLAIN)
+            run.generate([ask._replace(max_tokens=1 + index % 7) for index, ask in enumerate(asks)])
+        if not running.setup.spec.tied_head:
+            with trial.case("a request whose logits are NaN fails alone"):
+                run.generate([Ask([5, POISON, 5], PLAIN[2], 4), *run.asks([6, 20], PLAIN)], failing=[0])
+        if trial.thorough:
+            with trial.case("a long context"):
+                run.generate(run.asks([LONG_CONTEXT, 3], PLAIN, max_tokens=4))
+            with trial.case("many requests that share a long prefix"):
+                trial.require("paged_prefill")
+                run.generate(run.asks(range(1, 19), PLAIN, max_tokens=4, prefix=SHARED_PREFIX))
+    with trial.case("chunked prefill, prefix hits and prompt logprobs"):
+        _chunks_and_hits(trial)
+    for mode in ("recompute", "swap"):
+        with trial.case(f"preemption by {mode}"):
+            _preemption(trial, mode)
+
+
+def _chunks_and_hits(trial: Trial) -> None:
+    trial.require("paged_prefill")
+    with trial.start(max_num_batched_tokens=37, max_num_seqs=4) as running:
+        run = _Generations(trial, running)
+        asks = run.asks([0, 50, 1, 9, 23], (*SPECIAL, *PLAIN), prefix=max(trial.block_size, 32))
+        run.generate([*asks, *run.asks([45], [{"temperature": 0, "prompt_logprobs": 2}])])
+        run.generate(asks[:2])
+        expect(running.engine.stats().prefix_hits, "no request hit the prefix cache, so that went untested.")
+
+
+def _preemption(trial: Trial, mode: str) -> None:
+    """Four requests all but fill the cache, and then each needs another block. Two steps are in flight."""
+    if mode == "swap":
+        trial.require("swap")
+    blocks = -(-32 // trial.block_size)
+    length = blocks * trial.block_size
+    with trial.start(
+        preemption_mode=mode,
+        swap_space=1 / 16,
+        num_gpu_blocks_override=4 * blocks + 1,
+        max_model_len=2 * length,
+        max_num_seqs=4,
+        enable_prefix_caching=False,
+        async_scheduling=True,
+    ) as running:
+        run = _Generations(trial, running)
+        run.generate(run.asks([length - 3] * 4, (*PLAIN[:2], *SPECIAL), max_tokens=10))
+        expect(running.engine.stats().preemptions, "no request was preempted, so that went untested.")
+
+
+class _Generations:
+    def __init__(self, trial: Trial, running: Running) -> None:
+        self.trial = trial
+        self.engine, _, self.setup, self.reference = running
+        self.request_ids = itertools.count()
+
+    def asks(
+        self, lengths: Sequence[int], settings: Sequence[dict[str, Any]], max_tokens: int = 6, prefix: int = 0
+    ) -> list[Ask]:
+        shared = self.trial.tokens(prefix, self.setup).tolist()
+        prompts = [shared + self.trial.tokens(length, self.setup).tolist() for length in lengths]
+        return [Ask(prompt, each, max_tokens) for prompt, each in zip(prompts, itertools.cycle(settings))]
+
+    def generate(self, asks: list[Ask], failing: Sequence[int] = ()) -> None:
+        """Run them to their ends, and judge every token by the reference's logits for what came before it."""
+        outputs: dict[int, list[Token]] = {next(self.request_ids): [] for _ in asks}
+        for request_id, (prompt, settings, max_tokens) in zip(outputs, asks, strict=True):
+            self.engine.add(NewRequest(request_id, prompt, SamplingParams(**settings), request_id, max_tokens))
+        failures: dict[int, str] = {}
+        while self.engine.busy:
+            progress = self.engine.step()
+            failures |= dict(progress.failed)
+            for token in progress.tokens:
+                outputs[token.request_id].append(token)
+
+        shared = Context()
+        if prefix := os.path.commonprefix([ask.prompt[:-1] for ask in asks]) if len(asks) > 1 else []:
+            self.reference.forward(shared, np.array(prefix), 0)
+        for index, (ask, (request_id, tokens)) in enumerate(zip(asks, outputs.items(), strict=True)):
+            name = f"request {index} of {len(asks)}, with a prompt of {len(ask.prompt)} tokens"
+            expect((request_id in failures) == (index in failing), f"{name}: {failures.get(request_id, 'no failure')}")
+            if index not in failing:
+                self._judge(ask, tokens, shared.fork(shared.length))
+
+    @torch.inference_mode()
+    def _judge(self, ask: Ask, tokens: list[Token], context: Context) -> None:
+        token_ids = ask.prompt + [token.token_id for token in tokens[-ask.max_tokens :]]
+        logits = self.reference.forward(context, np.array(token_ids[context.length : -1]), len(tokens))
+        for position, (row, token) in enumerate(zip(logits, tokens, strict=True), len(token_ids) - len(tokens)):
+            slack = self.trial.bound * root_mean_square(row).item()
+            draw = Draw(row, ask.settings, token.request_id, token_ids, len(ask.prompt), position)
+            draw.check_report(token.token_id, token.logprob, token.top, slack)
+            draw.check_token(token.token_id, self.trial.shared_noise, slack)

@@ -1,0 +1,63 @@
+"""What the answers should be: the reference ops on the CPU in float32, one sequence at a time, with no blocks."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from crosswind.backend import Attention, Batch, Ints, Layout, Setup
+from crosswind.runtime import Decoder, Ops, load_modules
+
+
+@dataclass
+class Context:
+    """A sequence so far: its length, and by layer all its keys and values."""
+
+    length: int = 0
+    layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def fork(self, length: int) -> "Context":
+        return Context(length, {layer: (key[:length], value[:length]) for layer, (key, value) in self.layers.items()})
+
+
+class Reference:
+    def __init__(self, setup: Setup) -> None:
+        setup = replace(setup, dtype="float32")
+        self.decoder = Decoder(Ops(setup, torch.device("cpu"), _DenseAttention()), load_modules(setup))
+
+    def forward(self, context: Context, token_ids: Ints, logit_count: int) -> NDArray[np.float32]:
+        """Extend the context, and return the logits of its last `logit_count` tokens."""
+        hidden = self.decoder.hidden_states(self._extend(context, token_ids, logit_count))
+        return self.decoder.logits(hidden).numpy()
+
+    def attend(self, context: Context, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Extend the context through the first layer's `attend` alone."""
+        batch = self._extend(context, np.zeros(len(hidden), np.int64), 0)
+        decoder = self.decoder
+        return decoder.ops.attend(torch.from_numpy(hidden), decoder.layers[0], batch.kv_cache[0], batch).numpy()
+
+    def _extend(self, context: Context, token_ids: Ints, logit_count: int) -> Batch[Tensor]:
+        start, count, logits = np.array([[context.length], [len(token_ids)], [logit_count]])
+        context.length += len(token_ids)
+        layout = Layout.build(start, count, logits, np.zeros((1, 1), np.int32), block_size=context.length)
+        kv_cache = [(context, layer) for layer in range(len(self.decoder.layers))]
+        return Batch.build(torch.from_numpy(token_ids), layout, kv_cache, torch.from_numpy)
+
+
+class _DenseAttention(Attention[Tensor]):
+    """Shares nothing with the paged default, which is under test as well."""
+
+    def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
+        context, layer = layer_cache
+        keys, values = context.layers.get(layer, (key[:0], value[:0]))
+        context.layers[layer] = torch.cat([keys, key]), torch.cat([values, value])
+
+    def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        context, layer = layer_cache
+        query, key, value = (heads.transpose(0, 1)[None] for heads in (query, *context.layers[layer]))
+        visible = torch.arange(context.length) <= batch.position_ids[:, None]
+        return functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)[0].transpose(0, 1)

@@ -1,0 +1,143 @@
+"""One model in one dtype and block size on the backend under test, and how its answers are judged."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosswind.backend import Capabilities, Executor, Ints, Setup
+from crosswind.backend.registry import Registry
+from crosswind.config import EngineConfig
+from crosswind.conformance.checkpoints import MAX_POSITIONS, POISON
+from crosswind.conformance.reference import Reference
+from crosswind.conformance.report import Result
+from crosswind.engine.engine import Engine
+from crosswind.engine.startup import Launch, prepare, start
+
+MAX_SEQUENCES = 40
+BOUNDS = {"float32": 2e-4, "float16": 0.03, "bfloat16": 0.24}
+"""The largest error allowed in any one number, as a share of the root mean square of its row.
+
+In 16 bits that is two to three times the worst that the reference ops themselves reach in the suite.
+"""
+
+
+class Mismatch(Exception):
+    """The backend gave a wrong answer."""
+
+
+class Skip(Exception):
+    """The case does not apply to this backend."""
+
+
+class Running(NamedTuple):
+    engine: Engine
+    executor: Executor[Any]
+    setup: Setup
+    reference: Reference
+
+
+@dataclass
+class Trial:
+    model: str
+    dtype: str
+    block_size: int
+    thorough: bool
+    """Whether to run the costly cases too."""
+    capabilities: Capabilities
+    registry: Registry
+    options: dict[str, Any]
+    part: str = ""
+    results: list[Result] = field(default_factory=list)
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.dtype}, blocks of {self.block_size}"
+
+    @property
+    def bound(self) -> float:
+        return BOUNDS[self.dtype]
+
+    @property
+    def shared_noise(self) -> bool:
+        return getattr(self.capabilities, "shared_noise", True)
+
+    def prepare(self, **options: Any) -> Launch:
+        defaults = {
+            "dtype": self.dtype,
+            "block_size": self.block_size,
+            "max_model_len": MAX_POSITIONS,
+            "max_num_batched_tokens": MAX_POSITIONS,
+            "max_num_seqs": MAX_SEQUENCES,
+            "num_gpu_blocks_override": -(-MAX_POSITIONS // self.block_size) + 2 * MAX_SEQUENCES,
+        }
+        return prepare(EngineConfig.from_options(**self.options | defaults | options), self.registry)
+
+    @contextmanager
+    def start(self, **options: Any) -> Iterator[Running]:
+        launch = self.prepare(**options)
+        engine = start(launch)
+        try:
+            yield Running(engine, launch.executor, launch.setup, Reference(launch.setup))
+        finally:
+            engine.close()
+
+    @contextmanager
+    def case(self, name: str) -> Iterator[None]:
+        """Note how the body ends, and go on. Each case draws the same inputs, whatever ran before it."""
+        self.random = np.random.default_rng(list(name.encode()))
+        try:
+            yield
+        except Exception as error:
+            self.note(name, error)
+        else:
+            self.results.append(Result(self.part, str(self), name, "passed"))
+
+    def note(self, case: str, error: Exception) -> None:
+        detail = str(error)
+        if not isinstance(error, Mismatch | Skip):
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            detail = f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {error}"
+        outcome: Any = "skipped" if isinstance(error, Skip) else "failed"
+        self.results.append(Result(self.part, str(self), case, outcome, detail))
+
+    def require(self, *capabilities: str) -> None:
+        for name in capabilities:
+            if not getattr(self.capabilities, name):
+                raise Skip(f"the backend does not claim {name}.")
+
+    def tokens(self, count: int, setup: Setup) -> Ints:
+        return self.random.integers(POISON + 1, setup.spec.vocab_size, count)
+
+
+def expect(condition: object, complaint: str) -> None:
+    if not condition:
+        raise Mismatch(complaint)
+
+
+def expect_close(actual: NDArray[Any], expected: NDArray[Any], bound: float, what: str) -> None:
+    """Both are [rows, columns]."""
+    expect(actual.shape == expected.shape, f"{what} has shape {actual.shape}, not {expected.shape}.")
+    errors = np.abs(actual - expected) / root_mean_square(expected)
+    if not (errors <= bound).all():
+        row, column = np.unravel_index(errors.argmax(), errors.shape)  # a NaN counts as the largest
+        raise Mismatch(
+            f"{what} has {actual[row, column]:.5g} at [{row}, {column}], where the reference has "
+            f"{expected[row, column]:.5g}: an error of {errors[row, column]:.2g} against a bound of {bound:g}."
+        )
+
+
+def root_mean_square(rows: NDArray[Any]) -> NDArray[Any]:
+    return np.sqrt(np.square(rows).mean(-1, keepdims=True))
+
+
+def arrays_in(cache: Any) -> list[Any]:
+    """The arrays of any tensor library in a nest of lists and tuples. Empty if the cache is built otherwise."""
+    if isinstance(cache, list | tuple):
+        return [array for member in cache for array in arrays_in(member)]
+    return [cache] if hasattr(cache, "shape") and hasattr(cache, "nbytes") else []
