@@ -1,1 +1,38 @@
-"""The Huawei Ascend backend."""
+"""The backend for Huawei Ascend NPUs: Crosswind's decoder on torch_npu's fused ops, or the model in MindIE."""
+
+from typing import Any
+
+from crosswind.backend import Backend, Capabilities, Executor, Setup, Unusable, hookimpl
+from crosswind_ascend.chip import Chip
+from crosswind_ascend.options import AscendOptions
+from crosswind_ascend.probe import find_obstacle, keep_torch_npu_out_of_the_way
+
+keep_torch_npu_out_of_the_way()
+
+
+class AscendBackend(Backend):
+    name = "npu"
+    contract_version = 1
+    options = AscendOptions
+
+    def probe(self) -> Unusable | None:
+        return find_obstacle()
+
+    def capabilities(self, options: AscendOptions) -> Capabilities:
+        chip = Chip.detect()
+        if options.uses_mindie(chip):
+            from crosswind_ascend.mindie.library import MindIE
+
+            return MindIE.find().capabilities(chip)
+        return Capabilities(chip.dtypes, block_sizes=(128,), steps_in_flight=2, max_num_batched_tokens=8192)
+
+    def executor(self, setup: Setup) -> Executor[Any]:
+        uses_mindie = setup.options.uses_mindie(Chip.detect())
+        from crosswind_ascend.executor import AscendExecutor, MindIEExecutor
+
+        return MindIEExecutor(setup) if uses_mindie else AscendExecutor(setup)
+
+
+@hookimpl
+def crosswind_backends() -> list[Backend]:
+    return [AscendBackend()]

@@ -1,0 +1,111 @@
+"""Paged attention on Atlas A2 and A3: one fused op serves prompts, chunks, decodes and any mix of them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch_npu
+from torch import Tensor
+
+from crosswind.backend import Batch, Layout, Setup, logger
+from crosswind.runtime import TorchAttention, TorchDevice
+
+HEAD_SIZES = (64, 128, 192)
+MAX_SEQUENCES = 4096
+MAX_CONTEXT = 262_144
+MASK_SIZE = 2048  # the op reads this one mask in tiles, whatever the lengths
+CAUSAL_FROM_LAST_KEY = 3
+
+
+class Call(NamedTuple):
+    """Neighbouring sequences that go to the op together. It wants their lengths on the host."""
+
+    sequences: slice
+    tokens: slice
+    query_ends: list[int]
+    kv_lengths: list[int]
+
+
+class AscendAttention(TorchAttention):
+    def __init__(self, setup: Setup, device: TorchDevice) -> None:
+        super().__init__(setup, device)
+        self._mask = device.upload(np.triu(np.ones((MASK_SIZE, MASK_SIZE), np.int8), 1))
+        self._refusal = self._try_the_op()
+        if self._refusal:
+            logger.warning(
+                "The NPU's fused attention refuses this model's heads, of size %d (%s). "
+                "Using plain PyTorch, which is much slower.",
+                setup.spec.head_size,
+                self._refusal,
+            )
+
+    def plan(self, layout: Layout) -> Callable[[int], list[Call]]:
+        """From the number of blocks in the cache to the calls that each layer makes."""
+        return functools.cache(functools.partial(split_calls, layout, self.setup.block_size))
+
+    def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
+        torch_npu.npu_scatter_pa_kv_cache(
+            key.contiguous(), value.contiguous(), *layer_cache, batch.slots, cache_mode="Norm"
+        )
+
+    def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        if self._refusal or batch.max_seq_len > MAX_CONTEXT:
+            return super().attend(query, layer_cache, batch)
+        calls = batch.plan(len(layer_cache[0]))
+        outputs = [self._run(call, query, layer_cache, batch.block_tables) for call in calls]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _run(self, call: Call, query: Tensor, layer_cache: Any, block_tables: Tensor) -> Tensor:
+        spec = self.setup.spec
+        # Left in four dimensions, a cache would be read as [blocks, KV heads, block size, head size].
+        key_cache, value_cache = (cache.flatten(2) for cache in layer_cache)
+        output, _ = torch_npu.npu_fused_infer_attention_score(
+            query[call.tokens].contiguous(),
+            key_cache,
+            value_cache,
+            atten_mask=self._mask,
+            actual_seq_lengths=call.query_ends,
+            actual_seq_lengths_kv=call.kv_lengths,
+            block_table=block_tables[call.sequences],
+            num_heads=spec.num_heads,
+            num_key_value_heads=spec.num_kv_heads,
+            scale=spec.head_size**-0.5,
+            input_layout="TND",
+            sparse_mode=CAUSAL_FROM_LAST_KEY,
+            block_size=self.setup.block_size,
+        )
+        return output
+
+    def _try_the_op(self) -> str | None:
+        """Why it cannot serve this model. CANN's releases differ in what they accept, so the op itself is asked."""
+        spec = self.setup.spec
+        if spec.head_size not in HEAD_SIZES:
+            return f"it takes the sizes {HEAD_SIZES}"
+        zeros = functools.partial(torch.zeros, dtype=getattr(torch, self.setup.dtype), device=self.device.torch)
+        query = zeros(2, spec.num_heads, spec.head_size)
+        block = zeros(1, self.setup.block_size, spec.num_kv_heads, spec.head_size)
+        try:
+            self._run(Call(slice(1), slice(2), [2], [2]), query, (block, block), zeros(1, 1, dtype=torch.int32))
+            self.device.module.synchronize()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            return str(error).strip()
+        return None
+
+
+def split_calls(layout: Layout, block_size: int, num_blocks: int) -> list[Call]:
+    """Nearly always one call. But a call may not name more blocks than the cache has, and shared prefixes can."""
+    blocks_before = np.concatenate([[0], (-(-layout.input_lengths // block_size)).cumsum()])
+    tokens_before = np.concatenate([[0], layout.q_lens.cumsum()])
+    calls, first = [], 0
+    while first < len(layout.q_lens):
+        fitting = int(blocks_before.searchsorted(blocks_before[first] + num_blocks, "right")) - 1
+        end = min(max(fitting, first + 1), first + MAX_SEQUENCES)
+        tokens = slice(int(tokens_before[first]), int(tokens_before[end]))
+        query_ends = tokens_before[first + 1 : end + 1] - tokens.start
+        calls.append(Call(slice(first, end), tokens, query_ends.tolist(), layout.input_lengths[first:end].tolist()))
+        first = end
+    return calls

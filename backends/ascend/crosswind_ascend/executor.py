@@ -1,0 +1,28 @@
+"""Runs steps on one NPU. `torch.npu` mirrors `torch.cuda`, so memory is measured as on any torch accelerator."""
+
+import torch_npu
+
+from crosswind.backend import Setup
+from crosswind.runtime import TorchExecutor
+from crosswind_ascend.cache_engine import AscendCacheEngine
+from crosswind_ascend.mindie.model_runner import MindIEModelRunner
+from crosswind_ascend.model_runner import AscendModelRunner
+
+
+class AscendExecutor(TorchExecutor):
+    collectives = "hccl"
+    ray_resource = "NPU"
+    runner_class = AscendModelRunner
+    cache_class = AscendCacheEngine
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, "npu:0")
+
+    def load(self) -> None:
+        # Shapes change with every step, and a 310P would by default compile each op for each of them.
+        torch_npu.npu.set_compile_mode(jit_compile=False)
+        super().load()
+
+
+class MindIEExecutor(AscendExecutor):
+    runner_class = MindIEModelRunner

@@ -1,0 +1,1 @@
+"""The runner that hands the model to Huawei's MindIE."""

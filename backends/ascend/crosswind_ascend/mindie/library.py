@@ -1,0 +1,55 @@
+"""The installed MindIE, and which form of its calls it speaks."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from crosswind.backend import Capabilities, DeviceError
+from crosswind_ascend.chip import Chip
+
+PACKAGE = "mindie_llm.text_generator"
+
+
+@dataclass(frozen=True)
+class MindIE:
+    generator_class: Any
+    sampling: ModuleType
+    """Home of the classes that `GeneratorTorch.sample` takes."""
+    inference_mode_class: Any
+    """None in the 1.0 form. Some of those releases can prefill after cached tokens, but none says whether it can."""
+
+    @classmethod
+    def find(cls) -> "MindIE":
+        try:
+            generator_class = import_module(f"{PACKAGE}.adapter.generator_torch").GeneratorTorch
+            sampling = import_module(f"{PACKAGE}.utils.sampling_metadata")
+        except Exception as error:
+            raise DeviceError(
+                f"MindIE does not load ({type(error).__name__}: {error}). Install MindIE with NNAL and its ATB models, "
+                "and source the set_env.sh of each; MindIE's own sets MINDIE_LLM_HOME_PATH. "
+                "An Atlas A2 or A3 runs without it, under npu_runner='native'."
+            ) from error
+        try:
+            plugins = import_module(f"{PACKAGE}.plugins.plugin_utils")
+        except ModuleNotFoundError:
+            return cls(generator_class, sampling, None)
+        return cls(generator_class, sampling, getattr(plugins, "InferenceMode", None))
+
+    @property
+    def has_sampling_metadata(self) -> bool:
+        return hasattr(self.sampling, "SamplingMetadata")
+
+    @property
+    def paged_prefill(self) -> bool:
+        return self.has_sampling_metadata and self.inference_mode_class is not None
+
+    def capabilities(self, chip: Chip) -> Capabilities:
+        return Capabilities(
+            dtypes=chip.dtypes,
+            block_sizes=(128, 64) if chip.is_310p else (128, *range(16, 128, 16)),
+            mixed_batches=self.paged_prefill,
+            paged_prefill=self.paged_prefill,
+            max_num_seqs=64 if chip.is_310p else 256,
+            max_num_batched_tokens=2048 if chip.is_310p else 8192,
+        )

@@ -1,0 +1,42 @@
+"""The decoder's narrow ops as torch_npu's fused kernels."""
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from crosswind.backend import Attention, Setup, logger
+from crosswind.runtime import Ops
+
+ROPE_ALIGNMENT = 32
+
+
+class AscendOps(Ops):
+    """A step that wants no logits ends with no rows, and the kernels refuse an empty tensor."""
+
+    def __init__(self, setup: Setup, device: torch.device, attention: Attention[Tensor]) -> None:
+        super().__init__(setup, device, attention)
+        self._fused_rope = self.spec.head_size % ROPE_ALIGNMENT == 0
+        if self._fused_rope:
+            self.rope_table = self.rope_table.to(getattr(torch, setup.dtype))
+        else:
+            logger.warning("The NPU's fused RoPE takes no head size of %d. Using plain PyTorch.", self.spec.head_size)
+
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch_npu.npu_rms_norm(x.contiguous(), weight, self.spec.norm_eps)[0] if len(x) else x
+
+    def rotate(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._fused_rope:
+            return super().rotate(query, key, positions)
+        flat_query, flat_key = torch_npu.npu_mrope(
+            positions,
+            query.flatten(1).contiguous(),
+            key.flatten(1).contiguous(),
+            self.rope_table,
+            self.spec.head_size,
+            mrope_section=[0, 0, 0],  # text alone
+            rotary_mode="half",
+        )
+        return flat_query.view(query.shape), flat_key.view(key.shape)
+
+    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+        return torch_npu.npu_swiglu(gate_up) if len(gate_up) else gate_up.chunk(2, dim=-1)[0]
