@@ -1,7 +1,6 @@
 """Whole generations through the engine, and so through `submit`, with whatever it fuses or replays."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -110,8 +109,9 @@ class _Generations:
             for token in progress.tokens:
                 outputs[token.request_id].append(token)
 
-        shared = Context()
-        if prefix := os.path.commonprefix([ask.prompt[:-1] for ask in asks]) if len(asks) > 1 else []:
+        shared = Context()  # the reference computes what all the prompts share only once
+        columns = zip(*(ask.prompt[:-1] for ask in asks), strict=False)
+        if prefix := [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]:
             self.reference.forward(shared, np.array(prefix), 0)
         for index, (ask, (request_id, tokens)) in enumerate(zip(asks, outputs.items(), strict=True)):
             name = f"request {index} of {len(asks)}, with a prompt of {len(ask.prompt)} tokens"

@@ -40,10 +40,10 @@ def _left_after_a_round(trial: Trial) -> dict[str, int]:
     with trial.start(async_scheduling=True) as (engine, executor, _, _):
         engine.add(NewRequest(0, [1, 2, 3], SamplingParams(), seed=0, max_tokens=8))
         engine.step()
-        parts = {"runner": weakref.ref(executor.runner), "cache engine": weakref.ref(executor.cache)}
-        parts |= {"KV cache": weakref.ref(array) for array in arrays_in(executor.cache.kv_cache)}
+        parts = [("runner", weakref.ref(executor.runner)), ("cache engine", weakref.ref(executor.cache))]
+        parts += [("KV cache", weakref.ref(array)) for array in arrays_in(executor.cache.kv_cache)]
     gc.collect()
-    alive = [name for name, reference in parts.items() if reference() is not None]
+    alive = sorted({name for name, reference in parts if reference() is not None})
     expect(not alive, f"after close, something still holds the {' and the '.join(alive)}.")
     left = {"threads": threading.active_count()}
     if isinstance(executor, TorchExecutor) and not executor.device.is_host:

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+Outcome = Literal["passed", "failed", "skipped"]
+
 
 class Result(NamedTuple):
+    device: str
     part: str
     trial: str
     """The model, dtype and block size."""
     case: str
-    outcome: Literal["passed", "failed", "skipped"]
+    outcome: Outcome
     detail: str = ""
 
     def __str__(self) -> str:

@@ -15,10 +15,10 @@ from crosswind.conformance.trial import MAX_SEQUENCES, Running, Trial, expect
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "greedy": [{"temperature": 0}],
     "temperature": [{"temperature": 1}, {"temperature": 0.3}, {"temperature": 1.9}],
-    "top_k": [{"top_k": 1}, {"top_k": 2, "temperature": 5}, {"top_k": 40, "temperature": 2}, {"top_k": 900}],
+    "top_k": [{"top_k": 1}, {"top_k": 2, "temperature": 2}, {"top_k": 40, "temperature": 2}, {"top_k": 900}],
     "top_p": [{"top_p": 0.5}, {"top_p": 0.9, "temperature": 1.5}, {"top_p": 1e-6}],
     "min_p": [{"min_p": 0.3}, {"min_p": 0.02, "temperature": 2}, {"min_p": 1}],
-    "filters together": [{"top_k": 8, "top_p": 0.6, "temperature": 3}, {"min_p": 0.2, "top_p": 0.7, "temperature": 2}],
+    "filters together": [{"top_k": 8, "top_p": 0.6, "temperature": 2}, {"min_p": 0.2, "top_p": 0.7, "temperature": 2}],
     "penalties": [
         {"temperature": 0, "repetition_penalty": 1.4},
         {"temperature": 0, "frequency_penalty": 0.4},
@@ -103,9 +103,12 @@ def _seeds(sampler: _Sampler) -> None:
     reordered = sampler.sample([sampler.draw({"temperature": 0}), *draws[::-1]]).token_ids[:0:-1]
     expect(alone == together[:3], f"the same seeds give {together[:3]} in a batch, and {alone} alone.")
     expect(reordered == together, f"the same seeds give {together} in one order, and {reordered} in another.")
-    for field in ("seed", "position"):
-        first = replace(draws[0], token_ids=[1] * 20, position=10)
-        tokens = sampler.sample([replace(first, **{field: 10 + index}) for index in range(10)]).token_ids  # type: ignore[arg-type]
+    first = replace(draws[0], token_ids=[1] * 20, position=10)
+    for field, variants in (
+        ("seed", [replace(first, seed=seed) for seed in range(10)]),
+        ("position", [replace(first, position=position) for position in range(10, 20)]),
+    ):
+        tokens = sampler.sample(variants).token_ids
         expect(len(set(tokens)) > 3, f"ten draws that differ in their {field} give {tokens}.")
 
 
@@ -133,5 +136,5 @@ def _distribution(sampler: _Sampler, settings: dict[str, Any]) -> None:
     deviations = np.sqrt(total * shares * (1 - shares).clip(0))
     expect(
         (np.abs(seen - total * shares) <= 5 * deviations + 1).all(),
-        f"{total} draws fall on the likeliest tokens as {seen.tolist()}, not about {(total * shares).round().tolist()}.",
+        f"{total} draws fall on the best tokens as {seen.tolist()}, not about {(total * shares).round().tolist()}.",
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from crosswind.backend import Backend
 from crosswind.backend.registry import Registry, installed
-from crosswind.config import EngineConfig
+from crosswind.config import OPTION_NAMES, EngineConfig
 from crosswind.conformance.batches import check_forward
 from crosswind.conformance.cache import check_cache
 from crosswind.conformance.checkpoints import MODELS, write_checkpoint
@@ -29,37 +29,44 @@ PARTS: dict[str, Callable[[Trial], None]] = {
     "generation": check_generation,
     "memory": check_memory,
 }
+OPEN_OPTIONS = ("device", "dtype", "block_size", "enforce_eager", "max_seq_len_to_capture", "gpu_memory_utilization")
 
 
 def check(device: str | Backend, *, parts: Sequence[str] = (), models: Sequence[str] = (), **options: Any) -> Report:
     """Check an installed backend by its name, or any instance of `Backend`.
 
-    `parts` and `models` narrow the run, as do the engine options `dtype` and `block_size`. Other options, the
-    backend's own among them, go to every engine that the suite starts.
+    `parts` and `models` narrow the run, as do the engine options `dtype` and `block_size`. The backend's own
+    options go to every engine that the suite starts.
     """
-    return Report([result for results in run_trials(device, parts, models, options) for result in results])
+    registry = installed()
+    if isinstance(device, Backend):
+        registry = Registry(families=registry.families)
+        registry.add_backend(device, "the caller")
+        device = device.name
+    trials = run_trials(parts or list(PARTS), models or list(MODELS), options | {"device": device}, registry)
+    return Report([result for results in trials for result in results])
 
 
 def run_trials(
-    device: str | Backend, parts: Sequence[str], models: Sequence[str], options: dict[str, Any]
+    parts: Sequence[str], models: Sequence[str], options: dict[str, Any], registry: Registry | None = None
 ) -> Iterator[list[Result]]:
     """Yield each trial's results as it ends. A mistake in the arguments, or an unusable device, raises."""
     for kind, chosen, known in (("part", parts, PARTS), ("model", models, MODELS)):
         if unknown := [name for name in chosen if name not in known]:
             raise ValueError(f"There is no {kind} {unknown[0]!r} to check. Choose from: {', '.join(known)}.")
-    registry = installed()
-    if isinstance(device, Backend):
-        registry = Registry(families=registry.families)
-        registry.add_backend(device, "the caller")
+    if fixed := [name for name in options if name in OPTION_NAMES and name not in OPEN_OPTIONS]:
+        raise ValueError(
+            f"The suite sets {fixed[0]} itself. It takes a backend's options, and: {', '.join(OPEN_OPTIONS)}."
+        )
+    registry = registry or installed()
     with tempfile.TemporaryDirectory(prefix="crosswind-check-") as root:
-        options = options | {"model": root, "device": device if isinstance(device, str) else device.name}
-        for trial in _trials(registry, models or list(MODELS), options):
+        for trial in _trials(registry, models, options | {"model": root}):
             config, folder = MODELS[trial.model], Path(root, f"{trial.model}-{trial.dtype}")
             if not folder.exists():
                 write_checkpoint(folder, config, registry.families[config["model_type"]], trial.dtype)
             trial = replace(trial, options=trial.options | {"model": str(folder)})
             trial.prepare().executor.close()  # an option that the backend refuses is the caller's mistake
-            for trial.part in parts or PARTS:
+            for trial.part in parts:
                 try:
                     PARTS[trial.part](trial)
                 except Exception as error:

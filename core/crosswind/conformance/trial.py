@@ -15,7 +15,7 @@ from crosswind.backend.registry import Registry
 from crosswind.config import EngineConfig
 from crosswind.conformance.checkpoints import MAX_POSITIONS, POISON
 from crosswind.conformance.reference import Reference
-from crosswind.conformance.report import Result
+from crosswind.conformance.report import Outcome, Result
 from crosswind.engine.engine import Engine
 from crosswind.engine.startup import Launch, prepare, start
 
@@ -96,15 +96,14 @@ class Trial:
         except Exception as error:
             self.note(name, error)
         else:
-            self.results.append(Result(self.part, str(self), name, "passed"))
+            self._record(name, "passed")
 
     def note(self, case: str, error: Exception) -> None:
         detail = str(error)
         if not isinstance(error, Mismatch | Skip):
             place = traceback.extract_tb(error.__traceback__)[-1]
             detail = f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {error}"
-        outcome: Any = "skipped" if isinstance(error, Skip) else "failed"
-        self.results.append(Result(self.part, str(self), case, outcome, detail))
+        self._record(case, "skipped" if isinstance(error, Skip) else "failed", detail)
 
     def require(self, *capabilities: str) -> None:
         for name in capabilities:
@@ -113,6 +112,9 @@ class Trial:
 
     def tokens(self, count: int, setup: Setup) -> Ints:
         return self.random.integers(POISON + 1, setup.spec.vocab_size, count)
+
+    def _record(self, case: str, outcome: Outcome, detail: str = "") -> None:
+        self.results.append(Result(self.options["device"], self.part, str(self), case, outcome, detail))
 
 
 def expect(condition: object, complaint: str) -> None:

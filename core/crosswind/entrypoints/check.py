@@ -1,0 +1,42 @@
+"""Run the conformance suite on a backend. It needs no download, and exits with 1 if any case fails."""
+
+import argparse
+import logging
+
+from crosswind.conformance import MODELS, PARTS, Report, Result
+from crosswind.conformance.suite import run_trials
+from crosswind.entrypoints.flags import add_engine_flags, engine_options
+from crosswind.log import logger
+
+TRIAL_WIDTH, CELL_WIDTH = 34, 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="Check only these parts.")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="Use only these models.")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    logger.setLevel(logging.WARNING)  # dozens of engines start
+    report = Report([])
+    for results in run_trials(args.parts, args.models, engine_options(args)):
+        if not report.results:
+            print(f"Cases passed on {results[0].device}:\n\n{_row('', args.parts, args.parts)}")
+        cells = [_cell([result for result in results if result.part == part]) for part in args.parts]
+        print(_row(results[0].trial, cells, args.parts), flush=True)
+        report.results.extend(results)
+    print(f"\n{report}")
+    return 1 if report.failures else 0
+
+
+def _cell(results: list[Result]) -> str:
+    outcomes = [result.outcome for result in results if result.outcome != "skipped"]
+    if not outcomes:
+        return "skipped"
+    return f"{outcomes.count('passed')}/{len(outcomes)}" + (" FAIL" if "failed" in outcomes else "")
+
+
+def _row(trial: str, cells: list[str], parts: list[str]) -> str:
+    padded = [cell.ljust(max(len(part), CELL_WIDTH)) for cell, part in zip(cells, parts, strict=True)]
+    return "  ".join([trial.ljust(TRIAL_WIDTH), *padded]).rstrip()
