@@ -1,3 +1,42 @@
 """Crosswind: LLM inference and serving, with vLLM's interface."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from crosswind.errors import DeviceError, EngineError, InputError
+from crosswind.inputs import PromptType, TextPrompt, TokensPrompt
+from crosswind.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from crosswind.sampling_params import RequestOutputKind, SamplingParams
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "DeviceError",
+    "EngineError",
+    "InputError",
+    "Logprob",
+    "PromptType",
+    "RequestMetrics",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+_LAZY = {"LLM": "crosswind.llm.offline"}
+"""Names whose modules load on first use, so that a backend or a worker imports only the layers below it."""
+
+if TYPE_CHECKING:
+    from crosswind.llm.offline import LLM
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'crosswind' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

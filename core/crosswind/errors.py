@@ -1,4 +1,16 @@
-"""What Crosswind raises. Bad input is always a plain `ValueError`."""
+"""What Crosswind raises. Bad input is always a `ValueError`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class InputError(ValueError):
+    """A request was refused. `param` names the field at fault, and `index` the prompt, where they are known."""
+
+    def __init__(self, message: str, param: str | None = None, index: int | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.index = index
 
 
 class DeviceError(RuntimeError):
@@ -7,3 +19,6 @@ class DeviceError(RuntimeError):
 
 class EngineError(RuntimeError):
     """A request was accepted, but the engine could not finish it."""
+
+    outputs: Sequence[Any] = ()
+    """From `LLM.generate`: for each prompt its `RequestOutput`, or its own error."""

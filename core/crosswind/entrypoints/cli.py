@@ -1,0 +1,55 @@
+"""The `crosswind` command. It imports only the subcommand that is asked for."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from crosswind import __version__
+from crosswind.entrypoints.flags import Parser
+from crosswind.errors import DeviceError, EngineError
+from crosswind.log import logger
+
+COMMANDS = {
+    "generate": "Complete prompts.",
+    "chat": "Talk with a model in the terminal.",
+    "serve": "Serve a model over OpenAI's HTTP API.",
+    "bench": "Measure throughput.",
+    "backends": "List the installed backends, and whether each can be used.",
+    "check": "Run the conformance suite on a backend.",
+}
+INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    name = _top_parser().parse_args(argv[:1]).command
+    try:
+        command = import_module(f"crosswind.entrypoints.{name}")
+        parser = Parser(prog=f"crosswind {name}", description=command.__doc__)
+        command.add_arguments(parser)
+        status = command.run(parser.read(argv[1:]))
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        return BROKEN_PIPE
+    except (ValueError, OSError, DeviceError, EngineError) as error:
+        logger.debug("The error arose here:", exc_info=True)
+        print(f"crosswind {name}: error: {error}", file=sys.stderr)
+        return 1
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="crosswind",
+        description="LLM inference and serving.\n\n" + "\n".join(f"  {n:10}{text}" for n, text in COMMANDS.items()),
+        epilog="`crosswind COMMAND --help` lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
+    return parser

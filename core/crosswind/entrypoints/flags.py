@@ -1,0 +1,171 @@
+"""Command-line flags, made from the dataclasses that declare the options."""
+
+import argparse
+import difflib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+
+from crosswind.backend.registry import installed
+from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, EngineConfig
+
+VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS)
+VLLM_SWITCHES = ("enable_", "disable_", "use_", "worker_use_", "multi_step_")  # by these they take no value
+SIZE_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
+
+SAMPLING_FLAGS = {
+    "temperature": (float, "0 is greedy."),
+    "top_p": (float, "Keep the likeliest tokens that together have this probability."),
+    "top_k": (int, "Keep this many of the likeliest tokens."),
+    "min_p": (float, "Drop tokens below this share of the likeliest one's probability."),
+    "presence_penalty": (float, "Subtracted from the logit of each token already in the output."),
+    "frequency_penalty": (float, "The same, for each time that it occurs."),
+    "repetition_penalty": (float, "Above 1, discourages the tokens of prompt and output."),
+    "max_tokens": (int, "The most tokens in an output."),
+    "min_tokens": (int, "The fewest tokens in an output."),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """Reads `_` in a flag as `-`, and `--config FILE.yaml` as flags that come before all the others."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def read(self, argv: Sequence[str]) -> argparse.Namespace:
+        end = argv.index("--") if "--" in argv else len(argv)
+        words = [FLAG_NAME.sub(lambda match: match[0].replace("_", "-"), word) for word in argv[:end]]
+        if "--config" in self._option_string_actions:
+            finder = Parser(prog=self.prog, add_help=False)
+            finder.add_argument("--config", type=Path)
+            if path := finder.parse_known_args(words)[0].config:
+                words = [*self._config_flags(path), f"--config={path}", *words]  # which also ends a list's values
+        for word in words:
+            if (match := FLAG_NAME.match(word)) and match[0] not in self._option_string_actions:
+                guesses = difflib.get_close_matches(match[0], self._option_string_actions, n=1)
+                self.error(f"There is no flag {match[0]}." + (f" Did you mean {guesses[0]}?" if guesses else ""))
+        return self.parse_args([*words, *argv[end:]]) if argv[end:] else self.parse_intermixed_args(words)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")  # without the usage, which is a page long
+
+    def _config_flags(self, path: Path) -> list[str]:
+        words = []
+        for key, value in _read_yaml(path).items():
+            flag = _flag(str(key))
+            action = self._option_string_actions.get(flag)
+            if value is None:
+                continue
+            if key == "model" and (positionals := [a for a in self._get_positional_actions() if a.dest == key]):
+                positionals[0].nargs, positionals[0].required, positionals[0].default = "?", False, str(value)
+            elif action and action.nargs == 0:
+                if not isinstance(value, bool):
+                    self.error(f"{key} in {path} must be true or false, not {value!r}.")
+                words += [flag] if value else action.option_strings[1:2] if _has_no_form(action) else []
+            elif action and action.nargs in ("+", "*") and isinstance(value, list):
+                words += [flag, *map(str, value)]
+            elif action and isinstance(action, argparse._AppendAction) and isinstance(value, list):
+                words += [f"{flag}={item}" for item in value]
+            else:
+                words.append(f"{flag}={value if isinstance(value, str) else json.dumps(value, default=str)}")
+        return words
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Every option but `model`, which each command takes in its own way. Call it after adding the command's own."""
+    parser.add_argument("--config", metavar="FILE.yaml", help="Read flags from a file. The command line wins.")
+    _add_options(parser, "engine options", EngineConfig)
+    for name, backend in installed().backends.items():
+        _add_options(parser, f"options of the {name} backend", backend.options)
+    for name in VLLM_OPTIONS:
+        if _flag(name) not in parser._option_string_actions:
+            form: dict[str, Any] = {"type": _json_or_text}
+            if name.startswith(VLLM_SWITCHES):
+                form = {"action": argparse.BooleanOptionalAction}
+            flags = [_flag(name), *{"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}.get(name, [])]
+            parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **form)
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given, with `model` if the command has one, for `LLM` or `EngineConfig.from_options`."""
+    known = {*OPTION_NAMES, *VLLM_OPTIONS, *installed().option_owners()}
+    return {name: value for name, value in vars(args).items() if name in known}
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "What is left out comes from the model's generation_config.json.")
+    for name, (kind, help) in SAMPLING_FLAGS.items():
+        group.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=help)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="End the output before this. May be repeated.")
+    group.add_argument("--ignore-eos", action="store_true", default=None, help="Go on past the end-of-sequence token.")
+
+
+def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `SamplingParams` that were given."""
+    given = {name: getattr(args, name) for name in (*SAMPLING_FLAGS, "stop", "ignore_eos")}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def declared_options(options: type) -> list[tuple[Field[Any], Any]]:
+    """Each option of a dataclass, and its type without `| None`."""
+    hints = get_type_hints(options)
+    declared = [(option, hints[option.name]) for option in fields(options)]
+    return [
+        (option, get_args(hint)[0] if type(None) in get_args(hint) else hint)
+        for option, hint in declared
+        if option.metadata
+    ]
+
+
+def _add_options(parser: argparse.ArgumentParser, title: str, options: type) -> None:
+    group = parser.add_argument_group(title)
+    for option, kind in declared_options(options):
+        if option.name == "model" or _flag(option.name) in parser._option_string_actions:
+            continue
+        form: dict[str, Any]
+        if kind is bool:
+            form = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(kind) is Literal:
+            form = {"choices": get_args(kind), "type": type(get_args(kind)[0])}
+        else:
+            form = {"type": size if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+        help = option.metadata["help"] + ("" if option.default in (None, False) else f" Default: {option.default}.")
+        group.add_argument(_flag(option.name), default=argparse.SUPPRESS, help=help.replace("%", "%%"), **form)
+
+
+def size(word: str) -> int:
+    """A whole number. As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", word):
+        return round(float(match[1]) * SIZE_SUFFIXES[match[2]])
+    return int(word)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _has_no_form(action: argparse.Action) -> bool:
+    return isinstance(action, argparse.BooleanOptionalAction)
+
+
+def _json_or_text(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except ValueError:
+        return word
+
+
+def _read_yaml(path: Path) -> dict[Any, Any]:
+    import yaml
+
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise ValueError(f"The config file {path} cannot be read: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict | None):
+        raise ValueError(f"The config file {path} must hold lines such as `max-model-len: 4096`.")
+    return content or {}

@@ -1,0 +1,225 @@
+"""`LLM`: a model in this process, for scripts and notebooks."""
+
+import numbers
+import os
+import weakref
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Literal, overload
+
+from crosswind.config import EngineConfig
+from crosswind.engine.engine import Engine
+from crosswind.engine.messages import EngineStats
+from crosswind.engine.startup import prepare
+from crosswind.errors import EngineError, InputError
+from crosswind.inputs import PromptType
+from crosswind.llm.engine_thread import EngineThread
+from crosswind.llm.progress import with_progress
+from crosswind.outputs import RequestOutput
+from crosswind.sampling_params import RequestOutputKind, SamplingParams
+from crosswind.text.chat import Message, render_chat
+from crosswind.text.intake import Intake, Job
+from crosswind.text.tokenizer import Tokenizer
+
+Prompts = PromptType | Iterable[PromptType] | None
+Params = SamplingParams | Sequence[SamplingParams] | None
+Outcome = RequestOutput | InputError | EngineError
+
+
+class LLM:
+    """A loaded model. The options are the fields of `EngineConfig`, and those that a backend adds.
+
+    Calls from several threads share the engine's batches. `close()`, `with` and `del` each give everything back.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], tokenizer: str | None = None, **options: Any) -> None:
+        self.config = config = EngineConfig.from_options(model=model, tokenizer=tokenizer, **options)
+        self._engine = EngineThread(prepare(config))
+        self._finalizer = weakref.finalize(self, self._engine.close)
+        try:
+            self._engine.start()
+            self._tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)  # while the weights load
+            self._engine.collector.tokenizer = self._tokenizer
+            self.info = self._engine.wait_until_ready()
+            self._intake = Intake(config, self.info, self._tokenizer)
+        except BaseException:
+            self.close()
+            raise
+
+    @overload
+    def generate(
+        self,
+        prompts: Prompts = None,
+        sampling_params: Params = None,
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Any,
+    ) -> list[RequestOutput]: ...
+
+    @overload
+    def generate(
+        self, prompts: Prompts = None, sampling_params: Params = None, *, return_exceptions: bool, **options: Any
+    ) -> Sequence[Outcome]: ...
+
+    def generate(  # type: ignore[misc]  # the overloads leave the keywords to this signature
+        self,
+        prompts: Prompts = None,
+        sampling_params: Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        *,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
+        priority: int | Sequence[int] | None = None,
+        lora_request: None = None,
+        return_exceptions: bool = False,
+    ) -> Sequence[Outcome]:
+        """Complete one prompt or many, under one `SamplingParams` or one each. The outputs are in the same order.
+
+        A bad prompt raises `InputError` before anything runs. One that fails later raises `EngineError` once the
+        others have finished. With `return_exceptions`, either error takes that prompt's place in the list instead.
+        """
+        if (prompts is None) == (prompt_token_ids is None):
+            raise InputError("Pass either prompts or prompt_token_ids.", "prompt")
+        _refuse_adapter(lora_request)
+        listed = _listed(prompt_token_ids if prompts is None else prompts)
+        return self._run(self._read(listed, sampling_params, priority), use_tqdm, return_exceptions)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        *,
+        priority: int | Sequence[int] | None = None,
+        lora_request: None = None,
+        return_exceptions: bool = False,
+        **template_options: Any,
+    ) -> list[Any]:
+        """`generate` for one conversation or many.
+
+        `template_options` are `chat_template`, `add_generation_prompt`, `continue_final_message`, `tools` and
+        `chat_template_kwargs`.
+        """
+        _refuse_adapter(lora_request)
+        template_options.pop("chat_template_content_format", None)  # content always reaches the template as a string
+        many = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages[:1])
+        prompts = [self._render(each, template_options) for each in (messages if many else [messages])]
+        jobs = self._read(prompts, sampling_params, priority, add_special_tokens=False)
+        return self._run(jobs, use_tqdm, return_exceptions)
+
+    def stream(
+        self,
+        prompt: PromptType | Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        **template_options: Any,
+    ) -> Generator[str, None, None]:
+        """The text for one prompt or conversation, as it is produced. Dropping the iterator aborts the request."""
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+        if template_options and not is_chat:
+            raise InputError(f"{next(iter(template_options))} applies only to a list of messages.")
+        given = self._render(prompt, template_options) if is_chat else prompt
+        (job,) = self._read([given], sampling_params, None, add_special_tokens=not is_chat)
+        if isinstance(job, InputError):
+            raise job
+        if job.params.n > 1 or not (job.params.detokenize and self._tokenizer):
+            raise InputError("stream gives one text, so it needs a tokenizer, n=1 and detokenize=True.")
+        return self._pieces(job)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        if self._tokenizer is None:
+            raise ValueError("There is no tokenizer, because skip_tokenizer_init is set.")
+        return self._tokenizer.hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What applies when none are passed: the values of the model's `generation_config.json`."""
+        return SamplingParams(**self._intake.model_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Running requests go on unharmed, so it always succeeds."""
+        self._engine.ask(Engine.reset_prefix_cache)
+        return True
+
+    def stats(self) -> EngineStats:
+        """The queues and the cache now, and totals since the start."""
+        return self._engine.ask(Engine.stats)
+
+    def close(self) -> None:
+        """Give back the weights, the cache and the thread. Calls that are still running raise `EngineError`."""
+        self._engine.close()
+        self._finalizer.detach()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _render(self, messages: Any, template_options: dict[str, Any]) -> str | InputError:
+        try:
+            return render_chat(self._tokenizer, messages, **template_options)
+        except InputError as error:
+            return error
+
+    def _read(
+        self, prompts: list[Any], params: Params, priority: Any, add_special_tokens: bool = True
+    ) -> Iterable[Job | InputError]:
+        self._engine.check_open()
+        each = _one_each("sampling_params", self.get_default_sampling_params() if params is None else params, prompts)
+        priorities = None if priority is None else _one_each("priority", priority, prompts)
+        return self._intake.read(prompts, each, priorities, add_special_tokens)
+
+    def _run(
+        self, read: Iterable[Job | InputError], use_tqdm: bool | Callable[..., Any], return_exceptions: bool
+    ) -> list[Any]:
+        outcomes: list[Any] = []  # a job keeps its prompt's place until its output takes it
+        for job in read:
+            if isinstance(job, InputError) and not return_exceptions:
+                raise InputError(f"Prompt {job.index}: {job}", job.param, job.index)
+            outcomes.append(job)
+        places = [place for place, job in enumerate(outcomes) if isinstance(job, Job)]
+        jobs = [outcomes[place] for place in places]
+        with closing(self._engine.run(jobs, RequestOutputKind.FINAL_ONLY, at_once=not use_tqdm)) as results:
+            for index, outcome in with_progress(results, len(jobs), use_tqdm) if use_tqdm else results:
+                outcomes[places[index]] = outcome
+        if not return_exceptions:
+            _raise_failures(outcomes)
+        return outcomes
+
+    def _pieces(self, job: Job) -> Generator[str, None, None]:
+        with closing(self._engine.run([job], RequestOutputKind.DELTA)) as results:
+            for _, output in results:
+                if isinstance(output, EngineError):
+                    raise output
+                if text := output.outputs[0].text:
+                    yield text
+
+
+def _listed(prompts: Any) -> list[Any]:
+    """One prompt or many, as a list of prompts."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    is_token_ids = items and all(issubclass(kind, numbers.Integral) for kind in set(map(type, items)))
+    return [items] if is_token_ids else items
+
+
+def _one_each(name: str, given: Any, prompts: list[Any]) -> list[Any]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return [given] * len(prompts)
+    values = list(given)
+    if len(values) != len(prompts):
+        raise InputError(f"There are {len(prompts)} prompts but {len(values)} values of {name}.", name)
+    return values
+
+
+def _refuse_adapter(lora_request: object) -> None:
+    if lora_request is not None:
+        raise InputError("Crosswind does not support LoRA adapters. Leave lora_request out.", "lora_request")
+
+
+def _raise_failures(outcomes: list[Outcome]) -> None:
+    if failed := [index for index, outcome in enumerate(outcomes) if isinstance(outcome, EngineError)]:
+        others = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
+        error = EngineError(f"Prompt {failed[0]}{others} failed: {outcomes[failed[0]]}")
+        error.outputs = outcomes
+        raise error

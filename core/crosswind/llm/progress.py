@@ -1,0 +1,31 @@
+"""The progress bar of `LLM.generate`."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from crosswind.llm.engine_thread import Result
+from crosswind.outputs import RequestOutput
+
+
+def with_progress(results: Iterable[Result], total: int, use_tqdm: bool | Callable[..., Any]) -> Iterator[Result]:
+    """`use_tqdm` may be a stand-in for `tqdm`, such as a partial of it."""
+    from tqdm.auto import tqdm  # in a notebook this imports the widgets, which is slow
+
+    make: Callable[..., Any] = use_tqdm if callable(use_tqdm) else _unmonitored(tqdm)
+    began, tokens_in, tokens_out = time.perf_counter(), 0, 0
+    with make(total=total, desc="Processed prompts", dynamic_ncols=True, miniters=1) as bar:
+        for index, output in results:
+            if isinstance(output, RequestOutput):
+                tokens_in += len(output.prompt_token_ids)
+                tokens_out += sum(len(choice.token_ids) for choice in output.outputs)
+            seconds = time.perf_counter() - began
+            speed = f"input {tokens_in / seconds:,.1f} tok/s, output {tokens_out / seconds:,.1f} tok/s"
+            bar.set_postfix_str(speed, refresh=False)
+            bar.update()
+            yield index, output
+
+
+def _unmonitored(tqdm: type) -> type:
+    """tqdm's monitor is a thread that would outlive `LLM.close`, and with `miniters=1` it has nothing to do."""
+    return type("tqdm", (tqdm,), {"monitor_interval": 0})

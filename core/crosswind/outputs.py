@@ -1,0 +1,64 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's log-probability as the model gave it, before any bias, penalty or temperature."""
+
+    logprob: float
+    rank: int | None = None
+    """1 for the likeliest token."""
+    decoded_token: str | None = None
+    r"""Its text. A token that holds only part of a character is spelt out, as in `bytes:\xe4\xbd`."""
+
+
+Logprobs = dict[int, Logprob]
+"""One position, by token id: the token that was taken, and then the likeliest ones."""
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` choices."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float
+    logprobs: list[Logprobs] | None
+    finish_reason: str | None = None
+    """`stop`, `length` or `abort`. None while it runs."""
+    stop_reason: int | str | None = None
+    """The stop string or stop token id that ended it. None for the end-of-sequence token."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestMetrics:
+    """Times as `time.time()` gives them. `time_in_queue` is in seconds."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+    time_in_queue: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    """None if it was given as token ids."""
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None
+    """An entry for each token of the prompt. The first is None, since nothing predicts it."""
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+    num_cached_tokens: int = 0
+    """Tokens of the prompt that the prefix cache supplied."""
+    lora_request: None = None

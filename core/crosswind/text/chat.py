@@ -1,0 +1,94 @@
+"""A conversation in OpenAI's form, written out by the model's chat template."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from crosswind.errors import InputError
+from crosswind.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+RESERVED = frozenset(
+    """
+    conversation messages chat_template tokenize padding truncation max_length return_tensors return_dict
+    return_assistant_tokens_mask tokenizer_kwargs
+    """.split()  # noqa: SIM905
+)
+"""Arguments of transformers' `apply_chat_template` that are not variables of the template."""
+
+
+def render_chat(
+    tokenizer: Tokenizer | None,
+    messages: Sequence[Message],
+    *,
+    chat_template: str | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> str:
+    """The template writes every special token itself, so encode the result with `add_special_tokens=False`."""
+    if tokenizer is None:
+        raise InputError("Chat needs a tokenizer, but skip_tokenizer_init is set.", "messages")
+    if not (chat_template or tokenizer.hf.chat_template):
+        raise InputError("The model has no chat template. Give one as chat_template (--chat-template).", "messages")
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a list of at least one message.", "messages")
+    if add_generation_prompt and continue_final_message:
+        raise InputError("continue_final_message needs add_generation_prompt to be false.", "continue_final_message")
+    variables = dict(chat_template_kwargs or {})
+    if taken := sorted(RESERVED.intersection(variables)):
+        raise InputError(f"chat_template_kwargs must not set {taken[0]!r}.", "chat_template_kwargs")
+
+    conversation = [_plain_message(message, index) for index, message in enumerate(messages)]
+    options = {
+        "tools": tools or None,
+        "add_generation_prompt": add_generation_prompt,
+        "continue_final_message": continue_final_message,
+    }
+    try:  # transformers runs the template in Jinja's sandbox
+        return tokenizer.hf.apply_chat_template(
+            conversation, chat_template=chat_template, tokenize=False, **options | variables
+        )
+    except Exception as error:  # a template may raise anything, and often does so to refuse a conversation
+        raise InputError(f"The chat template refused these messages: {error}", "messages") from error
+
+
+def _plain_message(message: Any, index: int) -> dict[str, Any]:
+    """Templates of text models expect content to be one string."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"Message {index} must be a dict with a 'role' and a 'content'.", "messages")
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        content = "\n".join(_part_text(part, index) for part in content)
+    elif not isinstance(content, str | None):
+        raise InputError(f"The content of message {index} must be a string or a list of text parts.", "messages")
+    # Templates ask whether a key such as tool_calls is there, not whether it is null.
+    plain = {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
+    if isinstance(calls := plain.get("tool_calls"), list):
+        del plain["tool_calls"]
+        if calls:
+            plain["tool_calls"] = [_plain_call(call) for call in calls]
+    return plain
+
+
+def _plain_call(call: Any) -> Any:
+    """OpenAI's arguments are a string of JSON, and templates expect the object. Anything else is left to them."""
+    try:
+        function = call["function"]
+        return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
+    except (TypeError, KeyError, ValueError, RecursionError):
+        return call
+
+
+def _part_text(part: Any, index: int) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if kind not in ("text", "input_text", "output_text", "refusal"):
+        raise InputError(f"Message {index} has a part of type {kind!r}, but this model reads only text.", "messages")
+    text = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(text, str):
+        raise InputError(f"Message {index} has a part of type {kind!r} that holds no string.", "messages")
+    return text

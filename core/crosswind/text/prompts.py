@@ -1,0 +1,65 @@
+"""Reads a prompt in any of its forms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from crosswind.errors import InputError
+from crosswind.sampling_params import text, whole_number
+
+KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+
+
+@dataclass(slots=True)
+class Prompt:
+    text: str | None
+    token_ids: Any
+    """As they were given, or None until the text is encoded."""
+    cache_salt: str | None = None
+
+    @classmethod
+    def read(cls, given: Any) -> "Prompt":
+        if isinstance(given, str):
+            return cls(text("prompt", given), None)
+        if not isinstance(given, Mapping):
+            if not isinstance(given, list | tuple) and not getattr(given, "ndim", 0):
+                raise InputError(f"A prompt must be a string, token ids or a dict, not {given!r:.80}.", "prompt")
+            return cls(None, given)
+        if unknown := [key for key, value in given.items() if key not in KEYS and value is not None]:
+            raise InputError(f"A prompt has no key {unknown[0]!r}. It may have: {', '.join(KEYS)}.", "prompt")
+        words, token_ids, salt = map(given.get, KEYS)
+        if words is None and token_ids is None:
+            raise InputError("A prompt that is a dict needs 'prompt' or 'prompt_token_ids'.", "prompt")
+        return cls(
+            None if words is None else text("prompt", words),
+            token_ids,
+            None if salt is None else text("cache_salt", salt),
+        )
+
+
+class Vocabulary:
+    """The token ids that the model has an embedding for."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._list_of_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=size)]]  # type: ignore[valid-type]
+
+    def check(self, token_ids: Any, name: str) -> list[int]:
+        """A new list of plain ints. msgspec checks and copies in one pass of C; only odd input is read in Python."""
+        if hasattr(token_ids, "tolist"):
+            token_ids = token_ids.tolist()
+        if not isinstance(token_ids, list | tuple | range):
+            raise InputError(f"{name} must be a list of token ids, not {token_ids!r:.80}.", name)
+        try:
+            return msgspec.convert(token_ids, self._list_of_ids)
+        except msgspec.ValidationError:
+            return [self._check_one(token_id, name) for token_id in token_ids]
+
+    def _check_one(self, token_id: Any, name: str) -> int:
+        try:
+            return whole_number(name, token_id, 0, self.size - 1)
+        except InputError:
+            message = f"{name} holds {token_id!r:.80}, but the model's token ids run from 0 to {self.size - 1}."
+            raise InputError(message, name) from None

@@ -1,0 +1,119 @@
+"""A transformers tokenizer, seen as two things: text to token ids, and a table of each token's bytes."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from crosswind.config import EngineConfig
+
+REPLACEMENT = "\ufffd"
+BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
+
+
+class ByteTable(dict[int, bytes]):
+    """Filled as tokens are met: reading a whole vocabulary would add seconds to the start."""
+
+    def __init__(self, find: Callable[[int], bytes]) -> None:
+        self._find = find
+
+    def __missing__(self, token_id: int) -> bytes:
+        found = self[token_id] = self._find(token_id)
+        return found
+
+
+class Tokenizer:
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        self.eos_token_id: int | None = hf.eos_token_id
+        added = hf.added_tokens_decoder
+        self.added_tokens: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
+        self.special_ids = frozenset(hf.all_special_ids) | {i for i, token in added.items() if token.special}
+
+        plain, dressed = (hf.encode("a a", add_special_tokens=special) for special in (False, True))
+        if not plain or self.special_ids.issuperset(plain):
+            raise ValueError("it has no vocabulary")
+        self._opening: list[int] = dressed[: dressed.index(plain[0])]  # BOS, where the tokenizer adds one
+        self.token_bytes = ByteTable(partial(_token_bytes, hf, _decoder(hf), plain[0]))
+        """What a token adds in the middle of a text. Nothing for an id past the tokenizer's end."""
+        self.visible_bytes = ByteTable(self.token_bytes.__getitem__)
+        """The same, but nothing for a special token."""
+        self.visible_bytes.update(dict.fromkeys(self.special_ids, b""))
+        self.drops_first_space = self.token_bytes[plain[-1]].startswith(b" ") and hf.decode(plain[-1:]) == "a"
+        """SentencePiece puts a space before a text when it encodes, and takes it off when it decodes."""
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> "Tokenizer":
+        from transformers import AutoTokenizer  # takes seconds, and an engine without a tokenizer never needs it
+
+        name = config.tokenizer or config.model
+        folder = Path(name).expanduser()
+        own_revision = None if config.tokenizer else config.revision
+        try:
+            return cls(
+                AutoTokenizer.from_pretrained(
+                    folder if folder.is_dir() else name,
+                    revision=config.tokenizer_revision or own_revision,
+                    code_revision=config.code_revision,
+                    cache_dir=config.download_dir,
+                    trust_remote_code=config.trust_remote_code,
+                    use_fast=config.tokenizer_mode != "slow",
+                )
+            )
+        except Exception as error:  # transformers raises all kinds
+            raise ValueError(
+                f"The tokenizer of {name} did not load ({' '.join(str(error).split())}). Name another with the "
+                "tokenizer option, or set skip_tokenizer_init and pass token ids."
+            ) from error
+
+    def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        """A text that already starts with BOS gets no second one."""
+        if not texts:
+            return []
+        encoded: list[list[int]] = self.hf(
+            list(texts),
+            add_special_tokens=add_special_tokens,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )["input_ids"]
+        if add_special_tokens and (count := len(self._opening)):
+            for token_ids in encoded:
+                if token_ids[count : 2 * count] == self._opening:
+                    del token_ids[:count]
+        return encoded
+
+    def token_text(self, token_id: int) -> str:
+        """A token's name in logprobs. Pieces of a character are spelt out as OpenAI does, so that they differ."""
+        data = self.token_bytes[token_id]
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _decoder(hf: Any) -> Callable[[list[int]], str]:
+    if backend := getattr(hf, "backend_tokenizer", None):
+        return partial(backend.decode, skip_special_tokens=False)  # several times as fast as going through `hf`
+    size = len(hf)
+    return lambda ids: hf.decode([i for i in ids if i < size], clean_up_tokenization_spaces=False)
+
+
+def _token_bytes(hf: Any, decode: Callable[[list[int]], str], anchor: int, token_id: int) -> bytes:
+    """Decoded after another token, so that a leading space survives. A piece of a character is read from its name."""
+    text = decode([anchor, token_id]).removeprefix(decode([anchor]))
+    if REPLACEMENT in text:
+        name = hf.convert_ids_to_tokens(token_id)
+        if isinstance(name, bytes):
+            return name
+        if match := BYTE_FALLBACK.fullmatch(name):
+            return bytes.fromhex(match[1])
+        if all(character in BYTE_OF for character in name):
+            return bytes(BYTE_OF[character] for character in name)
+    return text.encode()
