@@ -6,6 +6,7 @@ import dataclasses
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
 
 from crosswind.entrypoints.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
 from crosswind.errors import InputError
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = {"max_tokens": None} | sampling_options(args)
+    given: dict[str, Any] = {"max_tokens": None} | sampling_options(args)
     SamplingParams(**given)  # a bad value is refused before the model loads
     template = args.chat_template.read_text(encoding="utf-8") if args.chat_template else None
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []

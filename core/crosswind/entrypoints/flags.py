@@ -54,7 +54,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")  # without the usage, which is a page long
 
     def _config_flags(self, path: Path) -> list[str]:
-        words = []
+        words: list[str] = []
         for key, value in _read_yaml(path).items():
             flag = _flag(str(key))
             action = self._option_string_actions.get(flag)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import sys
+from typing import Any
 
 from crosswind.entrypoints.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
 from crosswind.llm.offline import LLM
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = {"max_tokens": max(DEFAULT_MAX_TOKENS, args.min_tokens or 0)} | sampling_options(args)
+    given: dict[str, Any] = {"max_tokens": max(DEFAULT_MAX_TOKENS, args.min_tokens or 0)} | sampling_options(args)
     SamplingParams(**given)  # a bad value is refused before the model loads
     prompts = [sys.stdin.read() if prompt == "-" else prompt for prompt in args.prompts]
     with LLM(**engine_options(args)) as llm:

@@ -19,6 +19,7 @@ from crosswind.outputs import RequestOutput
 from crosswind.sampling_params import RequestOutputKind, SamplingParams
 from crosswind.text.chat import Message, render_chat
 from crosswind.text.intake import Intake, Job
+from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
 
 Prompts = PromptType | Iterable[PromptType] | None
@@ -103,8 +104,7 @@ class LLM:
         template_options.pop("chat_template_content_format", None)  # content always reaches the template as a string
         many = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages[:1])
         prompts = [self._render(each, template_options) for each in (messages if many else [messages])]
-        jobs = self._read(prompts, sampling_params, priority, add_special_tokens=False)
-        return self._run(jobs, use_tqdm, return_exceptions)
+        return self._run(self._read(prompts, sampling_params, priority), use_tqdm, return_exceptions)
 
     def stream(
         self,
@@ -117,7 +117,7 @@ class LLM:
         if template_options and not is_chat:
             raise InputError(f"{next(iter(template_options))} applies only to a list of messages.")
         given = self._render(prompt, template_options) if is_chat else prompt
-        (job,) = self._read([given], sampling_params, None, add_special_tokens=not is_chat)
+        (job,) = self._read([given], sampling_params, None)
         if isinstance(job, InputError):
             raise job
         if job.params.n > 1 or not (job.params.detokenize and self._tokenizer):
@@ -154,19 +154,17 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _render(self, messages: Any, template_options: dict[str, Any]) -> str | InputError:
+    def _render(self, messages: Any, template_options: dict[str, Any]) -> Prompt | InputError:
         try:
             return render_chat(self._tokenizer, messages, **template_options)
         except InputError as error:
             return error
 
-    def _read(
-        self, prompts: list[Any], params: Params, priority: Any, add_special_tokens: bool = True
-    ) -> Iterable[Job | InputError]:
+    def _read(self, prompts: list[Any], params: Params, priority: Any) -> Iterable[Job | InputError]:
         self._engine.check_open()
         each = _one_each("sampling_params", self.get_default_sampling_params() if params is None else params, prompts)
         priorities = None if priority is None else _one_each("priority", priority, prompts)
-        return self._intake.read(prompts, each, priorities, add_special_tokens)
+        return self._intake.read(prompts, each, priorities)
 
     def _run(
         self, read: Iterable[Job | InputError], use_tqdm: bool | Callable[..., Any], return_exceptions: bool

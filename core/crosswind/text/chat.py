@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from crosswind.errors import InputError
+from crosswind.sampling_params import text
+from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -12,7 +15,7 @@ Message = Mapping[str, Any]
 RESERVED = frozenset(
     """
     conversation messages chat_template tokenize padding truncation max_length return_tensors return_dict
-    return_assistant_tokens_mask tokenizer_kwargs
+    return_assistant_tokens_mask tokenizer_kwargs sanitize_control_tokens
     """.split()  # noqa: SIM905
 )
 """Arguments of transformers' `apply_chat_template` that are not variables of the template."""
@@ -27,8 +30,8 @@ def render_chat(
     continue_final_message: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-) -> str:
-    """The template writes every special token itself, so encode the result with `add_special_tokens=False`."""
+) -> Prompt:
+    """The template writes every special token itself, so the tokenizer is to add none."""
     if tokenizer is None:
         raise InputError("Chat needs a tokenizer, but skip_tokenizer_init is set.", "messages")
     if not (chat_template or tokenizer.hf.chat_template):
@@ -47,10 +50,13 @@ def render_chat(
         "add_generation_prompt": add_generation_prompt,
         "continue_final_message": continue_final_message,
     }
+    apply = partial(tokenizer.hf.apply_chat_template, conversation, chat_template=chat_template, **options | variables)
     try:  # transformers runs the template in Jinja's sandbox
-        return tokenizer.hf.apply_chat_template(
-            conversation, chat_template=chat_template, tokenize=False, **options | variables
-        )
+        prompt = Prompt(text("the conversation", apply(tokenize=False)), add_special_tokens=False)
+        if getattr(tokenizer.hf, "sanitize_control_tokens", False):
+            # This model reads a control token within a message as plain words, which the text alone cannot show.
+            prompt.token_ids = apply(tokenize=True, return_dict=False)
+        return prompt
     except Exception as error:  # a template may raise anything, and often does so to refuse a conversation
         raise InputError(f"The chat template refused these messages: {error}", "messages") from error
 
@@ -88,7 +94,7 @@ def _part_text(part: Any, index: int) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     if kind not in ("text", "input_text", "output_text", "refusal"):
         raise InputError(f"Message {index} has a part of type {kind!r}, but this model reads only text.", "messages")
-    text = part.get("refusal" if kind == "refusal" else "text")
-    if not isinstance(text, str):
+    words = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(words, str):
         raise InputError(f"Message {index} has a part of type {kind!r} that holds no string.", "messages")
-    return text
+    return words

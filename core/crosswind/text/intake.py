@@ -74,13 +74,12 @@ class Intake:
         prompts: Sequence[Any],
         params: Sequence[SamplingParams],
         priorities: Sequence[int] | None = None,
-        add_special_tokens: bool = True,
     ) -> Iterator[Job | InputError]:
         """For each prompt its job, or why it is refused. An `InputError` in place of a prompt is passed along."""
         arrival_time = time.time()
         given: SamplingParams | None = None
         rules: _Rules | None = None
-        for index, prompt in enumerate(self._encoded(prompts, add_special_tokens)):
+        for index, prompt in enumerate(self._encoded(prompts)):
             try:
                 if isinstance(prompt, InputError):
                     raise prompt
@@ -92,24 +91,12 @@ class Intake:
                 outcome = InputError(str(error), error.param, index)
             yield outcome
 
-    def _encoded(self, prompts: Sequence[Any], add_special_tokens: bool) -> Iterator[Prompt | InputError]:
+    def _encoded(self, prompts: Sequence[Any]) -> Iterator[Prompt | InputError]:
         for start in range(0, len(prompts), PROMPTS_AT_ONCE):
-            batch = [self._prompt(given) for given in prompts[start : start + PROMPTS_AT_ONCE]]
+            batch = [_read_prompt(given) for given in prompts[start : start + PROMPTS_AT_ONCE]]
             if self._tokenizer:
-                texts = [prompt for prompt in batch if isinstance(prompt, Prompt) and prompt.token_ids is None]
-                encoded = self._tokenizer.encode([prompt.text or "" for prompt in texts], add_special_tokens)
-                for prompt, token_ids in zip(texts, encoded, strict=True):
-                    prompt.token_ids = token_ids
+                _encode([p for p in batch if isinstance(p, Prompt) and p.token_ids is None], self._tokenizer)
             yield from batch
-
-    def _prompt(self, given: Any) -> Prompt | InputError:
-        try:
-            prompt = given if isinstance(given, InputError) else Prompt.read(given)
-        except InputError as error:
-            return error
-        if isinstance(prompt, Prompt) and prompt.token_ids is None and not self._tokenizer:
-            return InputError("skip_tokenizer_init is set, so a prompt must be token ids and not text.", "prompt")
-        return prompt
 
     def _rules(self, given: SamplingParams) -> _Rules:
         if not isinstance(given, SamplingParams):
@@ -145,6 +132,8 @@ class Intake:
         return priority
 
     def _job(self, prompt: Prompt, rules: _Rules, priority: int, arrival_time: float) -> Job:
+        if prompt.token_ids is None:
+            raise InputError("skip_tokenizer_init is set, so a prompt must be token ids and not text.", "prompt")
         params = rules.params
         token_ids = self._fit(self._vocabulary.check(prompt.token_ids, "prompt"), params.truncate_prompt_tokens)
         room = self._info.max_model_len - len(token_ids)
@@ -180,6 +169,21 @@ class Intake:
                 "prompt",
             )
         return token_ids
+
+
+def _read_prompt(given: Any) -> Prompt | InputError:
+    try:
+        return given if isinstance(given, InputError) else Prompt.read(given)
+    except InputError as error:
+        return error
+
+
+def _encode(prompts: list[Prompt], tokenizer: Tokenizer) -> None:
+    for add_special_tokens in {prompt.add_special_tokens for prompt in prompts}:
+        alike = [prompt for prompt in prompts if prompt.add_special_tokens == add_special_tokens]
+        encoded = tokenizer.encode([prompt.text or "" for prompt in alike], add_special_tokens)
+        for prompt, token_ids in zip(alike, encoded, strict=True):
+            prompt.token_ids = token_ids
 
 
 def _model_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:

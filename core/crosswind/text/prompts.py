@@ -14,15 +14,20 @@ KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
 @dataclass(slots=True)
 class Prompt:
+    """`Intake` takes one of these too, as it is: its maker has checked its strings with `text`."""
+
     text: str | None
-    token_ids: Any
+    token_ids: Any = None
     """As they were given, or None until the text is encoded."""
     cache_salt: str | None = None
+    add_special_tokens: bool = True
 
     @classmethod
     def read(cls, given: Any) -> "Prompt":
         if isinstance(given, str):
-            return cls(text("prompt", given), None)
+            return cls(text("prompt", given))
+        if isinstance(given, Prompt):
+            return given
         if not isinstance(given, Mapping):
             if not isinstance(given, list | tuple) and not getattr(given, "ndim", 0):
                 raise InputError(f"A prompt must be a string, token ids or a dict, not {given!r:.80}.", "prompt")
@@ -44,7 +49,7 @@ class Vocabulary:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._list_of_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=size)]]  # type: ignore[valid-type]
+        self._list_of_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=size)]]
 
     def check(self, token_ids: Any, name: str) -> list[int]:
         """A new list of plain ints. msgspec checks and copies in one pass of C; only odd input is read in Python."""
