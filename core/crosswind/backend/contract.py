@@ -28,6 +28,8 @@ class Capabilities:
     paged_prefill: bool = True
     """Several new tokens may follow cached ones. Chunked prefill, the prefix cache and prompt logprobs need it."""
     swap: bool = True
+    shared_noise: bool = True
+    """Draws use the noise of `crosswind.sampler.noise`, so a seed means the same here as on any other backend."""
     steps_in_flight: int = 1
     """2 if `submit` returns while the device still works, so that preparing the next step meanwhile pays."""
     max_num_seqs: int = 256

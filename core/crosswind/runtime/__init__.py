@@ -2,6 +2,7 @@
 
 from crosswind.models.decoder import Decoder
 from crosswind.models.ops import Layer, Linear, Ops
+from crosswind.models.rope import rope_table
 from crosswind.runtime.attention import TorchAttention
 from crosswind.runtime.cache_engine import TorchCacheEngine
 from crosswind.runtime.device import TorchDevice
@@ -27,4 +28,5 @@ __all__ = [
     "TorchModelRunner",
     "load_modules",
     "noise_keys",
+    "rope_table",
 ]

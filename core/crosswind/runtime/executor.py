@@ -63,16 +63,21 @@ class TorchExecutor(Executor[Tensor]):
         if self.device.is_host:
             return HOST_CACHE_BYTES
         module = self.device.module
-        self.cache.allocate(1, 0)
+        step, num_blocks = largest_step(self.setup)
         module.empty_cache()
         try:
-            self.submit(largest_step(self.setup)).result()
+            self.cache.allocate(num_blocks, 0)
+            self.submit(step).result()
         except torch.OutOfMemoryError:
             return 0
+        self.rows = RowTable(self.setup)  # the real cache may lack some of that step's blocks
         # The allocator keeps what the step took, so what it now holds is the peak, fragmentation included.
         free, total = module.mem_get_info()
         ours = module.memory_reserved() - self._reserved_by_others
-        return int(min(total * self.setup.config.gpu_memory_utilization - ours, free)) - HEADROOM_BYTES
+        spare = int(min(total * self.setup.config.gpu_memory_utilization - ours, free))
+        self.cache.allocate(1, 0)
+        module.empty_cache()
+        return spare + num_blocks * self.cache.bytes_per_block - HEADROOM_BYTES
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         try:
