@@ -1,5 +1,6 @@
 """A checkpoint's tensors by name, each read from disk when it is asked for."""
 
+import os
 import pickle
 import zipfile
 from collections.abc import KeysView
@@ -16,6 +17,8 @@ class Checkpoint:
         entry = next(path for name in weight_file_names(load_format) if (path := folder / name).is_file())
         self._sources: dict[str, Path | torch.Tensor] = {}
         for shard in shards(entry):
+            if _is_lfs_pointer(shard):
+                raise ValueError(f"{shard} only points to the weights. Fetch them with `git lfs pull` in that folder.")
             try:
                 self._sources |= _index(shard)
             except pickle.UnpicklingError:
@@ -44,6 +47,10 @@ class Checkpoint:
             return source
         with safe_open(source, framework="pt") as file:
             return file.get_tensor(name)
+
+
+def _is_lfs_pointer(shard: Path) -> bool:
+    return shard.stat().st_size < 1024 and os.access(shard, os.R_OK) and b"git-lfs" in shard.read_bytes()
 
 
 def _index(shard: Path) -> dict[str, Path | torch.Tensor]:

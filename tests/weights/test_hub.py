@@ -1,0 +1,49 @@
+import json
+
+import pytest
+
+from crosswind.config import EngineConfig
+from crosswind.weights.hub import ModelFiles
+from tests.support.reference import write_config
+
+INDEX = "model.safetensors.index.json"
+
+
+def files_of(folder):
+    return ModelFiles(EngineConfig(str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", b'{"model_type": "llama",', "config.json is not valid JSON"),
+        ("config.json", b"\xff\xfe\xfd", "config.json is not valid JSON"),
+        ("config.json", b"[]", "must hold a JSON object"),
+        ("config.json", b'{"quantization_config": {"bits": 4}}', "is quantised"),
+        ("generation_config.json", b"", "generation_config.json is not valid JSON"),
+        ("generation_config.json", b'{"eos_token_id": "</s>"}', "eos_token_id"),
+        (INDEX, b"{}", "weight_map"),
+        (INDEX, b'{"weight_map": {}}', "weight_map"),
+        (INDEX, b'{"weight_map": {"a": "../other.safetensors"}}', "in the same folder"),
+        (INDEX, b'{"weight_map": {"a": "part.safetensors"}}', "lacks part.safetensors"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, name, content, message):
+    write_config(tmp_path)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        files_of(tmp_path).fetch_weights()
+
+
+def test_a_folder_needs_a_config(tmp_path):
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        files_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_generation_config", "expected"), [(None, None, []), (0, None, [0]), (2, [28, 2, None], [28, 2])]
+)
+def test_the_eos_ids_of_both_files_count(tmp_path, in_config, in_generation_config, expected):
+    write_config(tmp_path, eos_token_id=in_config)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": in_generation_config, "top_k": 5}))
+    assert files_of(tmp_path).generation_config == {"eos_token_id": expected, "top_k": 5}
