@@ -1,0 +1,146 @@
+import contextlib
+import logging
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from crosswind.engine.startup import start
+from tests.support.reference import ReferenceBackend, decide, generate, running, write_config
+
+BLOCK_BYTES = 1 << 20
+
+
+class Hollow(ReferenceBackend):
+    """Its own executor, which has memory for 100 blocks and runs nothing."""
+
+    runner = SimpleNamespace(weight_bytes=3 << 29)
+    cache = SimpleNamespace(bytes_per_block=BLOCK_BYTES)
+    budget = 100 * BLOCK_BYTES
+    allocated = closed = None
+
+    def executor(self, setup):
+        return self
+
+    def load(self):
+        pass
+
+    def cache_budget(self):
+        return self.budget
+
+    def allocate(self, *blocks):
+        self.allocated = blocks
+
+    def close(self):
+        self.closed = True
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def launch(backend=None, config=None, **options):
+        return decide(write_config(tmp_path, **config or {}), backend or Hollow(), load_format="dummy", **options)
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "backend", "expected"),
+    [
+        ({"torch_dtype": "bfloat16"}, "auto", Hollow(), "bfloat16"),
+        ({"dtype": "float16"}, "auto", Hollow(), "float16"),
+        ({"dtype": "float32"}, "auto", Hollow(), "float32"),
+        ({"dtype": "float64"}, "auto", Hollow(), "float32"),
+        ({}, "auto", Hollow(), "float32"),
+        ({"dtype": "float32"}, "auto", Hollow(accelerator=True), "float16"),
+        ({"dtype": "bfloat16"}, "auto", Hollow(accelerator=True), "bfloat16"),
+        ({"dtype": "bfloat16"}, "auto", Hollow(accelerator=True, dtypes=("float32", "float16")), "float16"),
+        ({"dtype": "float16"}, "auto", Hollow(dtypes=("float32",)), "float32"),
+        ({"dtype": "bfloat16"}, "half", Hollow(), "float16"),
+        ({"dtype": "bfloat16"}, "float", Hollow(accelerator=True), "float32"),
+    ],
+)
+def test_the_dtype(launch, stored, asked, backend, expected):
+    assert launch(backend, stored, dtype=asked).setup.dtype == expected
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "options", "message"),
+    [
+        ({"dtypes": ("float16",)}, {"dtype": "bfloat16"}, "no bfloat16. Set dtype to one of: float16"),
+        ({"block_sizes": (128,)}, {"block_size": 16}, r"block_size .* \[128\]"),
+        ({"swap": False}, {"preemption_mode": "swap"}, "cannot swap"),
+        ({"paged_prefill": False}, {"enable_prefix_caching": True}, "enable_prefix_caching"),
+        ({"paged_prefill": False}, {"enable_chunked_prefill": True}, "enable_chunked_prefill"),
+        ({}, {"max_model_len": 257}, "at most 256"),
+        ({}, {"enable_chunked_prefill": False, "max_num_batched_tokens": 255}, r"\(255\) is below max_model_len"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_before_weights_are_looked_for(tmp_path, capabilities, options, message):
+    with pytest.raises(ValueError, match=message):
+        decide(write_config(tmp_path), Hollow(**capabilities), **options)
+
+
+@pytest.mark.parametrize("model_type", ["mamba", None, ["llama"]], ids=str)
+def test_an_unknown_family_is_told_the_known_ones(launch, model_type):
+    with pytest.raises(ValueError, match="llama, qwen2, qwen3"):
+        launch(config={"model_type": model_type})
+
+
+def test_the_defaults_yield_to_the_backend(launch):
+    decided = launch(Hollow(paged_prefill=False, block_sizes=(128,), max_num_seqs=7, max_num_batched_tokens=64))
+    assert not decided.prefix_caching and not decided.chunked_prefill
+    assert (decided.setup.block_size, decided.setup.max_num_seqs, decided.setup.max_num_batched_tokens) == (128, 7, 256)
+    assert not start(decided).info.scores_prompts
+
+
+def test_every_running_request_fits_in_a_step(launch):
+    setup = launch(max_num_seqs=500, max_num_batched_tokens=300).setup
+    assert setup.max_num_seqs == setup.max_logit_rows == 300
+
+
+def test_an_eos_id_that_the_model_cannot_say_is_dropped(launch):
+    assert launch(config={"eos_token_id": [-1, 0, 99, 100]}).generation_config["eos_token_id"] == [0, 99]
+
+
+@pytest.mark.parametrize(
+    ("options", "blocks"),
+    [
+        ({}, (100, 0)),
+        ({"kv_cache_memory_bytes": 30 * BLOCK_BYTES + 5}, (30, 0)),
+        ({"kv_cache_memory_bytes": 30 * BLOCK_BYTES, "num_gpu_blocks_override": 20}, (20, 0)),
+        ({"preemption_mode": "swap", "swap_space": 0.25}, (100, 256)),
+        ({"preemption_mode": "swap", "max_num_seqs": 2}, (100, 32)),
+    ],
+)
+def test_the_size_of_the_cache(launch, options, blocks):
+    backend = Hollow()
+    start(launch(backend, **options))
+    assert backend.allocated == blocks
+
+
+def test_a_context_that_the_cache_cannot_hold_is_lowered_and_can_be_filled(tmp_path, caplog):
+    with running(write_config(tmp_path), load_format="dummy", num_gpu_blocks_override=2) as engine:
+        assert engine.info.max_model_len == 32
+        outputs = generate(engine, [[1] * 31, [2] * 5, [1] * 16], max_tokens=500)
+    assert "lowered from 256 to 32" in caplog.text
+    assert [(len(tokens), tokens[-1].finish_reason) for tokens in outputs] == [(n, "length") for n in (1, 27, 16)]
+
+
+@pytest.mark.parametrize(
+    ("budget", "message"), [(8 * BLOCK_BYTES, "max_model_len to at most 128"), (5, "no room"), (-(1 << 30), "no room")]
+)
+def test_a_context_that_was_asked_for_is_refused_instead_and_the_device_is_given_back(launch, budget, message):
+    backend = Hollow()
+    backend.budget = budget
+    with pytest.raises(ValueError, match=message):
+        start(launch(backend, max_model_len=129))
+    assert backend.closed
+
+
+def test_the_log_says_what_was_decided(launch, caplog):
+    with caplog.at_level(logging.INFO, "crosswind"), contextlib.closing(start(launch(preemption_mode="swap"))):
+        model, cache, ready = caplog.messages
+    assert model.endswith("on reference in float32: 1.50 GiB of weights.")
+    assert "100 device blocks of 16 tokens, and 4,096 host blocks" in cache
+    assert cache.endswith("concurrency at 256 tokens a request: 6.2.")
+    assert re.search(r"ready after \d+\.\d s", ready)

@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from crosswind.backend import Step
+from crosswind.runtime import TorchCacheEngine, TorchDevice, cache_engine
+
+
+@pytest.mark.parametrize("max_bytes", [1, cache_engine.MAX_BYTES_AT_ONCE])
+def test_blocks_are_swapped_out_then_swapped_in_then_copied(make_setup, monkeypatch, max_bytes):
+    monkeypatch.setattr(cache_engine, "MAX_BYTES_AT_ONCE", max_bytes)
+    cache = TorchCacheEngine(make_setup(dtype="bfloat16"), TorchDevice("cpu"))
+    cache.allocate(5, 3)
+    tensors = [tensor for pair in cache.kv_cache for tensor in pair]
+    before = [tensor.normal_().clone() for tensor in tensors]
+    assert sum(tensor.nbytes for tensor in tensors) == 5 * cache.bytes_per_block
+
+    cache.move_blocks(Step(swap_out=[(0, 2), (1, 0)], swap_in=[(2, 1), (0, 0)], copies=[(1, 4), (2, 3)]))
+    for tensor, old in zip(tensors, before, strict=True):
+        assert torch.equal(tensor, old[[1, 0, 2, 2, 0]])

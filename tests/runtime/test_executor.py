@@ -1,0 +1,94 @@
+import math
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from crosswind.backend import Admission, Step
+from crosswind.runtime import TorchDevice, TorchExecutor
+from crosswind.runtime.executor import HEADROOM_BYTES
+from crosswind.runtime.memory import largest_step
+from tests.support.reference import GREEDY
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def executor(make_setup):
+    executor = TorchExecutor(make_setup(max_num_seqs=4, max_num_batched_tokens=300), "cpu")
+    executor.load()
+    executor.allocate(4, 0)
+    return executor
+
+
+def prompt_step(token_ids, logits=1):
+    return Step(
+        [2], [0], [len(token_ids)], [logits], [Admission(2, token_ids, len(token_ids), GREEDY, 0)], [(2, 0, [3])]
+    )
+
+
+def test_a_step_reads_the_last_ones_token_before_the_host_has(executor):
+    first, second = executor.submit(prompt_step([5, 6, 7])), executor.submit(Step([2], [3], [1], [1]))
+    drawn, decoded = first.result().token_ids, second.result()
+    whole = executor.submit(prompt_step([5, 6, 7, *drawn])).result()
+    assert decoded.token_ids == whole.token_ids
+    assert decoded.logprobs == pytest.approx(whole.logprobs, abs=1e-5)
+
+
+def test_a_step_may_have_no_result(executor):
+    assert executor.submit(prompt_step([5, 6], logits=0)).result() == ([], [], {})
+
+
+def test_a_token_whose_embedding_is_nan_spoils_only_its_own_request(executor):
+    executor.runner.decoder.embedding.weight[9] = math.nan
+    healthy = executor.submit(prompt_step([5, 6])).result()
+    assert math.isnan(executor.submit(prompt_step([1, 2, 9, 4])).result().logprobs[0])
+    assert executor.submit(prompt_step([5, 6])).result() == healthy
+
+
+def test_a_cache_that_cannot_be_had_names_the_options_that_size_it(executor):
+    with pytest.raises(ValueError, match=r"does not fit\. Lower kv_cache_memory_bytes"):
+        executor.allocate(1 << 46, 0)
+
+
+def test_close_frees_the_weights_and_the_cache_and_may_be_repeated(executor):
+    held = [weakref.ref(tensor) for tensor in (executor.runner.decoder.head.weight, executor.cache.kv_cache[0][0])]
+    executor.close()
+    executor.close()
+    assert [reference() for reference in held] == [None, None]
+
+
+class PretendAccelerator(TorchDevice):
+    """10 GiB. Torch held 1 before the model came, and holds 3 after the largest step."""
+
+    def __init__(self, free):
+        super().__init__("cpu")
+        self.upload, self.download = TorchDevice("cpu").upload, TorchDevice("cpu").download
+        self.is_host = False
+        self.module = SimpleNamespace(
+            set_device=lambda index: None,
+            empty_cache=lambda: None,
+            memory_reserved=iter([GIB, 3 * GIB]).__next__,
+            mem_get_info=lambda: (free, 10 * GIB),
+        )
+
+
+@pytest.mark.parametrize(("free", "spare"), [(7 * GIB, 3 * GIB), (GIB, GIB)])
+def test_the_cache_gets_the_rest_of_its_share_but_no_more_than_is_free(make_setup, free, spare):
+    executor = TorchExecutor(make_setup(gpu_memory_utilization=0.5, max_num_batched_tokens=300), "cpu")
+    executor.device = PretendAccelerator(free)
+    executor.load()
+    trial_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
+    assert executor.cache_budget() == spare + trial_cache - HEADROOM_BYTES
+
+
+def test_weights_that_do_not_fit_are_a_plain_error(make_setup):
+    class Cramped(TorchExecutor):
+        def runner_class(setup, device):
+            raise torch.OutOfMemoryError
+
+    executor = Cramped(make_setup(), "cpu")
+    with pytest.raises(ValueError, match="do not fit in the free memory"):
+        executor.load()
+    executor.close()

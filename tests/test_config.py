@@ -1,0 +1,99 @@
+import dataclasses
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, EngineConfig, check_options, option
+
+DEFAULT = EngineConfig("m")
+
+
+def read(**options):
+    return EngineConfig.from_options(**{"model": "m"} | options)
+
+
+def test_each_name_has_one_meaning():
+    names = [*OPTION_NAMES, *IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS]
+    assert len(names) == len(set(names))
+
+
+def test_vllms_tuning_options_are_ignored():
+    assert read(disable_log_stats=True, compilation_config={"level": 3}, num_scheduler_steps=8) == DEFAULT
+
+
+def test_a_feature_that_is_not_asked_for_may_be_named():
+    assert read(pipeline_parallel_size=1, quantization=None, kv_cache_dtype="auto", hf_token=True) == DEFAULT
+
+
+@pytest.mark.parametrize(
+    "options", [{"pipeline_parallel_size": 2}, {"kv_cache_dtype": "fp8"}, {"hf_overrides": {"a": 1}}], ids=str
+)
+def test_a_feature_that_is_lacking_is_refused_by_name(options):
+    with pytest.raises(ValueError, match=f"does not support {next(iter(options))}="):
+        read(**options)
+
+
+def test_a_token_is_not_repeated_in_the_error():
+    with pytest.raises(ValueError, match="HF_TOKEN") as error:
+        read(hf_token="made-up")
+    assert "made-up" not in str(error.value)
+
+
+def test_vllms_ways_to_ask_for_the_default():
+    assert read(dtype=None, swap_space=None, max_model_len=-1) == read(max_model_len="auto") == DEFAULT
+    assert read(seed=None).seed is None
+
+
+def test_paths_torch_objects_and_numpy_numbers_become_plain_values():
+    config = read(
+        model=Path("m"),
+        dtype=torch.bfloat16,
+        device=torch.device("cuda", 0),
+        seed=np.int64(2**62 + 1),
+        kv_cache_memory_bytes=2e9,
+        gpu_memory_utilization=np.float32(0.5),
+    )
+    assert config == EngineConfig(
+        "m",
+        dtype="bfloat16",
+        device="cuda:0",
+        seed=2**62 + 1,
+        kv_cache_memory_bytes=2 * 10**9,
+        gpu_memory_utilization=0.5,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "wanted"),
+    [
+        ("model", None, "a string"),
+        ("dtype", torch.int8, "one of 'auto'"),
+        ("preemption_mode", "Swap", "one of 'recompute', 'swap'"),
+        ("enforce_eager", "false", "True or False"),
+        ("max_num_seqs", True, "a whole number"),
+        ("max_num_seqs", 1.5, "a whole number"),
+        ("max_num_seqs", "8", "a whole number"),
+        ("max_num_seqs", math.inf, "a whole number"),
+        ("max_num_seqs", 0, "at least 1"),
+        ("max_model_len", 1, "at least 2"),
+        ("swap_space", -1, "at least 0"),
+        ("swap_space", math.nan, "a number"),
+        ("gpu_memory_utilization", 0, "above 0 and at most 1"),
+        ("gpu_memory_utilization", 90, "above 0 and at most 1"),
+    ],
+)
+def test_a_bad_value_is_told_what_it_must_be(name, value, wanted):
+    with pytest.raises(ValueError, match=f"{name} must be {wanted}"):
+        read(**{name: value})
+
+
+def test_a_backends_option_may_be_of_any_class():
+    @dataclasses.dataclass
+    class Options:
+        blob: bytes = option(b"", "")
+
+    with pytest.raises(ValueError, match=r"blob must be .*bytes"):
+        check_options(Options("text"))
