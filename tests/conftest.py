@@ -1,9 +1,21 @@
 import functools
+import os
 
 import pytest
 
-from tests.support.checkpoints import SMOLLM2, write_tiny
-from tests.support.oracle import Oracle
+from crosswind_cuda.probe import probe
+
+HAS_GPU = probe() is None
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and transformers imports Triton
+
+from tests.support.checkpoints import SMOLLM2, write_tiny  # noqa: E402
+from tests.support.oracle import Oracle  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="session")

@@ -1,1 +1,64 @@
 """The NVIDIA backend."""
+
+import importlib.util
+import os
+import shutil
+from typing import Any
+
+from crosswind.backend import Backend, Capabilities, DeviceError, Executor, Setup, Unusable, hookimpl, logger
+from crosswind_cuda.probe import probe
+
+LARGE_CARD_BYTES = 60 << 30
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    contract_version = 1
+
+    def probe(self) -> Unusable | None:
+        return probe()
+
+    def capabilities(self, options: Any) -> Capabilities:
+        import torch
+
+        try:
+            properties = torch.cuda.get_device_properties(0)
+        except (RuntimeError, AssertionError) as error:
+            raise DeviceError(
+                f"torch cannot open the GPU: {error} Update the driver, or install a torch that fits it."
+            ) from None
+        large = properties.total_memory >= LARGE_CARD_BYTES
+        return Capabilities(
+            dtypes=("bfloat16", "float16", "float32") if properties.major >= 8 else ("float16", "float32"),
+            block_sizes=(64, 16, 32, 128, 256),
+            steps_in_flight=2,
+            max_num_seqs=1024 if large else 256,
+            max_num_batched_tokens=8192 if large else 2048,
+        )
+
+    def executor(self, setup: Setup) -> Executor[Any]:
+        if obstacle := _why_not_triton():
+            from crosswind_cuda.reference_executor import ReferenceCudaExecutor
+
+            logger.warning("The GPU runs on the reference ops, which are much slower. %s", obstacle)
+            return ReferenceCudaExecutor(setup)
+        from crosswind_cuda.executor import CudaExecutor
+
+        return CudaExecutor(setup)
+
+
+def _why_not_triton() -> str | None:
+    import torch
+
+    if torch.cuda.get_device_capability(0) < (8, 0):
+        return "The Triton kernels need compute capability 8.0 (Ampere) or later."
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is missing: install Crosswind with its [cuda] extra."
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler: install gcc, or set CC."
+    return None
+
+
+@hookimpl
+def crosswind_backends() -> list[Backend]:
+    return [CudaBackend()]

@@ -1,0 +1,189 @@
+"""Paged attention over a work list, and the merge of what it computed in parts. `work_list.py` has the format."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from crosswind_cuda import work_list
+from crosswind_cuda.kernels.launch import launch, let_next_start, prefetch, wait_for_previous
+from crosswind_cuda.tiles import AttentionTile
+
+HEADER, ENTRY, ITEM = (tl.constexpr(size) for size in (work_list.HEADER, work_list.ENTRY, work_list.ITEM))
+LOWEST = tl.constexpr(-1e30)  # a finite floor for a running maximum, so that a row that sees no key stays a number
+
+
+@triton.jit
+def _fold(scores: tl.tensor, value: tl.tensor, state: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    """Add one tile of keys to a running softmax, in base 2."""
+    output, peak, mass = state
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+    output = tl.dot(weights.to(value.dtype), value, output * decay[:, None], input_precision="ieee")
+    return output, new_peak, mass * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _pages(
+    table: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Where this program's head has a tile of keys, in a cache seen as [pages, block size, head size]."""
+    if KEYS > BLOCK_SIZE:
+        first += tl.arange(0, KEYS)
+    return tl.load(table + first // BLOCK_SIZE, first < end, 0) * KV_HEADS + tl.program_id(1)
+
+
+@triton.jit
+def _attend(
+    work: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_tiles: tl.tensor,
+    value_tiles: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    part_masses: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    SCALE: tl.constexpr,
+    WIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    let_next_start(CHAINED)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    program, section = tl.program_id(0), work + 2 + 3 * WIDE
+    programs, starts, items = tl.load(section), work + tl.load(section + 1), work + tl.load(section + 2)
+    first_item = tl.load(starts + program, program < programs, 0)
+    last_item = tl.load(starts + program + 1, program < programs, 0)
+    # A tile's rows are the query heads of one KV head, token after token, so each key is read once for them all.
+    rows, steps, dims = tl.arange(0, ROWS), tl.arange(0, KEYS), tl.arange(0, SPAN)[None, :]
+    heads, in_head = tl.program_id(1) * GROUP + rows % GROUP, dims < HEAD_SIZE
+
+    for index in range(first_item, last_item):
+        item = items + index * ITEM
+        entry, real = work + HEADER + (tl.load(item) + rows // GROUP) * ENTRY, rows // GROUP < tl.load(item + 1)
+        table = work + tl.load(work + 1) + tl.load(item + 2)
+        start, end, part = tl.multiple_of(tl.load(item + 3), KEYS), tl.load(item + 4), tl.load(item + 5)
+        tokens, positions = tl.load(entry, real, 0).to(tl.int64), tl.load(entry + 1, real, end)
+        page = _pages(table, start, end, KV_HEADS, BLOCK_SIZE, KEYS)
+        if not WIDE:
+            lines = (page.to(tl.int64) * BLOCK_SIZE + (start + steps) % BLOCK_SIZE)[:, None] * HEAD_SIZE
+            lines += tl.arange(0, 2)[None, :] * (HEAD_SIZE // 2)
+            prefetch(keys + lines, CHAINED)
+            prefetch(values + lines, CHAINED)
+        last_visible = tl.minimum(positions, end - 1)
+        all_see = tl.min(last_visible) if WIDE else end - 1
+        wait_for_previous(CHAINED)
+        query = tl.load(
+            queries + (tokens * QUERY_STRIDE + heads * HEAD_SIZE)[:, None] + dims, real[:, None] & in_head, 0.0
+        )
+        state = tl.zeros((ROWS, SPAN), tl.float32), tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+        for first in range(start, end, KEYS):
+            # What lies past the end may be NaN, which no weight of zero would cancel, so it is never loaded.
+            if key_tiles is not None:  # TMA has no masks: the last tile slides back, and gets zeros before its page
+                origin = tl.minimum(first, end - KEYS)
+                corner = [page, origin - first // BLOCK_SIZE * BLOCK_SIZE, 0]
+                key, value = key_tiles.load(corner).reshape(KEYS, SPAN), value_tiles.load(corner).reshape(KEYS, SPAN)
+            else:
+                origin = first
+                places = (page.to(tl.int64) * BLOCK_SIZE + (first + steps) % BLOCK_SIZE)[:, None] * HEAD_SIZE + dims
+                written = (first + steps < end)[:, None] & in_head
+                key, value = tl.load(keys + places, written, 0.0), tl.load(values + places, written, 0.0)
+            # Looked up a turn ahead, or Triton would spend the pipeline's stages on this load instead of the tiles.
+            page = _pages(table, first + KEYS, end, KV_HEADS, BLOCK_SIZE, KEYS)
+            scores = tl.dot(query, key.T, input_precision="ieee")
+            if first + KEYS - 1 > all_see:
+                seen = (origin + steps)[None, :]
+                scores = tl.where((seen >= first) & (seen <= last_visible[:, None]), scores, -float("inf"))
+            state = _fold(scores, value, state, SCALE)
+
+        output, peak, mass = state
+        output *= (1 / tl.maximum(mass, 1e-30))[:, None]
+        if part < 0:
+            tl.store(out + ((tokens * HEADS + heads) * HEAD_SIZE)[:, None] + dims, output, real[:, None] & in_head)
+        else:
+            slots = (tl.load(entry + 2, real, 0) + part) * HEADS + heads
+            tl.store(parts + (slots * HEAD_SIZE)[:, None] + dims, output, real[:, None] & in_head)
+            tl.store(part_masses + slots, peak + tl.log2(mass), real)
+    if program == 0:
+        wait_for_previous(CHAINED)
+
+
+def attend(
+    work: Tensor, programs: int, query: Tensor, layer_cache: Any, results: tuple[Tensor, ...], tile: AttentionTile
+) -> None:
+    """`results` are the output, and the buffers for the parts and their masses."""
+    keys, values = layer_cache
+    _, kv_heads, block_size, head_size = keys.shape
+    span = max(16, 1 << (head_size - 1).bit_length())
+    tiles: list[Any] = [None, None]
+    if tile.tma:
+        tiles = [TensorDescriptor.from_tensor(cache.flatten(0, 1), [1, tile.keys, span]) for cache in layer_cache]
+    launch(
+        _attend,
+        (programs, kv_heads),
+        *(work, query, keys, values, *tiles, *results),
+        *(query.stride(0), query.shape[1], kv_heads, head_size, block_size, math.log2(math.e) / math.sqrt(head_size)),
+        *(int(tile.wide), tile.rows, tile.keys, span),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+@triton.jit
+def _merge(
+    work: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    part_masses: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    let_next_start(CHAINED)
+    entry, real = work + HEADER + tl.program_id(0) * ENTRY, tl.program_id(0) < tl.load(work)
+    token, first_slot, count = tl.load(entry, real, 0), tl.load(entry + 2, real, 0), tl.load(entry + 3, real, 0)
+    head, dims = tl.program_id(1), tl.arange(0, SPAN)
+    if count > 0 or tl.program_id(0) == 0:
+        wait_for_previous(CHAINED)
+        # Each lane keeps a running softmax of its own, so that the loop needs no reduction.
+        output = tl.zeros((LANES, SPAN), tl.float32)
+        peak, mass = tl.full((LANES, 1), LOWEST, tl.float32), tl.zeros((LANES, 1), tl.float32)
+        for first in range(0, count, LANES):
+            part = first + tl.arange(0, LANES)[:, None]
+            slots = (first_slot + part) * HEADS + head
+            pieces = tl.load(
+                parts + slots * HEAD_SIZE + dims[None, :], (part < count) & (dims < HEAD_SIZE)[None, :], 0.0
+            )
+            masses = tl.load(part_masses + slots, part < count, -float("inf"))
+            new_peak = tl.maximum(peak, masses)
+            weights, decay = tl.exp2(masses - new_peak), tl.exp2(peak - new_peak)
+            output, peak, mass = output * decay + pieces * weights, new_peak, mass * decay + weights
+        decay = tl.exp2(peak - tl.max(peak))
+        result = tl.sum(output * decay, 0) / tl.sum(mass * decay)
+        tl.store(out + (token.to(tl.int64) * HEADS + head) * HEAD_SIZE + dims, result, (count > 0) & (dims < HEAD_SIZE))
+
+
+def merge(work: Tensor, results: tuple[Tensor, ...]) -> None:
+    tokens, heads, head_size = results[0].shape
+    lanes, warps = (32, 4) if tokens <= 8 else (4, 1)  # the fewer the tokens, the more parts each has
+    span = 1 << (head_size - 1).bit_length()
+    launch(_merge, (tokens, heads), work, *results, heads, head_size, lanes, span, num_warps=warps)

@@ -1,0 +1,111 @@
+"""Kernels that treat each token's row by itself."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
+
+SPAN = 1024
+
+
+@triton.jit
+def _gather_rows(
+    table: tl.tensor, indices: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    let_next_start(CHAINED)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    wait_for_previous(CHAINED)
+    source = tl.load(indices + row).to(tl.int64)
+    tl.store(out + row * WIDTH + columns, tl.load(table + source * WIDTH + columns, columns < WIDTH), columns < WIDTH)
+
+
+def gather_rows(table: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:
+    rows, width = indices.shape[0], table.shape[1]
+    out = table.new_empty(rows, width) if out is None else out
+    launch(_gather_rows, (rows, -(-width // SPAN)), table, indices, out, width, SPAN)
+    return out
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    let_next_start(CHAINED)
+    columns = tl.arange(0, SPAN)
+    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    gain = tl.load(weight + columns, inside)
+    wait_for_previous(CHAINED)
+    row = tl.load(x + places, inside, 0.0).to(tl.float32)
+    tl.store(out + places, row * tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * gain, inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, width = x.shape
+    out, span = torch.empty_like(x), 1 << (width - 1).bit_length()
+    launch(_rms_norm, (rows,), x, weight, out, eps, width, span, num_warps=4 if span <= 2048 else 8)
+    return out
+
+
+@triton.jit
+def gate(pairs: tl.tensor) -> tl.tensor:
+    """From [..., 2] of (gate, up) in float32 to silu(gate) * up."""
+    gates, ups = tl.split(pairs)
+    return gates * tl.sigmoid(gates) * ups
+
+
+@triton.jit
+def _silu_multiply(
+    pairs: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    let_next_start(CHAINED)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN
+    inputs, outputs = 2 * first + tl.arange(0, 2 * SPAN), first + tl.arange(0, SPAN)
+    wait_for_previous(CHAINED)
+    values = tl.load(pairs + row * 2 * WIDTH + inputs, inputs < 2 * WIDTH).to(tl.float32)
+    tl.store(out + row * WIDTH + outputs, gate(values.reshape(SPAN, 2)), outputs < WIDTH)
+
+
+def silu_multiply(pairs: Tensor) -> Tensor:
+    """Gate and up alternate along each row."""
+    rows, width = pairs.shape[0], pairs.shape[1] // 2
+    out = pairs.new_empty(rows, width)
+    launch(_silu_multiply, (rows, -(-width // SPAN)), pairs, out, width, SPAN)
+    return out
+
+
+@triton.jit(do_not_specialize=["count", "rows"])
+def _add_parts(
+    hidden: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    MOST: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    let_next_start(CHAINED)
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    places, inside = tl.program_id(0) * WIDTH + columns, columns < WIDTH
+    wait_for_previous(CHAINED)
+    total = tl.load(hidden + places, inside).to(tl.float32)
+    for part in tl.static_range(MOST):  # unrolled, so that all the loads are in flight together
+        total += tl.load(parts + part * rows * WIDTH + places, inside & (part < count), 0.0)
+    tl.store(hidden + places, total, inside)
+
+
+MOST_PARTS = 8
+
+
+def add_parts(hidden: Tensor, parts: Tensor) -> None:
+    """`hidden += parts.sum(0)`, always in the same order."""
+    count, rows, width = parts.shape
+    launch(_add_parts, (rows, -(-width // 512)), hidden, parts, count, rows, width, MOST_PARTS, 512)

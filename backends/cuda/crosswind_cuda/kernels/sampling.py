@@ -1,0 +1,192 @@
+"""Sampling without a sort, with the result of `crosswind.sampler`.
+
+The first kernel finds the best logit + noise in each tile of the vocabulary. The second takes the best of those, and
+only then asks whether the filters would have kept it. If not, it draws again among the likelier tokens. The noise is
+the same each time, so the first token that passes is the best of those that the filters keep.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crosswind.runtime import LARGEST_UNIFORM, TOKEN_MULTIPLIERS
+from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
+
+RECORD_WORDS = 8
+"""Of each row: temperature, top-p and min-p as float32; top-k; two noise keys; an int64 place in `history`."""
+
+TILE, SWEEP = 2048, 8192
+_RECORD, _LARGEST_UNIFORM = tl.constexpr(RECORD_WORDS), tl.constexpr(LARGEST_UNIFORM)
+_FIRST, _SECOND = (tl.constexpr(multiplier) for multiplier in TOKEN_MULTIPLIERS)
+_INF = tl.constexpr(float("inf"))
+_HOPELESS = tl.constexpr(-40.0)  # further below the best than any noise reaches, and too light to count in top-p
+
+
+@triton.jit
+def _real(record: tl.tensor, word: tl.constexpr) -> tl.tensor:
+    return tl.load(record + word).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _noise(record: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    bits = (tokens ^ tl.load(record + 4)).to(tl.uint32, bitcast=True)
+    bits = ((bits ^ bits >> 16) * _FIRST) ^ tl.load(record + 5).to(tl.uint32, bitcast=True)
+    bits = (bits ^ bits >> 16) * _SECOND
+    bits = (bits ^ bits >> 15) * _FIRST
+    uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, _LARGEST_UNIFORM)
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3)))  # 1 - uniform would round a small one away
+    return -tl.log(tl.where(uniform < 1 / 64, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def _load(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return tl.load(row + tokens, tokens < VOCAB, -_INF).to(tl.float32)
+
+
+@triton.jit
+def _survey(
+    logits: tl.tensor,
+    records: tl.tensor,
+    summaries: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """For each tile: its greatest logit, its mass and its best score relative to that, and the best score's token."""
+    let_next_start(CHAINED)
+    record, first = records + tl.program_id(0) * _RECORD, tl.program_id(1) * TILE
+    temperature, tokens = _real(record, 0), first + tl.arange(0, TILE)
+    wait_for_previous(CHAINED)
+    values = _load(logits + tl.program_id(0).to(tl.int64) * VOCAB, tokens, VOCAB)
+    peak = tl.maximum(tl.max(values), -3e38)
+    scores = values - peak
+    mass = tl.sum(tl.exp(scores))
+    if temperature > 0:
+        scores = scores * (1 / temperature) + _noise(record, tokens)
+    score, index = tl.max(scores, 0, return_indices=True)
+    summary = summaries + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 4
+    tl.store(summary, peak)
+    tl.store(summary + 1, mass)
+    tl.store(summary + 2, score)
+    tl.store(summary + 3, (first + index).to(tl.float32))
+
+
+@triton.jit
+def _kth_largest(
+    row: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor, VOCAB: tl.constexpr, SWEEP: tl.constexpr
+) -> tl.tensor:
+    """By bisection, with each bound moved on to the nearest real logit. Gives `low` if the answer lies below it."""
+    while low < high:
+        pivot = low / 2 + high / 2
+        pivot = tl.where(pivot < high, pivot, low)
+        count = tl.zeros((SWEEP,), tl.int32)
+        above, below = tl.full((SWEEP,), _INF, tl.float32), tl.full((SWEEP,), -_INF, tl.float32)
+        for first in range(0, VOCAB, SWEEP):
+            values = _load(row, first + tl.arange(0, SWEEP), VOCAB)
+            count += values > pivot
+            above = tl.where(values > pivot, tl.minimum(above, values), above)
+            below = tl.where(values > pivot, below, tl.maximum(below, values))
+        found = tl.sum(count)
+        low = tl.where(found >= k, tl.min(above), low)
+        high = tl.where(found > k, high, tl.where(found == k, low, tl.max(below)))
+    return low
+
+
+@triton.jit
+def _outside_top_p(
+    row: tl.tensor,
+    record: tl.tensor,
+    peak: tl.tensor,
+    floor: tl.tensor,
+    logit: tl.tensor,
+    VOCAB: tl.constexpr,
+    SWEEP: tl.constexpr,
+) -> tl.tensor:
+    """Whether the tokens likelier than `logit` already hold top-p of the mass from `floor` up."""
+    coldness = 1 / _real(record, 0)
+    total, likelier = tl.zeros((SWEEP,), tl.float32), tl.zeros((SWEEP,), tl.float32)
+    for first in tl.range(0, VOCAB, SWEEP, loop_unroll_factor=4):
+        values = _load(row, first + tl.arange(0, SWEEP), VOCAB)
+        masses = tl.exp((values - peak) * coldness)
+        total += tl.where(values >= floor, masses, 0.0)
+        likelier += tl.where(values > logit, masses, 0.0)
+    return (logit < peak) & (tl.sum(likelier) >= _real(record, 1) * tl.sum(total))
+
+
+@triton.jit
+def _draw_above(
+    row: tl.tensor,
+    record: tl.tensor,
+    peak: tl.tensor,
+    floor: tl.tensor,
+    rejected: tl.tensor,
+    VOCAB: tl.constexpr,
+    SWEEP: tl.constexpr,
+) -> tl.tensor:
+    coldness = 1 / _real(record, 0)
+    best, best_tokens = tl.full((SWEEP,), -_INF, tl.float32), tl.zeros((SWEEP,), tl.int32)
+    for first in range(0, VOCAB, SWEEP):
+        tokens = first + tl.arange(0, SWEEP)
+        values = _load(row, tokens, VOCAB)
+        scores = (values - peak) * coldness + _noise(record, tokens)
+        better = (values >= floor) & (values > rejected) & (scores > best)
+        best, best_tokens = tl.where(better, scores, best), tl.where(better, tokens, best_tokens)
+    return tl.min(tl.where(best == tl.max(best), best_tokens, VOCAB - 1))
+
+
+@triton.jit
+def _choose(
+    logits: tl.tensor,
+    records: tl.tensor,
+    summaries: tl.tensor,
+    results: tl.tensor,
+    history: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILES: tl.constexpr,
+    SPAN: tl.constexpr,
+    SWEEP: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    let_next_start(CHAINED)
+    record, row = records + tl.program_id(0) * _RECORD, logits + tl.program_id(0).to(tl.int64) * VOCAB
+    temperature, top_p, min_p, top_k = _real(record, 0), _real(record, 1), _real(record, 2), tl.load(record + 3)
+    place = tl.load((record + 6).to(tl.pointer_type(tl.int64)))
+    summary, real = summaries + (tl.program_id(0) * TILES + tl.arange(0, SPAN)) * 4, tl.arange(0, SPAN) < TILES
+    wait_for_previous(CHAINED)
+    peaks, masses = tl.load(summary, real, -_INF), tl.load(summary + 1, real, 0.0)
+    scores, tokens = tl.load(summary + 2, real, -_INF), tl.load(summary + 3, real, 0.0).to(tl.int32)
+    peak = tl.max(peaks)
+    mass = tl.sum(masses * tl.exp(peaks - peak))
+    scores += (peaks - peak) / tl.where(temperature > 0, temperature, 1.0)
+    token = tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB - 1))
+    token = tl.minimum(token, VOCAB - 1)
+    logit = tl.load(row + token).to(tl.float32)
+
+    if (temperature > 0) & (mass > 0):  # false for NaN, on which no search would end
+        floor = peak + temperature * tl.maximum(tl.log(min_p), _HOPELESS)
+        floor = tl.minimum(floor, peak)
+        if top_k > 0:
+            floor = _kth_largest(row, top_k, floor, peak, VOCAB, SWEEP)
+        searching = logit < peak
+        while searching:
+            searching = logit < floor
+            if (top_p < 1) & (logit >= floor):
+                searching = _outside_top_p(row, record, peak, floor, logit, VOCAB, SWEEP)
+            if searching:
+                token = _draw_above(row, record, peak, floor, logit, VOCAB, SWEEP)
+                logit = tl.load(row + token).to(tl.float32)
+
+    tl.store(results + tl.program_id(0) * 2, token)
+    tl.store(results + tl.program_id(0) * 2 + 1, (logit - peak - tl.log(mass)).to(tl.int32, bitcast=True))
+    tl.store(history + place, token, place >= 0)
+
+
+def draw(logits: Tensor, records: Tensor, results: Tensor, history: Tensor) -> None:
+    """Fills `results` [rows, 2] with each token and its logprob's bits. A place of -1 leaves `history` alone."""
+    rows, vocab = logits.shape
+    tiles = -(-vocab // TILE)
+    summaries = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
+    launch(_survey, (rows, tiles), logits, records, summaries, vocab, TILE)
+    span = 1 << (tiles - 1).bit_length()
+    launch(_choose, (rows,), logits, records, summaries, results, history, vocab, tiles, span, SWEEP, num_warps=16)

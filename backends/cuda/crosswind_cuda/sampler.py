@@ -1,0 +1,34 @@
+"""The reference sampler, with the draw done by the Triton kernels."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crosswind.backend import Ints, Sampling
+from crosswind.runtime import Sampler, noise_keys
+from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
+
+RECORD = np.dtype(
+    [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("keys", "u4", 2), ("place", "i8")]
+)
+
+
+def sampling_records(sampling: Sampling[Tensor], rows: int, places: Ints | int) -> Ints:
+    """[rows, RECORD_WORDS] as the kernels read it. Rows past the batch are greedy, and their tokens go nowhere."""
+    records = np.zeros(rows, RECORD)
+    records["place"] = -1
+    real = records[: len(sampling.rows)]
+    real["place"] = places
+    if sampling.temperature.any():
+        real["temperature"], real["top_k"] = sampling.temperature, sampling.top_k
+        real["top_p"], real["min_p"] = sampling.top_p, sampling.min_p
+        real["keys"] = noise_keys(sampling.seeds, sampling.positions)
+    return records.view(np.int32).reshape(rows, RECORD_WORDS)
+
+
+class CudaSampler(Sampler):
+    def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
+        rows = logits.shape[0]
+        results = logits.new_empty((rows, 2), dtype=torch.int32)
+        draw(logits.contiguous(), self.to_device(sampling_records(sampling, rows, -1)), results, sampling.history)
+        return results[:, 0], results[:, 1].view(torch.float32)

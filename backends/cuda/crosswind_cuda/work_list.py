@@ -1,0 +1,171 @@
+"""Plans a step's attention on the host. Split KV, load balance and shared prefixes are all this one mechanism.
+
+A *job* is a tile of query tokens and a range of keys. Jobs are laid end to end and cut into equal shares, one for each
+program; a piece between two cuts is an *item*. A token that appears in several items is computed in parts, which are
+merged afterwards. The kernels find everything in one int32 array, so a graph stays valid whatever the batch:
+
+    header    entries; offset of the tables; for narrow and then wide tiles: programs, offset of starts, offset of items
+    entries   for each query token: its index in the batch, its position, its first slot for parts, its number of parts
+    starts    for each program, its first item; and then the number of items
+    items     first entry, entries, offset of the block table, first key, end key, part (-1 if it is the whole)
+    tables    the block tables
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from crosswind.backend import DecoderSpec, Ints, Layout
+from crosswind_cuda.shared_prefixes import find_shared_prefixes
+from crosswind_cuda.tiles import AttentionTile
+
+HEADER, ENTRY, ITEM = 8, 4, 6
+FIRST_ENTRY, ENTRIES, TABLE, START, END, PART = range(ITEM)
+
+WAVES_TO_BALANCE = 3  # with this many jobs for each resident program, the GPU's own scheduler evens the load
+MIN_SAVED_BYTES = 16 << 20  # of KV a layer: about what could be read in the time that the wide kernel adds
+
+
+class WorkList(NamedTuple):
+    words: Ints
+    narrow_programs: int
+    wide_programs: int
+    has_parts: bool
+
+
+class _Division(NamedTuple):
+    starts: Ints
+    items: Ints
+    pieces: Ints
+    """Of each job."""
+
+
+_NO_WORK = _Division(np.zeros(0, int), np.zeros((0, ITEM), int), np.zeros(0, int))
+
+
+class Planner:
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        block_size: int,
+        itemsize: int,
+        tiles: tuple[AttentionTile, AttentionTile],
+        processors: int,
+    ) -> None:
+        self._block_size = block_size
+        self._narrow_keys, self._wide_keys = (tile.keys for tile in tiles)
+        self._wide_tokens = tiles[1].rows // (spec.num_heads // spec.num_kv_heads)
+        self.narrow_programs, self._resident = (
+            max(1, processors * tile.resident // spec.num_kv_heads) for tile in tiles
+        )
+        self._prefix_unit = max(block_size, self._narrow_keys)
+        self._min_saved_tokens = MIN_SAVED_BYTES // (2 * spec.num_kv_heads * spec.head_size * itemsize)
+
+    def wide_programs(self, tokens: int) -> int:
+        """The grid that a graph for this many tokens needs."""
+        return max(self._resident, tokens // self._wide_tokens + 8)
+
+    def most_parts(self, sequences: int) -> int:
+        """A cut adds at most two parts to each token of a job, and a shared prefix gives two to each sequence."""
+        return 2 * (sequences + self.narrow_programs + self._resident * self._wide_tokens)
+
+    def most_words(self, tokens: int, sequences: int, blocks: int) -> int:
+        items = 2 * sequences + self.narrow_programs + self._resident + self.wide_programs(tokens)
+        return HEADER + tokens * ENTRY + (items + 2) * (ITEM + 1) + sequences * blocks
+
+    def plan(self, layout: Layout, most_wide_programs: int = 1 << 30) -> WorkList:
+        """Entries are the decoding tokens, those that share a prefix side by side, and then the prompts' tokens."""
+        q_lens, lengths, width = layout.q_lens, layout.input_lengths, layout.block_tables.shape[1]
+        (decoding,) = (q_lens == 1).nonzero()
+        wide_jobs, shared = [], None
+        if len(decoding) > 2:
+            shared = find_shared_prefixes(layout, decoding, self._block_size, self._prefix_unit, self._min_saved_tokens)
+        if shared:
+            decoding = shared.order
+            wide_jobs.append(self._tiles(shared.firsts, shared.sizes, decoding[shared.firsts] * width, shared.lengths))
+        tokens = decoding
+        if len(decoding) < len(q_lens):
+            (prompts,) = (q_lens > 1).nonzero()
+            counts = q_lens[prompts]
+            firsts = len(decoding) + counts.cumsum() - counts
+            wide_jobs.append(self._tiles(firsts, counts, prompts * width, lengths[prompts], causal=True))
+            tokens = np.concatenate([q_lens.cumsum()[decoding] - 1, *(q_lens > 1).repeat(q_lens).nonzero()])
+
+        entries = np.zeros((len(tokens), ENTRY), int)
+        entries[:, 0], entries[:, 1] = tokens, layout.position_ids[tokens]
+        parts = entries[:, 3]
+        narrow = wide = _NO_WORK
+        if wide_jobs:
+            jobs = np.concatenate(wide_jobs)
+            jobs[jobs[:, FIRST_ENTRY] < len(decoding), PART] = 0
+            balanced = WAVES_TO_BALANCE * self._resident <= len(jobs) <= most_wide_programs
+            wide = _one_each(jobs) if balanced else _divide(jobs, self._resident, self._wide_keys)
+            members = _ranges(jobs[:, FIRST_ENTRY], jobs[:, ENTRIES])
+            parts[members] = wide.pieces.repeat(jobs[:, ENTRIES])
+        if len(decoding):
+            jobs = np.zeros((len(decoding), ITEM), int)
+            jobs[:, FIRST_ENTRY], jobs[:, ENTRIES] = np.arange(len(decoding)), 1
+            jobs[:, TABLE], jobs[:, END], jobs[:, PART] = decoding * width, lengths[decoding], -1
+            if shared:  # a sequence's own keys come after its prefix, and so do their parts
+                members = _ranges(shared.firsts, shared.sizes)
+                jobs[members, START], jobs[members, PART] = shared.lengths.repeat(shared.sizes), parts[members]
+            narrow = _divide(jobs, self.narrow_programs, self._narrow_keys)
+            parts[: len(decoding)] += narrow.pieces
+        parts[parts == 1] = 0
+        entries[:, 2] = parts.cumsum() - parts
+        return _pack(entries, narrow, wide, layout.block_tables)
+
+    def _tiles(self, firsts: Ints, counts: Ints, tables: Ints, ends: Ints, causal: bool = False) -> Ints:
+        """Jobs for runs of entries that read the same keys, as many tokens to a job as a wide tile has rows for."""
+        tiles = -(-counts // self._wide_tokens)
+        run = np.arange(len(tiles)).repeat(tiles)
+        offsets = _ranges(np.zeros_like(tiles), tiles) * self._wide_tokens
+        left = counts[run] - offsets
+        jobs = np.zeros((len(run), ITEM), int)
+        jobs[:, FIRST_ENTRY], jobs[:, ENTRIES] = firsts[run] + offsets, np.minimum(left, self._wide_tokens)
+        jobs[:, TABLE], jobs[:, END], jobs[:, PART] = tables[run], ends[run], -1
+        if causal:
+            jobs[:, END] -= left - jobs[:, ENTRIES]
+        return jobs
+
+
+def _divide(jobs: Ints, programs: int, keys: int) -> _Division:
+    """Give each program the same number of key tiles. A job's PART, if not -1, numbers its first piece."""
+    tiles = (jobs[:, END] - jobs[:, START] + (keys - 1)) // keys
+    ends = tiles.cumsum()
+    firsts, total = ends - tiles, int(ends[-1])
+    share = -(-total // programs)
+    begins = np.zeros(total + 1, bool)
+    begins[::share] = begins[firsts] = begins[total] = True
+    (cuts,) = begins.nonzero()
+    first_items = cuts.searchsorted(firsts)
+    pieces = cuts.searchsorted(ends) - first_items
+    job = np.arange(len(jobs)).repeat(pieces)
+    items = jobs[job]
+    origin = items[:, START] - firsts[job] * keys
+    items[:, START], items[:, END] = origin + cuts[:-1] * keys, np.minimum(items[:, END], origin + cuts[1:] * keys)
+    first_part = np.where(pieces > 1, np.maximum(jobs[:, PART], 0), jobs[:, PART])
+    items[:, PART] = np.arange(len(job)) + (first_part - first_items)[job]
+    return _Division(cuts[:-1].searchsorted(np.arange(0, total + share, share)), items, pieces)
+
+
+def _one_each(jobs: Ints) -> _Division:
+    """Longest first, so that the short jobs fill the end."""
+    return _Division(np.arange(len(jobs) + 1), jobs[(-jobs[:, END]).argsort(kind="stable")], np.ones(len(jobs), int))
+
+
+def _ranges(firsts: Ints, counts: Ints) -> Ints:
+    """The ranges from each first, end to end."""
+    ends = counts.cumsum()
+    return np.arange(ends[-1]) + (firsts + counts - ends).repeat(counts)
+
+
+def _pack(entries: Ints, narrow: _Division, wide: _Division, tables: Ints) -> WorkList:
+    sections = [entries, narrow.starts, narrow.items, wide.starts, wide.items, tables]
+    offsets = [HEADER]
+    for section in sections[:-1]:
+        offsets.append(offsets[-1] + section.size)
+    programs = [max(0, len(division.starts) - 1) for division in (narrow, wide)]
+    header = (len(entries), offsets[5], programs[0], *offsets[1:3], programs[1], *offsets[3:5])
+    words = np.concatenate([header, *sections], axis=None, dtype=np.int32)
+    return WorkList(words, programs[0], programs[1], has_parts=bool(entries[-1, 2] or entries[-1, 3]))

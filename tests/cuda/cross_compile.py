@@ -1,0 +1,52 @@
+"""Compiles every kernel of an engine for a card that is not here: `cross_compile.py CAPABILITY DTYPE`.
+
+Prints each kernel's name and shared memory. It is a process of its own because the tests put Triton in its interpreter.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+
+from crosswind_cuda import card
+from crosswind_cuda.executor import CudaExecutor
+from crosswind_cuda.kernels import launch
+from tests.support.cuda import make_setup
+
+
+class NoProducts(TorchDispatchMode):
+    """cuBLAS's share of the rehearsal would take a CPU minutes."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        if name in ("mm", "addmm"):
+            return args[-2].new_empty(len(args[-2]), args[-1].shape[1])
+        return args[0] if name == "addmm_" else function(*args, **kwargs or {})
+
+
+def pretend(capability):
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    card.current = lambda: card.Card(capability // 10 == 9, capability >= 90, 132)
+
+
+def compile_engine(dtype, **shape):
+    kernels = []
+    launch.load = kernels.extend
+    with torch.no_grad(), NoProducts():
+        CudaExecutor(make_setup(dtype, max_tokens=4096, **shape), "cpu").load()
+    return kernels
+
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]))
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 32_000, "num_heads": 12, "head_size": 128}
+    kernels = compile_engine(sys.argv[2], qk_norm=True, qkv_bias=True, **shape)
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))

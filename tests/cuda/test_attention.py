@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+
+from crosswind.backend import Batch
+from crosswind.runtime import TorchAttention, TorchDevice
+from crosswind_cuda import work_list
+from crosswind_cuda.attention import CudaAttention
+from tests.support.cuda import DEVICE, DTYPES, assert_near, make_layout, make_setup
+
+BATCHES = {
+    "one decode": [(300, 1)],
+    "ragged decodes": [(0, 1), (63, 1), (64, 1), (500, 1), (17, 1)],
+    "one prompt": [(0, 150)],
+    "a chunk after a long context": [(700, 5)],
+    "many short prompts": [(0, 2 + index) for index in range(9)],
+    "mixed": [(130, 1), (0, 70), (5, 1), (100, 47), (255, 1)],
+}
+
+
+def check(sequences, dtype="float16", block_size=64, **shape):
+    """Slots that no sequence has written hold NaN. Returns the plan."""
+    setup, device = make_setup(dtype, block_size, 40_000, 300, **shape), TorchDevice(DEVICE)
+    spec, (layout, num_blocks) = setup.spec, make_layout(sequences, block_size)
+    cache = torch.randn(2, num_blocks, spec.num_kv_heads, block_size, spec.head_size, device=DEVICE)
+    cache = cache.to(getattr(torch, dtype))
+    for table, length in zip(layout.block_tables, layout.input_lengths, strict=True):
+        if length % block_size:
+            cache[:, table[length // block_size], :, length % block_size :] = torch.nan
+    query = 2 * torch.randn(len(layout.slots), spec.num_heads, spec.head_size, device=DEVICE).to(cache.dtype)
+    batch = Batch.build(None, layout, None, device.upload)
+    attention = CudaAttention(setup, device)
+    batch.plan = attention.plan(layout)
+    expected = TorchAttention(setup, device).attend(query.float(), cache.float().transpose(2, 3), batch)
+    assert_near(attention.attend(query, tuple(cache), batch), expected, dtype)
+    return batch.plan
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", BATCHES)
+def test_attention_matches_the_reference(name, dtype):
+    check(BATCHES[name], dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("block_size", "heads", "kv_heads", "head_size"),
+    [(16, 7, 1, 128), (128, 2, 2, 80), (32, 32, 1, 64), (256, 4, 2, 256)],
+)
+def test_any_block_size_and_head_shape_works(block_size, heads, kv_heads, head_size):
+    check(BATCHES["mixed"], block_size=block_size, num_heads=heads, num_kv_heads=kv_heads, head_size=head_size)
+
+
+@pytest.mark.parametrize("block_size", [16, 64])
+def test_shared_prefixes_are_read_by_the_wide_kernel(block_size, monkeypatch):
+    monkeypatch.setattr(work_list, "MIN_SAVED_BYTES", 1)
+    first, second = ("first", 320 // block_size), ("second", 272 // block_size + 1)
+    sequences = [(320, 1, first), (9, 1), (400, 1, second), (390, 1, first), (333, 1, first), (350, 1, second)]
+    assert check(sequences, block_size=block_size).wide_programs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 8), (12, 2)])
+def test_batches_of_real_size(heads, kv_heads):
+    shape, rng = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": 128}, np.random.default_rng(0)
+    check([(32_000, 1)], "bfloat16", **shape)
+    check([(0, 4096), (2000, 3000)], "bfloat16", **shape)
+    check([(cached, 1) for cached in rng.integers(0, 2000, 250)] + [(30_000, 40)], "bfloat16", **shape)
+    groups = [(3072 + rng.integers(200), 1, ("system", 8), (f"text {index % 3}", 40)) for index in range(200)]
+    assert check(groups, "bfloat16", **shape).wide_programs

@@ -1,0 +1,140 @@
+"""Whole generations on the CUDA backend, against transformers."""
+
+import gc
+import random
+
+import pytest
+import torch
+import triton
+
+from crosswind import LLM, SamplingParams
+from crosswind_cuda import CudaBackend, card, executor
+from crosswind_cuda.kernels import launch
+from tests.support.checkpoints import FAMILIES, write_tiny
+from tests.support.oracle import Oracle
+
+SMALL = {"skip_tokenizer_init": True, "max_num_seqs": 16, "max_num_batched_tokens": 96, "block_size": 16}
+
+
+def prompts(count, longest, seed=0):
+    """Ragged, and every other one behind the same prefix."""
+    rng = random.Random(seed)
+    prefix = [rng.randrange(1000) for _ in range(32)]
+    return [prefix * (index % 2) + rng.choices(range(1000), k=rng.randint(1, longest)) for index in range(count)]
+
+
+def greedy(max_tokens, **more):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **more)
+
+
+def assert_follows(oracle, outputs, tolerance):
+    for output in outputs:
+        (choice,) = output.outputs
+        logprobs = choice.logprobs and [
+            e[token].logprob for token, e in zip(choice.token_ids, choice.logprobs, strict=True)
+        ]
+        oracle.assert_greedy(output.prompt_token_ids, choice.token_ids, logprobs, tolerance)
+        expected = oracle.logprobs(output.prompt_token_ids + list(choice.token_ids))
+        taken = expected[:-1].gather(1, torch.tensor([[*output.prompt_token_ids, *choice.token_ids][1:]]).T).squeeze(1)
+        prompt, generated = taken.split([len(output.prompt_token_ids) - 1, len(choice.token_ids)])
+        assert choice.cumulative_logprob == pytest.approx(generated.sum().item(), abs=tolerance * len(generated))
+        if output.prompt_logprobs:
+            pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+            assert [e[token].logprob for token, e in pairs] == pytest.approx(prompt.tolist(), abs=tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("float16", 5e-2)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_follows_transformers(tiny, family, dtype, tolerance):
+    oracle = Oracle(tiny(family))
+    for eager in (False, True):
+        for mode in ("swap", "recompute"):
+            options = {"enforce_eager": eager, "preemption_mode": mode, "num_gpu_blocks_override": 24}
+            with LLM(tiny(family), device="cuda", dtype=dtype, **SMALL, **options) as llm:
+                plain = llm.generate([*prompts(12, 120), prompts(2, 9)[1][:32]], greedy(60), use_tqdm=False)
+                scored = llm.generate(prompts(4, 150, 1), greedy(20, logprobs=2, prompt_logprobs=1), use_tqdm=False)
+                alone = llm.generate(prompts(1, 50, 2), greedy(30), use_tqdm=False)
+                assert llm.stats().preemptions and llm.stats().prefix_hits
+            assert_follows(oracle, plain + scored + alone, tolerance)
+
+
+@pytest.mark.gpu
+def test_a_seed_gives_the_cpu_s_tokens_whatever_the_options(tiny):
+    options = [{}, {"top_p": 0.7}, {"top_k": 9, "min_p": 0.05}, {"repetition_penalty": 1.4, "frequency_penalty": 0.5}]
+    params = [SamplingParams(seed=seed, max_tokens=12 + 9 * (3 - seed), **more) for seed, more in enumerate(options)]
+    results = []
+    for device in ("cuda", "cpu"):
+        with LLM(tiny("llama"), device=device, dtype="float32", num_gpu_blocks_override=64, **SMALL) as llm:
+            results.append([out.outputs[0].token_ids for out in llm.generate(prompts(4, 60), params, use_tqdm=False)])
+    assert results[0] == results[1]
+
+
+@pytest.mark.gpu
+def test_a_card_without_triton_runs_the_reference_ops(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    with LLM(tiny("qwen3"), device="cuda", preemption_mode="swap", num_gpu_blocks_override=16, **SMALL) as llm:
+        assert llm.info.dtype == "float16"
+        outputs = llm.generate(prompts(6, 100), greedy(40, logprobs=0), use_tqdm=False)
+    assert_follows(Oracle(tiny("qwen3")), outputs, 5e-2)
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    shape |= {"head_dim": 128, "num_hidden_layers": 4, "max_position_embeddings": 8192, "initializer_range": 0.03}
+    return write_tiny(tmp_path_factory.mktemp("wide"), "qwen3", **shape)
+
+
+def run_every_size(llm):
+    """Batches that shrink from 300 to 1, a long prompt, a shared prefix, and every way to sample."""
+    many = [SamplingParams(seed=index, top_p=0.9, max_tokens=1 + index // 2, ignore_eos=True) for index in range(300)]
+    outputs = llm.generate(prompts(300, 40), many, use_tqdm=False)
+    outputs += llm.generate([[7] * 5000 + prompt for prompt in prompts(40, 30)], greedy(8), use_tqdm=False)
+    outputs += llm.generate(prompts(3, 900), greedy(3, prompt_logprobs=2, presence_penalty=1), use_tqdm=False)
+    outputs += llm.generate(prompts(1, 20), greedy(300), use_tqdm=False)
+    return [(output.outputs[0].token_ids, output.outputs[0].cumulative_logprob) for output in outputs]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("eager", [False, True])
+def test_chained_launches_give_the_bits_of_serial_ones_and_compile_nothing_in_service(wide_model, eager, monkeypatch):
+    results, compiled = [], []
+    for chained in (card.current().chains_launches, False):
+        monkeypatch.setattr(card, "current", lambda now=card.current()._replace(chains_launches=chained): now)  # noqa: B008
+        options = {"dtype": "bfloat16", "kv_cache_memory_bytes": 1 << 30, "enforce_eager": eager}
+        with LLM(wide_model, device="cuda", skip_tokenizer_init=True, **options) as llm, monkeypatch.context() as patch:
+            patch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+            results.append(run_every_size(llm))
+    assert results[0] == results[1]
+    assert compiled == []
+
+
+@pytest.mark.gpu
+def test_closing_gives_the_memory_back(wide_model):
+    blocks = []
+    for _ in range(2):
+        llm = LLM(wide_model, device="cuda", dtype="bfloat16", skip_tokenizer_init=True, gpu_memory_utilization=0.3)
+        llm.generate(prompts(8, 100), greedy(4, logprobs=20), use_tqdm=False)
+        blocks.append(llm.info.num_blocks)
+        assert torch.cuda.memory_reserved() > 0.25 * torch.cuda.mem_get_info()[1]
+        llm.close()
+        gc.collect()
+        assert torch.cuda.memory_reserved() < 100 << 20
+    assert blocks[0] == blocks[1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the tests above do more")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_step_that_graphs_record_follows_transformers_in_the_interpreter(tmp_path, monkeypatch):
+    folder = write_tiny(tmp_path, "qwen3", hidden_size=64, intermediate_size=64, num_attention_heads=4, head_dim=16)
+    monkeypatch.setattr(CudaBackend, "probe", lambda self: None)
+    monkeypatch.delattr(CudaBackend, "capabilities")
+    monkeypatch.setattr(CudaBackend, "executor", lambda self, setup: executor.CudaExecutor(setup, "cpu"))
+    monkeypatch.setattr(executor, "capture", dict)  # each "replay" runs the function itself
+    monkeypatch.setattr(launch, "load", lambda kernels: None)
+    with LLM(folder, device="cuda", async_scheduling=True, **SMALL | {"max_num_batched_tokens": 30}) as llm:
+        params = [greedy(5), greedy(3, logprobs=1), greedy(2, prompt_logprobs=0)]
+        outputs = llm.generate(prompts(3, 8), params, use_tqdm=False)
+    assert_follows(Oracle(folder), outputs, 5e-2)

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from crosswind.backend import Sampling
+from crosswind.runtime import Sampler, TorchDevice
+from crosswind_cuda.sampler import CudaSampler
+from tests.support.cuda import DEVICE, DTYPES, ON_GPU
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes with numpy
+
+# temperature, top-k, top-p, min-p
+SETTINGS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 0, 0.5, 0), (1.5, 5, 1, 0), (1, 1, 1, 0), (0.7, 20, 0.8, 0)]
+SETTINGS += [(2, 0, 1, 0.3), (1.2, 300, 0.6, 0.01), (0.01, 0, 0.9, 0), (1, 0, 1e-6, 0), (1, 0, 1, 1)]
+
+
+def draw(sampler_class, logits, settings):
+    temperature, top_k, top_p, min_p = np.array(settings, np.float32).T.copy()
+    rows, history = np.arange(len(settings)), torch.zeros(1, 1, dtype=torch.int32, device=DEVICE)
+    neutral = (np.ones_like(min_p), np.zeros_like(min_p), np.zeros_like(min_p), rows * 0 - 1)
+    sampling = Sampling(
+        history, rows, rows % 7 + 1, rows * 0, rows, temperature, top_k.astype(int), top_p, min_p, *neutral
+    )
+    return [tensor.cpu() for tensor in sampler_class(TorchDevice(DEVICE).upload).draw(logits, sampling)]
+
+
+@pytest.mark.parametrize("dtype", sorted({*DTYPES, "float32"}))
+@pytest.mark.parametrize("vocab", [9001, *[151_936] * ON_GPU])
+def test_draws_are_the_reference_sampler_s(dtype, vocab):
+    settings = SETTINGS * (20 if ON_GPU else 2)
+    logits = (2.5 * torch.randn(len(settings), vocab, device=DEVICE)).to(getattr(torch, dtype))
+    logits[::3, 2048:4096] = -torch.inf
+    (tokens, logprobs), (expected_tokens, expected_logprobs) = (
+        draw(c, logits, settings) for c in (CudaSampler, Sampler)
+    )
+    assert tokens.tolist() == expected_tokens.tolist()
+    torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-4, rtol=0)
+
+
+def test_logits_that_are_not_numbers_fail_their_own_row_only():
+    logits = torch.randn(5, 3000, device=DEVICE)
+    logits[0], logits[1, 2500], logits[2, 7], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
+    tokens, logprobs = draw(CudaSampler, logits, [(1, 5, 0.5, 0.1)] * 5)
+    assert ((tokens >= 0) & (tokens < 3000)).all()
+    assert logprobs.isnan().tolist() == [True, True, True, True, False]
+
+
+@pytest.mark.gpu
+def test_draws_pass_a_chi_square_test():
+    logits, draws = torch.randn(5000, device=DEVICE) * 2, 20_000
+    probabilities, order = (logits.cpu().double() / 0.8).softmax(0).sort(descending=True)
+    kept = probabilities.cumsum(0) - probabilities < 0.8
+    tokens, _ = draw(CudaSampler, logits.expand(draws, -1), [(0.8, 0, 0.8, 0)] * draws)
+    counts = tokens.bincount(minlength=5000)[order]
+    assert counts[~kept].sum() == 0
+    assert chisquare(counts[kept], draws * probabilities[kept] / probabilities[kept].sum()).pvalue > 1e-3

@@ -1,0 +1,91 @@
+"""The planner's promises, checked on the array that the kernels read."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from crosswind_cuda import work_list
+from crosswind_cuda.tiles import attention_tiles
+from crosswind_cuda.work_list import ENTRY, HEADER, ITEM, Planner
+from tests.support.cuda import make_layout, make_setup
+
+
+def plan(sequences, block_size=64, processors=132, as_graph=False, **shape):
+    spec = make_setup(**shape).spec
+    planner = Planner(spec, block_size, 2, attention_tiles(spec, block_size, 2), processors)
+    layout, _ = make_layout(sequences, block_size)
+    limit = [planner.wide_programs(len(layout.slots))] if as_graph else []
+    return planner, layout, planner.plan(layout, *limit)
+
+
+def programs(words, wide):
+    """For each program, its items."""
+    count, starts, items = words[2 + 3 * wide : 5 + 3 * wide]
+    bounds = words[starts : starts + count + 1]
+    return [
+        words[items + a * ITEM : items + b * ITEM].reshape(-1, ITEM) for a, b in zip(bounds, bounds[1:], strict=False)
+    ]
+
+
+def random_batch(rng, block_size):
+    prefixes = [
+        [],
+        [("a", 300 // block_size + 1)],
+        [("a", 300 // block_size + 1), ("b", 9)],
+        [("c", 640 // block_size)],
+    ]
+    sequences = []
+    for _ in range(rng.choice([1, 3, 40, 150])):
+        shared = prefixes[rng.integers(4)]
+        cached = sum(blocks for _, blocks in shared) * block_size + rng.choice([0, rng.integers(900)])
+        sequences.append((cached, 1 if rng.random() < 0.9 else rng.integers(2, 200), *shared))
+    return sequences
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_token_sees_each_of_its_keys_once(seed, monkeypatch):
+    monkeypatch.setattr(work_list, "MIN_SAVED_BYTES", 1)
+    rng = np.random.default_rng(seed)
+    block_size, as_graph = int(rng.choice([16, 64, 128])), seed % 2
+    sequences = random_batch(rng, block_size)
+    planner, layout, work = plan(sequences, block_size, int(rng.choice([4, 132])), as_graph)
+    words, tokens = work.words, len(layout.slots)
+    entries = words[HEADER : HEADER + words[0] * ENTRY].reshape(-1, ENTRY)
+
+    seen = defaultdict(list)
+    for first, count, table, start, end, part in np.concatenate(programs(words, 0) + programs(words, 1)):
+        blocks = slice(start // block_size, -(-end // block_size))
+        for token, position, _, _ in entries[first : first + count]:
+            own_table = layout.block_tables[layout.sequence_indices[token]]
+            assert position == layout.position_ids[token]
+            assert (words[words[1] + table :][blocks] == own_table[blocks]).all()
+            seen[token].append((start, end, part))
+    assert sorted(entries[:, 0]) == list(range(tokens))
+    next_slot = 0
+    for token, position, first_slot, parts in entries:
+        starts, ends, numbers = zip(*sorted(seen[token]), strict=True)
+        assert starts == (0, *ends[:-1])
+        assert position < ends[-1] <= layout.input_lengths[layout.sequence_indices[token]]
+        assert list(numbers) == (list(range(parts)) or [-1])
+        assert first_slot == next_slot
+        next_slot += parts
+    assert work.has_parts == (next_slot > 0)
+    assert next_slot <= planner.most_parts(len(sequences))
+    assert work.narrow_programs <= planner.narrow_programs
+    if as_graph:
+        assert work.wide_programs <= planner.wide_programs(tokens)
+        assert len(words) <= planner.most_words(tokens, *layout.block_tables.shape)
+
+
+def test_one_long_sequence_among_short_ones_is_spread_evenly():
+    _, _, work = plan([(30_000, 1)] + [(100, 1)] * 20)
+    loads = [(items[:, 4] - items[:, 3]).sum() for items in programs(work.words, 0)]
+    assert len(loads) > 100
+    assert max(loads) < 1.2 * np.mean(loads)
+
+
+def test_a_prefix_of_all_does_not_hide_the_longer_ones_of_groups():
+    sequences = [(3100, 1, ("system", 5), (f"text {index % 4}", 43)) for index in range(64)]
+    _, _, work = plan(sequences)
+    assert np.concatenate(programs(work.words, 0))[:, 3].min() == 48 * 64

@@ -1,0 +1,49 @@
+"""The CUDA backend's parts for tests: on the GPU if there is one, and else in Triton's interpreter."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from crosswind.backend import DecoderSpec, Layout, Rope, Setup
+from crosswind.config import EngineConfig
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPES = ["float16", "bfloat16", "float32"] if ON_GPU else ["float16"]  # the interpreter computes bfloat16 wrongly
+TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def make_setup(dtype="float16", block_size=64, max_model_len=4096, max_num_seqs=64, max_tokens=512, **shape):
+    """A decoder of random weights, with no checkpoint."""
+    sizes = {"vocab_size": 500, "hidden_size": 192, "intermediate_size": 320, "num_layers": 1}
+    sizes |= {"num_heads": 6, "num_kv_heads": 2, "head_size": 64} | shape
+    rope = Rope(tuple(10_000 ** (-np.arange(0, sizes["head_size"], 2) / sizes["head_size"])))
+    spec = DecoderSpec(**sizes, max_positions=max_model_len, norm_eps=1e-6, rope=rope)
+    config = EngineConfig("random", load_format="dummy")
+    limits = (max_model_len, max_num_seqs, max_tokens, max_num_seqs)
+    return Setup(config, None, Path(), spec, {}, dtype, block_size, *limits)
+
+
+def make_layout(sequences, block_size, seed=0):
+    """From (cached tokens, new tokens, prefixes) for each sequence, where a prefix is (name, blocks) and is shared.
+
+    Returns the layout and the number of blocks.
+    """
+    names = []
+    for index, (cached, new, *prefixes) in enumerate(sequences):
+        shared = [(name, block) for name, blocks in prefixes for block in range(blocks)]
+        names.append(shared + [(index, block) for block in range(len(shared), -(-(cached + new) // block_size))])
+    distinct = list(dict.fromkeys(name for table in names for name in table))
+    ids = dict(zip(distinct, np.random.default_rng(seed).permutation(len(distinct)), strict=True))
+    tables = np.zeros((len(names), max(map(len, names))), np.int32)
+    for row, table in zip(tables, names, strict=True):
+        row[: len(table)] = [ids[name] for name in table]
+    starts, q_lens = np.array([sequence[:2] for sequence in sequences]).T
+    return Layout.build(starts, q_lens, np.ones_like(q_lens), tables, block_size), len(distinct)
+
+
+def assert_near(actual, expected, dtype):
+    """Within the dtype's rounding, relative to the size of the whole result."""
+    bound = TOLERANCE[dtype] * expected.abs().max().item()
+    torch.testing.assert_close(actual.float().cpu(), expected.float().cpu(), atol=bound, rtol=0)
