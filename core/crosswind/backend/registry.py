@@ -11,7 +11,7 @@ import pluggy
 from crosswind.backend import hooks
 from crosswind.backend.contract import CONTRACT_VERSION, Backend, Unusable
 from crosswind.backend.model import Family
-from crosswind.config import OPTION_NAMES
+from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, check_options
 
 
 class Rejected(NamedTuple):
@@ -41,9 +41,12 @@ class Registry:
 
     def probe(self, name: str) -> Unusable | None:
         try:
-            return self.backends[name].probe()
-        except Exception as error:
+            verdict = self.backends[name].probe()
+        except (Exception, SystemExit) as error:
             return Unusable(f"Its probe raised {type(error).__name__}: {error}")
+        if not isinstance(verdict, Unusable | None):
+            return Unusable(f"Its probe must return None or an Unusable, not {verdict!r}.")
+        return verdict
 
     def option_owners(self) -> dict[str, str]:
         """For each option that a backend declares, that backend's name."""
@@ -77,11 +80,17 @@ class Registry:
                 f"{backend.name!r} is written for version {backend.contract_version} of the backend contract, "
                 f"and this Crosswind has version {CONTRACT_VERSION}; upgrade the older of the two"
             )
+        if not isinstance(backend.name, str) or not backend.name:
+            raise TypeError(f"a backend's name must be a word, not {backend.name!r}")
         if backend.name in (*self.backends, "auto"):
             owner = self.packages.get(backend.name, "crosswind")
             raise ValueError(f"the device name {backend.name!r} is taken by {owner}")
+        # Every command makes flags of these, so a faulty declaration has to stop here.
+        check_options(backend.options())
         for option in fields(backend.options):
-            if option.name in (*OPTION_NAMES, *self.option_owners()):
+            if "help" not in option.metadata:
+                raise TypeError(f"the option {option.name!r} must be declared with crosswind.backend.option")
+            if option.name in (*OPTION_NAMES, *IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS, *self.option_owners()):
                 raise ValueError(f"the option {option.name!r} is taken; start its name with {backend.name}_")
 
 

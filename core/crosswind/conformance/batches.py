@@ -76,7 +76,7 @@ def _shared_at_once(run: Lockstep) -> None:
 def _long_context(run: Lockstep) -> None:
     long, short = run.prefill(LONG_CONTEXT, 4)
     run.decode([long])
-    run.decode([short, long])
+    run.decode([short, long], steps=6)
     if run.trial.capabilities.paged_prefill:
         run.step(Feed(long, 67))
 

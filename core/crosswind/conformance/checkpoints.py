@@ -35,7 +35,7 @@ MODELS = {
     "llama": _config("llama", (1024, 256, 384), (4, 1, 64)),
     "qwen3": _config("qwen3", (1536, 128, 256), (4, 2, 128), rope_theta=1e6, rope_scaling=_YARN),
     "qwen2": _config("qwen2", (33_024, 192, 320), (3, 1, 64), tie_word_embeddings=True),
-    "awkward": _config("llama", (1003, 200, 344), (3, 3, 80), attention_bias=True, mlp_bias=True),
+    "awkward": _config("llama", (1003, 216, 344), (3, 3, 80), attention_bias=True, mlp_bias=True),
 }
 
 

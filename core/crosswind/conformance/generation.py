@@ -127,4 +127,4 @@ class _Generations:
             slack = self.trial.bound * root_mean_square(row).item()
             draw = Draw(row, ask.settings, token.request_id, token_ids, len(ask.prompt), position)
             draw.check_report(token.token_id, token.logprob, token.top, slack)
-            draw.check_token(token.token_id, self.trial.shared_noise, slack)
+            draw.check_token(token.token_id, self.trial.capabilities.shared_noise, slack)

@@ -92,7 +92,7 @@ class _Sampler:
     def check(self, draws: list[Draw]) -> None:
         result = self.sample(draws)
         for index, (draw, token_id, logprob) in enumerate(zip(draws, result.token_ids, result.logprobs, strict=True)):
-            draw.check_token(token_id, self.trial.shared_noise)
+            draw.check_token(token_id, self.trial.capabilities.shared_noise)
             draw.check_report(token_id, logprob, result.top.get(index))
 
 
@@ -121,7 +121,7 @@ def _nan(sampler: _Sampler) -> None:
             0 <= token_id < len(sound.logits) and logprob != logprob,
             f"{sound}, logits of NaN give token {token_id} and logprob {logprob}, not a valid token and NaN.",
         )
-        sound.check_token(result.token_ids[1], sampler.trial.shared_noise)
+        sound.check_token(result.token_ids[1], sampler.trial.capabilities.shared_noise)
 
 
 def _distribution(sampler: _Sampler, settings: dict[str, Any]) -> None:

@@ -78,6 +78,7 @@ def _trials(registry: Registry, models: Sequence[str], options: dict[str, Any]) 
     """Each model, dtype and block size at least once. Every combination would cost a compiling backend too much."""
     config = EngineConfig.from_options(**options)
     backend, _, capabilities = choose_backend(config, registry, allow_fallback=False)
+    registry = replace(registry, rejected=[])  # they have been warned of, and every start would do so again
     asked = {"half": "float16", "float": "float32"}.get(config.dtype, config.dtype)
     dtypes = capabilities.dtypes if asked == "auto" else (asked,)
     block_sizes = (config.block_size,) if config.block_size else capabilities.block_sizes

@@ -63,10 +63,6 @@ class Trial:
     def bound(self) -> float:
         return BOUNDS[self.dtype]
 
-    @property
-    def shared_noise(self) -> bool:
-        return getattr(self.capabilities, "shared_noise", True)
-
     def prepare(self, **options: Any) -> Launch:
         defaults = {
             "dtype": self.dtype,

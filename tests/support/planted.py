@@ -1,0 +1,166 @@
+"""The PyTorch defaults on the CPU as a backend, and parts with one bug each to put in their place."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from crosswind.backend import Backend, Capabilities
+from crosswind.runtime import Ops, Sampler, TorchAttention, TorchCacheEngine, TorchExecutor, TorchModelRunner
+
+
+class Planted(Backend):
+    name = "planted"
+    contract_version = 1
+    accelerator = False
+
+    def __init__(self, *parts, **capabilities):
+        def choose(default):
+            return next((part for part in parts if issubclass(part, default)), default)
+
+        class Runner(choose(TorchModelRunner)):
+            attention_class, ops_class, sampler_class = choose(TorchAttention), choose(Ops), choose(Sampler)
+
+        class Executor(choose(TorchExecutor)):
+            runner_class, cache_class = Runner, choose(TorchCacheEngine)
+
+        self.executor_class = Executor
+        self.claims = Capabilities(**{"dtypes": ("float32",), "block_sizes": (16,)} | capabilities)
+
+    def probe(self):
+        return None
+
+    def capabilities(self, options):
+        return self.claims
+
+    def executor(self, setup):
+        return self.executor_class(setup, "cpu")
+
+
+class SlotOffByOne(TorchAttention):
+    def write(self, key, value, layer_cache, batch):
+        size = self.setup.block_size
+        super().write(
+            key, value, layer_cache, replace(batch, slots=batch.slots // size * size + (batch.slots + 1) % size)
+        )
+
+
+class WritesTheNextSlotToo(TorchAttention):
+    """Every output stays right, since the next slot is either rewritten or never read."""
+
+    def write(self, key, value, layer_cache, batch):
+        room = (batch.slots + 1) % self.setup.block_size > 0
+        super().write(key[room], value[room], layer_cache, replace(batch, slots=batch.slots[room] + 1))
+        super().write(key, value, layer_cache, batch)
+
+
+class ReadsPastTheEnd(TorchAttention):
+    """Gives the rest of the last block a weight of zero, which hides anything but NaN."""
+
+    def attend(self, query, layer_cache, batch):
+        last = batch.block_tables[0, (batch.input_lengths[0] - 1) // self.setup.block_size]
+        return super().attend(query, layer_cache, batch) + 0 * layer_cache[1][last].sum()
+
+
+class ForgetsBeyond2048(TorchAttention):
+    def attend(self, query, layer_cache, batch):
+        if not batch.is_prefill:
+            batch = replace(
+                batch, layout=replace(batch.layout, input_lengths=batch.layout.input_lengths.clip(max=2048))
+            )
+        return super().attend(query, layer_cache, batch)
+
+
+class DropsATileTail(Ops):
+    def gated(self, hidden, norm, gate_up):
+        output = super().gated(hidden, norm, gate_up)
+        if len(output) > 64:
+            output[len(output) // 64 * 64 :, -1] = 0
+        return output
+
+
+class WritesPastItsBuffer(Ops):
+    def add_linear(self, hidden, x, linear):
+        if hidden.storage_offset():
+            hidden.as_strided((hidden.numel() + 1,), (1,))[-1] = 0
+        return super().add_linear(hidden, x, linear)
+
+
+class SwapDropsValues(TorchCacheEngine):
+    def swap_out(self, pairs):
+        super().swap_out(pairs)
+        self.host_blocks[[destination for _, destination in pairs], :, 1] = 0
+
+
+class CopiesOneLayer(TorchCacheEngine):
+    def copy(self, pairs):
+        for source, destination in pairs:
+            self.blocks[0, :, destination] = self.blocks[0, :, source]
+
+
+class SwapsInFirst(TorchCacheEngine):
+    def move_blocks(self, step):
+        super().move_blocks(replace(step, swap_out=[], copies=[]))
+        super().move_blocks(replace(step, swap_in=[]))
+
+
+class UnderstatesItsBlocks(TorchCacheEngine):
+    def __init__(self, setup, device):
+        super().__init__(setup, device)
+        self.bytes_per_block //= 2
+
+
+class IgnoresTopP(Sampler):
+    def keep(self, scaled, top_k, top_p):
+        return super().keep(scaled, top_k, np.ones_like(top_p))
+
+
+class TopKOffByOne(Sampler):
+    def keep(self, scaled, top_k, top_p):
+        return super().keep(scaled, np.where(top_k > 1, top_k - 1, top_k), top_p)
+
+
+class PenalisesThePrompt(Sampler):
+    def sample(self, logits, sampling):
+        lengths = np.where(sampling.positions < sampling.prompt_lengths, sampling.prompt_lengths, 0)
+        return super().sample(logits, replace(sampling, prompt_lengths=lengths))
+
+
+class OwnNoise(Sampler):
+    """No bug, if the backend disclaims `shared_noise`."""
+
+    def draw(self, logits, sampling):
+        return super().draw(logits, replace(sampling, seeds=sampling.seeds ^ 0x5555))
+
+
+class TooHot(Sampler):
+    def draw(self, logits, sampling):
+        return super().draw(logits, replace(sampling, temperature=sampling.temperature * 1.5))
+
+
+class SeedsByBatchIndex(Sampler):
+    def draw(self, logits, sampling):
+        return super().draw(logits, replace(sampling, seeds=sampling.seeds ^ np.arange(len(logits))))
+
+
+class LosesSampledTokens(TorchExecutor):
+    """Each part is right alone, but the next step does not read the token that was reported."""
+
+    def finish(self, logits, sampling):
+        future = super().finish(logits, sampling)
+        drawn = sampling.positions >= sampling.prompt_lengths
+        self.history[sampling.rows[drawn], sampling.positions[drawn]] = 1
+        return future
+
+
+class KeepsItsCache(TorchExecutor):
+    def close(self):
+        self.kept = getattr(getattr(self, "cache", None), "kv_cache", None)
+        super().close()
+
+
+class NeitherMixesNorPages(TorchModelRunner):
+    def forward_tensor(self, batch):
+        starts = batch.layout.input_lengths - batch.layout.q_lens
+        if batch.is_prefill and starts.any():
+            raise RuntimeError("a prompt must start from nothing, in a batch of prompts")
+        return super().forward_tensor(batch)
