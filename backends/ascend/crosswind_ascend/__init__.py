@@ -23,7 +23,7 @@ class AscendBackend(Backend):
         if options.uses_mindie(chip):
             from crosswind_ascend.mindie.library import MindIE
 
-            return MindIE.find().capabilities(chip)
+            return MindIE.find().capabilities(chip, samples=options.npu_sampler == "mindie")
         return Capabilities(chip.dtypes, block_sizes=(128,), steps_in_flight=2, max_num_batched_tokens=8192)
 
     def executor(self, setup: Setup) -> Executor[Any]:

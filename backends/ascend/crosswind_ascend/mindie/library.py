@@ -44,12 +44,13 @@ class MindIE:
     def paged_prefill(self) -> bool:
         return self.has_sampling_metadata and self.inference_mode_class is not None
 
-    def capabilities(self, chip: Chip) -> Capabilities:
+    def capabilities(self, chip: Chip, samples: bool) -> Capabilities:
         return Capabilities(
             dtypes=chip.dtypes,
-            block_sizes=(128, 64) if chip.is_310p else (128, *range(16, 128, 16)),
+            block_sizes=(128, 64) if chip.is_310p else (128, 64, 32, 16),
             mixed_batches=self.paged_prefill,
             paged_prefill=self.paged_prefill,
+            shared_noise=not samples,
             max_num_seqs=64 if chip.is_310p else 256,
             max_num_batched_tokens=2048 if chip.is_310p else 8192,
         )

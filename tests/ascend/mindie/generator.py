@@ -1,0 +1,167 @@
+"""What every release of `GeneratorTorch` shares. Inside is a transformers model, on the caller's KV cache."""
+
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch_npu
+import transformers
+
+from tests.ascend.simulator.device import on_host, to_npu
+from tests.ascend.simulator.fused_ops import causal_attention, require
+
+REQUIRED = {"backend_type", "model_id", "rank", "local_rank", "world_size", "npu_device_id", "trust_remote_code"}
+OPTIONAL = {"block_size", "max_position_embeddings", "load_tokenizer", "num_threads", "inference_mode"}
+NZ = 29
+
+
+def is_310p():
+    return torch.npu.get_device_name().startswith("Ascend310P")
+
+
+def read(name, tensor, dtype, *shape):
+    """A size of None is free."""
+    require(isinstance(tensor, torch.Tensor) and tensor.is_npu, f"{name} must be a tensor on the NPU")
+    fits = tensor.ndim == len(shape) and all(size in (None, has) for size, has in zip(shape, tensor.shape, strict=True))
+    require(tensor.dtype == dtype and fits, f"{name} must be {dtype} of shape {shape}")
+    return on_host(tensor)
+
+
+class BaseGenerator:
+    def __init__(self, config):
+        require(REQUIRED <= set(config) <= REQUIRED | OPTIONAL, f"the keys must be {REQUIRED} and some of {OPTIONAL}")
+        require(config["backend_type"] == "atb" and isinstance(config["model_id"], str), "atb, and a folder's name")
+        require(0 <= config["rank"] < config["world_size"], "the rank must lie within the world")
+        require(torch.get_default_dtype() == torch.float32, "the default dtype must be float32")
+        self.block_size = config.get("block_size", 128)
+        require(self.block_size in range(16, 129, 16), "block_size must be a multiple of 16, up to 128")
+        stored = json.loads(Path(config["model_id"], "config.json").read_text())
+        require(stored.get("torch_dtype") in ("float16", "bfloat16"), "torch_dtype must be float16 or bfloat16")
+        self.dtype = getattr(torch, stored["torch_dtype"])
+        require(self.dtype == torch.float16 or not is_310p(), "a 310P has no bfloat16")
+        self.device = torch.device("npu", config["npu_device_id"])
+
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            config["model_id"], dtype=torch.float32, attn_implementation="callers_cache"
+        )
+        self._weights = torch.empty(self._model.num_parameters(), dtype=self.dtype, device=self.device)
+        self._bound = None
+        model = self._model.config
+        self._max_positions = config.get("max_position_embeddings", model.max_position_embeddings)
+        self.runner = SimpleNamespace(
+            num_layers=model.num_hidden_layers, num_kv_heads=model.num_key_value_heads, head_size=model.head_dim
+        )
+        self.model_wrapper = SimpleNamespace(model_runner=self.runner)
+
+    def query_lengths(self, lengths, positions, **kwargs):
+        """The new tokens of each sequence in a prefill."""
+        raise NotImplementedError
+
+    @torch.inference_mode()
+    def forward_tensor(
+        self,
+        input_ids,
+        position_ids,
+        is_prefill,
+        kv_cache,
+        block_tables,
+        slots,
+        input_lengths,
+        max_seq_len,
+        lm_head_indices=None,
+        **kwargs,
+    ):
+        input_ids = read("input_ids", input_ids, torch.int64, None)
+        positions = read("position_ids", position_ids, torch.int64, len(input_ids))
+        slots = read("slots", slots, torch.int64, len(input_ids))
+        lengths = read("input_lengths", input_lengths, torch.int32, None).tolist()
+        tables = read("block_tables", block_tables, torch.int32, len(lengths), None)
+        require(type(is_prefill) is bool and type(max_seq_len) is int, "is_prefill is a bool, and max_seq_len an int")
+        require(max_seq_len == max(lengths) <= self._max_positions, "max_seq_len must be the longest input length")
+        require(is_prefill or (lm_head_indices is None and not kwargs), "a decode takes no indices and no keywords")
+        q_lens = self.query_lengths(lengths, positions, **kwargs) if is_prefill else [1] * len(lengths)
+        due = torch.cat([torch.arange(length - new, length) for length, new in zip(lengths, q_lens, strict=True)])
+        require(positions.equal(due), "the new tokens must be the last of their sequences")
+        require(len(slots.unique()) == len(slots), "no slot may occur twice")
+
+        sequences = []
+        for table, length, new_slots in zip(tables.long(), lengths, slots.split(q_lens), strict=True):
+            require(not table[math.ceil(length / self.block_size) :].any(), "block tables are padded with zeros")
+            all_slots = (table[:, None] * self.block_size + torch.arange(self.block_size)).flatten()[:length]
+            require(all_slots[-len(new_slots) :].equal(new_slots), "slots must agree with the block tables")
+            sequences.append((len(new_slots), all_slots))
+        paged = SimpleNamespace(layers=self._layers(kv_cache), slots=slots, sequences=sequences)
+        hidden = self._model.model(input_ids[None], position_ids=positions[None], use_cache=False, paged=paged)[0][0]
+        if lm_head_indices is not None:
+            indices = read("lm_head_indices", lm_head_indices, torch.int64, None)
+            require(len(indices), "lm_head_indices must not be empty")
+            hidden = hidden[indices]
+        self.calls["prefill" if is_prefill else "decode"] += 1
+        return to_npu(self._model.lm_head(hidden).to(self.dtype))
+
+    def _layers(self, kv_cache):
+        """Each tensor as [blocks, block size, ...], whatever its layout."""
+        runner, first = self.runner, kv_cache[0][0]
+        require(len(kv_cache) == runner.num_layers, "kv_cache must have a pair for each layer")
+        identity = (first.data_ptr(), first.shape, id(first))
+        if self._bound and self._bound[:2] == identity[:2]:
+            require(self._bound == identity, "a fresh view of the same cache would make the model bind it again")
+        self._bound = identity
+        if is_310p():
+            block = (math.ceil(runner.num_kv_heads * runner.head_size / 16), self.block_size, 16)
+        else:
+            block = (self.block_size, runner.num_kv_heads, runner.head_size)
+
+        def blocks(tensor):
+            require((torch_npu.get_npu_format(tensor) == NZ) == is_310p(), "the cache is NZ on a 310P, and only there")
+            require(tensor.is_contiguous(), "the cache must be contiguous")
+            host = read("kv_cache", tensor, self.dtype, len(first), *block)
+            return host.transpose(1, 2) if is_310p() else host
+
+        return [(blocks(key), blocks(value)) for key, value in kv_cache]
+
+
+def _attend(module, query, key, value, attention_mask, scaling, paged, **_):
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    caches = paged.layers[module.layer_idx]
+    size = caches[0].shape[1]
+    for cache, new in zip(caches, (key, value), strict=True):
+        cache[paged.slots // size, paged.slots % size] = new.reshape(-1, *cache.shape[2:]).to(cache.dtype)
+    outputs = []
+    for queries, (_, slots) in zip(query.split([new for new, _ in paged.sequences]), paged.sequences, strict=True):
+        keys, values = (cache[slots // size, slots % size].reshape(-1, *key.shape[1:]) for cache in caches)
+        outputs.append(causal_attention(queries, keys, values, scaling))
+    return torch.cat(outputs)[None], None
+
+
+transformers.AttentionInterface.register("callers_cache", _attend)
+
+
+def checked_settings(do_sample, temperature, top_k, top_p, seeds):
+    """Each row's settings. Like MindIE, it edits the caller's arrays."""
+    arrays = (do_sample, temperature, top_k, top_p, seeds)
+    for array, dtype in zip(arrays, (np.bool_, np.float32, np.int32, np.float32, np.int64), strict=True):
+        require(array.dtype == dtype and array.shape == do_sample.shape, f"expected [B] of {dtype.__name__}")
+    require((temperature > 0).all() and (top_k >= 0).all() and (seeds >= 0).all(), "a setting is below its range")
+    require(((top_p >= 0) & (top_p <= 1)).all(), "top_p must lie in [0, 1]")
+    rows = list(zip(*(array.tolist() for array in arrays), strict=True))
+    temperature[:], top_k[:], top_p[:] = 1, 0, 1
+    return rows
+
+
+def choose(logits, rows=None):
+    """Greedy without `rows`. Like MindIE, it spoils the logits, and answers -1 for those that are not numbers."""
+    scores = read("logits", logits, logits.dtype, len(rows) if rows else None, None)
+    token_ids = scores.argmax(-1).numpy()
+    broken = scores.isnan().any(-1).numpy()
+    for index, (do_sample, temperature, top_k, top_p, seed) in enumerate(rows or ()):
+        if do_sample and not broken[index]:
+            best, candidates = (scores[index].double() / temperature).topk(top_k or scores.shape[1])
+            weights = best.softmax(-1)
+            weights = weights[weights.cumsum(-1) - weights < top_p].numpy()
+            token_ids[index] = candidates[np.random.default_rng(seed).choice(len(weights), p=weights / weights.sum())]
+    scores.fill_(math.nan)
+    return np.where(broken, -1, token_ids)

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Runs the Ascend tests on a simulated NPU: tests/ascend/run.sh PYTHON [pytest options]
+#
+# PYTHON is the development environment's. torch-npu breaks `import torch` wherever CANN is absent, so it gets an
+# environment of its own, .venv-ascend, which borrows every other package from that one. Needs gcc and nm.
+set -euo pipefail
+
+python=$(command -v "${1:?usage: tests/ascend/run.sh PYTHON [pytest options]}")
+shift
+packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+root=$(cd "$(dirname "$0")/../.." && pwd)
+venv=$root/.venv-ascend
+torch_npu=torch-npu==2.13.0
+
+if [[ $(cat "$venv/made-for" 2>/dev/null) != "$packages $torch_npu" ]]; then
+    "$python" -m venv --clear "$venv"
+    own=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    echo "import site; site.addsitedir('$packages')" >"$own/development.pth"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps "$torch_npu"
+    # torch-npu refuses any other torch, and a CUDA build of this one.
+    if [[ $(TORCH_DEVICE_BACKEND_AUTOLOAD=0 "$venv/bin/python" -c 'import torch; print(torch.__version__)') != 2.13.*+cpu ]]; then
+        echo "The simulator needs the CPU build of torch 2.13 in the environment of $python." >&2
+        exit 1
+    fi
+    echo "$packages $torch_npu" >"$venv/made-for"
+fi
+
+cd "$root"
+"$venv/bin/python" tests/ascend/simulator/build.py "$venv/cann"
+export LD_LIBRARY_PATH=$venv/cann PYTHONPATH=$root/tests/ascend/simulator/startup:$root
+export TORCH_DEVICE_BACKEND_AUTOLOAD=0 TASK_QUEUE_ENABLE=0 OMP_NUM_THREADS=1
+unset ASCEND_HOME_PATH ASCEND_RT_VISIBLE_DEVICES
+
+# A process has one chip for life.
+SIMULATED_CHIP=Ascend910B3 "$venv/bin/python" -m pytest tests/ascend/simulated "$@"
+SIMULATED_CHIP=Ascend310P3 "$venv/bin/python" -m pytest tests/ascend/simulated/test_mindie.py "$@"

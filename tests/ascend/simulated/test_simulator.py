@@ -1,0 +1,101 @@
+"""The simulator can fail: each call here is right but for one thing, and most would pass torch-npu's own checks."""
+
+import pytest
+import torch
+import torch_npu
+
+from tests.ascend.simulator.fused_ops import CAUSAL_MASK, WrongCall
+
+
+def noise(*shape, dtype=torch.float16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype).npu()
+
+
+def integers(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype).npu()
+
+
+def attention_arguments():
+    return {
+        "query": noise(5, 4, 64),
+        "key": noise(3, 128, 128),
+        "value": -noise(3, 128, 128),
+        "atten_mask": CAUSAL_MASK.npu(),
+        "actual_seq_lengths": [3, 5],
+        "actual_seq_lengths_kv": [130, 2],
+        "block_table": integers([[2, 0], [1, 0]]),
+        "num_heads": 4,
+        "num_key_value_heads": 2,
+        "scale": 0.125,
+        "input_layout": "TND",
+        "sparse_mode": 3,
+        "block_size": 128,
+    }
+
+
+def test_the_right_attention_call_agrees_with_torch():
+    arguments = attention_arguments()
+    output, _ = torch_npu.npu_fused_infer_attention_score(**arguments)
+    query = arguments["query"].cpu()[:3].transpose(0, 1).float()
+    key, value = (
+        arguments[name].cpu()[[2, 0]].view(256, 2, 64)[:130].transpose(0, 1).float() for name in ("key", "value")
+    )
+    visible = torch.arange(130) <= torch.arange(127, 130)[:, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
+    torch.testing.assert_close(output.cpu()[:3], expected.transpose(0, 1).half())
+
+
+@pytest.mark.parametrize(
+    ("complaint", "change"),
+    [
+        ("block table must be int32", lambda: {"block_table": integers([[2, 0], [1, 0]], torch.int64)}),
+        ("running sum", lambda: {"actual_seq_lengths": [3, 2]}),
+        ("caches must be", lambda: dict.fromkeys(("key", "value"), noise(3, 128, 2, 64))),
+        ("agree on B", lambda: {"actual_seq_lengths_kv": [130]}),
+        ("sum of the sequences' block counts", lambda: {"actual_seq_lengths_kv": [130, 132]}),
+        ("above the diagonal", lambda: {"atten_mask": CAUSAL_MASK.T.contiguous().npu()}),
+        ("sparse_mode 3", lambda: {"sparse_mode": 2}),
+        ("head size", lambda: {"query": noise(5, 4, 32), "num_key_value_heads": 4}),
+        ("16-bit", lambda: {"query": noise(5, 4, 64, dtype=torch.float32)}),
+    ],
+)
+def test_a_wrong_attention_call_fails(complaint, change):
+    with pytest.raises(WrongCall, match=complaint):
+        torch_npu.npu_fused_infer_attention_score(**attention_arguments() | change())
+
+
+@pytest.mark.parametrize(
+    "change", [{"input_layout": "DNT"}, {"block_tables": None}, {"block_table": torch.zeros(2, 2, dtype=torch.int32)}]
+)
+def test_the_real_wheel_checks_each_call_too(change):
+    with pytest.raises(RuntimeError):
+        torch_npu.npu_fused_infer_attention_score(**attention_arguments() | change)
+
+
+def write(key, slots, **options):
+    torch_npu.npu_scatter_pa_kv_cache(key, key, noise(1, 128, 2, 64), noise(1, 128, 2, 64), integers(slots), **options)
+
+
+@pytest.mark.parametrize(
+    ("complaint", "call"),
+    [
+        ("cache_mode", lambda: write(noise(2, 2, 64), [0, 1])),
+        ("twice", lambda: write(noise(2, 2, 64), [1, 1], cache_mode="Norm")),
+        ("slots must lie", lambda: write(noise(2, 2, 64), [0, 128], cache_mode="Norm")),
+        ("contiguous", lambda: write(noise(2, 6, 64)[:, 2:4], [0, 1], cache_mode="Norm")),
+        ("not be empty", lambda: torch_npu.npu_rms_norm(noise(0, 8), noise(8))),
+        ("not empty", lambda: torch_npu.npu_swiglu(noise(0, 8))),
+        ("from 1 to 1024", lambda: torch_npu.npu_top_k_top_p(noise(1, 2000), k=integers([1025]))),
+        (
+            "the table's too",
+            lambda: torch_npu.npu_mrope(
+                integers([0]), noise(1, 64), noise(1, 64), noise(4, 64).float(), 64, mrope_section=[0, 0, 0]
+            ),
+        ),
+        ("got a tensor on cpu", lambda: noise(3) + torch.ones(3)),
+        ("no kernel", lambda: torch.special.airy_ai(noise(3).float())),
+    ],
+)
+def test_other_wrong_calls_fail(complaint, call):
+    with pytest.raises(WrongCall, match=complaint):
+        call()

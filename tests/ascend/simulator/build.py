@@ -1,0 +1,47 @@
+"""Builds stand-ins for CANN's libraries, over which the real torch-npu wheel loads: `python build.py FOLDER`."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+LINKED = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "atb", "nnopbase")
+LOOKED_UP = """
+    aclDestroyAclOpExecutor aclSetCompileopt aclrtCtxSetSysParamOpt aclrtDestroyStreamForce aclrtGetLastError
+    aclrtPeekAtLastError aclrtSetDeviceSatMode aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamFailureMode
+    aclrtSetStreamOverflowSwitch aclrtSetSysParamOpt aclrtSynchronizeDevice aclrtSynchronizeDeviceWithTimeout
+    aclrtSynchronizeStreamWithTimeout aclmdlRICaptureGetInfo aclmdlRICaptureThreadExchangeMode
+"""
+ARGUMENT_KINDS = ("Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList", "ScalarList")
+
+
+def returning(value, names):
+    return "".join(f"long {name}(void) {{ return {value}; }}\n" for name in sorted(names))
+
+
+def compile_library(folder, name, source, *flags):
+    command = ["gcc", "-shared", "-fPIC", "-o", folder / f"lib{name}.so", "-x", "c", "-", *flags]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+def build(folder):
+    wheel = Path(importlib.util.find_spec("torch_npu").origin).parent
+    folder.mkdir(parents=True, exist_ok=True)
+
+    runtime = Path(__file__).with_name("cann.c").read_text()
+    undefined = subprocess.check_output(["nm", "-D", "-u", *wheel.glob("*.so"), *wheel.glob("lib/*.so")], text=True)
+    needed = {*re.findall(r" U ((?:acl|rt|Msprof)\w+)$", undefined, re.MULTILINE), *LOOKED_UP.split()}
+    compile_library(folder, "ascendcl", runtime + returning(0, needed - set(re.findall(r"\w+", runtime))))
+    for name in LINKED:
+        compile_library(folder, name, "", f"-L{folder}", "-Wl,--no-as-needed", "-lascendcl")
+
+    # The kernels accept anything and compute nothing. device.py supplies the numbers.
+    names = {name.decode() for name in re.findall(rb"aclnn\w+", (wheel / "lib/libtorch_npu.so").read_bytes())}
+    kernels = {name.removesuffix("GetWorkspaceSize") + end for name in names for end in ("", "GetWorkspaceSize")}
+    creators, destroyers = ({f"acl{verb}{kind}" for kind in ARGUMENT_KINDS} for verb in ("Create", "Destroy"))
+    compile_library(folder, "opapi", returning(0, kernels | destroyers) + returning(1, creators))
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]))

@@ -1,0 +1,126 @@
+"""Makes NPU tensors compute. Their memory is the host's, so each kernel runs on CPU tensors that alias it.
+
+Allocation, views, streams and events stay torch-npu's own. An op that it lacks, and would quietly run on the CPU, is an
+error here, as is a float64 tensor or a mix of CPU and NPU operands.
+"""
+
+import collections
+import functools
+import warnings
+
+import torch
+
+from tests.ascend.simulator.fused_ops import BODIES, require
+
+calls = collections.Counter()
+"""How often each of Huawei's fused ops has run."""
+
+_STORAGE_OPS = {"contiguous", "is_pinned", "is_set_to", "_pin_memory", "record_stream", "_to_copy", "_lazy_clone"}
+_STORAGE_OPS |= {"set_", "resize_", "resize_as_", "as_strided_"}
+_ACROSS_DEVICES = {"aten::copy_", "aten::index.Tensor", "aten::index_put_", "aten::_index_put_impl_"}
+_COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "npu")}
+
+
+def install():
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    on_npu, on_cpu = set(registered("PrivateUse1")), set(registered("CPU"))
+    composite = {name for key in _COMPOSITE for name in registered(key)}
+    declared = {f"{schema.name}.{schema.overload_name}".rstrip(".") for schema in torch._C._jit_get_all_schemas()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch remarks on every kernel that is replaced
+        for name in (on_npu | (on_cpu - composite)) & declared:
+            namespace, _, overload = name.partition("::")
+            if name in BODIES:
+                kernel = functools.partial(_run_fused, name, torch.library.get_kernel(name, "PrivateUse1"))
+            elif namespace == "aten" and _computes(name):
+                kernel = functools.partial(_run_aten if name in on_npu else _refuse, name)
+            else:
+                continue
+            _libraries[namespace].impl(overload, kernel, "PrivateUse1", with_keyset=True)
+
+
+def on_host(tensor):
+    """A CPU tensor on the same memory."""
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    return torch.empty(0, dtype=tensor.dtype).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def to_npu(tensor):
+    require(tensor.dtype != torch.float64, "an NPU has no float64")
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device="npu")
+    on_host(result).copy_(tensor)
+    return result
+
+
+def _computes(name):
+    base, _, overload = name.removeprefix("aten::").partition(".")
+    results = torch._C._get_schema(f"aten::{base}", overload).returns
+    is_view = any(result.alias_info and not result.alias_info.is_write for result in results)
+    return not (is_view or base in _STORAGE_OPS or "empty" in base)
+
+
+@functools.cache
+def _aten(name):
+    base, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(torch.ops.aten, base), overload or "default")
+
+
+def _refuse(name, *args, **kwargs):
+    require(False, f"torch-npu has no kernel for {name}, and would copy its operands to the CPU and back")
+
+
+def _run_fused(name, real_kernel, keys, *args, **kwargs):
+    """Huawei's own wrapper goes first, so that its checks apply and it decides the results' shapes and dtypes."""
+    calls[name.removeprefix("npu::")] += 1
+    results = real_kernel.call_boxed(keys, *args, **kwargs)
+    computed = _call_on_host(name, BODIES[name], args, kwargs)
+    if results is not None:
+        for result, value in zip(results if isinstance(results, tuple) else [results], computed, strict=False):
+            assert (result.shape, result.dtype) == (value.shape, value.dtype)
+            on_host(result).copy_(value)
+    return results
+
+
+def _run_aten(name, keys, *args, **kwargs):
+    op = _aten(name)
+    if "out" in kwargs and not kwargs["out"].numel():  # the op is to give it a size, which an alias cannot take
+        out, grown = kwargs["out"], torch.empty(0, dtype=kwargs["out"].dtype)
+        _call_on_host(name, functools.partial(op, out=grown), args, {k: v for k, v in kwargs.items() if k != "out"})
+        on_host(out.resize_(grown.shape)).copy_(grown)
+        return out
+    originals = {}
+
+    def back(result):
+        if isinstance(result, (list, tuple)):
+            return type(result)(map(back, result))
+        if not isinstance(result, torch.Tensor):
+            return result
+        return originals[id(result)][1] if id(result) in originals and op._schema.is_mutable else to_npu(result)
+
+    return back(_call_on_host(name, op, args, kwargs, originals))
+
+
+def _call_on_host(name, function, args, kwargs, originals=None):
+    def convert(value):
+        if isinstance(value, (list, tuple)):
+            return [convert(member) for member in value]
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if isinstance(value, torch.Generator):
+            return _host_generator(value.initial_seed())
+        if not isinstance(value, torch.Tensor):
+            return value
+        require(value.is_npu or not value.ndim or name in _ACROSS_DEVICES, f"{name} got a tensor on {value.device}")
+        alias = on_host(value) if value.is_npu else value
+        if originals is not None:
+            originals[id(alias)] = alias, value
+        return alias
+
+    return function(*convert(args), **{key: convert(value) for key, value in kwargs.items()})
+
+
+@functools.cache
+def _host_generator(seed):
+    return torch.Generator().manual_seed(seed)

@@ -1,0 +1,146 @@
+"""What Huawei's fused ops compute, and every limit that their documents state. CANN's own checks are closed source.
+
+The bodies take CPU tensors and return a list of results. They accept only the keywords that they model.
+"""
+
+import itertools
+import math
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+INDICES = (torch.int32, torch.int64)
+CAUSAL_MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
+
+
+class WrongCall(AssertionError):
+    """Not a `RuntimeError`, which the backend might take for the device's refusal and work around."""
+
+
+def require(condition, rule):
+    if not condition:
+        raise WrongCall(rule)
+
+
+def causal_attention(query, keys, values, scale):
+    """The queries [new tokens, heads, size] are the last of the sequence whose keys and values these are."""
+    group = query.shape[1] // keys.shape[1]
+    keys, values = (tensor.float().repeat_interleave(group, dim=1) for tensor in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", query.float(), keys) * scale
+    future = torch.ones(len(query), len(keys), dtype=torch.bool).triu(len(keys) - len(query) + 1)
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -math.inf).softmax(-1), values).to(query.dtype)
+
+
+def fused_infer_attention_score(
+    query,
+    key,
+    value,
+    *,
+    atten_mask=None,
+    actual_seq_lengths=None,
+    actual_seq_lengths_kv=None,
+    block_table=None,
+    num_heads=1,
+    num_key_value_heads=0,
+    scale=1.0,
+    input_layout="BSH",
+    sparse_mode=0,
+    block_size=0,
+):
+    require(input_layout == "TND" and query.ndim == 3, "the query must be [T, H, D], as layout TND")
+    require(query.dtype in HALVES and query.dtype == key.dtype == value.dtype, "one 16-bit dtype for all three")
+    require(query.is_contiguous() and key.is_contiguous() and value.is_contiguous(), "inputs must be contiguous")
+    tokens, heads, head_size = query.shape
+    kv_heads = num_key_value_heads or num_heads
+    require(head_size in (64, 128, 192), "the head size must be 64, 128 or 192")
+    require(heads == num_heads <= 256, "num_heads must be the query's, and at most 256")
+    require(heads % kv_heads == 0 and heads // kv_heads <= 64, "each KV head must serve the same 1 to 64 query heads")
+    require(block_size == 128, "block_size must be 128")
+    require(key.shape == value.shape and key.shape[1:] == (128, kv_heads * head_size), "caches must be [NB, BS, Hk*D]")
+    require(key.shape[2] <= 65535, "Hk*D must be at most 65535")
+    require(sparse_mode == 3, "only sparse_mode 3 aligns the causal mask with the last key")
+    require(atten_mask is not None and atten_mask.dtype == torch.int8, "the mask must be int8")
+    require(atten_mask.shape == CAUSAL_MASK.shape, "the mask must be [2048, 2048]")
+    require(atten_mask.view(torch.int64).equal(CAUSAL_MASK.view(torch.int64)), "the mask must be 1 above the diagonal")
+    require(block_table is not None and block_table.dtype == torch.int32, "the block table must be int32")
+    ends, lengths = actual_seq_lengths or [], actual_seq_lengths_kv or []
+    require(block_table.ndim == 2 and len(ends) == len(lengths) == len(block_table), "the lengths must agree on B")
+    require(1 <= len(ends) <= 4096, "B must be from 1 to 4096")
+    spans = list(itertools.pairwise([0, *ends]))
+    require(ends[-1] == tokens and all(start < end for start, end in spans), "query lengths must be a running sum")
+    require(max(lengths) <= 262144, "a context must be at most 262144 tokens")
+    counts = [math.ceil(length / block_size) for length in lengths]
+    require(max(counts) <= block_table.shape[1], "the block table must be as wide as the longest sequence")
+    require(sum(counts) <= len(key), "NB must be at least the sum of the sequences' block counts")
+    require(block_table.min() >= 0 and block_table.max() < len(key), "block ids must lie in [0, NB)")
+
+    outputs = []
+    for (start, end), length, count, table in zip(spans, lengths, counts, block_table, strict=True):
+        require(end - start <= length, "a KV length must include the new tokens")
+        keys, values = (cache[table[:count]].view(-1, kv_heads, head_size)[:length] for cache in (key, value))
+        outputs.append(causal_attention(query[start:end], keys, values, scale))
+    return [torch.cat(outputs)]
+
+
+def scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
+    require(cache_mode == "Norm", "a row-major cache needs cache_mode='Norm'")
+    require(slot_mapping.dtype in INDICES and slot_mapping.shape == key.shape[:1], "slots must be [T] integers")
+    require(len(slot_mapping.unique()) == len(slot_mapping), "no slot may occur twice")
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        require(new.ndim == 3 and cache.shape[2:] == new.shape[1:], "[T, Hk, D] goes into [NB, BS, Hk, D]")
+        require(new.is_contiguous() and cache.is_contiguous(), "inputs must be contiguous")
+        require(new.dtype == cache.dtype, "keys and values must have the cache's dtype")
+        slots = cache.flatten(0, 1)
+        require(slot_mapping.min() >= 0 and slot_mapping.max() < len(slots), "slots must lie in [0, NB*BS)")
+        slots[slot_mapping] = new
+
+
+def rms_norm(x, gamma, epsilon=1e-6):
+    require(2 <= x.ndim <= 8 and x.numel(), "the input must have 2 to 8 dimensions, and not be empty")
+    require(x.dtype in FLOATS and gamma.dtype == x.dtype, "input and gamma must share a float dtype")
+    require(gamma.shape == x.shape[-1:], "gamma must match the last dimension")
+    reciprocal = 1 / (x.float().pow(2).mean(-1, keepdim=True) + epsilon).sqrt()
+    return [(x * reciprocal * gamma).to(x.dtype), reciprocal]
+
+
+def swiglu(x, dim=-1):
+    require(x.dtype in FLOATS and x.shape[dim] % 2 == 0, "the input must be floats that split in two")
+    require(x.is_contiguous() and x.numel(), "the input must be contiguous, and not empty")
+    first, second = x.float().chunk(2, dim)
+    return [(first * first.sigmoid() * second).to(x.dtype)]
+
+
+def mrope(positions, query, key, cos_sin_cache, head_size, *, mrope_section=None, rotary_mode="half"):
+    require(mrope_section == [0, 0, 0] and rotary_mode == "half", "plain RoPE is section [0, 0, 0] in mode 'half'")
+    require(positions.dtype in INDICES and positions.ndim == 1, "positions must be [T] integers")
+    require(query.ndim == key.ndim == 2 and len(query) == len(key) == len(positions), "inputs must be [T, heads*D]")
+    require(query.dtype in FLOATS and query.dtype == key.dtype == cos_sin_cache.dtype, "one dtype, the table's too")
+    require(head_size % 32 == 0 and cos_sin_cache.shape[1:] == (head_size,), "the head size must be a multiple of 32")
+    require(positions.min() >= 0 and positions.max() < len(cos_sin_cache), "positions must lie within the table")
+    turns = torch.complex(*cos_sin_cache[positions, None].float().chunk(2, -1))
+    turned = [torch.complex(*x.float().unflatten(1, (-1, head_size)).chunk(2, -1)) * turns for x in (query, key)]
+    return [torch.cat([pairs.real, pairs.imag], -1).flatten(1).to(query.dtype) for pairs in turned]
+
+
+def top_k_top_p(logits, p=None, k=None):
+    require(logits.ndim == 2 and logits.dtype in FLOATS, "logits must be [B, V] floats")
+    require(p is not None or k is not None, "p and k may not both be None")
+    rising, order = logits.float().sort(stable=True)
+    if k is not None:
+        require(k.dtype == torch.int32 and k.shape == logits.shape[:1], "k must be [B] int32")
+        require(k.min() >= 1 and k.max() <= min(1024, logits.shape[1]), "k must be from 1 to 1024, and at most V")
+        rising[rising < rising.gather(1, logits.shape[1] - k.long()[:, None])] = -math.inf
+    if p is not None:
+        require(p.dtype == logits.dtype and p.shape == logits.shape[:1], "p must be [B] in the logits' dtype")
+        require(p.min() >= 0 and p.max() <= 1, "p must lie in [0, 1]")
+        dropped = rising.softmax(-1).cumsum(-1) <= 1 - p[:, None]
+        dropped[:, -1] = False
+        rising[dropped] = -math.inf
+    return [rising.scatter(1, order, rising).to(logits.dtype)]
+
+
+BODIES = {
+    f"npu::npu_{body.__name__}": body
+    for body in (fused_infer_attention_score, scatter_pa_kv_cache, rms_norm, swiglu, mrope, top_k_top_p)
+}
