@@ -128,7 +128,7 @@ class SamplingParams:
 
 def whole_number(name: str, value: Any, low: int, high: int = INT64_MAX) -> int:
     if type(value) is not int:
-        if not _is_number(value) or not -math.inf < value < math.inf or value != int(value):
+        if _real(value) % 1 != 0:
             raise _wrong(name, "a whole number", value)
         value = int(value)
     if not low <= value <= high:
@@ -149,13 +149,13 @@ def text(name: str, value: Any) -> str:
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
-    if not ((type(value) is float or _is_number(value)) and low <= value <= high):
+    if not low <= _real(value) <= high:
         raise _wrong(name, f"a number from {low} to {high}", value)
     return float(value)
 
 
 def _positive(name: str, value: Any, high: float) -> float:
-    if not ((type(value) is float or _is_number(value)) and 0 < value <= high):
+    if not 0 < _real(value) <= high:
         raise _wrong(name, f"a number above 0 and at most {high}", value)
     return max(float(value), TINY)
 
@@ -186,14 +186,17 @@ def _logit_bias(given: Any) -> dict[int, float]:
             if not (key.isdecimal() and len(key) < 19):
                 raise _wrong("logit_bias", "keyed by token ids", key)
             key = int(key)
-        if not (_is_number(bias) and bias < math.inf):
+        if not _real(bias) < math.inf:
             raise _wrong("logit_bias", "a number for each token", bias)
-        biases[whole_number("logit_bias", key, 0)] = float(min(max(bias, -HUGE), HUGE))
+        biases[whole_number("logit_bias", key, 0)] = float(min(max(_real(bias), -HUGE), HUGE))
     return biases
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+def _real(value: Any) -> float:
+    """A built-in number. What is no number becomes NaN, which fails every comparison."""
+    if type(value) in (float, int):
+        return value
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
 
 
 def _wrong(name: str, wanted: str, value: Any) -> InputError:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 from crosswind.backend.registry import installed
 from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, EngineConfig
 
-VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS)
+VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS, "hf_token")
 VLLM_SWITCHES = ("enable_", "disable_", "use_", "worker_use_", "multi_step_")  # by these they take no value
 SIZE_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")

@@ -1,0 +1,88 @@
+import dataclasses
+
+import pytest
+
+from crosswind.backend.registry import Registry
+from crosswind.config import OPTION_NAMES, EngineConfig, option
+from crosswind.entrypoints import flags, generate
+from tests.support import options_page
+from tests.support.reference import ReferenceBackend
+
+
+def parse(*words):
+    parser = flags.Parser(prog="test")
+    generate.add_arguments(parser)
+    return parser.read([str(word) for word in words])
+
+
+def options(*words):
+    given = flags.engine_options(parse("model", "prompt", *words))
+    assert given.pop("model") == "model"
+    return given
+
+
+def test_only_what_is_given_becomes_an_option():
+    assert options() == {}
+    words = "--max_model_len=4K --swap-space 0.5 --dtype half --enforce_eager --no-enable-prefix-caching --seed -3"
+    assert options(*words.split()) == {
+        "max_model_len": 4096,
+        "swap_space": 0.5,
+        "dtype": "half",
+        "enforce_eager": True,
+        "enable_prefix_caching": False,
+        "seed": -3,
+    }
+
+
+def test_help_lists_every_option(capsys):
+    with pytest.raises(SystemExit):
+        parse("--help")
+    shown = capsys.readouterr().out
+    assert all("--" + name.replace("_", "-") in shown for name in OPTION_NAMES if name != "model")
+
+
+def test_prompts_may_stand_between_flags_or_look_like_them():
+    assert parse("m", "a_b", "--top_k", 1, "c").prompts == ["a_b", "c"]
+    assert parse("m", "--top_k", 1, "--", "--not_a_flag").prompts == ["--not_a_flag"]
+    assert parse("m", "--foo_bar is a flag").prompts == ["--foo_bar is a flag"]
+    assert parse("m", "a", "--stop=--a_b").stop == ["--a_b"]
+
+
+def test_a_backends_options_are_flags(monkeypatch):
+    @dataclasses.dataclass
+    class Options:
+        toy_lanes: int | None = option(None, "Up to 100% of them.")
+
+    backend = ReferenceBackend("toy")
+    backend.options = Options
+    monkeypatch.setattr(flags, "installed", lambda: Registry(backends={"toy": backend}))
+    assert options("--toy-lanes", 4) == {"toy_lanes": 4}
+
+
+def test_vllms_flags_are_ignored_or_refused_as_its_options_are():
+    harmless = flags.engine_options(parse("--disable-log-stats", "m", "p", "-tp", 1, "--num-scheduler-steps", 8))
+    assert EngineConfig.from_options(**harmless) == EngineConfig("m")
+    with pytest.raises(ValueError, match="pipeline_parallel_size=2"):
+        EngineConfig.from_options(model="m", **options("--pipeline-parallel-size", 2))
+
+
+def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(
+        "model: from/file\nmax-model-len: 64\nmax_num_seqs: 2\nenable-prefix-caching: false\nenforce_eager: true\n"
+        "revision:\nstop: [a, b]\nignore-eos: false\n"
+    )
+    args = parse("--config", path, "prompt", "--max-num-seqs", 3)
+    assert flags.engine_options(args) == {
+        "model": "from/file",
+        "max_model_len": 64,
+        "max_num_seqs": 3,
+        "enable_prefix_caching": False,
+        "enforce_eager": True,
+    }
+    assert (args.prompts, flags.sampling_options(args)) == (["prompt"], {"stop": ["a", "b"]})
+    assert parse("other", "prompt", "--config", path).model == "other"
+
+
+def test_the_options_page_is_current():
+    assert options_page.PAGE.read_text(encoding="utf-8") == options_page.render(), options_page.__doc__

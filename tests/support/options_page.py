@@ -1,0 +1,65 @@
+"""Writes docs/options.md from `EngineConfig`. Run `python -m tests.support.options_page` after changing an option."""
+
+import textwrap
+from dataclasses import MISSING
+from pathlib import Path
+from typing import get_args
+
+from crosswind.config import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, EngineConfig
+from crosswind.entrypoints.flags import declared_options
+
+PAGE = Path(__file__).parents[2] / "docs" / "options.md"
+LAYOUT = """\
+<!-- Written from core/crosswind/config.py by `python -m tests.support.options_page`. -->
+# Engine options
+
+Each option is an argument of `LLM`, a flag of the commands that load a model, and a key of their `--config` file.
+
+| Where | Spelling |
+|---|---|
+| Python | `LLM(model, max_model_len=4096, enable_prefix_caching=False)` |
+| Flags | `--max-model-len 4096 --no-enable-prefix-caching`, with `-` or `_`. `4k` is 4,000 and `4K` is 4,096. |
+| `--config FILE.yaml` | `max-model-len: 4096`, `enable-prefix-caching: false`. Any flag is a key, and overrides it. |
+
+A backend may add options of its own, which `crosswind generate --help` lists. A misspelt option is an error.
+
+## Options
+
+| Option | Values | Default | Meaning |
+|---|---|---|---|
+{options}
+
+## vLLM options that are ignored
+
+They bear on neither results nor security:
+
+{ignored}.
+
+## vLLM options that are refused
+
+They ask for features that Crosswind lacks. `None` is always accepted, and so is a value that asks for nothing.
+
+| Option | Also accepted |
+|---|---|
+{refused}
+"""
+
+
+def render():
+    rows = []
+    for option, kind in declared_options(EngineConfig):
+        values = ", ".join(f"`{choice}`" for choice in get_args(kind)) or kind.__name__
+        if (at_least := option.metadata["at_least"]) is not None:
+            values += f" ≥ {at_least}"
+        default = {MISSING: "required", None: "unset"}.get(option.default, f"`{option.default}`")
+        rows.append(f"| `{option.name}` | {values} | {default} | {option.metadata['help']} |")
+    refused = [
+        f"| `{name}` | {', '.join(f'`{value!r}`' for value in values)} |"
+        for name, values in UNSUPPORTED_OPTIONS.items()
+    ]
+    ignored = textwrap.fill(", ".join(f"`{name}`" for name in sorted(IGNORED_OPTIONS)), 120)
+    return LAYOUT.format(options="\n".join(rows), ignored=ignored, refused="\n".join(refused))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")

@@ -1,0 +1,108 @@
+import msgspec
+import numpy as np
+import pytest
+import torch
+
+from crosswind import InputError, SamplingParams, TextPrompt, TokensPrompt
+from crosswind.engine.messages import NewRequest
+from crosswind.text.intake import PROMPTS_AT_ONCE
+from tests.support.front_end import EOS, intake, tokenizer
+
+
+def read(prompt=(5, 6), way_in=None, **fields):
+    (outcome,) = (way_in or intake(tokenizer())).read([prompt], [SamplingParams(**fields)])
+    return outcome
+
+
+def test_every_form_of_a_prompt_gives_the_same_plain_ids():
+    ids = tokenizer().hf.encode("the dog")
+    forms = ["the dog", TextPrompt(prompt="the dog"), TokensPrompt(prompt_token_ids=ids), ids, tuple(ids)]
+    for form in [*forms, np.array(ids), list(np.array(ids)), {"prompt_token_ids": torch.tensor(ids)}]:
+        (request,) = read(form).requests
+        assert msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=NewRequest).prompt_token_ids == ids
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "param", "cause"),
+    [
+        ([], {}, "prompt", "empty"),
+        ([5, 1000], {}, "prompt", "holds 1000.* 0 to 999"),
+        ([-1], {}, "prompt", "holds -1"),
+        ([2**70], {}, "prompt", "0 to 999"),
+        ([5, 1.5], {}, "prompt", "holds 1.5"),
+        ([[5]], {}, "prompt", r"holds \[5\]"),
+        ([5] * 200, {}, "prompt", "200 tokens, but max_model_len is 200"),
+        (None, {}, "prompt", "must be a string"),
+        (float("nan"), {}, "prompt", "must be a string"),
+        ("a\ud83d", {}, "prompt", "not valid Unicode"),
+        ({}, {}, "prompt", "needs 'prompt'"),
+        ({"prompt_token_ids": "12"}, {}, "prompt", "list of token ids"),
+        ({"prompt": "a", "multi_modal_data": {}}, {}, "prompt", "multi_modal_data"),
+        ({"prompt": "a", "cache_salt": 5}, {}, "cache_salt", "string"),
+        ("a", {"logit_bias": {1000: 5}}, "logit_bias", "holds 1000"),
+        ("a", {"stop_token_ids": [1000]}, "stop_token_ids", "holds 1000"),
+        ("a", {"logprobs": 21}, "logprobs", "max_logprobs is 20"),
+        ("a", {"prompt_logprobs": -1}, "prompt_logprobs", "1000 tokens"),
+    ],
+)
+def test_a_bad_prompt_is_refused_in_its_place_and_its_neighbours_pass(prompt, fields, param, cause):
+    params = [SamplingParams(), SamplingParams(**fields), SamplingParams()]
+    before, refusal, after = intake(tokenizer()).read(["the", prompt, "dog"], params)
+    assert (before.prompt, after.prompt) == ("the", "dog")
+    assert (refusal.index, refusal.param) == (1, param)
+    with pytest.raises(ValueError, match=cause):
+        raise refusal
+
+
+def test_what_the_engine_was_started_without_is_refused():
+    assert "skip_tokenizer_init" in str(read("the dog", intake()))
+    assert read(way_in=intake(), stop="a").param == "stop"
+    assert read(way_in=intake(scores_prompts=False), prompt_logprobs=1).param == "prompt_logprobs"
+    (refusal,) = intake().read([[5]], [SamplingParams()], [1])
+    assert isinstance(refusal, InputError) and "scheduling_policy" in str(refusal)
+
+
+def test_texts_keep_their_order_across_batches():
+    texts = [str(number) for number in range(PROMPTS_AT_ONCE + 5)]
+    jobs = intake(tokenizer()).read(texts, [SamplingParams()] * len(texts))
+    assert [job.prompt_token_ids for job in jobs] == tokenizer().hf(texts)["input_ids"]
+
+
+def test_truncation_keeps_the_last_tokens_and_leaves_the_callers_list_alone():
+    ids = list(range(300))
+    assert read(ids, truncate_prompt_tokens=3).prompt_token_ids == [297, 298, 299]
+    assert read(ids, truncate_prompt_tokens=-1).prompt_token_ids == ids[-199:]
+    assert read([5], truncate_prompt_tokens=3).prompt_token_ids == [5]
+    assert ids == list(range(300))
+
+
+def test_the_output_is_limited_to_the_room_left():
+    assert [read(max_tokens=limit).requests[0].max_tokens for limit in (5, 10**12, None)] == [5, 198, 198]
+
+
+def test_choices_take_consecutive_seeds_and_only_the_first_scores_the_prompt():
+    requests = read(n=3, seed=2**63 - 2, prompt_logprobs=1).requests
+    assert [request.seed for request in requests] == [2**63 - 2, 2**63 - 1, 0]
+    assert [request.params.prompt_logprobs for request in requests] == [1, None, None]
+    assert len({request.request_id for request in requests}) == 3
+    assert requests[0].sibling_group == requests[2].sibling_group is not None
+
+
+def test_unseeded_requests_differ_and_follow_the_engines_seed():
+    def seeds(seed):
+        return [job.requests[0].seed for job in intake(seed=seed).read([[5], [5]], [SamplingParams()] * 2)]
+
+    assert seeds(1) == seeds(1) != seeds(2)
+    assert seeds(None) != seeds(None)
+    assert len(set(seeds(1))) == 2
+
+
+def test_ignore_eos_turns_off_the_models_stop_ids_but_not_the_users():
+    way_in = intake(tokenizer(), {"eos_token_id": [28, 5000]})
+    assert set(read(way_in=way_in, stop_token_ids=[7]).requests[0].stop_token_ids) == {EOS, 28, 7}
+    assert read(way_in=way_in, stop_token_ids=[7], ignore_eos=True).requests[0].stop_token_ids == (7,)
+
+
+def test_the_models_defaults_are_read_and_an_impossible_one_is_passed_over():
+    config = {"top_k": 20, "temperature": 7, "top_p": None, "max_new_tokens": 99, "do_sample": True}
+    assert intake(generation_config=config).model_defaults == {"top_k": 20, "max_tokens": 99}

@@ -1,0 +1,31 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from crosswind.text.stop_strings import StopStrings
+
+
+def cut_by_definition(text, stops, include_stop, passed_over):
+    for end in range(passed_over + 1, len(text) + 1):
+        for stop in stops:
+            if text[:end].endswith(stop):
+                return text[: end if include_stop else end - len(stop)], stop
+    return text, None
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(
+    pieces=st.lists(st.text("abc", max_size=3), max_size=8),
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
+    include_stop=st.booleans(),
+    unarmed=st.integers(0, 3),
+)
+def test_any_split_of_a_text_is_cut_at_the_stop_that_ends_first(pieces, stops, include_stop, unarmed):
+    finder, shown, stop = StopStrings(stops, include_stop), "", None
+    for index, piece in enumerate(pieces):
+        text, stop = finder.feed(piece, armed=index >= unarmed)
+        shown += text
+        if stop:
+            break
+        assert len("".join(pieces[: index + 1])) - len(shown) < max(map(len, stops))
+    expected = cut_by_definition("".join(pieces), stops, include_stop, len("".join(pieces[:unarmed])))
+    assert (shown + finder.flush(), stop) == expected
