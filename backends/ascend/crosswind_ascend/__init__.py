@@ -27,10 +27,9 @@ class AscendBackend(Backend):
         return Capabilities(chip.dtypes, block_sizes=(128,), steps_in_flight=2, max_num_batched_tokens=8192)
 
     def executor(self, setup: Setup) -> Executor[Any]:
-        uses_mindie = setup.options.uses_mindie(Chip.detect())
-        from crosswind_ascend.executor import AscendExecutor, MindIEExecutor
+        from crosswind_ascend.executor import MindIEExecutor, NativeExecutor
 
-        return MindIEExecutor(setup) if uses_mindie else AscendExecutor(setup)
+        return MindIEExecutor(setup) if setup.options.uses_mindie(Chip.detect()) else NativeExecutor(setup)
 
 
 @hookimpl

@@ -12,7 +12,6 @@ from crosswind_ascend.model_runner import AscendModelRunner
 class AscendExecutor(TorchExecutor):
     collectives = "hccl"
     ray_resource = "NPU"
-    runner_class = AscendModelRunner
     cache_class = AscendCacheEngine
 
     def __init__(self, setup: Setup) -> None:
@@ -22,6 +21,10 @@ class AscendExecutor(TorchExecutor):
         # Shapes change with every step, and a 310P would by default compile each op for each of them.
         torch_npu.npu.set_compile_mode(jit_compile=False)
         super().load()
+
+
+class NativeExecutor(AscendExecutor):
+    runner_class = AscendModelRunner
 
 
 class MindIEExecutor(AscendExecutor):

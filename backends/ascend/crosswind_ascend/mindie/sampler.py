@@ -17,7 +17,7 @@ class MindIESampler(Sampler, ABC):
     """MindIE does temperature, top-k, top-p and the draw. Penalties and logprobs stay on the device, with Crosswind.
 
     MindIE would keep a random generator for each sequence. Here each step seeds it anew from (seed, position), so a
-    seed holds in any batch and after a preemption, though its tokens are not those of Crosswind's own sampler.
+    draw depends on neither the row nor a preemption. It is not the token that Crosswind's own sampler would draw.
     """
 
     def __init__(self, native: Sampler, generator: Any, classes: ModuleType) -> None:
