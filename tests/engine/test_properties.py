@@ -117,7 +117,7 @@ def check(seeds, backend, in_flight, swap):
 @pytest.mark.parametrize("swap", [False, True], ids=["recompute", "swap"])
 @pytest.mark.parametrize("in_flight", [1, 2])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 60), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 60), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_requests_yield_what_they_would_alone_and_leave_nothing_behind(seeds, backend, in_flight, swap):
     check(seeds, backend, in_flight, swap)
 

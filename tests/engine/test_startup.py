@@ -98,10 +98,6 @@ def test_every_running_request_fits_in_a_step(launch):
     assert setup.max_num_seqs == setup.max_logit_rows == 300
 
 
-def test_an_eos_id_that_the_model_cannot_say_is_dropped(launch):
-    assert launch(config={"eos_token_id": [-1, 0, 99, 100]}).generation_config["eos_token_id"] == [0, 99]
-
-
 @pytest.mark.parametrize(
     ("options", "blocks"),
     [

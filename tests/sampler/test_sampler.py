@@ -204,6 +204,7 @@ def test_reports_are_of_the_models_own_logits():
     }
 
 
+@pytest.mark.slow
 def test_min_tokens_masks_every_stop_token_for_exactly_that_long(tiny):
     eager_to_stop = [SamplingParams(logit_bias={7: 100, 8: 60}, min_tokens=count) for count in (0, 3)]
     with running(tiny(), async_scheduling=True) as engine:

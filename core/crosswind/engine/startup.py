@@ -49,8 +49,6 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
         raise ValueError(f"{config.model} is of model_type {model_type!r}. Crosswind runs these: {known}.")
     family = registry.families[model_type]
     spec = family.describe(files.config)
-    eos_ids = [token for token in files.generation_config["eos_token_id"] if 0 <= token < spec.vocab_size]
-    generation_config = files.generation_config | {"eos_token_id": eos_ids}
 
     max_model_len = config.max_model_len or spec.max_positions
     if max_model_len > spec.max_positions:
@@ -90,7 +88,9 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
         max_logit_rows=min(max(max_num_seqs, MIN_LOGIT_ROWS), max_tokens),
     )
     executor = choice.backend.executor(setup)
-    return Launch(device, setup, capabilities, executor, prefix_caching, chunked_prefill, generation_config, began)
+    return Launch(
+        device, setup, capabilities, executor, prefix_caching, chunked_prefill, files.generation_config, began
+    )
 
 
 def start(launch: Launch) -> Engine:
