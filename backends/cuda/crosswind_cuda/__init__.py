@@ -30,7 +30,7 @@ class CudaBackend(Backend):
         large = properties.total_memory >= LARGE_CARD_BYTES
         return Capabilities(
             dtypes=("bfloat16", "float16", "float32") if properties.major >= 8 else ("float16", "float32"),
-            block_sizes=(64, 16, 32, 128, 256),
+            block_sizes=(128, 16, 32, 64, 256),
             steps_in_flight=2,
             max_num_seqs=1024 if large else 256,
             max_num_batched_tokens=8192 if large else 2048,

@@ -17,8 +17,8 @@ class MatmulTile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1
-    tma: bool = False
-    ahead: int = 16 << 20
+    tma: bool = True
+    ahead: int = 0
 
 
 class AttentionTile(NamedTuple):
@@ -41,10 +41,20 @@ def matvec_tile(outputs: int, inputs: int, ending: Ending) -> tuple[int, int, in
 
 @functools.cache
 def matmul_tile(tokens: int, outputs: int, inputs: int, ending: Ending) -> MatmulTile | None:
-    """None where cuBLAS is faster."""
-    if tokens <= 16:
-        return MatmulTile(16, 32, 128, 4, 4)
-    return None
+    """None where cuBLAS is faster. Ours wins by starting early and by its endings, so where the product is short."""
+    gpu, weights = card.current(), outputs * inputs
+    if not gpu.hopper or inputs % 8:
+        return None
+    if ending == "gate" and tokens > 512:
+        return MatmulTile(128, 256, 64, 8, 4) if inputs <= 3072 else None
+    if tokens > (256 if weights <= 4 << 20 else 128 if weights <= 8 << 20 or ending == "gate" else 64):
+        return None
+    for width, depth, stages in ((32, 256, 4), (64, 128, 6), (128, 128, 4)):  # the narrowest that makes one wave
+        programs = -(-tokens // 64) * -(-outputs // width)
+        if programs <= gpu.processors:
+            splits = min(gpu.processors // programs, -(-inputs // 1024), 4) if ending == "add" and inputs > 2048 else 1
+            return MatmulTile(64, width, depth, 4, stages, splits, ahead=4 << 20)
+    return MatmulTile(64, 64, 128, 4, 3) if tokens <= 64 else MatmulTile(128, 64, 64, 4, 4)
 
 
 def attention_tiles(spec: DecoderSpec, block_size: int, itemsize: int) -> tuple[AttentionTile, AttentionTile]:
@@ -59,4 +69,7 @@ def attention_tiles(spec: DecoderSpec, block_size: int, itemsize: int) -> tuple[
     if not card.current().hopper:
         return AttentionTile(False, fewest_rows, 32, 4, 3, 3), AttentionTile(True, max(64, fewest_rows), 32, 4, 3, 2)
     tma = block_size >= 64 and row_bytes % 16 == 0
-    return AttentionTile(False, fewest_rows, 64, 4, 3, 3), AttentionTile(True, 128, 64, 8, 3, 1, tma)
+    narrow = AttentionTile(False, fewest_rows, 64, 4, 3, 3, tma)
+    if block_size >= 128:
+        return narrow, AttentionTile(True, 128, 128, 8, 3, 1, tma)
+    return narrow, AttentionTile(True, max(64, fewest_rows), 64, 4, 3, 2, tma)
