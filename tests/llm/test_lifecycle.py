@@ -1,5 +1,6 @@
 """Interrupts, failures and the end of an `LLM`."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -146,6 +147,52 @@ def test_an_llm_that_is_collected_on_its_own_thread_closes(talking, monkeypatch)
     monkeypatch.setattr(Engine, "step", lambda engine: owner.clear() or step(engine))
     thread.join(60)
     assert not thread.is_alive()
+
+
+def test_del_closes_at_once_even_after_errors_were_caught_or_kept(talking):
+    llm = cpu_llm(talking)
+    gone = weakref.ref(llm)
+    gc.collect()
+    gc.disable()
+    try:
+        for method, bad in [
+            ("generate", None),
+            ("generate", [[-1]]),
+            ("generate", [None]),
+            ("chat", []),
+            ("stream", 5),
+        ]:
+            with contextlib.suppress(ValueError):
+                getattr(llm, method)(bad)
+        kept = llm.chat([[], [{"role": "user", "content": "Hi"}]], SHORT, return_exceptions=True)
+        del llm
+        assert gone() is None and len(kept) == 2
+    finally:
+        gc.enable()
+
+
+def test_an_error_that_a_library_keeps_from_loading_does_not_keep_the_llm(talking, monkeypatch):
+    load, kept = Tokenizer.load, []
+
+    def load_and_keep(config):
+        try:
+            raise ImportError("an optional package")
+        except ImportError as error:
+            kept.append(error)
+        return load(config)
+
+    monkeypatch.setattr(Tokenizer, "load", load_and_keep)
+    gone = weakref.ref(cpu_llm(talking))
+    assert kept and gone() is None
+
+
+def test_an_llm_dropped_within_a_cycle_is_closed_before_the_next_one_loads(talking):
+    cycle = [cpu_llm(talking)]
+    cycle.append(cycle)
+    threads = len(engine_threads())
+    del cycle
+    with cpu_llm(talking):
+        assert len(engine_threads()) == threads
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

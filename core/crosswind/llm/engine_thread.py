@@ -1,5 +1,6 @@
 """The thread that runs an `LLM`'s engine. Signals never reach it, so Ctrl-C cannot land inside a step."""
 
+import gc
 import os
 import threading
 import traceback
@@ -19,6 +20,8 @@ from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.collector import Collector
 from crosswind.text.intake import Job
 from crosswind.text.reply import Reply
+
+THREAD_NAME = "crosswind-engine"
 
 T = TypeVar("T")
 Result = tuple[int, RequestOutput | EngineError]
@@ -76,9 +79,11 @@ class EngineThread:
         self._started: SimpleQueue[EngineInfo | BaseException] = SimpleQueue()
         self._ended: Callable[[], Exception] | None = None  # makes the error that callers get from then on
         self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, args=(launch,), name="crosswind-engine", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(launch,), name=THREAD_NAME, daemon=True)
 
     def start(self) -> None:
+        if any(thread.name == THREAD_NAME for thread in threading.enumerate()):
+            gc.collect()  # an LLM that was dropped within a reference cycle must give its memory back first
         self._thread.start()
 
     def wait_until_ready(self) -> EngineInfo:

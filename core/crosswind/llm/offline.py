@@ -46,6 +46,7 @@ class LLM:
         except BaseException:
             self.close()
             raise
+        del self  # libraries keep errors from their imports, and with them this frame, which must not keep the LLM
 
     @overload
     def generate(
@@ -119,7 +120,7 @@ class LLM:
         given = self._render(prompt, template_options) if is_chat else prompt
         (job,) = self._read([given], sampling_params, None)
         if isinstance(job, InputError):
-            raise job
+            raise job.copy()
         if job.params.n > 1 or not (job.params.detokenize and self._tokenizer):
             raise InputError("stream gives one text, so it needs a tokenizer, n=1 and detokenize=True.")
         return self._pieces(job)
@@ -158,7 +159,7 @@ class LLM:
         try:
             return render_chat(self._tokenizer, messages, **template_options)
         except InputError as error:
-            return error
+            return error.copy()
 
     def _read(self, prompts: list[Any], params: Params, priority: Any) -> Iterable[Job | InputError]:
         self._engine.check_open()
@@ -179,15 +180,15 @@ class LLM:
         with closing(self._engine.run(jobs, RequestOutputKind.FINAL_ONLY, at_once=not use_tqdm)) as results:
             for index, outcome in with_progress(results, len(jobs), use_tqdm) if use_tqdm else results:
                 outcomes[places[index]] = outcome
-        if not return_exceptions:
-            _raise_failures(outcomes)
+        if not return_exceptions and any(isinstance(outcome, EngineError) for outcome in outcomes):
+            raise _failure(outcomes)
         return outcomes
 
     def _pieces(self, job: Job) -> Generator[str, None, None]:
         with closing(self._engine.run([job], RequestOutputKind.DELTA)) as results:
             for _, output in results:
                 if isinstance(output, EngineError):
-                    raise output
+                    raise EngineError(str(output))
                 if text := output.outputs[0].text:
                     yield text
 
@@ -215,9 +216,9 @@ def _refuse_adapter(lora_request: object) -> None:
         raise InputError("Crosswind does not support LoRA adapters. Leave lora_request out.", "lora_request")
 
 
-def _raise_failures(outcomes: list[Outcome]) -> None:
-    if failed := [index for index, outcome in enumerate(outcomes) if isinstance(outcome, EngineError)]:
-        others = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
-        error = EngineError(f"Prompt {failed[0]}{others} failed: {outcomes[failed[0]]}")
-        error.outputs = outcomes
-        raise error
+def _failure(outcomes: list[Outcome]) -> EngineError:
+    first, *rest = [index for index, outcome in enumerate(outcomes) if isinstance(outcome, EngineError)]
+    others = f" (and {len(rest)} more)" if rest else ""
+    error = EngineError(f"Prompt {first}{others} failed: {outcomes[first]}")
+    error.outputs = outcomes
+    return error

@@ -82,13 +82,13 @@ class Intake:
         for index, prompt in enumerate(self._encoded(prompts)):
             try:
                 if isinstance(prompt, InputError):
-                    raise prompt
+                    raise prompt.copy()
                 if rules is None or params[index] is not given:
                     rules, given = self._rules(params[index]), params[index]
                 priority = self._priority(priorities[index]) if priorities else 0
                 outcome: Job | InputError = self._job(prompt, rules, priority, arrival_time)
             except InputError as error:
-                outcome = InputError(str(error), error.param, index)
+                outcome = error.copy(index)
             yield outcome
 
     def _encoded(self, prompts: Sequence[Any]) -> Iterator[Prompt | InputError]:
@@ -175,7 +175,7 @@ def _read_prompt(given: Any) -> Prompt | InputError:
     try:
         return given if isinstance(given, InputError) else Prompt.read(given)
     except InputError as error:
-        return error
+        return error.copy()
 
 
 def _encode(prompts: list[Prompt], tokenizer: Tokenizer) -> None:
