@@ -40,6 +40,7 @@ def _left_after_a_round(trial: Trial) -> dict[str, int]:
     with trial.start(async_scheduling=True) as (engine, executor, _, _):
         engine.add(NewRequest(0, [1, 2, 3], SamplingParams(), seed=0, max_tokens=8))
         engine.step()
+        parts: list[tuple[str, weakref.ref[object]]]
         parts = [("runner", weakref.ref(executor.runner)), ("cache engine", weakref.ref(executor.cache))]
         parts += [("KV cache", weakref.ref(array)) for array in arrays_in(executor.cache.kv_cache)]
     gc.collect()

@@ -121,7 +121,7 @@ class _Attend(Lockstep):
         self._attend(hidden, self.layout((Feed(Sequence([block]), self.block_size),), [0]))
 
     def compare(self, feeds: tuple[Feed, ...], layout: Layout, inputs: str) -> None:
-        hidden = [self.inputs.random(feed.count, self.setup.spec.hidden_size) for feed in feeds]
+        hidden = [self.inputs.random(feed.q_len, self.setup.spec.hidden_size) for feed in feeds]
         expected = [self.reference.attend(feed.sequence.context, x) for feed, x in zip(feeds, hidden, strict=True)]
         output = self._attend(np.concatenate(hidden), layout)
         self.expect_rows(output, expected, f"attend {inputs}")

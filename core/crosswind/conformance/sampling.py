@@ -14,7 +14,7 @@ from crosswind.conformance.trial import MAX_SEQUENCES, Running, Trial, expect
 
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "greedy": [{"temperature": 0}],
-    "temperature": [{"temperature": 1}, {"temperature": 0.3}, {"temperature": 1.9}],
+    "temperature": [{"temperature": 1}, {"temperature": 0.3}, {"temperature": 0.01}, {"temperature": 1.9}],
     "top_k": [{"top_k": 1}, {"top_k": 2, "temperature": 2}, {"top_k": 40, "temperature": 2}, {"top_k": 900}],
     "top_p": [{"top_p": 0.5}, {"top_p": 0.9, "temperature": 1.5}, {"top_p": 1e-6}],
     "min_p": [{"min_p": 0.3}, {"min_p": 0.02, "temperature": 2}, {"min_p": 1}],

@@ -21,7 +21,7 @@ class Sequence:
 
 class Feed(NamedTuple):
     sequence: Sequence
-    count: int = 1
+    q_len: int = 1
     logit_count: int = 1
 
 
@@ -46,7 +46,7 @@ class Lockstep:
             sequence.length += count
             while len(sequence.blocks) * self.block_size < sequence.length:
                 sequence.blocks.append(self.free.pop())
-        counts = [feed.count for feed in feeds]
+        counts = [feed.q_len for feed in feeds]
         self.tokens_written += sum(counts)
         self.compare(feeds, self.layout(feeds, starts), f"with {starts} tokens cached and {counts} new")
 
@@ -69,7 +69,7 @@ class Lockstep:
         self.executor.runner.forward_tensor(self.batch(np.full(self.block_size, POISON), layout))
 
     def compare(self, feeds: tuple[Feed, ...], layout: Layout, inputs: str) -> None:
-        token_ids = [self.trial.tokens(feed.count, self.setup) for feed in feeds]
+        token_ids = [self.trial.tokens(feed.q_len, self.setup) for feed in feeds]
         expected = [
             self.reference.forward(feed.sequence.context, tokens, feed.logit_count)
             for feed, tokens in zip(feeds, token_ids, strict=True)
@@ -84,7 +84,7 @@ class Lockstep:
             expect_close(ours, theirs, self.trial.bound, f"{call}: sequence {index}")
 
     def layout(self, feeds: tuple[Feed, ...], starts: list[int]) -> Layout:
-        counts, logit_counts = np.array([feed.count for feed in feeds]), np.array([feed.logit_count for feed in feeds])
+        counts, logit_counts = np.array([feed.q_len for feed in feeds]), np.array([feed.logit_count for feed in feeds])
         width = max(len(feed.sequence.blocks) for feed in feeds)
         tables = np.full((len(feeds), width), self.free[0], np.int32)  # past each end, a block of NaN
         for table, feed in zip(tables, feeds, strict=True):

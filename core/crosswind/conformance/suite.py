@@ -70,7 +70,7 @@ def run_trials(
                 try:
                     PARTS[trial.part](trial)
                 except Exception as error:
-                    trial.note("starting", error)
+                    trial.note("starting or closing", error)
             yield trial.results
 
 

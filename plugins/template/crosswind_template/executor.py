@@ -1,0 +1,19 @@
+"""The PyTorch defaults with one op replaced. Replace more as your device gets kernels for them."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from crosswind.runtime import Ops, TorchExecutor, TorchModelRunner
+
+
+class TemplateOps(Ops):
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(x, weight.shape, weight, self.spec.norm_eps)
+
+
+class TemplateRunner(TorchModelRunner):
+    ops_class = TemplateOps
+
+
+class TemplateExecutor(TorchExecutor):
+    runner_class = TemplateRunner

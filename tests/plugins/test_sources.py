@@ -1,0 +1,26 @@
+"""What can be read off the plugins' source. plugins/run_tests.sh installs them and runs their own tests."""
+
+import ast
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+PLUGINS = Path(__file__).parents[2] / "plugins"
+
+
+@pytest.mark.parametrize("plugin", ["template", "jax"])
+def test_a_plugin_imports_only_public_names(plugin):
+    nodes = [node for path in PLUGINS.glob(f"{plugin}/*/*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert "crosswind" not in {name.split(".")[0] for name in plain}
+    ours = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "crosswind"]
+    assert ours
+    for node in ours:
+        assert node.module in ("crosswind", "crosswind.backend", "crosswind.runtime", "crosswind.conformance")
+        assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
+
+
+def test_the_template_is_under_100_lines():
+    sources = [path.read_text() for path in PLUGINS.glob("template/crosswind_template/*.py")]
+    assert 0 < "".join(sources).count("\n") < 100
