@@ -31,6 +31,12 @@ export LD_LIBRARY_PATH=$venv/cann PYTHONPATH=$root/tests/ascend/simulator/startu
 export TORCH_DEVICE_BACKEND_AUTOLOAD=0 TASK_QUEUE_ENABLE=0 OMP_NUM_THREADS=1
 unset ASCEND_HOME_PATH ASCEND_RT_VISIBLE_DEVICES
 
-# A process has one chip for life.
-SIMULATED_CHIP=Ascend910B3 "$venv/bin/python" -m pytest tests/ascend/simulated "$@"
-SIMULATED_CHIP=Ascend310P3 "$venv/bin/python" -m pytest tests/ascend/simulated/test_mindie.py "$@"
+# A process has one chip for life, so the 310P gets its own, alongside.
+pytest=("$venv/bin/python" -m pytest -p no:cacheprovider "$@")
+SIMULATED_CHIP=Ascend310P3 "${pytest[@]}" tests/ascend/simulated/test_mindie.py >"$venv/310p.log" 2>&1 &
+status=0
+SIMULATED_CHIP=Ascend910B3 "${pytest[@]}" tests/ascend/simulated || status=$?
+wait $! || status=$?
+echo "On a 310P:"
+cat "$venv/310p.log"
+exit $status
