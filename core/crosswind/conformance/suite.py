@@ -64,11 +64,12 @@ def run_trials(
             config, folder = MODELS[trial.model], Path(root, f"{trial.model}-{trial.dtype}")
             if not folder.exists():
                 write_checkpoint(folder, config, registry.families[config["model_type"]], trial.dtype)
-            trial = replace(trial, options=trial.options | {"model": str(folder)})
+            trial.options["model"] = str(folder)
             trial.prepare().executor.close()  # an option that the backend refuses is the caller's mistake
-            for trial.part in parts:
+            for part in parts:
+                trial.part = part
                 try:
-                    PARTS[trial.part](trial)
+                    PARTS[part](trial)
                 except Exception as error:
                     trial.note("starting or closing", error)
             yield trial.results
