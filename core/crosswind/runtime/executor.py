@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -32,12 +32,18 @@ from crosswind.runtime.model_runner import TorchModelRunner
 HOST_CACHE_BYTES = 4 << 30
 HEADROOM_BYTES = 256 << 20  # for what the largest step does not show: blocks on the move, and fragmentation
 
+Part_co = TypeVar("Part_co", covariant=True)
+
+
+class Maker(Protocol[Part_co]):
+    def __call__(self, setup: Setup, device: TorchDevice, /) -> Part_co: ...
+
 
 class TorchExecutor(Executor[Tensor]):
     """Sampled tokens go into `history` on the device, where the next step reads them, so `submit` never waits."""
 
-    runner_class: ClassVar[Callable[[Setup, TorchDevice], ModelRunner[Tensor]]] = TorchModelRunner
-    cache_class: ClassVar[Callable[[Setup, TorchDevice], CacheEngine]] = TorchCacheEngine
+    runner_class: ClassVar[Maker[ModelRunner[Tensor]]] = TorchModelRunner
+    cache_class: ClassVar[Maker[CacheEngine]] = TorchCacheEngine
 
     def __init__(self, setup: Setup, device: str) -> None:
         self.setup = setup
@@ -50,13 +56,13 @@ class TorchExecutor(Executor[Tensor]):
             device.module.set_device(device.torch.index or 0)
             self._reserved_by_others = device.module.memory_reserved()
         try:
-            self.runner = type(self).runner_class(setup, device)
+            self.runner = self.runner_class(setup, device)
         except torch.OutOfMemoryError:
             raise ValueError(
                 f"The weights of {setup.config.model} do not fit in the free memory of {device.torch}. "
                 "Close whatever else uses the device, or choose a smaller model or a 16-bit dtype."
             ) from None
-        self.cache = type(self).cache_class(setup, device)
+        self.cache = self.cache_class(setup, device)
         self.history = torch.empty((setup.max_num_seqs, setup.max_model_len), dtype=torch.int32, device=device.torch)
 
     def cache_budget(self) -> int:
