@@ -1,22 +1,42 @@
-"""The CPU backend."""
+"""The CPU backend: numba kernels, compiled for the processor that they run on."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from crosswind.backend import Backend, Executor, Setup, hookimpl
+from crosswind.backend import Backend, Executor, Setup, hookimpl, logger, option
+
+
+@dataclass(frozen=True)
+class CpuOptions:
+    cpu_threads: int | None = option(
+        None, "Threads that compute. Unset: one for each core that the process may use.", at_least=1
+    )
 
 
 class CpuBackend(Backend):
     name = "cpu"
     contract_version = 1
     accelerator = False
+    options = CpuOptions
 
     def probe(self) -> None:
         return None
 
     def executor(self, setup: Setup) -> Executor[Any]:
-        from crosswind.runtime import TorchExecutor
+        try:
+            from crosswind_cpu.kernels import target
 
-        return TorchExecutor(setup, "cpu")
+            obstacle = target.obstacle()
+        except (ImportError, OSError) as error:
+            obstacle = f"numba does not load ({error}); try `pip install --upgrade numba`"
+        if obstacle:
+            from crosswind.runtime import TorchExecutor
+
+            logger.warning("Running PyTorch's ops, which are several times slower than the CPU kernels: %s.", obstacle)
+            return TorchExecutor(setup, "cpu")
+        from crosswind_cpu.executor import CpuExecutor
+
+        return CpuExecutor(setup)
 
 
 @hookimpl

@@ -1,0 +1,69 @@
+"""Cuts a batch's attention into tasks for the kernels."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crosswind.backend import Attention, Batch, Layout, Setup
+from crosswind_cpu.cache_engine import padded
+from crosswind_cpu.kernels import attention as kernels
+from crosswind_cpu.kernels.target import LANES, TILE_ROWS
+from crosswind_cpu.memory import Workspace
+from crosswind_cpu.team import Team
+
+MAX_SPLITS = 16
+
+
+class CpuAttention(Attention[Tensor]):
+    def __init__(self, setup: Setup, team: Team) -> None:
+        spec = setup.spec
+        self.team = team
+        self.workspace = Workspace()
+        self.block_size = setup.block_size
+        self.kv_heads, self.group = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
+        self.head_size, self.width = spec.head_size, padded(spec.head_size)
+
+    def plan(self, layout: Layout) -> Tensor:
+        """[tiles, (sequence, first row, rows)]. It depends on `q_lens` alone, so it holds from decode to decode."""
+        rows = layout.q_lens.astype(np.int64) * self.group
+        counts = -(-rows // TILE_ROWS)
+        sequences = np.arange(len(rows)).repeat(counts)
+        within = (np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]) * TILE_ROWS
+        first_rows = (rows.cumsum() - rows)[sequences] + within
+        return torch.from_numpy(np.stack([sequences, first_rows, np.minimum(rows[sequences] - within, TILE_ROWS)], 1))
+
+    def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
+        key, value, tokens = _float_rows(key), _float_rows(value), key.shape[0]
+        new = (key, key.stride(0), value, value.stride(0), batch.slots, tokens)
+        shape = (self.kv_heads, self.head_size, self.width, self.block_size)
+        self.team.launch(kernels.write_cache, tokens * self.kv_heads, *layer_cache, *new, *shape)
+
+    def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        out = torch.empty(query.shape, dtype=torch.float32)
+        self.attend_into(out, _float_rows(query), layer_cache, batch)
+        return out.to(query.dtype)
+
+    def attend_into(self, out: Tensor, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
+        tiles, tokens = batch.plan, query.shape[0]
+        tasks = tiles.shape[0] * self.kv_heads
+        splits = self._splits(tasks)
+        partials = self.workspace.get("partials", self.kv_heads, splits, tokens * self.group, self.width + LANES)
+        context = (*layer_cache, batch.block_tables, batch.block_tables.stride(0), batch.position_ids)
+        shape = (tokens, splits, self.kv_heads, self.group, self.head_size, self.width)
+        arguments = (query, query.stride(0), *context, tiles, tiles.shape[0], *shape, self.block_size)
+        self.team.launch(kernels.attend, tasks * splits, partials, *arguments)
+        self.team.launch(kernels.merge, tokens, out, partials, *shape)
+
+    def _splits(self, tasks: int) -> int:
+        """Where tasks are too few to even out, each context is cut so that all threads get equal shares."""
+        threads = self.team.size
+        return 1 if tasks >= 4 * threads else min(threads // math.gcd(tasks, threads), MAX_SPLITS)
+
+
+def _float_rows(heads: Tensor) -> Tensor:
+    """[tokens, heads, head size] in float32, with each token's heads side by side."""
+    dense = heads.dtype == torch.float32 and heads.stride()[1:] == (heads.shape[2], 1)
+    return heads if dense else heads.float().contiguous()

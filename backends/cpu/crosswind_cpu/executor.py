@@ -1,0 +1,51 @@
+"""The PyTorch executor, on the CPU kernels."""
+
+import numpy as np
+from torch import Tensor
+
+from crosswind import SamplingParams
+from crosswind.backend import Admission, Deferred, Future, Ints, Layout, Sampling, Setup, Step, logger
+from crosswind.runtime import TorchExecutor
+from crosswind_cpu.cache_engine import CpuCacheEngine
+from crosswind_cpu.memory import trim_heap
+from crosswind_cpu.model_runner import CpuModelRunner
+
+
+class CpuExecutor(TorchExecutor):
+    runner_class = CpuModelRunner
+    cache_class = CpuCacheEngine
+    runner: CpuModelRunner
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, "cpu")
+
+    def load(self) -> None:
+        super().load()
+        # A step of one token launches every kernel, so that no request waits for the compiler.
+        self.cache.allocate(1, 0)
+        admission = Admission(row=0, token_ids=[0], prompt_length=1, params=SamplingParams(), seed=0)
+        self.submit(Step([0], [0], [1], [1], admitted=[admission], new_blocks=[(0, 0, [0])])).result()
+        trim_heap()
+        logger.info("Threads for the CPU kernels: %d.", self.runner.team.size)
+
+    def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
+        self.runner.recordings.clear()  # they would keep the last cache alive
+        super().allocate(num_blocks, num_host_blocks)
+
+    def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
+        """A plain step is one program, from token ids to token ids. Penalties and logprobs are torch's work."""
+        if not sampling.plain:
+            return super().launch(token_rows, layout, sampling)
+        history = self.history.numpy()
+        batch = self.make_batch(self.to_device(history[token_rows, layout.position_ids].astype(np.int64)), layout)
+        with self.runner.team.hold():
+            sampled = self.runner.sample(self.runner.forward_tensor(batch), sampling)
+        result = sampled.result(sampling.num_top)
+        history[sampling.rows, sampling.positions] = result.token_ids
+        return Deferred(lambda: result)
+
+    def close(self) -> None:
+        if hasattr(self, "runner"):
+            self.runner.team.close()
+        super().close()
+        trim_heap()

@@ -1,0 +1,212 @@
+"""Paged attention, the same for prefill and decode, as two matrix products on the linear layers' kind of tile.
+
+A row is one query head of one token. The rows that share a KV head are counted token by token, and a tile takes
+up to `TILE_ROWS` of one sequence's, so each key and value is read once for all of them.
+
+For one KV head, a block's keys are [head size, block size] and its values [block size, width], where the width is
+the head size rounded up to whole vectors. So both products run along vectors, and neither sums across lanes.
+"""
+
+import math
+
+from numba import float32
+
+from crosswind_cpu.kernels.compiler import Kernel, helper
+from crosswind_cpu.kernels.intrinsics import Pointer, Tile, add_outer, broadcast, load, prefetch, stack_floats, store
+from crosswind_cpu.kernels.target import LANES, TILE_ROWS
+from crosswind_cpu.kernels.vectors import exp, for_any_height, largest_lane, maximum, store_tile, sum_of_lanes
+
+CHUNK = 256  # tokens whose scores are held at once; a multiple of every block size
+_SCORES_STRIDE = CHUNK + LANES
+_LOWEST = -1e38  # a peak before any score. It is finite, so that a masked score less the peak is not NaN
+
+PEAK, TOTAL = -2, -1
+"""A partial result is `width + LANES` floats: the weighted values first, and at its end these two of the softmax."""
+
+
+@Kernel
+def write_cache(
+    task: int,
+    key_cache: Pointer,
+    value_cache: Pointer,
+    keys: Pointer,
+    key_stride: int,
+    values: Pointer,
+    value_stride: int,
+    slots: Pointer,
+    tokens: int,
+    kv_heads: int,
+    head_size: int,
+    width: int,
+    block_size: int,
+) -> None:
+    """A task is one KV head of one token."""
+    head, token = divmod(task, tokens)
+    block, offset = divmod(slots[token], block_size)
+    page = (block * kv_heads + head) * block_size * width
+    key, value = keys + (token * key_stride + head * head_size), values + (token * value_stride + head * head_size)
+    for d in range(head_size):
+        key_cache[page + d * block_size + offset] = key[d]
+    for d in range(head_size):
+        value_cache[page + offset * width + d] = value[d]
+
+
+@for_any_height(LANES)
+def _score(
+    sums: Tile,
+    scores: Pointer,
+    queries: Pointer,
+    head_size: int,
+    keys: Pointer,
+    block_size: int,
+    values: Pointer,
+    next_keys: Pointer,
+) -> None:
+    """One vector of tokens. Pages lie anywhere, so it also fetches their values, and the keys that come next."""
+    for d in range(head_size):
+        prefetch(values + d * LANES)
+        prefetch(next_keys + d * block_size)
+        sums = add_outer(sums, queries + d, head_size, load(keys + d * block_size, LANES))
+    store_tile(scores, _SCORES_STRIDE, sums)
+
+
+@for_any_height(LANES)
+def _weigh(
+    sums: Tile,
+    out: Pointer,
+    weights: Pointer,
+    count: int,
+    values: Pointer,
+    blocks: Pointer,
+    block_size: int,
+    block_stride: int,
+    width: int,
+    keys: Pointer,
+    last_block: int,
+) -> None:
+    """One vector of the values' dimensions, over exactly `count` tokens. It fetches the next chunk's keys."""
+    for index in range((count + block_size - 1) // block_size):
+        page, first = values + blocks[index] * block_stride, index * block_size
+        ahead = keys + blocks[min(index + CHUNK // block_size, last_block)] * block_stride
+        for offset in range(min(block_size, count - first)):
+            prefetch(ahead + offset * width)
+            sums = add_outer(sums, weights + (first + offset), _SCORES_STRIDE, load(page + offset * width, LANES))
+    store_tile(out, LANES, sums)
+
+
+@helper
+def _soften(scores: Pointer, visible: int, count: int, partial: Pointer, width: int) -> None:
+    """Turn a row's scores into weights under its highest score so far, and bring its partial result to that scale."""
+    for token in range(max(visible, 0), (count + LANES - 1) // LANES * LANES):
+        scores[token] = -math.inf
+    state = partial + (width + LANES)
+    peaks = broadcast(state[PEAK], LANES)
+    for token in range(0, count, LANES):
+        peaks = maximum(peaks, load(scores + token, LANES))
+    peak, totals = largest_lane(peaks), broadcast(0.0, LANES)
+    for token in range(0, count, LANES):
+        weights = exp(load(scores + token, LANES) - peak)
+        store(scores + token, weights)
+        totals += weights
+    fading = exp(broadcast(state[PEAK] - peak, LANES))
+    for d in range(0, width, LANES):
+        store(partial + d, load(partial + d, LANES) * fading)
+    state[PEAK], state[TOTAL] = peak, state[TOTAL] * fading[0] + sum_of_lanes(totals)
+
+
+@Kernel
+def attend(
+    task: int,
+    partials: Pointer,
+    queries: Pointer,
+    query_stride: int,
+    key_cache: Pointer,
+    value_cache: Pointer,
+    block_tables: Pointer,
+    table_stride: int,
+    positions: Pointer,
+    tiles: Pointer,
+    tile_count: int,
+    tokens: int,
+    splits: int,
+    kv_heads: int,
+    group: int,
+    head_size: int,
+    width: int,
+    block_size: int,
+) -> None:
+    """A task is one tile, for one KV head, over one of the `splits` of its context.
+
+    `tiles` is [tiles, (sequence, first row, rows)], and `partials` [KV heads, splits, rows, width + LANES].
+    """
+    share, tile = divmod(task, tile_count)
+    head, split = divmod(share, splits)
+    sequence, first_row, rows = tiles[3 * tile], tiles[3 * tile + 1], tiles[3 * tile + 2]
+    stride, block_stride = width + LANES, kv_heads * block_size * width
+    partials = partials + (share * tokens * group + first_row) * stride
+    keys, values = key_cache + head * block_size * width, value_cache + head * block_size * width
+    scaled, scores = stack_floats(TILE_ROWS * head_size), stack_floats(TILE_ROWS * _SCORES_STRIDE)
+    sums = stack_floats(TILE_ROWS * LANES)
+
+    scale = float32(1 / math.sqrt(head_size))
+    for row in range(rows):
+        token, member = divmod(first_row + row, group)
+        query = queries + (token * query_stride + (head * group + member) * head_size)
+        for d in range(head_size):
+            scaled[row * head_size + d] = query[d] * scale
+        for d in range(stride):
+            partials[row * stride + d] = 0.0
+        partials[(row + 1) * stride + PEAK] = _LOWEST
+
+    length = positions[(first_row + rows - 1) // group] + 1
+    block_count = (length + block_size - 1) // block_size
+    table = block_tables + sequence * table_stride
+    end = min(block_count * (split + 1) // splits * block_size, length)
+    for start in range(block_count * split // splits * block_size, end, CHUNK):
+        count = min(CHUNK, end - start)
+        # In a block shorter than a vector the spare lanes mean nothing, and the next block's scores replace them.
+        for token in range(start, start + count, min(block_size, LANES)):
+            index, offset = divmod(token, block_size)
+            page, next_page = table[index] * block_stride, table[min(index + 1, block_count - 1)] * block_stride
+            ahead = values + (page + offset * width), keys + (next_page + offset)
+            _score(rows, scores + (token - start), scaled, head_size, keys + (page + offset), block_size, *ahead)
+        for row in range(rows):
+            visible = positions[(first_row + row) // group] + 1 - start
+            _soften(scores + row * _SCORES_STRIDE, min(visible, count), count, partials + row * stride, width)
+        blocks, last_block = table + start // block_size, block_count - 1 - start // block_size
+        for d in range(0, width, LANES):
+            _weigh(rows, sums, scores, count, values + d, blocks, block_size, block_stride, width, keys + d, last_block)
+            for row in range(rows):
+                partial = partials + (row * stride + d)
+                store(partial, load(partial, LANES) + load(sums + row * LANES, LANES))
+
+
+@Kernel
+def merge(
+    token: int,
+    out: Pointer,
+    partials: Pointer,
+    tokens: int,
+    splits: int,
+    kv_heads: int,
+    group: int,
+    head_size: int,
+    width: int,
+) -> None:
+    """Join the splits of each of a token's heads, and divide by the softmax's total."""
+    stride = width + LANES
+    split_stride = tokens * group * stride
+    for head in range(kv_heads * group):
+        kv_head, member = divmod(head, group)
+        partial = partials + (kv_head * splits * split_stride + (token * group + member) * stride)
+        state = partial + stride
+        peak, total = state[PEAK], state[TOTAL]
+        for other in range(split_stride, splits * split_stride, split_stride):
+            new_peak = max(peak, state[other + PEAK])
+            ours, theirs = math.exp(peak - new_peak), math.exp(state[other + PEAK] - new_peak)
+            for d in range(0, width, LANES):
+                store(partial + d, load(partial + d, LANES) * ours + load(partial + (other + d), LANES) * theirs)
+            peak, total = new_peak, total * ours + state[other + TOTAL] * theirs
+        result, scale = out + (token * kv_heads * group + head) * head_size, float32(1) / total
+        for d in range(head_size):
+            result[d] = partial[d] * scale

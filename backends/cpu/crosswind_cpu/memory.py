@@ -1,0 +1,58 @@
+"""Memory for weights and for activations."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+REGION_BYTES = 256 << 20
+ALIGNMENT = 64
+
+
+class Arena:
+    """Holds weights end to end, on huge pages where Linux gives them, since every step reads all of them.
+
+    A region takes memory only as it fills, and returns to the system with its last tensor.
+    """
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy."""
+        size = -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+        if size > len(self._free):
+            region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(region, dtype=torch.uint8)
+        place, self._free = self._free[: tensor.nbytes], self._free[size:]
+        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+class Workspace:
+    """Float32 buffers by name. Every layer uses the same few, which therefore stay in the processor's caches."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+        self._views: dict[str, Tensor] = {}
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        """It replaces whatever last had this name."""
+        view = self._views.get(name)
+        if view is None or view.shape != shape:
+            size = math.prod(shape)
+            if name not in self._buffers or len(self._buffers[name]) < size:
+                # Doubling bounds what recorded programs hold on to of the smaller ones.
+                self._buffers[name] = torch.empty(1 << size.bit_length(), dtype=torch.float32)
+            view = self._views[name] = self._buffers[name][:size].view(shape)
+        return view
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory for later, unless it is asked to give it back."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

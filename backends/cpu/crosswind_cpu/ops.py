@@ -1,0 +1,89 @@
+"""The decoder's wide ops as kernel launches. Activations are float32, whatever the weights are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crosswind.backend import Batch, Setup
+from crosswind.runtime import Layer, Linear, Module, Ops
+from crosswind_cpu.attention import CpuAttention
+from crosswind_cpu.kernels import linear as matmul
+from crosswind_cpu.kernels import rowwise
+from crosswind_cpu.memory import Arena, Workspace
+
+
+class CpuOps(Ops):
+    """Torch computes nothing here, so a pass can be recorded. All results but the logits live in the workspace."""
+
+    attention: CpuAttention
+
+    def __init__(self, setup: Setup, attention: CpuAttention) -> None:
+        super().__init__(setup, torch.device("cpu"), attention)
+        self.team = attention.team
+        self.arena = Arena()
+        self.workspace = Workspace()
+        self.eps = torch.tensor([setup.spec.norm_eps], dtype=torch.float32)
+
+    def pack(self, module: Module) -> Tensor | Linear:
+        if module.weight.ndim == 1:
+            return self.arena.keep(module.weight.float())
+        gated = module.name == "gate_up"
+        bias = torch.zeros(len(module.weight)) if module.bias is None else module.bias
+        bias_panels = matmul.as_panels(bias.float().unsqueeze(1), gated)
+        return Linear(self.arena.keep(matmul.as_panels(module.weight, gated)), self.arena.keep(bias_panels))
+
+    def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
+        tokens, width = input_ids.shape[0], self.spec.hidden_size
+        hidden = self.workspace.get("hidden", tokens, width)
+        self.team.launch(matmul.embed, tokens, hidden, input_ids, embedding.weight, width)
+        return hidden
+
+    def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        tokens, heads, kv_heads, size = (
+            hidden.shape[0],
+            self.spec.num_heads,
+            self.spec.num_kv_heads,
+            self.spec.head_size,
+        )
+        stride = (heads + 2 * kv_heads) * size
+        qkv = self.workspace.get("qkv", tokens, stride)
+        self._linear(qkv, self.norm(hidden, layer.attention_norm), layer.qkv, matmul.STORE)
+        query, key, value = qkv.view(tokens, -1, size).split_with_sizes([heads, kv_heads, kv_heads], dim=1)
+        if layer.query_norm is not None and layer.key_norm is not None:
+            self.team.launch(rowwise.norm_heads, tokens, query, stride, heads, size, layer.query_norm, self.eps)
+            self.team.launch(rowwise.norm_heads, tokens, key, stride, kv_heads, size, layer.key_norm, self.eps)
+        self.team.launch(
+            rowwise.rotate, tokens, qkv, stride, heads + kv_heads, size, self.rope_table, batch.position_ids
+        )
+        self.attention.write(key, value, layer_cache, batch)
+        attended = self.workspace.get("attended", tokens, heads * size)
+        self.attention.attend_into(attended, query, layer_cache, batch)
+        if batch.lm_head_indices is not None and layer_cache is batch.kv_cache[-1]:
+            self.team.flush()  # the decoder now picks out the rows that need logits, in torch
+        return attended
+
+    def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear) -> Tensor:
+        return self._linear(hidden, x, linear, matmul.ADD)
+
+    def gated(self, hidden: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
+        out = self.workspace.get("gated", hidden.shape[0], self.spec.intermediate_size)
+        return self._linear(out, self.norm(hidden, norm), gate_up, matmul.GATE)
+
+    def head(self, hidden: Tensor, norm: Tensor, head: Linear) -> Tensor:
+        logits = torch.empty((hidden.shape[0], self.spec.vocab_size), dtype=torch.float32)
+        return self._linear(logits, self.norm(hidden, norm), head, matmul.STORE)
+
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        tokens, width = x.shape
+        out = self.workspace.get("normed", tokens, width)
+        self.team.launch(rowwise.rms_norm, tokens, out, x, weight, width, self.eps)
+        return out
+
+    def _linear(self, out: Tensor, x: Tensor, linear: Linear, ending: int) -> Tensor:
+        (rows, inputs), outputs = x.shape, out.shape[1]
+        assert linear.bias is not None
+        pairs = linear.weight.shape[1]
+        tasks = -(-rows // matmul.BLOCK_ROWS) * pairs
+        self.team.launch(matmul.linear, tasks, out, x, linear.weight, linear.bias, rows, inputs, outputs, pairs, ending)
+        return out

@@ -1,0 +1,76 @@
+import math
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from crosswind_cpu.kernels import linear
+from crosswind_cpu.kernels.compiler import Kernel
+from crosswind_cpu.kernels.intrinsics import load, store
+from crosswind_cpu.kernels.target import LANES
+from crosswind_cpu.kernels.vectors import exp
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@Kernel
+def convert(index, out, x):
+    out[index] = x[index]
+
+
+@Kernel
+def exponentials(index, out, x):
+    store(out + index * LANES, exp(load(x + index * LANES, LANES)))
+
+
+def multiply(team, x, weight, bias, ending, out):
+    gated = ending == linear.GATE
+    panels, biases = (linear.as_panels(part, gated).contiguous() for part in (weight, bias.unsqueeze(1)))
+    pairs = panels.shape[1]
+    tasks = -(-len(x) // linear.BLOCK_ROWS) * pairs
+    team.launch(linear.linear, tasks, out, x, panels, biases, *x.shape, out.shape[1], pairs, ending)
+    return out
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_16_bit_floats_are_read_and_rounded_as_torch_does(team, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    halfway = ((every[1:].double() + every[:-1].double()) / 2).float()
+    noise = torch.randint(-(2**31), 2**31, (50_000,), generator=torch.manual_seed(0)).int().view(torch.float32)
+    for x, to in ((every, torch.float32), (torch.cat([halfway, noise]), dtype)):
+        out = torch.empty_like(x, dtype=to)
+        team.launch(convert, len(x), out, x)
+        torch.testing.assert_close(out, x.to(to), rtol=0, atol=0, equal_nan=True)
+
+
+def test_exp_is_close_over_its_range_and_keeps_nan(team):
+    x = torch.cat([torch.tensor([-math.inf, -70, math.nan, 0]), torch.linspace(-69, 88, 1000 * LANES - 4)])
+    out = torch.empty_like(x)
+    team.launch(exponentials, len(x) // LANES, out, x)
+    assert out[[0, 1, 3]].tolist() == [0, 0, 1]
+    torch.testing.assert_close(out[2:].double(), x[2:].double().exp(), rtol=3e-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("ending", [linear.STORE, linear.ADD, linear.GATE])
+def test_a_linear_layer_of_any_shape_is_right_and_stays_in_bounds(team, dtype, ending):
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for rows in [*range(1, 15), 47, 48, 49, 101]:
+        inputs, outputs = rng.randint(1, 130), rng.choice([1, 15, 16, 17, 31, 32, 33, 64, rng.randint(1, 200)])
+        weight = torch.randn(outputs * (2 if ending == linear.GATE else 1), inputs).div(inputs**0.5).to(dtype)
+        x, bias, before = torch.randn(rows, inputs), torch.randn(len(weight)), torch.randn(rows + 2, outputs)
+        expected, product = before.clone(), functional.linear(x.double(), weight.double(), bias.double())
+        if ending == linear.GATE:
+            product = functional.silu(product[:, :outputs]) * product[:, outputs:]
+        expected[1:-1] = product + (before[1:-1] if ending == linear.ADD else 0)
+        multiply(team, x, weight, bias, ending, before[1:-1])
+        torch.testing.assert_close(before, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_row_gives_the_same_bits_whatever_rows_are_beside_it(team):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(60, 300), torch.randn(70, 300).bfloat16(), torch.randn(70)
+    results = [multiply(team, x[:n], weight, bias, linear.STORE, torch.empty(n, 70))[0] for n in (1, 2, 3, 5, 6, 60)]
+    assert all(torch.equal(result, results[0]) for result in results)

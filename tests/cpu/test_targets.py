@@ -1,0 +1,63 @@
+"""The kernels on processors that the tests may not have: right in their tile shapes, and sound as their assembly."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.oracle import Oracle
+
+KERNELS = {"attend", "draw", "embed", "linear", "merge", "norm_heads", "rms_norm", "rotate", "take_part", "write_cache"}
+
+
+def loops(assembly):
+    """Each run of instructions that ends by jumping back to its own label."""
+    return [match[0] for match in re.finditer(r"^(\.LBB\w+):\n(?:\t.*\n)*?\t\S+\t(?:.*, )?\1\n", assembly, re.M)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("processor", "multiply_add", "registers", "spill", "rest"),
+    [
+        ("avx512", r"vfmadd\d+ps\t.*%zmm", 12, r"%zmm.*%rsp|%rsp.*%zmm", "pause"),
+        ("neon", r"fmla\tv\d+\.4s", 24, r"q\d+, \[sp", "isb"),
+    ],
+)
+def test_another_processor_gets_right_answers_and_a_full_tile_in_registers(
+    tiny, tmp_path, processor, multiply_add, registers, spill, rest
+):
+    command = [sys.executable, "-m", "tests.cpu.cross_compile", processor, tiny("qwen3"), tmp_path]
+    subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}, check=True)
+
+    oracle = Oracle(tiny("qwen3"))
+    for dtype, answers in json.loads((tmp_path / "answers.json").read_text()).items():
+        for answer in answers:
+            oracle.assert_greedy(*answer, tolerance=0.1 if dtype == "bfloat16" else 0.02)
+
+    assembly = {path.stem: path.read_text() for path in tmp_path.glob("*.s")}
+    assert {name.partition("-")[0] for name in assembly} == KERNELS | {"pause"}
+    assert rest in assembly["pause"]
+    for dtype in ("bfloat16", "float16"):
+        full_tiles = [
+            loop for loop in loops(assembly[f"linear-{dtype}"]) if len(re.findall(multiply_add, loop)) >= registers
+        ]
+        assert full_tiles
+        assert not any(re.search(spill, loop) for loop in full_tiles)
+        assert any(len(re.findall(multiply_add, loop)) >= 6 for loop in loops(assembly[f"attend-{dtype}"]))
+    # LLVM calls these where a processor cannot convert, and numba does not link them.
+    assert not any(re.search(r"__(extend|trunc)\w+2|__gnu_[fh]2[fh]", text) for text in assembly.values())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 features")
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [("+avx2,+fma,+f16c", "16 True"), ("+avx2,+fma,+f16c,+avx512f", "32 True"), ("+avx,-avx2", "16 False")],
+)
+def test_the_processor_decides_the_width_and_whether_the_kernels_run(features, expected):
+    code = "from crosswind_cpu.kernels import target; print(target.PANEL, target.obstacle() is None)"
+    environment = os.environ | {"NUMBA_CPU_FEATURES": features}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == expected
