@@ -1,5 +1,7 @@
 """The PyTorch executor, on the CPU kernels."""
 
+from contextlib import nullcontext
+
 import numpy as np
 from torch import Tensor
 
@@ -9,6 +11,9 @@ from crosswind.runtime import TorchExecutor
 from crosswind_cpu.cache_engine import CpuCacheEngine
 from crosswind_cpu.memory import trim_heap
 from crosswind_cpu.model_runner import CpuModelRunner
+from crosswind_cpu.torch_threads import serial_torch
+
+PARALLEL_LOGIT_ROWS = 32  # from here on, torch's threads save more on penalties and logprobs than their spinning costs
 
 
 class CpuExecutor(TorchExecutor):
@@ -31,6 +36,10 @@ class CpuExecutor(TorchExecutor):
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         self.runner.recordings.clear()  # they would keep the last cache alive
         super().allocate(num_blocks, num_host_blocks)
+
+    def submit(self, step: Step) -> Future:
+        with serial_torch() if sum(step.logit_counts) < PARALLEL_LOGIT_ROWS else nullcontext():
+            return super().submit(step)
 
     def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
         """A plain step is one program, from token ids to token ids. Penalties and logprobs are torch's work."""

@@ -1,0 +1,24 @@
+"""Keeps torch's own threads out of the kernels' way.
+
+After each parallel op, torch's OpenMP threads spin for milliseconds, on the cores that the next step needs.
+`torch.set_num_threads` would reach the application's other threads too, while OpenMP's setting is each thread's own.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_set_num_threads = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda _: None)
+
+
+@contextmanager
+def serial_torch() -> Iterator[None]:
+    """Within it, the torch ops of this thread run on this thread alone."""
+    before = torch.get_num_threads()
+    _set_num_threads(1)
+    try:
+        yield
+    finally:
+        _set_num_threads(before)
