@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from crosswind_cuda.probe import probe
+from crosswind_cuda.probe import why_unusable
 
-HAS_GPU = probe() is None
+HAS_GPU = why_unusable() is None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and transformers imports Triton
 

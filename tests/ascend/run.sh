@@ -12,16 +12,18 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 venv=$root/.venv-ascend
 torch_npu=torch-npu==2.13.0
 
+# torch-npu refuses any other torch, and a CUDA build of this one.
+if [[ $("$python" -c 'import torch; print(torch.__version__)') != 2.13.*+cpu ]]; then
+    echo "The simulated NPU is NOT tested: it needs the CPU build of torch 2.13 in the environment of $python." >&2
+    [[ -z ${CI:-} ]]
+    exit
+fi
+
 if [[ $(cat "$venv/made-for" 2>/dev/null) != "$packages $torch_npu" ]]; then
     "$python" -m venv --clear "$venv"
     own=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     echo "import site; site.addsitedir('$packages')" >"$own/development.pth"
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps "$torch_npu"
-    # torch-npu refuses any other torch, and a CUDA build of this one.
-    if [[ $(TORCH_DEVICE_BACKEND_AUTOLOAD=0 "$venv/bin/python" -c 'import torch; print(torch.__version__)') != 2.13.*+cpu ]]; then
-        echo "The simulator needs the CPU build of torch 2.13 in the environment of $python." >&2
-        exit 1
-    fi
     echo "$packages $torch_npu" >"$venv/made-for"
 fi
 

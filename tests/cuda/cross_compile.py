@@ -48,5 +48,5 @@ def compile_engine(dtype, **shape):
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
     shape = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 32_000, "num_heads": 12, "head_size": 128}
-    kernels = compile_engine(sys.argv[2], qk_norm=True, qkv_bias=True, **shape)
+    kernels = compile_engine(sys.argv[2], block_size=128, qk_norm=True, qkv_bias=True, **shape)
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))

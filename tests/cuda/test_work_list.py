@@ -1,6 +1,7 @@
 """The planner's promises, checked on the array that the kernels read."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -23,9 +24,7 @@ def programs(words, wide):
     """For each program, its items."""
     count, starts, items = words[2 + 3 * wide : 5 + 3 * wide]
     bounds = words[starts : starts + count + 1]
-    return [
-        words[items + a * ITEM : items + b * ITEM].reshape(-1, ITEM) for a, b in zip(bounds, bounds[1:], strict=False)
-    ]
+    return [words[items + a * ITEM : items + b * ITEM].reshape(-1, ITEM) for a, b in pairwise(bounds)]
 
 
 def random_batch(rng, block_size):
@@ -72,17 +71,17 @@ def test_each_token_sees_each_of_its_keys_once(seed, monkeypatch):
         next_slot += parts
     assert work.has_parts == (next_slot > 0)
     assert next_slot <= planner.most_parts(len(sequences))
-    assert work.narrow_programs <= planner.narrow_programs
+    assert work.narrow_programs <= planner.narrow_programs(tokens)
     if as_graph:
         assert work.wide_programs <= planner.wide_programs(tokens)
         assert len(words) <= planner.most_words(tokens, *layout.block_tables.shape)
 
 
 def test_one_long_sequence_among_short_ones_is_spread_evenly():
-    _, _, work = plan([(30_000, 1)] + [(100, 1)] * 20)
+    _, _, work = plan([(30_000, 1)] + [(100, 1)] * 9)
     loads = [(items[:, 4] - items[:, 3]).sum() for items in programs(work.words, 0)]
     assert len(loads) > 100
-    assert max(loads) < 1.2 * np.mean(loads)
+    assert max(loads) <= np.mean(loads) + 64  # within one tile of keys
 
 
 def test_a_prefix_of_all_does_not_hide_the_longer_ones_of_groups():

@@ -6,7 +6,7 @@ import shutil
 from typing import Any
 
 from crosswind.backend import Backend, Capabilities, DeviceError, Executor, Setup, Unusable, hookimpl, logger
-from crosswind_cuda.probe import probe
+from crosswind_cuda.probe import why_unusable
 
 LARGE_CARD_BYTES = 60 << 30
 
@@ -16,7 +16,7 @@ class CudaBackend(Backend):
     contract_version = 1
 
     def probe(self) -> Unusable | None:
-        return probe()
+        return why_unusable()
 
     def capabilities(self, options: Any) -> Capabilities:
         import torch

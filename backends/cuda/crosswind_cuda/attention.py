@@ -9,7 +9,8 @@ from crosswind.backend import Batch, Layout, Setup
 from crosswind.runtime import TorchAttention, TorchDevice
 from crosswind_cuda import card
 from crosswind_cuda.kernels.attention import attend, merge
-from crosswind_cuda.tiles import attention_tiles
+from crosswind_cuda.kernels.rowwise import new_rows
+from crosswind_cuda.tiles import attention_tiles, shallow
 from crosswind_cuda.work_list import Planner
 
 
@@ -33,8 +34,8 @@ class CudaAttention(TorchAttention):
         self._part_masses = self._parts.new_empty(slots, spec.num_heads)
 
     def plan(self, layout: Layout) -> Launches:
-        words, *grids = self.planner.plan(layout)
-        return Launches(self.device.upload(words), *grids)
+        work = self.planner.plan(layout)
+        return Launches(self.device.upload(work.words), work.narrow_programs, work.wide_programs, work.has_parts)
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
         """For use alone: in the decoder, the RoPE kernel writes."""
@@ -42,8 +43,9 @@ class CudaAttention(TorchAttention):
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         plan: Launches = batch.plan
-        results = (query.new_empty(query.shape), self._parts, self._part_masses)
-        for programs, tile in ((plan.wide_programs, self._wide), (plan.narrow_programs, self._narrow)):
+        results = (new_rows(query, *query.shape), self._parts, self._part_masses)
+        narrow = shallow(self._narrow) if query.shape[0] == 1 else self._narrow
+        for programs, tile in ((plan.wide_programs, self._wide), (plan.narrow_programs, narrow)):
             if programs:
                 attend(plan.work, programs, query, layer_cache, results, tile)
         if plan.has_parts:

@@ -41,22 +41,13 @@ class CudaExecutor(ReferenceCudaExecutor):
         self.cache.allocate(1, 0)
         decoder = copy.copy(self.runner.decoder)
         decoder.layers = decoder.layers[:1]
-        spec, largest = self.setup.spec, self.setup.max_num_batched_tokens
         with launch.rehearsal() as kernels:
             for half in self._halves(decoder, self.cache.kv_cache[:1]).values():
                 half()
-            # What only a step outside a graph needs: int64 token ids, many tokens, and penalised logits.
-            layer, hidden = (
-                decoder.layers[0],
-                decoder.ops.embed(self.history.new_zeros(largest, dtype=torch.int64), decoder.embedding),
-            )
-            decoder.ops.head(hidden, layer.attention_norm, layer.qkv)
-            decoder.ops.add_linear(
-                hidden, hidden.new_empty(largest, spec.num_heads * spec.head_size), layer.attention_out
-            )
-            decoder.ops.add_linear(hidden, decoder.ops.gated(hidden, layer.mlp_norm, layer.gate_up), layer.down)
-            records = self.history.new_zeros(RECORD_WORDS)
-            draw(hidden.new_empty((1, spec.vocab_size), dtype=torch.float32), records, records, self.history)
+            # What only a step outside a graph has: int64 token ids, and the float32 logits that penalties leave.
+            words = self.history.new_zeros(RECORD_WORDS)
+            decoder.ops.embed(words.long(), decoder.embedding)
+            draw(words.new_empty((1, self.setup.spec.vocab_size), dtype=torch.float32), words, words, self.history)
         return kernels
 
     def cache_budget(self) -> int:
@@ -88,9 +79,12 @@ class CudaExecutor(ReferenceCudaExecutor):
     def _halves(self, decoder: Decoder, kv_cache: Any) -> dict[Trunk | int, Callable[[], None]]:
         """Largest first."""
         static = self._static
-        tails = {rows: partial(static.run_tail, rows, decoder) for rows in reversed(static.row_sizes)}
-        trunks = sorted(static.trunks(), reverse=True)
-        return {**tails, **{trunk: partial(static.run_trunk, trunk, decoder, kv_cache) for trunk in trunks}}
+        halves: dict[Trunk | int, Callable[[], None]] = {}
+        for rows in reversed(static.row_sizes):
+            halves[rows] = partial(static.run_tail, rows, decoder)
+        for trunk in sorted(static.trunks(), reverse=True):
+            halves[trunk] = partial(static.run_trunk, trunk, decoder, kv_cache)
+        return halves
 
     def _graph_bytes(self) -> int:
         """Their scratch memory is a pool of its own, and the driver takes some for each."""

@@ -10,8 +10,8 @@ from crosswind.runtime import Layer, Linear, Module, Ops
 from crosswind_cuda.kernels.matmul import matmul
 from crosswind_cuda.kernels.matvec import matvec
 from crosswind_cuda.kernels.rope import rotate_and_write
-from crosswind_cuda.kernels.rowwise import gather_rows, rms_norm, silu_multiply
-from crosswind_cuda.tiles import Ending, matmul_tile
+from crosswind_cuda.kernels.rowwise import gather_rows, new_rows, rms_norm, silu_multiply
+from crosswind_cuda.tiles import Ending, MatvecTile, linear_tile
 
 
 class CudaOps(Ops):
@@ -31,9 +31,10 @@ class CudaOps(Ops):
         return self.attention.attend(query, layer_cache, batch).flatten(1)
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        if x.shape[0] == 1:
-            matvec(x, None, 0.0, linear, hidden, "add")
-        elif tile := _tile(x, linear, "add"):
+        tile = linear_tile(x.shape[0], *linear.weight.shape, "add", x.element_size())
+        if isinstance(tile, MatvecTile):
+            matvec(x, None, 0.0, linear, hidden, "add", tile)
+        elif tile:
             matmul(x, linear, hidden, "add", tile)
         else:
             hidden.addmm_(x, linear.weight.T)
@@ -49,22 +50,17 @@ class CudaOps(Ops):
 
     def _project(self, hidden: Tensor, norm: Tensor, linear: Linear, ending: Ending) -> Tensor:
         """A norm and a linear layer."""
-        tokens, outputs = hidden.shape[0], linear.weight.shape[0] // (2 if ending == "gate" else 1)
-        if tokens == 1:
-            out = hidden.new_empty(tokens, outputs)
-            matvec(hidden, norm, self.spec.norm_eps, linear, out, ending)
-            return out
-        x = rms_norm(hidden, norm, self.spec.norm_eps)
-        if tile := _tile(x, linear, ending):
-            out = hidden.new_empty(tokens, outputs)
-            matmul(x, linear, out, ending, tile)
-            return out
-        out = self.linear(x, linear)
-        return silu_multiply(out) if ending == "gate" else out
-
-
-def _tile(x: Tensor, linear: Linear, ending: Ending) -> Any:
-    return matmul_tile(x.shape[0], *linear.weight.shape, ending) if x.shape[0] and x.dtype != torch.float32 else None
+        tokens, eps = hidden.shape[0], self.spec.norm_eps
+        tile = linear_tile(tokens, *linear.weight.shape, ending, hidden.element_size())
+        if not tile:
+            out = self.linear(rms_norm(hidden, norm, eps), linear)
+            return silu_multiply(out) if ending == "gate" else out
+        out = new_rows(hidden, tokens, linear.weight.shape[0] // (2 if ending == "gate" else 1))
+        if isinstance(tile, MatvecTile):
+            matvec(hidden, norm, eps, linear, out, ending, tile)
+        else:
+            matmul(rms_norm(hidden, norm, eps), linear, out, ending, tile)
+        return out
 
 
 def _alternate(halves: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from crosswind.backend import Unusable
 NO_DEVICE = 100  # the driver's CUDA_ERROR_NO_DEVICE
 
 
-def probe() -> Unusable | None:
+def why_unusable() -> Unusable | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return Unusable("CUDA_VISIBLE_DEVICES hides every GPU.")
     present = Path("/dev/nvidiactl").exists()

@@ -97,7 +97,9 @@ class StaticStep:
             lm_head_indices=None,
             q_lens=unused,
             layout=unused,
-            plan=Launches(self._inputs[work_offset:], planner.narrow_programs, wide_programs, has_parts=True),
+            plan=Launches(
+                self._inputs[work_offset:], planner.narrow_programs(trunk.tokens), wide_programs, has_parts=True
+            ),
         )
         gather_rows(decoder.hidden_states(batch), wanted[: len(self.hidden)], out=self.hidden)
 

@@ -1,4 +1,8 @@
-"""How each kernel cuts up its work."""
+"""How each kernel cuts up its work.
+
+The choices come from sweeps on an H100 over the layer shapes of models from 0.6 to 8 billion weights. They depend on a
+step's size only through thresholds that are among `static_step.SIZES`, so compiling those sizes compiles everything.
+"""
 
 import functools
 from typing import Literal, NamedTuple
@@ -9,6 +13,14 @@ from crosswind_cuda import card
 Ending = Literal["store", "add", "gate"]
 """What a linear layer does with its result: store it, add it to the residual, or gate each pair of outputs."""
 
+MOST_SPLITS = 4
+
+
+class MatvecTile(NamedTuple):
+    rows: int
+    span: int
+    warps: int
+
 
 class MatmulTile(NamedTuple):
     tokens: int
@@ -17,8 +29,6 @@ class MatmulTile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1
-    tma: bool = True
-    ahead: int = 0
 
 
 class AttentionTile(NamedTuple):
@@ -32,44 +42,66 @@ class AttentionTile(NamedTuple):
     tma: bool = False
 
 
-def matvec_tile(outputs: int, inputs: int, ending: Ending) -> tuple[int, int, int]:
-    """Rows to a program, their padded length, and warps."""
-    span = 1 << (inputs - 1).bit_length()
-    rows = max(8192 // span, 2 if ending == "gate" else 1)
-    return rows, span, min(16, max(4, rows * span // 2048))
-
-
 @functools.cache
-def matmul_tile(tokens: int, outputs: int, inputs: int, ending: Ending) -> MatmulTile | None:
-    """None where cuBLAS is faster. Ours wins by starting early and by its endings, so where the product is short."""
+def linear_tile(
+    tokens: int, outputs: int, inputs: int, ending: Ending, itemsize: int
+) -> MatvecTile | MatmulTile | None:
+    """None where cuBLAS is faster."""
+    if tokens == 1:
+        return _matvec_tile(inputs, ending)
+    if tokens and card.current().hopper and itemsize == 2 and inputs % 8 == 0:
+        return _matmul_tile(tokens, outputs, inputs, ending)
+    return None
+
+
+def _matvec_tile(inputs: int, ending: Ending) -> MatvecTile:
+    """Small programs, of 32 to 80 weights a thread, so that those of the next layers find room early."""
+    span = next((span for span in (512, 1024, 2048) if inputs <= 4.5 * span), 4096)
+    rows = 4 if inputs <= 1024 else 2 if span < 4096 or ending == "gate" else 1
+    return MatvecTile(rows, span, span // 256)
+
+
+def _matmul_tile(tokens: int, outputs: int, inputs: int, ending: Ending) -> MatmulTile | None:
+    """Ours beats cuBLAS by starting early and by its endings, and so only where the product is short."""
     gpu, weights = card.current(), outputs * inputs
-    if not gpu.hopper or inputs % 8:
-        return None
     if ending == "gate" and tokens > 512:
         return MatmulTile(128, 256, 64, 8, 4) if inputs <= 3072 else None
+    if ending == "gate" and 128 < tokens <= 256 and outputs <= 64 * gpu.processors:
+        return MatmulTile(128, 128, 64, 8, 6)
     if tokens > (256 if weights <= 4 << 20 else 128 if weights <= 8 << 20 or ending == "gate" else 64):
         return None
     for width, depth, stages in ((32, 256, 4), (64, 128, 6), (128, 128, 4)):  # the narrowest that makes one wave
         programs = -(-tokens // 64) * -(-outputs // width)
         if programs <= gpu.processors:
-            splits = min(gpu.processors // programs, -(-inputs // 1024), 4) if ending == "add" and inputs > 2048 else 1
-            return MatmulTile(64, width, depth, 4, stages, splits, ahead=4 << 20)
+            splits = min(gpu.processors // programs, -(-inputs // 1024), MOST_SPLITS)
+            return MatmulTile(64, width, depth, 4, stages, splits if ending == "add" and inputs > 2048 else 1)
     return MatmulTile(64, 64, 128, 4, 3) if tokens <= 64 else MatmulTile(128, 64, 64, 4, 4)
 
 
+def shallow(tile: AttentionTile) -> AttentionTile:
+    """For one token. Shared memory comes out of L1, and the matvecs that run alongside need that for their loads."""
+    return tile._replace(stages=2)
+
+
+def merge_tile(tokens: int) -> tuple[int, int, int]:
+    """Parts at once, heads at once, and warps. The fewer the tokens, the more parts each has."""
+    return (16, 1, 4) if tokens <= 8 else (4, 4, 4)
+
+
 def attention_tiles(spec: DecoderSpec, block_size: int, itemsize: int) -> tuple[AttentionTile, AttentionTile]:
-    """The narrow tile, for sequences that add a token or two, and the wide one, for prompts and shared prefixes."""
-    fewest_rows = max(16, 1 << (spec.num_heads // spec.num_kv_heads - 1).bit_length())
-    row_bytes = spec.head_size * itemsize
-    if row_bytes > 256:
-        keys = 32 if row_bytes <= 512 else 16
-        return AttentionTile(False, fewest_rows, keys, 4, 2, 2), AttentionTile(
-            True, max(32, fewest_rows), keys, 4, 2, 1
-        )
-    if not card.current().hopper:
-        return AttentionTile(False, fewest_rows, 32, 4, 3, 3), AttentionTile(True, max(64, fewest_rows), 32, 4, 3, 2)
-    tma = block_size >= 64 and row_bytes % 16 == 0
-    narrow = AttentionTile(False, fewest_rows, 64, 4, 3, 3, tma)
-    if block_size >= 128:
-        return narrow, AttentionTile(True, 128, 128, 8, 3, 1, tma)
-    return narrow, AttentionTile(True, max(64, fewest_rows), 64, 4, 3, 2, tma)
+    """The narrow tile, for sequences that add one token, and the wide one, for prompts and shared prefixes."""
+    group = 1 << (spec.num_heads // spec.num_kv_heads - 1).bit_length()
+    head_bytes = itemsize << (spec.head_size - 1).bit_length()
+    # Each of these is rows, keys, warps, stages, and resident programs.
+    if head_bytes > 256:
+        keys = 32 if head_bytes == 512 else 16
+        narrow, wide = (16, keys, 4, 2, 2), (32, keys, 4, 2, 1)
+    elif not card.current().hopper:
+        narrow, wide = (16, 32, 4, 3, 3), (64, 32, 4, 3, 2)
+    else:
+        narrow, wide = (16, 64, 4, 3, 3), (128, 128, 8, 3, 1) if block_size >= 128 else (64, 64, 4, 3, 2)
+    tma = card.current().hopper and head_bytes <= 256 and block_size >= 64 and spec.head_size % 8 == 0
+    return (
+        AttentionTile(False, max(group, narrow[0]), *narrow[1:], tma),
+        AttentionTile(True, max(group, wide[0]), *wide[1:], tma),
+    )

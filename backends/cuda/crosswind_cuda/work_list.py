@@ -14,6 +14,7 @@ merged afterwards. The kernels find everything in one int32 array, so a graph st
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crosswind.backend import DecoderSpec, Ints, Layout
 from crosswind_cuda.shared_prefixes import find_shared_prefixes
@@ -23,6 +24,9 @@ HEADER, ENTRY, ITEM = 8, 4, 6
 FIRST_ENTRY, ENTRIES, TABLE, START, END, PART = range(ITEM)
 
 WAVES_TO_BALANCE = 3  # with this many jobs for each resident program, the GPU's own scheduler evens the load
+TAPER = (0.82, 0.12, 0.06)
+"""Processors get unequal parts of the memory's bandwidth. Later, smaller shares go to whichever are free first."""
+MIN_TAPERED_TOKENS, MIN_TAPERED_KEYS = 16, 1536  # with less work, the extra programs cost more than they even out
 MIN_SAVED_BYTES = 16 << 20  # of KV a layer: about what could be read in the time that the wide kernel adds
 
 
@@ -55,11 +59,15 @@ class Planner:
         self._block_size = block_size
         self._narrow_keys, self._wide_keys = (tile.keys for tile in tiles)
         self._wide_tokens = tiles[1].rows // (spec.num_heads // spec.num_kv_heads)
-        self.narrow_programs, self._resident = (
-            max(1, processors * tile.resident // spec.num_kv_heads) for tile in tiles
-        )
+        narrow, self._resident = (max(1, processors * tile.resident // spec.num_kv_heads) for tile in tiles)
+        self._wide_shares, self._even_shares = _shares(self._resident, (1,)), _shares(narrow, (1,))
+        self._tapered_shares = _shares(narrow, TAPER)
         self._prefix_unit = max(block_size, self._narrow_keys)
         self._min_saved_tokens = MIN_SAVED_BYTES // (2 * spec.num_kv_heads * spec.head_size * itemsize)
+
+    def narrow_programs(self, tokens: int) -> int:
+        """The grid that a graph for this many tokens needs."""
+        return len(self._tapered_shares if tokens >= MIN_TAPERED_TOKENS else self._even_shares)
 
     def wide_programs(self, tokens: int) -> int:
         """The grid that a graph for this many tokens needs."""
@@ -67,10 +75,10 @@ class Planner:
 
     def most_parts(self, sequences: int) -> int:
         """A cut adds at most two parts to each token of a job, and a shared prefix gives two to each sequence."""
-        return 2 * (sequences + self.narrow_programs + self._resident * self._wide_tokens)
+        return 2 * (sequences + len(self._tapered_shares) + self._resident * self._wide_tokens)
 
     def most_words(self, tokens: int, sequences: int, blocks: int) -> int:
-        items = 2 * sequences + self.narrow_programs + self._resident + self.wide_programs(tokens)
+        items = 2 * sequences + len(self._tapered_shares) + self._resident + self.wide_programs(tokens)
         return HEADER + tokens * ENTRY + (items + 2) * (ITEM + 1) + sequences * blocks
 
     def plan(self, layout: Layout, most_wide_programs: int = 1 << 30) -> WorkList:
@@ -99,7 +107,7 @@ class Planner:
             jobs = np.concatenate(wide_jobs)
             jobs[jobs[:, FIRST_ENTRY] < len(decoding), PART] = 0
             balanced = WAVES_TO_BALANCE * self._resident <= len(jobs) <= most_wide_programs
-            wide = _one_each(jobs) if balanced else _divide(jobs, self._resident, self._wide_keys)
+            wide = _one_each(jobs) if balanced else _divide(jobs, self._wide_shares, self._wide_keys)
             members = _ranges(jobs[:, FIRST_ENTRY], jobs[:, ENTRIES])
             parts[members] = wide.pieces.repeat(jobs[:, ENTRIES])
         if len(decoding):
@@ -109,7 +117,9 @@ class Planner:
             if shared:  # a sequence's own keys come after its prefix, and so do their parts
                 members = _ranges(shared.firsts, shared.sizes)
                 jobs[members, START], jobs[members, PART] = shared.lengths.repeat(shared.sizes), parts[members]
-            narrow = _divide(jobs, self.narrow_programs, self._narrow_keys)
+            keys_each = (jobs[:, END] - jobs[:, START]).sum() // len(self._even_shares)
+            tapered = len(decoding) >= MIN_TAPERED_TOKENS and keys_each >= MIN_TAPERED_KEYS
+            narrow = _divide(jobs, self._tapered_shares if tapered else self._even_shares, self._narrow_keys)
             parts[: len(decoding)] += narrow.pieces
         parts[parts == 1] = 0
         entries[:, 2] = parts.cumsum() - parts
@@ -129,14 +139,20 @@ class Planner:
         return jobs
 
 
-def _divide(jobs: Ints, programs: int, keys: int) -> _Division:
-    """Give each program the same number of key tiles. A job's PART, if not -1, numbers its first piece."""
+def _shares(programs: int, waves: tuple[float, ...]) -> NDArray[np.float64]:
+    """Where each program's share begins, as a fraction of the work. Each wave of programs takes its part evenly."""
+    sizes = np.repeat(waves, programs) / programs
+    return sizes.cumsum() - sizes
+
+
+def _divide(jobs: Ints, shares: NDArray[np.float64], keys: int) -> _Division:
+    """Give each program its share of the key tiles. A job's PART, if not -1, numbers its first piece."""
     tiles = (jobs[:, END] - jobs[:, START] + (keys - 1)) // keys
     ends = tiles.cumsum()
     firsts, total = ends - tiles, int(ends[-1])
-    share = -(-total // programs)
+    bounds = (shares * total).astype(int) if total > len(shares) else np.arange(total)
     begins = np.zeros(total + 1, bool)
-    begins[::share] = begins[firsts] = begins[total] = True
+    begins[bounds] = begins[firsts] = begins[total] = True
     (cuts,) = begins.nonzero()
     first_items = cuts.searchsorted(firsts)
     pieces = cuts.searchsorted(ends) - first_items
@@ -146,7 +162,7 @@ def _divide(jobs: Ints, programs: int, keys: int) -> _Division:
     items[:, START], items[:, END] = origin + cuts[:-1] * keys, np.minimum(items[:, END], origin + cuts[1:] * keys)
     first_part = np.where(pieces > 1, np.maximum(jobs[:, PART], 0), jobs[:, PART])
     items[:, PART] = np.arange(len(job)) + (first_part - first_items)[job]
-    return _Division(cuts[:-1].searchsorted(np.arange(0, total + share, share)), items, pieces)
+    return _Division(np.append(cuts.searchsorted(bounds), len(job)), items, pieces)
 
 
 def _one_each(jobs: Ints) -> _Division:

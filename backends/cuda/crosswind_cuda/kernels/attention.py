@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crosswind_cuda import work_list
 from crosswind_cuda.kernels.launch import launch, let_next_start, prefetch, wait_for_previous
-from crosswind_cuda.tiles import AttentionTile
+from crosswind_cuda.tiles import AttentionTile, merge_tile
 
 HEADER, ENTRY, ITEM = (tl.constexpr(size) for size in (work_list.HEADER, work_list.ENTRY, work_list.ITEM))
 LOWEST = tl.constexpr(-1e30)  # a finite floor for a running maximum, so that a row that sees no key stays a number
@@ -29,16 +29,17 @@ def _fold(scores: tl.tensor, value: tl.tensor, state: tl.tensor, SCALE: tl.const
 @triton.jit
 def _pages(
     table: tl.tensor,
+    kv_head: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Where this program's head has a tile of keys, in a cache seen as [pages, block size, head size]."""
+    """Where a head has a tile of keys, in a cache seen as [pages, block size, head size]."""
     if KEYS > BLOCK_SIZE:
         first += tl.arange(0, KEYS)
-    return tl.load(table + first // BLOCK_SIZE, first < end, 0) * KV_HEADS + tl.program_id(1)
+    return tl.load(table + first // BLOCK_SIZE, first < end, 0) * KV_HEADS + kv_head
 
 
 @triton.jit
@@ -66,13 +67,14 @@ def _attend(
 ) -> None:
     let_next_start(CHAINED)
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    program, section = tl.program_id(0), work + 2 + 3 * WIDE
+    # Wide programs start head by head, to share keys in L2. Narrow ones start share by share, the largest first.
+    program, kv_head, section = tl.program_id(1 - WIDE), tl.program_id(WIDE), work + 2 + 3 * WIDE
     programs, starts, items = tl.load(section), work + tl.load(section + 1), work + tl.load(section + 2)
     first_item = tl.load(starts + program, program < programs, 0)
     last_item = tl.load(starts + program + 1, program < programs, 0)
     # A tile's rows are the query heads of one KV head, token after token, so each key is read once for them all.
     rows, steps, dims = tl.arange(0, ROWS), tl.arange(0, KEYS), tl.arange(0, SPAN)[None, :]
-    heads, in_head = tl.program_id(1) * GROUP + rows % GROUP, dims < HEAD_SIZE
+    heads, in_head = kv_head * GROUP + rows % GROUP, dims < HEAD_SIZE
 
     for index in range(first_item, last_item):
         item = items + index * ITEM
@@ -80,12 +82,11 @@ def _attend(
         table = work + tl.load(work + 1) + tl.load(item + 2)
         start, end, part = tl.multiple_of(tl.load(item + 3), KEYS), tl.load(item + 4), tl.load(item + 5)
         tokens, positions = tl.load(entry, real, 0).to(tl.int64), tl.load(entry + 1, real, end)
-        page = _pages(table, start, end, KV_HEADS, BLOCK_SIZE, KEYS)
-        if not WIDE:
-            lines = (page.to(tl.int64) * BLOCK_SIZE + (start + steps) % BLOCK_SIZE)[:, None] * HEAD_SIZE
-            lines += tl.arange(0, 2)[None, :] * (HEAD_SIZE // 2)
-            prefetch(keys + lines, CHAINED)
-            prefetch(values + lines, CHAINED)
+        page = _pages(table, kv_head, start, end, KV_HEADS, BLOCK_SIZE, KEYS)
+        if key_tiles is not None and not WIDE:
+            tile = (page.to(tl.int64) * BLOCK_SIZE + start % BLOCK_SIZE) * HEAD_SIZE
+            prefetch(keys + tile, tl.minimum(end - start, KEYS) * HEAD_SIZE, CHAINED)
+            prefetch(values + tile, tl.minimum(end - start, KEYS) * HEAD_SIZE, CHAINED)
         last_visible = tl.minimum(positions, end - 1)
         all_see = tl.min(last_visible) if WIDE else end - 1
         wait_for_previous(CHAINED)
@@ -106,7 +107,7 @@ def _attend(
                 written = (first + steps < end)[:, None] & in_head
                 key, value = tl.load(keys + places, written, 0.0), tl.load(values + places, written, 0.0)
             # Looked up a turn ahead, or Triton would spend the pipeline's stages on this load instead of the tiles.
-            page = _pages(table, first + KEYS, end, KV_HEADS, BLOCK_SIZE, KEYS)
+            page = _pages(table, kv_head, first + KEYS, end, KV_HEADS, BLOCK_SIZE, KEYS)
             scores = tl.dot(query, key.T, input_precision="ieee")
             if first + KEYS - 1 > all_see:
                 seen = (origin + steps)[None, :]
@@ -137,7 +138,7 @@ def attend(
         tiles = [TensorDescriptor.from_tensor(cache.flatten(0, 1), [1, tile.keys, span]) for cache in layer_cache]
     launch(
         _attend,
-        (programs, kv_heads),
+        (programs, kv_heads) if tile.wide else (kv_heads, programs),
         *(work, query, keys, values, *tiles, *results),
         *(query.stride(0), query.shape[1], kv_heads, head_size, block_size, math.log2(math.e) / math.sqrt(head_size)),
         *(int(tile.wide), tile.rows, tile.keys, span),
@@ -155,35 +156,37 @@ def _merge(
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     LANES: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     SPAN: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     let_next_start(CHAINED)
     entry, real = work + HEADER + tl.program_id(0) * ENTRY, tl.program_id(0) < tl.load(work)
     token, first_slot, count = tl.load(entry, real, 0), tl.load(entry + 2, real, 0), tl.load(entry + 3, real, 0)
-    head, dims = tl.program_id(1), tl.arange(0, SPAN)
+    rows, dims = tl.arange(0, LANES * AT_ONCE)[:, None], tl.arange(0, SPAN)[None, :]
     if count > 0 or tl.program_id(0) == 0:
         wait_for_previous(CHAINED)
-        # Each lane keeps a running softmax of its own, so that the loop needs no reduction.
-        output = tl.zeros((LANES, SPAN), tl.float32)
-        peak, mass = tl.full((LANES, 1), LOWEST, tl.float32), tl.zeros((LANES, 1), tl.float32)
+        # Each head has several lanes, and each lane a running softmax of its own, so the loop needs no reduction.
+        heads, lanes = tl.program_id(1) * AT_ONCE + rows % AT_ONCE, rows // AT_ONCE
+        output = tl.zeros((LANES * AT_ONCE, SPAN), tl.float32)
+        peak, mass = tl.full(rows.shape, LOWEST, tl.float32), tl.zeros(rows.shape, tl.float32)
         for first in range(0, count, LANES):
-            part = first + tl.arange(0, LANES)[:, None]
-            slots = (first_slot + part) * HEADS + head
-            pieces = tl.load(
-                parts + slots * HEAD_SIZE + dims[None, :], (part < count) & (dims < HEAD_SIZE)[None, :], 0.0
-            )
-            masses = tl.load(part_masses + slots, part < count, -float("inf"))
+            slots, present = (first_slot + first + lanes) * HEADS + heads, (first + lanes < count) & (heads < HEADS)
+            pieces = tl.load(parts + slots * HEAD_SIZE + dims, present & (dims < HEAD_SIZE), 0.0)
+            masses = tl.load(part_masses + slots, present, -float("inf"))
             new_peak = tl.maximum(peak, masses)
             weights, decay = tl.exp2(masses - new_peak), tl.exp2(peak - new_peak)
             output, peak, mass = output * decay + pieces * weights, new_peak, mass * decay + weights
-        decay = tl.exp2(peak - tl.max(peak))
-        result = tl.sum(output * decay, 0) / tl.sum(mass * decay)
-        tl.store(out + (token.to(tl.int64) * HEADS + head) * HEAD_SIZE + dims, result, (count > 0) & (dims < HEAD_SIZE))
+        peak, mass = peak.reshape(LANES, AT_ONCE, 1), mass.reshape(LANES, AT_ONCE, 1)
+        decay = tl.exp2(peak - tl.max(peak, 0, keep_dims=True))
+        result = tl.sum(output.reshape(LANES, AT_ONCE, SPAN) * decay, 0) / tl.sum(mass * decay, 0)
+        heads = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
+        places = (token.to(tl.int64) * HEADS + heads) * HEAD_SIZE + dims
+        tl.store(out + places, result, (count > 0) & (heads < HEADS) & (dims < HEAD_SIZE))
 
 
 def merge(work: Tensor, results: tuple[Tensor, ...]) -> None:
     tokens, heads, head_size = results[0].shape
-    lanes, warps = (32, 4) if tokens <= 8 else (4, 1)  # the fewer the tokens, the more parts each has
-    span = 1 << (head_size - 1).bit_length()
-    launch(_merge, (tokens, heads), work, *results, heads, head_size, lanes, span, num_warps=warps)
+    lanes, at_once, warps = merge_tile(tokens)
+    shape = (heads, head_size, lanes, at_once, 1 << (head_size - 1).bit_length())
+    launch(_merge, (tokens, -(-heads // at_once)), work, *results, *shape, num_warps=warps)

@@ -20,6 +20,13 @@ from crosswind_cuda import card
 
 _rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
 
+_PREFETCH = tl.constexpr("""{
+    .reg .pred first;
+    mov.u32 $0, %tid.x;
+    setp.eq.u32 first, $0, 0;
+    @first cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     chained, rehearsed = card.current().chains_launches, _rehearsed.get()
@@ -62,7 +69,8 @@ def wait_for_previous(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, CHAINED: tl.constexpr) -> None:
-    """Start fetching the line under each pointer into L2. It reads nothing, so it is safe before the wait."""
+def prefetch(start: tl.tensor, count: tl.tensor, CHAINED: tl.constexpr) -> None:
+    """Start fetching `count` elements, in whole 16 bytes, into L2. It reads nothing, so it may come before the wait."""
     if CHAINED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+        size = count * (start.dtype.element_ty.primitive_bitwidth // 8)
+        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [start, size], tl.int32, is_pure=False, pack=1)

@@ -1,7 +1,7 @@
 """A linear layer for one token, with the norm before it and the gate or the residual after it.
 
-One token leaves nothing to do but stream the weights. Each program takes a few whole rows into its registers before it
-waits for its input, so the stream does not stop between layers.
+One token leaves nothing to do but stream the weights. Each program takes a few whole rows into its registers before
+it waits for its input, so the stream does not stop between layers.
 """
 
 import triton
@@ -11,7 +11,7 @@ from torch import Tensor
 from crosswind.runtime import Linear
 from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
 from crosswind_cuda.kernels.rowwise import gate
-from crosswind_cuda.tiles import Ending, matvec_tile
+from crosswind_cuda.tiles import Ending, MatvecTile
 
 
 @triton.jit
@@ -31,35 +31,43 @@ def _matvec(
 ) -> None:
     let_next_start(CHAINED)
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, SPAN)[None, :]
-    real, inside = rows < OUTPUTS, columns < INPUTS
-    places = rows[:, None].to(tl.int64) * INPUTS + columns
-    weights = tl.load(weight + places, real[:, None] & inside, 0.0, eviction_policy="evict_first")
-    if norm is not None:
-        gain = tl.load(norm + columns, inside, 0.0)
+    real, places = rows < OUTPUTS, weight + rows[:, None].to(tl.int64) * INPUTS + columns
+    # Rows are held in spans, because a tensor's length must be a power of two and a row's need not be.
+    weights = ()  # type: tuple[tl.tensor, ...]
+    gains = ()  # type: tuple[tl.tensor, ...]
+    for first in tl.static_range(0, INPUTS, SPAN):
+        inside = columns < INPUTS - first
+        weights += (tl.load(places + first, real[:, None] & inside, 0.0, eviction_policy="evict_first"),)
+        if norm is not None:
+            gains += (tl.load(norm + first + columns, inside, 0.0),)
     if bias is not None:
         offset = tl.load(bias + rows, real)
     wait_for_previous(CHAINED)
 
     if ENDING == "add":
         residual = tl.load(out + rows, real)
-    vector = tl.load(x + columns, inside, 0.0).to(tl.float32)
+    products, squares = tl.zeros((ROWS, SPAN), tl.float32), tl.zeros((1, SPAN), tl.float32)
+    for first in tl.static_range(0, INPUTS, SPAN):
+        vector = tl.load(x + first + columns, columns < INPUTS - first, 0.0).to(tl.float32)
+        if norm is not None:
+            squares += vector * vector
+            vector *= gains[first // SPAN]
+        products += weights[first // SPAN] * vector
+    result = tl.sum(products, 1)
     if norm is not None:
-        result = tl.sum(weights * (vector * gain), 1) * tl.rsqrt(tl.sum(vector * vector) / INPUTS + EPS)
-    else:
-        result = tl.sum(weights * vector, 1)
+        result *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
     if bias is not None:
         result += offset
     if ENDING == "gate":
         pairs = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
         tl.store(out + pairs, gate(result.reshape(ROWS // 2, 2)), pairs < OUTPUTS // 2)
-    elif ENDING == "add":
-        tl.store(out + rows, result + residual, real)
     else:
-        tl.store(out + rows, result, real)
+        tl.store(out + rows, result + residual if ENDING == "add" else result, real)
 
 
-def matvec(x: Tensor, norm: Tensor | None, eps: float, linear: Linear, out: Tensor, ending: Ending) -> None:
+def matvec(
+    x: Tensor, norm: Tensor | None, eps: float, linear: Linear, out: Tensor, ending: Ending, tile: MatvecTile
+) -> None:
     outputs, inputs = linear.weight.shape
-    rows, span, warps = matvec_tile(outputs, inputs, ending)
-    arguments = (x, norm, linear.weight, linear.bias, out, eps, outputs, inputs, ending, rows, span)
-    launch(_matvec, (-(-outputs // rows),), *arguments, num_warps=warps)
+    arguments = (x, norm, linear.weight, linear.bias, out, eps, outputs, inputs, ending)
+    launch(_matvec, (-(-outputs // tile.rows),), *arguments, tile.rows, tile.span, num_warps=tile.warps)

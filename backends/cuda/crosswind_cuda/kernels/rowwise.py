@@ -1,13 +1,19 @@
 """Kernels that treat each token's row by itself."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
+from crosswind_cuda.tiles import MOST_SPLITS
 
 SPAN = 1024
+ROW_PADDING = 64
+
+
+def new_rows(like: Tensor, rows: int, *shape: int) -> Tensor:
+    """An empty tensor with memory to spare after its last row. `matmul` is faster on such an input."""
+    return like.new_empty(-(-rows // ROW_PADDING) * ROW_PADDING, *shape)[:rows]
 
 
 @triton.jit
@@ -49,7 +55,7 @@ def _rms_norm(
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, width = x.shape
-    out, span = torch.empty_like(x), 1 << (width - 1).bit_length()
+    out, span = new_rows(x, rows, width), 1 << (width - 1).bit_length()
     launch(_rms_norm, (rows,), x, weight, out, eps, width, span, num_warps=4 if span <= 2048 else 8)
     return out
 
@@ -76,7 +82,7 @@ def _silu_multiply(
 def silu_multiply(pairs: Tensor) -> Tensor:
     """Gate and up alternate along each row."""
     rows, width = pairs.shape[0], pairs.shape[1] // 2
-    out = pairs.new_empty(rows, width)
+    out = new_rows(pairs, rows, width)
     launch(_silu_multiply, (rows, -(-width // SPAN)), pairs, out, width, SPAN)
     return out
 
@@ -102,10 +108,7 @@ def _add_parts(
     tl.store(hidden + places, total, inside)
 
 
-MOST_PARTS = 8
-
-
 def add_parts(hidden: Tensor, parts: Tensor) -> None:
     """`hidden += parts.sum(0)`, always in the same order."""
     count, rows, width = parts.shape
-    launch(_add_parts, (rows, -(-width // 512)), hidden, parts, count, rows, width, MOST_PARTS, 512)
+    launch(_add_parts, (rows, -(-width // SPAN)), hidden, parts, count, rows, width, MOST_SPLITS, SPAN)

@@ -16,7 +16,8 @@ from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previ
 RECORD_WORDS = 8
 """Of each row: temperature, top-p and min-p as float32; top-k; two noise keys; an int64 place in `history`."""
 
-TILE, SWEEP = 2048, 8192
+TILE, SWEEP, COARSER = 4096, 8192, 32
+_COARSER = tl.constexpr(COARSER)
 _RECORD, _LARGEST_UNIFORM = tl.constexpr(RECORD_WORDS), tl.constexpr(LARGEST_UNIFORM)
 _FIRST, _SECOND = (tl.constexpr(multiplier) for multiplier in TOKEN_MULTIPLIERS)
 _INF = tl.constexpr(float("inf"))
@@ -49,6 +50,7 @@ def _survey(
     logits: tl.tensor,
     records: tl.tensor,
     summaries: tl.tensor,
+    coarse: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -59,17 +61,21 @@ def _survey(
     temperature, tokens = _real(record, 0), first + tl.arange(0, TILE)
     wait_for_previous(CHAINED)
     values = _load(logits + tl.program_id(0).to(tl.int64) * VOCAB, tokens, VOCAB)
+    index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    if tl.load(record + 3) > 0:
+        maxima = tl.max(values.reshape(_COARSER, TILE // _COARSER), 0)
+        tl.store(coarse + index * (TILE // _COARSER) + tl.arange(0, TILE // _COARSER), maxima)
     peak = tl.maximum(tl.max(values), -3e38)
     scores = values - peak
     mass = tl.sum(tl.exp(scores))
     if temperature > 0:
         scores = scores * (1 / temperature) + _noise(record, tokens)
-    score, index = tl.max(scores, 0, return_indices=True)
-    summary = summaries + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 4
+    score, best = tl.max(scores, 0, return_indices=True)
+    summary = summaries + index * 4
     tl.store(summary, peak)
     tl.store(summary + 1, mass)
     tl.store(summary + 2, score)
-    tl.store(summary + 3, (first + index).to(tl.float32))
+    tl.store(summary + 3, (first + best).to(tl.float32))
 
 
 @triton.jit
@@ -77,9 +83,8 @@ def _kth_largest(
     row: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor, VOCAB: tl.constexpr, SWEEP: tl.constexpr
 ) -> tl.tensor:
     """By bisection, with each bound moved on to the nearest real logit. Gives `low` if the answer lies below it."""
+    pivot = low  # which is often the answer
     while low < high:
-        pivot = low / 2 + high / 2
-        pivot = tl.where(pivot < high, pivot, low)
         count = tl.zeros((SWEEP,), tl.int32)
         above, below = tl.full((SWEEP,), _INF, tl.float32), tl.full((SWEEP,), -_INF, tl.float32)
         for first in range(0, VOCAB, SWEEP):
@@ -90,6 +95,7 @@ def _kth_largest(
         found = tl.sum(count)
         low = tl.where(found >= k, tl.min(above), low)
         high = tl.where(found > k, high, tl.where(found == k, low, tl.max(below)))
+        pivot = tl.where(low / 2 + high / 2 < high, low / 2 + high / 2, low)
     return low
 
 
@@ -140,10 +146,12 @@ def _choose(
     logits: tl.tensor,
     records: tl.tensor,
     summaries: tl.tensor,
+    coarse: tl.tensor,
     results: tl.tensor,
     history: tl.tensor,
     VOCAB: tl.constexpr,
     TILES: tl.constexpr,
+    COARSE: tl.constexpr,
     SPAN: tl.constexpr,
     SWEEP: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -166,7 +174,8 @@ def _choose(
     if (temperature > 0) & (mass > 0):  # false for NaN, on which no search would end
         floor = peak + temperature * tl.maximum(tl.log(min_p), _HOPELESS)
         floor = tl.minimum(floor, peak)
-        if top_k > 0:
+        if top_k > 0:  # the k-th of the coarse maxima is a bound, and exact unless two of the top k share one
+            floor = _kth_largest(coarse + tl.program_id(0) * COARSE, top_k, floor, peak, COARSE, SWEEP)
             floor = _kth_largest(row, top_k, floor, peak, VOCAB, SWEEP)
         searching = logit < peak
         while searching:
@@ -187,6 +196,7 @@ def draw(logits: Tensor, records: Tensor, results: Tensor, history: Tensor) -> N
     rows, vocab = logits.shape
     tiles = -(-vocab // TILE)
     summaries = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
-    launch(_survey, (rows, tiles), logits, records, summaries, vocab, TILE)
-    span = 1 << (tiles - 1).bit_length()
-    launch(_choose, (rows,), logits, records, summaries, results, history, vocab, tiles, span, SWEEP, num_warps=16)
+    coarse = summaries.new_empty(rows, tiles * TILE // COARSER)  # for top-k: the greatest of every COARSER logits
+    launch(_survey, (rows, tiles), logits, records, summaries, coarse, vocab, TILE)
+    sizes = (vocab, tiles, coarse.shape[1], 1 << (tiles - 1).bit_length(), SWEEP)
+    launch(_choose, (rows,), logits, records, summaries, coarse, results, history, *sizes, num_warps=16)
