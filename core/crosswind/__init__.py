@@ -12,6 +12,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "DeviceError",
     "EngineError",
@@ -26,10 +29,16 @@ __all__ = [
     "TokensPrompt",
 ]
 
-_LAZY = {"LLM": "crosswind.llm.offline"}
+_LAZY = {
+    "LLM": "crosswind.llm.offline",
+    "AsyncEngineArgs": "crosswind.llm.async_llm",
+    "AsyncLLM": "crosswind.llm.async_llm",
+    "AsyncLLMEngine": "crosswind.llm.async_llm",
+}
 """Names whose modules load on first use, so that a backend or a worker imports only the layers below it."""
 
 if TYPE_CHECKING:
+    from crosswind.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from crosswind.llm.offline import LLM
 else:
 

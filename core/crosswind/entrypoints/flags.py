@@ -78,9 +78,9 @@ class Parser(argparse.ArgumentParser):
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Every option but `model`, which each command takes in its own way. Call it after adding the command's own."""
     parser.add_argument("--config", metavar="FILE.yaml", help="Read flags from a file. The command line wins.")
-    _add_options(parser, "engine options", EngineConfig)
+    add_options(parser, "engine options", EngineConfig)
     for name, backend in installed().backends.items():
-        _add_options(parser, f"options of the {name} backend", backend.options)
+        add_options(parser, f"options of the {name} backend", backend.options)
     for name in VLLM_OPTIONS:
         if _flag(name) not in parser._option_string_actions:
             form: dict[str, Any] = {"type": _json_or_text}
@@ -121,7 +121,7 @@ def declared_options(options: type) -> list[tuple[Field[Any], Any]]:
     ]
 
 
-def _add_options(parser: argparse.ArgumentParser, title: str, options: type) -> None:
+def add_options(parser: argparse.ArgumentParser, title: str, options: type) -> None:
     group = parser.add_argument_group(title)
     for option, kind in declared_options(options):
         if option.name == "model" or _flag(option.name) in parser._option_string_actions:

@@ -5,6 +5,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
@@ -34,34 +35,58 @@ class _Command(NamedTuple):
     """Where its sender waits."""
 
 
-class _Call:
-    """One caller's jobs. The caller only reads `inbox`; all else happens on the engine's thread."""
+class Call:
+    """One caller's jobs. The public methods are the caller's; the others run on the engine's thread.
 
-    def __init__(self, jobs: Sequence[Job], kind: RequestOutputKind, at_once: bool) -> None:
-        self.inbox: SimpleQueue[Any] = SimpleQueue()
-        self._jobs = jobs
+    With `at_once`, results wait until no job runs: a caller that wakes takes the GIL from the engine.
+    """
+
+    def __init__(self, thread: "EngineThread", kind: RequestOutputKind, at_once: bool = False) -> None:
+        self.unfinished = 0
+        self._thread = thread
         self._kind = kind
         self._at_once = at_once
+        self._inbox: SimpleQueue[Any] = SimpleQueue()
         self._running: dict[Reply, int] = {}
         self._unsent: list[Result] = []
 
-    def begin(self, collector: Collector, engine: Engine) -> None:
-        listener = self._hear
-        for index, job in enumerate(self._jobs):
+    @property
+    def has_results(self) -> bool:
+        return not self._inbox.empty()
+
+    def submit(self, jobs: Sequence[tuple[int, Job]]) -> None:
+        """Each job comes with the number that its results will carry."""
+        self.unfinished += len(jobs)
+        self._thread.send(partial(self._begin, jobs), self._inbox)
+
+    def receive(self) -> list[Result]:
+        """Waits for at least one."""
+        results: list[Result] = _receive(self._inbox)
+        self.unfinished -= sum(isinstance(outcome, EngineError) or outcome.finished for _, outcome in results)
+        return results
+
+    def close(self) -> None:
+        """Abort whatever still runs."""
+        if self.unfinished:
+            with suppress(EngineError, DeviceError):  # the engine has ended, and the jobs with it
+                self._thread.send(self._cancel, self._inbox)
+
+    def _begin(self, jobs: Sequence[tuple[int, Job]], engine: Engine) -> None:
+        collector, listener = self._thread.collector, self._hear
+        for index, job in jobs:
             self._running[collector.add(job, self._kind, listener)] = index
             for request in job.requests:
                 engine.add(request)
-        self._jobs = ()
 
-    def cancel(self, collector: Collector, engine: Engine) -> None:
+    def _cancel(self, engine: Engine) -> None:
         for reply in list(self._running):
-            engine.abort(collector.abort(reply))
+            engine.abort(self._thread.collector.abort(reply))
 
     def _hear(self, reply: Reply) -> None:
         index = self._running.pop(reply) if reply.finished else self._running[reply]
         self._unsent.append((index, reply.error or reply.take()))
         if not self._running or not self._at_once:
-            self.inbox.put(self._unsent)
+            self._inbox.put(self._unsent)
             self._unsent = []
 
 
@@ -98,24 +123,15 @@ class EngineThread:
     def ask(self, question: Callable[[Engine], T]) -> T:
         """Call it between two steps."""
         inbox: SimpleQueue[Any] = SimpleQueue()
-        self._send(lambda engine: inbox.put(question(engine)), inbox)
+        self.send(lambda engine: inbox.put(question(engine)), inbox)
         return _receive(inbox)
 
     def run(self, jobs: Sequence[Job], kind: RequestOutputKind, at_once: bool = False) -> Generator[Result, None, None]:
-        """Results as they come, or with `at_once` all at the end: a caller that wakes takes the GIL from the engine.
-
-        Closing the iterator aborts whatever still runs.
-        """
-        call, unfinished = _Call(jobs, kind, at_once), len(jobs)
-        try:
-            self._send(partial(call.begin, self.collector), call.inbox)
-            while unfinished:
-                for index, outcome in _receive(call.inbox):
-                    unfinished -= isinstance(outcome, EngineError) or outcome.finished
-                    yield index, outcome
-        finally:
-            if unfinished and not self._ended:
-                self._commands.put(_Command(partial(call.cancel, self.collector), call.inbox))
+        """Results as they come, or with `at_once` all at the end. Closing the iterator aborts whatever still runs."""
+        with closing(Call(self, kind, at_once)) as call:
+            call.submit(list(enumerate(jobs)))
+            while call.unfinished:
+                yield from call.receive()
 
     def close(self) -> None:
         """Returns when everything has been given back, unless the garbage collector calls it on the thread itself."""
@@ -123,7 +139,8 @@ class EngineThread:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _send(self, action: Callable[[Engine], object], inbox: SimpleQueue[Any]) -> None:
+    def send(self, action: Callable[[Engine], object], inbox: SimpleQueue[Any]) -> None:
+        """Have it called between two steps. If the engine ends, then or later, the error is put into `inbox`."""
         self.check_open()
         self._commands.put(_Command(action, inbox))
         self.check_open()  # the thread sets `_ended` before its last look at the queue, so one of us sees the other

@@ -1,19 +1,22 @@
 """`LLM`: a model in this process, for scripts and notebooks."""
 
+import copy
+import itertools
 import numbers
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal, overload
 
 from crosswind.config import EngineConfig
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import EngineStats
-from crosswind.engine.startup import prepare
+from crosswind.engine.startup import Launch, prepare
 from crosswind.errors import EngineError, InputError
 from crosswind.inputs import PromptType
 from crosswind.llm.engine_thread import EngineThread
+from crosswind.llm.in_order import Outcome, Piece, in_order
 from crosswind.llm.progress import with_progress
 from crosswind.outputs import RequestOutput
 from crosswind.sampling_params import RequestOutputKind, SamplingParams
@@ -24,7 +27,9 @@ from crosswind.text.tokenizer import Tokenizer
 
 Prompts = PromptType | Iterable[PromptType] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
-Outcome = RequestOutput | InputError | EngineError
+
+PIECE = 16
+"""Prompts that `generate_iter` reads in one go. The engine's thread cannot have the GIL meanwhile."""
 
 
 class LLM:
@@ -34,18 +39,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], tokenizer: str | None = None, **options: Any) -> None:
-        self.config = config = EngineConfig.from_options(model=model, tokenizer=tokenizer, **options)
-        self._engine = EngineThread(prepare(config))
-        self._finalizer = weakref.finalize(self, self._engine.close)
-        try:
-            self._engine.start()
-            self._tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)  # while the weights load
-            self._engine.collector.tokenizer = self._tokenizer
-            self.info = self._engine.wait_until_ready()
-            self._intake = Intake(config, self.info, self._tokenizer)
-        except BaseException:
-            self.close()
-            raise
+        self._start(prepare(EngineConfig.from_options(model=model, tokenizer=tokenizer, **options)))
         del self  # libraries keep errors from their imports, and with them this frame, which must not keep the LLM
 
     @overload
@@ -107,6 +101,22 @@ class LLM:
         prompts = [self._render(each, template_options) for each in (messages if many else [messages])]
         return self._run(self._read(prompts, sampling_params, priority), use_tqdm, return_exceptions)
 
+    def generate_iter(
+        self,
+        prompts: Iterable[PromptType | Sequence[Message]],
+        sampling_params: SamplingParams | Iterable[SamplingParams] | None = None,
+        **template_options: Any,
+    ) -> Generator[Outcome, None, None]:
+        """For each prompt or conversation, in order, its output or its own error. Memory is bounded, however many.
+
+        Both iterables are read lazily, some way ahead. Dropping the iterator aborts what still runs.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError("generate_iter takes an iterable of prompts. Put a single one in a list.", "prompt")
+        self._engine.check_open()
+        pairs = _paired(prompts, self.get_default_sampling_params() if sampling_params is None else sampling_params)
+        return in_order(self._engine, self._read_lazily(pairs, template_options), self._read_ahead)
+
     def stream(
         self,
         prompt: PromptType | Sequence[Message],
@@ -114,7 +124,7 @@ class LLM:
         **template_options: Any,
     ) -> Generator[str, None, None]:
         """The text for one prompt or conversation, as it is produced. Dropping the iterator aborts the request."""
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+        is_chat = _is_conversation(prompt)
         if template_options and not is_chat:
             raise InputError(f"{next(iter(template_options))} applies only to a list of messages.")
         given = self._render(prompt, template_options) if is_chat else prompt
@@ -155,6 +165,24 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _start(self, launch: Launch) -> None:
+        self.config = config = launch.setup.config
+        # As many wait as run, so that even a step that ends every sequence is followed by a full one.
+        self._read_ahead = 2 * launch.setup.max_num_seqs
+        self._engine = EngineThread(launch)
+        del launch  # as for `self`: see `__init__`
+        self._finalizer = weakref.finalize(self, self._engine.close)
+        try:
+            self._engine.start()
+            self._tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)  # while the weights load
+            self._engine.collector.tokenizer = self._tokenizer
+            self.info = self._engine.wait_until_ready()
+            self._intake = Intake(config, self.info, self._tokenizer)
+        except BaseException:
+            self.close()
+            raise
+        del self
+
     def _render(self, messages: Any, template_options: dict[str, Any]) -> Prompt | InputError:
         try:
             return render_chat(self._tokenizer, messages, **template_options)
@@ -166,6 +194,20 @@ class LLM:
         each = _one_each("sampling_params", self.get_default_sampling_params() if params is None else params, prompts)
         priorities = None if priority is None else _one_each("priority", priority, prompts)
         return self._intake.read(prompts, each, priorities)
+
+    def _read_lazily(self, pairs: Iterator[tuple[Any, Any]], template_options: dict[str, Any]) -> Iterator[Piece]:
+        while True:
+            prompts, params = [], []
+            try:
+                for prompt, each in itertools.islice(pairs, PIECE):
+                    prompts.append(self._render(prompt, template_options) if _is_conversation(prompt) else prompt)
+                    params.append(each)
+            except Exception:
+                yield self._intake.read(prompts, params)  # what came before the failure still runs
+                raise
+            if not prompts:
+                return
+            yield self._intake.read(prompts, params)
 
     def _run(
         self, read: Iterable[Job | InputError], use_tqdm: bool | Callable[..., Any], return_exceptions: bool
@@ -193,6 +235,37 @@ class LLM:
                     yield text
 
 
+class LaunchedLLM(LLM):
+    """For Crosswind's own commands, which call `prepare` themselves and may make their own jobs. Not public."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._start(launch)
+        self.tokenizer = self._tokenizer
+        self.intake = self._intake
+
+    def run_in_order(self, pieces: Iterator[Piece]) -> Generator[Outcome, None, None]:
+        """`generate_iter` for jobs from `intake`."""
+        return in_order(self._engine, pieces, self._read_ahead)
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+
+
+def _paired(prompts: Iterable[Any], params: Any) -> Iterator[tuple[Any, Any]]:
+    """`params` may outlast the prompts, and may yield one object that it keeps changing."""
+    each = map(copy.copy, params) if _is_many(params) else itertools.repeat(params)
+    for index, prompt in enumerate(prompts):
+        try:
+            yield prompt, next(each)
+        except StopIteration:
+            raise InputError(f"sampling_params ran out at prompt {index}.", "sampling_params", index) from None
+
+
+def _is_many(given: Any) -> bool:
+    return isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+
+
 def _listed(prompts: Any) -> list[Any]:
     """One prompt or many, as a list of prompts."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
@@ -203,7 +276,7 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _one_each(name: str, given: Any, prompts: list[Any]) -> list[Any]:
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+    if not _is_many(given):
         return [given] * len(prompts)
     values = list(given)
     if len(values) != len(prompts):

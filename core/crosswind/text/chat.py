@@ -61,17 +61,23 @@ def render_chat(
         raise InputError(f"The chat template refused these messages: {error}", "messages") from error
 
 
-def _plain_message(message: Any, index: int) -> dict[str, Any]:
-    """Templates of text models expect content to be one string."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"Message {index} must be a dict with a 'role' and a 'content'.", "messages")
+def content_text(message: Message, index: int) -> str:
+    """The content as one string. `index` is the message's place, for the error."""
     content = message.get("content")
     if isinstance(content, list | tuple):
         content = "\n".join(_part_text(part, index) for part in content)
     elif not isinstance(content, str | None):
         raise InputError(f"The content of message {index} must be a string or a list of text parts.", "messages")
+    return content or ""
+
+
+def _plain_message(message: Any, index: int) -> dict[str, Any]:
+    """Templates of text models expect content to be one string."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"Message {index} must be a dict with a 'role' and a 'content'.", "messages")
+    content = content_text(message, index)
     # Templates ask whether a key such as tool_calls is there, not whether it is null.
-    plain = {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
+    plain = {key: value for key, value in message.items() if value is not None} | {"content": content}
     if isinstance(calls := plain.get("tool_calls"), list):
         del plain["tool_calls"]
         if calls:

@@ -20,6 +20,10 @@ class Collector:
         self._choices: dict[int, Choice] = {}
         self._replies: dict[int, Reply] = {}
 
+    @property
+    def open_sequences(self) -> int:
+        return len(self._choices)
+
     def add(self, job: Job, kind: RequestOutputKind, listener: Callable[[Reply], None]) -> Reply:
         """`listener` is called at most once for each `read`, and for the last time when the reply has finished."""
         reply = Reply(job, kind, self.tokenizer, listener)

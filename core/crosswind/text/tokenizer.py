@@ -40,7 +40,9 @@ class Tokenizer:
         if not plain or self.special_ids.issuperset(plain):
             raise ValueError("it has no vocabulary")
         self._opening: list[int] = dressed[: dressed.index(plain[0])]  # BOS, where the tokenizer adds one
-        self.token_bytes = ByteTable(partial(_token_bytes, hf, _decoder(hf), plain[0]))
+        self.decode = _decoder(hf)
+        """A whole text, with its special tokens."""
+        self.token_bytes = ByteTable(partial(_token_bytes, hf, self.decode, plain[0]))
         """What a token adds in the middle of a text. Nothing for an id past the tokenizer's end."""
         self.visible_bytes = ByteTable(self.token_bytes.__getitem__)
         """The same, but nothing for a special token."""

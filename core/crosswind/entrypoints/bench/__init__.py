@@ -1,10 +1,12 @@
 """Time a model on fixed workloads, and print one line of JSON for each."""
 
 import argparse
+import math
 
 from crosswind.entrypoints.bench.offline import time_offline
+from crosswind.entrypoints.bench.online import time_online
 from crosswind.entrypoints.bench.workloads import CUSTOM_EXAMPLE, SHAPES, read_shape
-from crosswind.entrypoints.flags import add_engine_flags
+from crosswind.entrypoints.flags import add_engine_flags, engine_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="Timed runs, of which the median counts.")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="X", help="Default: 0, which is greedy.")
     parser.add_argument("--top-p", type=float, default=1.0, metavar="X", help="Default: 1.")
+    group = parser.add_argument_group("timing a server")
+    group.add_argument("--url", help="Time the OpenAI server there, which serves MODEL, instead of loading it.")
+    group.add_argument("--api-key", metavar="KEY", help="Default: $OPENAI_API_KEY.")
+    group.add_argument("--rate", type=float, default=math.inf, metavar="X", help="Requests a second, at random times.")
+    group.add_argument("--concurrency", type=int, metavar="N", help="The most open requests. Default: all at once.")
     add_engine_flags(parser)
 
 
@@ -28,5 +35,9 @@ def run(args: argparse.Namespace) -> int:
         read_shape(name)  # a mistake is refused before the model loads
     if args.repeats < 1:
         raise ValueError(f"--repeats must be at least 1, not {args.repeats}.")
-    time_offline(args)
+    if args.url and (options := sorted(engine_options(args).keys() - {"model"})):
+        raise ValueError(f"{options[0]} has no effect with --url. Give it to the server.")
+    if not args.url and (args.concurrency is not None or args.rate != math.inf):
+        raise ValueError("--rate and --concurrency need --url.")
+    (time_online if args.url else time_offline)(args)
     return 0

@@ -1,0 +1,1 @@
+"""The HTTP server, which speaks OpenAI's API with vLLM's additions."""

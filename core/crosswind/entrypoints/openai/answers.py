@@ -1,0 +1,202 @@
+"""Writes a request's outputs as JSON. A whole answer is made as a stream's chunks are, so that the two agree."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from crosswind import __version__
+from crosswind.entrypoints.openai.logprobs import LogprobWriter, prompt_pieces, text_offsets
+from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest, StreamOptions
+from crosswind.entrypoints.openai.settings import Settings
+from crosswind.outputs import CompletionOutput, Logprobs, RequestOutput
+from crosswind.text.chat import content_text
+from crosswind.text.intake import Job
+from crosswind.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+FINGERPRINT = f"crosswind-{__version__}"
+DONE = b"data: [DONE]\n\n"
+
+_encode = msgspec.json.Encoder().encode
+
+
+def event(content: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(content)
+
+
+class Answer(ABC):
+    """An output's `place` is that of its prompt in the request."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self,
+        body: GenerationRequest,
+        jobs: Sequence[Job],
+        request_id: str,
+        settings: Settings,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.id = f"{self.id_prefix}-{request_id}"
+        self.jobs = jobs
+        self.streamed = body.stream
+        self.completion_tokens = 0
+        self._body = body
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._params = jobs[0].params
+        self._logprobs = LogprobWriter(tokenizer, body.return_tokens_as_token_ids)
+        self._prompt_tokens = sum(len(job.prompt_token_ids) for job in jobs)
+        self._cached_tokens: dict[int, int] = {}
+        self._prompt_scores: dict[int, list[Logprobs | None]] = {}
+        self._begun: set[int] = set()  # the choices that have had a chunk
+        options = body.stream_options or StreamOptions()
+        self._final_usage = options.include_usage
+        self._continuous_usage = options.include_usage and options.continuous_usage_stats
+        self._head = {
+            "id": self.id,
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": body.model or settings.served_model_name[0],
+        }
+
+    def whole(self, outputs: Iterable[RequestOutput]) -> bytes:
+        choices = [choice for place, output in enumerate(outputs) for choice in self._choices(place, output)]
+        rest = {"usage": self.usage(), "system_fingerprint": FINGERPRINT}
+        return _encode(self._head | {"choices": choices} | rest | self._about_request())
+
+    def chunks(self, place: int, output: RequestOutput) -> Iterator[bytes]:
+        opening = not self._begun
+        for choice in self._choices(place, output):
+            chunk = {**self._head, "choices": (choice,)}
+            if self._continuous_usage:
+                chunk["usage"] = self.usage()
+            if opening:
+                chunk |= self._about_request()
+                opening = False
+            yield event(chunk)
+
+    def last_chunks(self) -> bytes:
+        return (event(self._head | {"choices": [], "usage": self.usage()}) if self._final_usage else b"") + DONE
+
+    def usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self._prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+        }
+
+    @abstractmethod
+    def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+        """The entries of `choices` for what is new in one choice."""
+
+    def _about_request(self) -> Json:
+        """Further fields of a whole answer, or of the first chunk."""
+        return {}
+
+    def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
+        self._cached_tokens[place] = output.num_cached_tokens
+        if output.prompt_logprobs:
+            self._prompt_scores[place] = output.prompt_logprobs
+        for choice in output.outputs:
+            index = place * self._params.n + choice.index
+            first = index not in self._begun
+            self._begun.add(index)
+            yield from self._write(place, index, choice, first)
+
+    def _common(self, index: int, output: CompletionOutput) -> Json:
+        self.completion_tokens += len(output.token_ids)
+        return {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+            "token_ids": output.token_ids if self._body.return_token_ids else None,
+        }
+
+    def _about_prompt(self, place: int) -> Json:
+        scored = self._body.prompt_logprobs is not None
+        return {
+            "prompt_token_ids": self.jobs[place].prompt_token_ids if self._body.return_token_ids else None,
+            "prompt_logprobs": self._logprobs.for_prompt(self._prompt_scores[place]) if scored else None,
+        }
+
+
+class CompletionAnswer(Answer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+    _body: CompletionRequest
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._echoes = [self._prompt_text(job) if self._body.echo else "" for job in self.jobs]
+        self._text_lengths: dict[int, int] = {}
+
+    def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+        if self._body.max_tokens == 0:
+            output = CompletionOutput(output.index, "", [], 0.0, None if output.logprobs is None else [], "length")
+        choice = self._common(index, output)
+        choice["text"] = self._echoes[place] + output.text if first else output.text
+        if output.logprobs is not None:
+            choice["logprobs"] = self._scores(place, index, output.token_ids, output.logprobs, first)
+        yield choice | self._about_prompt(place) if first else choice
+
+    def _scores(
+        self, place: int, index: int, token_ids: list[int], positions: Sequence[Logprobs | None], first: bool
+    ) -> Json:
+        tokenizer, echo, prompt = self._tokenizer, self._echoes[place], self.jobs[place].prompt_token_ids
+        pieces = [b""] * len(token_ids)
+        if tokenizer:
+            table = tokenizer.visible_bytes if self._params.skip_special_tokens else tokenizer.token_bytes
+            pieces = [table[token_id] for token_id in token_ids]
+        offsets, self._text_lengths[index] = text_offsets(pieces, self._text_lengths.get(index, len(echo)))
+        if first and self._body.echo:
+            pieces = prompt_pieces(tokenizer, prompt, echo) if tokenizer else [b""] * len(prompt)
+            offsets = text_offsets(pieces, 0)[0] + offsets
+            token_ids, positions = prompt + token_ids, [*self._prompt_scores[place], *positions]
+        return self._logprobs.for_completion(token_ids, positions, offsets)
+
+    def _prompt_text(self, job: Job) -> str:
+        if job.prompt is not None and len(job.prompt_token_ids) != job.params.truncate_prompt_tokens:
+            return job.prompt
+        return self._tokenizer.decode(job.prompt_token_ids) if self._tokenizer else ""
+
+
+class ChatAnswer(Answer):
+    id_prefix = "chatcmpl"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    _body: ChatRequest
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        last = self._body.messages[-1]
+        continues = self._body.continue_final_message or self._body.add_generation_prompt is False
+        self._role = last["role"] if continues else self._settings.response_role
+        self._echo = content_text(last, 0) if self._body.echo and last["role"] == self._role else ""
+
+    def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+        text = self._echo + output.text if first else output.text
+        if self.streamed and first:
+            yield {
+                "index": index,
+                "delta": {"role": self._role, "content": ""},
+                "logprobs": None,
+                "finish_reason": None,
+            }
+        choice = self._common(index, output)
+        if self.streamed:
+            choice["delta"] = {"content": text} if text or not output.finish_reason else {}
+        else:
+            choice["message"] = {"role": self._role, "content": text, "refusal": None}
+        if output.logprobs is not None:
+            choice["logprobs"] = self._logprobs.for_chat(output.logprobs, self._params.logprobs)
+        yield choice
+
+    def _about_request(self) -> Json:
+        return self._about_prompt(0)

@@ -1,0 +1,73 @@
+"""From a request's bytes to one of the structs of `protocol`, within the server's limits."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from starlette.requests import ClientDisconnect, Request
+
+from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.protocol import UNSUPPORTED, Body
+
+B = TypeVar("B", bound=Body)
+
+FIELD_IN_MESSAGE = re.compile(r"`\$\.(\w+)|^Object missing required field `(\w+)`$")
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+async def read_bytes(request: Request, limit: int) -> bytes:
+    too_large = f"The request is larger than {limit:,} bytes (--max-body-bytes)."
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise ApiError(413, too_large)
+    body = bytearray()
+    try:
+        async for piece in request.stream():
+            body += piece
+            if len(body) > limit:
+                raise ApiError(413, too_large)
+    except ClientDisconnect:
+        raise ApiError(400, "The client left before its request was whole.") from None
+    return bytes(body)
+
+
+def parse(data: bytes, kind: type[B], max_depth: int) -> B:
+    if data.count(b"[") + data.count(b"{") > max_depth and _depth(data) > max_depth:
+        raise _malformed(f"The JSON is nested more than {max_depth} deep (--max-json-depth).")
+    try:
+        given = msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _malformed(f"The body must be a JSON object. {error}.") from None
+    fields = {name: value for name, value in given.items() if value is not None}
+    _refuse_unsupported(fields)
+    try:
+        return msgspec.convert(fields, kind, strict=False)  # as in vLLM, 16.0 and "16" are 16
+    except msgspec.ValidationError as error:
+        match = FIELD_IN_MESSAGE.search(str(error))
+        raise _malformed(f"{error}.", match and (match[1] or match[2])) from None
+
+
+def _refuse_unsupported(fields: dict[str, Any]) -> None:
+    if fields.get("best_of") == fields.get("n"):
+        fields.pop("best_of", None)
+    if fields.get("tool_choice") == "none":
+        fields.pop("tools", None)
+    for name, value in fields.items():
+        feature, idle = ("structured output", ()) if name.startswith("guided_") else UNSUPPORTED.get(name, ("", ()))
+        if feature and value not in idle:
+            raise ApiError(400, f"Crosswind does not support {feature}. Leave {name:.80} out.", name[:80])
+
+
+def _depth(data: bytes) -> int:
+    """Found without parsing, which would recurse."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    opening = (brackets == ord("[")) | (brackets == ord("{"))
+    return int(np.cumsum(opening.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0))
+
+
+def _malformed(message: str, field: str | None = None) -> ApiError:
+    """vLLM marks a fault of form in this way."""
+    return ApiError(400, message, f"body.{field}" if field else "body", "Bad Request")

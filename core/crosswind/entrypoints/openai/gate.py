@@ -1,0 +1,67 @@
+"""What every HTTP request passes first: it gets an id, shows its key, and is counted."""
+
+import hashlib
+import hmac
+import re
+import secrets
+import time
+from collections.abc import Awaitable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.service import Service
+
+NEED_NO_KEY = frozenset(("/health", "/version", "/metrics", "/docs", "/redoc", "/openapi.json"))
+FIT_FOR_A_LOG = re.compile(rb"[ -~]{1,256}")
+METHODS = frozenset(("GET", "HEAD", "POST", "OPTIONS"))  # a client must not be able to invent labels
+
+
+class Gate:
+    """Plain ASGI. Starlette's `BaseHTTPMiddleware` would cost a task switch for each chunk, and hide disconnects."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._keys = [_digest(key.strip().encode()) for key in service.settings.api_key]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, began, status = self._service, time.perf_counter(), 500
+        headers = dict(scope["headers"])
+        request_id = headers.get(b"x-request-id", b"")
+        if not FIT_FOR_A_LOG.fullmatch(request_id):
+            request_id = secrets.token_hex(8).encode()
+        scope.setdefault("state", {})["request_id"] = request_id.decode()
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            return send(message)
+
+        refusal = self._refusal(scope["path"].removeprefix(scope.get("root_path", "")), headers)
+        service.open_requests += 1
+        try:
+            await (refusal.response() if refusal else self._app)(scope, receive, send_with_id)
+        finally:
+            service.open_requests -= 1
+            handler = getattr(scope.get("route"), "path", "none")
+            method = scope["method"] if scope["method"] in METHODS else "other"
+            service.metrics.http_requests.labels(handler, method, f"{status // 100}xx").inc()
+            service.metrics.http_seconds.labels(handler, method).observe(time.perf_counter() - began)
+
+    def _refusal(self, path: str, headers: dict[bytes, bytes]) -> ApiError | None:
+        if self._keys and path not in NEED_NO_KEY:
+            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+            shown = _digest(key.strip())
+            if scheme.lower() != b"bearer" or not any(hmac.compare_digest(shown, known) for known in self._keys):
+                return ApiError(401, "Unauthorized. Send the server's API key as `Authorization: Bearer KEY`.")
+        if path != "/metrics" and (self._service.draining or self._service.client.ended):
+            return ApiError(503, self._service.client.ended or "The server is shutting down.")
+        return None
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are of one length, so the time that a comparison takes tells nothing about the key."""
+    return hashlib.sha256(key).digest()

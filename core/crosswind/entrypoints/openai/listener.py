@@ -1,0 +1,64 @@
+"""The listening socket and its certificates, which are tried before the model loads."""
+
+import contextlib
+import os
+import resource
+import socket
+import ssl
+from pathlib import Path
+
+from crosswind.entrypoints.openai.settings import Settings
+from crosswind.log import logger
+
+LOOPBACK = "127.0.0.1"
+MOST_OPEN_FILES = 65536
+
+
+def reserve_port(settings: Settings) -> socket.socket:
+    """Bound but not yet listening, so that clients and probes are refused until the model is ready."""
+    if settings.host is None and _in_container():
+        logger.warning("Listening on %s, which nothing outside this container can reach. See --host.", LOOPBACK)
+    host = LOOPBACK if settings.host is None else settings.host or "0.0.0.0"
+    try:
+        found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found)  # IPv4, where a name has both
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # despite the last run's closing connections
+        listener.bind(address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it meanwhile
+    except OSError as error:
+        reason = f"Cannot listen on {host} port {settings.port}: {error.strerror}."
+        raise OSError(f"{reason} Choose another with --host or --port.") from None
+    return listener
+
+
+def listen(listener: socket.socket, settings: Settings) -> str:
+    """Returns the server's URL."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < MOST_OPEN_FILES:  # the usual 1,024 would be the limit on clients
+        with contextlib.suppress(ValueError, OSError):
+            wanted = MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MOST_OPEN_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.listen()
+    host, port, *_ = listener.getsockname()
+    return f"{'https' if settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def try_certificates(settings: Settings) -> None:
+    if not settings.ssl_certfile:
+        return
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    flags = "--ssl-certfile and --ssl-keyfile"
+    try:
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
+        if settings.ssl_ca_certs:
+            flags = "--ssl-ca-certs"
+            context.load_verify_locations(settings.ssl_ca_certs)
+    except OSError as error:
+        raise ValueError(f"The PEM files of {flags} cannot be used: {error}") from None
+
+
+def _in_container() -> bool:
+    marks = ("/.dockerenv", "/run/.containerenv")
+    return "KUBERNETES_SERVICE_HOST" in os.environ or any(Path(mark).exists() for mark in marks)

@@ -1,0 +1,217 @@
+"""Prometheus metrics under vLLM's names, and the periodic line in the log.
+
+Nothing here runs once for each token: totals are kept as plain numbers, and become metrics when they are scraped.
+"""
+
+import itertools
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from crosswind.llm.engine_client import Call, EngineClient
+from crosswind.llm.link import Report
+from crosswind.log import logger
+from crosswind.text.reply import Reply
+
+LOG_SECONDS = 10
+SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2, 2.5, 5, 7.5)]
+COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+HISTOGRAMS: dict[str, tuple[Sequence[float], str]] = {
+    "time_to_first_token_seconds": (SECONDS, "From a prompt's arrival to its first token."),
+    "inter_token_latency_seconds": (SECONDS, "Between two tokens of a sequence, as the engine made them."),
+    "request_time_per_output_token_seconds": (SECONDS, "A prompt's mean time for each token after the first."),
+    "e2e_request_latency_seconds": (SECONDS, "From a prompt's arrival to its end."),
+    "request_queue_time_seconds": (SECONDS, "From a prompt's arrival to its first step."),
+    "request_inference_time_seconds": (SECONDS, "From a prompt's first step to its end."),
+    "request_prefill_time_seconds": (SECONDS, "From a prompt's first step to its first token."),
+    "request_decode_time_seconds": (SECONDS, "From a prompt's first token to its end."),
+    "request_prompt_tokens": (COUNTS, "Tokens in a prompt."),
+    "request_prefill_kv_computed_tokens": (COUNTS, "Tokens of a prompt that the prefix cache did not supply."),
+    "request_generation_tokens": (COUNTS, "Tokens in all the choices of a prompt."),
+    "request_max_num_generation_tokens": (COUNTS, "Tokens in the longest choice of a prompt."),
+    "request_params_n": (COUNTS, "A request's n."),
+    "request_params_max_tokens": (COUNTS, "A request's max_tokens."),
+    "iteration_tokens_total": (COUNTS, "Tokens computed in a step."),
+}
+
+
+class _Histogram:
+    """Unlike prometheus-client's, it takes a value many times in one call."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.total = 0.0
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self.total += value * times
+
+    def buckets(self) -> list[tuple[str, int]]:
+        names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        return list(zip(names, itertools.accumulate(self._counts), strict=True))
+
+
+class Metrics(Collector):
+    """The event loop makes every call."""
+
+    def __init__(self, client: EngineClient, model_name: str) -> None:
+        self.rejections = 0
+        self._client = client
+        self._labels = {"engine": "0", "model_name": model_name}
+        self._histograms = {name: _Histogram(bounds) for name, (bounds, _) in HISTOGRAMS.items()}
+        self._endings = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
+        self._open: set[Reply] = set()
+        self._awaiting_first_token: set[Reply] = set()
+        self._last_token_time: dict[int, float | None] = {}  # by the engine's request id
+        self._ended_tokens = 0
+        self._stats = client.stats
+        self._logged = (time.monotonic(), 0, client.stats)
+        client.on_report = self._step
+
+        self.registry = prometheus.CollectorRegistry()
+        self.registry.register(self)
+        for collector in (prometheus.ProcessCollector, prometheus.PlatformCollector, prometheus.GCCollector):
+            collector(registry=self.registry)
+        self.http_requests = prometheus.Counter(
+            "http_requests", "HTTP requests answered.", ("handler", "method", "status"), registry=self.registry
+        )
+        self.http_seconds = prometheus.Histogram(
+            "http_request_duration_seconds", "Time to answer.", ("handler", "method"), registry=self.registry
+        )
+
+    def begin(self, call: Call) -> None:
+        self._open.update(call.replies)
+        self._awaiting_first_token.update(call.replies)
+        self._last_token_time |= {new.request_id: None for reply in call.replies for new in reply.job.requests}
+
+    def end(self, call: Call) -> None:
+        for reply in call.replies:
+            self._note_first_token(reply)
+            self._open.remove(reply)
+            self._awaiting_first_token.discard(reply)
+            for new in reply.job.requests:
+                del self._last_token_time[new.request_id]
+            self._endings.update("error" if reply.error else str(choice.finish_reason) for choice in reply.choices)
+            self._ended_tokens += sum(len(choice.token_ids) for choice in reply.choices)
+            for name, value in _measures(reply).items():
+                self._histograms[name].observe(value)
+
+    def log_if_due(self) -> None:
+        then, tokens_then, before = self._logged
+        now, stats, info = time.monotonic(), self._stats, self._client.info
+        if now - then < LOG_SECONDS:
+            return
+        tokens = self._generated()
+        self._logged = (now, tokens, stats)
+        if stats.steps == before.steps and not self._open:
+            return
+        queries, hits = stats.prefix_queries - before.prefix_queries, stats.prefix_hits - before.prefix_hits
+        logger.info(
+            f"Prompt {queries / (now - then):,.1f} tok/s, generation {(tokens - tokens_then) / (now - then):,.1f} "
+            f"tok/s. Running {stats.running}, swapped {stats.swapped}, pending {stats.waiting}. "
+            f"KV cache: device {stats.used_blocks / info.num_blocks:.1%}, "
+            f"host {stats.used_host_blocks / (info.num_host_blocks or 1):.1%}. "
+            f"Prefix hit rate {hits / (queries or 1):.1%}."
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        stats, info = self._stats, self._client.info
+        device_use, host_use = stats.used_blocks / info.num_blocks, stats.used_host_blocks / (info.num_host_blocks or 1)
+        gauges = {
+            "num_requests_running": (stats.running, "Sequences in the running batch."),
+            "num_requests_waiting": (stats.waiting + stats.swapped, "Sequences that wait, swapped ones included."),
+            "num_requests_swapped": (stats.swapped, "Sequences swapped to the host."),
+            "kv_cache_usage_perc": (device_use, "The share of the KV cache in use, from 0 to 1."),
+            "gpu_cache_usage_perc": (device_use, "The older name of kv_cache_usage_perc."),
+            "cpu_cache_usage_perc": (host_use, "The share of the swap space in use, from 0 to 1."),
+        }
+        counters = {
+            "prompt_tokens": (stats.prefix_queries, "Prompt tokens taken in."),
+            "prompt_tokens_cached": (stats.prefix_hits, "Prompt tokens that the prefix cache supplied."),
+            "generation_tokens": (self._generated(), "Tokens generated."),
+            "prefix_cache_queries": (stats.prefix_queries, "Tokens looked up in the prefix cache."),
+            "prefix_cache_hits": (stats.prefix_hits, "Tokens found in the prefix cache."),
+            "num_preemptions": (stats.preemptions, "Times that a sequence gave up its cache."),
+            "admission_rejections": (self.rejections, "Requests refused because the queue was full."),
+        }
+        names, labels = list(self._labels), list(self._labels.values())
+        for kind, table in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, (value, help) in table.items():
+                family = kind(f"vllm:{name}", help, labels=names)
+                family.add_metric(labels, value)
+                yield family
+
+        endings = CounterMetricFamily("vllm:request_success", "Sequences ended.", labels=[*names, "finished_reason"])
+        for reason, count in self._endings.items():
+            endings.add_metric([*labels, reason], count)
+        yield endings
+
+        cache = {
+            "block_size": info.block_size,
+            "num_gpu_blocks": info.num_blocks,
+            "num_cpu_blocks": info.num_host_blocks,
+            "enable_prefix_caching": info.prefix_caching,
+            "gpu_memory_utilization": self._client.config.gpu_memory_utilization,
+        }
+        settings = GaugeMetricFamily("vllm:cache_config_info", "The cache's settings.", labels=[*names, *cache])
+        settings.add_metric([*labels, *map(str, cache.values())], 1)
+        yield settings
+
+        for reply in list(self._awaiting_first_token):
+            self._note_first_token(reply)
+        for name, histogram in self._histograms.items():
+            buckets = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name][1], labels=names)
+            buckets.add_metric(labels, histogram.buckets(), histogram.total)
+            yield buckets
+
+    def _step(self, report: Report) -> None:
+        before, self._stats = self._stats, report.stats
+        if steps := report.stats.steps - before.steps:
+            computed = report.stats.computed_tokens - before.computed_tokens
+            self._histograms["iteration_tokens_total"].observe(computed / steps, steps)
+        request_ids = self._last_token_time.keys() & map(itemgetter(0), report.progress.tokens)
+        for then, count in Counter(map(self._last_token_time.get, request_ids)).items():  # as a rule, one value
+            if then is not None:
+                self._histograms["inter_token_latency_seconds"].observe(report.time - then, count)
+        self._last_token_time |= dict.fromkeys(request_ids, report.time)
+
+    def _generated(self) -> int:
+        return self._ended_tokens + sum(len(choice.token_ids) for reply in self._open for choice in reply.choices)
+
+    def _note_first_token(self, reply: Reply) -> None:
+        if reply.metrics.first_token_time and reply in self._awaiting_first_token:
+            self._awaiting_first_token.remove(reply)
+            waited = reply.metrics.first_token_time - reply.metrics.arrival_time
+            self._histograms["time_to_first_token_seconds"].observe(waited)
+
+
+def _measures(reply: Reply) -> dict[str, float]:
+    """What one prompt adds to the histograms. Nothing, if it ended before its first token."""
+    times, job = reply.metrics, reply.job
+    scheduled, first, end = times.first_scheduled_time, times.first_token_time, times.finished_time
+    if not (scheduled and first and end):
+        return {}
+    lengths = [len(choice.token_ids) for choice in reply.choices]
+    measures = {
+        "e2e_request_latency_seconds": end - times.arrival_time,
+        "request_queue_time_seconds": scheduled - times.arrival_time,
+        "request_inference_time_seconds": end - scheduled,
+        "request_prefill_time_seconds": first - scheduled,
+        "request_decode_time_seconds": end - first,
+        "request_prompt_tokens": len(job.prompt_token_ids),
+        "request_prefill_kv_computed_tokens": len(job.prompt_token_ids) - reply.num_cached_tokens,
+        "request_generation_tokens": sum(lengths),
+        "request_max_num_generation_tokens": max(lengths),
+        "request_params_n": job.params.n,
+        "request_params_max_tokens": job.requests[0].max_tokens,
+    }
+    if max(lengths) > 1:
+        measures["request_time_per_output_token_seconds"] = (end - first) / (max(lengths) - 1)
+    return measures

@@ -1,0 +1,160 @@
+"""A request's way through the server: read it, queue it, and send its answer for as long as the client stays."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from crosswind.entrypoints.openai.answers import DONE, Answer, event
+from crosswind.entrypoints.openai.body import B, parse, read_bytes
+from crosswind.entrypoints.openai.errors import ApiError, JsonResponse
+from crosswind.entrypoints.openai.metrics import Metrics
+from crosswind.entrypoints.openai.reader import Reader
+from crosswind.entrypoints.openai.settings import MIB, Settings
+from crosswind.errors import EngineError
+from crosswind.llm.engine_client import Call, EngineClient
+from crosswind.log import logger
+from crosswind.sampling_params import RequestOutputKind
+
+T = TypeVar("T")
+
+SMALL_BODY = 8192  # read on the loop in a few milliseconds at most, which is less than a busy loop's trip to a thread
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Service:
+    def __init__(self, client: EngineClient, settings: Settings) -> None:
+        self.client = client
+        self.settings = settings
+        self.reader = Reader(client, settings)
+        self.metrics = Metrics(client, settings.served_model_name[0])
+        self.draining = False
+        self.open_requests = 0
+        self._threads = ThreadPoolExecutor(4, "crosswind-text")
+        # Tokenising takes a hundred times a text's size in memory, so huge ones take turns, and hold up no others.
+        self._thread_for_huge = ThreadPoolExecutor(1, "crosswind-huge-text")
+        self._being_read = 0
+
+    async def read(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
+        """Parse the body and do the `work` on it, off the event loop unless it is small."""
+        data = await read_bytes(request, self.settings.max_body_bytes)
+
+        def task() -> T:
+            body = parse(data, kind, self.settings.max_json_depth)
+            self.reader.check_model(body)
+            return work(body)
+
+        if len(data) <= SMALL_BODY:
+            return task()
+        self._being_read += 1
+        try:
+            threads = self._threads if len(data) <= MIB else self._thread_for_huge
+            return await asyncio.get_running_loop().run_in_executor(threads, task)
+        finally:
+            self._being_read -= 1
+
+    async def generate(self, request: Request, kind: type[B], jobs: Callable[[B], Any], form: type[Answer]) -> Response:
+        def prepare(body: Any) -> Answer:
+            return form(body, jobs(body), request.state.request_id, self.settings, self.client.tokenizer)
+
+        self._check_queue()
+        return _Deferred(partial(self._run, await self.read(request, kind, prepare)))
+
+    def _check_queue(self) -> None:
+        waiting = self.client.open_sequences - self.client.stats.running + self._being_read
+        if waiting >= self.settings.max_queued_requests:
+            self.metrics.rejections += 1
+            raise ApiError(429, f"{waiting} requests are waiting already (--max-queued-requests). Try again shortly.")
+
+    async def _run(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
+        self._check_queue()  # again, since others may have come while the body was read
+        if self.settings.log_prompts:
+            logger.info("%s asks: %r", answer.id, [job.prompt or job.prompt_token_ids for job in answer.jobs])
+        kind = RequestOutputKind.DELTA if answer.streamed else RequestOutputKind.FINAL_ONLY
+        try:
+            call = self.client.submit(answer.jobs, kind)
+        except EngineError as error:
+            raise self._failure(error) from None
+        self.metrics.begin(call)
+        watcher = asyncio.create_task(self._cancel_on_leaving(call, receive))
+        try:
+            if answer.streamed:
+                await self._stream(answer, call, send)
+            else:
+                await JsonResponse(await self._whole(answer, call))(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self.client.cancel(call)
+            self.metrics.end(call)
+            if not self.settings.disable_log_requests:
+                _log(answer, call)
+
+    async def _stream(self, answer: Answer, call: Call, send: Send) -> None:
+        """`send` waits while the client does not read. Tokens then pile up in their replies, and leave as one chunk."""
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        while True:
+            chunks: list[bytes] = []
+            try:
+                for reply in await call.news():
+                    chunks += answer.chunks(call.replies[reply], reply.take())
+                more = call.unfinished > 0
+                if not more:
+                    chunks.append(answer.last_chunks())
+            except EngineError as error:
+                self.client.cancel(call)
+                chunks += event(self._failure(error).body()), DONE
+                more = False
+            await send({"type": "http.response.body", "body": b"".join(chunks), "more_body": more})
+            if not more:
+                return
+
+    async def _whole(self, answer: Answer, call: Call) -> bytes:
+        while call.unfinished:
+            for reply in await call.news():
+                if reply.error:
+                    raise self._failure(reply.error)
+        outputs = [reply.take() for reply in call.replies]
+        if outputs[0].prompt_logprobs is None and outputs[0].outputs[0].logprobs is None:
+            return answer.whole(outputs)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, answer.whole, outputs)
+
+    async def _cancel_on_leaving(self, call: Call, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.client.cancel(call)
+
+    def _failure(self, error: EngineError) -> ApiError:
+        return ApiError(503 if self.client.ended else 500, str(error))
+
+
+class _Deferred(Response):
+    """Hands the connection to a function. Starlette's own streaming response cannot tell when a waiting client left."""
+
+    def __init__(self, respond: Callable[[Scope, Receive, Send], Any]) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._respond(scope, receive, send)
+
+
+def _log(answer: Answer, call: Call) -> None:
+    reasons = {"error" if reply.error else choice.finish_reason for reply in call.replies for choice in reply.choices}
+    logger.info(
+        "%s: %d prompt and %d output tokens in %.2f s (%s).",
+        answer.id,
+        answer.usage()["prompt_tokens"],
+        sum(len(choice.token_ids) for reply in call.replies for choice in reply.choices),
+        time.time() - answer.jobs[0].arrival_time,
+        ", ".join(sorted(map(str, reasons))),
+    )

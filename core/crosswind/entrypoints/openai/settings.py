@@ -1,0 +1,60 @@
+"""The server's own options. The engine's are in `EngineConfig`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from crosswind.config import check_options, option
+from crosswind.llm.engine_client import STEP_TIMEOUT
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str | None = option(None, "The address to listen on. Unset: 127.0.0.1, which only this machine can reach.")
+    port: int = option(8000, "0 takes any free port.", at_least=0)
+    root_path: str = option("", "The path under which a proxy offers the server.")
+    chat_template: str | None = option(None, "A Jinja file, a template's text, or the built-in chatml or llama2.")
+    response_role: str = option("assistant", "The role of chat replies.")
+    allow_credentials: bool = option(False, "Let browsers send credentials from the allowed origins.")
+    ssl_keyfile: str | None = option(None, "The private key, if it is not in the certificate's file.")
+    ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate.")
+    ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
+    ssl_cert_reqs: Literal[0, 1, 2] = option(0, "A client's certificate is: 0 not asked for, 1 optional, 2 required.")
+
+    max_body_bytes: int = option(16 * MIB, "A larger request gets a 413.", at_least=1)
+    max_json_depth: int = option(64, "The deepest nesting of a request's JSON.", at_least=1)
+    max_n: int = option(1024, "The largest n.", at_least=1)
+    max_prompts: int = option(4096, "The most prompts in a request.", at_least=1)
+    max_choices: int = option(16384, "The most choices in a request: its prompts times n.", at_least=1)
+    max_stops: int = option(256, "The most stop strings, and the most stop token ids, in a request.", at_least=0)
+    max_stop_length: int = option(1024, "The most characters in a stop string.", at_least=1)
+    max_queued_requests: int = option(16384, "While so many sequences wait, new requests get a 429.", at_least=1)
+    shutdown_timeout: float = option(30.0, "Seconds that open requests get to finish after SIGTERM.", at_least=0)
+    step_timeout: float = option(STEP_TIMEOUT, "The server exits if one step takes more seconds.", at_least=1)
+
+    log_prompts: bool = option(False, "Log each request's prompts.")
+    disable_log_requests: bool = option(False, "Log no line for each finished request.")
+    disable_log_stats: bool = option(False, "Log no throughput line every 10 s.")
+    disable_uvicorn_access_log: bool = option(False, "Leave out uvicorn's line for each HTTP request.")
+    disable_fastapi_docs: bool = option(False, "Serve neither /docs, /redoc nor /openapi.json.")
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
+        "info", "How much uvicorn logs."
+    )
+
+    # These take several values, and `serve` declares their flags.
+    served_model_name: Sequence[str] = ()
+    api_key: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ("*",)
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.port > 65535:
+            raise ValueError(f"port must be at most 65535, not {self.port}.")
+        if not all(key.strip() for key in self.api_key):
+            raise ValueError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+        if (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs) and not self.ssl_certfile:
+            raise ValueError("The --ssl flags need --ssl-certfile, without which the server would speak plain HTTP.")

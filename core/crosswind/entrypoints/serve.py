@@ -1,0 +1,77 @@
+"""Serve a model over OpenAI's HTTP API."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from contextlib import closing
+from dataclasses import fields
+
+from crosswind.config import EngineConfig
+from crosswind.entrypoints.flags import add_engine_flags, add_options, engine_options
+from crosswind.entrypoints.openai.chat_templates import read_template, try_template
+from crosswind.entrypoints.openai.listener import reserve_port, try_certificates
+from crosswind.entrypoints.openai.server import Server
+from crosswind.entrypoints.openai.service import Service
+from crosswind.entrypoints.openai.settings import Settings
+from crosswind.llm.engine_client import EngineClient
+from crosswind.log import show_log
+
+LISTS = {
+    "served_model_name": "The names that requests may give as their model. Default: MODEL.",
+    "api_key": "Clients must show one of these. Default: $CROSSWIND_API_KEY, or $VLLM_API_KEY.",
+    "allowed_origins": "The origins from which browsers may call, as words or a JSON list. Default: any.",
+    "allowed_methods": "The methods that they may use. Default: any.",
+    "allowed_headers": "The headers that they may send. Default: any.",
+}
+ALWAYS_ON = ("--enable-prompt-tokens-details", "--enable-request-id-headers")  # switches in vLLM
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_tag", metavar="MODEL", nargs="?", help="A Hugging Face model name, or a local folder.")
+    parser.add_argument("--model", default=argparse.SUPPRESS, help="Another way to give MODEL.")
+    for name, help in LISTS.items():
+        parser.add_argument("--" + name.replace("_", "-"), nargs="+", metavar="X", default=argparse.SUPPRESS, help=help)
+    parser.add_argument(*ALWAYS_ON, action="store_true", help=argparse.SUPPRESS)
+    add_options(parser, "server options", Settings)
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    show_log()
+    args.model = args.model_tag or getattr(args, "model", None)
+    if not args.model:
+        raise ValueError("Name a model, as in `crosswind serve Qwen/Qwen3-0.6B`.")
+    config, settings = EngineConfig.from_options(**engine_options(args)), read_settings(args)
+    try_certificates(settings)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while the model loads; then the server takes over
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one request must not take every core
+    with (
+        reserve_port(settings) as listener,
+        closing(EngineClient(config, allow_fallback=False, step_timeout=settings.step_timeout)) as client,
+    ):
+        if client.tokenizer:
+            try_template(client.tokenizer, settings.chat_template)
+        Server(Service(client, settings)).run_on(listener)
+    return 0
+
+
+def read_settings(args: argparse.Namespace) -> Settings:
+    given = {option.name: getattr(args, option.name) for option in fields(Settings) if option.name in args}
+    given.setdefault("served_model_name", [args.model])
+    if key := os.environ.get("CROSSWIND_API_KEY") or os.environ.get("VLLM_API_KEY"):
+        given.setdefault("api_key", [key])
+    if given.get("chat_template"):
+        given["chat_template"] = read_template(given["chat_template"])
+    for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+        if name in given and given[name][0].startswith("["):
+            given[name] = _json_list(name, " ".join(given[name]))
+    return Settings(**given)
+
+
+def _json_list(name: str, text: str) -> list[str]:
+    try:
+        return [str(item) for item in json.loads(text)]
+    except ValueError:
+        raise ValueError(f'{name} must be words, or a JSON list such as ["*"], not {text}.') from None
