@@ -1,6 +1,8 @@
+import json
 import random
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -104,3 +106,13 @@ def test_finding_the_backend_imports_neither_torch_nor_numba():
 def test_no_threads_is_refused(tiny):
     with pytest.raises(ValueError, match="cpu_threads must be at least 1"):
         start(tiny(), cpu_threads=0)
+
+
+def test_a_load_that_fails_half_way_leaves_no_thread(tmp_path):
+    folder = write_tiny(tmp_path, "llama")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 64}))
+    before = set(threading.enumerate())
+    with pytest.raises(ValueError, match="gate_proj"):
+        start(folder, cpu_threads=3)
+    assert not [thread for thread in set(threading.enumerate()) - before if "cpu" in thread.name]

@@ -10,6 +10,8 @@ from crosswind_cpu.kernels.compiler import Kernel
 from crosswind_cpu.kernels.intrinsics import load, store
 from crosswind_cpu.kernels.target import LANES
 from crosswind_cpu.kernels.vectors import exp
+from crosswind_cpu.linear import multiply, pack_linear
+from crosswind_cpu.memory import Arena
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -24,13 +26,8 @@ def exponentials(index, out, x):
     store(out + index * LANES, exp(load(x + index * LANES, LANES)))
 
 
-def multiply(team, x, weight, bias, ending, out):
-    gated = ending == linear.GATE
-    panels, biases = (linear.as_panels(part, gated).contiguous() for part in (weight, bias.unsqueeze(1)))
-    pairs = panels.shape[1]
-    tasks = -(-len(x) // linear.BLOCK_ROWS) * pairs
-    team.launch(linear.linear, tasks, out, x, panels, biases, *x.shape, out.shape[1], pairs, ending)
-    return out
+def apply(team, x, weight, bias, ending, out):
+    return multiply(team, out, x, pack_linear(team, Arena(), weight, bias, gated=ending == linear.GATE), ending)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -65,12 +62,12 @@ def test_a_linear_layer_of_any_shape_is_right_and_stays_in_bounds(team, dtype, e
         if ending == linear.GATE:
             product = functional.silu(product[:, :outputs]) * product[:, outputs:]
         expected[1:-1] = product + (before[1:-1] if ending == linear.ADD else 0)
-        multiply(team, x, weight, bias, ending, before[1:-1])
+        apply(team, x, weight, bias, ending, before[1:-1])
         torch.testing.assert_close(before, expected, rtol=1e-5, atol=1e-5)
 
 
 def test_a_row_gives_the_same_bits_whatever_rows_are_beside_it(team):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(60, 300), torch.randn(70, 300).bfloat16(), torch.randn(70)
-    results = [multiply(team, x[:n], weight, bias, linear.STORE, torch.empty(n, 70))[0] for n in (1, 2, 3, 5, 6, 60)]
+    results = [apply(team, x[:n], weight, bias, linear.STORE, torch.empty(n, 70))[0] for n in (1, 2, 3, 5, 6, 60)]
     assert all(torch.equal(result, results[0]) for result in results)

@@ -10,7 +10,19 @@ import pytest
 
 from tests.support.oracle import Oracle
 
-KERNELS = {"attend", "draw", "embed", "linear", "merge", "norm_heads", "rms_norm", "rotate", "take_part", "write_cache"}
+KERNELS = {
+    "attend",
+    "draw",
+    "embed",
+    "linear",
+    "merge",
+    "norm_heads",
+    "pack",
+    "rms_norm",
+    "rotate",
+    "take_part",
+    "write_cache",
+}
 
 
 def loops(assembly):

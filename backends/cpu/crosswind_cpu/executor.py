@@ -25,7 +25,8 @@ class CpuExecutor(TorchExecutor):
         super().__init__(setup, "cpu")
 
     def load(self) -> None:
-        super().load()
+        with serial_torch():
+            super().load()
         # A step of one token launches every kernel, so that no request waits for the compiler.
         self.cache.allocate(1, 0)
         admission = Admission(row=0, token_ids=[0], prompt_length=1, params=SamplingParams(), seed=0)

@@ -21,16 +21,16 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy."""
-        size = -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        size = -(-nbytes // ALIGNMENT) * ALIGNMENT
         if size > len(self._free):
             region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(region, dtype=torch.uint8)
-        place, self._free = self._free[: tensor.nbytes], self._free[size:]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        place, self._free = self._free[:nbytes], self._free[size:]
+        return place.view(dtype).view(shape)
 
 
 class Workspace:

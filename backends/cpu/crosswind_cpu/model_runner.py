@@ -20,9 +20,15 @@ class CpuModelRunner(TorchModelRunner):
         self.team = Team(setup.options.cpu_threads or default_threads())
         self.attention = attention = CpuAttention(setup, self.team)
         self.sampler = CpuSampler(device, self.team)
-        self.decoder = Decoder(CpuOps(setup, attention), load_modules(setup))
+        try:
+            self.decoder = Decoder(CpuOps(setup, attention), load_modules(setup))
+        except BaseException:
+            self.team.close()
+            raise
         self.weight_bytes = self.decoder.weight_bytes
         self.recordings: dict[int, Recording] = {}
+        most_blocks = -(-setup.max_model_len // setup.block_size)
+        self.block_tables = torch.empty((setup.max_num_seqs, most_blocks), dtype=torch.int32)  # of all recordings
 
     def forward_tensor(self, batch: Batch[Tensor]) -> Tensor:
         with self.team.hold():
@@ -35,17 +41,16 @@ class CpuModelRunner(TorchModelRunner):
 
 
 class Recording:
-    """The launches of a decode step for one number of sequences, on inputs of its own that each replay fills."""
+    """The launches of a decode step for one number of sequences, on fixed inputs that each replay fills."""
 
     def __init__(self, runner: CpuModelRunner, batch: Batch[Tensor]) -> None:
         self.team = runner.team
-        most_blocks = -(-runner.setup.max_model_len // runner.setup.block_size)
         self.batch = dataclasses.replace(
             batch,
             input_ids=torch.empty_like(batch.input_ids),
             position_ids=torch.empty_like(batch.position_ids),
             slots=torch.empty_like(batch.slots),
-            block_tables=batch.block_tables.new_empty((len(batch.q_lens), most_blocks)),
+            block_tables=runner.block_tables[: len(batch.q_lens)],
             plan=runner.attention.plan(batch.layout),
         )
         inputs = (self.batch.input_ids, self.batch.position_ids, self.batch.slots, self.batch.block_tables)

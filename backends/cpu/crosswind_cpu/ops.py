@@ -8,8 +8,9 @@ from torch import Tensor
 from crosswind.backend import Batch, Setup
 from crosswind.runtime import Layer, Linear, Module, Ops
 from crosswind_cpu.attention import CpuAttention
-from crosswind_cpu.kernels import linear as matmul
 from crosswind_cpu.kernels import rowwise
+from crosswind_cpu.kernels.linear import ADD, GATE, STORE, embed
+from crosswind_cpu.linear import multiply, pack_linear
 from crosswind_cpu.memory import Arena, Workspace
 
 
@@ -27,16 +28,13 @@ class CpuOps(Ops):
 
     def pack(self, module: Module) -> Tensor | Linear:
         if module.weight.ndim == 1:
-            return self.arena.keep(module.weight.float())
-        gated = module.name == "gate_up"
-        bias = torch.zeros(len(module.weight)) if module.bias is None else module.bias
-        bias_panels = matmul.as_panels(bias.float().unsqueeze(1), gated)
-        return Linear(self.arena.keep(matmul.as_panels(module.weight, gated)), self.arena.keep(bias_panels))
+            return module.weight.float()
+        return pack_linear(self.team, self.arena, module.weight, module.bias, gated=module.name == "gate_up")
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
         tokens, width = input_ids.shape[0], self.spec.hidden_size
         hidden = self.workspace.get("hidden", tokens, width)
-        self.team.launch(matmul.embed, tokens, hidden, input_ids, embedding.weight, width)
+        self.team.launch(embed, tokens, hidden, input_ids, embedding.weight, width)
         return hidden
 
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
@@ -48,7 +46,7 @@ class CpuOps(Ops):
         )
         stride = (heads + 2 * kv_heads) * size
         qkv = self.workspace.get("qkv", tokens, stride)
-        self._linear(qkv, self.norm(hidden, layer.attention_norm), layer.qkv, matmul.STORE)
+        multiply(self.team, qkv, self.norm(hidden, layer.attention_norm), layer.qkv, STORE)
         query, key, value = qkv.view(tokens, -1, size).split_with_sizes([heads, kv_heads, kv_heads], dim=1)
         if layer.query_norm is not None and layer.key_norm is not None:
             self.team.launch(rowwise.norm_heads, tokens, query, stride, heads, size, layer.query_norm, self.eps)
@@ -64,26 +62,18 @@ class CpuOps(Ops):
         return attended
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        return self._linear(hidden, x, linear, matmul.ADD)
+        return multiply(self.team, hidden, x, linear, ADD)
 
     def gated(self, hidden: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
         out = self.workspace.get("gated", hidden.shape[0], self.spec.intermediate_size)
-        return self._linear(out, self.norm(hidden, norm), gate_up, matmul.GATE)
+        return multiply(self.team, out, self.norm(hidden, norm), gate_up, GATE)
 
     def head(self, hidden: Tensor, norm: Tensor, head: Linear) -> Tensor:
         logits = torch.empty((hidden.shape[0], self.spec.vocab_size), dtype=torch.float32)
-        return self._linear(logits, self.norm(hidden, norm), head, matmul.STORE)
+        return multiply(self.team, logits, self.norm(hidden, norm), head, STORE)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         tokens, width = x.shape
         out = self.workspace.get("normed", tokens, width)
         self.team.launch(rowwise.rms_norm, tokens, out, x, weight, width, self.eps)
-        return out
-
-    def _linear(self, out: Tensor, x: Tensor, linear: Linear, ending: int) -> Tensor:
-        (rows, inputs), outputs = x.shape, out.shape[1]
-        assert linear.bias is not None
-        pairs = linear.weight.shape[1]
-        tasks = -(-rows // matmul.BLOCK_ROWS) * pairs
-        self.team.launch(matmul.linear, tasks, out, x, linear.weight, linear.bias, rows, inputs, outputs, pairs, ending)
         return out

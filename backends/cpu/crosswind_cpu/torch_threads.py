@@ -1,6 +1,7 @@
 """Keeps torch's own threads out of the kernels' way.
 
-After each parallel op, torch's OpenMP threads spin for milliseconds, on the cores that the next step needs.
+After each parallel op, torch's OpenMP threads spin for milliseconds, on the cores that the kernels need; and
+where another thread is busy, each such op waits out a time slice.
 `torch.set_num_threads` would reach the application's other threads too, while OpenMP's setting is each thread's own.
 """
 

@@ -7,9 +7,7 @@ one, and the halves of an MLP's first matrix are the gate and what it gates.
 Each output is summed in the order of its inputs, so a row's result does not depend on the rows beside it.
 """
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from numba import float32
 
 from crosswind_cpu.kernels.compiler import Kernel, helper
 from crosswind_cpu.kernels.intrinsics import Pointer, Tile, add_outer, load, load_panel, prefetch, stack_floats, store
@@ -26,13 +24,15 @@ _TILE = TILE_ROWS * PANEL
 _TWO_TILES = 2 * _TILE
 
 
-def as_panels(weight: Tensor, gated: bool) -> Tensor:
-    """[outputs, inputs] in the order that the kernels read, filled up with zeros."""
-    parts = weight.unflatten(0, (2 if gated else 1, -1))
-    if missing := -parts.shape[1] % (PANEL if gated else 2 * PANEL):
-        parts = functional.pad(parts, (0, 0, 0, missing))
-    words = PANEL // 2 if weight.dtype == torch.bfloat16 else PANEL  # see `load_panel`
-    return parts.reshape(2, -1, PANEL // words, words, weight.shape[1]).permute(0, 1, 4, 3, 2)
+@Kernel
+def pack(panel: int, out: Pointer, weight: Pointer, rows: int, inputs: int, pairs: int, middle: int, mix: int) -> None:
+    """From [rows, inputs], whose second half begins at `middle`. `mix` asks for `load_panel`'s order of bfloat16."""
+    side, pair = divmod(panel, pairs)
+    first, end = side * middle + pair * PANEL, rows if side else middle
+    for k in range(inputs):
+        for lane in range(PANEL):
+            row = first + (lane // 2 + lane % 2 * (PANEL // 2) if mix else lane)
+            out[(panel * inputs + k) * PANEL + lane] = weight[row * inputs + k] if row < end else float32(0)
 
 
 @for_any_height(PANEL)
