@@ -7,11 +7,9 @@ written for the run gives text for every one of them.
 """
 
 import argparse
-import itertools
 import json
 import re
 import shutil
-import string
 import subprocess
 import sys
 import tempfile
@@ -20,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from synthetic_tokenizer import write_tokenizer
 
 CROSSWIND = [sys.executable, "-m", "crosswind"]
 START_SECONDS = 400
@@ -49,25 +47,6 @@ def main() -> None:
     ratio = round(online["output_tok_s"] / offline["output_tok_s"], 3)
     del online["url"], online["model"]
     print(json.dumps(rates | {"ratio": ratio, "offline": offline, "online": online}))
-
-
-def write_tokenizer(folder: Path, size: int) -> None:
-    """Byte-level BPE: the 256 bytes, and then ever longer words, with and without a space before them."""
-    vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    merges, stems = [], ["Ġ", *string.ascii_lowercase]
-    growth = ((stem, letter) for stem in stems for letter in string.ascii_lowercase)
-    for stem, letter in itertools.islice(growth, size - len(vocabulary) - 1):
-        vocabulary[stem + letter] = len(vocabulary)
-        merges.append((stem, letter))
-        stems.append(stem + letter)
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|endoftext|>"])
-    assert tokenizer.get_vocab_size() == size
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def bench(*arguments: str) -> dict:

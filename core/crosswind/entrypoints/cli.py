@@ -15,16 +15,18 @@ COMMANDS = {
     "generate": "Complete prompts.",
     "chat": "Talk with a model in the terminal.",
     "serve": "Serve a model over OpenAI's HTTP API.",
+    "batch": "Run a file of rows through a model, resumably.",
     "bench": "Measure throughput.",
     "backends": "List the installed backends, and whether each can be used.",
     "check": "Run the conformance suite on a backend.",
 }
+ALIASES = {"run-batch": "batch"}  # vLLM's name
 INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    name = _top_parser().parse_args(argv[:1]).command
+    name = _top_parser().parse_args([ALIASES.get(word, word) for word in argv[:1]]).command
     try:
         command = import_module(f"crosswind.entrypoints.{name}")
         parser = Parser(prog=f"crosswind {name}", description=command.__doc__)
