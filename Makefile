@@ -1,0 +1,40 @@
+# Every target sets up what it needs in .venv, with the versions of constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test quick lint constraints
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/offline_inference.py
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest
+	tests/ascend/run.sh $(BIN)/python
+	plugins/run_tests.sh $(BIN)/python
+
+quick: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -m "not slow"
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs uv. The torch is the one that torch-npu fits, and it pins NVIDIA's libraries itself.
+constraints:
+	echo "torch==2.13.0" | uv pip compile pyproject.toml - --group dev --universal --python-version 3.10 \
+		--no-annotate --custom-compile-command "make constraints" --output-file constraints.txt --quiet
+	sed -i.old -E '/^(nvidia|cuda)-/d' constraints.txt && rm constraints.txt.old
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(PIP) --group dev
+	touch $@
