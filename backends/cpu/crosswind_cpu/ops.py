@@ -38,22 +38,16 @@ class CpuOps(Ops):
         return hidden
 
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
-        tokens, heads, kv_heads, size = (
-            hidden.shape[0],
-            self.spec.num_heads,
-            self.spec.num_kv_heads,
-            self.spec.head_size,
-        )
-        stride = (heads + 2 * kv_heads) * size
+        heads, kv_heads, size = self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_size
+        tokens, stride = hidden.shape[0], (heads + 2 * kv_heads) * size
         qkv = self.workspace.get("qkv", tokens, stride)
         multiply(self.team, qkv, self.norm(hidden, layer.attention_norm), layer.qkv, STORE)
         query, key, value = qkv.view(tokens, -1, size).split_with_sizes([heads, kv_heads, kv_heads], dim=1)
         if layer.query_norm is not None and layer.key_norm is not None:
             self.team.launch(rowwise.norm_heads, tokens, query, stride, heads, size, layer.query_norm, self.eps)
             self.team.launch(rowwise.norm_heads, tokens, key, stride, kv_heads, size, layer.key_norm, self.eps)
-        self.team.launch(
-            rowwise.rotate, tokens, qkv, stride, heads + kv_heads, size, self.rope_table, batch.position_ids
-        )
+        turned = heads + kv_heads  # the keys follow the queries
+        self.team.launch(rowwise.rotate, tokens, qkv, stride, turned, size, self.rope_table, batch.position_ids)
         self.attention.write(key, value, layer_cache, batch)
         attended = self.workspace.get("attended", tokens, heads * size)
         self.attention.attend_into(attended, query, layer_cache, batch)
