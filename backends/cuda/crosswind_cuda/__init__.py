@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 from typing import Any
 
 from crosswind.backend import Backend, Capabilities, DeviceError, Executor, Setup, Unusable, hookimpl, logger
@@ -56,6 +58,9 @@ def _why_not_triton() -> str | None:
         return "Triton is missing: install Crosswind with its [cuda] extra."
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler: install gcc, or set CC."
+    headers = (sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix"))
+    if not any(Path(folder, "Python.h").exists() for folder in headers):
+        return "Triton needs Python's headers: install them (on Debian and Ubuntu, python3-dev)."
     return None
 
 

@@ -23,6 +23,8 @@ def find_shared_prefixes(
     layout: Layout, sequences: Ints, block_size: int, unit: int, min_saved_tokens: int
 ) -> SharedPrefixes | None:
     """Lengths are multiples of `unit`. None if sharing would save fewer reads than it is worth."""
+    if len(sequences) <= 2:
+        return None
     lengths = layout.input_lengths[sequences]
     probe = -(-MIN_PREFIX_TOKENS // block_size) - 1
     (candidates,) = (lengths > MIN_PREFIX_TOKENS).nonzero()

@@ -1,6 +1,6 @@
 """Plans a step's attention on the host. Split KV, load balance and shared prefixes are all this one mechanism.
 
-A *job* is a tile of query tokens and a range of keys. Jobs are laid end to end and cut into equal shares, one for each
+A *job* is a tile of query tokens and a range of keys. Jobs are laid end to end and cut into shares, one for each
 program; a piece between two cuts is an *item*. A token that appears in several items is computed in parts, which are
 merged afterwards. The kernels find everything in one int32 array, so a graph stays valid whatever the batch:
 
@@ -17,10 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.backend import DecoderSpec, Ints, Layout
-from crosswind_cuda.shared_prefixes import find_shared_prefixes
+from crosswind_cuda.shared_prefixes import SharedPrefixes, find_shared_prefixes
 from crosswind_cuda.tiles import AttentionTile
 
 HEADER, ENTRY, ITEM = 8, 4, 6
+TOKEN, POSITION, FIRST_SLOT, PARTS = range(ENTRY)
 FIRST_ENTRY, ENTRIES, TABLE, START, END, PART = range(ITEM)
 
 WAVES_TO_BALANCE = 3  # with this many jobs for each resident program, the GPU's own scheduler evens the load
@@ -83,47 +84,55 @@ class Planner:
 
     def plan(self, layout: Layout, most_wide_programs: int = 1 << 30) -> WorkList:
         """Entries are the decoding tokens, those that share a prefix side by side, and then the prompts' tokens."""
-        q_lens, lengths, width = layout.q_lens, layout.input_lengths, layout.block_tables.shape[1]
+        q_lens = layout.q_lens
         (decoding,) = (q_lens == 1).nonzero()
-        wide_jobs, shared = [], None
-        if len(decoding) > 2:
-            shared = find_shared_prefixes(layout, decoding, self._block_size, self._prefix_unit, self._min_saved_tokens)
-        if shared:
-            decoding = shared.order
-            wide_jobs.append(self._tiles(shared.firsts, shared.sizes, decoding[shared.firsts] * width, shared.lengths))
-        tokens = decoding
-        if len(decoding) < len(q_lens):
-            (prompts,) = (q_lens > 1).nonzero()
-            counts = q_lens[prompts]
-            firsts = len(decoding) + counts.cumsum() - counts
-            wide_jobs.append(self._tiles(firsts, counts, prompts * width, lengths[prompts], causal=True))
+        shared = find_shared_prefixes(layout, decoding, self._block_size, self._prefix_unit, self._min_saved_tokens)
+        tokens = decoding = shared.order if shared else decoding
+        if has_prompts := len(decoding) < len(q_lens):
             tokens = np.concatenate([q_lens.cumsum()[decoding] - 1, *(q_lens > 1).repeat(q_lens).nonzero()])
 
         entries = np.zeros((len(tokens), ENTRY), int)
-        entries[:, 0], entries[:, 1] = tokens, layout.position_ids[tokens]
-        parts = entries[:, 3]
-        narrow = wide = _NO_WORK
-        if wide_jobs:
-            jobs = np.concatenate(wide_jobs)
-            jobs[jobs[:, FIRST_ENTRY] < len(decoding), PART] = 0
+        entries[:, TOKEN], entries[:, POSITION] = tokens, layout.position_ids[tokens]
+        parts, narrow, wide = entries[:, PARTS], _NO_WORK, _NO_WORK
+        if shared or has_prompts:
+            jobs = self._wide_jobs(layout, len(decoding), shared)
             balanced = WAVES_TO_BALANCE * self._resident <= len(jobs) <= most_wide_programs
             wide = _one_each(jobs) if balanced else _divide(jobs, self._wide_shares, self._wide_keys)
-            members = _ranges(jobs[:, FIRST_ENTRY], jobs[:, ENTRIES])
-            parts[members] = wide.pieces.repeat(jobs[:, ENTRIES])
+            parts[_ranges(jobs[:, FIRST_ENTRY], jobs[:, ENTRIES])] = wide.pieces.repeat(jobs[:, ENTRIES])
         if len(decoding):
-            jobs = np.zeros((len(decoding), ITEM), int)
-            jobs[:, FIRST_ENTRY], jobs[:, ENTRIES] = np.arange(len(decoding)), 1
-            jobs[:, TABLE], jobs[:, END], jobs[:, PART] = decoding * width, lengths[decoding], -1
-            if shared:  # a sequence's own keys come after its prefix, and so do their parts
-                members = _ranges(shared.firsts, shared.sizes)
-                jobs[members, START], jobs[members, PART] = shared.lengths.repeat(shared.sizes), parts[members]
-            keys_each = (jobs[:, END] - jobs[:, START]).sum() // len(self._even_shares)
-            tapered = len(decoding) >= MIN_TAPERED_TOKENS and keys_each >= MIN_TAPERED_KEYS
-            narrow = _divide(jobs, self._tapered_shares if tapered else self._even_shares, self._narrow_keys)
+            jobs = self._narrow_jobs(layout, decoding, shared, parts)
+            narrow = _divide(jobs, self._narrow_shares(jobs), self._narrow_keys)
             parts[: len(decoding)] += narrow.pieces
-        parts[parts == 1] = 0
-        entries[:, 2] = parts.cumsum() - parts
+        parts[parts == 1] = 0  # a token that is computed whole is written straight to the output
+        entries[:, FIRST_SLOT] = parts.cumsum() - parts
         return _pack(entries, narrow, wide, layout.block_tables)
+
+    def _wide_jobs(self, layout: Layout, num_decoding: int, shared: SharedPrefixes | None) -> Ints:
+        width, (prompts,) = layout.block_tables.shape[1], (layout.q_lens > 1).nonzero()
+        jobs = []
+        if shared:
+            jobs.append(self._tiles(shared.firsts, shared.sizes, shared.order[shared.firsts] * width, shared.lengths))
+            jobs[0][:, PART] = 0
+        if len(prompts):
+            counts = layout.q_lens[prompts]
+            firsts = num_decoding + counts.cumsum() - counts
+            jobs.append(self._tiles(firsts, counts, prompts * width, layout.input_lengths[prompts], causal=True))
+        return np.concatenate(jobs)
+
+    def _narrow_jobs(self, layout: Layout, decoding: Ints, shared: SharedPrefixes | None, parts: Ints) -> Ints:
+        jobs = np.zeros((len(decoding), ITEM), int)
+        jobs[:, FIRST_ENTRY], jobs[:, ENTRIES], jobs[:, PART] = np.arange(len(decoding)), 1, -1
+        jobs[:, TABLE], jobs[:, END] = decoding * layout.block_tables.shape[1], layout.input_lengths[decoding]
+        if shared:  # a sequence's own keys come after its prefix, and so do their parts
+            members = _ranges(shared.firsts, shared.sizes)
+            jobs[members, START], jobs[members, PART] = shared.lengths.repeat(shared.sizes), parts[members]
+        return jobs
+
+    def _narrow_shares(self, jobs: Ints) -> NDArray[np.float64]:
+        if len(jobs) < MIN_TAPERED_TOKENS:
+            return self._even_shares
+        keys_each = (jobs[:, END] - jobs[:, START]).sum() / len(self._even_shares)
+        return self._tapered_shares if keys_each >= MIN_TAPERED_KEYS else self._even_shares
 
     def _tiles(self, firsts: Ints, counts: Ints, tables: Ints, ends: Ints, causal: bool = False) -> Ints:
         """Jobs for runs of entries that read the same keys, as many tokens to a job as a wide tile has rows for."""
@@ -184,4 +193,4 @@ def _pack(entries: Ints, narrow: _Division, wide: _Division, tables: Ints) -> Wo
     programs = [max(0, len(division.starts) - 1) for division in (narrow, wide)]
     header = (len(entries), offsets[5], programs[0], *offsets[1:3], programs[1], *offsets[3:5])
     words = np.concatenate([header, *sections], axis=None, dtype=np.int32)
-    return WorkList(words, programs[0], programs[1], has_parts=bool(entries[-1, 2] or entries[-1, 3]))
+    return WorkList(words, programs[0], programs[1], has_parts=bool(entries[-1, FIRST_SLOT] or entries[-1, PARTS]))

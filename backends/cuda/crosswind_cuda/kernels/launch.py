@@ -31,7 +31,13 @@ _PREFETCH = tl.constexpr("""{
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     chained, rehearsed = card.current().chains_launches, _rehearsed.get()
     compiled = kernel.run(
-        *arguments, grid=grid, warmup=rehearsed is not None, CHAINED=chained, launch_pdl=chained, enable_fp_fusion=True, **options
+        *arguments,
+        grid=grid,
+        warmup=rehearsed is not None,
+        CHAINED=chained,
+        launch_pdl=chained,
+        enable_fp_fusion=True,
+        **options,
     )
     if rehearsed is not None:
         rehearsed.append(compiled)
