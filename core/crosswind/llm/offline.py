@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeVar, overload
 
 from crosswind.config import EngineConfig
 from crosswind.engine.engine import Engine
@@ -27,6 +27,7 @@ from crosswind.text.tokenizer import Tokenizer
 
 Prompts = PromptType | Iterable[PromptType] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
+Self = TypeVar("Self", bound="LLM")
 
 PIECE = 16
 """Prompts that `generate_iter` reads in one go. The engine's thread cannot have the GIL meanwhile."""
@@ -159,7 +160,7 @@ class LLM:
         self._engine.close()
         self._finalizer.detach()
 
-    def __enter__(self) -> "LLM":
+    def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

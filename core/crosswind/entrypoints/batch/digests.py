@@ -1,0 +1,41 @@
+"""Tells inputs and models apart by content, so that either may move, and neither may change.
+
+Stored jobs hold these digests: a change to any of them needs a new format version.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from crosswind.weights.hub import shards, weight_file_names
+
+SAMPLES, SAMPLE_BYTES = 256, 4096
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def value_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def model_digest(folder: Path, load_format: str) -> str:
+    """Of its two configs, and of evenly spaced samples of each file of weights: all of them would take minutes."""
+    paths = [path for name in ("config.json", "generation_config.json") if (path := folder / name).is_file()]
+    if load_format != "dummy":
+        paths += shards(next(path for name in weight_file_names(load_format) if (path := folder / name).is_file()))
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(b"%d:" % size)
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,146 @@
+"""The input file, which can be read as rows any number of times."""
+
+import codecs
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from crosswind.entrypoints.batch.rows import UNDECODABLE, Entry, Row, is_undecodable
+from crosswind.entrypoints.batch.tables import read_table
+
+FORMATS = {
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "parquet": (".parquet", ".pq"),
+    "lines": (".txt",),
+}
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+GZIP, ZIP = b"\x1f\x8b", b"PK\x03\x04"
+JSON_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")  # how an array, or an indented object, begins
+ENCODING_REMEDY = "Name its encoding, as in --encoding gbk, cp1252 or utf-16-le, or save it as UTF-8."
+PARQUET_ROWS = 64  # turned into Python objects in one go, during which the engine's thread cannot have the GIL
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    format: str
+    encoding: str
+    wanted: Sequence[Sequence[str]]
+    """A table's header is the first line that has all the columns of one of these."""
+
+    @classmethod
+    def open(cls, path: Path, format: str | None, encoding: str | None, wanted: Sequence[Sequence[str]]) -> "Source":
+        if not path.is_file():
+            why = "is not a regular file, which a job needs to read it again" if path.exists() else "does not exist"
+            raise ValueError(f"The input {path} {why}.")
+        try:
+            "".encode(encoding := encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"There is no text encoding {encoding!r}. Try gbk, cp1252 or utf-16-le.") from None
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        format = format or next((name for name, suffixes in FORMATS.items() if suffix in suffixes), None)
+        if format is None:
+            raise ValueError(f"The name of {path} does not tell its format. Pass --format: {', '.join(FORMATS)}.")
+        return cls(path, format, codecs.lookup(encoding).name, wanted)
+
+    def __iter__(self) -> Iterator[Row]:
+        unit = "Row" if self.format == "parquet" else "Line"
+        for number, (line, content) in enumerate(self._entries()):
+            if isinstance(content, str):
+                yield Row(number, f"{unit} {line}", {}, content)
+            else:
+                yield Row(number, f"{unit} {line}", content)
+
+    def _entries(self) -> Iterator[Entry]:
+        try:
+            with self._bytes() as file:
+                if self.format == "parquet":
+                    yield from _read_parquet(file)
+                elif self.format == "jsonl":
+                    yield from _read_json_lines(self._lines(file))
+                elif self.format == "lines":
+                    yield from _read_plain_lines(self._lines(file), self.wanted[0][0])
+                else:
+                    yield from read_table(self._lines(file), self.wanted)
+        except UnicodeError:
+            raise ValueError(
+                f"{self.path} is in another encoding, or ends within a character. {ENCODING_REMEDY}"
+            ) from None
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"{self.path} is damaged or incomplete ({error}). Copy it again.") from None
+        except ValueError as error:
+            raise ValueError(f"{self.path}: {error}") from None
+
+    def _bytes(self) -> Any:
+        with self.path.open("rb") as file:
+            compressed = file.read(len(GZIP)) == GZIP
+        return gzip.open(self.path) if compressed else self.path.open("rb")
+
+    def _lines(self, file: Any) -> Iterator[tuple[int, str]]:
+        """Only CR and LF end a line. U+2028 and its kin, at which `str.splitlines` breaks, are text."""
+        start = file.peek(4096)[:4096]
+        if start.startswith(ZIP):
+            raise ValueError("It is a workbook or a zip archive. Save the sheet as CSV, or unpack it.")
+        encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), self.encoding)
+        if encoding == "utf-8" and start.count(0) > len(start) // 8:
+            raise UnicodeError
+        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+            for number, line in enumerate(text, 1):
+                yield number, line.removeprefix("\ufeff")  # on any line, since files get joined with cat
+
+
+def _read_plain_lines(lines: Iterable[tuple[int, str]], column: str) -> Iterator[Entry]:
+    for number, line in lines:
+        if line.strip():
+            yield number, UNDECODABLE if is_undecodable(line) else {column: line.removesuffix("\n")}
+
+
+def _read_json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
+    filled = ((number, line) for number, line in lines if line.strip())
+    first = list(itertools.islice(filled, 1))
+    if first and JSON_DOCUMENT.match(first[0][1]):
+        raise ValueError("It is one JSON document, but a job needs an object on each line. `jq -c '.[]'` makes that.")
+    for number, line in itertools.chain(first, filled):
+        try:
+            value = json.loads(line.strip())
+        except (ValueError, RecursionError) as error:
+            value = error
+        if is_undecodable(line):
+            yield number, UNDECODABLE
+        elif isinstance(value, json.JSONDecodeError):
+            yield number, f"It is not JSON: {value.msg.removesuffix(' at')} at character {value.pos + 1}."
+        else:
+            yield number, value if isinstance(value, dict) else 'It is not a JSON object, such as {"prompt": "Hi"}.'
+
+
+def _read_parquet(file: IO[bytes]) -> Iterator[Entry]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ValueError("Reading Parquet needs pyarrow: pip install 'crosswind[parquet]'.") from None
+
+    try:  # without the buffer, pyarrow reads a whole row group, and that may be the whole file
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        batches = table.iter_batches(PARQUET_ROWS, use_threads=False)
+        rows = (cells for batch in batches for cells in batch.to_pylist())
+        for number, cells in enumerate(rows, 1):
+            yield number, msgspec.to_builtins(cells, str_keys=True, enc_hook=str)
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"It cannot be read as Parquet ({error}).") from None

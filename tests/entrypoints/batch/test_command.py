@@ -1,0 +1,134 @@
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from crosswind import SamplingParams
+from crosswind.entrypoints.batch.layout import row_seed
+from crosswind.entrypoints.cli import main
+from tests.support.batch_jobs import ENGINE, batch, read_rows, words, write_rows
+from tests.support.front_end import cpu_llm
+
+HI = [{"role": "user", "content": "Hi"}]
+pytestmark = pytest.mark.slow
+
+
+def test_rows_get_what_generate_gives_them_or_their_own_error(model, tmp_path, capsys):
+    rows = [
+        {"id": "007", "prompt": "你好"},
+        '{"prompt": broken',
+        {"messages": HI, "max_tokens": 3, "temperature": 0},
+        {"prompt": "a " * 100},
+        {"prompt": "a", "top_p": 7},
+    ]
+    source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    assert batch(model, source, output, "--seed", 5, "--top-k", 20, "--ignore-eos") == 3
+
+    with cpu_llm(model) as llm:
+        (first,) = llm.generate("你好", SamplingParams(seed=row_seed(5, 0), top_k=20, max_tokens=None, ignore_eos=True))
+        (chat,) = llm.chat(HI, SamplingParams(temperature=0, max_tokens=3, ignore_eos=True))
+    plain, broken, answered, too_long, wrong = read_rows(output)
+    assert plain == rows[0] | {
+        "completion": first.outputs[0].text,
+        "finish_reason": "length",
+        "prompt_tokens": 7,
+        "completion_tokens": 64 - 7,
+    }
+    assert answered["completion"] == chat.outputs[0].text
+    assert list(broken) == ["error"] and broken["error"].startswith("Line 2: It is not JSON")
+    assert too_long["error"].startswith("Line 4: The prompt has") and wrong["error"].startswith("Line 5: top_p")
+    assert "5 rows: 3 failed, 2 cut at the length limit" in capsys.readouterr().err
+
+
+def test_an_input_column_is_never_overwritten_nor_taken_for_a_failure(model, tmp_path):
+    source, output = tmp_path / "in.csv", tmp_path / "out.jsonl"
+    source.write_text("Text;completion;error;output_error\nthe dog;gold;none;x\n")
+    command = ["run-batch", "--model", model, "-i", str(source), "-o", str(output), *ENGINE, "--template", "a {text}"]
+    assert main(command) == 0 and main([*command, "--retry-failed"]) == 0
+    (row,) = read_rows(output)
+    assert (row["completion"], row["error"], row["output_error"]) == ("gold", "none", "x") and row["output_completion"]
+
+
+def test_it_resumes_with_other_resources_but_not_as_another_job(model, tmp_path, capsys):
+    source, output = write_rows(tmp_path / "in.jsonl", [{"prompt": "a", "text": "b"}] * 4), tmp_path / "out.jsonl"
+    assert batch(model, source, output) == 0
+    whole = output.read_bytes()
+    assert len(set(whole.splitlines())) == 4  # each row has its own seed
+    output.write_bytes(half := whole[: len(whole) // 2])
+
+    moved, retrained = (Path(shutil.copytree(model, tmp_path / name)) for name in ("moved", "retrained"))
+    weights = (moved / "model.safetensors").read_bytes()
+    (retrained / "model.safetensors").write_bytes(weights[:-50_000] + bytes(50_000))
+    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "a", "text": "b"}] * 5)
+    for cause, arguments in {
+        "input": (model, other, output),
+        "model": (retrained, source, output),
+        "template": (model, source, output, "--template", "{text}"),
+        "chat template": (model, source, output, "--chat-template", "chatml"),
+        "sampling": (model, source, output, "--temperature", 0.5),
+        "seed": (model, source, output, "--seed", 1),
+    }.items():
+        assert batch(*arguments) == 1
+        assert f"another {cause}" in capsys.readouterr().err and output.read_bytes() == half
+
+    assert batch(moved, source.rename(tmp_path / "renamed.jsonl"), output, "--max-num-seqs", 1) == 0
+    assert output.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["-i", "missing.jsonl"], "does not exist"),
+        (["-o", "in.jsonl"], "overwrite its input"),
+        (["-o", "out.csv"], "always JSON Lines"),
+        (["-o", "no/out.jsonl"], "folder"),
+        (["-o", "."], "regular file"),
+        (["--encoding", "klingon"], "no text encoding"),
+        (["--prompt-column", "text"], "no 'text'"),
+        (["--top-p", "7"], "top_p"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_model_is_sought_and_leaves_nothing(
+    tmp_path, monkeypatch, capsys, flags, cause
+):
+    monkeypatch.chdir(tmp_path)
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "a"}])
+    assert batch("./no/such/model", source, "out.jsonl", *flags) == 1
+    assert cause in capsys.readouterr().err and list(tmp_path.iterdir()) == [source]
+
+
+def test_a_job_killed_at_random_moments_gives_the_uninterrupted_output(model, tmp_path):
+    rng = random.Random(0)
+    rows = [
+        {"id": i, "prompt": "the dog " * rng.choice([1, 2, 9]), "max_tokens": rng.randint(1, 6)} for i in range(2000)
+    ]
+    source, output, expected = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl", tmp_path / "expected"
+    assert batch(model, source, expected) == 0
+    size = expected.stat().st_size
+
+    def command(*flags):
+        return [sys.executable, "-m", "crosswind", *words(model, source, output, "--cpu-threads", 1, *flags)]
+
+    def kill_once_past(path, share, *flags):
+        with subprocess.Popen(command("--max-num-seqs", rng.randint(2, 32), *flags)) as process:
+            while not path.exists() or path.stat().st_size < share * size:
+                assert process.poll() is None
+                time.sleep(0.002)
+            process.kill()
+        assert process.returncode < 0
+
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size // 10, size // 10))
+
+    full = subprocess.run(command(), preexec_fn=fill_disk, capture_output=True, text=True)
+    assert full.returncode == 1 and f"Writing {output} failed" in full.stderr
+    for share in sorted(rng.uniform(0.1, 0.7) for _ in range(2)):
+        kill_once_past(output, share, "--max-model-len", 16)  # too short for some rows
+    kill_once_past(tmp_path / "out.jsonl.retry", rng.uniform(0.12, 0.2), "--retry-failed")
+    assert batch(model, source, output, "--retry-failed") == 0
+    assert output.read_bytes() == expected.read_bytes()

@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from crosswind.entrypoints.batch.prompting import Prompting
+from crosswind.errors import InputError
+
+HI = [{"role": "user", "content": "Hi"}]
+BRIEF = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cells", "prompt"),
+    [
+        ({}, {"Prompt": "Hi"}, "Hi"),
+        ({}, {"prompt": None, "messages": HI}, HI),
+        ({}, {"prompt": "", "messages": json.dumps(HI)}, HI),
+        ({"column": "chat"}, {"prompt": "no", "chat": HI}, HI),
+        ({"chat": True}, {"prompt": "Hi"}, HI),
+        ({"system": "Be brief."}, {"prompt": "Hi"}, [BRIEF, *HI]),
+        ({"system": "Other."}, {"messages": [BRIEF, *HI]}, [BRIEF, *HI]),
+        ({"template": "{{{a.b}}} {the text} {0}"}, {"a.b": 1, "The_Text": "{x}", "0": ["é"]}, '{1} {x} ["é"]'),
+    ],
+)
+def test_a_row_gives_its_prompt(settings, cells, prompt):
+    assert Prompting(**settings).prompt(cells) == prompt
+
+
+@pytest.mark.parametrize(
+    ("settings", "cells", "cause"),
+    [
+        ({}, {"prompt": "a", "messages": HI}, "both"),
+        ({}, {"prompt": ""}, "empty"),
+        ({}, {"prompt": 7}, "must be a text"),
+        ({}, {"messages": "Hi"}, "must be a list"),
+        ({"template": "{text}"}, {"txt": "a"}, "no 'text', only 'txt'"),
+        ({"template": "{text}"}, {"text": float("nan")}, "'text' is empty"),
+    ],
+)
+def test_a_row_that_gives_none_says_why(settings, cells, cause):
+    with pytest.raises(InputError, match=cause):
+        Prompting(**settings).prompt(cells)
+
+
+@pytest.mark.parametrize("template", ["{}", "{text", "none", 'As {"a": 1}: {text}', "{text!r}"])
+def test_a_faulty_template_is_refused_with_the_remedy(template):
+    with pytest.raises(ValueError, match="Write a column as"):
+        Prompting(template=template)
+
+
+def test_sampling_fields_are_read_from_text_too():
+    cells = {"Max Tokens": "5", "top_p": "0,5", "min_p": ".1", "ignore_eos": "TRUE", "stop": "7", "top_k": "", "n": "3"}
+    fields = {"max_tokens": 5, "top_p": 0.5, "min_p": 0.1, "ignore_eos": True, "stop": "7"}
+    assert Prompting().sampling_fields(cells) == fields
+    assert Prompting().sampling_fields({"stop": '["A"]', "seed": "1,024"}) == {"stop": ["A"], "seed": "1,024"}
+
+
+def test_a_column_that_goes_into_the_prompt_is_no_sampling_field():
+    assert Prompting(template="It is {Temperature}").sampling_fields({"temperature": "31", "seed": 1}) == {"seed": 1}
