@@ -45,15 +45,13 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("Name a model, as in `crosswind serve Qwen/Qwen3-0.6B`.")
     config, settings = EngineConfig.from_options(**engine_options(args)), read_settings(args)
     try_certificates(settings)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while the model loads; then the server takes over
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one request must not take every core
-    with (
-        reserve_port(settings) as listener,
-        closing(EngineClient(config, allow_fallback=False, step_timeout=settings.step_timeout)) as client,
-    ):
-        if client.tokenizer:
-            try_template(client.tokenizer, settings.chat_template)
-        Server(Service(client, settings)).run_on(listener)
+    with reserve_port(settings) as listener:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while the model loads; then the server takes over
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one request must not take every core
+        with closing(EngineClient(config, allow_fallback=False, step_timeout=settings.step_timeout)) as client:
+            if client.tokenizer:
+                try_template(client.tokenizer, settings.chat_template)
+            Server(Service(client, settings)).run_on(listener)
     return 0
 
 

@@ -25,7 +25,7 @@ class Collector:
         return len(self._choices)
 
     def add(self, job: Job, kind: RequestOutputKind, listener: Callable[[Reply], None]) -> Reply:
-        """`listener` is called at most once for each `read`, and for the last time when the reply has finished."""
+        """`listener` hears of news at most once for each `read`, and for the last time when the reply has finished."""
         reply = Reply(job, kind, self.tokenizer, listener)
         for request, choice in zip(job.requests, reply.choices, strict=True):
             self._choices[request.request_id] = choice
@@ -99,15 +99,14 @@ class Collector:
             choice.end(finish_reason)
         elif choice.stops:
             choice.check_stop_strings()
-        streamed = reply.kind is not RequestOutputKind.FINAL_ONLY
         if choice.finish_reason:
             self._retire(request_id, now)
             if not finish_reason:
                 unwanted.append(request_id)
-        elif not (streamed or choice.stops or entries):
-            choice.watched = False
+        elif not (choice.stops or entries):
+            choice.watched = False  # until it is taken: a listener that has heard need not hear again
         # A sibling's tokens wait for the prompt's scores, so that the first output has them all.
-        return reply if not reply.running or (streamed and reply.prompt_is_scored) else None
+        return reply if not reply.running or (reply.streamed and reply.prompt_is_scored) else None
 
     def _withdraw(self, reply: Reply) -> list[int]:
         request_ids = [request.request_id for request in reply.job.requests if request.request_id in self._choices]

@@ -16,13 +16,14 @@ class Reply:
     """Its listener is told when there is something to `take`, and may leave it to pile up and take it in one piece."""
 
     __slots__ = ("choices", "error", "job", "kind", "listener", "metrics", "num_cached_tokens", "prompt_logprobs",
-                 "running", "tokenizer")  # fmt: skip
+                 "running", "streamed", "tokenizer")  # fmt: skip
 
     def __init__(
         self, job: Job, kind: RequestOutputKind, tokenizer: Tokenizer | None, listener: Callable[["Reply"], None]
     ) -> None:
         self.job = job
         self.kind = kind
+        self.streamed = kind is not RequestOutputKind.FINAL_ONLY
         self.tokenizer = tokenizer if job.params.detokenize else None
         self.listener = listener
         self.metrics = RequestMetrics(job.arrival_time)
@@ -121,6 +122,7 @@ class Choice:
         return output
 
     def _output(self, start: int) -> CompletionOutput:
+        self.watched = True
         if self._decoded < len(self.token_ids):
             self._decode(len(self.token_ids))
         return CompletionOutput(

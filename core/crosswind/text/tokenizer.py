@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from crosswind.config import EngineConfig
+from crosswind.weights.hub import read_json
+from crosswind.weights.sources import source_of
 
 REPLACEMENT = "\ufffd"
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -42,7 +44,7 @@ class Tokenizer:
         self._opening: list[int] = dressed[: dressed.index(plain[0])]  # BOS, where the tokenizer adds one
         self.decode = _decoder(hf)
         """A whole text, with its special tokens."""
-        self.token_bytes = ByteTable(partial(_token_bytes, hf, self.decode, plain[0]))
+        self.token_bytes = ByteTable(partial(_token_bytes, hf, self.decode, plain[0], self.decode(plain[:1])))
         """What a token adds in the middle of a text. Nothing for an id past the tokenizer's end."""
         self.visible_bytes = ByteTable(self.token_bytes.__getitem__)
         """The same, but nothing for a special token."""
@@ -56,12 +58,13 @@ class Tokenizer:
 
         name = config.tokenizer or config.model
         folder = Path(name).expanduser()
-        own_revision = None if config.tokenizer else config.revision
+        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
         try:
             return cls(
                 AutoTokenizer.from_pretrained(
                     folder if folder.is_dir() else name,
-                    revision=config.tokenizer_revision or own_revision,
+                    config=_bare_config(name, revision, config.download_dir),
+                    revision=revision,
                     code_revision=config.code_revision,
                     cache_dir=config.download_dir,
                     trust_remote_code=config.trust_remote_code,
@@ -100,6 +103,25 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
+def _bare_config(name: str, revision: str | None, cache_dir: str | None) -> Any:
+    """All that `AutoTokenizer` reads of the model's config when the tokenizer names a class of transformers' own.
+
+    Given None, it builds the whole config, and imports sympy and much of `torch.distributed` on the way. The class is
+    still its choice, because it knows which published tokenizers name the wrong one.
+    """
+    from transformers import PretrainedConfig
+
+    source = source_of(name, revision, cache_dir)
+    try:
+        paths = [source.find(file) for file in ("config.json", "tokenizer_config.json")]
+        model, tokenizer = (read_json(path) if path else {} for path in paths)
+    except ValueError:  # transformers may do without the file, and otherwise says what is wrong
+        return None
+    if "model_type" not in model or not tokenizer.get("tokenizer_class") or "auto_map" in tokenizer:
+        return None
+    return PretrainedConfig(name_or_path=name, model_type=model["model_type"], model_name=model.get("model_name"))
+
+
 def _decoder(hf: Any) -> Callable[[list[int]], str]:
     if backend := getattr(hf, "backend_tokenizer", None):
         return partial(backend.decode, skip_special_tokens=False)  # several times as fast as going through `hf`
@@ -107,9 +129,9 @@ def _decoder(hf: Any) -> Callable[[list[int]], str]:
     return lambda ids: hf.decode([i for i in ids if i < size], clean_up_tokenization_spaces=False)
 
 
-def _token_bytes(hf: Any, decode: Callable[[list[int]], str], anchor: int, token_id: int) -> bytes:
+def _token_bytes(hf: Any, decode: Callable[[list[int]], str], anchor: int, anchor_text: str, token_id: int) -> bytes:
     """Decoded after another token, so that a leading space survives. A piece of a character is read from its name."""
-    text = decode([anchor, token_id]).removeprefix(decode([anchor]))
+    text = decode([anchor, token_id]).removeprefix(anchor_text)
     if REPLACEMENT in text:
         name = hf.convert_ids_to_tokens(token_id)
         if isinstance(name, bytes):

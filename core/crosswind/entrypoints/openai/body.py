@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
-from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError
 from crosswind.entrypoints.openai.protocol import UNSUPPORTED, Body
 
 B = TypeVar("B", bound=Body)
@@ -27,7 +27,7 @@ async def read_bytes(request: Request, limit: int) -> bytes:
             if len(body) > limit:
                 raise ApiError(413, too_large)
     except ClientDisconnect:
-        raise ApiError(400, "The client left before its request was whole.") from None
+        raise ApiError(CLIENT_LEFT, "The client left before its request was whole.") from None
     return bytes(body)
 
 

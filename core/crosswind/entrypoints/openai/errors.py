@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from crosswind.errors import InputError
 
+CLIENT_LEFT = 499  # as nginx has it; only the metrics see it
 KINDS = {
     400: "BadRequestError",
     401: "AuthenticationError",

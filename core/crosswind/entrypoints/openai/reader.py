@@ -1,7 +1,8 @@
 """What a request asks of the model: jobs for the engine, or only the tokenizer's work. Any thread may call it."""
 
-from typing import Any
+from typing import Any, Protocol
 
+from crosswind.engine.messages import EngineInfo
 from crosswind.entrypoints.openai.errors import ApiError
 from crosswind.entrypoints.openai.protocol import (
     SAMPLING_FIELDS,
@@ -14,22 +15,29 @@ from crosswind.entrypoints.openai.protocol import (
 )
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.errors import InputError
-from crosswind.llm.engine_client import EngineClient
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.chat import render_chat
-from crosswind.text.intake import Job
+from crosswind.text.intake import Intake, Job
 from crosswind.text.prompts import Prompt, Vocabulary
 from crosswind.text.tokenizer import Tokenizer
 
 DEFAULT_COMPLETION_TOKENS = 16
 
 
+class Model(Protocol):
+    """A running model, whether its engine is a process or a thread."""
+
+    info: EngineInfo
+    tokenizer: Tokenizer | None
+    intake: Intake
+
+
 class Reader:
-    def __init__(self, client: EngineClient, settings: Settings) -> None:
-        self._client = client
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._model = model
         self._settings = settings
-        self._context = client.info.max_model_len
-        self._vocabulary = Vocabulary(max(client.info.vocab_size, len(client.tokenizer.hf) if client.tokenizer else 0))
+        self._context = model.info.max_model_len
+        self._vocabulary = Vocabulary(max(model.info.vocab_size, len(model.tokenizer.hf) if model.tokenizer else 0))
 
     def check_model(self, body: Body) -> None:
         names = self._settings.served_model_name
@@ -50,7 +58,14 @@ class Reader:
             fields["prompt_logprobs"] = body.logprobs
         if body.echo and body.max_tokens == 0:
             fields["max_tokens"] = 1  # the engine always draws a token, and the answer leaves it out
-        return self._jobs(body, prompts, fields, DEFAULT_COMPLETION_TOKENS)
+        jobs = self._jobs(body, prompts, fields, DEFAULT_COMPLETION_TOKENS)
+        params = jobs[0].params
+        if body.echo or body.return_token_ids or params.prompt_logprobs is not None:
+            # Every choice repeats its prompt, so a small request could ask for gigabytes that cost the engine nothing.
+            entries = sum(len(job.prompt_token_ids) for job in jobs) * (1 + (params.prompt_logprobs or 0))
+            limit, what = self._settings.max_body_bytes // 4, "repeated prompt tokens and logprobs"
+            _check_limit("n", what, entries * (params.n - 1), limit, "a quarter of --max-body-bytes")
+        return jobs
 
     def chat(self, body: ChatRequest) -> list[Job]:
         if body.top_logprobs and not body.logprobs:
@@ -84,14 +99,14 @@ class Reader:
         return {"prompt": self._tokenizer().decode(self._vocabulary.check(body.tokens, "tokens"))}
 
     def _tokenizer(self) -> Tokenizer:
-        if self._client.tokenizer is None:
+        if self._model.tokenizer is None:
             raise InputError("There is no tokenizer, because the server runs with --skip-tokenizer-init.")
-        return self._client.tokenizer
+        return self._model.tokenizer
 
     def _render(self, body: ChatRequest | TokenizeRequest, variables: dict[str, Any]) -> Prompt:
         opens_turn = body.add_generation_prompt
         return render_chat(
-            self._client.tokenizer,
+            self._model.tokenizer,
             body.messages or [],
             chat_template=self._settings.chat_template,
             add_generation_prompt=not body.continue_final_message if opens_turn is None else opens_turn,
@@ -106,7 +121,7 @@ class Reader:
         self._check_limits(body, len(prompts))
         given = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         given |= {name: value for name, value in fields.items() if value is not None}
-        params = SamplingParams(**{"max_tokens": length} | self._client.intake.model_defaults | given)
+        params = SamplingParams(**{"max_tokens": length} | self._model.intake.model_defaults | given)
         asked = given.get("max_tokens", 0)  # a default is cut to fit, but what was asked for must fit
         if params.truncate_prompt_tokens == -1 and asked:
             params.truncate_prompt_tokens = max(self._context - asked, 1)
@@ -114,7 +129,7 @@ class Reader:
             prompt.cache_salt, prompt.add_special_tokens = body.cache_salt, body.add_special_tokens
 
         jobs = []
-        read = self._client.intake.read(prompts, [params] * len(prompts), [body.priority] * len(prompts))
+        read = self._model.intake.read(prompts, [params] * len(prompts), [body.priority] * len(prompts))
         for index, job in enumerate(read):
             if isinstance(job, Job) and (count := len(job.prompt_token_ids)) + asked > self._context:
                 job = InputError(

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from crosswind.entrypoints.openai.answers import DONE, Answer, event
 from crosswind.entrypoints.openai.body import B, parse, read_bytes
-from crosswind.entrypoints.openai.errors import ApiError, JsonResponse
+from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError, JsonResponse
 from crosswind.entrypoints.openai.metrics import Metrics
 from crosswind.entrypoints.openai.reader import Reader
 from crosswind.entrypoints.openai.settings import MIB, Settings
@@ -86,26 +86,29 @@ class Service:
         except EngineError as error:
             raise self._failure(error) from None
         self.metrics.begin(call)
-        watcher = asyncio.create_task(self._cancel_on_leaving(call, receive))
+        leaving = asyncio.create_task(self._cancel_on_leaving(call, receive))
         try:
             if answer.streamed:
-                await self._stream(answer, call, send)
+                await self._stream(answer, call, leaving, send)
             else:
-                await JsonResponse(await self._whole(answer, call))(scope, receive, send)
+                await JsonResponse(await self._whole(answer, call, leaving))(scope, receive, send)
         finally:
-            watcher.cancel()
+            leaving.cancel()
             self.client.cancel(call)
             self.metrics.end(call)
             if not self.settings.disable_log_requests:
                 _log(answer, call)
 
-    async def _stream(self, answer: Answer, call: Call, send: Send) -> None:
+    async def _stream(self, answer: Answer, call: Call, leaving: asyncio.Task[None], send: Send) -> None:
         """`send` waits while the client does not read. Tokens then pile up in their replies, and leave as one chunk."""
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
+            replies = await call.news()
+            if leaving.done():
+                return
             chunks: list[bytes] = []
             try:
-                for reply in await call.news():
+                for reply in replies:
                     chunks += answer.chunks(call.replies[reply], reply.take())
                 more = call.unfinished > 0
                 if not more:
@@ -118,11 +121,13 @@ class Service:
             if not more:
                 return
 
-    async def _whole(self, answer: Answer, call: Call) -> bytes:
+    async def _whole(self, answer: Answer, call: Call, leaving: asyncio.Task[None]) -> bytes:
         while call.unfinished:
             for reply in await call.news():
                 if reply.error:
                     raise self._failure(reply.error)
+        if leaving.done():
+            raise ApiError(CLIENT_LEFT, "The client has left.")
         outputs = [reply.take() for reply in call.replies]
         if outputs[0].prompt_logprobs is None and outputs[0].outputs[0].logprobs is None:
             return answer.whole(outputs)

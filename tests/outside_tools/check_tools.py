@@ -1,0 +1,82 @@
+"""Tools that other people wrote, unchanged, against a real server. `run.sh` installs them and runs this."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import SMOLLM2
+from tests.support.server import Server
+
+TOOLS = Path(os.environ["OUTSIDE_TOOLS"])
+QUESTIONS = [
+    ("The capital of France is", ["Paris", "Rome", "a river"], 0),
+    ("Two plus two equals", ["five", "four", "twenty-two"], 1),
+    ("Water freezes into", ["steam", "sand", "ice"], 2),
+    ("The opposite of hot is", ["cold", "warm", "red"], 0),
+    ("Seventeen times three is", ["41", "51", "61"], 1),
+    ("The capital of Australia is", ["Sydney", "Melbourne", "Canberra"], 2),
+    ("中国的首都是", ["北京", "上海", "巴黎"], 0),
+    ("A spider's legs number", ["six", "eight", "four"], 1),
+]
+TASKS = {
+    "choose": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": "answer",
+        "metric_list": [{"metric": "acc"}],
+    },
+    "write": {
+        "output_type": "generate_until",
+        "doc_to_target": " {{choices[answer]}}",
+        "generation_kwargs": {"until": [".", ","], "max_gen_toks": 6, "do_sample": False},
+        "metric_list": [{"metric": "exact_match"}],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = "--device cpu --dtype float32 --max-model-len 128 --max-n 4 --num-gpu-blocks-override 256"
+    with Server(tmp_path_factory.mktemp("server"), SMOLLM2, *flags.split()) as server:
+        yield server
+
+
+def evaluate(folder, back_end, arguments):
+    """The scores, and for each task what the model gave for every question."""
+    out = folder / back_end
+    command = [TOOLS / "lm_eval", "--model", back_end, "--model_args", arguments, "--device", "cpu", "--log_samples"]
+    command += ["--tasks", ",".join(TASKS), "--include_path", folder, "--output_path", out]
+    subprocess.run(command, check=True, env=os.environ | {"HF_DATASETS_CACHE": str(folder / "cache")})
+    results = json.loads(next(out.rglob("results_*.json")).read_text())["results"]
+    lines = {task: next(out.rglob(f"samples_{task}_*.jsonl")).read_text().splitlines() for task in TASKS}
+    scores = results["choose"]["acc,none"], results["write"]["exact_match,none"]
+    return scores, {task: [json.loads(line)["filtered_resps"] for line in lines[task]] for task in TASKS}
+
+
+def test_lm_eval_scores_the_server_as_it_scores_transformers(server, tmp_path):
+    rows = [dict(zip(("question", "choices", "answer"), row, strict=True)) for row in QUESTIONS]
+    data = tmp_path / "questions.jsonl"
+    data.write_text("\n".join(map(json.dumps, rows)))
+    source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test"}
+    for name, task in TASKS.items():  # JSON is YAML too
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, "doc_to_text": "question"} | source | task))
+
+    scores, ours = evaluate(tmp_path, "local-completions", f"model={SMOLLM2},base_url={server.url}/v1/completions")
+    expected_scores, theirs = evaluate(tmp_path, "hf", f"pretrained={SMOLLM2},dtype=float32")
+    assert scores == expected_scores and scores[0] > 0
+    assert ours["write"] == theirs["write"]
+    for mine, other in zip(ours["choose"], theirs["choose"], strict=True):
+        assert [float(value) for value, _ in mine] == pytest.approx([float(value) for value, _ in other], abs=1e-3)
+
+
+def test_schemathesis_finds_no_server_error(server, tmp_path):
+    command = [TOOLS / "schemathesis", "run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
+    subprocess.run(
+        [*command, "--max-examples", "50", "--seed", "0", "--request-timeout", "120"], check=True, cwd=tmp_path
+    )
+    assert server.metric("http_requests_total", status="5xx") == 0 and "Traceback" not in server.log
+    for route in ("/v1/completions", "/v1/chat/completions"):
+        assert server.metric("http_requests_total", handler=route, status="2xx") > 0

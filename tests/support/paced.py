@@ -1,0 +1,88 @@
+"""A backend with no model, whose steps take a set time, as an accelerator's do. Some prompts make it misbehave."""
+
+import math
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+from crosswind.backend import Backend, Capabilities, Executor, hookimpl, option
+from crosswind.backend.contract import Deferred
+from crosswind.backend.step import StepResult, TopLogprobs
+
+HANG, NOT_A_NUMBER, IMPOSSIBLE = 3, 4, 5
+"""A prompt that starts with one of these hangs its step, gets NaN logits, or gets logprobs of minus infinity."""
+FIRST_ORDINARY = 100
+
+
+def environment(folder):
+    """In which a process finds the device `paced`."""
+    installed = Path(folder, "paced-0.dist-info")
+    installed.mkdir(exist_ok=True)
+    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: paced\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text("[crosswind]\npaced = tests.support.paced\n")
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[2])])}
+
+
+@dataclass(frozen=True)
+class PacedOptions:
+    paced_step_ms: float = option(2.0, "What every step takes.")
+    paced_token_us: float = option(0.0, "What each of its tokens adds.")
+
+
+class PacedExecutor(Executor):
+    def __init__(self, setup):
+        self.runner, self.cache = SimpleNamespace(weight_bytes=0), SimpleNamespace(bytes_per_block=1)
+        self._options = setup.options
+        self._ordinary = setup.spec.vocab_size - FIRST_ORDINARY
+        self._rows = {}
+        self._free_at = 0.0
+
+    def cache_budget(self):
+        return 1 << 16
+
+    def submit(self, step):
+        self._rows |= {admission.row: admission for admission in step.admitted}
+        seconds = self._options.paced_step_ms / 1e3 + sum(step.q_lens) * self._options.paced_token_us / 1e6
+        done_at = self._free_at = max(self._free_at, time.monotonic()) + seconds
+        result = StepResult([], [], {})
+        for row, start, new, count in zip(step.rows, step.starts, step.q_lens, step.logit_counts, strict=True):
+            request = self._rows[row]
+            opening = request.token_ids[0]
+            done_at += 3600 * (opening == HANG)
+            logprob = math.nan if opening == NOT_A_NUMBER else -math.inf if opening == IMPOSSIBLE else -1.0
+            for position in range(start + new - count + 1, start + new + 1):
+                given = position < request.prompt_length
+                drawn = FIRST_ORDINARY + (opening * 7919 + position * 104729) % self._ordinary
+                if given or request.params.logprobs is not None:
+                    result.top[len(result.token_ids)] = TopLogprobs(1, [], [])
+                result.token_ids.append(request.token_ids[position] if given else drawn)
+                result.logprobs.append(logprob)
+        return Deferred(lambda: time.sleep(max(done_at - time.monotonic(), 0)) or result)
+
+    def _nothing(self, *_):
+        pass
+
+    load = allocate = close = to_device = to_host = _nothing
+
+
+class PacedBackend(Backend):
+    name = "paced"
+    contract_version = 1
+    automatic = False
+    options = PacedOptions
+
+    def probe(self):
+        return None
+
+    def capabilities(self, options):
+        return Capabilities(steps_in_flight=2)
+
+    def executor(self, setup):
+        return PacedExecutor(setup)
+
+
+@hookimpl
+def crosswind_backends():
+    return [PacedBackend()]
