@@ -121,7 +121,8 @@ class Reader:
         self._check_limits(body, len(prompts))
         given = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         given |= {name: value for name, value in fields.items() if value is not None}
-        params = SamplingParams(**{"max_tokens": length} | self._model.intake.model_defaults | given)
+        defaults: dict[str, Any] = {"max_tokens": length, **self._model.intake.model_defaults}
+        params = SamplingParams(**defaults | given)
         asked = given.get("max_tokens", 0)  # a default is cut to fit, but what was asked for must fit
         if params.truncate_prompt_tokens == -1 and asked:
             params.truncate_prompt_tokens = max(self._context - asked, 1)
