@@ -97,15 +97,24 @@ def measure_memory(args: argparse.Namespace, scratch: Path) -> None:
     # A cache that both jobs fill. Pages of a larger one would be touched as the job went on, and pass for growth.
     options = stand_ins(model, model) | {"device": "cpu", "kv_cache_memory_bytes": 8 << 20, "max_tokens": 2}
     flags = [f"--{name}={value}" for name, value in options.items()]
-    for count in (args.rows // 10, args.rows):
+    start_up = 0.0
+    for count in (1, args.rows // 10, args.rows):
         source = write_rows(scratch / f"{count}.jsonl", ({"id": i, "prompt": f"Row {i} says"} for i in range(count)))
         output = source.with_suffix(".out")
         command = [sys.executable, "-m", "crosswind", "batch", str(model), f"-i{source}", f"-o{output}", *flags]
         _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
         assert status == 0
+        if count == 1:
+            start_up = usage.ru_utime + usage.ru_stime
+            continue
         seconds = output.stat().st_mtime - Path(f"{output}.job").stat().st_mtime  # from before the first row
-        peak_mib = usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
-        print(json.dumps({"rows": count, "peak_mib": round(peak_mib, 1), "rows_s": round(count / seconds)}), flush=True)
+        figures = {
+            "rows": count,
+            "peak_mib": round(usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10), 1),
+            "rows_s": round(count / seconds),
+            "cpu_us_per_row": round((usage.ru_utime + usage.ru_stime - start_up) / count * 1e6),  # for a busy machine
+        }
+        print(json.dumps(figures), flush=True)
 
 
 def stand_ins(model: Path, scratch: Path) -> dict[str, Any]:
