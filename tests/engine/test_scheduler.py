@@ -82,6 +82,31 @@ def test_nobody_is_preempted_if_that_could_not_make_room():
     assert sim.engine.stats().preemptions == 0
 
 
+@pytest.mark.parametrize(
+    ("first", "last", "urgent"),
+    [([1] * 17, [1] * 17, [3] * 12), ([1] * 9, [2] * 13, [2] * 22)],
+    ids=["with a more urgent request", "with the newcomer"],
+)
+def test_blocks_that_a_victim_shares_are_no_reason_to_preempt_it(first, last, urgent):
+    sim = Simulation(blocks=8, by_priority=True)
+    sim.add(first, 3, priority=0)
+    sim.add(last, 3, priority=9)
+    sim.step()
+    sim.add([*urgent, 4], 1, priority=5)
+    sim.run()
+    assert sim.engine.stats().preemptions == 0
+
+
+def test_blocks_that_only_victims_share_are_freed_by_preempting_them_all():
+    sim = Simulation(blocks=8, by_priority=True)
+    for _ in range(2):
+        sim.add([1] * 17, 3, priority=9)
+    sim.step()
+    urgent = sim.add([3] * 30, 1)
+    sim.run()
+    assert sim.device.seeds[1] == [urgent]
+
+
 @pytest.mark.parametrize(("host_blocks", "recomputes"), [(0, True), (1, True), (8, False)])
 def test_a_preempted_request_computes_nothing_twice_if_the_host_has_room_for_it(host_blocks, recomputes):
     sim = Simulation(blocks=6, host_blocks=host_blocks, prefix_caching=False)

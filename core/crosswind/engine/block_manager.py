@@ -1,5 +1,6 @@
 """Gives requests their blocks: fresh ones, those of a cached prefix, or their own back from the host."""
 
+from collections import Counter
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -84,6 +85,16 @@ class BlockManager:
         if in_this_step:
             self._unwritten.update(request.blocks[request.published : full])
         request.published = full
+
+    def would_free(self, victims: list[Request], count: int, match: Match) -> bool:
+        """Whether evicting them all gains `count` blocks. One that others hold, or that `match` needs, is no gain."""
+        if count <= 0:
+            return True
+        if count > sum(len(victim.blocks) for victim in victims):  # the usual answer, and much quicker
+            return False
+        held = Counter(block for victim in victims for block in victim.blocks)
+        freed = {block for block, holders in held.items() if holders == self.pool.holders[block]}
+        return count <= len(freed.difference(match.shared))
 
     def evict(self, request: Request, step: Step) -> None:
         """Take a request's blocks away. What it has computed moves to the host if there is room, or else is lost."""

@@ -163,7 +163,7 @@ class Scheduler:
         """Preempt less urgent requests until this one fits, unless that could not be enough."""
         if request.awaits_results:
             return None
-        pool = self.blocks.pool
+        pool, worth_it = self.blocks.pool, False
         while self._free_rows or position < len(self.running):
             match = self.blocks.match(request)
             if not self._plan.room_for(request, match.tokens):
@@ -172,7 +172,8 @@ class Scheduler:
             shortfall = match.cost + min(position, pool.size // 100) - pool.num_free
             if self._free_rows and shortfall <= 0:
                 return match
-            if shortfall > sum(len(victim.blocks) for victim in self.running[position:]):
+            worth_it = worth_it or self.blocks.would_free(self.running[position:], shortfall, match)
+            if not worth_it:
                 break
             self._preempt_least_urgent()
         return None
