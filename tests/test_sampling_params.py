@@ -86,3 +86,32 @@ def test_stop_strings_need_text():
 def test_a_refusal_survives_pickling():
     error = pickle.loads(pickle.dumps(InputError("no", "n", 3)))
     assert (str(error), error.param, error.index) == ("no", "n", 3)
+
+
+def test_fields_of_vllm_that_ask_for_nothing_are_passed_over():
+    idle = {"use_beam_search": False, "length_penalty": 1.0, "guided_decoding": None, "bad_words": []}
+    assert SamplingParams(n=2, best_of=2, **idle) == SamplingParams(2, best_of=2) == SamplingParams(n=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("best_of", 3, "does not support best_of=3"),
+        ("use_beam_search", True, "does not support use_beam_search"),
+        ("bad_words", ["no"], "does not support bad_words"),
+        ("max_new_tokens", 5, "Did you mean 'max_tokens'"),
+    ],
+)
+def test_a_field_that_would_have_no_effect_is_refused_whether_it_is_passed_or_set(name, value, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        SamplingParams(**{name: value})
+    assert refusal.value.param == name
+    params = SamplingParams()
+    setattr(params, name, value)
+    with pytest.raises(InputError, match=message):
+        params.clone()
+
+
+def test_from_optional_takes_none_for_the_default():
+    params = SamplingParams.from_optional(n=None, temperature=None, top_k=5, max_tokens=None)
+    assert params == SamplingParams(top_k=5, max_tokens=None)

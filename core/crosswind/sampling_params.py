@@ -1,12 +1,14 @@
 """How one request is sampled, and when it stops."""
 
 import dataclasses
+import difflib
 import enum
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from crosswind.errors import InputError
 
@@ -15,6 +17,23 @@ MIN_TEMPERATURE = 0.01
 INT64_MAX = 2**63 - 1
 # The sampler works in float32. Values past these change no draw, but would round to zero or overflow there.
 TINY, HUGE = 1e-20, 1e20
+
+UNSUPPORTED_FIELDS: Mapping[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "best_of": (),  # or the same as n
+    "early_stopping": (False,),
+    "extra_args": ({},),
+    "flat_logprobs": (False,),
+    "guided_decoding": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "structured_outputs": (),
+    "use_beam_search": (False,),
+}
+"""vLLM's fields for features that Crosswind lacks, each with the values besides None that ask for nothing."""
+
+Class = TypeVar("Class", bound=type[Any])
 
 
 class RequestOutputKind(enum.Enum):
@@ -28,6 +47,28 @@ class RequestOutputKind(enum.Enum):
     """Everything, once, at the end."""
 
 
+def _screening_keywords(cls: Class) -> Class:
+    """Lets a dataclass pass over the `UNSUPPORTED_FIELDS` that ask for nothing, and refuse other strangers by name."""
+    fill, known = cls.__init__, {declared.name for declared in dataclasses.fields(cls)}
+
+    @functools.wraps(fill)
+    def screen_and_fill(self: Any, *arguments: Any, **given: Any) -> None:
+        for name in sorted(given.keys() - known):
+            value = given.pop(name)
+            if name not in UNSUPPORTED_FIELDS:
+                guesses = difflib.get_close_matches(name, known, n=1)
+                hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
+                raise InputError(f"SamplingParams has no field {name!r}.{hint}", name)
+            idle = (arguments or (given.get("n", 1),)) if name == "best_of" else UNSUPPORTED_FIELDS[name]
+            if value is not None and value not in idle:
+                raise InputError(f"Crosswind does not support {name}={value!r:.80}. Leave it out.", name)
+        fill(self, *arguments, **given)
+
+    cls.__init__ = screen_and_fill
+    return cls
+
+
+@_screening_keywords
 @dataclass
 class SamplingParams:
     """vLLM's sampling parameters. They are checked when made, and again when used, in case they were changed."""
@@ -71,9 +112,14 @@ class SamplingParams:
         self._check_ending()
         self._check_reporting()
 
+    @classmethod
+    def from_optional(cls, **fields: Any) -> "SamplingParams":
+        """None stands for a field's default, except in `max_tokens`, where it has its own meaning."""
+        return cls(**{name: value for name, value in fields.items() if value is not None or name == "max_tokens"})
+
     def clone(self) -> "SamplingParams":
-        """A checked copy that shares nothing with this one."""
-        return dataclasses.replace(self)
+        """A checked copy that shares nothing with this one. An attribute set under a wrong name is refused here."""
+        return type(self)(**vars(self))
 
     def _check_draw(self) -> None:
         temperature = _number("temperature", self.temperature, 0, 2)
