@@ -38,6 +38,9 @@ class EngineConfig:
     )
     device: str = option("auto", "A backend's name, such as cuda, npu or cpu. 'auto' prefers an accelerator.")
     seed: int | None = option(0, "Seeds the requests that bring no seed of their own. None differs on every run.")
+    generation_config: Literal["auto", "vllm"] = option(
+        "auto", "'vllm' takes no sampling defaults from the model's generation_config.json. Its EOS ids still count."
+    )
     gpu_memory_utilization: float = option(0.9, "The share of an accelerator's memory that this engine may fill.")
     kv_cache_memory_bytes: int | None = option(
         None, "The KV cache's size. Unset: what fits; 4 GiB on a CPU.", at_least=1
@@ -100,7 +103,8 @@ IGNORED_OPTIONS = frozenset(
     """
     attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
     disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_log_requests disable_log_stats
-    distributed_executor_backend enable_log_requests long_prefill_token_threshold max_context_len_to_capture
+    disable_mm_preprocessor_cache distributed_executor_backend enable_expert_parallel enable_log_requests
+    guided_decoding_backend long_prefill_token_threshold max_context_len_to_capture
     max_cpu_loras max_cudagraph_capture_size max_long_partial_prefills max_lora_rank max_loras
     max_num_partial_prefills max_parallel_loading_workers multi_step_stream_outputs num_scheduler_steps
     optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor tokenizer_pool_size
@@ -110,17 +114,21 @@ IGNORED_OPTIONS = frozenset(
 """vLLM's tuning options that bear on neither results nor security."""
 
 UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
+    "calculate_kv_scales": (False,),
+    "config_format": ("auto", "hf"),
     "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
+    "disable_sliding_window": (False,),
     "enable_lora": (False,),
+    "enable_prompt_embeds": (False,),
     "enable_sleep_mode": (False,),
-    "generation_config": ("auto",),
     "hf_overrides": ({},),
     "kv_cache_dtype": ("auto",),
     "limit_mm_per_prompt": ({},),
     "logits_processors": ([],),
     "logprobs_mode": ("raw_logprobs",),
+    "mm_processor_kwargs": ({},),
     "model_impl": ("auto", "vllm"),
     "override_generation_config": ({},),
     "pipeline_parallel_size": (1,),
@@ -150,7 +158,7 @@ def check_options(options: Any) -> None:
             continue
         name, value, at_least = declared.name, getattr(options, declared.name), declared.metadata["at_least"]
         if not _fits(value, hints[name]):
-            raise ValueError(f"{name} must be {_describe(hints[name])}, not {value!r}.")
+            raise ValueError(f"{name} must be {_describe(hints[name])}, not {value!r:.80}.")
         if at_least is not None and value is not None and value < at_least:
             raise ValueError(f"{name} must be at least {at_least}, not {value}.")
 

@@ -47,3 +47,10 @@ def test_the_eos_ids_of_both_files_count(tmp_path, in_config, in_generation_conf
     write_config(tmp_path, eos_token_id=in_config)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": in_generation_config, "top_k": 5}))
     assert files_of(tmp_path).generation_config == {"eos_token_id": expected, "top_k": 5}
+
+
+def test_the_models_sampling_defaults_can_be_turned_down_but_not_its_eos_ids(tmp_path):
+    write_config(tmp_path, eos_token_id=2)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": 28, "top_k": 5}))
+    files = ModelFiles(EngineConfig.from_options(model=tmp_path, generation_config="vllm"))
+    assert files.generation_config == {"eos_token_id": [28, 2]}

@@ -1,13 +1,12 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from crosswind.config import EngineConfig
 from crosswind.log import logger
-from crosswind.weights.sources import Folder, Hub, Unreachable
+from crosswind.weights.sources import Unreachable, source_of
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 """By `load_format`, in order of preference. A sharded checkpoint has `<name>.index.json` instead."""
@@ -19,7 +18,7 @@ class ModelFiles:
     def __init__(self, engine_config: EngineConfig) -> None:
         self._name = engine_config.model
         self._load_format = engine_config.load_format
-        self._source = _source(engine_config)
+        self._source = source_of(engine_config.model, engine_config.revision, engine_config.download_dir)
         path = self._source.find("config.json")
         if path is None:
             raise ValueError(f"{self._name} has no config.json. Crosswind reads checkpoints in transformers' format.")
@@ -29,8 +28,9 @@ class ModelFiles:
             raise ValueError(f"{self._name} is quantised, which Crosswind does not support. Use its 16-bit original.")
         stored = str(self.config.get("dtype") or self.config.get("torch_dtype")).removeprefix("torch.")
         self.dtype = stored if stored in ("float16", "bfloat16") else "float32"
-        self.generation_config = self._read_generation_config()
-        self.generation_config["eos_token_id"] = _eos_ids(self.generation_config, self.config)
+        generation_config = self._read_generation_config()
+        defaults = generation_config if engine_config.generation_config == "auto" else {}
+        self.generation_config = defaults | {"eos_token_id": _eos_ids(generation_config, self.config)}
 
     def fetch_weights(self) -> Path:
         """Make sure that the weights are in `folder`, in one format only."""
@@ -52,14 +52,6 @@ class ModelFiles:
             logger.warning("generation_config.json of %s is out of reach, if it has one. Going without.", self._name)
             return {}
         return read_json(path) if path else {}
-
-
-def _source(config: EngineConfig) -> Folder | Hub:
-    # Unlike pathlib, these two raise nothing for a name that could not be a path, and take "" for no folder.
-    folder = os.path.expanduser(config.model)  # noqa: PTH111
-    if os.path.isdir(folder):  # noqa: PTH112
-        return Folder(Path(folder))
-    return Hub(config.model, config.revision, config.download_dir)
 
 
 def _eos_ids(*configs: dict[str, Any]) -> list[int]:

@@ -1,5 +1,6 @@
 """Where a model's files come from: a folder, or the Hugging Face hub by way of its cache."""
 
+import os
 from pathlib import Path
 
 
@@ -74,6 +75,12 @@ class Hub:
                 "Check the network and HF_TOKEN, and that download_dir or the Hugging Face cache can be written."
             )
         raise ValueError(problem)
+
+
+def source_of(name: str, revision: str | None, cache_dir: str | None) -> Folder | Hub:
+    # Unlike pathlib, these two raise nothing for a name that could not be a path, and take "" for no folder.
+    folder = os.path.expanduser(name)  # noqa: PTH111
+    return Folder(Path(folder)) if os.path.isdir(folder) else Hub(name, revision, cache_dir)  # noqa: PTH112
 
 
 def _one_line(error: BaseException) -> str:
