@@ -1,0 +1,42 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from crosswind.config import EngineConfig
+from crosswind.text.tokenizer import Tokenizer
+from tests.support.checkpoints import SMOLLM2
+from tests.support.front_end import KINDS, small_tokenizer
+
+TEXTS = ["the quick brown fox", " 123 dogs\n\nHi", "<s>你好 🌶</s>"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", None])
+@pytest.mark.parametrize("named", ["PreTrainedTokenizerFast", "LlamaTokenizerFast", "Qwen2Tokenizer", None])
+def test_the_class_and_the_ids_are_those_of_transformers_even_if_the_files_name_the_wrong_class(
+    tmp_path, kind, model_type, named
+):
+    small_tokenizer(kind).save_pretrained(tmp_path)
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": named}))
+    if model_type or not named:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type or "llama"}))
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    loaded = Tokenizer.load(EngineConfig(str(tmp_path))).hf
+    assert type(loaded) is type(expected)
+    assert loaded(TEXTS)["input_ids"] == expected(TEXTS)["input_ids"]
+
+
+@pytest.mark.slow
+def test_loading_imports_no_model_of_transformers():
+    script = f"""
+import sys
+from crosswind.config import EngineConfig
+from crosswind.text.tokenizer import Tokenizer
+Tokenizer.load(EngineConfig({SMOLLM2!r}))
+assert "transformers.models.llama.configuration_llama" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
