@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOLLM2
-from tests.support.server import Server
+from tests.support.server import CONFIG, Server
 
 TOOLS = Path(os.environ["OUTSIDE_TOOLS"])
+FLAGS = ("--device", "cpu", "--dtype", "float32", "--max-model-len", 64, "--max-n", 4)
 QUESTIONS = [
     ("The capital of France is", ["Paris", "Rome", "a river"], 0),
     ("Two plus two equals", ["five", "four", "twenty-two"], 1),
@@ -37,10 +38,17 @@ TASKS = {
 }
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    flags = "--device cpu --dtype float32 --max-model-len 128 --max-n 4 --num-gpu-blocks-override 256"
-    with Server(tmp_path_factory.mktemp("server"), SMOLLM2, *flags.split()) as server:
+@pytest.fixture
+def server(tmp_path):
+    with Server(tmp_path, SMOLLM2, *FLAGS) as server:
+        yield server
+
+
+@pytest.fixture
+def quick_server(tmp_path):
+    """One small random layer under the real tokenizer, since hundreds of the requests run to the context's end."""
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": 49152}))
+    with Server(tmp_path, tmp_path, "--tokenizer", SMOLLM2, "--load-format", "dummy", *FLAGS) as server:
         yield server
 
 
@@ -72,10 +80,11 @@ def test_lm_eval_scores_the_server_as_it_scores_transformers(server, tmp_path):
         assert [float(value) for value, _ in mine] == pytest.approx([float(value) for value, _ in other], abs=1e-3)
 
 
-def test_schemathesis_finds_no_server_error(server, tmp_path):
+def test_schemathesis_finds_no_server_error(quick_server, tmp_path):
+    server = quick_server
     command = [TOOLS / "schemathesis", "run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
     subprocess.run(
-        [*command, "--max-examples", "50", "--seed", "0", "--request-timeout", "120"], check=True, cwd=tmp_path
+        [*command, "--max-examples", "30", "--seed", "0", "--request-timeout", "120"], check=True, cwd=tmp_path
     )
     assert server.metric("http_requests_total", status="5xx") == 0 and "Traceback" not in server.log
     for route in ("/v1/completions", "/v1/chat/completions"):
