@@ -135,6 +135,6 @@ def test_the_step_that_graphs_record_follows_transformers_in_the_interpreter(tmp
     monkeypatch.setattr(executor, "capture", dict)  # each "replay" runs the function itself
     monkeypatch.setattr(launch, "load", lambda kernels: None)
     with LLM(folder, device="cuda", async_scheduling=True, **SMALL | {"max_num_batched_tokens": 30}) as llm:
-        params = [greedy(5), greedy(3, logprobs=1), greedy(2, prompt_logprobs=0)]
+        params = [greedy(7), greedy(2, logprobs=1), greedy(1, prompt_logprobs=0)]  # the last steps are plain
         outputs = llm.generate(prompts(3, 8), params, use_tqdm=False)
     assert_follows(Oracle(folder), outputs, 5e-2)

@@ -85,6 +85,7 @@ def test_the_cache_gets_the_rest_of_its_share_but_no_more_than_is_free(make_setu
 
 def test_weights_that_do_not_fit_are_a_plain_error(make_setup):
     class Cramped(TorchExecutor):
+        @staticmethod
         def runner_class(setup, device):
             raise torch.OutOfMemoryError
 

@@ -25,7 +25,8 @@ class TorchDevice:
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Start copying to the host. The function returned waits for these copies, and for no later work."""
         if self.is_host:
-            return lambda: tensors
+            clones = [tensor.clone() for tensor in tensors]  # the next step may reuse their memory
+            return lambda: clones
         copies = [
             torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
             for tensor in tensors

@@ -54,16 +54,19 @@ class TorchExecutor(Executor[Tensor]):
         setup, device = self.setup, self.device
         if not device.is_host:
             device.module.set_device(device.torch.index or 0)
+            device.module.empty_cache()  # what the application has freed must not count as its own, and then as ours
             self._reserved_by_others = device.module.memory_reserved()
         try:
             self.runner = self.runner_class(setup, device)
+            rows = (setup.max_num_seqs, setup.max_model_len)
+            self.history = torch.empty(rows, dtype=torch.int32, device=device.torch)
         except torch.OutOfMemoryError:
             raise ValueError(
-                f"The weights of {setup.config.model} do not fit in the free memory of {device.torch}. "
-                "Close whatever else uses the device, or choose a smaller model or a 16-bit dtype."
+                f"The weights of {setup.config.model}, and a row of tokens for each request, do not fit in the free "
+                f"memory of {device.torch}. Close whatever else uses the device, choose a smaller model or a 16-bit "
+                "dtype, or lower a very large max_model_len."
             ) from None
         self.cache = self.cache_class(setup, device)
-        self.history = torch.empty((setup.max_num_seqs, setup.max_model_len), dtype=torch.int32, device=device.torch)
 
     def cache_budget(self) -> int:
         if self.device.is_host:
