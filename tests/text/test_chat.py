@@ -7,6 +7,7 @@ from tokenizers import processors
 from crosswind import InputError, SamplingParams
 from crosswind.config import EngineConfig
 from crosswind.text.chat import render_chat
+from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
 from tests.support.front_end import BOS, EOS, intake, small_tokenizer, smollm2_copy, tokenizer
 
@@ -82,3 +83,17 @@ def test_a_bad_conversation_is_refused_with_its_cause(messages, options, cause):
 def test_a_model_with_no_template_names_the_remedy():
     with pytest.raises(InputError, match="--chat-template"):
         render_chat(Tokenizer(small_tokenizer("byte-level", chat_template=None)), HI)
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [({"chat_template": "templates/mine.jinja"}, "Jinja text"), ({"enable_thinking": False}, "chat_template_kwargs")],
+)
+def test_a_misplaced_argument_is_refused_rather_than_misread(options, remedy):
+    with pytest.raises(InputError, match=remedy):
+        render_chat(tokenizer(), HI, **options)
+
+
+def test_a_message_given_as_a_prompt_points_to_chat():
+    with pytest.raises(InputError, match="Pass conversations to chat"):
+        Prompt.read(HI[0])

@@ -30,12 +30,20 @@ def render_chat(
     continue_final_message: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    **unknown: Any,
 ) -> Prompt:
     """The template writes every special token itself, so the tokenizer is to add none."""
     if tokenizer is None:
         raise InputError("Chat needs a tokenizer, but skip_tokenizer_init is set.", "messages")
     if not (chat_template or tokenizer.hf.chat_template):
         raise InputError("The model has no chat template. Give one as chat_template (--chat-template).", "messages")
+    named = tokenizer.hf.chat_template if isinstance(tokenizer.hf.chat_template, dict) else ()
+    if chat_template and "{" not in str(chat_template) and chat_template not in named:  # it would be the whole prompt
+        raise InputError(
+            f"chat_template must be Jinja text, not {chat_template!r:.80}. Read the file.", "chat_template"
+        )
+    if unknown:
+        raise InputError(f"There is no argument {min(unknown)!r}. A template's variables go in chat_template_kwargs.")
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a list of at least one message.", "messages")
     if add_generation_prompt and continue_final_message:

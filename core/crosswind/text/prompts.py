@@ -32,6 +32,8 @@ class Prompt:
             if not isinstance(given, list | tuple) and not getattr(given, "ndim", 0):
                 raise InputError(f"A prompt must be a string, token ids or a dict, not {given!r:.80}.", "prompt")
             return cls(None, given)
+        if "role" in given:
+            raise InputError("This is a message, not a prompt. Pass conversations to chat.", "prompt")
         if unknown := [key for key, value in given.items() if key not in KEYS and value is not None]:
             raise InputError(f"A prompt has no key {unknown[0]!r}. It may have: {', '.join(KEYS)}.", "prompt")
         words, token_ids, salt = map(given.get, KEYS)
