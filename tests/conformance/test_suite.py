@@ -32,13 +32,16 @@ def slow(*values):
         slow(planted.ForgetsBeyond2048, "forward_tensor", "a long context"),
         slow(planted.DropsATileTail, "ops", "gated: the output for 300 tokens"),
         slow(planted.WritesPastItsBuffer, "ops", "writes outside argument 0"),
+        slow(planted.SquaresInFloat16, "ops", "gated: the output for 2 tokens"),
         slow(planted.CopiesOneLayer, "cache", "copy: forward_tensor"),
         slow(planted.SwapsInFirst, "cache", "reuse each other's blocks"),
         slow(planted.UnderstatesItsBlocks, "cache", "bytes_per_block"),
         slow(planted.TopKOffByOne, "sample", "'top_k': 2"),
         slow(planted.PenalisesThePrompt, "sample", "frequency_penalty"),
+        slow(planted.PenalisesTheFirst2048, "sample", "penalties: at position 21"),
         slow(planted.OwnNoise, "sample", "the noise picks"),
         slow(planted.LosesSampledTokens, "generation", "one request at a time"),
+        slow(planted.BindsItsTrialCache, "memory", "steps after it: at position 4"),
         slow(planted.KeepsItsCache, "memory", "still holds the KV cache"),
     ],
 )
@@ -49,6 +52,19 @@ def test_a_planted_bug_is_caught_and_named_even_within_the_loosest_bound(bug, pa
     assert f"FAILED {part} [llama, bfloat16, blocks of 16]" in str(caught.value)
     assert words in str(caught.value)
     assert not any("Error at" in failure.detail for failure in report.failures), "a wrong answer, and no crash"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("bug", "model", "part", "case"),
+    [
+        (planted.AssumesAnEpsilon, "awkward", "ops", "gated"),
+        (planted.CapsTopK, "qwen2", "sample", "a top_k of thousands"),
+    ],
+)
+def test_a_bug_that_takes_an_unusual_model_is_caught_by_that_one(bug, model, part, case):
+    report = check(Planted(bug, dtypes=("bfloat16",)), parts=[part], models=[model])
+    assert case in {failure.case for failure in report.failures}
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from torch.nn import functional
 
 from crosswind.backend import Backend, Capabilities
 from crosswind.runtime import Ops, Sampler, TorchAttention, TorchCacheEngine, TorchExecutor, TorchModelRunner
@@ -78,6 +79,17 @@ class DropsATileTail(Ops):
         return output
 
 
+class AssumesAnEpsilon(Ops):
+    def norm(self, x, weight):
+        return functional.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+class SquaresInFloat16(Ops):
+    def norm(self, x, weight):
+        mean = x.half().square().float().mean(-1, keepdim=True)
+        return (x * (mean + self.spec.norm_eps).rsqrt()).to(x.dtype) * weight
+
+
 class WritesPastItsBuffer(Ops):
     def add_linear(self, hidden, x, linear):
         if hidden.storage_offset():
@@ -119,6 +131,18 @@ class TopKOffByOne(Sampler):
         return super().keep(scaled, np.where(top_k > 1, top_k - 1, top_k), top_p)
 
 
+class CapsTopK(Sampler):
+    def keep(self, scaled, top_k, top_p):
+        return super().keep(scaled, top_k.clip(max=1024), top_p)
+
+
+class PenalisesTheFirst2048(Sampler):
+    def sample(self, logits, sampling):
+        history = sampling.history.clone()
+        history[:, 2048:] = history[:, :1]
+        return super().sample(logits, replace(sampling, history=history))
+
+
 class PenalisesThePrompt(Sampler):
     def sample(self, logits, sampling):
         lengths = np.where(sampling.positions < sampling.prompt_lengths, sampling.prompt_lengths, 0)
@@ -150,6 +174,22 @@ class LosesSampledTokens(TorchExecutor):
         drawn = sampling.positions >= sampling.prompt_lengths
         self.history[sampling.rows[drawn], sampling.positions[drawn]] = 1
         return future
+
+
+class BindsItsTrialCache(TorchExecutor):
+    """As a graph would that was captured while the memory was measured."""
+
+    bound = None
+
+    def cache_budget(self):
+        self.cache.allocate(self.setup.config.num_gpu_blocks_override, 0)
+        self.cache.blocks.zero_()
+        self.bound = self.cache.kv_cache
+        return super().cache_budget()
+
+    def make_batch(self, input_ids, layout):
+        batch = super().make_batch(input_ids, layout)
+        return replace(batch, kv_cache=self.bound) if self.bound and not batch.is_prefill else batch
 
 
 class KeepsItsCache(TorchExecutor):

@@ -29,13 +29,15 @@ def _config(model_type: str, sizes: tuple[int, int, int], heads: tuple[int, int,
     }
 
 
+_GAINS = {"qkv": 1.3, "embedding": 2.5, "head": 2.5}
+"""Attention and logits as peaked as a trained model's. Flat ones would average a wrong key or token away."""
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": MAX_POSITIONS // 4}
 
 MODELS = {
     "llama": _config("llama", (1024, 256, 384), (4, 1, 64)),
     "qwen3": _config("qwen3", (1536, 128, 256), (4, 2, 128), rope_theta=1e6, rope_scaling=_YARN),
     "qwen2": _config("qwen2", (33_024, 192, 320), (3, 1, 64), tie_word_embeddings=True),
-    "awkward": _config("llama", (1003, 216, 344), (3, 3, 80), attention_bias=True, mlp_bias=True),
+    "awkward": _config("llama", (1003, 216, 344), (3, 3, 80), attention_bias=True, mlp_bias=True, rms_norm_eps=0.1),
 }
 
 
@@ -60,10 +62,6 @@ def write_checkpoint(folder: Path, config: dict[str, Any], family: Family, dtype
     (folder / "config.json").write_text(json.dumps(config | {"torch_dtype": dtype}))
     stored = {name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()}
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-_GAINS = {"qkv": 1.3, "embedding": 2.5, "head": 2.5}
-"""Attention and logits as peaked as a trained model's. Flat ones would average a wrong key or token away."""
 
 
 def _modules(spec: DecoderSpec) -> Iterator[tuple[str, list[tuple[int, ...]], bool]]:

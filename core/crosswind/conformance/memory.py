@@ -3,8 +3,15 @@
 import gc
 import threading
 import weakref
+from typing import Any, cast
 
-from crosswind.conformance.trial import Trial, arrays_in, expect
+import numpy as np
+
+from crosswind.backend import Admission, Executor, Setup, Step
+from crosswind.conformance.draws import Draw
+from crosswind.conformance.generation import GREEDY
+from crosswind.conformance.reference import Context, Reference
+from crosswind.conformance.trial import Trial, arrays_in, expect, root_mean_square
 from crosswind.engine.messages import NewRequest
 from crosswind.runtime import TorchExecutor
 from crosswind.sampling_params import SamplingParams
@@ -15,7 +22,7 @@ def check_memory(trial: Trial) -> None:
         executor = trial.prepare().executor
         executor.close()
         executor.close()
-    with trial.case("cache_budget"):
+    with trial.case("cache_budget, and steps after it"):
         _budget(trial)
     with trial.case("close gives everything back"):
         # The first round may set up what lasts as long as the process, such as a library's workspace.
@@ -25,14 +32,33 @@ def check_memory(trial: Trial) -> None:
 
 
 def _budget(trial: Trial) -> None:
-    executor = trial.prepare().executor
+    """The other parts set the cache's size. By default it is measured, and that must leave nothing behind."""
+    launch = trial.prepare()
+    executor = launch.executor
     try:
         executor.load()
         budget, block = executor.cache_budget(), executor.cache.bytes_per_block
         expect(isinstance(budget, int) and budget >= block, f"it is {budget!r}, and one block takes {block} bytes.")
         expect(executor.runner.weight_bytes > 0, f"weight_bytes is {executor.runner.weight_bytes}.")
+        _first_steps(trial, executor, launch.setup)
     finally:
         executor.close()
+
+
+def _first_steps(trial: Trial, executor: Executor[Any], setup: Setup) -> None:
+    """A prompt and one decode, in the last block of a new cache."""
+    num_blocks = cast(int, setup.config.num_gpu_blocks_override)
+    executor.allocate(num_blocks, 0)
+    prompt = trial.tokens(3, setup).tolist()
+    admitted = [Admission(0, prompt, len(prompt), SamplingParams(**GREEDY), seed=0)]
+    blocks = [num_blocks - 1 - index for index in range(len(prompt) // setup.block_size + 1)]
+    prefill = Step([0], [0], [len(prompt)], [1], admitted, new_blocks=[(0, 0, blocks)])
+    results = [executor.submit(step).result() for step in (prefill, Step([0], [len(prompt)], [1], [1]))]
+    tokens = prompt + [result.token_ids[0] for result in results]
+    logits = Reference(setup).forward(Context(), np.array(tokens[:-1]), len(results))
+    for position, (row, result) in enumerate(zip(logits, results, strict=True), len(prompt)):
+        draw = Draw(row, GREEDY, 0, tokens, len(prompt), position)
+        draw.check_report(tokens[position], result.logprobs[0], None, trial.bound * root_mean_square(row).item())
 
 
 def _left_after_a_round(trial: Trial) -> dict[str, int]:

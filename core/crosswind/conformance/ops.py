@@ -18,6 +18,8 @@ from crosswind.runtime import Decoder, TorchModelRunner
 TOKEN_COUNTS = (1, 2, 3, 8, 17, 65, 300)
 """On both sides of the sizes at which kernels tend to change their tiling."""
 GUARD_ROWS = 16
+MASSIVE = 300
+"""Trained models have activations of this size and more, and float16 cannot hold their squares."""
 
 Op = Callable[..., Tensor]
 
@@ -73,7 +75,9 @@ class _Inputs:
 
     def random(self, count: int, width: int) -> NDArray[np.float32]:
         """Rows of differing scale, so that a norm that is left out or taken from another row shows."""
-        values = self.trial.random.standard_normal((count, width)) * self.trial.random.uniform(0.3, 3, (count, 1))
+        scales = self.trial.random.uniform(0.3, 3, (count, 1))
+        scales[1:2] = MASSIVE
+        values = self.trial.random.standard_normal((count, width)) * scales
         return torch.from_numpy(values).to(self.dtype).float().numpy()
 
     @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from crosswind.backend import Admission, RowTable, Sampled, Step, StepResult
+from crosswind.conformance.batches import LONG_CONTEXT
 from crosswind.conformance.draws import Draw
 from crosswind.conformance.sequences import Feed, Lockstep, Sequence
 from crosswind.conformance.trial import MAX_SEQUENCES, Running, Trial, expect
@@ -16,6 +17,7 @@ SETTINGS: dict[str, list[dict[str, Any]]] = {
     "greedy": [{"temperature": 0}],
     "temperature": [{"temperature": 1}, {"temperature": 0.3}, {"temperature": 0.01}, {"temperature": 1.9}],
     "top_k": [{"top_k": 1}, {"top_k": 2, "temperature": 2}, {"top_k": 40, "temperature": 2}, {"top_k": 900}],
+    "a top_k of thousands": [{"top_k": 8000, "temperature": 2}],
     "top_p": [{"top_p": 0.5}, {"top_p": 0.9, "temperature": 1.5}, {"top_p": 1e-6}],
     "min_p": [{"min_p": 0.3}, {"min_p": 0.02, "temperature": 2}, {"min_p": 1}],
     "filters together": [{"top_k": 8, "top_p": 0.6, "temperature": 2}, {"min_p": 0.2, "top_p": 0.7, "temperature": 2}],
@@ -68,6 +70,8 @@ class _Sampler:
         likeliest = logits.topk(6).indices.tolist()
         prompt_length = int(random.integers(2, 6))
         token_ids = random.choice(likeliest, prompt_length + random.integers(10)).tolist()
+        if any("penalty" in name for name in settings) and random.integers(2):  # a long history counts to its end
+            token_ids, prompt_length = [int(logits.argmin())] * LONG_CONTEXT + token_ids, LONG_CONTEXT + prompt_length
         position = prompt_length - 1 if "prompt_logprobs" in settings else len(token_ids)
         return Draw(rounded, settings, int(random.integers(2**63)), token_ids, prompt_length, position, likeliest[:1])
 

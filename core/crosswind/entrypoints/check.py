@@ -1,4 +1,7 @@
-"""Run the conformance suite on a backend. It needs no download, and exits with 1 if any case fails."""
+"""Run the conformance suite on a backend. It needs no download, and exits with 1 if any case fails.
+
+--dtype and --block-size narrow the run, and a backend's own flags apply. The suite sets most engine options itself.
+"""
 
 import argparse
 import logging
