@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from crosswind.conformance import check
+
 PLUGINS = Path(__file__).parents[2] / "plugins"
 
 
@@ -19,6 +21,13 @@ def test_a_plugin_imports_only_public_names(plugin):
     for node in ours:
         assert node.module in ("crosswind", "crosswind.backend", "crosswind.runtime", "crosswind.conformance")
         assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
+
+
+def test_the_backend_on_the_page_passes_the_check():
+    page, names = (PLUGINS.parent / "docs" / "backends.md").read_text(), {"__name__": __name__}
+    exec(page.split("```python")[1].split("```")[0], names)
+    (backend,) = names["crosswind_backends"]()
+    check(backend, parts=["cache"], models=["llama"], dtype="float32", block_size=16).assert_passed()
 
 
 def test_the_template_is_under_100_lines():

@@ -1,6 +1,7 @@
 """Finds the installed plugins. One that is broken is noted, and breaks nothing else."""
 
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from importlib.metadata import EntryPoint, entry_points
@@ -80,18 +81,24 @@ class Registry:
                 f"{backend.name!r} is written for version {backend.contract_version} of the backend contract, "
                 f"and this Crosswind has version {CONTRACT_VERSION}; upgrade the older of the two"
             )
-        if not isinstance(backend.name, str) or not backend.name:
+        if not isinstance(backend.name, str) or not re.fullmatch(r"[\w-]+", backend.name):
             raise TypeError(f"a backend's name must be a word, not {backend.name!r}")
         if backend.name in (*self.backends, "auto"):
             owner = self.packages.get(backend.name, "crosswind")
             raise ValueError(f"the device name {backend.name!r} is taken by {owner}")
-        # Every command makes flags of these, so a faulty declaration has to stop here.
+        self._check_options(backend)
+
+    def _check_options(self, backend: Backend) -> None:
+        """Every command makes flags of them, beside its own, so a faulty declaration has to stop here."""
         check_options(backend.options())
+        prefix = backend.name.replace("-", "_") + "_"
         for option in fields(backend.options):
             if "help" not in option.metadata:
                 raise TypeError(f"the option {option.name!r} must be declared with crosswind.backend.option")
             if option.name in (*OPTION_NAMES, *IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS, *self.option_owners()):
-                raise ValueError(f"the option {option.name!r} is taken; start its name with {backend.name}_")
+                raise ValueError(f"the option {option.name!r} is taken")
+            if not option.name.startswith(prefix):
+                raise ValueError(f"the option {option.name!r} must start with {prefix}, or it may clash with a flag")
 
 
 @functools.cache
