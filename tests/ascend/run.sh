@@ -23,7 +23,8 @@ if [[ $(cat "$venv/made-for" 2>/dev/null) != "$packages $torch_npu" ]]; then
     "$python" -m venv --clear "$venv"
     own=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     echo "import site; site.addsitedir('$packages')" >"$own/development.pth"
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps "$torch_npu"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --constraint "$root/constraints.txt" \
+        --no-deps "$torch_npu"
     echo "$packages $torch_npu" >"$venv/made-for"
 fi
 
@@ -33,12 +34,16 @@ export LD_LIBRARY_PATH=$venv/cann PYTHONPATH=$root/tests/ascend/simulator/startu
 export TORCH_DEVICE_BACKEND_AUTOLOAD=0 TASK_QUEUE_ENABLE=0 OMP_NUM_THREADS=1
 unset ASCEND_HOME_PATH ASCEND_RT_VISIBLE_DEVICES
 
-# A process has one chip for life, so the 310P gets its own, alongside.
-pytest=("$venv/bin/python" -m pytest -p no:cacheprovider "$@")
-SIMULATED_CHIP=Ascend310P3 "${pytest[@]}" tests/ascend/simulated/test_mindie.py >"$venv/310p.log" 2>&1 &
+# A process has one chip for life. The three run side by side, and their reports follow one another.
+pytest=("$venv/bin/python" -m pytest -q -p no:cacheprovider "$@")
+tests=tests/ascend/simulated
+SIMULATED_CHIP=Ascend310P3 "${pytest[@]}" $tests/test_mindie.py >"$venv/310p.log" 2>&1 &
+on_310p=$!
+SIMULATED_CHIP=Ascend910B3 "${pytest[@]}" $tests/test_processes.py >"$venv/processes.log" 2>&1 &
+in_processes=$!
 status=0
-SIMULATED_CHIP=Ascend910B3 "${pytest[@]}" tests/ascend/simulated || status=$?
-wait $! || status=$?
-echo "On a 310P:"
-cat "$venv/310p.log"
+SIMULATED_CHIP=Ascend910B3 "${pytest[@]}" $tests --ignore $tests/test_processes.py || status=$?
+wait $on_310p || status=$?
+wait $in_processes || status=$?
+tail -n +1 "$venv"/{310p,processes}.log
 exit $status

@@ -28,7 +28,6 @@ class AscendCacheEngine(CacheEngine):
         self._num_layers = spec.num_layers
         self._nz = Chip.detect().is_310p
         if self._nz:
-            torch_npu.npu.config.allow_internal_format = True  # or torch_npu hands out row-major tensors instead
             self._block_shape = (math.ceil(spec.num_kv_heads * spec.head_size / NZ_TILE), setup.block_size, NZ_TILE)
         else:
             self._block_shape = (setup.block_size, spec.num_kv_heads, spec.head_size)
@@ -58,11 +57,11 @@ class AscendCacheEngine(CacheEngine):
         self._device.module.empty_cache()
 
     def _new_blocks(self, count: int) -> Tensor:
-        shape, device = (count, *self._block_shape), self._device.torch
+        """Zeros, because nothing promises that the kernels ignore a NaN in the unused end of a block."""
+        shape, dtype, device = (count, *self._block_shape), self._dtype, self._device.torch
         if self._nz:
-            return torch_npu.empty_with_format(size=shape, dtype=self._dtype, device=device, acl_format=FRACTAL_NZ)
-        # Zeros, because nothing promises that the kernels ignore a NaN in the unused end of a block.
-        return torch.zeros(shape, dtype=self._dtype, device=device)
+            return torch_npu.empty_with_format(size=shape, dtype=dtype, device=device, acl_format=FRACTAL_NZ).zero_()
+        return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def _move(sources: list[Tensor], destinations: list[Tensor], pairs: BlockPairs) -> None:

@@ -5,6 +5,7 @@ import torch_npu
 from crosswind.backend import Setup
 from crosswind.runtime import TorchExecutor
 from crosswind_ascend.cache_engine import AscendCacheEngine
+from crosswind_ascend.chip import Chip
 from crosswind_ascend.mindie.model_runner import MindIEModelRunner
 from crosswind_ascend.model_runner import AscendModelRunner
 
@@ -20,6 +21,9 @@ class AscendExecutor(TorchExecutor):
     def load(self) -> None:
         # Shapes change with every step, and a 310P would by default compile each op for each of them.
         torch_npu.npu.set_compile_mode(jit_compile=False)
+        if Chip.detect().is_310p:
+            # Or whoever asks for NZ gets row-major: the cache, and before it MindIE for its weights.
+            torch_npu.npu.config.allow_internal_format = True
         super().load()
 
 

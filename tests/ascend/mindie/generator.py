@@ -48,6 +48,9 @@ class BaseGenerator:
             config["model_id"], dtype=torch.float32, attn_implementation="callers_cache"
         )
         self._weights = torch.empty(self._model.num_parameters(), dtype=self.dtype, device=self.device)
+        if is_310p():
+            matrix = torch_npu.empty_with_format(size=(16, 16), dtype=self.dtype, device=self.device, acl_format=NZ)
+            require(torch_npu.get_npu_format(matrix) == NZ, "a 310P keeps its weights in NZ, which must be allowed")
         self._bound = None
         model = self._model.config
         self._max_positions = config.get("max_position_embeddings", model.max_position_embeddings)

@@ -2,15 +2,20 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
+import torch_npu
 
 from crosswind import LLM, DeviceError, SamplingParams
+from crosswind.config import EngineConfig
 from crosswind.conformance import check
+from crosswind.engine.startup import prepare
 from crosswind.entrypoints.cli import main
 from tests.ascend import mindie
 from tests.ascend.mindie.generator import BaseGenerator, is_310p
+from tests.ascend.simulator.device import on_host
 from tests.ascend.simulator.fused_ops import WrongCall
 from tests.ascend.workload import CRAMPED, assert_follows, count_swaps, crowded_prompts
 from tests.support.oracle import Oracle
@@ -141,6 +146,20 @@ def test_the_stand_in_fails_a_chunk_that_comes_without_its_mask(monkeypatch):
     monkeypatch.setattr("crosswind_ascend.mindie.model_runner.MindIEModelRunner._mask", lambda self, batch: None)
     report = check("npu", parts=["forward_tensor"], models=["llama"], dtype="float16", block_size=128, **RUNNER)
     assert any(failure.case == "chunks" and WrongCall.__name__ in failure.detail for failure in report.failures)
+
+
+def test_a_new_cache_holds_no_nan_whatever_the_memory_held(model, monkeypatch):
+    mindie.install("3.0", monkeypatch)
+    torch.npu.config.allow_internal_format = (
+        False  # as in a new process, where a 310P must allow it before MindIE loads
+    )
+    allocate = torch_npu.empty_with_format
+    monkeypatch.setattr(torch_npu, "empty_with_format", lambda **shape: allocate(**shape).fill_(torch.nan))
+    launch = prepare(EngineConfig.from_options(model=str(model), device="npu", **CRAMPED | RUNNER))
+    with closing(launch.executor) as executor:
+        executor.load()
+        executor.allocate(4, 0)
+        assert not any(on_host(blocks).any() for layer in executor.cache.kv_cache for blocks in layer)
 
 
 @pytest.mark.skipif(not is_310p(), reason="about the 310P alone")

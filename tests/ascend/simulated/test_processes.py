@@ -1,10 +1,12 @@
 """What a user sees from a new process, with the real torch-npu installed."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests.support.checkpoints import SMOLLM2
@@ -13,14 +15,14 @@ EXAMPLES = Path(__file__).parents[3] / "examples" / "ascend"
 WITHOUT_CANN = {"LD_LIBRARY_PATH": None, "PYTHONPATH": None}
 
 
-def run(*command, **changes):
+def environment(**changes):
     env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": None} | changes
-    env = {name: value for name, value in env.items() if value is not None}
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    return {name: value for name, value in env.items() if value is not None}
 
 
 def python(*arguments, **changes):
-    return run(sys.executable, *arguments, **changes)
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment(**changes), capture_output=True, text=True, timeout=600)
 
 
 def test_without_cann_plain_torch_does_not_import():
@@ -70,3 +72,29 @@ def test_the_offline_example_runs_on_an_atlas_a3():
     options = ["--max-tokens", "3", "--kv-cache-memory-bytes", str(64 << 20)]
     done = python(EXAMPLES / "offline_inference.py", SMOLLM2, *options, SIMULATED_CHIP="Ascend910_9391")
     assert "Paris" in done.stdout, done.stderr
+
+
+def test_the_start_script_sets_up_cann_and_serves_from_the_npu(tmp_path):
+    (tmp_path / "ascend-toolkit").mkdir()
+    (tmp_path / "ascend-toolkit" / "set_env.sh").write_text(f"export LD_LIBRARY_PATH='{os.environ['LD_LIBRARY_PATH']}'")
+    (tmp_path / "crosswind").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m crosswind "$@"')  # in this environment
+    (tmp_path / "crosswind").chmod(0o755)
+    env = environment(LD_LIBRARY_PATH=None, ASCEND_ROOT=str(tmp_path), PATH=f"{tmp_path}:{os.environ['PATH']}")
+    flags = ["--port=0", "--dtype=float16", "--max-model-len=256", "--num-gpu-blocks-override=4"]
+    command, log = [EXAMPLES / "start_server.sh", SMOLLM2, *flags], ""
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        try:
+            while not (url := re.search(r"http://127\.0\.0\.1:\d+", log)):
+                line = server.stdout.readline()
+                assert line, log
+                log += line
+            with openai.OpenAI(base_url=f"{url[0]}/v1", api_key="none") as client:
+                answer = client.completions.create(
+                    model=SMOLLM2, prompt="The capital of France is", max_tokens=2, temperature=0
+                )
+        finally:
+            server.terminate()
+            log += server.stdout.read()
+    assert answer.choices[0].text == " Paris."
+    assert "on npu in float16" in log
+    assert server.returncode == 0, log

@@ -86,6 +86,8 @@ def fused_infer_attention_score(
 def scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
     require(cache_mode == "Norm", "a row-major cache needs cache_mode='Norm'")
     require(slot_mapping.dtype in INDICES and slot_mapping.shape == key.shape[:1], "slots must be [T] integers")
+    require(key.shape == value.shape and key_cache.shape == value_cache.shape, "keys and values must be of one shape")
+    require(key_cache.shape[1] == 128, "the block size must be 128")
     require(len(slot_mapping.unique()) == len(slot_mapping), "no slot may occur twice")
     for new, cache in ((key, key_cache), (value, value_cache)):
         require(new.ndim == 3 and cache.shape[2:] == new.shape[1:], "[T, Hk, D] goes into [NB, BS, Hk, D]")
@@ -115,6 +117,7 @@ def mrope(positions, query, key, cos_sin_cache, head_size, *, mrope_section=None
     require(mrope_section == [0, 0, 0] and rotary_mode == "half", "plain RoPE is section [0, 0, 0] in mode 'half'")
     require(positions.dtype in INDICES and positions.ndim == 1, "positions must be [T] integers")
     require(query.ndim == key.ndim == 2 and len(query) == len(key) == len(positions), "inputs must be [T, heads*D]")
+    require(query.shape[1] % head_size == key.shape[1] % head_size == 0, "a row must hold whole heads")
     require(query.dtype in FLOATS and query.dtype == key.dtype == cos_sin_cache.dtype, "one dtype, the table's too")
     require(head_size % 32 == 0 and cos_sin_cache.shape[1:] == (head_size,), "the head size must be a multiple of 32")
     require(positions.min() >= 0 and positions.max() < len(cos_sin_cache), "positions must lie within the table")
