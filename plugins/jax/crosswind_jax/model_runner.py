@@ -33,10 +33,10 @@ class JaxModelRunner(ModelRunner[Padded]):
             host = jax.tree.map(lambda tensor: tensor.float().numpy().astype(dtype), (weight, bias))
             modules[layer][name] = Weights(*jax.device_put(host, device))
         self.weight_bytes = sum(array.nbytes for array in jax.tree.leaves(list(modules.values())))
-        outer = modules.pop(None)
+        outer = modules[None]
         self.embedding, self.final_norm = outer["embedding"], outer["final_norm"]
         self.head = outer.get("head", self.embedding)
-        self.layers = list(modules.values())
+        self.layers = [modules[layer] for layer in range(setup.spec.num_layers)]
 
     def forward_tensor(self, batch: Batch[Padded]) -> Padded:
         spec, length = self.spec, batch.input_ids.length
