@@ -1,0 +1,78 @@
+"""The machine's two limits, measured by loops that do nothing else, and the least time that a workload can take."""
+
+import time
+
+import torch
+
+from crosswind.entrypoints.bench.workloads import Request
+from crosswind_cpu.kernels.compiler import Kernel
+from crosswind_cpu.kernels.intrinsics import broadcast, load, multiply_add, prefetch, store
+from crosswind_cpu.kernels.target import LANES, PANEL
+from crosswind_cpu.memory import Arena
+from crosswind_cpu.team import Team
+
+TASKS = 1024
+FLOATS = 128 << 20  # far more than a cache holds
+STEPS = 20_000
+
+
+@Kernel
+def read(task, out, memory):
+    """Two streams with prefetching, which was the fastest of the ways tried."""
+    first = second = broadcast(0.0, LANES)
+    share = FLOATS // 2 // TASKS
+    for index in range(task * share, (task + 1) * share, LANES):
+        prefetch(memory + (index + 256))
+        prefetch(memory + (FLOATS // 2 + index + 256))
+        first += load(memory + index, LANES)
+        second += load(memory + (FLOATS // 2 + index), LANES)
+    store(out + task * LANES, first + second)
+
+
+@Kernel
+def multiply(task, out, memory):
+    """Multiply-adds on registers alone."""
+    factor = load(memory, PANEL)
+    a, b, c, d, e, f = factor + 1, factor + 2, factor + 3, factor + 4, factor + 5, factor + 6
+    for _ in range(STEPS):
+        a, b, c = multiply_add(factor, factor, a), multiply_add(factor, factor, b), multiply_add(factor, factor, c)
+        d, e, f = multiply_add(factor, factor, d), multiply_add(factor, factor, e), multiply_add(factor, factor, f)
+    store(out + task * PANEL, a + b + c + d + e + f)
+
+
+class Ceilings:
+    def __init__(self, config: dict, threads: int) -> None:
+        hidden, head_size = config["hidden_size"], config["hidden_size"] // config["num_attention_heads"]
+        self.layers, self.head = config["num_hidden_layers"], config["vocab_size"] * hidden
+        self.keys_and_values = 2 * config["num_key_value_heads"] * head_size
+        self.hidden, self.qkv = hidden, hidden * (hidden + self.keys_and_values)
+        self.layer = self.qkv + hidden * (hidden + 3 * config["intermediate_size"])
+        self.team = Team(threads)
+        self.memory, self.out = Arena().take((FLOATS,), torch.float32).fill_(1), torch.empty(TASKS * PANEL)
+
+    def measure(self) -> tuple[float, float]:
+        """Bytes read, and floating-point operations, a second: each the best of five."""
+        return 4 * FLOATS / self._seconds(read), 2 * TASKS * STEPS * 6 * PANEL / self._seconds(multiply)
+
+    def bytes_per_token(self, context: float) -> float:
+        """What one request's decode step must read, at 16 bits."""
+        return 2 * (self.layers * (self.layer + context * self.keys_and_values) + self.head)
+
+    def operations(self, requests: list[Request]) -> int:
+        """Of the linear layers and attention. A token that needs no logits needs only the last layer's QKV."""
+        total = 0
+        for prompt, outputs in requests:
+            tokens = len(prompt) + outputs - 1
+            total += tokens * ((self.layers - 1) * self.layer + self.qkv) + outputs * (
+                self.layer - self.qkv + self.head
+            )
+            total += self.layers * self.hidden * tokens * (tokens + 1)
+        return 2 * total
+
+    def _seconds(self, kernel: Kernel) -> float:
+        runs = []
+        for _ in range(5):
+            began = time.perf_counter()
+            self.team.launch(kernel, TASKS, self.out, self.memory)
+            runs.append(time.perf_counter() - began)
+        return min(runs)

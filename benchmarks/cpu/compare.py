@@ -1,0 +1,109 @@
+"""Time Crosswind and llama.cpp at f16 in turns, beside the machine's ceilings. docs/cpu.md has the method.
+
+    python benchmarks/cpu/compare.py HuggingFaceTB/SmolLM2-135M-Instruct cpu-single --server llama/bin/llama-server
+
+Prints a line of JSON for each rate: tokens a second in every round, and the medians of the rounds' ratios.
+"""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import llama_server
+from ceilings import Ceilings
+from huggingface_hub import hf_hub_download
+
+from crosswind import LLM, SamplingParams
+from crosswind.entrypoints.bench.workloads import Request, workload
+
+Rates = dict[str, float]
+WARM_UP = workload("requests=1,prompt=32,output=24", seed=1)
+
+
+def time_crosswind(llm: LLM, requests: list[Request], **sampling: float) -> Rates:
+    params = [SamplingParams(max_tokens=count, ignore_eos=True, **sampling) for _, count in requests]
+    llm.reset_prefix_cache()
+    began = time.perf_counter()
+    outputs = llm.generate([prompt for prompt, _ in requests], params, use_tqdm=False)
+    seconds = time.perf_counter() - began
+    if len(requests) > 1:
+        return {"output": sum(len(output.outputs[0].token_ids) for output in outputs) / seconds}
+    (prompt, count), metrics = requests[0], outputs[0].metrics
+    decoding = metrics.finished_time - metrics.first_token_time
+    return {"prefill": len(prompt) / (seconds - decoding), "decode": (count - 1) / decoding}
+
+
+def time_llama_cpp(port: int, requests: list[Request]) -> Rates:
+    """One request is timed by the server's own clock, which leaves out HTTP."""
+    began = time.perf_counter()
+    timings = llama_server.generate(port, requests)
+    if len(requests) > 1:
+        return {"output": sum(count for _, count in requests) / (time.perf_counter() - began)}
+    decode = (requests[0].max_tokens - 1) / timings[0]["predicted_ms"] * 1000
+    return {"prefill": timings[0]["prompt_per_second"], "decode": decode}
+
+
+def at_best(ceilings: Ceilings, requests: list[Request]) -> Rates:
+    bandwidth, speed = ceilings.measure()
+    rates = {"GB/s": bandwidth / 1e9, "GFLOP/s": speed / 1e9}
+    if len(requests) > 1:
+        return rates | {"output": sum(count for _, count in requests) * speed / ceilings.operations(requests)}
+    prompt, count = requests[0]
+    return rates | {
+        "prefill": len(prompt) * speed / ceilings.operations([Request(prompt, 1)]),
+        "decode": bandwidth / ceilings.bytes_per_token(len(prompt) + count / 2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("workload", help="as for `crosswind bench`")
+    parser.add_argument("--server", type=Path, required=True, help="the llama-server program")
+    parser.add_argument("--server-args", default="", help="such as --server-args='-fa off'")
+    parser.add_argument("--gguf-dir", type=Path, default=Path.home() / ".cache" / "gguf")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--sampled", action="store_true", help="also time Crosswind at temperature 0.8, top_p 0.95")
+    args = parser.parse_args()
+
+    gguf_file = args.gguf_dir / f"{args.model.replace('/', '--')}-f16.gguf"
+    if not gguf_file.exists():
+        llama_server.convert(args.model, "f16", gguf_file)
+    requests = workload(args.workload)
+    context = len(requests) * (max(len(prompt) + count for prompt, count in requests) + 8)
+    command = f"-t {args.threads} -np {len(requests)} -c {context} --cache-ram 0 --offline {args.server_args}".split()
+    ceilings = Ceilings(json.loads(Path(hf_hub_download(args.model, "config.json")).read_text()), args.threads)
+
+    with (
+        llama_server.serve([str(args.server), "-m", str(gguf_file), *command], gguf_file.with_suffix(".log")) as port,
+        LLM(args.model, device="cpu", cpu_threads=args.threads) as llm,
+    ):
+        engines = {
+            "crosswind": lambda requests: time_crosswind(llm, requests, temperature=0),
+            "ceiling": lambda requests: at_best(ceilings, requests),
+            "llama.cpp": lambda requests: time_llama_cpp(port, requests),
+        }
+        if args.sampled:
+            engines = {"sampled": lambda requests: time_crosswind(llm, requests, temperature=0.8, top_p=0.95)} | engines
+        rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for _ in range(args.rounds):
+            for name, engine in engines.items():
+                engine(WARM_UP)  # meanwhile the last engine's threads stop spinning
+                for measure, rate in engine(requests).items():
+                    rates[measure][name].append(round(rate, 1))
+
+    for measure, rounds in rates.items():
+        ratios = {
+            f"crosswind / {name}": round(median(a / b for a, b in zip(rounds["crosswind"], theirs, strict=True)), 2)
+            for name, theirs in rounds.items()
+            if name != "crosswind" and "crosswind" in rounds
+        }
+        print(json.dumps({"model": args.model, "workload": args.workload, "measure": measure} | rounds | ratios))
+
+
+if __name__ == "__main__":
+    main()
