@@ -13,7 +13,7 @@ from crosswind_cpu.memory import trim_heap
 from crosswind_cpu.model_runner import CpuModelRunner
 from crosswind_cpu.torch_threads import serial_torch
 
-PARALLEL_LOGIT_ROWS = 32  # from here on, torch's threads save more on penalties and logprobs than their spinning costs
+PARALLEL_LOGIT_ROWS = 32  # penalties and logprobs on so many rows are work enough for torch's threads
 
 
 class CpuExecutor(TorchExecutor):

@@ -11,7 +11,7 @@ _FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else con
 IS_ARM = platform.machine() in ("aarch64", "arm64")
 
 LANES = 16
-"""Floats in a vector, which LLVM spreads over as many registers as it takes. A cache block has as many tokens."""
+"""Floats in a vector, which LLVM spreads over as many registers as it takes."""
 PANEL = 32 if "+avx512f" in _FEATURES else 16
 """Outputs that a linear layer computes side by side."""
 TILE_ROWS = 6
