@@ -74,6 +74,8 @@ def test_leaving_the_loop_aborts(engine):
 def test_errors_are_those_of_llm(engine, tiny):
     with pytest.raises(InputError, match="token ids run from"):
         asyncio.run(collect(engine.generate([10**6])))
+    with pytest.raises(InputError, match="must be a string"):
+        asyncio.run(collect(engine.generate([5], LONG, 17)))
     with pytest.raises(ValueError, match="Did you mean 'max_model_len'"):
         AsyncLLM(tiny(), max_model_length=5, **OPTIONS)
 

@@ -15,6 +15,7 @@ from crosswind.entrypoints.openai.listener import reserve_port, try_certificates
 from crosswind.entrypoints.openai.server import Server
 from crosswind.entrypoints.openai.service import Service
 from crosswind.entrypoints.openai.settings import Settings
+from crosswind.entrypoints.openai.vllm_flags import add_vllm_flags
 from crosswind.llm.engine_client import EngineClient
 from crosswind.log import show_log
 
@@ -25,7 +26,6 @@ LISTS = {
     "allowed_methods": "The methods that they may use. Default: any.",
     "allowed_headers": "The headers that they may send. Default: any.",
 }
-ALWAYS_ON = ("--enable-prompt-tokens-details", "--enable-request-id-headers")  # switches in vLLM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=argparse.SUPPRESS, help="Another way to give MODEL.")
     for name, help in LISTS.items():
         parser.add_argument("--" + name.replace("_", "-"), nargs="+", metavar="X", default=argparse.SUPPRESS, help=help)
-    parser.add_argument(*ALWAYS_ON, action="store_true", help=argparse.SUPPRESS)
     add_options(parser, "server options", Settings)
+    add_vllm_flags(parser)
     add_engine_flags(parser)
 
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     show_log()
     args.model = args.model_tag or getattr(args, "model", None)
     if not args.model:
-        raise ValueError("Name a model, as in `crosswind serve Qwen/Qwen3-0.6B`.")
+        raise ValueError("Name a model before the flags, as in `crosswind serve Qwen/Qwen3-0.6B --port 8000`.")
     config, settings = EngineConfig.from_options(**engine_options(args)), read_settings(args)
     try_certificates(settings)
     with reserve_port(settings) as listener:

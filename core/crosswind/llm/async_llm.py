@@ -56,6 +56,8 @@ class AsyncLLM:
         if lora_request is not None:
             raise InputError("Crosswind does not support LoRA adapters. Leave lora_request out.", "lora_request")
         name = uuid.uuid4().hex if request_id is None else request_id
+        if not isinstance(name, str):
+            raise InputError(f"request_id must be a string, not {name!r:.80}.", "request_id")
         if name in self._calls:
             raise InputError(f"A request with the id {name!r} is still running.", "request_id")
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params

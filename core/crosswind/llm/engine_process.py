@@ -21,6 +21,7 @@ from crosswind.log import logger, show_log
 ERRORS = {kind.__name__: kind for kind in (DeviceError, EngineError, OSError, ValueError)}
 LONGEST_TEMP_FOLDER = 70  # a Unix socket's whole path has room for about 100 bytes
 POLL_MS = 100
+EXIT_SECONDS = 10
 
 
 class EngineProcess:
@@ -94,7 +95,8 @@ def _end(
     if os.getpid() != owner:  # a fork of the owner is exiting
         return
     process.kill()
-    process.wait()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver cannot even be killed
+        process.wait(EXIT_SECONDS)
     for socket in sockets:
         socket.close(linger=0)
     context.term()

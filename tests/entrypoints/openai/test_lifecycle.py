@@ -37,7 +37,15 @@ def test_a_mistaken_flag_is_refused_before_the_model_is_looked_for(tmp_path, fla
     assert named in capsys.readouterr().err
 
 
-def test_so_is_a_taken_port(tmp_path, capsys):
+@pytest.mark.parametrize("flags", ["--enable-auto-tool-choice", "--reasoning-parser qwen3", "--lora-modules a=b c=d"])
+def test_a_flag_of_vllm_that_would_change_results_is_refused_by_name(tmp_path, flags, capsys):
+    harmless = "--max-log-len 100 --disable-frontend-multiprocessing --no-enable-prompt-tokens-details"
+    with pytest.raises(SystemExit):
+        main(["serve", str(tmp_path), *harmless.split(), *flags.split()])
+    assert f"does not support {flags.split()[0]}." in capsys.readouterr().err
+
+
+def test_a_taken_port_is_refused_before_the_model_is_looked_for(tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", str(tmp_path), "--port", str(taken.getsockname()[1])]) == 1
     assert "--port" in capsys.readouterr().err
@@ -57,14 +65,16 @@ def test_sigterm_lets_open_requests_finish_within_the_timeout(tmp_path):
     with serve(tmp_path, "--shutdown-timeout", 4, "--paced-step-ms", 10) as server:
         short = server.send(COMPLETIONS, {"prompt": [200], "max_tokens": 100, "stream": True})
         endless = server.send(COMPLETIONS, ENDLESS)
+        unsent = server.send(COMPLETIONS, b"{", content_length="100")
         server.wait_for_load(2)
         server.process.terminate()
         server.engine.terminate()  # as systemd does
         wait_for(lambda: server.ask("/health").status == 503)
         assert server.complete(prompt=[200]).error["code"] == 503
         assert events(short.getresponse())[-1]["choices"][0]["finish_reason"] == "length"
-        assert endless.getresponse().status == 503
+        assert endless.getresponse().status == unsent.getresponse().status == 503
         assert server.process.wait(PATIENCE) == 0 and is_gone(server.engine)
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.slow
@@ -74,7 +84,7 @@ def test_without_its_engine_the_server_fails_its_requests_and_exits(tmp_path, fa
         streamed, waiting = (server.send(COMPLETIONS, ENDLESS | {"stream": stream}) for stream in (True, False))
         server.wait_for_load(2)
         if fate == "stuck":
-            server.send(COMPLETIONS, {"prompt": [HANG]})
+            assert server.complete(prompt=[HANG]).status == 503
         else:
             server.engine.kill()
         assert fate in events(streamed.getresponse())[-1]["error"]["message"]
@@ -100,6 +110,13 @@ def test_a_client_that_stops_reading_delays_nobody_and_later_gets_all_in_few_chu
             assert server.complete(prompt=[200]).status == 200
             sizes = [len(chunk["choices"][0]["token_ids"]) for chunk in events(stalled.getresponse())]
         assert sum(sizes) == 32 * 5000 and max(sizes) > 500
+
+
+@pytest.mark.slow
+def test_uvloop_is_not_used_even_if_installed(tmp_path):
+    (tmp_path / "uvloop.py").write_text("raise SystemExit('uvloop was imported')")
+    with serve(tmp_path) as server:
+        assert server.complete(prompt=[200]).status == 200
 
 
 @pytest.mark.slow

@@ -165,8 +165,10 @@ def test_a_full_queue_gives_429_and_priority_jumps_it(server):
     with closing(server.send(COMPLETIONS, ENDLESS | {"n": 15})):
         server.wait_for_load(4, 11)
         assert server.complete(prompt="a", priority=-1).status == 200
+        server.wait_for_load(4, 11)  # the one that it displaced runs again
         with closing(server.send(COMPLETIONS, ENDLESS)):
             server.wait_for_load(4, 12)
+            assert server.metric("vllm:num_requests_waiting_by_reason", reason="capacity") == 12
             answer = server.complete(prompt="a")
             assert (answer.error["code"], answer.headers["retry-after"]) == (429, "1")
     server.wait_for_load(0)
@@ -198,6 +200,8 @@ def test_metrics_count_what_was_served(server):
     server.stream(prompt=[210, 211, 212], max_tokens=5)
     assert {name: server.metric(name, model_name="a") - before[name] for name in expected} == pytest.approx(expected)
     assert server.metric("http_requests_total", handler=COMPLETIONS, status="2xx") > 0
+    assert server.metric("vllm:engine_sleep_state", sleep_state="awake") == 1
+    assert server.metric("vllm:cache_config_info", enable_prefix_caching="True") == 1
 
 
 def test_the_load_generator_reports_what_the_server_made(server, capsys):

@@ -1,5 +1,6 @@
 """What every HTTP request passes first: it gets an id, shows its key, and is counted."""
 
+import asyncio
 import hashlib
 import hmac
 import re
@@ -26,7 +27,7 @@ class Gate:
         self._keys = [_digest(key.strip().encode()) for key in service.settings.api_key]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, began, status = self._service, time.perf_counter(), 500
+        service, began, status = self._service, time.perf_counter(), None
         headers = dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")
         if not FIT_FOR_A_LOG.fullmatch(request_id):
@@ -44,11 +45,16 @@ class Gate:
         service.open_requests += 1
         try:
             await (refusal.response() if refusal else self._app)(scope, receive, send_with_id)
+        except asyncio.CancelledError:  # uvicorn has stopped waiting, and would log a traceback and answer 500
+            if not service.client.ended:
+                raise
+            if status is None:
+                await ApiError(503, service.client.ended).response()(scope, receive, send_with_id)
         finally:
             service.open_requests -= 1
             handler = getattr(scope.get("route"), "path", "none")
             method = scope["method"] if scope["method"] in METHODS else "other"
-            service.metrics.http_requests.labels(handler, method, f"{status // 100}xx").inc()
+            service.metrics.http_requests.labels(handler, method, f"{(status or 500) // 100}xx").inc()
             service.metrics.http_seconds.labels(handler, method).observe(time.perf_counter() - began)
 
     def _refusal(self, path: str, headers: dict[bytes, bytes]) -> ApiError | None:

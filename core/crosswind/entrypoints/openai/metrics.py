@@ -7,11 +7,11 @@ import itertools
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from crosswind.llm.engine_client import Call, EngineClient
@@ -105,7 +105,7 @@ class Metrics(Collector):
 
     def log_if_due(self) -> None:
         then, tokens_then, before = self._logged
-        now, stats, info = time.monotonic(), self._stats, self._client.info
+        now, stats = time.monotonic(), self._stats
         if now - then < LOG_SECONDS:
             return
         tokens = self._generated()
@@ -113,25 +113,44 @@ class Metrics(Collector):
         if stats.steps == before.steps and not self._open:
             return
         queries, hits = stats.prefix_queries - before.prefix_queries, stats.prefix_hits - before.prefix_hits
+        device_use, host_use = self._cache_use()
         logger.info(
             f"Prompt {queries / (now - then):,.1f} tok/s, generation {(tokens - tokens_then) / (now - then):,.1f} "
             f"tok/s. Running {stats.running}, swapped {stats.swapped}, pending {stats.waiting}. "
-            f"KV cache: device {stats.used_blocks / info.num_blocks:.1%}, "
-            f"host {stats.used_host_blocks / (info.num_host_blocks or 1):.1%}. "
-            f"Prefix hit rate {hits / (queries or 1):.1%}."
+            f"KV cache: device {device_use:.1%}, host {host_use:.1%}. Prefix hit rate {hits / (queries or 1):.1%}."
         )
 
     def collect(self) -> Iterator[Metric]:
+        return itertools.chain(self._gauges(), self._counters(), self._distributions())
+
+    def _gauges(self) -> Iterator[Metric]:
         stats, info = self._stats, self._client.info
-        device_use, host_use = stats.used_blocks / info.num_blocks, stats.used_host_blocks / (info.num_host_blocks or 1)
+        device_use, host_use = self._cache_use()
+        waiting = stats.waiting + stats.swapped
         gauges = {
             "num_requests_running": (stats.running, "Sequences in the running batch."),
-            "num_requests_waiting": (stats.waiting + stats.swapped, "Sequences that wait, swapped ones included."),
+            "num_requests_waiting": (waiting, "Sequences that wait, swapped ones included."),
             "num_requests_swapped": (stats.swapped, "Sequences swapped to the host."),
             "kv_cache_usage_perc": (device_use, "The share of the KV cache in use, from 0 to 1."),
             "gpu_cache_usage_perc": (device_use, "The older name of kv_cache_usage_perc."),
             "cpu_cache_usage_perc": (host_use, "The share of the swap space in use, from 0 to 1."),
         }
+        for name, (value, help) in gauges.items():
+            yield self._metric(name, "gauge", help, [({}, value)])
+        reasons = [({"reason": "capacity"}, waiting), ({"reason": "deferred"}, 0)]
+        yield self._metric("num_requests_waiting_by_reason", "gauge", "A sequence only ever waits for room.", reasons)
+        yield self._metric("engine_sleep_state", "gauge", "The engine never sleeps.", [({"sleep_state": "awake"}, 1)])
+        cache = {
+            "block_size": info.block_size,
+            "num_gpu_blocks": info.num_blocks,
+            "num_cpu_blocks": info.num_host_blocks,
+            "enable_prefix_caching": info.prefix_caching,
+            "gpu_memory_utilization": self._client.config.gpu_memory_utilization,
+        }
+        yield self._metric("cache_config_info", "gauge", "The cache's settings.", [(cache, 1)])
+
+    def _counters(self) -> Iterator[Metric]:
+        stats = self._stats
         counters = {
             "prompt_tokens": (stats.prefix_queries, "Prompt tokens taken in."),
             "prompt_tokens_cached": (stats.prefix_hits, "Prompt tokens that the prefix cache supplied."),
@@ -141,35 +160,31 @@ class Metrics(Collector):
             "num_preemptions": (stats.preemptions, "Times that a sequence gave up its cache."),
             "admission_rejections": (self.rejections, "Requests refused because the queue was full."),
         }
-        names, labels = list(self._labels), list(self._labels.values())
-        for kind, table in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, (value, help) in table.items():
-                family = kind(f"vllm:{name}", help, labels=names)
-                family.add_metric(labels, value)
-                yield family
+        for name, (value, help) in counters.items():
+            yield self._metric(name, "counter", help, [({}, value)])
+        endings = [({"finished_reason": reason}, count) for reason, count in self._endings.items()]
+        yield self._metric("request_success", "counter", "Sequences ended.", endings)
 
-        endings = CounterMetricFamily("vllm:request_success", "Sequences ended.", labels=[*names, "finished_reason"])
-        for reason, count in self._endings.items():
-            endings.add_metric([*labels, reason], count)
-        yield endings
-
-        cache = {
-            "block_size": info.block_size,
-            "num_gpu_blocks": info.num_blocks,
-            "num_cpu_blocks": info.num_host_blocks,
-            "enable_prefix_caching": info.prefix_caching,
-            "gpu_memory_utilization": self._client.config.gpu_memory_utilization,
-        }
-        settings = GaugeMetricFamily("vllm:cache_config_info", "The cache's settings.", labels=[*names, *cache])
-        settings.add_metric([*labels, *map(str, cache.values())], 1)
-        yield settings
-
+    def _distributions(self) -> Iterator[Metric]:
         for reply in list(self._awaiting_first_token):
             self._note_first_token(reply)
         for name, histogram in self._histograms.items():
-            buckets = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name][1], labels=names)
-            buckets.add_metric(labels, histogram.buckets(), histogram.total)
-            yield buckets
+            family = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name][1], labels=list(self._labels))
+            family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.total)
+            yield family
+
+    def _metric(self, name: str, kind: str, help: str, samples: Iterable[tuple[Mapping[str, object], float]]) -> Metric:
+        """Each sample is its own further labels, and a value."""
+        metric = Metric(f"vllm:{name}", help, kind)
+        sample_name = f"{metric.name}_total" if kind == "counter" else metric.name
+        for labels, value in samples:
+            metric.add_sample(sample_name, self._labels | {key: str(label) for key, label in labels.items()}, value)
+        return metric
+
+    def _cache_use(self) -> tuple[float, float]:
+        """The shares on the device and on the host."""
+        stats, info = self._stats, self._client.info
+        return stats.used_blocks / info.num_blocks, stats.used_host_blocks / (info.num_host_blocks or 1)
 
     def _step(self, report: Report) -> None:
         before, self._stats = self._stats, report.stats

@@ -23,6 +23,7 @@ class Server(uvicorn.Server):
         settings = service.settings
         config = uvicorn.Config(
             build_app(service),
+            loop="asyncio",  # uvloop accepts one connection a turn, and a turn may write to hundreds of streams
             lifespan="off",
             ws="none",
             backlog=BACKLOG,

@@ -25,6 +25,7 @@ from crosswind.sampling_params import RequestOutputKind
 T = TypeVar("T")
 
 SMALL_BODY = 8192  # read on the loop in a few milliseconds at most, which is less than a busy loop's trip to a thread
+WAITING_BODIES = 32  # the bodies that wait for a thread may take the memory of so many of the largest
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -43,7 +44,7 @@ class Service:
         self._threads = ThreadPoolExecutor(4, "crosswind-text")
         # Tokenising takes a hundred times a text's size in memory, so huge ones take turns, and hold up no others.
         self._thread_for_huge = ThreadPoolExecutor(1, "crosswind-huge-text")
-        self._being_read = 0
+        self._being_read = self._bytes_being_read = 0
 
     async def read(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
         """Parse the body and do the `work` on it, off the event loop unless it is small."""
@@ -56,12 +57,16 @@ class Service:
 
         if len(data) <= SMALL_BODY:
             return task()
+        if self._bytes_being_read + len(data) > WAITING_BODIES * self.settings.max_body_bytes:
+            raise self._too_busy(f"{self._being_read} large requests are waiting to be read.")
         self._being_read += 1
+        self._bytes_being_read += len(data)
         try:
             threads = self._threads if len(data) <= MIB else self._thread_for_huge
             return await asyncio.get_running_loop().run_in_executor(threads, task)
         finally:
             self._being_read -= 1
+            self._bytes_being_read -= len(data)
 
     async def generate(self, request: Request, kind: type[B], jobs: Callable[[B], Any], form: type[Answer]) -> Response:
         def prepare(body: Any) -> Answer:
@@ -73,8 +78,11 @@ class Service:
     def _check_queue(self) -> None:
         waiting = self.client.open_sequences - self.client.stats.running + self._being_read
         if waiting >= self.settings.max_queued_requests:
-            self.metrics.rejections += 1
-            raise ApiError(429, f"{waiting} requests are waiting already (--max-queued-requests). Try again shortly.")
+            raise self._too_busy(f"{waiting} requests are waiting already (--max-queued-requests).")
+
+    def _too_busy(self, reason: str) -> ApiError:
+        self.metrics.rejections += 1
+        return ApiError(429, f"{reason} Try again shortly.")
 
     async def _run(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
         self._check_queue()  # again, since others may have come while the body was read
