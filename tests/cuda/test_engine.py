@@ -124,6 +124,38 @@ def test_closing_gives_the_memory_back(wide_model):
     assert blocks[0] == blocks[1]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("eager", [False, True])
+def test_launching_a_step_never_waits_for_the_device(tiny, eager):
+    options = {"enforce_eager": eager, "preemption_mode": "swap", "num_gpu_blocks_override": 24}
+    costly = SamplingParams(
+        top_k=9, repetition_penalty=1.2, min_tokens=30, max_tokens=30, logprobs=2, prompt_logprobs=1
+    )
+    with LLM(tiny("llama"), device="cuda", **SMALL, **options) as llm:
+        torch.cuda.set_sync_debug_mode("error")  # a step that waits now fails, and `generate` raises
+        try:
+            llm.generate(prompts(12, 120), [costly] * 2 + [greedy(60)] * 10, use_tqdm=False)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert llm.stats().preemptions
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["qwen3-0.6b", "llama3-8b"])
+def test_the_largest_steps_stay_within_the_share_of_memory(model, request):
+    """It needs the whole of an 80 GB card."""
+    free, total = torch.cuda.mem_get_info()
+    if free < 75 << 30:
+        pytest.skip("needs 75 GiB of free device memory")
+    folder, share = request.config.rootpath / "benchmarks" / "models" / model, 0.95
+    costly = {"top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 20, "max_tokens": 3, "ignore_eos": True}
+    torch.cuda.reset_peak_memory_stats()
+    with LLM(folder, device="cuda", load_format="dummy", skip_tokenizer_init=True, gpu_memory_utilization=share) as llm:
+        llm.generate([*prompts(1100, 4), [7] * 8000, [8] * 8000], SamplingParams(**costly), use_tqdm=False)
+        llm.generate([[9] * 7000, [10] * 3000], [greedy(1), SamplingParams(prompt_logprobs=20)], use_tqdm=False)
+    assert 0.9 * share * total < torch.cuda.max_memory_reserved() <= share * total
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests above do more")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -30,7 +30,7 @@ from crosswind.runtime.memory import largest_step
 from crosswind.runtime.model_runner import TorchModelRunner
 
 HOST_CACHE_BYTES = 4 << 30
-HEADROOM_BYTES = 256 << 20  # for what the largest step does not show: blocks on the move, and fragmentation
+HEADROOM_BYTES = 512 << 20  # for what the largest step does not show: blocks on the move, and fragmentation
 
 Part_co = TypeVar("Part_co", covariant=True)
 
