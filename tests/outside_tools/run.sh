@@ -10,14 +10,15 @@ shift
 packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 root=$(cd "$(dirname "$0")/../.." && pwd)
 venv=$root/.venv-outside-tools
-tools=("lm-eval[api]" accelerate schemathesis)
+requirements=$root/tests/outside_tools/requirements.txt
+made_for="$packages $(cat "$requirements")"
 
-if [[ $(cat "$venv/made-for" 2>/dev/null) != "$packages ${tools[*]}" ]]; then
+if [[ $(cat "$venv/made-for" 2>/dev/null) != "$made_for" ]]; then
     "$python" -m venv --clear "$venv"
     own=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     echo "import site; site.addsitedir('$packages')" >"$own/development.pth"
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "${tools[@]}"
-    echo "$packages ${tools[*]}" >"$venv/made-for"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile --requirement "$requirements"
+    echo "$made_for" >"$venv/made-for"
 fi
 
 cd "$root"
