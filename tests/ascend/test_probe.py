@@ -37,7 +37,7 @@ def probe(tmp_path):
 
 def test_without_torch_npu_it_names_the_extra_and_changes_nothing(probe):
     answer = probe()
-    assert "crosswind[ascend]" in answer["reason"]
+    assert "[ascend] extra" in answer["reason"]
     assert not answer["present"]
     assert not answer["imported_torch"]
     assert answer["autoload"] is None

@@ -32,7 +32,7 @@ def keep_torch_npu_out_of_the_way() -> None:
 @functools.cache  # the answer has to outlast the hiding of torch_npu
 def _missing_software() -> str | None:
     if not find_spec("torch_npu"):
-        return f'torch-npu is not installed. On x86_64 first {GET_CPU_TORCH}; then `pip install "crosswind[ascend]"`.'
+        return f"torch-npu is not installed. On x86_64 first {GET_CPU_TORCH}; then install Crosswind's [ascend] extra."
     torch = find_spec("torch")
     if torch and torch.origin and Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists():
         return f"This torch is built for CUDA, which torch-npu refuses. To use an NPU, {GET_CPU_TORCH}."

@@ -5,9 +5,8 @@ from contextlib import nullcontext
 import numpy as np
 from torch import Tensor
 
-from crosswind.backend import Admission, Deferred, Future, Ints, Layout, Sampling, Setup, Step, logger
+from crosswind.backend import Admission, Deferred, Future, Ints, Layout, Sampling, SamplingParams, Setup, Step, logger
 from crosswind.runtime import TorchExecutor
-from crosswind.sampling_params import SamplingParams
 from crosswind_cpu.cache_engine import CpuCacheEngine
 from crosswind_cpu.memory import trim_heap
 from crosswind_cpu.model_runner import CpuModelRunner

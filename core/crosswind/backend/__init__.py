@@ -21,6 +21,7 @@ from crosswind.backend.step import Admission, BlockPairs, Step, StepResult, TopL
 from crosswind.config import option
 from crosswind.errors import DeviceError
 from crosswind.log import logger
+from crosswind.sampling_params import SamplingParams
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -44,6 +45,7 @@ __all__ = [
     "RowTable",
     "Sampled",
     "Sampling",
+    "SamplingParams",
     "Setup",
     "Step",
     "StepResult",

@@ -7,7 +7,7 @@ import argparse
 import logging
 
 from crosswind.conformance import MODELS, PARTS, Report, Result
-from crosswind.conformance.suite import run_trials
+from crosswind.conformance.suite import OPEN_OPTIONS, run_trials
 from crosswind.entrypoints.flags import add_engine_flags, engine_options
 from crosswind.log import logger
 
@@ -17,7 +17,7 @@ TRIAL_WIDTH, CELL_WIDTH = 34, 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="Check only these parts.")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="Use only these models.")
-    add_engine_flags(parser)
+    add_engine_flags(parser, listed=OPEN_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,7 +4,7 @@ import argparse
 import difflib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
@@ -75,10 +75,13 @@ class Parser(argparse.ArgumentParser):
         return words
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """Every option but `model`, which each command takes in its own way. Call it after adding the command's own."""
+def add_engine_flags(parser: argparse.ArgumentParser, listed: Container[str] | None = None) -> None:
+    """Every option but `model`, which each command takes in its own way. Call it after adding the command's own.
+
+    With `listed`, the help shows only those of the engine's options.
+    """
     parser.add_argument("--config", metavar="FILE.yaml", help="Read flags from a file. The command line wins.")
-    add_options(parser, "engine options", EngineConfig)
+    add_options(parser, "engine options", EngineConfig, listed)
     for name, backend in installed().backends.items():
         add_options(parser, f"options of the {name} backend", backend.options)
     for name in VLLM_OPTIONS:
@@ -121,7 +124,9 @@ def declared_options(options: type) -> list[tuple[Field[Any], Any]]:
     ]
 
 
-def add_options(parser: argparse.ArgumentParser, title: str, options: type) -> None:
+def add_options(
+    parser: argparse.ArgumentParser, title: str, options: type, listed: Container[str] | None = None
+) -> None:
     group = parser.add_argument_group(title)
     for option, kind in declared_options(options):
         if option.name == "model" or _flag(option.name) in parser._option_string_actions:
@@ -134,6 +139,8 @@ def add_options(parser: argparse.ArgumentParser, title: str, options: type) -> N
         else:
             form = {"type": size if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
         help = option.metadata["help"] + ("" if option.default in (None, False) else f" Default: {option.default}.")
+        if listed is not None and option.name not in listed:
+            help = argparse.SUPPRESS
         group.add_argument(_flag(option.name), default=argparse.SUPPRESS, help=help.replace("%", "%%"), **form)
 
 

@@ -134,7 +134,7 @@ def _read_parquet(file: IO[bytes]) -> Iterator[Entry]:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise ValueError("Reading Parquet needs pyarrow: pip install 'crosswind[parquet]'.") from None
+        raise ValueError("Reading Parquet needs pyarrow: pip install pyarrow.") from None
 
     try:  # without the buffer, pyarrow reads a whole row group, and that may be the whole file
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
