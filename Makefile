@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test quick lint constraints
+.PHONY: demo test quick outside lint constraints
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/offline_inference.py
@@ -16,6 +16,10 @@ test: $(VENV)/installed-dev
 
 quick: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -m "not slow"
+
+# lm-eval and schemathesis against a real server. They get an environment of their own, pinned for Python 3.11.
+outside: $(VENV)/installed-dev
+	tests/outside_tools/run.sh $(BIN)/python
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .

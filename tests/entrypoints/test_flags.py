@@ -63,7 +63,7 @@ def test_vllms_flags_are_ignored_or_refused_as_its_options_are():
     harmless = flags.engine_options(parse("--disable-log-stats", "m", "p", "-tp", 1, "--num-scheduler-steps", 8))
     assert EngineConfig.from_options(**harmless) == EngineConfig("m")
     with pytest.raises(ValueError, match="pipeline_parallel_size=2"):
-        EngineConfig.from_options(model="m", **options("--pipeline-parallel-size", 2))
+        EngineConfig.from_options(model="m", **options("-pp", 2))
 
 
 def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path):

@@ -14,6 +14,13 @@ from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS,
 
 VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS, "hf_token")
 VLLM_SWITCHES = ("enable_", "disable_", "use_", "worker_use_", "multi_step_")  # by these they take no value
+SHORT_FLAGS = {
+    "data_parallel_size": ("-dp",),
+    "optimization_level": ("-O",),
+    "pipeline_parallel_size": ("-pp",),
+    "quantization": ("-q",),
+    "tensor_parallel_size": ("-tp",),
+}
 SIZE_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 
@@ -89,7 +96,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, listed: Container[str] | N
             form: dict[str, Any] = {"type": _json_or_text}
             if name.startswith(VLLM_SWITCHES):
                 form = {"action": argparse.BooleanOptionalAction}
-            flags = [_flag(name), *{"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}.get(name, [])]
+            flags = [_flag(name), *SHORT_FLAGS.get(name, ())]
             parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **form)
 
 
