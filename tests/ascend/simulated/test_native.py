@@ -100,11 +100,11 @@ def test_top_k_and_top_p_keep_what_the_reference_keeps_ties_included(top_k, top_
 
 
 def test_the_cache_fills_the_share_of_memory_that_it_is_given(tiny, monkeypatch):
-    monkeypatch.setenv("SIMULATED_MIB", "2048")
+    monkeypatch.setenv("SIMULATED_MIB", "4096")
     options = {"gpu_memory_utilization": 0.5, "max_num_seqs": 16, "max_num_batched_tokens": 512}
     with LLM(tiny(), device="npu", skip_tokenizer_init=True, **options) as llm:
         llm.generate([[5] * 600] * 16, SamplingParams(top_p=0.9, max_tokens=2), use_tqdm=False)
-        assert 600 << 20 < torch.npu.memory_reserved() <= 1024 << 20
+        assert 1400 << 20 < torch.npu.memory_reserved() <= 2048 << 20
     assert torch.npu.memory_reserved() < 64 << 20
 
 
