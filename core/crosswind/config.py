@@ -97,6 +97,8 @@ class EngineConfig:
         return cls(**ours, backend_options=others)
 
 
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
 OPTION_NAMES = tuple(option.name for option in fields(EngineConfig) if option.metadata)
 
 IGNORED_OPTIONS = frozenset(

@@ -9,7 +9,7 @@ from typing import Any
 
 from crosswind.backend import Backend
 from crosswind.backend.registry import Registry, installed
-from crosswind.config import OPTION_NAMES, EngineConfig
+from crosswind.config import DTYPE_ALIASES, OPTION_NAMES, EngineConfig
 from crosswind.conformance.batches import check_forward
 from crosswind.conformance.cache import check_cache
 from crosswind.conformance.checkpoints import MODELS, write_checkpoint
@@ -80,7 +80,7 @@ def _trials(registry: Registry, models: Sequence[str], options: dict[str, Any]) 
     config = EngineConfig.from_options(**options)
     backend, _, capabilities = choose_backend(config, registry, allow_fallback=False)
     registry = replace(registry, rejected=[])  # they have been warned of, and every start would do so again
-    asked = {"half": "float16", "float": "float32"}.get(config.dtype, config.dtype)
+    asked = DTYPE_ALIASES.get(config.dtype, config.dtype)
     dtypes = capabilities.dtypes if asked == "auto" else (asked,)
     block_sizes = (config.block_size,) if config.block_size else capabilities.block_sizes
     count = max(len(models), len(dtypes), len(block_sizes))

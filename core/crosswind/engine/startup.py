@@ -6,7 +6,7 @@ from typing import Any
 
 from crosswind.backend import Capabilities, Executor, Setup
 from crosswind.backend.registry import Registry, installed
-from crosswind.config import EngineConfig
+from crosswind.config import DTYPE_ALIASES, EngineConfig
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.devices import Choice, choose_backend
 from crosswind.engine.engine import Engine
@@ -162,7 +162,7 @@ def _dtype(asked: str, stored: str, choice: Choice) -> str:
     if asked == "auto":
         wanted = "float16" if stored == "float32" and choice.backend.accelerator else stored
         return next(dtype for dtype in (wanted, "float16", *offered) if dtype in offered)
-    dtype = {"half": "float16", "float": "float32"}.get(asked, asked)
+    dtype = DTYPE_ALIASES.get(asked, asked)
     if dtype not in offered:
         raise ValueError(
             f"This {choice.backend.name} device has no {dtype}. Set dtype to one of: {', '.join(offered)}."

@@ -14,6 +14,7 @@ from crosswind.inputs import PromptType
 from crosswind.llm.engine_client import STEP_TIMEOUT, Call, EngineClient
 from crosswind.outputs import RequestOutput
 from crosswind.sampling_params import SamplingParams
+from crosswind.text.intake import refuse_adapter
 
 
 class AsyncEngineArgs(SimpleNamespace):
@@ -53,8 +54,7 @@ class AsyncLLM:
 
         A caller that falls behind gets all that it missed in one output.
         """
-        if lora_request is not None:
-            raise InputError("Crosswind does not support LoRA adapters. Leave lora_request out.", "lora_request")
+        refuse_adapter(lora_request)
         name = uuid.uuid4().hex if request_id is None else request_id
         if not isinstance(name, str):
             raise InputError(f"request_id must be a string, not {name!r:.80}.", "request_id")

@@ -21,7 +21,7 @@ from crosswind.llm.progress import with_progress
 from crosswind.outputs import RequestOutput
 from crosswind.sampling_params import RequestOutputKind, SamplingParams
 from crosswind.text.chat import Message, render_chat
-from crosswind.text.intake import Intake, Job
+from crosswind.text.intake import Intake, Job, refuse_adapter
 from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
 
@@ -76,7 +76,7 @@ class LLM:
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise InputError("Pass either prompts or prompt_token_ids.", "prompt")
-        _refuse_adapter(lora_request)
+        refuse_adapter(lora_request)
         listed = _listed(prompt_token_ids if prompts is None else prompts)
         return self._run(self._read(listed, sampling_params, priority), use_tqdm, return_exceptions)
 
@@ -96,7 +96,7 @@ class LLM:
         `template_options` are `chat_template`, `add_generation_prompt`, `continue_final_message`, `tools` and
         `chat_template_kwargs`.
         """
-        _refuse_adapter(lora_request)
+        refuse_adapter(lora_request)
         template_options.pop("chat_template_content_format", None)  # content always reaches the template as a string
         many = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages[:1])
         prompts = [self._render(each, template_options) for each in (messages if many else [messages])]
@@ -283,11 +283,6 @@ def _one_each(name: str, given: Any, prompts: list[Any]) -> list[Any]:
     if len(values) != len(prompts):
         raise InputError(f"There are {len(prompts)} prompts but {len(values)} values of {name}.", name)
     return values
-
-
-def _refuse_adapter(lora_request: object) -> None:
-    if lora_request is not None:
-        raise InputError("Crosswind does not support LoRA adapters. Leave lora_request out.", "lora_request")
 
 
 def _failure(outcomes: list[Outcome]) -> EngineError:

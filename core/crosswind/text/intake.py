@@ -200,3 +200,8 @@ def _model_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
         listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
         logger.info("Sampling defaults from the model's generation_config.json: %s.", listed)
     return defaults
+
+
+def refuse_adapter(lora_request: object) -> None:
+    if lora_request is not None:
+        raise InputError("Crosswind does not support LoRA adapters. Leave lora_request out.", "lora_request")
