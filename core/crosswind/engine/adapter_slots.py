@@ -1,0 +1,105 @@
+"""Decides which adapters are on the device. A request waits here for its adapter, and only then meets the scheduler."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from crosswind.backend.adapter import Adapter
+from crosswind.engine.messages import Failed, NewRequest, Progress
+
+
+@dataclass(slots=True)
+class _Slot:
+    index: int
+    users: int = 0
+
+
+@dataclass(slots=True)
+class _Queue:
+    """The requests that wait for one adapter."""
+
+    adapter: Adapter
+    priority: int
+    requests: dict[int, NewRequest] = field(default_factory=dict)
+
+
+class AdapterSlots:
+    """A request keeps its slot until it ends, preempted or not. The idle adapter that was used longest ago gives way.
+
+    When no slot is idle, one is closed to newcomers for each adapter that waits, so that a steady stream of requests
+    cannot keep that adapter out. All the requests that have gathered for an adapter then enter together.
+    """
+
+    def __init__(self, count: int, load: Callable[[int, Adapter], None]) -> None:
+        self._load = load
+        self._empty = [_Slot(index) for index in reversed(range(count))]
+        self._loaded: OrderedDict[bytes, _Slot] = OrderedDict()  # by digest, least recently used first
+        self._queues: dict[bytes, _Queue] = {}  # oldest first
+        self._waiting: dict[int, bytes] = {}  # the digest, by request id
+        self._seated: dict[int, bytes] = {}
+        self._changed = False
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    def add(self, request: NewRequest, adapter: Adapter) -> None:
+        queue = self._queues.setdefault(adapter.digest, _Queue(adapter, request.priority))
+        queue.adapter = adapter  # the same weights, from the folder that was seen last
+        queue.priority = min(queue.priority, request.priority)
+        queue.requests[request.request_id] = request
+        self._waiting[request.request_id] = adapter.digest
+        self._changed = True
+
+    def remove(self, request_id: int) -> None:
+        """The request has ended, seated or not. One that has no adapter is passed over."""
+        if digest := self._seated.pop(request_id, None):
+            self._loaded[digest].users -= 1
+            self._loaded.move_to_end(digest)
+            self._changed |= not self._loaded[digest].users
+        elif digest := self._waiting.pop(request_id, None):
+            del self._queues[digest].requests[request_id]
+            if not self._queues[digest].requests:
+                del self._queues[digest]
+                self._changed = True
+
+    def seat(self, progress: Progress) -> Iterator[tuple[NewRequest, int]]:
+        """Load what can be loaded, between steps, and give the requests that may now run, each with its slot."""
+        if not self._changed:
+            return
+        self._changed = False
+        closed: set[bytes] = set()
+        for queue in sorted(self._queues.values(), key=lambda queue: queue.priority):
+            digest = queue.adapter.digest
+            if digest in closed:
+                continue
+            if digest not in self._loaded:
+                slot = self._vacate()
+                if slot is None:
+                    still_open = [other for other in self._loaded if other not in closed]
+                    closed.update(sorted(still_open, key=lambda other: self._loaded[other].users)[:1])
+                    continue
+                try:
+                    self._load(slot.index, queue.adapter)
+                except ValueError as error:
+                    self._empty.append(slot)
+                    progress.failed += [Failed(request.request_id, str(error)) for request in self._take(digest)]
+                    continue
+                self._loaded[digest] = slot
+            slot = self._loaded[digest]
+            for request in self._take(digest):
+                slot.users += 1
+                self._seated[request.request_id] = digest
+                yield request, slot.index
+
+    def _vacate(self) -> _Slot | None:
+        if self._empty:
+            return self._empty.pop()
+        idle = next((digest for digest, slot in self._loaded.items() if not slot.users), None)
+        return None if idle is None else self._loaded.pop(idle)
+
+    def _take(self, digest: bytes) -> list[NewRequest]:
+        requests = self._queues.pop(digest).requests
+        for request_id in requests:
+            del self._waiting[request_id]
+        return list(requests.values())

@@ -1,0 +1,5 @@
+"""LoRA's plain values, at vLLM's import path."""
+
+from crosswind.lora.request import LoRARequest
+
+__all__ = ["LoRARequest"]
