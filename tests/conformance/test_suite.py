@@ -30,9 +30,9 @@ def slow(*values):
         slow(planted.WritesTheNextSlotToo, "ops", "numbers in the cache"),
         slow(planted.ReadsPastTheEnd, "forward_tensor", "has nan"),
         slow(planted.ForgetsBeyond2048, "forward_tensor", "a long context"),
-        slow(planted.DropsATileTail, "ops", "gated: the output for 300 tokens"),
+        slow(planted.DropsATileTail, "ops", "mlp_input: the output for 300 tokens"),
         slow(planted.WritesPastItsBuffer, "ops", "writes outside argument 0"),
-        slow(planted.SquaresInFloat16, "ops", "gated: the output for 2 tokens"),
+        slow(planted.SquaresInFloat16, "ops", "mlp_input: the output for 2 tokens"),
         slow(planted.CopiesOneLayer, "cache", "copy: forward_tensor"),
         slow(planted.SwapsInFirst, "cache", "reuse each other's blocks"),
         slow(planted.UnderstatesItsBlocks, "cache", "bytes_per_block"),
@@ -58,7 +58,7 @@ def test_a_planted_bug_is_caught_and_named_even_within_the_loosest_bound(bug, pa
 @pytest.mark.parametrize(
     ("bug", "model", "part", "case"),
     [
-        (planted.AssumesAnEpsilon, "awkward", "ops", "gated"),
+        (planted.AssumesAnEpsilon, "awkward", "ops", "mlp_input"),
         (planted.CapsTopK, "qwen2", "sample", "a top_k of thousands"),
     ],
 )

@@ -72,29 +72,29 @@ class ForgetsBeyond2048(TorchAttention):
 
 
 class DropsATileTail(Ops):
-    def gated(self, hidden, norm, gate_up):
-        output = super().gated(hidden, norm, gate_up)
+    def mlp_input(self, hidden, norm, gate_up, adapter_slots=None):
+        output = super().mlp_input(hidden, norm, gate_up, adapter_slots)
         if len(output) > 64:
             output[len(output) // 64 * 64 :, -1] = 0
         return output
 
 
 class AssumesAnEpsilon(Ops):
-    def norm(self, x, weight):
-        return functional.rms_norm(x, weight.shape, weight, 1e-6)
+    def norm(self, x, norm):
+        return functional.rms_norm(x, norm.weight.shape, norm.weight, 1e-6)
 
 
 class SquaresInFloat16(Ops):
-    def norm(self, x, weight):
+    def norm(self, x, norm):
         mean = x.half().square().float().mean(-1, keepdim=True)
-        return (x * (mean + self.spec.norm_eps).rsqrt()).to(x.dtype) * weight
+        return (x * (mean + self.spec.norm_eps).rsqrt()).to(x.dtype) * norm.weight
 
 
 class WritesPastItsBuffer(Ops):
-    def add_linear(self, hidden, x, linear):
+    def add_linear(self, hidden, x, linear, adapter_slots=None):
         if hidden.storage_offset():
             hidden.as_strided((hidden.numel() + 1,), (1,))[-1] = 0
-        return super().add_linear(hidden, x, linear)
+        return super().add_linear(hidden, x, linear, adapter_slots)
 
 
 class SwapDropsValues(TorchCacheEngine):

@@ -5,7 +5,7 @@ import torch_npu
 from torch import Tensor
 
 from crosswind.backend import Attention, Setup, logger
-from crosswind.runtime import Ops
+from crosswind.runtime import Norm, Ops
 
 ROPE_ALIGNMENT = 32
 
@@ -21,8 +21,10 @@ class AscendOps(Ops):
         else:
             logger.warning("The NPU's fused RoPE takes no head size of %d. Using plain PyTorch.", self.spec.head_size)
 
-    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return torch_npu.npu_rms_norm(x.contiguous(), weight, self.spec.norm_eps)[0] if len(x) else x
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if self.spec.layer_norm or not len(x):
+            return super().norm(x, norm)
+        return torch_npu.npu_rms_norm(x.contiguous(), norm.weight, self.spec.norm_eps)[0]
 
     def rotate(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         if not self._fused_rope:
@@ -38,5 +40,7 @@ class AscendOps(Ops):
         )
         return flat_query.view(query.shape), flat_key.view(key.shape)
 
-    def silu_multiply(self, gate_up: Tensor) -> Tensor:
-        return torch_npu.npu_swiglu(gate_up) if len(gate_up) else gate_up.chunk(2, dim=-1)[0]
+    def activate(self, gate_up: Tensor) -> Tensor:
+        if self.spec.activation != "gated_silu" or not len(gate_up):
+            return super().activate(gate_up)
+        return torch_npu.npu_swiglu(gate_up)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from crosswind.backend import Batch, Setup
-from crosswind.runtime import Layer, Linear, Module, Ops
+from crosswind.runtime import Layer, Linear, Module, Norm, Ops
 from crosswind_cpu.attention import CpuAttention
 from crosswind_cpu.kernels import rowwise
 from crosswind_cpu.kernels.linear import ADD, GATE, STORE, embed
@@ -26,9 +26,9 @@ class CpuOps(Ops):
         self.workspace = Workspace()
         self.eps = torch.tensor([setup.spec.norm_eps], dtype=torch.float32)
 
-    def pack(self, module: Module) -> Tensor | Linear:
+    def pack(self, module: Module) -> Norm | Linear:
         if module.weight.ndim == 1:
-            return module.weight.float()
+            return Norm(module.weight.float())
         return pack_linear(self.team, self.arena, module.weight, module.bias, gated=module.name == "gate_up")
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
@@ -44,8 +44,8 @@ class CpuOps(Ops):
         multiply(self.team, qkv, self.norm(hidden, layer.attention_norm), layer.qkv, STORE)
         query, key, value = qkv.view(tokens, -1, size).split_with_sizes([heads, kv_heads, kv_heads], dim=1)
         if layer.query_norm is not None and layer.key_norm is not None:
-            self.team.launch(rowwise.norm_heads, tokens, query, stride, heads, size, layer.query_norm, self.eps)
-            self.team.launch(rowwise.norm_heads, tokens, key, stride, kv_heads, size, layer.key_norm, self.eps)
+            self.team.launch(rowwise.norm_heads, tokens, query, stride, heads, size, layer.query_norm.weight, self.eps)
+            self.team.launch(rowwise.norm_heads, tokens, key, stride, kv_heads, size, layer.key_norm.weight, self.eps)
         turned = heads + kv_heads  # the keys follow the queries
         self.team.launch(rowwise.rotate, tokens, qkv, stride, turned, size, self.rope_table, batch.position_ids)
         self.attention.write(key, value, layer_cache, batch)
@@ -55,19 +55,19 @@ class CpuOps(Ops):
             self.team.flush()  # the decoder now picks out the rows that need logits, in torch
         return attended
 
-    def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear) -> Tensor:
+    def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         return multiply(self.team, hidden, x, linear, ADD)
 
-    def gated(self, hidden: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
+    def mlp_input(self, hidden: Tensor, norm: Norm, gate_up: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         out = self.workspace.get("gated", hidden.shape[0], self.spec.intermediate_size)
         return multiply(self.team, out, self.norm(hidden, norm), gate_up, GATE)
 
-    def head(self, hidden: Tensor, norm: Tensor, head: Linear) -> Tensor:
+    def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
         logits = torch.empty((hidden.shape[0], self.spec.vocab_size), dtype=torch.float32)
         return multiply(self.team, logits, self.norm(hidden, norm), head, STORE)
 
-    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
         tokens, width = x.shape
         out = self.workspace.get("normed", tokens, width)
-        self.team.launch(rowwise.rms_norm, tokens, out, x, weight, width, self.eps)
+        self.team.launch(rowwise.rms_norm, tokens, out, x, norm.weight, width, self.eps)
         return out

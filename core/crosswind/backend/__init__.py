@@ -9,14 +9,16 @@ from crosswind.backend.contract import (
     Capabilities,
     Deferred,
     Executor,
+    Feature,
     Future,
     ModelRunner,
-    Setup,
     Unusable,
 )
 from crosswind.backend.hooks import hookimpl
-from crosswind.backend.model import DecoderSpec, Family, Rope
+from crosswind.backend.model import DecoderSpec, Experts, Family, Rope
+from crosswind.backend.pooling import Pooling
 from crosswind.backend.rows import RowTable
+from crosswind.backend.setup import Setup
 from crosswind.backend.step import Admission, BlockPairs, Step, StepResult, TopLogprobs
 from crosswind.config import option
 from crosswind.errors import DeviceError
@@ -36,11 +38,14 @@ __all__ = [
     "Deferred",
     "DeviceError",
     "Executor",
+    "Experts",
     "Family",
+    "Feature",
     "Future",
     "Ints",
     "Layout",
     "ModelRunner",
+    "Pooling",
     "Rope",
     "RowTable",
     "Sampled",

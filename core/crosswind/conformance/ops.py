@@ -1,4 +1,4 @@
-"""Each of the five wide ops against its reference, for a backend that runs Crosswind's decoder."""
+"""Each of the wide ops against its reference, for a backend that runs Crosswind's decoder."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ def check_ops(trial: Trial) -> None:
         hidden, attended = spec.hidden_size, spec.num_heads * spec.head_size
         ops: dict[str, tuple[Op, list[int]]] = {
             "add_linear (attention_out)": (_attention_out, [hidden, attended]),
-            "gated": (_gated, [hidden]),
+            "mlp_input": (_mlp_input, [hidden]),
             "add_linear (down)": (_down, [hidden, spec.intermediate_size]),
             "head": (_head, [hidden]),
         }
@@ -52,8 +52,8 @@ def _attention_out(decoder: Decoder, hidden: Tensor, x: Tensor) -> Tensor:
     return decoder.ops.add_linear(hidden, x, decoder.layers[0].attention_out)
 
 
-def _gated(decoder: Decoder, hidden: Tensor) -> Tensor:
-    return decoder.ops.gated(hidden, decoder.layers[0].mlp_norm, decoder.layers[0].gate_up)
+def _mlp_input(decoder: Decoder, hidden: Tensor) -> Tensor:
+    return decoder.ops.mlp_input(hidden, decoder.layers[0].mlp_norm, decoder.layers[0].gate_up)
 
 
 def _down(decoder: Decoder, hidden: Tensor, x: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """The backend contract's defaults in PyTorch. A new device subclasses them, and then gets faster op by op."""
 
+from crosswind.backend import Feature
 from crosswind.models.decoder import Decoder
-from crosswind.models.ops import Layer, Linear, Ops
+from crosswind.models.layers import Layer, Linear, Norm
+from crosswind.models.ops import Ops
 from crosswind.models.rope import rope_table
 from crosswind.runtime.attention import TorchAttention
 from crosswind.runtime.cache_engine import TorchCacheEngine
@@ -12,13 +14,18 @@ from crosswind.sampler.noise import LARGEST_UNIFORM, TOKEN_MULTIPLIERS, noise_ke
 from crosswind.sampler.sampler import Sampler
 from crosswind.weights.loader import Module, load_modules
 
+FEATURES = frozenset(Feature)
+"""What a backend may claim if it keeps the defaults."""
+
 __all__ = [
+    "FEATURES",
     "LARGEST_UNIFORM",
     "TOKEN_MULTIPLIERS",
     "Decoder",
     "Layer",
     "Linear",
     "Module",
+    "Norm",
     "Ops",
     "Sampler",
     "TorchAttention",

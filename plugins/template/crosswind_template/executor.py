@@ -3,12 +3,14 @@
 from torch import Tensor
 from torch.nn import functional
 
-from crosswind.runtime import Ops, TorchExecutor, TorchModelRunner
+from crosswind.runtime import Norm, Ops, TorchExecutor, TorchModelRunner
 
 
 class TemplateOps(Ops):
-    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(x, weight.shape, weight, self.spec.norm_eps)
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if self.spec.layer_norm:
+            return super().norm(x, norm)
+        return functional.rms_norm(x, norm.weight.shape, norm.weight, self.spec.norm_eps)
 
 
 class TemplateRunner(TorchModelRunner):
