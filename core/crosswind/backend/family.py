@@ -1,0 +1,39 @@
+"""A family of models as data: how to describe one from its `config.json`, and where its checkpoint keeps things."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from crosswind.backend.model import DecoderSpec
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a checkpoint keeps the decoder's modules."""
+
+    modules: Mapping[str, tuple[str, ...]]
+    """For each of the decoder's modules, the checkpoint's modules that stack into it.
+
+    The first `{}` in a name is the layer's number, and the second is the expert's. One name for `qkv` or `gate_up`
+    means that its parts are stacked already. If the name of an expert's module has no second `{}`, it is that of one
+    tensor, [experts, outputs, inputs].
+    """
+    alternatives: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Names that some of the family's checkpoints have in place of those in `modules`."""
+    transposed: bool = False
+    """The layers' dense matrices are [inputs, outputs], as GPT-2's are."""
+    optional_prefix: str = ""
+    """The start of names in `modules` that a checkpoint may leave off."""
+    ignored: tuple[str, ...] = ()
+    """How the names end of tensors that are stored but are no weights, such as attention masks."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """How to read one kind of checkpoint."""
+
+    model_type: str
+    """As `config.json` spells it."""
+    describe: Callable[[Mapping[str, Any]], DecoderSpec]
+    """From `config.json`. Raises `ValueError` for a setting that the decoder would not reproduce."""
+    storage: Storage

@@ -1,0 +1,251 @@
+"""Quantised matrices as they stay in memory. Every checkpoint format is repacked into one of these few layouts.
+
+Rows are outputs. Each row is complete in itself, so rows can be picked, reordered and stacked without unpacking.
+"""
+
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+FP8_MAX = 448.0
+
+_Kind = TypeVar("_Kind", bound="_Rowwise")
+
+
+class Packed(ABC):
+    ndim: ClassVar[int] = 2
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """That of the dense matrix: [outputs, inputs]."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        """The dense matrix. It never waits for the device."""
+
+    @abstractmethod
+    def rows(self, index: slice | Tensor) -> "Weight":
+        """Some of the outputs. A slice shares their memory."""
+
+    @abstractmethod
+    def to(self, device: torch.device | str) -> "Packed":
+        """On that device, with every tensor contiguous."""
+
+
+Weight: TypeAlias = Tensor | Packed
+
+
+@dataclass(frozen=True, eq=False)
+class _Rowwise(Packed):
+    codes: Tensor
+    """uint8, [outputs, bytes]. At 4 bits, the even column is in the low half of a byte."""
+
+    by_row: ClassVar[tuple[str, ...]]
+    """The fields that have a row for each output."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def rows(self: _Kind, index: slice | Tensor) -> _Kind:
+        return self.map_rows(lambda name: getattr(self, name)[index])
+
+    def to(self: _Kind, device: torch.device | str) -> _Kind:
+        moved: dict[str, Any] = {name: tensor.to(device).contiguous() for name, tensor in self._tensors().items()}
+        return replace(self, **moved)
+
+    def map_rows(self: _Kind, make: Callable[[str], Any]) -> _Kind:
+        """The same layout, with `make(name)` in each of the fields `by_row`."""
+        return replace(self, **{name: make(name) for name in self.by_row})
+
+    def stacks_with(self, other: Weight) -> bool:
+        """Whether the two differ only in their rows."""
+
+        def same(name: str) -> bool:
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if name in self.by_row:
+                return ours.shape[1:] == theirs.shape[1:]
+            if isinstance(ours, Tensor) or isinstance(theirs, Tensor):
+                return type(ours) is type(theirs) and torch.equal(ours, theirs)
+            return ours == theirs
+
+        return type(other) is type(self) and all(map(same, vars(self)))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+@dataclass(frozen=True, eq=False)
+class IntWeight(_Rowwise):
+    """`(code - zero) * scale`, with a zero and a scale for each group of neighbouring columns."""
+
+    bits: int
+    """4 or 8."""
+    group_size: int
+    """The last group may be short."""
+    scales: Tensor
+    """[outputs, groups], in any float dtype. They may be negative."""
+    zeros: Tensor
+    """uint8, [outputs, groups]."""
+    input_order: Tensor | None = None
+    """int32, [columns]. Column j multiplies input `input_order[j]`: act-order's scattered groups are sorted so."""
+    padding: int = 0
+    """How many more columns there are than inputs. They fill up groups, are worth 0, and need an `input_order`."""
+
+    by_row = ("codes", "scales", "zeros")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * 8 // self.bits - self.padding
+
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        values = unpack_codes(self.codes, self.bits).float()
+        _by_group(Tensor.sub_, values, self.zeros, self.group_size)
+        _by_group(Tensor.mul_, values, self.scales, self.group_size)
+        if self.input_order is not None:
+            values = values.new_zeros(self.shape).index_add_(1, self.input_order, values)
+        return values.to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class TableWeight(_Rowwise):
+    """Codes of 4 bits, each an index into its row's table."""
+
+    table: Tensor
+    """[outputs, 16], in any float dtype."""
+
+    by_row = ("codes", "table")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * 2
+
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        return self.table.to(dtype).gather(1, unpack_codes(self.codes, 4).long())
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Weight(_Rowwise):
+    """`code * scale`, where a code is the bits of a float8_e4m3fn: not every device has that dtype."""
+
+    scales: Tensor
+    """float32, [outputs, groups]."""
+    group_size: int
+    """The last group may be short. With a scale for each tensor or each channel, there is one group."""
+
+    by_row = ("codes", "scales")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1]
+
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        values = decode_fp8(self.codes)
+        _by_group(Tensor.mul_, values, self.scales, self.group_size)
+        return values.to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked(Packed):
+    """Matrices, one above the other, that cannot share a layout. A part may be dense, but is never `Stacked`."""
+
+    parts: tuple[Weight, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.ends[-1], self.parts[0].shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @functools.cached_property
+    def ends(self) -> list[int]:
+        """The row at which each part ends."""
+        return list(itertools.accumulate(part.shape[0] for part in self.parts))
+
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        return torch.cat([dense(part, dtype) for part in self.parts])
+
+    def rows(self, index: slice | Tensor) -> Weight:
+        starts, picked = [0, *self.ends], []
+        if isinstance(index, slice) and index.step is None:
+            first, last, _ = index.indices(self.ends[-1])
+            for part, start, end in zip(self.parts, starts, self.ends, strict=False):
+                if start < last and first < end:
+                    picked.append(take_rows(part, slice(max(first - start, 0), last - start)))
+        else:
+            rows = torch.arange(self.ends[-1])[index] if isinstance(index, slice) else index.cpu()
+            owners, counts = torch.bucketize(rows, torch.tensor(self.ends), right=True).unique_consecutive(False, True)
+            for owner, run in zip(owners.tolist(), rows.split(counts.tolist()), strict=True):
+                picked.append(take_rows(self.parts[owner], run - starts[owner]))
+        return picked[0] if len(picked) == 1 else Stacked(tuple(picked))
+
+    def to(self, device: torch.device | str) -> "Stacked":
+        return Stacked(tuple(part.to(device) for part in self.parts))
+
+
+def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
+    return weight.dequantise(dtype) if isinstance(weight, Packed) else weight.to(dtype)
+
+
+def take_rows(weight: Weight, index: slice | Tensor) -> Weight:
+    return weight.rows(index) if isinstance(weight, Packed) else weight[index]
+
+
+def stack(parts: Sequence[Weight]) -> Weight:
+    """One above the other, with neighbours merged wherever they can be. The result shares no memory with them."""
+    runs: list[list[Any]] = []
+    for part in parts:
+        if runs and _stacks(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    merged = tuple(map(_merge, runs))
+    return merged[0] if len(merged) == 1 else Stacked(merged)
+
+
+def _stacks(first: Weight, second: Weight) -> bool:
+    if isinstance(first, _Rowwise):
+        return first.stacks_with(second)
+    return isinstance(first, Tensor) and isinstance(second, Tensor)
+
+
+def _merge(run: list[Any]) -> Weight:
+    if isinstance(run[0], _Rowwise):
+        return run[0].map_rows(lambda name: torch.cat([getattr(part, name) for part in run]))
+    return torch.cat(run) if isinstance(run[0], Tensor) else run[0]
+
+
+def unpack_codes(codes: Tensor, bits: int) -> Tensor:
+    """From bytes to one uint8 for each code."""
+    return codes if bits == 8 else torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+
+
+def pack_codes(values: Tensor, bits: int) -> Tensor:
+    return values if bits == 8 else values[..., ::2] | (values[..., 1::2] << 4)
+
+
+def decode_fp8(codes: Tensor) -> Tensor:
+    """From the bits of float8_e4m3fn to float32. Moved into a float16, they are worth 1/256 of their value."""
+    wide = codes.view(torch.int8).to(torch.int16)  # the sign spreads over the high byte
+    return ((wide << 7) & ~0x4000).view(torch.float16).float().mul_(256)
+
+
+def _by_group(apply: Callable[[Tensor, Tensor], Tensor], values: Tensor, operands: Tensor, group_size: int) -> None:
+    """Apply an in-place op to each group of columns, with that group's operand."""
+    whole = values.shape[1] // group_size
+    apply(values[:, : whole * group_size].unflatten(1, (whole, group_size)), operands[:, :whole, None])
+    if whole < operands.shape[1]:
+        apply(values[:, whole * group_size :], operands[:, whole:])
