@@ -25,7 +25,7 @@ class EngineConfig:
     tokenizer: str | None = option(None, "A tokenizer's name or folder, if not the model's own.")
     tokenizer_mode: Literal["auto", "hf", "slow"] = option("auto", "'slow' asks transformers for a Python tokenizer.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids go in and come out.")
-    trust_remote_code: bool = option(False, "Let a tokenizer run code from its repository.")
+    trust_remote_code: bool = option(False, "Let a tokenizer, or a model with no native family, run its own code.")
     revision: str | None = option(None, "The model's branch, tag or commit.")
     tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit, if not `revision`.")
     code_revision: str | None = option(None, "The branch, tag or commit of trusted remote code.")
@@ -36,7 +36,25 @@ class EngineConfig:
     dtype: Literal["auto", "float16", "bfloat16", "float32", "half", "float"] = option(
         "auto", "'auto' is the checkpoint's; on an accelerator float32, or bfloat16 that it lacks, becomes float16."
     )
+    quantization: str | None = option(
+        None, "The weights' format, such as awq, gptq or squeezellm. Unset: the checkpoint's. fp8 packs a dense one."
+    )
+    hf_overrides: Mapping[str, Any] | None = option(None, "Entries that replace those of the model's config.json.")
+    rope_scaling: Mapping[str, Any] | None = option(None, "Replaces the model's RoPE scaling.")
+    rope_theta: float | None = option(None, "Replaces the base of the model's RoPE.", at_least=1)
+    model_impl: Literal["auto", "native", "vllm", "transformers"] = option(
+        "auto", "'auto' turns to transformers' modules where no native family fits. 'vllm' means 'native'."
+    )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "'pooling' embeds. 'auto' does so for encoders and for sentence-transformers models."
+    )
+    convert: Literal["auto", "none", "embed"] = option("auto", "'embed' means runner='pooling'.")
+    task: Literal["auto", "generate", "embed", "embedding"] = option("auto", "An older spelling of `runner`.")
     device: str = option("auto", "A backend's name, such as cuda, npu or cpu. 'auto' prefers an accelerator.")
+    tensor_parallel_size: int = option(1, "The number of devices that share the model.", at_least=1)
+    distributed_executor_backend: Literal["mp", "ray", "uni"] | None = option(
+        None, "What runs those devices' workers: local processes if unset, or Ray actors."
+    )
     seed: int | None = option(0, "Seeds the requests that bring no seed of their own. None differs on every run.")
     generation_config: Literal["auto", "vllm"] = option(
         "auto", "'vllm' takes no sampling defaults from the model's generation_config.json. Its EOS ids still count."
@@ -44,6 +62,9 @@ class EngineConfig:
     gpu_memory_utilization: float = option(0.9, "The share of an accelerator's memory that this engine may fill.")
     kv_cache_memory_bytes: int | None = option(
         None, "The KV cache's size. Unset: what fits; 4 GiB on a CPU.", at_least=1
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
+        "auto", "'auto' is the model's dtype. The other two are the same: one byte for each value."
     )
     num_gpu_blocks_override: int | None = option(None, "The KV cache's size in blocks.", at_least=1)
     block_size: int | None = option(None, "Tokens in a block of the KV cache.", at_least=1)
@@ -67,15 +88,65 @@ class EngineConfig:
         "fcfs", "Serve by arrival, or by each request's priority (lower is more urgent) and then arrival."
     )
     max_logprobs: int = option(20, "The most logprobs that a request may ask for at each token.", at_least=0)
+    enable_lora: bool = option(False, "Let requests name LoRA adapters.")
+    max_loras: int = option(1, "The most adapters in one step.", at_least=1)
+    max_lora_rank: int = option(0, "The largest rank of an adapter. 0 takes it from the adapters.", at_least=0)
+    max_cpu_loras: int | None = option(None, "The most adapters kept in host memory. Unset: max_loras.", at_least=1)
+    speculative_model: str | None = option(None, "A draft model's name or folder, or '[ngram]' to draft by lookup.")
+    num_speculative_tokens: int | None = option(None, "The most tokens drafted for a request at a time.", at_least=1)
+    ngram_prompt_lookup_max: int | None = option(None, "The longest n-gram that is looked up.", at_least=1)
+    ngram_prompt_lookup_min: int | None = option(None, "The shortest n-gram that is looked up.", at_least=1)
+    speculative_config: Mapping[str, Any] | None = option(
+        None, "The four above, as `model` (or `method`), `num_speculative_tokens`, `prompt_lookup_max` and `_min`."
+    )
     backend_options: Mapping[str, Any] = field(default_factory=dict)
     """Options that the core does not know. The backends claim them at start-up, and the rest are refused."""
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.speculative_config is not None:
+            self._spell_out_speculation(self.speculative_config)
+        self._check_combinations()
+
+    @property
+    def fp8_kv_cache(self) -> bool:
+        return self.kv_cache_dtype != "auto"
+
+    @property
+    def embeds(self) -> bool | None:
+        """What `runner`, `convert` and `task` ask for, or None if they leave it to the model."""
+        return None if self.runner == self.task == "auto" and self.convert != "embed" else not self._generates
+
+    @property
+    def _generates(self) -> bool:
+        return "generate" in (self.runner, self.task)
+
+    def _spell_out_speculation(self, entries: Mapping[str, Any]) -> None:
+        for name, value in _speculation_options(entries).items():
+            if getattr(self, name) not in (None, value):
+                raise ValueError(f"speculative_config contradicts {name}. Give only one of them.")
+            object.__setattr__(self, name, value)
+        object.__setattr__(self, "speculative_config", None)
+        check_options(self)
+
+    def _check_combinations(self) -> None:
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ValueError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
+        if self._generates and (self.runner == "pooling" or "embed" in self.task or self.convert == "embed"):
+            raise ValueError("runner, task and convert ask both to generate and to embed. Give only one of them.")
+        if self.distributed_executor_backend == "uni" and self.tensor_parallel_size > 1:
+            raise ValueError("distributed_executor_backend='uni' runs one device. Choose 'mp' or 'ray'.")
+        if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
+            raise ValueError(f"max_cpu_loras ({self.max_cpu_loras}) must be at least max_loras ({self.max_loras}).")
+        if self.num_speculative_tokens and not self.speculative_model:
+            raise ValueError(f"num_speculative_tokens needs speculative_model: a draft model, or {NGRAM!r}.")
+        shortest, longest = self.ngram_prompt_lookup_min, self.ngram_prompt_lookup_max
+        if (shortest or longest) and self.speculative_model != NGRAM:
+            raise ValueError(f"ngram_prompt_lookup_min and _max need speculative_model={NGRAM!r}.")
+        if shortest and longest and shortest > longest:
+            raise ValueError(f"ngram_prompt_lookup_min ({shortest}) must not be above its _max ({longest}).")
 
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
@@ -97,6 +168,9 @@ class EngineConfig:
         return cls(**ours, backend_options=others)
 
 
+NGRAM = "[ngram]"
+"""The `speculative_model` that is no model."""
+
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 OPTION_NAMES = tuple(option.name for option in fields(EngineConfig) if option.metadata)
@@ -105,9 +179,9 @@ IGNORED_OPTIONS = frozenset(
     """
     attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
     disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_log_requests disable_log_stats
-    disable_mm_preprocessor_cache distributed_executor_backend enable_expert_parallel enable_log_requests
+    disable_mm_preprocessor_cache enable_expert_parallel enable_log_requests
     guided_decoding_backend long_prefill_token_threshold max_context_len_to_capture
-    max_cpu_loras max_cudagraph_capture_size max_long_partial_prefills max_lora_rank max_loras
+    max_cudagraph_capture_size max_long_partial_prefills
     max_num_partial_prefills max_parallel_loading_workers multi_step_stream_outputs num_scheduler_steps
     optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor tokenizer_pool_size
     use_tqdm_on_load use_v2_block_manager worker_use_ray
@@ -118,30 +192,17 @@ IGNORED_OPTIONS = frozenset(
 UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
     "calculate_kv_scales": (False,),
     "config_format": ("auto", "hf"),
-    "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "disable_sliding_window": (False,),
-    "enable_lora": (False,),
     "enable_prompt_embeds": (False,),
     "enable_sleep_mode": (False,),
-    "hf_overrides": ({},),
-    "kv_cache_dtype": ("auto",),
     "limit_mm_per_prompt": ({},),
     "logits_processors": ([],),
     "logprobs_mode": ("raw_logprobs",),
     "mm_processor_kwargs": ({},),
-    "model_impl": ("auto", "vllm"),
     "override_generation_config": ({},),
     "pipeline_parallel_size": (1,),
-    "quantization": (),
-    "rope_scaling": ({},),
-    "rope_theta": (),
-    "runner": ("auto", "generate"),
-    "speculative_config": (),
-    "speculative_model": (),
-    "task": ("auto", "generate"),
-    "tensor_parallel_size": (1,),
 }
 """vLLM's options for features that Crosswind lacks, each with the values that ask for nothing."""
 
@@ -165,6 +226,25 @@ def check_options(options: Any) -> None:
             raise ValueError(f"{name} must be at least {at_least}, not {value}.")
 
 
+def _speculation_options(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a `speculative_config` stands for."""
+    names = {
+        "model": "speculative_model",
+        "num_speculative_tokens": "num_speculative_tokens",
+        "prompt_lookup_max": "ngram_prompt_lookup_max",
+        "prompt_lookup_min": "ngram_prompt_lookup_min",
+    }
+    given = {key: value for key, value in entries.items() if value is not None}
+    method = given.pop("method", None)
+    if method == "ngram":
+        given.setdefault("model", NGRAM)
+    elif method not in (None, "draft_model"):
+        raise ValueError(f"The method of speculative_config must be 'ngram' or 'draft_model', not {method!r}.")
+    if unknown := given.keys() - names.keys():
+        raise ValueError(f"speculative_config takes method, {', '.join(names)}; not {unknown.pop()!r}.")
+    return {names[key]: _plain(names[key], value) for key, value in given.items()}
+
+
 def _means_default(name: str, value: Any) -> bool:
     """As in vLLM: None for most options, and -1 or "auto" for `max_model_len`."""
     if value is None:
@@ -176,6 +256,10 @@ def _plain(name: str, value: Any) -> Any:
     """Paths, torch dtypes and numpy numbers, as the built-in values that they stand for."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value) or None
+    if name == "speculative_model" and value == "ngram":
+        return NGRAM
     if name in ("dtype", "device"):
         return str(value).removeprefix("torch.")
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -187,6 +271,8 @@ def _plain(name: str, value: Any) -> Any:
 def _fits(value: Any, hint: Any) -> bool:
     if get_origin(hint) is Literal:
         return value in get_args(hint)
+    if get_origin(hint) is Mapping:
+        return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
     if get_args(hint):
         return any(_fits(value, member) for member in get_args(hint))
     if hint is float:
@@ -197,6 +283,8 @@ def _fits(value: Any, hint: Any) -> bool:
 def _describe(hint: Any) -> str:
     if get_origin(hint) is Literal:
         return "one of " + ", ".join(map(repr, get_args(hint)))
+    if get_origin(hint) is Mapping:
+        return "a dict (a JSON object, as a flag)"
     if get_args(hint):
         return _describe(get_args(hint)[0])
     return {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}.get(hint, str(hint))

@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import MISSING
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args, get_origin
 
 from crosswind.config import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, EngineConfig
 from crosswind.entrypoints.flags import declared_options
@@ -48,7 +48,8 @@ They ask for features that Crosswind lacks. `None` is always accepted, and so is
 def render():
     rows = []
     for option, kind in declared_options(EngineConfig):
-        values = ", ".join(f"`{choice}`" for choice in get_args(kind)) or kind.__name__
+        choices = get_args(kind) if get_origin(kind) is Literal else ()
+        values = ", ".join(f"`{choice}`" for choice in choices) or kind.__name__
         if (at_least := option.metadata["at_least"]) is not None:
             values += f" ≥ {at_least}"
         default = {MISSING: "required", None: "unset"}.get(option.default, f"`{option.default}`")

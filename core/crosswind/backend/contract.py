@@ -1,19 +1,39 @@
 """The five parts of a backend. `crosswind.runtime` has a PyTorch default for each but `Backend` itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol
+from enum import Enum
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from crosswind.backend.batch import Array, Batch, Layout, Sampled, Sampling
-from crosswind.backend.model import DecoderSpec
+from crosswind.backend.setup import Setup
 from crosswind.backend.step import BlockPairs, Step, StepResult
-from crosswind.config import EngineConfig
+
+if TYPE_CHECKING:
+    from crosswind.backend.adapter import Adapter
+    from crosswind.backend.step import Guidance
 
 CONTRACT_VERSION = 1
+
+
+class Feature(Enum):
+    """What a backend is asked to do only if it has claimed it. The value names it in a refusal."""
+
+    QUANTISATION = "quantised weights"
+    FP8_KV_CACHE = "an FP8 KV cache"
+    LORA = "LoRA adapters"
+    EXPERTS = "mixtures of experts"
+    SLIDING_WINDOW = "sliding-window attention"
+    GPT2_LAYERS = "GPT-2's kind of layer (layer norms, learned positions, GELU)"
+    EMBEDDINGS = "embeddings"
+    TRANSFORMERS = "models that run through transformers' modules"
+    GUIDANCE = "token masks (structured output, allowed_token_ids, bad_words)"
+    LOGITS_PROCESSORS = "logits processors"
+    DRAFTS = "speculative decoding"
+    TENSOR_PARALLELISM = "tensor parallelism"
 
 
 @dataclass(frozen=True)
@@ -36,27 +56,8 @@ class Capabilities:
     """The default for the option of this name."""
     max_num_batched_tokens: int = 2048
     """The default for the option of this name."""
-
-
-@dataclass(frozen=True)
-class Setup:
-    """Everything that an executor needs in order to start, with each default decided."""
-
-    config: EngineConfig
-    options: Any
-    """An instance of the backend's `options`."""
-    folder: Path
-    """The checkpoint, on this machine."""
-    spec: DecoderSpec
-    modules: Mapping[str, tuple[str, ...]]
-    """`Family.modules`"""
-    dtype: str
-    block_size: int
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    max_logit_rows: int
-    """No step asks for more rows of logits, so scoring a long prompt takes no more memory than decoding."""
+    features: frozenset[Feature] = frozenset()
+    """The PyTorch defaults have `crosswind.runtime.FEATURES`."""
 
 
 class Unusable(NamedTuple):
@@ -131,7 +132,10 @@ class ModelRunner(ABC, Generic[Array]):
 
     @abstractmethod
     def forward_tensor(self, batch: Batch[Array]) -> Array:
-        """Write the batch's keys and values, and return logits [S, vocabulary]."""
+        """Write the batch's keys and values, and return logits [S, vocabulary].
+
+        With `Setup.pooling` it returns float32 embeddings [S, width] instead, and nothing is sampled.
+        """
 
     @abstractmethod
     def sample(self, logits: Array, sampling: Sampling[Array]) -> Sampled[Array]:
@@ -163,6 +167,14 @@ class Executor(ABC, Generic[Array]):
     @abstractmethod
     def submit(self, step: Step) -> Future:
         """Start a step. Steps run in order, and one may be submitted before the last one's result is read."""
+
+    def guide(self, guidance: "Guidance") -> None:
+        """Sample the guided step that was submitted last, of which `submit` started only the forward pass."""
+        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.GUIDANCE.value}.")
+
+    def load_adapter(self, slot: int, adapter: "Adapter") -> None:
+        """Fill a slot for the steps submitted after this call. A `ValueError` fails only the adapter's requests."""
+        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.LORA.value}.")
 
     @abstractmethod
     def close(self) -> None:

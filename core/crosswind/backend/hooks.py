@@ -1,6 +1,7 @@
 """The hooks of the entry-point group `crosswind`. They run once, to register things; none runs in a step."""
 
 from collections.abc import Iterable
+from typing import Protocol
 
 import pluggy
 
@@ -13,6 +14,11 @@ hookspec = pluggy.HookspecMarker(GROUP)
 hookimpl = pluggy.HookimplMarker(GROUP)
 
 
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
 @hookspec
 def crosswind_backends() -> Iterable[Backend]:
     """The devices that this plugin adds."""
@@ -22,4 +28,16 @@ def crosswind_backends() -> Iterable[Backend]:
 @hookspec
 def crosswind_families() -> Iterable[Family]:
     """The kinds of checkpoint that this plugin can describe."""
+    return ()
+
+
+@hookspec
+def crosswind_weight_formats() -> Iterable[Named]:
+    """The quantised formats that this plugin can read. Users choose one by `name`, as `quantization`."""
+    return ()
+
+
+@hookspec
+def crosswind_tool_parsers() -> Iterable[Named]:
+    """The ways of writing tool calls that this plugin can read. Users choose one by `name`, as `tool_call_parser`."""
     return ()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from importlib.metadata import EntryPoint, entry_points
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pluggy
 
@@ -27,6 +27,8 @@ class Registry:
     packages: dict[str, str] = field(default_factory=dict)
     """The distribution that each backend came from."""
     families: dict[str, Family] = field(default_factory=dict)
+    weight_formats: dict[str, Any] = field(default_factory=dict)
+    tool_parsers: dict[str, Any] = field(default_factory=dict)
     rejected: list[Rejected] = field(default_factory=list)
 
     @classmethod
@@ -64,14 +66,14 @@ class Registry:
         manager.register(plugin)
         manager.check_pending()  # a misspelt hook is an error
         backends = [backend for offered in manager.hook.crosswind_backends() for backend in offered]
-        families = [family for offered in manager.hook.crosswind_families() for family in offered]
+        families = _extended(self.families, manager.hook.crosswind_families(), "model_type", "model type")
+        formats = _extended(self.weight_formats, manager.hook.crosswind_weight_formats(), "name", "weight format")
+        parsers = _extended(self.tool_parsers, manager.hook.crosswind_tool_parsers(), "name", "tool-call parser")
         staged = Registry(self.backends.copy(), self.packages.copy())  # a plugin is taken whole or not at all
         for backend in backends:
             staged.add_backend(backend, package)
-        if taken := [family.model_type for family in families if family.model_type in self.families]:
-            raise ValueError(f"the model type {taken[0]!r} is taken")
         self.backends, self.packages = staged.backends, staged.packages
-        self.families |= {family.model_type: family for family in families}
+        self.families, self.weight_formats, self.tool_parsers = families, formats, parsers
 
     def _check(self, backend: Backend) -> None:
         if not isinstance(backend, Backend):
@@ -104,6 +106,17 @@ class Registry:
 @functools.cache
 def installed() -> Registry:
     return Registry.load(entry_points(group=hooks.GROUP))
+
+
+def _extended(table: dict[str, Any], offers: Iterable[Iterable[Any]], key: str, what: str) -> dict[str, Any]:
+    """A copy of the table, with each thing offered under the name in its attribute `key`."""
+    table = table.copy()
+    for offered in offers:
+        for entry in offered:
+            if (name := getattr(entry, key)) in table:
+                raise ValueError(f"the {what} {name!r} is taken")
+            table[name] = entry
+    return table
 
 
 def _package(point: EntryPoint) -> str:

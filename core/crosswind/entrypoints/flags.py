@@ -4,7 +4,7 @@ import argparse
 import difflib
 import json
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
@@ -143,12 +143,15 @@ def add_options(
             form = {"action": argparse.BooleanOptionalAction}
         elif get_origin(kind) is Literal:
             form = {"choices": get_args(kind), "type": type(get_args(kind)[0])}
+        elif get_origin(kind) is Mapping:
+            form = {"type": _json_or_text, "metavar": "JSON"}
         else:
             form = {"type": size if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
         help = option.metadata["help"] + ("" if option.default in (None, False) else f" Default: {option.default}.")
         if listed is not None and option.name not in listed:
             help = argparse.SUPPRESS
-        group.add_argument(_flag(option.name), default=argparse.SUPPRESS, help=help.replace("%", "%%"), **form)
+        flags = [_flag(option.name), *SHORT_FLAGS.get(option.name, ())]
+        group.add_argument(*flags, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **form)
 
 
 def size(word: str) -> int:

@@ -1,0 +1,60 @@
+"""What an executor is told before it starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from crosswind.backend.model import DecoderSpec
+from crosswind.backend.pooling import Pooling
+from crosswind.config import EngineConfig
+
+Architecture = Literal["decoder", "encoder", "transformers"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that an executor needs in order to start, with each default decided."""
+
+    config: EngineConfig
+    options: Any
+    """An instance of the backend's `options`."""
+    folder: Path
+    """The checkpoint, on this machine."""
+    whole: DecoderSpec
+    """The entire model. Of any other architecture than "decoder", only the sizes hold."""
+    storage: Any
+    """`Family.storage`"""
+    dtype: str
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_logit_rows: int
+    """No step asks for more rows of logits, so scoring a long prompt takes no more memory than decoding."""
+    model_config: Mapping[str, Any] = field(default_factory=dict)
+    """`config.json`, after the user's overrides."""
+    architecture: Architecture = "decoder"
+    """The one decoder, a BERT-style encoder, or transformers' own modules. Only the first uses the wide ops."""
+    weight_format: Any = None
+    """How the linear layers are quantised, if they are."""
+    pooling: Pooling | None = None
+    """Given if the engine embeds, and so never generates."""
+    rank: int = 0
+    ranks: int = 1
+    """The number of devices that share the model."""
+
+    @cached_property
+    def spec(self) -> DecoderSpec:
+        """This rank's part. The vocabulary stays whole, and KV heads are repeated if they are fewer than the ranks."""
+        return replace(
+            self.whole,
+            num_heads=self.whole.num_heads // self.ranks,
+            num_kv_heads=max(1, self.whole.num_kv_heads // self.ranks),
+            intermediate_size=self.whole.intermediate_size // self.ranks,
+        )
+
+    @property
+    def modules(self) -> Any:
+        return self.storage
