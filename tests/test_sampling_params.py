@@ -89,16 +89,16 @@ def test_a_refusal_survives_pickling():
 
 
 def test_fields_of_vllm_that_ask_for_nothing_are_passed_over():
-    idle = {"use_beam_search": False, "length_penalty": 1.0, "guided_decoding": None, "bad_words": []}
-    assert SamplingParams(n=2, best_of=2, **idle) == SamplingParams(2, best_of=2) == SamplingParams(n=2)
+    idle = {"use_beam_search": False, "length_penalty": 1.0, "extra_args": {}, "flat_logprobs": None}
+    assert SamplingParams(n=2, **idle) == SamplingParams(2)
 
 
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("best_of", 3, "does not support best_of=3"),
-        ("use_beam_search", True, "does not support use_beam_search"),
-        ("bad_words", ["no"], "does not support bad_words"),
+        ("flat_logprobs", True, "does not support flat_logprobs"),
+        ("length_penalty", 2, "without use_beam_search"),
+        ("early_terminating", "low", "without use_beam_search"),
         ("max_new_tokens", 5, "Did you mean 'max_tokens'"),
     ],
 )

@@ -3,10 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from crosswind.beam_search import BeamSearchOutput, BeamSearchSequence
 from crosswind.errors import DeviceError, EngineError, InputError
 from crosswind.inputs import PromptType, TextPrompt, TokensPrompt
-from crosswind.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from crosswind.sampling_params import RequestOutputKind, SamplingParams
+from crosswind.lora.request import LoRARequest
+from crosswind.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+)
+from crosswind.pooling_params import PoolingParams
+from crosswind.sampling_params import (
+    BeamSearchParams,
+    GuidedDecodingParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 __version__ = "0.1.0"
 
@@ -15,16 +33,27 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "DeviceError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
+    "GuidedDecodingParams",
     "InputError",
+    "LoRARequest",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]

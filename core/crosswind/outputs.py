@@ -1,6 +1,10 @@
 """What a request gives back."""
 
 from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from crosswind.lora.request import LoRARequest
 
 
 @dataclass(slots=True)
@@ -61,4 +65,32 @@ class RequestOutput:
     metrics: RequestMetrics
     num_cached_tokens: int = 0
     """Tokens of the prompt that the prefix cache supplied."""
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    @property
+    def data(self) -> Any:
+        """The same as a float32 torch tensor, which is how vLLM's `encode` gives it."""
+        torch = import_module("torch")  # only on demand: the engine imports these values, and must not need torch
+        return torch.tensor(self.embedding, dtype=torch.float32)
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+PoolingOutput, PoolingRequestOutput = EmbeddingOutput, EmbeddingRequestOutput
+"""vLLM's names for what `encode` returns."""

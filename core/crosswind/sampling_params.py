@@ -1,39 +1,33 @@
 """How one request is sampled, and when it stops."""
 
 import dataclasses
-import difflib
 import enum
-import functools
 import math
-import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal
 
+from crosswind.checks import (
+    HUGE,
+    items,
+    number,
+    positive,
+    real,
+    screening_keywords,
+    switch,
+    truncation,
+    whole_number,
+    wrong,
+)
+from crosswind.checks import text as text
 from crosswind.errors import InputError
+from crosswind.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+
+__all__ = ["BeamSearchParams", "GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 MAX_CHOICES = 16384
 MIN_TEMPERATURE = 0.01
-INT64_MAX = 2**63 - 1
-# The sampler works in float32. Values past these change no draw, but would round to zero or overflow there.
-TINY, HUGE = 1e-20, 1e20
-
-UNSUPPORTED_FIELDS: Mapping[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "best_of": (),  # or the same as n
-    "early_stopping": (False,),
-    "extra_args": ({},),
-    "flat_logprobs": (False,),
-    "guided_decoding": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "structured_outputs": (),
-    "use_beam_search": (False,),
-}
-"""vLLM's fields for features that Crosswind lacks, each with the values besides None that ask for nothing."""
-
-Class = TypeVar("Class", bound=type[Any])
+MAX_LENGTH_PENALTY = 32  # any length to this power is still a finite float
 
 
 class RequestOutputKind(enum.Enum):
@@ -47,28 +41,7 @@ class RequestOutputKind(enum.Enum):
     """Everything, once, at the end."""
 
 
-def _screening_keywords(cls: Class) -> Class:
-    """Lets a dataclass pass over the `UNSUPPORTED_FIELDS` that ask for nothing, and refuse other strangers by name."""
-    fill, known = cls.__init__, {declared.name for declared in dataclasses.fields(cls)}
-
-    @functools.wraps(fill)
-    def screen_and_fill(self: Any, *arguments: Any, **given: Any) -> None:
-        for name in sorted(given.keys() - known):
-            value = given.pop(name)
-            if name not in UNSUPPORTED_FIELDS:
-                guesses = difflib.get_close_matches(name, known, n=1)
-                hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
-                raise InputError(f"SamplingParams has no field {name!r}.{hint}", name)
-            idle = (arguments or (given.get("n", 1),)) if name == "best_of" else UNSUPPORTED_FIELDS[name]
-            if value is not None and value not in idle:
-                raise InputError(f"Crosswind does not support {name}={value!r:.80}. Leave it out.", name)
-        fill(self, *arguments, **given)
-
-    cls.__init__ = screen_and_fill
-    return cls
-
-
-@_screening_keywords
+@screening_keywords(extra_args=({},), flat_logprobs=(False,))
 @dataclass
 class SamplingParams:
     """vLLM's sampling parameters. They are checked when made, and again when used, in case they were changed."""
@@ -105,12 +78,36 @@ class SamplingParams:
     detokenize: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    """The older name of `structured_outputs`. Give one of the two."""
+    allowed_token_ids: list[int] | None = None
+    """No other token is drawn, not even the end of the sequence."""
+    bad_words: list[str] | None = field(default_factory=list)
+    """The token that would complete one of these is never drawn."""
+    logits_processors: list[Any] | None = None
+    """Each is called with `(output_ids, logits)` or `(prompt_ids, output_ids, logits)`, and returns the logits."""
+
+    best_of: int | None = None
+    """Draw so many, and keep the `n` with the highest summed logprob. In a beam search, its width."""
+    use_beam_search: bool = False
+    """Nothing is drawn at random then, so `temperature`, `top_p`, `top_k` and `min_p` have no effect."""
+    length_penalty: float = 1.0
+    """A beam's score is its summed logprob over its length to this power."""
+    early_stopping: bool | str = False
+    """Once `best_of` beams have ended: True stops, False stops when no running beam looks better, and "never" stops
+    when none can become better."""
+    early_terminating: Literal["high", "low"] | None = None
+    """Sets `early_stopping`: "high" to True, and "low" to "never"."""
+
     def __post_init__(self) -> None:
         """Leaves built-in values only, and no list or dict that the caller also holds."""
         self.n = whole_number("n", self.n, 1, MAX_CHOICES)
         self._check_draw()
         self._check_ending()
         self._check_reporting()
+        self._check_guidance()
+        self._check_search()
 
     @classmethod
     def from_optional(cls, **fields: Any) -> "SamplingParams":
@@ -121,39 +118,46 @@ class SamplingParams:
         """A checked copy that shares nothing with this one. An attribute set under a wrong name is refused here."""
         return type(self)(**vars(self))
 
+    @property
+    def structure(self) -> StructuredOutputsParams | None:
+        """Under whichever name it was given."""
+        return self.structured_outputs or self.guided_decoding
+
+    @property
+    def sequences(self) -> int:
+        """How many the engine runs for one prompt."""
+        return self.best_of or self.n
+
     def _check_draw(self) -> None:
-        temperature = _number("temperature", self.temperature, 0, 2)
+        temperature = number("temperature", self.temperature, 0, 2)
         self.temperature = temperature and max(temperature, MIN_TEMPERATURE)
-        self.top_p = _positive("top_p", self.top_p, 1)
+        self.top_p = positive("top_p", self.top_p, 1)
         self.top_k = whole_number("top_k", self.top_k, -1)
-        self.min_p = _number("min_p", self.min_p, 0, 1)
+        self.min_p = number("min_p", self.min_p, 0, 1)
         if self.seed is not None:
             seed = whole_number("seed", self.seed, -(2**63), 2**64 - 1)
             self.seed = None if seed == -1 else seed
-        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = _positive("repetition_penalty", self.repetition_penalty, HUGE)
+        self.presence_penalty = number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = positive("repetition_penalty", self.repetition_penalty, HUGE)
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
 
     def _check_ending(self) -> None:
-        self.stop = [text("stop", stop) for stop in _items("stop", self.stop)]
+        self.stop = [text("stop", stop) for stop in items("stop", self.stop)]
         if "" in self.stop:
             raise InputError("stop must not hold an empty string.", "stop")
         # None is what a tokenizer gives for a token that it lacks, and scripts pass that on unseen.
-        stop_ids = _items("stop_token_ids", self.stop_token_ids)
+        stop_ids = items("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = [whole_number("stop_token_ids", token, 0) for token in stop_ids if token is not None]
-        self.ignore_eos = _switch("ignore_eos", self.ignore_eos)
+        self.ignore_eos = switch("ignore_eos", self.ignore_eos)
         self.min_tokens = whole_number("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None:
             self.max_tokens = whole_number("max_tokens", self.max_tokens, 1)
             if self.min_tokens > self.max_tokens:
                 message = f"min_tokens ({self.min_tokens}) must be at most max_tokens ({self.max_tokens})."
                 raise InputError(message, "min_tokens")
-        if self.truncate_prompt_tokens is not None:
-            self.truncate_prompt_tokens = whole_number("truncate_prompt_tokens", self.truncate_prompt_tokens, -1)
-            if not self.truncate_prompt_tokens:
-                raise InputError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
+        self.truncate_prompt_tokens = truncation(self.truncate_prompt_tokens)
 
     def _check_reporting(self) -> None:
         for name in ("logprobs", "prompt_logprobs"):
@@ -165,86 +169,94 @@ class SamplingParams:
             "spaces_between_special_tokens",
             "detokenize",
         ):
-            setattr(self, name, _switch(name, getattr(self, name)))
+            setattr(self, name, switch(name, getattr(self, name)))
         if self.stop and not self.detokenize:
             raise InputError("stop strings are found in the text, so they need detokenize=True.", "stop")
         if not isinstance(self.output_kind, RequestOutputKind):
-            raise _wrong("output_kind", "a RequestOutputKind", self.output_kind)
+            raise wrong("output_kind", "a RequestOutputKind", self.output_kind)
+
+    def _check_guidance(self) -> None:
+        for name in ("structured_outputs", "guided_decoding"):
+            if (given := getattr(self, name)) is not None:
+                setattr(self, name, StructuredOutputsParams.read(given, name))
+        if self.structured_outputs and self.guided_decoding:
+            raise InputError("Give either structured_outputs or guided_decoding, its older name.", "guided_decoding")
+        if self.allowed_token_ids is not None:
+            name = "allowed_token_ids"
+            self.allowed_token_ids = [whole_number(name, token, 0) for token in items(name, self.allowed_token_ids)]
+            if not self.allowed_token_ids:
+                raise InputError("allowed_token_ids must hold at least one token. None allows them all.", name)
+        self.bad_words = [text("bad_words", word) for word in items("bad_words", self.bad_words)]
+        if not all(map(str.strip, self.bad_words)):
+            raise InputError("bad_words must not hold an empty or blank string.", "bad_words")
+        self.logits_processors = list(items("logits_processors", self.logits_processors)) or None
+        for processor in self.logits_processors or ():
+            if not callable(processor):
+                raise wrong("logits_processors", "a list of functions", processor)
+
+    def _check_search(self) -> None:
+        if self.best_of is not None:
+            self.best_of = whole_number("best_of", self.best_of, 1, MAX_CHOICES)
+            if self.best_of < self.n:
+                raise InputError(f"best_of ({self.best_of}) must be at least n ({self.n}).", "best_of")
+        self.use_beam_search = switch("use_beam_search", self.use_beam_search)
+        self.length_penalty = number("length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY)
+        self.early_stopping = _early_stopping(self.early_stopping, self.early_terminating)
+        if not self.use_beam_search:
+            for name, idle in (("length_penalty", 1), ("early_terminating", None), ("early_stopping", False)):
+                if getattr(self, name) != idle:
+                    raise InputError(f"{name} has no effect without use_beam_search=True.", name)
+        self.early_terminating = None
 
 
-def whole_number(name: str, value: Any, low: int, high: int = INT64_MAX) -> int:
-    if type(value) is not int:
-        if _real(value) % 1 != 0:
-            raise _wrong(name, "a whole number", value)
-        value = int(value)
-    if not low <= value <= high:
-        raise _wrong(name, f"at least {low}" if value < low else f"at most {high}", value)
-    return value
+@screening_keywords()
+@dataclass
+class BeamSearchParams:
+    """For `LLM.beam_search`. The fields mean what they do in `SamplingParams`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    early_stopping: bool | Literal["never"] = False
+    early_terminating: Literal["high", "low"] | None = None
+
+    def __post_init__(self) -> None:
+        self.to_sampling_params()
+
+    def to_sampling_params(self) -> SamplingParams:
+        fields = dict(vars(self))
+        width = whole_number("beam_width", fields.pop("beam_width"), 1, MAX_CHOICES)
+        return SamplingParams(width, use_beam_search=True, **fields)
 
 
-def text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise _wrong(name, "a string", value)
-    if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            message = f"{name} is not valid Unicode: character {error.start} is half of a surrogate pair."
-            raise InputError(message, name) from None
-    return str.__str__(value)  # a subclass, such as numpy's, becomes a plain string
-
-
-def _number(name: str, value: Any, low: float, high: float) -> float:
-    if not low <= _real(value) <= high:
-        raise _wrong(name, f"a number from {low} to {high}", value)
-    return float(value)
-
-
-def _positive(name: str, value: Any, high: float) -> float:
-    if not 0 < _real(value) <= high:
-        raise _wrong(name, f"a number above 0 and at most {high}", value)
-    return max(float(value), TINY)
-
-
-def _switch(name: str, value: Any) -> bool:
-    if getattr(value, "ndim", 0) or value not in (True, False):
-        raise _wrong(name, "True or False", value)
-    return bool(value)
-
-
-def _items(name: str, value: Any) -> Iterable[Any]:
-    """One item may stand for a list of one."""
-    if type(value) is list:
-        return value
-    if value is None:
-        return ()
-    if isinstance(value, Mapping | bytes):
-        raise _wrong(name, "a list", value)
-    return value if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+def _early_stopping(given: Any, early_terminating: Any) -> bool | Literal["never"]:
+    if isinstance(given, str) and given != "never":
+        raise wrong("early_stopping", 'True, False or "never"', given)
+    stopping: bool | Literal["never"] = "never" if isinstance(given, str) else switch("early_stopping", given)
+    if early_terminating is None:
+        return stopping
+    if early_terminating not in ("high", "low"):
+        raise wrong("early_terminating", '"high" or "low"', early_terminating)
+    meant: bool | Literal["never"] = True if early_terminating == "high" else "never"
+    if stopping not in (False, meant):
+        message = f"early_terminating={early_terminating!r} contradicts early_stopping={stopping!r}. Give one of them."
+        raise InputError(message, "early_terminating")
+    return meant
 
 
 def _logit_bias(given: Any) -> dict[int, float]:
     if not isinstance(given, Mapping):
-        raise _wrong("logit_bias", "a dict from token ids to numbers", given)
+        raise wrong("logit_bias", "a dict from token ids to numbers", given)
     biases = {}
     for key, bias in given.items():
         if isinstance(key, str):  # as JSON has it
             if not (key.isdecimal() and len(key) < 19):
-                raise _wrong("logit_bias", "keyed by token ids", key)
+                raise wrong("logit_bias", "keyed by token ids", key)
             key = int(key)
-        if not _real(bias) < math.inf:
-            raise _wrong("logit_bias", "a number for each token", bias)
-        biases[whole_number("logit_bias", key, 0)] = float(min(max(_real(bias), -HUGE), HUGE))
+        if not real(bias) < math.inf:
+            raise wrong("logit_bias", "a number for each token", bias)
+        biases[whole_number("logit_bias", key, 0)] = float(min(max(real(bias), -HUGE), HUGE))
     return biases
-
-
-def _real(value: Any) -> float:
-    """A built-in number. What is no number becomes NaN, which fails every comparison."""
-    if type(value) in (float, int):
-        return value
-    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
-
-
-def _wrong(name: str, wanted: str, value: Any) -> InputError:
-    shown = "a number so large" if isinstance(value, int) and value.bit_length() > 256 else f"{value!r:.80}"
-    return InputError(f"{name} must be {wanted}, not {shown}.", name)

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from crosswind.checks import INT64_MAX, whole_number
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo, NewRequest
 from crosswind.errors import InputError
 from crosswind.log import logger
-from crosswind.sampling_params import INT64_MAX, SamplingParams, whole_number
+from crosswind.sampling_params import SamplingParams
 from crosswind.text.prompts import Prompt, Vocabulary
 from crosswind.text.tokenizer import Tokenizer
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from crosswind.checks import text, whole_number
 from crosswind.errors import InputError
-from crosswind.sampling_params import text, whole_number
 
 KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
