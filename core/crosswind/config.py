@@ -6,7 +6,7 @@ import numbers
 import operator
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from crosswind.log import logger
@@ -52,8 +52,11 @@ class EngineConfig:
     task: Literal["auto", "generate", "embed", "embedding"] = option("auto", "An older spelling of `runner`.")
     device: str = option("auto", "A backend's name, such as cuda, npu or cpu. 'auto' prefers an accelerator.")
     tensor_parallel_size: int = option(1, "The number of devices that share the model.", at_least=1)
-    distributed_executor_backend: Literal["mp", "ray", "uni"] | None = option(
-        None, "What runs those devices' workers: local processes if unset, or Ray actors."
+    distributed_executor_backend: Literal["mp", "ray", "uni"] = option(
+        "mp", "What runs those devices' workers: local processes, or Ray actors. 'uni' allows only one device."
+    )
+    distributed_collectives: Literal["auto", "gloo"] = option(
+        "auto", "'gloo' joins the workers through host memory: slow, but they may then share a device."
     )
     seed: int | None = option(0, "Seeds the requests that bring no seed of their own. None differs on every run.")
     generation_config: Literal["auto", "vllm"] = option(
@@ -89,7 +92,7 @@ class EngineConfig:
     )
     max_logprobs: int = option(20, "The most logprobs that a request may ask for at each token.", at_least=0)
     enable_lora: bool = option(False, "Let requests name LoRA adapters.")
-    max_loras: int = option(1, "The most adapters in one step.", at_least=1)
+    max_loras: int = option(4, "The most adapters in one step.", at_least=1)
     max_lora_rank: int = option(0, "The largest rank of an adapter. 0 takes it from the adapters.", at_least=0)
     max_cpu_loras: int | None = option(None, "The most adapters kept in host memory. Unset: max_loras.", at_least=1)
     speculative_model: str | None = option(None, "A draft model's name or folder, or '[ngram]' to draft by lookup.")
@@ -120,6 +123,11 @@ class EngineConfig:
     @property
     def _generates(self) -> bool:
         return "generate" in (self.runner, self.task)
+
+    def for_draft(self) -> "EngineConfig":
+        """The options of the draft model: the same, less those that speak of the target's checkpoint and features."""
+        defaults = {option.name: option.default for option in fields(self) if option.name in TARGET_OPTIONS}
+        return replace(self, **defaults | {"model": self.speculative_model, "runner": "generate"})
 
     def _spell_out_speculation(self, entries: Mapping[str, Any]) -> None:
         for name, value in _speculation_options(entries).items():
@@ -171,6 +179,14 @@ class EngineConfig:
 NGRAM = "[ngram]"
 """The `speculative_model` that is no model."""
 
+TARGET_OPTIONS = frozenset(
+    """
+    code_revision convert enable_lora hf_overrides model_impl ngram_prompt_lookup_max ngram_prompt_lookup_min
+    num_speculative_tokens quantization revision rope_scaling rope_theta speculative_model task tensor_parallel_size
+    """.split()  # noqa: SIM905
+)
+"""Those that a draft model does not inherit."""
+
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 OPTION_NAMES = tuple(option.name for option in fields(EngineConfig) if option.metadata)
@@ -180,8 +196,8 @@ IGNORED_OPTIONS = frozenset(
     attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
     disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_log_requests disable_log_stats
     disable_mm_preprocessor_cache enable_expert_parallel enable_log_requests
-    guided_decoding_backend long_prefill_token_threshold max_context_len_to_capture
-    max_cudagraph_capture_size max_long_partial_prefills
+    fully_sharded_loras guided_decoding_backend long_prefill_token_threshold lora_extra_vocab_size
+    max_context_len_to_capture max_cudagraph_capture_size max_long_partial_prefills
     max_num_partial_prefills max_parallel_loading_workers multi_step_stream_outputs num_scheduler_steps
     optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor tokenizer_pool_size
     use_tqdm_on_load use_v2_block_manager worker_use_ray
@@ -200,9 +216,12 @@ UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
     "limit_mm_per_prompt": ({},),
     "logits_processors": ([],),
     "logprobs_mode": ("raw_logprobs",),
+    "lora_dtype": ("auto",),
     "mm_processor_kwargs": ({},),
     "override_generation_config": ({},),
+    "override_pooler_config": ({},),
     "pipeline_parallel_size": (1,),
+    "pooler_config": ({},),
 }
 """vLLM's options for features that Crosswind lacks, each with the values that ask for nothing."""
 

@@ -6,12 +6,12 @@ import random
 from pathlib import Path
 
 from crosswind.backend import Backend, Capabilities
-from crosswind.backend.registry import Registry
+from crosswind.backend.registry import Registry, installed
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.startup import prepare, start
 from crosswind.models.families import crosswind_families
-from crosswind.runtime import TorchExecutor
+from crosswind.runtime import FEATURES, TorchExecutor
 from crosswind.sampling_params import SamplingParams
 
 GREEDY = SamplingParams(temperature=0)
@@ -32,7 +32,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, name="reference", accelerator=False, **capabilities):
         self.name, self.accelerator = name, accelerator
-        self._capabilities = Capabilities(**capabilities)
+        self._capabilities = Capabilities(**{"features": FEATURES} | capabilities)
 
     def probe(self):
         return None
@@ -48,6 +48,7 @@ def decide(model, *backends, allow_fallback=True, **options):
     registry = Registry(
         backends={backend.name: backend for backend in backends or [ReferenceBackend()]},
         families={family.model_type: family for family in crosswind_families()},
+        weight_formats=installed().weight_formats,
     )
     return prepare(EngineConfig.from_options(model=model, **options), registry, allow_fallback)
 

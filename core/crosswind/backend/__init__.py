@@ -1,5 +1,6 @@
 """The contract between the core and a device. Everything a plugin needs from this package is named here."""
 
+from crosswind.backend.adapter import NO_ADAPTER, Adapter
 from crosswind.backend.batch import Batch, Ints, Layout, Sampled, Sampling
 from crosswind.backend.contract import (
     CONTRACT_VERSION,
@@ -14,12 +15,14 @@ from crosswind.backend.contract import (
     ModelRunner,
     Unusable,
 )
+from crosswind.backend.formats import StoredLinear, WeightFormat
 from crosswind.backend.hooks import hookimpl
 from crosswind.backend.model import DecoderSpec, Experts, Family, Rope
 from crosswind.backend.pooling import Pooling
 from crosswind.backend.rows import RowTable
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import Admission, BlockPairs, Step, StepResult, TopLogprobs
+from crosswind.backend.tool_parser import Arguments, CallReader, CallStart, ToolParser
 from crosswind.config import option
 from crosswind.errors import DeviceError
 from crosswind.log import logger
@@ -27,12 +30,17 @@ from crosswind.sampling_params import SamplingParams
 
 __all__ = [
     "CONTRACT_VERSION",
+    "NO_ADAPTER",
+    "Adapter",
     "Admission",
+    "Arguments",
     "Attention",
     "Backend",
     "Batch",
     "BlockPairs",
     "CacheEngine",
+    "CallReader",
+    "CallStart",
     "Capabilities",
     "DecoderSpec",
     "Deferred",
@@ -54,8 +62,11 @@ __all__ = [
     "Setup",
     "Step",
     "StepResult",
+    "StoredLinear",
+    "ToolParser",
     "TopLogprobs",
     "Unusable",
+    "WeightFormat",
     "hookimpl",
     "logger",
     "option",

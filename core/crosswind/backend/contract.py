@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
+from crosswind.backend.adapter import Adapter
 from crosswind.backend.batch import Array, Batch, Layout, Sampled, Sampling
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import BlockPairs, Step, StepResult
 
 if TYPE_CHECKING:
-    from crosswind.backend.adapter import Adapter
     from crosswind.backend.step import Guidance
 
 CONTRACT_VERSION = 1
@@ -56,6 +57,8 @@ class Capabilities:
     """The default for the option of this name."""
     max_num_batched_tokens: int = 2048
     """The default for the option of this name."""
+    devices: int | None = None
+    """How many devices are visible, or None if any number of ranks may run."""
     features: frozenset[Feature] = frozenset()
     """The PyTorch defaults have `crosswind.runtime.FEATURES`."""
 
@@ -141,6 +144,10 @@ class ModelRunner(ABC, Generic[Array]):
     def sample(self, logits: Array, sampling: Sampling[Array]) -> Sampled[Array]:
         """Take one token from each row, as `crosswind.sampler` defines it. Leaves `logits` as they were."""
 
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        """See `Executor.load_adapter`."""
+        raise ValueError(f"{type(self).__name__} does not support {Feature.LORA.value}.")
+
 
 class Executor(ABC, Generic[Array]):
     """Owns one device. One thread calls `load`, `cache_budget`, `allocate`, then `submit` many times, then `close`."""
@@ -148,9 +155,19 @@ class Executor(ABC, Generic[Array]):
     collectives: ClassVar[str] = "gloo"
     """The `torch.distributed` backend that joins several of these devices."""
     ray_resource: ClassVar[str] = "CPU"
+    visible_devices: ClassVar[str | None] = None
+    """The environment variable that lists the devices that a process may see."""
 
     runner: ModelRunner[Array]
     cache: CacheEngine
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.runner.weight_bytes
+
+    @property
+    def bytes_per_block(self) -> int:
+        return self.cache.bytes_per_block
 
     @abstractmethod
     def load(self) -> None:
@@ -172,9 +189,13 @@ class Executor(ABC, Generic[Array]):
         """Sample the guided step that was submitted last, of which `submit` started only the forward pass."""
         raise NotImplementedError(f"{type(self).__name__} does not support {Feature.GUIDANCE.value}.")
 
-    def load_adapter(self, slot: int, adapter: "Adapter") -> None:
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """Fill a slot for the steps submitted after this call. A `ValueError` fails only the adapter's requests."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.LORA.value}.")
+        self.runner.load_adapter(slot, adapter)
+
+    def check(self) -> None:
+        """Wait for the device, and raise if it is lost."""
+        self.to_host(self.to_device(np.zeros(1, np.int32)))
 
     @abstractmethod
     def close(self) -> None:

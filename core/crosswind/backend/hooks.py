@@ -1,22 +1,18 @@
 """The hooks of the entry-point group `crosswind`. They run once, to register things; none runs in a step."""
 
 from collections.abc import Iterable
-from typing import Protocol
 
 import pluggy
 
 from crosswind.backend.contract import Backend
+from crosswind.backend.formats import WeightFormat
 from crosswind.backend.model import Family
+from crosswind.backend.tool_parser import ToolParser
 
 GROUP = "crosswind"
 
 hookspec = pluggy.HookspecMarker(GROUP)
 hookimpl = pluggy.HookimplMarker(GROUP)
-
-
-class Named(Protocol):
-    @property
-    def name(self) -> str: ...
 
 
 @hookspec
@@ -32,12 +28,12 @@ def crosswind_families() -> Iterable[Family]:
 
 
 @hookspec
-def crosswind_weight_formats() -> Iterable[Named]:
+def crosswind_weight_formats() -> Iterable[type[WeightFormat]]:
     """The quantised formats that this plugin can read. Users choose one by `name`, as `quantization`."""
     return ()
 
 
 @hookspec
-def crosswind_tool_parsers() -> Iterable[Named]:
+def crosswind_tool_parsers() -> Iterable[ToolParser]:
     """The ways of writing tool calls that this plugin can read. Users choose one by `name`, as `tool_call_parser`."""
     return ()

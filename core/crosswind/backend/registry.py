@@ -11,7 +11,9 @@ import pluggy
 
 from crosswind.backend import hooks
 from crosswind.backend.contract import CONTRACT_VERSION, Backend, Unusable
+from crosswind.backend.formats import WeightFormat
 from crosswind.backend.model import Family
+from crosswind.backend.tool_parser import ToolParser
 from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, check_options
 
 
@@ -27,8 +29,8 @@ class Registry:
     packages: dict[str, str] = field(default_factory=dict)
     """The distribution that each backend came from."""
     families: dict[str, Family] = field(default_factory=dict)
-    weight_formats: dict[str, Any] = field(default_factory=dict)
-    tool_parsers: dict[str, Any] = field(default_factory=dict)
+    weight_formats: dict[str, type[WeightFormat]] = field(default_factory=dict)
+    tool_parsers: dict[str, ToolParser] = field(default_factory=dict)
     rejected: list[Rejected] = field(default_factory=list)
 
     @classmethod

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from crosswind.backend.formats import WeightFormat
 from crosswind.backend.model import DecoderSpec
 from crosswind.backend.pooling import Pooling
 from crosswind.config import EngineConfig
@@ -37,13 +38,15 @@ class Setup:
     """`config.json`, after the user's overrides."""
     architecture: Architecture = "decoder"
     """The one decoder, a BERT-style encoder, or transformers' own modules. Only the first uses the wide ops."""
-    weight_format: Any = None
+    weight_format: WeightFormat | None = None
     """How the linear layers are quantised, if they are."""
     pooling: Pooling | None = None
     """Given if the engine embeds, and so never generates."""
     rank: int = 0
     ranks: int = 1
     """The number of devices that share the model."""
+    device_index: int = 0
+    """Which of the visible devices this rank opens."""
 
     @cached_property
     def spec(self) -> DecoderSpec:

@@ -1,4 +1,4 @@
-"""The decoder and the sampler behind MindIE's two calls."""
+"""The model and the sampler behind MindIE's two calls."""
 
 from typing import ClassVar
 
@@ -18,10 +18,17 @@ class TorchModelRunner(ModelRunner[Tensor]):
     ops_class: ClassVar[type[Ops]] = Ops
     sampler_class: ClassVar[type[Sampler]] = Sampler
 
+    decoder: Decoder
+    """Only if `Setup.architecture` is "decoder"."""
+
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         self.attention: Attention[Tensor] = self.attention_class(setup, device)
         self.sampler = self.sampler_class(device.upload)
-        self.decoder = Decoder(self.ops_class(setup, device.torch, self.attention), load_modules(setup, device.torch))
+        self.load(setup, device, self.ops_class(setup, device.torch, self.attention))
+
+    def load(self, setup: Setup, device: TorchDevice, ops: Ops) -> None:
+        """Make the model, on `ops` and `self.attention`."""
+        self.decoder = Decoder(ops, load_modules(setup, device.torch))
         self.weight_bytes = self.decoder.weight_bytes
 
     def forward_tensor(self, batch: Batch[Tensor]) -> Tensor:

@@ -1,0 +1,99 @@
+"""Starts an engine that has been decided on: loads the model, sizes the cache, and puts the parts together."""
+
+import time
+
+from crosswind.backend import Setup
+from crosswind.engine.block_manager import BlockManager
+from crosswind.engine.engine import Engine
+from crosswind.engine.launch import Launch
+from crosswind.engine.messages import EngineInfo
+from crosswind.engine.plan import Limits
+from crosswind.engine.scheduler import Scheduler
+from crosswind.log import logger
+
+GIB = 1 << 30
+
+
+def start(launch: Launch) -> Engine:
+    """Load the model and size the cache. Call it on the thread that will run the engine."""
+    try:
+        return _start(launch)
+    except BaseException:
+        launch.executor.close()
+        raise
+
+
+def _start(launch: Launch) -> Engine:
+    setup, config, executor, capabilities = launch.setup, launch.setup.config, launch.executor, launch.capabilities
+    executor.load()
+    weight_bytes, block_bytes = executor.weight_bytes, executor.bytes_per_block
+    num_blocks = _count_blocks(launch, block_bytes)
+    max_model_len = _fit_context(setup, num_blocks)
+    num_host_blocks = (
+        int(config.swap_space * GIB) // block_bytes if config.preemption_mode == "swap" and block_bytes else 0
+    )
+    # Host blocks may be pinned, so none are set aside beyond what all the running requests could hold.
+    num_host_blocks = min(num_host_blocks, setup.max_num_seqs * -(-max_model_len // setup.block_size))
+    executor.allocate(num_blocks, num_host_blocks)
+
+    limits = Limits(
+        max_model_len=max_model_len,
+        max_num_seqs=setup.max_num_seqs,
+        max_tokens=setup.max_num_batched_tokens,
+        max_logit_rows=setup.max_logit_rows,
+        chunked_prefill=launch.chunked_prefill,
+        mixed_batches=capabilities.mixed_batches,
+        paged_prefill=capabilities.paged_prefill,
+    )
+    blocks = BlockManager(setup.block_size, num_blocks, num_host_blocks)
+    scheduler = Scheduler(limits, blocks, config.scheduling_policy == "priority", launch.prefix_caching)
+    info = EngineInfo(
+        device=launch.device,
+        dtype=setup.dtype,
+        vocab_size=setup.spec.vocab_size,
+        max_model_len=max_model_len,
+        block_size=setup.block_size,
+        num_blocks=num_blocks,
+        num_host_blocks=num_host_blocks,
+        prefix_caching=launch.prefix_caching,
+        scores_prompts=capabilities.paged_prefill,
+        generation_config=launch.generation_config,
+    )
+    logger.info("%s on %s in %s: %.2f GiB of weights.", config.model, info.device, info.dtype, weight_bytes / GIB)
+    logger.info(
+        f"KV cache: {num_blocks * block_bytes / GIB:.2f} GiB, in {num_blocks:,} device blocks of {setup.block_size} "
+        f"tokens, and {num_host_blocks:,} host blocks. Maximum concurrency at {max_model_len:,} tokens a request: "
+        f"{num_blocks * setup.block_size / max_model_len:.1f}."
+    )
+    logger.info("The engine is ready after %.1f s.", time.perf_counter() - launch.began)
+    steps_in_flight = {None: capabilities.steps_in_flight, True: 2, False: 1}[config.async_scheduling]
+    return Engine(info, scheduler, executor, steps_in_flight)
+
+
+def _count_blocks(launch: Launch, block_bytes: int) -> int:
+    setup, config = launch.setup, launch.setup.config
+    if not block_bytes:  # an encoder keeps nothing in its blocks, so no request need ever wait for one
+        return setup.max_num_seqs * -(-setup.max_model_len // setup.block_size)
+    if config.num_gpu_blocks_override:
+        return config.num_gpu_blocks_override
+    return (config.kv_cache_memory_bytes or launch.executor.cache_budget()) // block_bytes
+
+
+def _fit_context(setup: Setup, num_blocks: int) -> int:
+    """One request of the greatest length must fit in the cache alone, or it could wait for ever."""
+    capacity = num_blocks * setup.block_size
+    remedy = "Give it more memory with gpu_memory_utilization or kv_cache_memory_bytes"
+    if capacity >= setup.max_model_len:
+        return setup.max_model_len
+    if capacity <= 0:
+        raise ValueError(
+            f"There is no room for a KV cache. {remedy}, "
+            "or lower max_num_batched_tokens, max_num_seqs or max_model_len."
+        )
+    if setup.config.max_model_len:
+        raise ValueError(
+            f"max_model_len is {setup.max_model_len}, but the KV cache holds {capacity} tokens. "
+            f"{remedy}, or set max_model_len to at most {capacity}."
+        )
+    logger.warning("max_model_len is lowered from %d to %d, which the KV cache holds.", setup.max_model_len, capacity)
+    return capacity
