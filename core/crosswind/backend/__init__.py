@@ -15,13 +15,14 @@ from crosswind.backend.contract import (
     ModelRunner,
     Unusable,
 )
+from crosswind.backend.family import Family, Storage
 from crosswind.backend.formats import StoredLinear, WeightFormat
 from crosswind.backend.hooks import hookimpl
-from crosswind.backend.model import DecoderSpec, Experts, Family, Rope
+from crosswind.backend.model import DecoderSpec, Experts, Rope
 from crosswind.backend.pooling import Pooling
 from crosswind.backend.rows import RowTable
 from crosswind.backend.setup import Setup
-from crosswind.backend.step import Admission, BlockPairs, Step, StepResult, TopLogprobs
+from crosswind.backend.step import Admission, BlockPairs, Guidance, Masks, Step, StepResult, TopLogprobs
 from crosswind.backend.tool_parser import Arguments, CallReader, CallStart, ToolParser
 from crosswind.config import option
 from crosswind.errors import DeviceError
@@ -50,8 +51,10 @@ __all__ = [
     "Family",
     "Feature",
     "Future",
+    "Guidance",
     "Ints",
     "Layout",
+    "Masks",
     "ModelRunner",
     "Pooling",
     "Rope",
@@ -62,6 +65,7 @@ __all__ = [
     "Setup",
     "Step",
     "StepResult",
+    "Storage",
     "StoredLinear",
     "ToolParser",
     "TopLogprobs",

@@ -3,14 +3,14 @@
 Shapes: B sequences, T new tokens in all, S rows of logits. `Array` is the backend's own kind of tensor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crosswind.backend.step import StepResult, TopLogprobs
+from crosswind.backend.step import Masks, Processor, StepResult, TopLogprobs
 
 Array = TypeVar("Array")
 Ints = NDArray[np.integer[Any]]
@@ -35,6 +35,8 @@ class Layout:
     """[T] where each token's key and value go: block id * block size + offset."""
     lm_head_indices: Ints
     """[S] the tokens whose logits are wanted, ascending. May be empty."""
+    adapter_slots: Ints | None = None
+    """[T] int32: each token's adapter, or `NO_ADAPTER`. None if no token has one."""
 
     @classmethod
     def build(cls, starts: Ints, q_lens: Ints, logit_counts: Ints, block_tables: Ints, block_size: int) -> "Layout":
@@ -74,6 +76,8 @@ class Batch(Generic[Array]):
     """The same on the host, for whoever needs a length without waiting for the device."""
     plan: Any = None
     """What `Attention.plan` made of the layout."""
+    adapter_slots: Array | None = None
+    """[T] int32, as in the layout."""
 
     @classmethod
     def build(
@@ -92,6 +96,7 @@ class Batch(Generic[Array]):
             lm_head_indices=to_device(layout.lm_head_indices) if len(layout.lm_head_indices) < tokens else None,
             q_lens=layout.q_lens.tolist(),
             layout=layout,
+            adapter_slots=None if layout.adapter_slots is None else to_device(layout.adapter_slots),
         )
 
 
@@ -121,8 +126,11 @@ class Sampling(Generic[Array]):
     """How many of the likeliest tokens to report; -1 for no report."""
     bias: list[tuple[int, int, float]] = field(default_factory=list)
     """(index, token id, value to add), with no pair twice: `logit_bias`, and the -inf of `min_tokens`."""
+    processors: Sequence[Processor] = ()
+    masks: Masks | None = None
+    """They bound the draw, and leave its logprob as it is."""
     plain: bool = True
-    """Nothing is penalised, biased, scored or reported, so the fields from `seeds` to `min_p` say it all."""
+    """Nothing is penalised, biased, processed, scored or reported: `masks`, and `seeds` to `min_p`, say it all."""
 
 
 @dataclass(slots=True)

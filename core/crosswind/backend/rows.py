@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from crosswind.backend.adapter import NO_ADAPTER
 from crosswind.backend.batch import Array, Ints, Layout, Sampling
 from crosswind.backend.contract import Setup
 from crosswind.backend.step import Admission, Step
@@ -20,6 +21,7 @@ class RowTable:
         self._integers = np.zeros((5, count), np.int64)
         self._floats = np.zeros((6, count), np.float32)
         self._special: dict[int, Admission] = {}  # the rows that need more than a plain draw
+        self._adapter_slots = np.full(count, NO_ADAPTER, np.int32) if setup.config.enable_lora else None
 
     def apply(self, step: Step, history: Array) -> tuple[Ints, Layout, Sampling[Array]]:
         """Take in the step's changes. Returns each new token's row, the batch's layout, and how to sample it."""
@@ -31,6 +33,8 @@ class RowTable:
         width = -(-(starts + q_lens).max() // self._block_size)
         layout = Layout.build(starts, q_lens, logit_counts, self._block_tables[rows, :width], self._block_size)
         token_rows, wanted = rows[layout.sequence_indices], layout.lm_head_indices
+        if self._adapter_slots is not None and self._adapter_slots[rows].max() != NO_ADAPTER:
+            layout.adapter_slots = self._adapter_slots[token_rows]
         return token_rows, layout, self._sampling(history, token_rows[wanted], layout.position_ids[wanted] + 1)
 
     def _admit(self, admission: Admission) -> None:
@@ -41,6 +45,8 @@ class RowTable:
         filters = (top_k, params.top_p, params.min_p) if params.temperature else (0, 1, 0)
         self._integers[:, row] = (admission.prompt_length, admission.seed, filters[0], *reports)
         self._floats[:, row] = (params.temperature, *filters[1:], *penalties)
+        if self._adapter_slots is not None:
+            self._adapter_slots[row] = admission.adapter_slot
         if penalties != (1, 0, 0) or max(reports) >= 0 or params.logit_bias or params.min_tokens:
             self._special[row] = admission
         else:

@@ -1,9 +1,13 @@
 """What crosses the executor boundary: a step that says what changed, and its result. Both are plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from crosswind.backend.adapter import NO_ADAPTER
 from crosswind.sampling_params import SamplingParams
 
 BlockPairs = list[tuple[int, int]]
@@ -23,11 +27,12 @@ class Admission:
     """In [0, 2**63). It stands in for `params.seed`, which may be unset."""
     stop_token_ids: Sequence[int] = ()
     """Every token that ends the request, EOS included. `params.min_tokens` masks them."""
+    adapter_slot: int = NO_ADAPTER
 
 
 @dataclass(slots=True)
 class Step:
-    """One forward pass, and what must happen first: swap out, swap in, copy, in this order.
+    """One forward pass, and what must happen first: swap out, swap in, copy, admit, write new tokens, in this order.
 
     Sequence `i` lives in `rows[i]`. It has `starts[i]` tokens in the cache and computes `q_lens[i]` more, the last
     `logit_counts[i]` of which each yield a result: the token that follows. Within the prompt that token is given, and
@@ -43,9 +48,33 @@ class Step:
     admitted: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)
     """(row, index, block ids): the row's block table from `index` on."""
+    new_tokens: list[tuple[int, int, Sequence[int]]] = field(default_factory=list)
+    """(row, position, token ids): tokens that the host chose, such as drafts. A token drawn there replaces one."""
     swap_out: BlockPairs = field(default_factory=list)
     swap_in: BlockPairs = field(default_factory=list)
     copies: BlockPairs = field(default_factory=list)
+    guided: bool = False
+    """`submit` starts only the forward pass. The executor's next call is `guide`, which samples."""
+
+
+class Masks(NamedTuple):
+    """The tokens that may be drawn from some of a step's rows of logits. The other rows are free."""
+
+    indices: NDArray[np.int64]
+    """[M] ascending"""
+    bits: NDArray[np.int32]
+    """[M, ceil(vocabulary / 32)]. Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
+
+
+Processor = tuple[int, Callable[[Any], None]]
+"""A row of logits, and a function that changes it in place, given as float32 on the device. It never raises."""
+
+
+class Guidance(NamedTuple):
+    """What the host works out for a guided step while the forward pass runs. Its arrays are valid during `guide`."""
+
+    masks: Masks | None
+    processors: Sequence[Processor] = ()
 
 
 class TopLogprobs(NamedTuple):
@@ -64,3 +93,5 @@ class StepResult(NamedTuple):
     """NaN where the logits were not numbers. That fails the one request."""
     top: dict[int, TopLogprobs]
     """By index into the lists above, for the requests that asked."""
+    embeddings: NDArray[np.float32] | None = None
+    """[rows, width], from an executor that pools. The other fields are then empty."""

@@ -1,12 +1,24 @@
 """What goes into an engine and what comes out. All of it is plain data, fit to cross to another process."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from crosswind.backend.adapter import Adapter, Target
+from crosswind.backend.contract import Feature
+from crosswind.backend.pooling import Pooling
 from crosswind.backend.step import TopLogprobs
 from crosswind.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
+
+
+class Beams(NamedTuple):
+    """A beam search. A hypothesis scores its logprob divided by its length to the power of `length_penalty`."""
+
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
 
 @dataclass(slots=True)
@@ -28,6 +40,11 @@ class NewRequest:
     """Cached blocks pass only between requests with the same salt."""
     sibling_group: int | None = None
     """The same for the choices of one prompt, which share its blocks even when the prefix cache is off."""
+    adapter: Adapter | None = None
+    constraint: Any = None
+    """Plain data that says which tokens may be drawn. Only the engine's `Grammars` read it."""
+    beams: Beams | None = None
+    """It then yields a `Searched` in place of its output's tokens, and `params` only says what to report."""
 
 
 class Started(NamedTuple):
@@ -48,6 +65,28 @@ class Token(NamedTuple):
     finish_reason: FinishReason | None
 
 
+class Hypothesis(NamedTuple):
+    tokens: list[Token]
+    """The last has the finish reason."""
+    score: float
+
+
+class Searched(NamedTuple):
+    """A beam search has ended."""
+
+    request_id: int
+    hypotheses: list[Hypothesis]
+    """Best first, and as many as the search was wide."""
+
+
+class Embedded(NamedTuple):
+    """All that a request yields from an engine that pools."""
+
+    request_id: int
+    vector: bytes
+    """float32"""
+
+
 class Failed(NamedTuple):
     request_id: int
     reason: str
@@ -59,6 +98,8 @@ class Progress:
 
     started: list[Started] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
+    searched: list[Searched] = field(default_factory=list)
+    embedded: list[Embedded] = field(default_factory=list)
     failed: list[Failed] = field(default_factory=list)
 
 
@@ -78,6 +119,11 @@ class EngineInfo:
     """Whether the backend can give `prompt_logprobs`."""
     generation_config: dict[str, Any]
     """The model's `generation_config.json`. Its `eos_token_id` is always a list, which includes `config.json`'s."""
+    features: frozenset[Feature] = frozenset()
+    pooling: Pooling | None = None
+    """Given if the engine embeds, and so never generates."""
+    adapter_targets: Mapping[str, Target] = field(default_factory=dict)
+    """Empty if LoRA is off."""
 
 
 @dataclass(slots=True)
@@ -95,3 +141,7 @@ class EngineStats:
     prefix_queries: int = 0
     """Prompt tokens looked up in the prefix cache."""
     prefix_hits: int = 0
+    drafts: int = 0
+    """How often a request had drafted tokens verified."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0

@@ -14,6 +14,7 @@ from crosswind.backend import (
     Deferred,
     Executor,
     Future,
+    Guidance,
     Ints,
     Layout,
     ModelRunner,
@@ -47,8 +48,9 @@ class TorchExecutor(Executor[Tensor]):
 
     def __init__(self, setup: Setup, device: str) -> None:
         self.setup = setup
-        self.device = TorchDevice(device)
+        self.device = TorchDevice(device, setup.device_index)
         self.rows = RowTable(setup)
+        self._unguided: tuple[Tensor, Sampling[Tensor], list[Future]] | None = None
 
     def load(self) -> None:
         setup, device = self.setup, self.device
@@ -103,18 +105,39 @@ class TorchExecutor(Executor[Tensor]):
         for admission in step.admitted:
             token_ids = self.to_device(np.asarray(admission.token_ids, np.int32))
             self.history[admission.row, : len(token_ids)] = token_ids
-        return self.launch(*self.rows.apply(step, self.history))
+        if step.new_tokens:
+            self._write(step.new_tokens)
+        token_rows, layout, sampling = self.rows.apply(step, self.history)
+        if not step.guided:
+            return self.launch(token_rows, layout, sampling)
+        sampled: list[Future] = []
+        self._unguided = self.forward(token_rows, layout, sampling), sampling, sampled
+        return Deferred(lambda: sampled[0].result())
+
+    @torch.inference_mode()
+    def guide(self, guidance: Guidance) -> None:
+        assert self._unguided
+        (logits, sampling, sampled), self._unguided = self._unguided, None
+        sampling.masks, sampling.processors = guidance
+        sampling.plain &= not guidance.processors
+        sampled.append(self.finish(logits, sampling))
 
     def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
-        """The step proper: read the tokens, `forward_tensor`, `sample`, and write the new tokens."""
+        """Both halves of a step that is not guided. A backend may fuse them."""
+        return self.finish(self.forward(token_rows, layout, sampling), sampling)
+
+    def forward(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Tensor:
+        """Read the tokens, and `forward_tensor`. Only `finish` reads what it returns."""
         places = self.to_device(token_rows * self.setup.max_model_len + layout.position_ids)
-        batch = self.make_batch(self.history.view(-1)[places].long(), layout)
-        return self.finish(self.runner.forward_tensor(batch), sampling)
+        return self.runner.forward_tensor(self.make_batch(self.history.view(-1)[places].long(), layout))
 
     def finish(self, logits: Tensor, sampling: Sampling[Tensor]) -> Future:
+        """`sample`, and write the new tokens."""
         if not len(sampling.rows):
             # Even a step with no result is waited for, or the host would run ahead without bound.
             return self.defer([self.history[0, :1]], lambda _: StepResult([], [], {}))
+        if self.setup.pooling:
+            return self.defer([logits], lambda arrays: StepResult([], [], {}, arrays[0].numpy()))
         sampled = self.runner.sample(logits, sampling)
         places = self.to_device(sampling.rows * self.setup.max_model_len + sampling.positions)
         self.history.view(-1)[places] = sampled.token_ids.int()
@@ -132,8 +155,18 @@ class TorchExecutor(Executor[Tensor]):
         return (host.float() if host.dtype in (torch.float16, torch.bfloat16) else host).numpy()
 
     def close(self) -> None:
+        self._unguided = None
         for name in ("runner", "cache", "history"):
             vars(self).pop(name, None)
         gc.collect()
         if not self.device.is_host:
             self.device.module.empty_cache()
+
+    def _write(self, new_tokens: list[tuple[int, int, Sequence[int]]]) -> None:
+        places: list[int] = []
+        token_ids: list[int] = []
+        for row, position, tokens in new_tokens:
+            first = row * self.setup.max_model_len + position
+            places += range(first, first + len(tokens))
+            token_ids += tokens
+        self.history.view(-1)[self.to_device(np.array(places))] = self.to_device(np.array(token_ids, np.int32))

@@ -15,10 +15,10 @@ def largest_step(setup: Setup) -> tuple[Step, int]:
     step, blocks = Step(), itertools.count()
     tokens, logits = setup.max_num_batched_tokens, setup.max_logit_rows
     for row in range(setup.max_num_seqs):
-        count = min(tokens, setup.max_model_len - 1)
+        count = min(tokens, setup.max_model_len if setup.pooling else setup.max_model_len - 1)
         if not count:
             break
-        logit_count = min(logits, count)
+        logit_count = min(logits, 1 if setup.pooling else count)
         tokens, logits = tokens - count, logits - logit_count
         step.admitted.append(Admission(row, [0] * count, count - logit_count + 1, params, seed=row))
         step.new_blocks.append((row, 0, [next(blocks) for _ in range(0, count, setup.block_size)]))

@@ -1,4 +1,4 @@
-"""The reference sampler. In order: bias, penalties, temperature, min-p, top-k, top-p, and a draw."""
+"""The reference sampler. In order: bias, penalties, masks, processors, temperature, min-p, top-k, top-p, and a draw."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.backend import Sampled, Sampling
+from crosswind.sampler.masks import masked
 from crosswind.sampler.noise import noise_keys, token_noise
 from crosswind.sampler.penalties import penalise
 
@@ -42,9 +43,10 @@ class Sampler:
         return sampled
 
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
-        """Temperature, the filters and the draw. Returns the token ids, and their logprobs under `logits` as given."""
+        """Masks, temperature, the filters and the draw. Returns the token ids, and their logprobs under `logits`."""
+        allowed = masked(logits, sampling.masks, self.to_device)
         slices = [slice(start, start + ROWS_AT_ONCE) for start in range(0, len(logits), ROWS_AT_ONCE)]
-        token_ids = torch.cat([self._draw_rows(logits[rows].float(), sampling, rows) for rows in slices])
+        token_ids = torch.cat([self._draw_rows(allowed[rows].float(), sampling, rows) for rows in slices])
         return token_ids, logits.log_softmax(-1, dtype=torch.float32).gather(1, token_ids.unsqueeze(1)).squeeze(1)
 
     def keep(self, scaled: Tensor, top_k: NDArray[Any], top_p: NDArray[Any]) -> Tensor:
@@ -64,6 +66,10 @@ class Sampler:
             rows, token_ids, values = (np.array(column) for column in zip(*sampling.bias, strict=True))
             adjusted[self.to_device(rows), self.to_device(token_ids)] += self.to_device(values.astype(np.float32))
         penalise(adjusted, sampling, self.to_device)
+        if sampling.processors:
+            adjusted = masked(adjusted, sampling.masks, self.to_device)  # so that a processor chooses among the allowed
+            for index, process in sampling.processors:
+                process(adjusted[index])
         return adjusted
 
     def _draw_rows(self, logits: Tensor, sampling: Sampling[Tensor], rows: slice) -> Tensor:
