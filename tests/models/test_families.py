@@ -100,19 +100,6 @@ def test_how_far_each_scaling_reaches(kind, reach):
 
 
 @pytest.mark.parametrize(
-    ("settings", "reach"),
-    [
-        ({"use_sliding_window": False, "sliding_window": 64}, 8192),
-        ({"use_sliding_window": True, "sliding_window": None}, 8192),
-        ({"use_sliding_window": True, "sliding_window": 64}, 64),
-        ({"use_sliding_window": True}, 4096),
-    ],
-)
-def test_a_sliding_window_bounds_the_context(settings, reach):
-    assert qwen.describe_qwen2(SMALL_CONFIG | {"max_position_embeddings": 8192} | settings).max_positions == reach
-
-
-@pytest.mark.parametrize(
     ("settings", "named"),
     [
         ({"hidden_size": None}, "hidden_size"),

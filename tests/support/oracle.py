@@ -1,11 +1,17 @@
 """transformers in float32, as the judge of what a model should have said."""
 
+from pathlib import Path
+
 import torch
 import transformers
+
+from tests.support.chatglm import TWIN
 
 
 class Oracle:
     def __init__(self, model):
+        if (twin := Path(model) / TWIN).is_dir():
+            model = twin
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
     @torch.inference_mode()

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import pluggy
 
 from crosswind.backend.contract import Backend
+from crosswind.backend.family import Family
 from crosswind.backend.formats import WeightFormat
-from crosswind.backend.model import Family
 from crosswind.backend.tool_parser import ToolParser
 
 GROUP = "crosswind"

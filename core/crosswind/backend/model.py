@@ -1,8 +1,7 @@
 """A model as data: what every backend is told about it, whichever library then runs it."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -12,7 +11,7 @@ class Rope:
     frequencies: tuple[float, ...]
     """0 for a pair that does not turn."""
     magnitude: float = 1.0
-    """A factor on the cosines and sines."""
+    """A factor on the cosines and sines of the pairs that turn."""
     stored_order: tuple[int, ...] | None = None
     """For a checkpoint that pairs dimensions otherwise: dimension j of a query or key is stored at `stored_order[j]`.
 
@@ -61,15 +60,3 @@ class DecoderSpec:
     window: int | None = None
     """In every layer, a token sees only this many of the last keys, its own included."""
     experts: Experts | None = None
-
-
-@dataclass(frozen=True)
-class Family:
-    """How to read one kind of checkpoint."""
-
-    model_type: str
-    """As `config.json` spells it."""
-    describe: Callable[[Mapping[str, Any]], DecoderSpec]
-    """From `config.json`. Raises `ValueError` for a setting that the decoder would not reproduce."""
-    modules: Mapping[str, tuple[str, ...]]
-    """For each of the decoder's modules, the checkpoint's modules that stack into it. `{}` is the layer's number."""

@@ -11,8 +11,8 @@ import pluggy
 
 from crosswind.backend import hooks
 from crosswind.backend.contract import CONTRACT_VERSION, Backend, Unusable
+from crosswind.backend.family import Family
 from crosswind.backend.formats import WeightFormat
-from crosswind.backend.model import Family
 from crosswind.backend.tool_parser import ToolParser
 from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, check_options
 

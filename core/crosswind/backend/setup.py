@@ -60,4 +60,4 @@ class Setup:
 
     @property
     def modules(self) -> Any:
-        return self.storage
+        return self.storage.modules

@@ -47,7 +47,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any], family: Family, dtype
     spec = family.describe(config)
     tensors = {}
     for module, shapes, has_bias in _modules(spec):
-        for name, shape in zip(family.modules[module], shapes, strict=True):
+        for name, shape in zip(family.storage.modules[module], shapes, strict=True):
             for stem in sorted({name.format(layer) for layer in range(spec.num_layers)}):
                 noise = torch.randn(shape, generator=generator)
                 # Norms are random too: at 1, leaving one out would go unnoticed.
@@ -56,8 +56,8 @@ def write_checkpoint(folder: Path, config: dict[str, Any], family: Family, dtype
                 if has_bias:
                     tensors[f"{stem}.bias"] = 0.2 * torch.randn(shape[0], generator=generator)
     if not spec.tied_head:
-        tensors[f"{family.modules['embedding'][0]}.weight"][POISON] = torch.nan
-        tensors[f"{family.modules['head'][0]}.weight"][POISON] = 0  # so that it is all but never drawn
+        tensors[f"{family.storage.modules['embedding'][0]}.weight"][POISON] = torch.nan
+        tensors[f"{family.storage.modules['head'][0]}.weight"][POISON] = 0  # so that it is all but never drawn
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config | {"torch_dtype": dtype}))
     stored = {name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()}

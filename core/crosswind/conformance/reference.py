@@ -27,7 +27,7 @@ class Context:
 class Reference:
     def __init__(self, setup: Setup) -> None:
         setup = replace(setup, dtype="float32")
-        self.decoder = Decoder(Ops(setup, torch.device("cpu"), _DenseAttention()), load_modules(setup))
+        self.decoder = Decoder(Ops(setup, torch.device("cpu"), _DenseAttention(setup)), load_modules(setup))
 
     def forward(self, context: Context, token_ids: Ints, logit_count: int) -> NDArray[np.float32]:
         """Extend the context, and return the logits of its last `logit_count` tokens."""
@@ -51,13 +51,20 @@ class Reference:
 class _DenseAttention(Attention[Tensor]):
     """Shares nothing with the paged default, which is under test as well."""
 
+    def __init__(self, setup: Setup) -> None:
+        self.window = setup.spec.window or setup.max_model_len
+        self.fp8 = setup.config.fp8_kv_cache
+
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
         context, layer = layer_cache
+        if self.fp8:
+            key, value = (heads.clamp(-448, 448).to(torch.float8_e4m3fn).float() for heads in (key, value))
         keys, values = context.layers.get(layer, (key[:0], value[:0]))
         context.layers[layer] = torch.cat([keys, key]), torch.cat([values, value])
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         context, layer = layer_cache
         query, key, value = (heads.transpose(0, 1)[None] for heads in (query, *context.layers[layer]))
-        visible = torch.arange(context.length) <= batch.position_ids[:, None]
+        distances = batch.position_ids[:, None] - torch.arange(context.length)
+        visible = (distances >= 0) & (distances < self.window)
         return functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)[0].transpose(0, 1)

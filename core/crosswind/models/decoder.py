@@ -29,7 +29,7 @@ class Decoder:
 
     def hidden_states(self, batch: Batch[Tensor]) -> Tensor:
         """The residual stream after the last layer, at `batch.lm_head_indices`."""
-        ops, adapter_slots = self.ops, getattr(batch, "adapter_slots", None)
+        ops, adapter_slots = self.ops, batch.adapter_slots
         hidden = ops.embed(batch.input_ids, self.embedding)
         if self.position_embedding is not None:
             hidden = ops.add_positions(hidden, batch.position_ids, self.position_embedding)
@@ -37,6 +37,7 @@ class Decoder:
             attended = ops.attend(hidden, layer, layer_cache, batch)
             if layer is self.layers[-1] and batch.lm_head_indices is not None:
                 # Every key and value is in the cache by now, so only the tokens that need logits go on.
+                ops.flush()
                 hidden, attended = hidden[batch.lm_head_indices], attended[batch.lm_head_indices]
                 adapter_slots = None if adapter_slots is None else adapter_slots[batch.lm_head_indices]
             hidden = ops.add_linear(hidden, attended, layer.attention_out, adapter_slots)

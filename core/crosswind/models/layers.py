@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from crosswind.models.adapters import Adapters
+
 
 @dataclass(slots=True)
 class Norm:
@@ -17,7 +19,7 @@ class Linear:
     weight: Any
     """[outputs, inputs], a tensor or a `Packed`, or whatever `Ops.pack` made of that."""
     bias: Tensor | None
-    adapters: Any = None
+    adapters: Adapters | None = None
 
 
 @dataclass(slots=True)

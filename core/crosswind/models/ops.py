@@ -10,6 +10,7 @@ from crosswind.backend import Attention, Batch, Setup
 from crosswind.models.layers import Layer, Linear, Norm
 from crosswind.models.rope import rope_table
 from crosswind.weights.loader import Module
+from crosswind.weights.packed import Weight, dense, take_rows
 
 MAX_UNPACKED = 1 << 22  # so many of a packed weight's values are dequantised at a time
 
@@ -33,6 +34,9 @@ class Ops:
             return Norm(module.weight, module.bias)
         return Linear(module.weight, module.bias)
 
+    def flush(self) -> None:
+        """Finish any work that is queued where torch cannot see it, so that torch can read the results."""
+
     # The wide ops
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
@@ -45,7 +49,7 @@ class Ops:
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         """Norm, QKV, RoPE, cache write and attention. Returns [tokens, heads * head size]."""
         spec = self.spec
-        qkv = self.linear(self.norm(hidden, layer.attention_norm), layer.qkv, getattr(batch, "adapter_slots", None))
+        qkv = self.linear(self.norm(hidden, layer.attention_norm), layer.qkv, batch.adapter_slots)
         heads = qkv.unflatten(1, (-1, spec.head_size))
         query, key, value = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
         if layer.query_norm is not None and layer.key_norm is not None:
@@ -73,7 +77,7 @@ class Ops:
 
         def product(x: Tensor, linear: Linear, expert: int) -> Tensor:
             outputs = linear.weight.shape[0] // experts.count
-            return self.product(x, _rows(linear.weight, expert * outputs, outputs), None)
+            return self.product(x, take_rows(linear.weight, slice(expert * outputs, (expert + 1) * outputs)), None)
 
         total = residual.float()
         for expert in sorted(set(chosen.flatten().tolist())):
@@ -88,18 +92,20 @@ class Ops:
     # The narrow ops
 
     def linear(self, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
-        return self.product(x, linear.weight, linear.bias)
+        out = self.product(x, linear.weight, linear.bias)
+        if linear.adapters is not None and adapter_slots is not None:
+            out += linear.adapters.term(x, adapter_slots)
+        return out
 
-    def product(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        """`x @ weight.T + bias`, where the weight is a tensor or a `Packed`."""
+    def product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias`."""
         if isinstance(weight, Tensor):
             return functional.linear(x, weight, bias)
         outputs, inputs = weight.shape
         out, step = x.new_empty((len(x), outputs)), max(1, MAX_UNPACKED // inputs)
         for start in range(0, outputs, step):
             rows = slice(start, min(start + step, outputs))
-            unpacked = weight.rows(rows).dequantise(x.dtype)
-            out[:, rows] = functional.linear(x, unpacked, None if bias is None else bias[rows])
+            out[:, rows] = functional.linear(x, dense(weight.rows(rows), x.dtype), None if bias is None else bias[rows])
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -123,8 +129,3 @@ class Ops:
             return functional.gelu(gate_up, approximate="tanh")
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
-
-
-def _rows(weight: Any, start: int, count: int) -> Any:
-    rows = slice(start, start + count)
-    return weight[rows] if isinstance(weight, Tensor) else weight.rows(rows)

@@ -13,23 +13,49 @@ from crosswind.models.settings import count, number, section
 
 def rope_table(rope: Rope, num_positions: int) -> NDArray[np.float32]:
     """[positions, head size]: the cosines, then the sines. Angles round to float32, as they did in training."""
-    angles = np.outer(np.arange(num_positions, dtype=np.float32), np.array(rope.frequencies, np.float32))
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(rope.magnitude)
+    frequencies = np.array(rope.frequencies, np.float32)
+    angles = np.outer(np.arange(num_positions, dtype=np.float32), frequencies)
+    magnitudes = np.where(frequencies, rope.magnitude, 1).astype(np.float32)
+    return np.concatenate([np.cos(angles) * magnitudes, np.sin(angles) * magnitudes], axis=1)
 
 
 def read_rope(config: Mapping[str, Any], head_size: int) -> tuple[Rope, int]:
     """The rotation that `config.json` describes, in the old spelling or the new, and how many positions it reaches."""
-    new, old = (section(config, key) for key in ("rope_parameters", "rope_scaling"))
-    # Model cards tell users to add `rope_scaling` by hand, also to a file whose theta is in `rope_parameters`.
-    scaling, settings = old or new, {**config, **new, **old}
+    settings = _settings(config)
     if head_size % 2 or number(settings, "partial_rotary_factor", 1) != 1:
         raise ValueError(
             "This family turns the whole of each head: it takes no partial_rotary_factor, or odd head_dim."
         )
-    theta = number(settings, "rope_theta", 10_000)
-    frequencies = theta ** (-np.arange(0, head_size, 2) / head_size)
-    max_positions = count(config, "max_position_embeddings", 2048)
-    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    return _scaled(settings, head_size)
+
+
+def read_adjacent_rope(config: Mapping[str, Any], head_size: int) -> tuple[Rope, int]:
+    """The same for a model that pairs dimensions 2j and 2j + 1, and may turn only the first part of each head."""
+    settings = _settings(config)
+    turned = int(head_size * number(settings, "partial_rotary_factor", 1))
+    if head_size % 2 or turned % 2 or not 0 < turned <= head_size:
+        raise ValueError("In config.json, head_dim must be even, and so must its part by partial_rotary_factor.")
+    rope, max_positions = _scaled(settings, turned)
+    still = (0.0,) * ((head_size - turned) // 2)
+    evens_then_odds = (*range(0, head_size, 2), *range(1, head_size, 2))
+    return Rope(rope.frequencies + still, rope.magnitude, evens_then_odds), max_positions
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Both spellings as one flat table, with the kind of scaling as `rope_type`."""
+    new, old = (section(config, key) for key in ("rope_parameters", "rope_scaling"))
+    # Model cards tell users to add `rope_scaling` by hand, also to a file whose theta is in `rope_parameters`.
+    scaling = old or new
+    if any(isinstance(value, Mapping) for value in scaling.values()):
+        raise ValueError("config.json gives rope_parameters by the kind of layer, and this family has only one kind.")
+    return {**config, **new, **old, "rope_type": scaling.get("rope_type") or scaling.get("type") or "default"}
+
+
+def _scaled(settings: Mapping[str, Any], turned: int) -> tuple[Rope, int]:
+    """`turned` is how many of a head's dimensions turn."""
+    kind, theta = settings["rope_type"], number(settings, "rope_theta", 10_000)
+    frequencies = theta ** (-np.arange(0, turned, 2) / turned)
+    max_positions = count(settings, "max_position_embeddings", 2048)
     if kind in ("default", "dynamic"):  # dynamic scaling changes nothing until past `max_positions`
         return Rope(tuple(frequencies.tolist())), max_positions
     if kind not in ("linear", "llama3", "yarn"):
@@ -45,19 +71,22 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> tuple[Rope, int]:
     else:
         max_positions = max(max_positions, int(trained * factor))
     if kind == "yarn":
-        kept, magnitude = _yarn_kept(settings, theta, trained, head_size), _yarn_magnitude(settings, factor)
+        kept, magnitude = _yarn_kept(settings, theta, trained, turned), _yarn_magnitude(settings, factor)
     return Rope(tuple((frequencies * (kept + (1 - kept) / factor)).tolist()), magnitude), max_positions
 
 
-def _yarn_kept(settings: Mapping[str, Any], theta: float, trained: int, head_size: int) -> NDArray[np.float64]:
+def _yarn_kept(settings: Mapping[str, Any], theta: float, trained: int, turned: int) -> NDArray[np.float64]:
+    if theta <= 1:
+        raise ValueError(f"For yarn, config.json must give a rope_theta above 1, not {theta}.")
+
     def pair_that_turns(times: float) -> float:
-        return head_size / 2 * math.log(trained / (times * math.tau), theta)
+        return turned / 2 * math.log(trained / (times * math.tau), theta)
 
     first, last = pair_that_turns(number(settings, "beta_fast", 32)), pair_that_turns(number(settings, "beta_slow", 1))
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_size - 1)
-    return 1 - np.clip((np.arange(head_size // 2) - first) / max(last - first, 1e-3), 0, 1)
+    first, last = max(first, 0), min(last, turned - 1)
+    return 1 - np.clip((np.arange(turned // 2) - first) / max(last - first, 1e-3), 0, 1)
 
 
 def _yarn_magnitude(settings: Mapping[str, Any], factor: float) -> float:

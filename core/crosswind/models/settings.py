@@ -1,7 +1,7 @@
 """Reads values out of a `config.json`, naming the key when one is missing or makes no sense."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -24,3 +24,11 @@ def count(config: Mapping[str, Any], key: str, default: int | None = None) -> in
     if value != int(value):
         raise ValueError(f"config.json must give {key} as a whole number, not {value!r}.")
     return int(value)
+
+
+def require(config: Mapping[str, Any], **accepted: Sequence[Any]) -> None:
+    """Refuse a setting that the decoder would not reproduce. One that is left out, or null, is accepted."""
+    for key, values in accepted.items():
+        if config.get(key) is not None and config[key] not in values:
+            wanted = " or ".join(map(repr, values))
+            raise ValueError(f"config.json has {key} {config[key]!r:.80}, and this family runs only with {wanted}.")

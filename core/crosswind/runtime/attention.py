@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from crosswind.backend import Attention, Batch, Setup
 from crosswind.runtime.device import TorchDevice
+from crosswind.weights.packed import FP8_MAX, decode_fp8
 
 MAX_SCORES = 1 << 25  # where torch has no fused kernel, all of a call's scores are in memory at once
 
@@ -22,30 +23,55 @@ class TorchAttention(Attention[Tensor]):
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
         blocks, offsets = batch.slots // self.setup.block_size, batch.slots % self.setup.block_size
         for cache, new in zip(layer_cache, (key, value), strict=True):
-            cache[blocks, offsets] = new
+            cache[blocks, offsets] = encode_fp8(new) if self.setup.config.fp8_kv_cache else new
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
-        outputs = []
+        outputs, block_size, window = [], self.setup.block_size, self.setup.spec.window
         lengths = batch.layout.input_lengths.tolist()
         for queries, table, length in zip(query.split(batch.q_lens), batch.block_tables, lengths, strict=True):
-            blocks = table[: -(-length // self.setup.block_size)]
-            key, value = (cache.index_select(0, blocks).flatten(0, 1) for cache in layer_cache)
-            visible = length - len(queries)
-            for piece in queries.split(max(1, MAX_SCORES // (length * query.shape[1]))):
-                visible += len(piece)
-                outputs.append(_attend_to_end(piece, key[:visible], value[:visible]))
+            cached = length - len(queries)
+            unseen_blocks = max(0, cached + 1 - window) // block_size if window else 0
+            blocks = table[unseen_blocks : -(-length // block_size)]
+            key, value = (self._read(cache, blocks, query.dtype) for cache in layer_cache)
+            end = cached - unseen_blocks * block_size
+            for piece in queries.split(max(1, MAX_SCORES // (len(key) * query.shape[1]))):
+                start = max(0, end + 1 - window) if window else 0
+                end += len(piece)
+                outputs.append(_attend_to_end(piece, key[start:end], value[start:end], window))
         return torch.cat(outputs)
 
+    def _read(self, cache: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
+        stored = cache.index_select(0, blocks).flatten(0, 1)
+        return decode_fp8(stored).to(dtype) if self.setup.config.fp8_kv_cache else stored
 
-def _attend_to_end(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Causal attention of a sequence's last tokens. All three are [tokens, heads, head size]."""
+
+def encode_fp8(values: Tensor) -> Tensor:
+    """The bits of the nearest float8_e4m3fn, saturating. Worked out in integers: not every device has that dtype."""
+    wide = values.float()
+    magnitude = wide.abs().clamp(max=FP8_MAX)
+    bits = magnitude.view(torch.int32)
+    # Round 20 bits of the mantissa away, ties to even, and move the exponent's bias from 127 to 7.
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    subnormal = (magnitude * 2**9).round().int()
+    codes = torch.where(magnitude < 2**-6, subnormal, normal).clamp(0, 0x7F)
+    return (codes | ((wide.view(torch.int32) >> 24) & 0x80)).to(torch.uint8)
+
+
+def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    """Causal attention of a sequence's last tokens, over no key that the first of them is too late to see.
+
+    All three are [tokens, heads, head size].
+    """
     count, length, num_kv_heads = len(query), len(key), key.shape[1]
     # The query heads of one KV head go side by side, as more rows, so that no key is repeated.
     rows = query.unflatten(1, (num_kv_heads, -1)).transpose(0, 1).flatten(1, 2)
     mask = None
     if count > 1:
         positions = torch.arange(length, device=query.device)
-        mask = positions <= positions[-count:].repeat_interleave(rows.shape[1] // count).unsqueeze(1)
+        own = positions[-count:].repeat_interleave(rows.shape[1] // count).unsqueeze(1)
+        mask = positions <= own
+        if window:
+            mask &= positions > own - window
     output = functional.scaled_dot_product_attention(
         rows[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None], mask
     )

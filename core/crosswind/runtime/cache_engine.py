@@ -13,12 +13,15 @@ MAX_BYTES_AT_ONCE = 64 << 20  # blocks are gathered before they move, in memory 
 
 
 class TorchCacheEngine(CacheEngine):
-    """`kv_cache` is a (key, value) pair for each layer, each [blocks, *block_shape]."""
+    """`kv_cache` is a (key, value) pair for each layer, each [blocks, *block_shape].
+
+    An FP8 cache is uint8, and holds the bits of float8_e4m3fn values with no scale.
+    """
 
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         self.setup = setup
         self.device = device
-        self.dtype: torch.dtype = getattr(torch, setup.dtype)
+        self.dtype: torch.dtype = torch.uint8 if setup.config.fp8_kv_cache else getattr(torch, setup.dtype)
         self.bytes_per_block = setup.spec.num_layers * 2 * math.prod(self.block_shape()) * self.dtype.itemsize
         self.release()
 

@@ -1,11 +1,11 @@
 """Llama 2 and 3, SmolLM2, and whatever else calls itself `llama`. Other families start from this description."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from crosswind.backend import DecoderSpec, Family
+from crosswind.backend import DecoderSpec, Family, Rope, Storage
 from crosswind.models.rope import read_rope
-from crosswind.models.settings import count, number
+from crosswind.models.settings import count, number, require
 
 MODULES = {
     "embedding": ("model.embed_tokens",),
@@ -20,9 +20,10 @@ MODULES = {
 }
 
 
-def describe(config: Mapping[str, Any]) -> DecoderSpec:
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ValueError(f"config.json has hidden_act {config['hidden_act']!r}, and this family runs only 'silu'.")
+def describe(
+    config: Mapping[str, Any], read_rope: Callable[[Mapping[str, Any], int], tuple[Rope, int]] = read_rope
+) -> DecoderSpec:
+    require(config, hidden_act=["silu", "swish"])
     hidden_size, num_heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     num_kv_heads = count(config, "num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
@@ -47,4 +48,4 @@ def describe(config: Mapping[str, Any]) -> DecoderSpec:
     )
 
 
-LLAMA = Family("llama", describe, MODULES)
+LLAMA = Family("llama", describe, Storage(MODULES))

@@ -4,31 +4,50 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from crosswind.backend import DecoderSpec, Family
+from crosswind.backend import DecoderSpec, Family, Storage
 from crosswind.models.families import llama
-from crosswind.models.settings import count
+from crosswind.models.families.variations import STACKED_EXPERTS, with_experts, with_window
+from crosswind.models.settings import count, require
 
-_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 
 
 def _describe(config: Mapping[str, Any]) -> DecoderSpec:
     config = {**_DEFAULTS, **config}
-    spec = llama.describe(config)
-    if config.get("use_sliding_window") and config.get("sliding_window"):
-        # Within the window, attention with it and without it are the same.
-        return replace(spec, max_positions=min(spec.max_positions, count(config, "sliding_window")))
-    return spec
+    spec = replace(llama.describe(config), mlp_bias=False)
+    if not config.get("use_sliding_window"):
+        return spec
+    full_layers = count(config, "max_window_layers") if config["max_window_layers"] else 0
+    return with_window(spec, config, [layer >= full_layers for layer in range(spec.num_layers)])
 
 
 def describe_qwen2(config: Mapping[str, Any]) -> DecoderSpec:
-    return replace(_describe(config), qkv_bias=True, attention_out_bias=False, mlp_bias=False)
+    return replace(_describe(config), qkv_bias=True, attention_out_bias=False)
 
 
 def describe_qwen3(config: Mapping[str, Any]) -> DecoderSpec:
-    return replace(_describe({"head_dim": 128, **config}), qk_norm=True, mlp_bias=False)
+    return replace(_describe({"head_dim": 128, **config}), qk_norm=True)
 
 
-_HEAD_NORMS = {"query_norm": ("model.layers.{}.self_attn.q_norm",), "key_norm": ("model.layers.{}.self_attn.k_norm",)}
+def describe_qwen3_moe(config: Mapping[str, Any]) -> DecoderSpec:
+    require(config, decoder_sparse_step=[1], mlp_only_layers=[[]])  # every layer has experts
+    # In this model, a window covers every layer, whatever else the config says.
+    own = {"intermediate_size": count(config, "moe_intermediate_size"), "max_window_layers": 0, "layer_types": None}
+    spec = replace(_describe({**config, **own}), qk_norm=True)
+    return with_experts(spec, config, normalise=bool(config.get("norm_topk_prob")))
 
-QWEN2 = Family("qwen2", describe_qwen2, llama.MODULES)
-QWEN3 = Family("qwen3", describe_qwen3, llama.MODULES | _HEAD_NORMS)
+
+_QWEN3_MODULES = llama.MODULES | {
+    "query_norm": ("model.layers.{}.self_attn.q_norm",),
+    "key_norm": ("model.layers.{}.self_attn.k_norm",),
+}
+_EXPERT = "model.layers.{}.mlp.experts.{}"
+_EXPERTS = {
+    "router": ("model.layers.{}.mlp.gate",),
+    "gate_up": (_EXPERT + ".gate_proj", _EXPERT + ".up_proj"),
+    "down": (_EXPERT + ".down_proj",),
+}
+
+QWEN2 = Family("qwen2", describe_qwen2, Storage(Storage(llama.MODULES)))
+QWEN3 = Family("qwen3", describe_qwen3, Storage(_QWEN3_MODULES))
+QWEN3_MOE = Family("qwen3_moe", describe_qwen3_moe, Storage(_QWEN3_MODULES | _EXPERTS, alternatives=STACKED_EXPERTS))
