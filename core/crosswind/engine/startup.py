@@ -7,7 +7,7 @@ from typing import Any
 from crosswind.backend import Executor, Setup
 from crosswind.backend.registry import Registry, installed
 from crosswind.config import DTYPE_ALIASES, NGRAM, EngineConfig
-from crosswind.distributed.parts import part_of
+from crosswind.distributed import ShardedExecutor, check_divides
 from crosswind.engine.assembly import start
 from crosswind.engine.devices import Choice, choose_backend
 from crosswind.engine.features import check_features
@@ -28,7 +28,7 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     choice = choose_backend(config, registry, allow_fallback)
     model = choose_model(config, registry)
     check_features(model, choice)
-    part_of(model.spec, config.tensor_parallel_size)
+    check_divides(model.spec, config.tensor_parallel_size)
     draft = _choose_draft(config, model, registry, choice)
 
     prefix_caching, chunked_prefill = (
@@ -79,8 +79,6 @@ def _executor(setup: Setup, choice: Choice) -> Executor[Any]:
     executor = choice.backend.executor(setup)
     if setup.ranks == 1:
         return executor
-    from crosswind.distributed import ShardedExecutor
-
     return ShardedExecutor(choice.backend.name, setup, choice.capabilities, type(executor))
 
 

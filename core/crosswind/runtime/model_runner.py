@@ -7,6 +7,7 @@ from torch import Tensor
 from crosswind.backend import Attention, Batch, ModelRunner, Sampled, Sampling, Setup
 from crosswind.models.decoder import Decoder
 from crosswind.models.ops import Ops
+from crosswind.models.sharded import shard
 from crosswind.runtime.attention import TorchAttention
 from crosswind.runtime.device import TorchDevice
 from crosswind.sampler.sampler import Sampler
@@ -28,7 +29,7 @@ class TorchModelRunner(ModelRunner[Tensor]):
 
     def load(self, setup: Setup, device: TorchDevice, ops: Ops) -> None:
         """Make the model, on `ops` and `self.attention`."""
-        self.decoder = Decoder(ops, load_modules(setup, device.torch))
+        self.decoder = Decoder(shard(ops, setup), load_modules(setup, device.torch))
         self.weight_bytes = self.decoder.weight_bytes
 
     def forward_tensor(self, batch: Batch[Tensor]) -> Tensor:

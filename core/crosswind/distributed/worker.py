@@ -1,0 +1,148 @@
+"""One rank's process: `python -m crosswind.distributed.worker`, as `WorkerProcess` starts it."""
+
+import gc
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from crosswind.backend import Executor, Future, Guidance, Masks, Setup, Step, StepResult
+from crosswind.backend.registry import installed
+from crosswind.distributed import group
+from crosswind.distributed.messages import Answer, Call, Done, Failed, Place, Question
+from crosswind.distributed.process import outlive
+from crosswind.errors import DeviceError
+from crosswind.log import logger, show_log
+from crosswind.weights.hub import ModelFiles
+
+
+class Worker:
+    """Makes the calls that the engine would make on an executor of its own. `model` tells a draft from the target."""
+
+    def __init__(self, connection: Connection, folder: Path, place: Place) -> None:
+        self._connection, self._folder, self._place = connection, folder, place
+        self._calls: SimpleQueue[Call] = SimpleQueue()
+        self._answers: SimpleQueue[Answer] = SimpleQueue()
+        self._executors: dict[int, Executor[Any]] = {}
+        self._in_flight: dict[int, deque[Future]] = {}
+
+    def listen(self) -> None:
+        """Returns when the engine's process hangs up."""
+        with suppress(EOFError, OSError):
+            while True:
+                message = self._connection.recv()
+                (self._answers if isinstance(message, Answer) else self._calls).put(message)
+
+    def serve(self) -> None:
+        while True:
+            call = self._calls.get()
+            try:
+                reply: Done | Failed = Done(getattr(self, call.method)(*call.arguments))
+            except Exception as error:
+                reply = Failed(_portable(error), traceback.format_exc())
+            self._connection.send(reply)
+
+    # The calls
+
+    def locate(self) -> Place:
+        return self._place
+
+    def configure(self, environment: Mapping[str, str | None], log_level: int) -> None:
+        """Comes before torch is imported, which reads the environment once."""
+        for name, value in environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        logger.setLevel(log_level)
+        show_log()
+
+    def host_meeting(self, ranks: int, across_nodes: bool) -> group.Meeting:
+        return group.host(ranks, self._place.address) if across_nodes else self._folder / "store"
+
+    def open(self, model: int, device: str, setup: Setup) -> None:
+        if device not in installed().backends:
+            raise DeviceError(f"A worker at {self._place.address} has no {device!r} backend. Install it there.")
+        self._executors[model] = installed().backends[device].executor(replace(setup, folder=_fetch(setup)))
+        self._in_flight[model] = deque()
+
+    def join(self, meeting: group.Meeting, collectives: str, rank: int, ranks: int) -> None:
+        group.join(meeting, collectives, rank, ranks)
+
+    def load(self, model: int) -> tuple[int, int]:
+        executor = self._executors[model]
+        executor.load()
+        gc.freeze()  # or a full collection would walk all of torch between two steps
+        return executor.weight_bytes, executor.bytes_per_block
+
+    def call(self, model: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._executors[model], method)(*arguments)
+
+    def submit(self, model: int, step: Step) -> None:
+        self._in_flight[model].append(self._executors[model].submit(step))
+
+    def guide(self, model: int, masks: Masks | None, processed_rows: list[int]) -> None:
+        executor = self._executors[model]
+        processors = [(row, partial(self._process, executor, number)) for number, row in enumerate(processed_rows)]
+        executor.guide(Guidance(masks, processors))
+
+    def result(self, model: int, wanted: bool) -> StepResult | None:
+        result = self._in_flight[model].popleft().result()
+        return result if wanted else None
+
+    def _process(self, executor: Executor[Any], number: int, logits: Any) -> None:
+        self._connection.send(Question(number, executor.to_host(logits)))
+        logits[:] = executor.to_device(self._answers.get().value)
+
+
+def _fetch(setup: Setup) -> Path:
+    """The engine's process has fetched the weights, but perhaps on another node."""
+    if setup.folder.is_dir():
+        with suppress(ValueError):
+            return ModelFiles(replace(setup.config, model=str(setup.folder))).fetch_weights()
+    return ModelFiles(setup.config).fetch_weights()
+
+
+def _portable(error: Exception) -> Exception:
+    """Not every exception survives pickling. These kinds are the ones that callers tell apart."""
+    for kind in (DeviceError, ValueError, OSError):
+        if isinstance(error, kind):
+            return kind(str(error))
+    return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals all at once, and requests may still run
+    parent, folder, place, descriptor = sys.argv[1:]
+    os.set_inheritable(int(descriptor), False)
+    os.set_blocking(int(descriptor), True)
+    worker = Worker(Connection(int(descriptor)), Path(folder), Place(**json.loads(place)))
+
+    def end_after(function: Any, *arguments: Any) -> NoReturn:
+        try:
+            with suppress(ConnectionError):
+                function(*arguments)
+        except BaseException:
+            traceback.print_exc()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)  # the main thread may be inside a collective that will never end
+
+    threading.Thread(target=end_after, args=(outlive, int(parent)), daemon=True).start()
+    threading.Thread(target=end_after, args=(worker.listen,), daemon=True).start()
+    end_after(worker.serve)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Tensor parallelism, laid around any backend's ops. Each rank holds some heads and some of the MLP and vocabulary."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, distributed
+
+from crosswind.backend import Setup
+from crosswind.models.layers import Layer, Linear, Norm
+from crosswind.models.ops import Ops
+
+
+def shard(ops: Ops, setup: Setup) -> Ops:
+    """The ops that the decoder should call: with one rank, `ops` itself."""
+    return ops if setup.ranks == 1 else cast(Ops, ShardedOps(ops, setup))
+
+
+class ShardedOps:
+    """Every rank keeps the same residual stream. Nothing here waits for the device, so a graph can capture it."""
+
+    def __init__(self, ops: Ops, setup: Setup) -> None:
+        self._ops = ops
+        self._rank, self._ranks = setup.rank, setup.ranks
+        self._vocab_size = setup.spec.vocab_size
+        self._vocab_rows = -(-self._vocab_size // setup.ranks)
+
+    def __getattr__(self, name: str) -> Any:
+        """The other ops need nothing from another rank."""
+        return getattr(self._ops, name)
+
+    def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
+        # Only rank 0's draws count. So the others need no masks, and no rounding can make them go another way.
+        input_ids = input_ids.clone()
+        distributed.broadcast(input_ids, 0)
+        offsets = input_ids - self._rank * self._vocab_rows
+        rows = offsets.clamp(0, self._vocab_rows - 1)
+        hidden = self._ops.embed(rows, embedding)
+        self._ops.flush()
+        return self._sum(hidden.masked_fill_((rows != offsets).unsqueeze(1), 0))
+
+    def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
+        return self._sum(self._ops.add_linear(self._once(hidden), x, linear, adapter_slots))
+
+    def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
+        return self._sum(self._ops.add_experts(self._once(residual), hidden, layer))
+
+    def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
+        part = self._ops.head(hidden, norm, head)
+        self._ops.flush()
+        rows, width = part.shape
+        parts = part.new_empty((self._ranks * rows, width))
+        if rows:
+            distributed.all_gather_into_tensor(parts, part.contiguous())
+        logits = parts.view(self._ranks, rows, width).transpose(0, 1).flatten(1)
+        return logits[:, : self._vocab_size].contiguous()
+
+    def _once(self, residual: Tensor) -> Tensor:
+        """The ranks' results are summed, so the residual enters on one of them."""
+        return residual if self._rank == 0 else torch.zeros_like(residual)
+
+    def _sum(self, part: Tensor) -> Tensor:
+        self._ops.flush()
+        if len(part):
+            distributed.all_reduce(part)
+        return part
