@@ -17,3 +17,11 @@ class Adapter(NamedTuple):
     """Of its settings and weights. This alone identifies it, in a slot and in the prefix cache."""
     rank: int
     """The largest among its modules."""
+
+
+class Target(NamedTuple):
+    """A module of the checkpoint that an adapter may change."""
+
+    module: str
+    outputs: int
+    inputs: int

@@ -1,1 +1,10 @@
-"""Finds reasoning and tool calls in a reply, as it arrives."""
+"""Finds reasoning and tool calls in a reply, as it arrives. This module is the plugin of the built-in parsers."""
+
+from crosswind.backend import hookimpl
+from crosswind.backend.tool_parser import ToolParser
+from crosswind.text.tools.parsers import Hermes, Llama3Json
+
+
+@hookimpl
+def crosswind_tool_parsers() -> list[ToolParser]:
+    return [Hermes(), Llama3Json()]

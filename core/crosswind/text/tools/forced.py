@@ -1,0 +1,65 @@
+"""Calls that a request insists on. A schema holds the reply to plain JSON, so they need no parser of the model's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from crosswind.backend.tool_parser import Arguments, CallStart, Piece
+from crosswind.text.tools.json_calls import JsonCalls
+from crosswind.text.tools.scanner import Reading, Scanner
+
+Schema = dict[str, Any]
+
+PLAIN_KEYWORDS = frozenset(("type", "properties", "required", "title", "description", "$defs", "$schema"))
+
+
+def arguments_schema(parameters: Schema | None) -> Schema:
+    """Where a tool just lists its parameters, the model may not add any of its own."""
+    schema = {"type": "object", **(parameters or {"properties": {}})}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    plain = schema.keys() <= PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
+    if plain and all(name in list(schema["properties"]) for name in required):
+        schema["additionalProperties"] = False
+    return schema
+
+
+def calls_schema(parameters: Mapping[str, Schema | None], parallel: bool) -> Schema:
+    """A list of at least one call. An `$id` makes each tool's references point within its own schema."""
+    calls = [
+        {
+            "type": "object",
+            "properties": {
+                "name": {"const": name},
+                "arguments": {"$id": f"tool-{index}.json", **arguments_schema(schema)},
+            },
+            "required": ["name", "arguments"],
+            "additionalProperties": False,
+        }
+        for index, (name, schema) in enumerate(parameters.items())
+    ]
+    return {"type": "array", "items": {"anyOf": calls}, "minItems": 1} | ({} if parallel else {"maxItems": 1})
+
+
+class NamedCall(Scanner[Piece]):
+    """The reply follows `arguments_schema`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def parse(self) -> Reading[None]:
+        if (yield from self.skip_space()):
+            self.settle()
+            self.found.append(CallStart(self._name))
+            yield from self.pass_on(lambda text: self.found.append(Arguments(text)))
+
+
+class ListedCalls(JsonCalls):
+    """The reply follows `calls_schema`."""
+
+    def parse(self) -> Reading[None]:
+        separator = "["
+        while (yield from self.accept(separator)) and (yield from self.call(None)):
+            separator = ","
+        self.position = 0
+        yield from self.skip("]")
+        yield from self.pass_on(self.content)  # a call that was cut off before its arguments

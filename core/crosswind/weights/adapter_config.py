@@ -1,0 +1,85 @@
+"""PEFT's `adapter_config.json`. Each option is honoured, or has no bearing on inference, or is refused by name."""
+
+import json
+import math
+import re
+from typing import Any
+
+HONOURED = frozenset(("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"))
+NO_BEARING = frozenset(
+    (
+        # The tensors show which modules are adapted, and A and B have the same shapes whatever the base's layout.
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+        # These concern training, or only go with an option that is refused.
+        *("lora_dropout", "inference_mode", "runtime_config", "megatron_config", "megatron_core", "velora_config"),
+        *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "qalora_group_size"),
+        *("ensure_weight_tying", "enable_lora", "merge_weights"),
+        *("task_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision"),
+    )
+)
+ALLOWED_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    # The other ways to start (PiSSA, OLoRA, LoftQ and more) change the base weights, and the adapter relies on that.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+MERGE = "Merge it into the model with PEFT's merge_and_unload(), and run the result."
+
+
+class AdapterConfig:
+    """Raises `ValueError` with a phrase that goes on from the adapter's name."""
+
+    def __init__(self, data: bytes) -> None:
+        try:
+            options = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"has an adapter_config.json that is not valid JSON ({error}).") from None
+        if not isinstance(options, dict):
+            raise ValueError("has an adapter_config.json that is not a JSON object.")
+        options = {name: value for name, value in options.items() if value is not None}
+        for name, value in options.items():
+            if not _is_supported(name, value):
+                raise ValueError(f"sets {name}={value!r:.80}, which Crosswind does not support. {MERGE}")
+        self._rank = _ByModule(options, "r", "rank_pattern")
+        self._alpha = _ByModule(options, "lora_alpha", "alpha_pattern")
+        self._stabilised = bool(options.get("use_rslora"))
+
+    def rank(self, module: str) -> float:
+        return self._rank.of(module)
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        return self._alpha.of(module) / (math.sqrt(rank) if self._stabilised else rank)
+
+
+class _ByModule:
+    """A number, and its exceptions. The first pattern that matches the end of a module's name counts."""
+
+    def __init__(self, options: dict[str, Any], name: str, patterns_name: str) -> None:
+        self._usual = _number(name, options.get(name, 8))  # PEFT's default for both
+        patterns = options.get(patterns_name, {})
+        if not isinstance(patterns, dict):
+            raise ValueError(f"has a {patterns_name} that is not a table from patterns to numbers.")
+        try:
+            self._exceptions = [
+                (re.compile(rf"(.*\.)?({pattern})$"), _number(patterns_name, value))
+                for pattern, value in patterns.items()
+            ]
+        except re.error as error:
+            raise ValueError(f"has a key in {patterns_name} that is no regular expression ({error}).") from None
+
+    def of(self, module: str) -> float:
+        return next((value for pattern, value in self._exceptions if pattern.match(module)), self._usual)
+
+
+def _is_supported(name: str, value: Any) -> bool:
+    """An option that is not known here passes only while it is off, which is how PEFT saves those that it adds."""
+    if name in ALLOWED_VALUES:
+        return value in ALLOWED_VALUES[name]
+    return name in HONOURED or name in NO_BEARING or not value
+
+
+def _number(name: str, value: Any) -> float:
+    if type(value) not in (int, float) or not abs(value) < 1e30:
+        raise ValueError(f"has {value!r:.80} for {name}, which must be a number.")
+    return value
