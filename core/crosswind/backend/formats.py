@@ -19,8 +19,8 @@ class StoredLinear(Protocol):
     device: Any
     """The `torch.device` that the weight is bound for. Unpacking is fastest there."""
 
-    def has(self, suffix: str) -> bool:
-        """Whether the checkpoint holds the tensor `<name>.<suffix>`."""
+    def has(self, suffix: str, kind: str | None = None) -> bool:
+        """Whether the checkpoint holds the tensor `<name>.<suffix>`, and of this kind if one is given."""
 
     def tensor(self, suffix: str, kind: str, *shapes: tuple[int, ...]) -> Any:
         """That tensor, mapped from its file, so that only what is used is read.
@@ -28,9 +28,6 @@ class StoredLinear(Protocol):
         Raises `ValueError` unless it is there, has one of these shapes, and is of this kind: "float" for 16 bits or
         more, "integer" for any width, or the name of a dtype.
         """
-
-    def discard(self, *suffixes: str) -> None:
-        """Pass over these tensors, if they are there. One that is neither read nor discarded is an error."""
 
 
 class WeightFormat(ABC):
@@ -44,6 +41,8 @@ class WeightFormat(ABC):
     aliases: ClassVar[tuple[str, ...]] = ()
     quantises: ClassVar[bool] = False
     """Whether `quantise` can make it from a dense checkpoint while that loads."""
+    ignored: ClassVar[tuple[str, ...]] = ()
+    """How the names end of tensors that `read` has no use for. Any other that is left unread is an error."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         """Raise `ValueError` for settings that `read` would get wrong. They are empty if the weights are dense."""
@@ -53,8 +52,8 @@ class WeightFormat(ABC):
     def read(self, stored: StoredLinear) -> Any:
         """The wanted rows and columns of the layer, or None if the checkpoint has it dense."""
 
-    def quantise(self, weight: Any) -> Any:
-        """Pack a dense matrix, on its device."""
+    def quantise(self, weight: Any, columns: slice) -> Any:
+        """Pack these columns of a dense matrix. It has them all, so that the result need not depend on the ranks."""
         raise NotImplementedError
 
     def random(self, outputs: int, inputs: int, generator: Any) -> Any:

@@ -1,63 +1,68 @@
-"""A checkpoint's tensors by name, each read from disk when it is asked for."""
+"""A checkpoint's tensors by name. Each is checked as it is taken, and in the end none may be left over."""
 
-import os
-import pickle
-import zipfile
-from collections.abc import KeysView
+from collections.abc import Collection, KeysView
 from pathlib import Path
 
-import torch
-from safetensors import safe_open
+from torch import Tensor
 
 from crosswind.weights.hub import shards, weight_file_names
+from crosswind.weights.shards import Reader, Shards
 
 
 class Checkpoint:
     def __init__(self, folder: Path, load_format: str) -> None:
+        self.folder = folder
         entry = next(path for name in weight_file_names(load_format) if (path := folder / name).is_file())
-        self._sources: dict[str, Path | torch.Tensor] = {}
+        files = Shards()
+        self._readers: dict[str, Reader] = {}
         for shard in shards(entry):
-            if _is_lfs_pointer(shard):
-                raise ValueError(f"{shard} only points to the weights. Fetch them with `git lfs pull` in that folder.")
-            try:
-                self._sources |= _index(shard)
-            except pickle.UnpicklingError:
-                raise ValueError(
-                    f"{shard} is damaged, or holds code as well as tensors, which Crosswind never runs. "
-                    "Download it again, or use the model's safetensors."
-                ) from None
-            except Exception as error:  # unpickling damaged bytes can raise anything
-                reason = str(error).partition("\n")[0] or type(error).__name__
-                raise ValueError(f"{shard} is damaged or incomplete ({reason}). Download it again.") from None
-
-    def discard(self, name: str) -> None:
-        self._sources.pop(name, None)
+            self._readers |= files.index(shard)
+        self._taken: set[str] = set()
 
     def names(self) -> KeysView[str]:
-        return self._sources.keys()
+        return self._readers.keys()
+
+    def has(self, name: str, kind: str | None = None) -> bool:
+        return name in self._readers and (kind is None or _is_of_kind(self.read(name), kind))
+
+    def discard(self, name: str) -> None:
+        self._readers.pop(name, None)
 
     def rename(self, old: str, new: str) -> None:
-        self._sources[new] = self.read(old)
-        del self._sources[old]
+        self._readers[new] = self._readers.pop(old)
 
-    def read(self, name: str) -> torch.Tensor:
-        """A view of the mapped file. Each has a mapping of its own, so that its pages go when it does."""
-        source = self._sources[name]
-        if isinstance(source, torch.Tensor):
-            return source
-        with safe_open(source, framework="pt") as file:
-            return file.get_tensor(name)
+    def read(self, name: str) -> Tensor:
+        """A view of the mapped file, unchecked."""
+        return self._readers[name]()
+
+    def take(self, name: str, kind: str, *shapes: tuple[int, ...]) -> Tensor:
+        """Read a tensor that must have one of these shapes. `kind` is as in `StoredLinear.tensor`."""
+        if name not in self._readers:
+            raise self.mismatch("lacks", [name])
+        tensor = self.read(name)
+        if tensor.shape not in shapes or not _is_of_kind(tensor, kind):
+            wanted = {"float": "16- or 32-bit floats", "integer": "integers"}.get(kind, kind)
+            raise ValueError(
+                f"The tensor {name} in {self.folder} is {tensor.dtype} of shape {list(tensor.shape)}, "
+                f"but config.json calls for {wanted} of shape {' or '.join(str(list(shape)) for shape in shapes)}."
+            )
+        self._taken.add(name)
+        return tensor
+
+    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
+        """`ignored` is how the names end of tensors that need no place."""
+        if left := [name for name in self._readers if name not in self._taken and not name.endswith(ignored)]:
+            raise self.mismatch("has no place in the model for", left)
+
+    def mismatch(self, problem: str, names: Collection[str]) -> ValueError:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        return ValueError(
+            f"The checkpoint in {self.folder} {problem} the tensor {min(names)}{more}. "
+            "Check that config.json belongs with these weights."
+        )
 
 
-def _is_lfs_pointer(shard: Path) -> bool:
-    return shard.stat().st_size < 1024 and os.access(shard, os.R_OK) and b"git-lfs" in shard.read_bytes()
-
-
-def _index(shard: Path) -> dict[str, Path | torch.Tensor]:
-    if shard.suffix == ".safetensors":
-        with safe_open(shard, framework="pt") as file:
-            return dict.fromkeys(file.keys(), shard)
-    tensors = torch.load(shard, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
-        raise TypeError("it is not a table of tensors")
-    return tensors
+def _is_of_kind(tensor: Tensor, kind: str) -> bool:
+    if kind == "float":
+        return tensor.is_floating_point() and tensor.element_size() > 1
+    return not tensor.is_floating_point() if kind == "integer" else str(tensor.dtype) == f"torch.{kind}"

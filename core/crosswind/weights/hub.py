@@ -1,11 +1,16 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from crosswind.backend import WeightFormat
 from crosswind.config import EngineConfig
 from crosswind.log import logger
+from crosswind.weights.overrides import apply_overrides
+from crosswind.weights.quantisation import OLDER_FILES, choose_format
 from crosswind.weights.sources import Unreachable, source_of
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
@@ -16,6 +21,7 @@ class ModelFiles:
     """Reads the small files at once, so that a model is refused before its weights are downloaded."""
 
     def __init__(self, engine_config: EngineConfig) -> None:
+        self._options = engine_config
         self._name = engine_config.model
         self._load_format = engine_config.load_format
         self._source = source_of(engine_config.model, engine_config.revision, engine_config.download_dir)
@@ -23,14 +29,24 @@ class ModelFiles:
         if path is None:
             raise ValueError(f"{self._name} has no config.json. Crosswind reads checkpoints in transformers' format.")
         self.folder = path.parent
-        self.config = read_json(path)
-        if self.config.get("quantization_config"):
-            raise ValueError(f"{self._name} is quantised, which Crosswind does not support. Use its 16-bit original.")
+        self.config = apply_overrides(read_json(path), engine_config)
         stored = str(self.config.get("dtype") or self.config.get("torch_dtype")).removeprefix("torch.")
         self.dtype = stored if stored in ("float16", "bfloat16") else "float32"
         generation_config = self._read_generation_config()
         defaults = generation_config if engine_config.generation_config == "auto" else {}
         self.generation_config = defaults | {"eos_token_id": _eos_ids(generation_config, self.config)}
+
+    def find(self, name: str) -> Path | None:
+        """One of the model's files, which may be in a subfolder."""
+        return self._source.find(name)
+
+    @property
+    def quantised(self) -> bool:
+        return bool(self._quantisation)
+
+    def weight_format(self, formats: Mapping[str, type[WeightFormat]]) -> WeightFormat | None:
+        """Raises `ValueError` if the checkpoint's cannot be read, or the `quantization` option contradicts it."""
+        return choose_format(self._options, self._quantisation, formats)
 
     def fetch_weights(self) -> Path:
         """Make sure that the weights are in `folder`, in one format only."""
@@ -44,6 +60,16 @@ class ModelFiles:
             if self._source.find(shard.name) is None:
                 raise ValueError(f"{self._name} lacks {shard.name}, which {entry.name} lists. Download it again.")
         return self.folder
+
+    @functools.cached_property
+    def _quantisation(self) -> Mapping[str, Any]:
+        settings = self.config.get("quantization_config") or self.config.get("compression_config")
+        if settings and not isinstance(settings, Mapping):
+            raise ValueError(f"config.json must give quantization_config as an object, not {settings!r}.")
+        try:
+            return settings or (read_json(path) if (path := self._source.find(*OLDER_FILES)) else {})
+        except Unreachable:  # should the weights be quantised after all, the loader says so
+            return {}
 
     def _read_generation_config(self) -> dict[str, Any]:
         try:

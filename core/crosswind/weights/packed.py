@@ -243,6 +243,15 @@ def decode_fp8(codes: Tensor) -> Tensor:
     return ((wide << 7) & ~0x4000).view(torch.float16).float().mul_(256)
 
 
+def encode_fp8(values: Tensor) -> Tensor:
+    """From float32 to the bits of float8_e4m3fn. It rounds to even, and saturates."""
+    magnitudes = values.abs().clamp_(max=FP8_MAX)
+    bits = magnitudes.view(torch.int32)
+    normal = ((bits + (bits >> 20 & 1) + 0x7FFFF) >> 20) - (120 << 3)  # the exponents' biases differ by 120
+    codes = torch.where(magnitudes < 2**-6, (magnitudes * 2**9).round_().int(), normal).byte()
+    return codes | (values < 0).byte() << 7
+
+
 def _by_group(apply: Callable[[Tensor, Tensor], Tensor], values: Tensor, operands: Tensor, group_size: int) -> None:
     """Apply an in-place op to each group of columns, with that group's operand."""
     whole = values.shape[1] // group_size

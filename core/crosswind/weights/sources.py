@@ -40,7 +40,7 @@ class Hub:
                 unknown.append(name)
         for name in unknown:
             if path := self._download(name):
-                self._revision, self._pinned = path.parent.name, True
+                self._revision, self._pinned = path.parents[name.count("/")].name, True
                 return path
         return None
 

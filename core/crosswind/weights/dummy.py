@@ -1,0 +1,69 @@
+"""Random weights, made on the device, for measuring speed without a checkpoint."""
+
+import torch
+from torch import Tensor
+
+from crosswind.backend import Setup
+from crosswind.weights.formats.settings import Grouping
+from crosswind.weights.packed import Fp8Weight, IntWeight, TableWeight, Weight
+from crosswind.weights.parts import PROJECTIONS, Wanted, parts_of
+
+DEVIATION = 0.02
+"""It gives activations of a real model's size: a device runs faster on zeros than it would in service."""
+
+
+class DummyWeights:
+    """Every rank makes the same draws, so what all of them hold whole is the same on each."""
+
+    def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
+        self._setup, self._dtype = setup, dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def weight(self, wanted: Wanted) -> Weight:
+        shape, weight_format = self._shape(wanted), self._setup.weight_format
+        if weight_format and wanted.name in PROJECTIONS:
+            return weight_format.random(shape[0], shape[1], self._generator)
+        return self._random(shape, mean=1.0 if len(shape) == 1 else 0.0)
+
+    def bias(self, wanted: Wanted) -> Tensor:
+        return self._random(self._shape(wanted)[:1], mean=0.0)
+
+    def finish(self) -> None:
+        pass
+
+    def _shape(self, wanted: Wanted) -> tuple[int, ...]:
+        parts = parts_of(self._setup, wanted.name, wanted.layer)
+        return (sum(part.height for part in parts), parts[0].width)[: len(parts[0].shape)]
+
+    def _random(self, shape: tuple[int, ...], mean: float) -> Tensor:
+        empty = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
+        return empty.normal_(mean, DEVIATION, generator=self._generator)
+
+
+def random_int(outputs: int, inputs: int, generator: torch.Generator, grouping: Grouping) -> IntWeight:
+    bits, groups = grouping.bits, grouping.count(inputs)
+    codes = _integers(0, 256, (outputs, inputs * bits // 8), generator)
+    # The codes' mean lies between these two zeros, so the weights have no drift.
+    zeros = _integers(2 ** (bits - 1) - 1, 2 ** (bits - 1) + 1, (outputs, groups), generator)
+    scales = _around(DEVIATION * 12**0.5 / 2**bits, (outputs, groups), generator).half()
+    return IntWeight(codes, bits, grouping.size(inputs), scales, zeros)
+
+
+def random_table(outputs: int, inputs: int, generator: torch.Generator) -> TableWeight:
+    table = torch.linspace(-1.6, 1.6, 16, device=generator.device) * _around(DEVIATION, (outputs, 1), generator)
+    return TableWeight(_integers(0, 256, (outputs, inputs // 2), generator), table.half())
+
+
+def random_fp8(outputs: int, inputs: int, generator: torch.Generator, block: tuple[int, int] | None) -> Fp8Weight:
+    """Magnitudes from 15 to 448, where nine in ten of a real model's are, with either sign."""
+    codes = _integers(0x57, 0x7F, (outputs, inputs), generator) | _integers(0, 2, (outputs, inputs), generator) << 7
+    size = block[1] if block else inputs
+    return Fp8Weight(codes, _around(DEVIATION / 175, (outputs, -(-inputs // size)), generator), size)
+
+
+def _integers(low: int, high: int, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    return torch.randint(low, high, shape, generator=generator, device=generator.device, dtype=torch.uint8)
+
+
+def _around(middle: float, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    return torch.empty(shape, device=generator.device).uniform_(0.75 * middle, 1.25 * middle, generator=generator)

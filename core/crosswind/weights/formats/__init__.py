@@ -1,0 +1,13 @@
+"""The built-in weight formats. They register through the same hook as a stranger's, and import torch only to read."""
+
+from crosswind.backend import WeightFormat, hookimpl
+from crosswind.weights.formats.awq import Awq
+from crosswind.weights.formats.compressed_tensors import CompressedTensors
+from crosswind.weights.formats.fp8 import Fp8
+from crosswind.weights.formats.gptq import Gptq
+from crosswind.weights.formats.squeezellm import SqueezeLlm
+
+
+@hookimpl
+def crosswind_weight_formats() -> list[type[WeightFormat]]:
+    return [Awq, CompressedTensors, Fp8, Gptq, SqueezeLlm]

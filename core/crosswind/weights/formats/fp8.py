@@ -1,0 +1,38 @@
+"""FP8 (e4m3), with a scale for each tensor, each output or each block. It can also be made from dense weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from crosswind.backend import StoredLinear, WeightFormat
+from crosswind.weights.formats.settings import ACTIVATION_SCALES, CACHE_SCALES, block_shape, choice
+
+
+class Fp8(WeightFormat):
+    name = "fp8"
+    quantises = True
+    ignored = ACTIVATION_SCALES + CACHE_SCALES
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        choice(settings, "fmt", "e4m3")
+        self._block = block_shape(settings, "weight_block_size")
+
+    def read(self, stored: StoredLinear) -> Any:
+        from crosswind.weights import repack
+
+        if stored.has("weight", "float"):
+            return None
+        inverse = stored.has("weight_scale_inv") or (self._block and not stored.has("weight_scale"))
+        return repack.fp8_weight(
+            stored, "weight_scale_inv" if inverse else "weight_scale", self._block
+        )  # both multiply
+
+    def quantise(self, weight: Any, columns: slice) -> Any:
+        from crosswind.weights import repack
+
+        return repack.quantise_fp8(weight, columns)
+
+    def random(self, outputs: int, inputs: int, generator: Any) -> Any:
+        from crosswind.weights.dummy import random_fp8
+
+        return random_fp8(outputs, inputs, generator, self._block)

@@ -1,0 +1,53 @@
+"""Decides how a model's weights are quantised, from what its checkpoint says and what the user asked for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from crosswind.backend import WeightFormat
+from crosswind.config import EngineConfig
+
+OLDER_FILES = ("quantize_config.json", "quant_config.json")
+"""Where quantisers kept their settings before `config.json` had a place for them."""
+_TELLING_KEYS = {"w_bit": "awq", "wbits": "squeezellm", "zero_point": "awq", "desc_act": "gptq", "sym": "gptq"}
+"""Those files name no method, but each quantiser has keys of its own."""
+
+
+def choose_format(
+    config: EngineConfig, settings: Mapping[str, Any], formats: Mapping[str, type[WeightFormat]]
+) -> WeightFormat | None:
+    """`settings` are the checkpoint's, and empty if it is dense."""
+    known = ", ".join(sorted(formats))
+    asked = _called(config.quantization, formats)
+    if config.quantization and not asked:
+        raise ValueError(f"quantization must be one of {known}, not {config.quantization!r}.")
+    if not settings:
+        if asked and not asked[0].quantises and config.load_format != "dummy":
+            loading = " or ".join(repr(name) for name in sorted(formats) if formats[name].quantises)
+            raise ValueError(
+                f"quantization is {config.quantization!r}, but the weights of {config.model} are not quantised. "
+                f"Leave the option out, give a checkpoint in that format, or pass {loading} to quantise while loading."
+            )
+        return asked[0]({}) if asked else None
+
+    method = settings.get("quant_method") or next((_TELLING_KEYS[k] for k in _TELLING_KEYS if k in settings), None)
+    stored = _called(method, formats) if method else asked
+    if not method and not asked:
+        raise ValueError(f"{config.model} is quantised, but does not say how. Set quantization to one of {known}.")
+    if not stored:
+        raise ValueError(
+            f"{config.model} is quantised with {method!r}. Crosswind reads {known}. "
+            "Use a checkpoint in one of those, or the dense original."
+        )
+    if asked and stored[0] not in asked:
+        raise ValueError(
+            f"quantization is {config.quantization!r}, but {config.model} is quantised with {stored[0].name!r}. "
+            f"Leave the option out, or set it to {stored[0].name!r}."
+        )
+    return stored[0](settings)
+
+
+def _called(name: object, formats: Mapping[str, type[WeightFormat]]) -> list[type[WeightFormat]]:
+    """Some of vLLM's names are those of kernels, and cover several formats."""
+    name = name.lower() if isinstance(name, str) else name
+    named = [kind for kind in formats.values() if name == kind.name.lower()]
+    return named or [kind for kind in formats.values() if name in kind.aliases]

@@ -1,0 +1,118 @@
+"""The tensor work that formats share: from a checkpoint's words and scales to the layouts of `packed`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from crosswind.backend import StoredLinear
+from crosswind.weights.formats.settings import Grouping
+from crosswind.weights.packed import FP8_MAX, Fp8Weight, IntWeight, encode_fp8, pack_codes, unpack_codes
+
+SMALLEST_GROUP = 32
+"""Groups are split no further than this, which is as fine as kernels go."""
+ELEMENTS_AT_ONCE = 1 << 22
+"""Quantising works in float32, so it takes a large matrix a piece at a time."""
+
+
+def fields(words: Tensor, bits: int, wanted: slice, device: torch.device, order: Sequence[int] = ()) -> Tensor:
+    """Unpack int32 along the last axis into uint8, touching only the words that hold the wanted codes.
+
+    Code i of a word is in field `order[i]`, counted from the low end, or else in field i.
+    """
+    per_word = 32 // bits
+    first, skipped = divmod(wanted.start, per_word)
+    needed = words[:, first : -(-wanted.stop // per_word)].to(device)
+    values = unpack_codes(needed.clone(memory_format=torch.contiguous_format).view(torch.uint8), bits)
+    if order:
+        values = torch.stack([values[:, field::per_word] for field in order], dim=-1).flatten(1)
+    return values[:, skipped : skipped + wanted.stop - wanted.start]
+
+
+def int_weight(
+    stored: StoredLinear,
+    grouping: Grouping,
+    values: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    group_index: str | None = None,
+) -> IntWeight:
+    """From the codes of the wanted rows and columns, and those rows' scales and zeros for all the groups.
+
+    `group_index` is the suffix of the tensor that gives each input's group, if they do not simply follow each other.
+    """
+    sorted_groups, order = _groups(stored, grouping, group_index)[stored.columns].sort(stable=True)
+    present, counts = sorted_groups.unique_consecutive(return_counts=True)
+    size = _group_size(counts, grouping.size(stored.inputs), grouping.bits)
+
+    # A stored group becomes as many groups of `size` as its columns here need. They share its scale and zero.
+    pieces = -(-counts // size)
+    source = present.repeat_interleave(pieces).to(values.device)
+    scales, zeros = (tensor.to(values.device).index_select(1, source) for tensor in (scales, zeros))
+    gaps = pieces * size - counts
+    places = torch.arange(len(order)) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)
+    width = int(places[-1]) + 1
+    width += width * grouping.bits % 8 // 4  # up to a whole byte
+    if width == len(order) and torch.equal(order, places):
+        return IntWeight(pack_codes(values, grouping.bits), grouping.bits, size, scales, zeros)
+
+    input_order = torch.zeros(width, dtype=torch.int32).index_copy_(0, places, order.int())
+    padded = zeros.repeat_interleave(size, dim=1)
+    padded = torch.nn.functional.pad(padded, (0, width - padded.shape[1]))
+    padded.index_copy_(1, places.to(values.device), values.index_select(1, order.to(values.device)))
+    codes = pack_codes(padded, grouping.bits)
+    return IntWeight(codes, grouping.bits, size, scales, zeros, input_order, width - len(order))
+
+
+def _groups(stored: StoredLinear, grouping: Grouping, group_index: str | None) -> Tensor:
+    if group_index is None:
+        return torch.arange(stored.inputs) // grouping.size(stored.inputs)
+    groups, count = stored.tensor(group_index, "integer", (stored.inputs,)).long(), grouping.count(stored.inputs)
+    if groups.min() < 0 or groups.max() >= count:
+        raise ValueError(
+            f"The tensor {stored.name}.{group_index} names groups outside the {count} that there are. "
+            "Download the checkpoint again."
+        )
+    return groups
+
+
+def _group_size(counts: Tensor, stored_size: int, bits: int) -> int:
+    """A rank may hold only part of a group. Split groups to fit if that needs no padding, else to the fewest bytes."""
+    if len(counts) == 1:
+        return int(counts[0]) + int(counts[0]) * bits % 8 // 4
+    sizes = [stored_size + stored_size * bits % 8 // 4]
+    while sizes[-1] % 4 == 0 and sizes[-1] // 2 >= SMALLEST_GROUP:
+        sizes.append(sizes[-1] // 2)
+
+    def cost(size: int) -> tuple[bool, float]:
+        padding, groups = int((-counts[:-1] % size).sum()), int((-(-counts // size)).sum())
+        return padding > 0, padding * bits / 8 + groups * 3  # a 16-bit scale and a zero
+
+    return min(sizes, key=cost)
+
+
+def fp8_weight(stored: StoredLinear, scale_suffix: str, block: tuple[int, int] | None) -> Fp8Weight:
+    """With a scale for each block if there is a `block`, and else for the tensor or for each output."""
+    outputs, inputs, columns = stored.outputs, stored.inputs, stored.columns
+    codes = stored.tensor("weight", "float8_e4m3fn", (outputs, inputs)).view(torch.uint8)[stored.rows, columns]
+    if block is None:
+        scales = stored.tensor(scale_suffix, "float", (), (1,), (1, 1), (outputs,), (outputs, 1))
+        return Fp8Weight(codes, scales.float().reshape(-1, 1).expand(outputs, 1)[stored.rows], codes.shape[1])
+    height, width = block
+    scales = stored.tensor(scale_suffix, "float", (-(-outputs // height), -(-inputs // width)))
+    size = math.gcd(width, columns.start)  # a rank's columns may start within a block
+    row_blocks = torch.arange(stored.rows.start, stored.rows.stop) // height
+    column_blocks = torch.arange(columns.start, columns.stop, size) // width
+    return Fp8Weight(codes, scales.float()[row_blocks[:, None], column_blocks], size)
+
+
+def quantise_fp8(weight: Tensor, columns: slice) -> Fp8Weight:
+    """Each output's largest weight becomes the largest code."""
+    codes = weight.new_empty(weight[:, columns].shape, dtype=torch.uint8)
+    scales = weight.new_empty((len(weight), 1), dtype=torch.float32)
+    step = max(1, ELEMENTS_AT_ONCE // weight.shape[1])
+    for rows, own_codes, own_scales in zip(weight.split(step), codes.split(step), scales.split(step), strict=True):
+        own_scales.copy_(rows.abs().amax(1, keepdim=True).float().div_(FP8_MAX).clamp_(min=1e-30))
+        own_codes.copy_(encode_fp8(rows[:, columns] / own_scales))
+    return Fp8Weight(codes, scales, codes.shape[1])
