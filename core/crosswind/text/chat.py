@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from crosswind.checks import text
 from crosswind.errors import InputError
-from crosswind.sampling_params import text
 from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
 

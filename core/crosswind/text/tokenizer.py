@@ -34,6 +34,8 @@ class Tokenizer:
     def __init__(self, hf: Any) -> None:
         self.hf = hf
         self.eos_token_id: int | None = hf.eos_token_id
+        self.eos_token_ids: list[int] = [] if hf.eos_token_id is None else [hf.eos_token_id]
+        self.eos_token_ids += map(hf.convert_tokens_to_ids, getattr(hf, "ends_of_turn", ()))
         added = hf.added_tokens_decoder
         self.added_tokens: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
         self.special_ids = frozenset(hf.all_special_ids) | {i for i, token in added.items() if token.special}
@@ -54,27 +56,12 @@ class Tokenizer:
 
     @classmethod
     def load(cls, config: EngineConfig) -> "Tokenizer":
-        from transformers import AutoTokenizer  # takes seconds, and an engine without a tokenizer never needs it
-
-        name = config.tokenizer or config.model
-        folder = Path(name).expanduser()
-        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
         try:
-            return cls(
-                AutoTokenizer.from_pretrained(
-                    folder if folder.is_dir() else name,
-                    config=_bare_config(name, revision, config.download_dir),
-                    revision=revision,
-                    code_revision=config.code_revision,
-                    cache_dir=config.download_dir,
-                    trust_remote_code=config.trust_remote_code,
-                    use_fast=config.tokenizer_mode != "slow",
-                )
-            )
+            return cls(_open(config))
         except Exception as error:  # transformers raises all kinds
             raise ValueError(
-                f"The tokenizer of {name} did not load ({' '.join(str(error).split())}). Name another with the "
-                "tokenizer option, or set skip_tokenizer_init and pass token ids."
+                f"The tokenizer of {config.tokenizer or config.model} did not load ({' '.join(str(error).split())}). "
+                "Name another with the tokenizer option, or set skip_tokenizer_init and pass token ids."
             ) from error
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
@@ -103,7 +90,39 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _bare_config(name: str, revision: str | None, cache_dir: str | None) -> Any:
+def _open(config: EngineConfig) -> Any:
+    from transformers import AutoTokenizer  # takes seconds, and an engine without a tokenizer never needs it
+
+    name = config.tokenizer or config.model
+    revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
+    source = source_of(name, revision, config.download_dir)
+    try:
+        paths = [source.find(file) for file in ("config.json", "tokenizer_config.json")]
+        model, settings = (read_json(path) if path else {} for path in paths)
+    except ValueError:  # transformers may do without the file, and otherwise says what is wrong
+        model, settings = {}, {}
+
+    if (settings.get("tokenizer_class") or model.get("model_type")) in ("ChatGLMTokenizer", "chatglm"):
+        from crosswind.text.chatglm import ChatGlmTokenizer
+
+        if (pieces := source.find("tokenizer.model")) is None:
+            raise ValueError("it has no tokenizer.model")
+        template = source.find("chat_template.jinja")
+        return ChatGlmTokenizer(pieces, template.read_text("utf-8") if template else settings.get("chat_template"))
+
+    folder = Path(name).expanduser()
+    return AutoTokenizer.from_pretrained(
+        folder if folder.is_dir() else name,
+        config=_bare_config(name, model, settings),
+        revision=revision,
+        code_revision=config.code_revision,
+        cache_dir=config.download_dir,
+        trust_remote_code=config.trust_remote_code,
+        use_fast=config.tokenizer_mode != "slow",
+    )
+
+
+def _bare_config(name: str, model: dict[str, Any], settings: dict[str, Any]) -> Any:
     """All that `AutoTokenizer` reads of the model's config when the tokenizer names a class of transformers' own.
 
     Given None, it builds the whole config, and imports sympy and much of `torch.distributed` on the way. The class is
@@ -111,13 +130,7 @@ def _bare_config(name: str, revision: str | None, cache_dir: str | None) -> Any:
     """
     from transformers import PretrainedConfig
 
-    source = source_of(name, revision, cache_dir)
-    try:
-        paths = [source.find(file) for file in ("config.json", "tokenizer_config.json")]
-        model, tokenizer = (read_json(path) if path else {} for path in paths)
-    except ValueError:  # transformers may do without the file, and otherwise says what is wrong
-        return None
-    if "model_type" not in model or not tokenizer.get("tokenizer_class") or "auto_map" in tokenizer:
+    if "model_type" not in model or not settings.get("tokenizer_class") or "auto_map" in settings:
         return None
     return PretrainedConfig(name_or_path=name, model_type=model["model_type"], model_name=model.get("model_name"))
 
