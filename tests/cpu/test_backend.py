@@ -56,6 +56,24 @@ def test_an_uneven_model_matches_transformers_however_its_contexts_are_split(tmp
             assert_matches(oracle, llm.generate([prompt], GREEDY))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("gpt2", {"hidden_size": 84, "n_inner": 45}),
+        ("mistral", {"sliding_window": 270, "num_key_value_heads": 1}),
+        ("mistral", {"sliding_window": 3}),
+        ("qwen3_moe", {"hidden_size": 76, "moe_intermediate_size": 20}),
+    ],
+)
+def test_the_other_kinds_of_layer_match_transformers_in_uneven_shapes(tmp_path, family, shape):
+    folder = write_tiny(tmp_path, family, **shape)
+    oracle = Oracle(folder)
+    with start(folder, dtype="float32", cpu_threads=3) as llm:
+        assert_matches(oracle, llm.generate(random_prompts(1, 30, 600), GREEDY))
+        assert_matches(oracle, llm.generate(random_prompts(555), GREEDY))
+
+
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_a_decode_step_leaves_python_once_and_launches_nothing_for_its_layers(tiny, monkeypatch, enforce_eager):
     calls = []

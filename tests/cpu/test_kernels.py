@@ -5,13 +5,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from crosswind.runtime import Adapters
 from crosswind_cpu.kernels import linear
 from crosswind_cpu.kernels.compiler import Kernel
 from crosswind_cpu.kernels.intrinsics import load, store
 from crosswind_cpu.kernels.target import LANES
 from crosswind_cpu.kernels.vectors import exp
-from crosswind_cpu.linear import multiply, pack_linear
-from crosswind_cpu.memory import Arena
+from crosswind_cpu.linear import Products
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -27,7 +27,8 @@ def exponentials(index, out, x):
 
 
 def apply(team, x, weight, bias, ending, out):
-    return multiply(team, out, x, pack_linear(team, Arena(), weight, bias, gated=ending == linear.GATE), ending)
+    products = Products(team)
+    return products.multiply(out, x, products.pack(weight, bias), ending)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -39,6 +40,17 @@ def test_16_bit_floats_are_read_and_rounded_as_torch_does(team, dtype):
         out = torch.empty_like(x, dtype=to)
         team.launch(convert, len(x), out, x)
         torch.testing.assert_close(out, x.to(to), rtol=0, atol=0, equal_nan=True)
+
+
+def test_fp8_is_read_and_rounded_as_torch_does_and_saturates(team):
+    every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    values = every.float()[~every.float().isnan()].sort().values
+    halfway, noise = (values[1:] + values[:-1]) / 2, torch.randn(5000) * torch.logspace(-4, 3, 5000)
+    x = torch.cat([values, halfway, halfway.nextafter(values[1:]), noise, torch.tensor([-math.inf, 465, math.inf])])
+    codes, back = torch.empty_like(x, dtype=torch.float8_e4m3fn), torch.empty_like(x)
+    team.launch(convert, len(x), codes, x)
+    team.launch(convert, len(x), back, codes)
+    assert torch.equal(back, x.clamp(-448, 448).to(torch.float8_e4m3fn).float())
 
 
 def test_exp_is_close_over_its_range_and_keeps_nan(team):
@@ -71,3 +83,14 @@ def test_a_row_gives_the_same_bits_whatever_rows_are_beside_it(team):
     x, weight, bias = torch.randn(60, 300), torch.randn(70, 300).bfloat16(), torch.randn(70)
     results = [apply(team, x[:n], weight, bias, linear.STORE, torch.empty(n, 70))[0] for n in (1, 2, 3, 5, 6, 60)]
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize(("rank", "inputs", "ends"), [(8, 5, (3,)), (32, 70, (300, 310, 600))])
+def test_each_token_gets_the_term_of_its_own_adapter(team, rank, inputs, ends):
+    torch.manual_seed(0)
+    adapters = Adapters(torch.randn(3, len(ends) * rank, inputs), torch.randn(3, ends[-1], rank), ends)
+    slots = torch.tensor([2, -1, 0, 0, 1, -1], dtype=torch.int32)
+    x, out = torch.randn(6, inputs), torch.randn(6, ends[-1])
+    expected = out + adapters.term(x, slots)
+    Products(team).add_adapters(out, x, adapters, slots)
+    torch.testing.assert_close(out, expected, rtol=1e-5, atol=1e-4)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from crosswind.backend import Sampling
+from crosswind.backend import Masks, Sampling
 from crosswind.runtime import Sampler, TorchDevice
 from crosswind_cpu.sampler import CpuSampler
 
@@ -38,15 +38,19 @@ def mixed_settings(rows, size):
 
 
 @pytest.mark.parametrize(("rows", "size"), [(8, 1), (200, 7), (200, 16), (400, 1003), (24, 49152)])
-@pytest.mark.parametrize("kind", ["distinct", "tied", "masked"])
+@pytest.mark.parametrize("kind", ["distinct", "tied", "banned", "masked"])
 def test_it_takes_the_token_that_the_reference_takes(team, rows, size, kind):
     torch.manual_seed(0)
     logits = torch.randn(rows, size) * torch.rand(rows, 1) * 6
     if kind == "tied":
         logits = logits.round()
-    if kind == "masked":
+    if kind == "banned":
         logits[:, 1:][torch.rand(rows, size - 1) < 0.9] = -math.inf
     sampling, before = mixed_settings(rows, size), logits.clone()
+    if kind == "masked":
+        bits = np.bitwise_and.reduce(torch.randint(-(2**31), 2**31, (3, rows // 2, -(-size // 32))).int().numpy())
+        bits[:, 0] |= 1
+        sampling.masks = Masks(np.arange(1, rows, 2), bits)
     token_ids, logprobs = CpuSampler(CPU, team).draw(logits, sampling)
     assert token_ids.tolist() == Sampler(CPU.upload).draw(logits, sampling)[0].tolist()
     expected = logits.double().log_softmax(-1)[range(rows), token_ids]

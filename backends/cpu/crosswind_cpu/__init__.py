@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from crosswind.backend import Backend, Executor, Setup, hookimpl, logger, option
+from crosswind.backend import Backend, Capabilities, Executor, Feature, Setup, hookimpl, logger, option
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class CpuBackend(Backend):
 
     def probe(self) -> None:
         return None
+
+    def capabilities(self, options: Any) -> Capabilities:
+        return Capabilities(features=frozenset(Feature))
 
     def executor(self, setup: Setup) -> Executor[Any]:
         try:

@@ -25,9 +25,10 @@ class CpuAttention(Attention[Tensor]):
         self.block_size = setup.block_size
         self.kv_heads, self.group = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
         self.head_size, self.width = spec.head_size, padded(spec.head_size)
+        self.window = spec.window or setup.max_model_len
 
     def plan(self, layout: Layout) -> Tensor:
-        """[tiles, (sequence, first row, rows)]. It depends on `q_lens` alone, so it holds from decode to decode."""
+        """[tiles, (sequence, first row, rows)]. It depends on `q_lens` alone, so a recording can keep it."""
         rows = layout.q_lens.astype(np.int64) * self.group
         counts = -(-rows // TILE_ROWS)
         sequences = np.arange(len(rows)).repeat(counts)
@@ -54,7 +55,7 @@ class CpuAttention(Attention[Tensor]):
         context = (*layer_cache, batch.block_tables, batch.block_tables.stride(0), batch.position_ids)
         shape = (tokens, splits, self.kv_heads, self.group, self.head_size, self.width)
         arguments = (query, query.stride(0), *context, tiles, tiles.shape[0], *shape, self.block_size)
-        self.team.launch(kernels.attend, tasks * splits, partials, *arguments)
+        self.team.launch(kernels.attend, tasks * splits, partials, *arguments, self.window)
         self.team.launch(kernels.merge, tokens, out, partials, *shape)
 
     def _splits(self, tasks: int) -> int:

@@ -1,5 +1,7 @@
 """The KV cache, in the layout of the attention kernels."""
 
+import torch
+
 from crosswind.runtime import TorchCacheEngine
 from crosswind_cpu.kernels.target import LANES
 
@@ -13,3 +15,8 @@ class CpuCacheEngine(TorchCacheEngine):
     def block_shape(self) -> tuple[int, ...]:
         """A page for each KV head. Keys and values are arranged differently within it."""
         return self.setup.spec.num_kv_heads, self.setup.block_size * padded(self.setup.spec.head_size)
+
+    def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
+        super().allocate(num_blocks, num_host_blocks)
+        if self.setup.config.fp8_kv_cache:  # a kernel reads a tensor as its dtype says
+            self.kv_cache = [(key, value) for key, value in self.blocks.view(torch.float8_e4m3fn)]

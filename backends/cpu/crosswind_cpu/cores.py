@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 
-def default_threads(root: Path = Path("/")) -> int:
-    """One for each core that the process may run on and has the quota for, shared out between a launcher's ranks."""
+def default_threads(root: Path = Path("/"), ranks: int = 1) -> int:
+    """One for each core that the process may run on and has the quota for, shared out between the ranks."""
     cores = min([_physical_cores(root), *_quotas(root)])
     if asked := _count_in("OMP_NUM_THREADS"):
-        return max(1, min(asked, cores))
-    return max(1, cores // (_count_in("LOCAL_WORLD_SIZE") or 1))
+        return max(1, min(asked, cores // ranks))
+    return max(1, cores // (_count_in("LOCAL_WORLD_SIZE") or ranks))
 
 
 def _physical_cores(root: Path) -> int:

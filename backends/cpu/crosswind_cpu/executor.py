@@ -1,11 +1,23 @@
 """The PyTorch executor, on the CPU kernels."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 from torch import Tensor
 
-from crosswind.backend import Admission, Deferred, Future, Ints, Layout, Sampling, SamplingParams, Setup, Step, logger
+from crosswind.backend import (
+    Admission,
+    Deferred,
+    Future,
+    Guidance,
+    Ints,
+    Layout,
+    Sampling,
+    SamplingParams,
+    Setup,
+    Step,
+    logger,
+)
 from crosswind.runtime import TorchExecutor
 from crosswind_cpu.cache_engine import CpuCacheEngine
 from crosswind_cpu.memory import trim_heap
@@ -22,6 +34,7 @@ class CpuExecutor(TorchExecutor):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup, "cpu")
+        self._logit_rows = 0
 
     def load(self) -> None:
         with serial_torch():
@@ -38,16 +51,21 @@ class CpuExecutor(TorchExecutor):
         super().allocate(num_blocks, num_host_blocks)
 
     def submit(self, step: Step) -> Future:
-        with serial_torch() if sum(step.logit_counts) < PARALLEL_LOGIT_ROWS else nullcontext():
+        self._logit_rows = sum(step.logit_counts)
+        with self._torch_threads():
             return super().submit(step)
+
+    def guide(self, guidance: Guidance) -> None:
+        with self._torch_threads():
+            super().guide(guidance)
 
     def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
         """A plain step is one program, from token ids to token ids. Penalties and logprobs are torch's work."""
-        if not sampling.plain:
+        if not sampling.plain or self.setup.pooling:
             return super().launch(token_rows, layout, sampling)
         history = self.history.numpy()
         batch = self.make_batch(self.to_device(history[token_rows, layout.position_ids].astype(np.int64)), layout)
-        with self.runner.team.hold():
+        with self.runner.hold():
             sampled = self.runner.sample(self.runner.forward_tensor(batch), sampling)
         result = sampled.result(sampling.num_top)
         history[sampling.rows, sampling.positions] = result.token_ids
@@ -58,3 +76,8 @@ class CpuExecutor(TorchExecutor):
             self.runner.team.close()
         super().close()
         trim_heap()
+
+    def _torch_threads(self) -> AbstractContextManager[None]:
+        """Encoders and transformers' modules multiply in torch, which then needs all its threads."""
+        busy = self.setup.architecture != "decoder" or self._logit_rows >= PARALLEL_LOGIT_ROWS
+        return nullcontext() if busy else serial_torch()

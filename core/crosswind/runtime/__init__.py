@@ -1,6 +1,7 @@
 """The backend contract's defaults in PyTorch. A new device subclasses them, and then gets faster op by op."""
 
 from crosswind.backend import Feature
+from crosswind.models.adapters import Adapters
 from crosswind.models.decoder import Decoder
 from crosswind.models.layers import Layer, Linear, Norm
 from crosswind.models.ops import Ops
@@ -13,6 +14,18 @@ from crosswind.runtime.model_runner import TorchModelRunner
 from crosswind.sampler.noise import LARGEST_UNIFORM, TOKEN_MULTIPLIERS, noise_keys
 from crosswind.sampler.sampler import Sampler
 from crosswind.weights.loader import Module, load_modules
+from crosswind.weights.packed import (
+    Fp8Weight,
+    IntWeight,
+    Packed,
+    Stacked,
+    TableWeight,
+    Weight,
+    dense,
+    pack_codes,
+    take_rows,
+    unpack_codes,
+)
 
 FEATURES = frozenset(Feature)
 """What a backend may claim if it keeps the defaults."""
@@ -21,19 +34,30 @@ __all__ = [
     "FEATURES",
     "LARGEST_UNIFORM",
     "TOKEN_MULTIPLIERS",
+    "Adapters",
     "Decoder",
+    "Fp8Weight",
+    "IntWeight",
     "Layer",
     "Linear",
     "Module",
     "Norm",
     "Ops",
+    "Packed",
     "Sampler",
+    "Stacked",
+    "TableWeight",
     "TorchAttention",
     "TorchCacheEngine",
     "TorchDevice",
     "TorchExecutor",
     "TorchModelRunner",
+    "Weight",
+    "dense",
     "load_modules",
     "noise_keys",
+    "pack_codes",
     "rope_table",
+    "take_rows",
+    "unpack_codes",
 ]

@@ -95,9 +95,14 @@ def _weigh(
 
 
 @helper
-def _soften(scores: Pointer, visible: int, count: int, partial: Pointer, width: int) -> None:
-    """Turn a row's scores into weights under its highest score so far, and bring its partial result to that scale."""
-    for token in range(max(visible, 0), (count + LANES - 1) // LANES * LANES):
+def _soften(scores: Pointer, first: int, end: int, count: int, partial: Pointer, width: int) -> None:
+    """Turn a row's scores into weights under its highest score so far, and bring its partial result to that scale.
+
+    The row sees only the tokens from `first` to `end`, either of which may lie outside the chunk.
+    """
+    for token in range(min(first, count)):
+        scores[token] = -math.inf
+    for token in range(min(max(end, 0), count), (count + LANES - 1) // LANES * LANES):
         scores[token] = -math.inf
     state = partial + (width + LANES)
     peaks = broadcast(state[PEAK], LANES)
@@ -134,6 +139,7 @@ def attend(
     head_size: int,
     width: int,
     block_size: int,
+    window: int,
 ) -> None:
     """A task is one tile, for one KV head, over one of the `splits` of its context.
 
@@ -161,8 +167,10 @@ def attend(
     length = positions[(first_row + rows - 1) // group] + 1
     block_count = (length + block_size - 1) // block_size
     table = block_tables + sequence * table_stride
-    end = min(block_count * (split + 1) // splits * block_size, length)
-    for start in range(block_count * split // splits * block_size, end, CHUNK):
+    skipped = max(positions[first_row // group] + 1 - window, 0) // block_size
+    seen = block_count - skipped
+    end = min((skipped + seen * (split + 1) // splits) * block_size, length)
+    for start in range((skipped + seen * split // splits) * block_size, end, CHUNK):
         count = min(CHUNK, end - start)
         # In a block shorter than a vector the spare lanes mean nothing, and the next block's scores replace them.
         for token in range(start, start + count, min(block_size, LANES)):
@@ -172,7 +180,7 @@ def attend(
             _score(rows, scores + (token - start), scaled, head_size, keys + (page + offset), block_size, *ahead)
         for row in range(rows):
             visible = positions[(first_row + row) // group] + 1 - start
-            _soften(scores + row * _SCORES_STRIDE, min(visible, count), count, partials + row * stride, width)
+            _soften(scores + row * _SCORES_STRIDE, visible - window, visible, count, partials + row * stride, width)
         blocks, last_block = table + start // block_size, block_count - 1 - start // block_size
         for d in range(0, width, LANES):
             _weigh(rows, sums, scores, count, values + d, blocks, block_size, block_stride, width, keys + d, last_block)

@@ -1,8 +1,8 @@
 """What numba lacks, in LLVM: typed pointers, vectors of float32 of any width, tiles of them, and atomics.
 
-A pointer is indexed and added to as in C. Floats of any size read as float32, and are rounded when written.
-Vectors have `+ - * /` and indexing, and a number in a vector's place stands for every lane. A tile is a tuple of
-vectors. Widths and heights are constants, so that tiles live in registers.
+A pointer is indexed and added to as in C. Floats of any size read as float32, and are rounded when written;
+bytes read as float32 too. Vectors have `+ - * /` and indexing,
+and a number in a vector's place stands for every lane. A tile is a tuple of vectors. Widths and heights are constants, so that tiles live in registers.
 """
 
 import operator
@@ -20,14 +20,16 @@ Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 Tile: TypeAlias = Any
 
-_I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
+_F32, _FP8 = ir.FloatType(), "float8_e4m3fn"
 _STORED = {"float32": _F32, "bfloat16": _I16, "float16": _I16, "int32": _I32, "int64": _I64}
+_STORED |= dict.fromkeys((_FP8, "uint8", "uint4"), _I8)
 
 
 class PointerType(types.Type):  # type: ignore[misc]
     def __init__(self, element: str) -> None:
         self.element = element
-        self.value = types.float32 if "float" in element else types.int64
+        self.value = types.int64 if element.startswith("int") else types.float32
         super().__init__(f"{element}*")
 
 
@@ -45,7 +47,7 @@ def _like(value: Any, element: Any) -> Any:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
-def _every(value: Any, number: int) -> Any:
+def _every(value: Any, number: float) -> Any:
     return value.type([number] * value.type.count if isinstance(value.type, ir.VectorType) else number)
 
 
@@ -63,11 +65,17 @@ def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
 
 
 def _splat(builder: Any, number: Any, lanes: int) -> Any:
-    single = builder.insert_element(ir.VectorType(_F32, 1)(ir.Undefined), number, _I32(0))
+    single = builder.insert_element(ir.VectorType(number.type, 1)(ir.Undefined), number, _I32(0))
     return _shuffle(builder, single, single, [0] * lanes)
 
 
 def _widen(builder: Any, stored: Any, element: str) -> Any:
+    if element == "uint8":
+        return builder.uitofp(stored, _like(stored, _F32))
+    if element == _FP8:  # moved into a float16, its bits are worth 1/256 of their value
+        bits = builder.sext(stored, _like(stored, _I16))
+        small = _widen(builder, builder.and_(builder.shl(bits, _every(bits, 7)), _every(bits, ~0x4000)), "float16")
+        return builder.fmul(small, _every(small, 256.0))
     if element == "float16":
         return builder.fpext(builder.bitcast(stored, _like(stored, ir.HalfType())), _like(stored, _F32))
     if element == "bfloat16":
@@ -76,13 +84,25 @@ def _widen(builder: Any, stored: Any, element: str) -> Any:
     return builder.sext(stored, _I64) if element == "int32" else stored
 
 
+def _round_off(builder: Any, number: Any, places: int) -> Any:
+    """A float32's bits without the last few: to nearest, and ties to even."""
+    bits = builder.bitcast(number, _I32)
+    half = builder.add(builder.and_(builder.lshr(bits, _I32(places)), _I32(1)), _I32((1 << places - 1) - 1))
+    return builder.lshr(builder.add(bits, half), _I32(places))
+
+
 def _narrow(builder: Any, number: Any, element: str) -> Any:
+    if element == _FP8:  # it saturates
+        size = _call(builder, "llvm.minnum.f32", _F32, _call(builder, "llvm.fabs.f32", _F32, number), _F32(448.0))
+        normal = builder.sub(_round_off(builder, size, 20), _I32(120 << 3))
+        subnormal = builder.bitcast(builder.fadd(size, _F32(2.0**14)), _I32)  # whose last bit is worth 2 ** -9
+        bits = builder.select(builder.fcmp_ordered("<", size, _F32(2.0**-6)), subnormal, normal)
+        sign = builder.and_(builder.lshr(builder.bitcast(number, _I32), _I32(24)), _I32(0x80))
+        return builder.trunc(builder.or_(bits, sign), _I8)
     if element == "float16":
         return builder.bitcast(builder.fptrunc(number, ir.HalfType()), _I16)
-    if element == "bfloat16":  # to nearest, and ties to even
-        bits = builder.bitcast(number, _I32)
-        half = builder.add(builder.and_(builder.lshr(bits, _I32(16)), _I32(1)), _I32(0x7FFF))
-        rounded = builder.trunc(builder.lshr(builder.add(bits, half), _I32(16)), _I16)
+    if element == "bfloat16":
+        rounded = builder.trunc(_round_off(builder, number, 16), _I16)
         return builder.select(builder.fcmp_unordered("uno", number, number), _I16(0x7FC0), rounded)
     return builder.trunc(number, _I32) if element == "int32" else number
 
@@ -183,6 +203,41 @@ def load_panel(_: Any, pointer: Any) -> Any:
         return builder.bitcast(both, _like(both, _F32))
 
     return VectorType(target.PANEL)(pointer), code
+
+
+@intrinsic
+def code_bits(_: Any, codes: Any) -> Any:
+    return types.int64(codes), lambda *_: _I64(4 if codes.element == "uint4" else 8)
+
+
+@intrinsic
+def load_codes(_: Any, codes: Any, step: Any, tables: Any) -> Any:
+    """`PANEL` quantised weights: those of input `step`, of the eight inputs whose codes begin at `codes`.
+
+    Bytes lie as [8, PANEL]. Half bytes lie in one word for each lane, and all but the last are masked out where they
+    stand, which saves a shift and leaves them 16 ** step too large. But if `tables` is a pointer, to [16, PANEL],
+    each half byte picks a weight from its lane's column.
+    """
+
+    def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        lanes, step = target.PANEL, builder.trunc(args[1], _I32)
+        if codes.element != "uint4":
+            row = builder.gep(args[0], [builder.mul(step, _I32(lanes))])
+            return _widen(builder, _read(builder, row, _I8, lanes), codes.element)
+        words, place = _read(builder, args[0], _I32, lanes), _splat(builder, builder.mul(step, _I32(4)), lanes)
+        shifted = builder.and_(builder.lshr(words, place), _every(words, 15))
+        if not isinstance(tables, PointerType):
+            masked = builder.and_(words, builder.shl(_every(words, 15), place))
+            last = builder.icmp_signed("==", step, _I32(7))
+            return builder.sitofp(builder.select(last, shifted, masked), _like(words, _F32))
+        places = builder.add(builder.mul(shifted, _every(words, lanes)), words.type(list(range(lanes))))
+        weights = _like(words, _F32)(ir.Undefined)
+        for lane in map(_I32, range(lanes)):
+            weight = builder.load(builder.gep(args[2], [builder.extract_element(places, lane)]))
+            weights = builder.insert_element(weights, weight, lane)
+        return weights
+
+    return VectorType(target.PANEL)(codes, types.int64, tables), code
 
 
 @intrinsic

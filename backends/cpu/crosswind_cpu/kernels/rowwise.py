@@ -1,4 +1,4 @@
-"""Kernels that take one token at a time: the norm, and RoPE."""
+"""Kernels that take one token at a time: norms, RoPE, activations, and the sum over experts."""
 
 import math
 
@@ -7,7 +7,7 @@ from numba import float32
 from crosswind_cpu.kernels.compiler import Kernel, helper
 from crosswind_cpu.kernels.intrinsics import Pointer, broadcast, multiply_add
 from crosswind_cpu.kernels.target import LANES
-from crosswind_cpu.kernels.vectors import load_up_to, sum_of_lanes
+from crosswind_cpu.kernels.vectors import gelu, load_up_to, silu, store_up_to, sum_of_lanes
 
 
 @helper
@@ -24,6 +24,30 @@ def _normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float
 @Kernel
 def rms_norm(token: int, out: Pointer, x: Pointer, weight: Pointer, width: int, eps: Pointer) -> None:
     _normalise(out + token * width, x + token * width, weight, width, eps[0])
+
+
+@Kernel
+def layer_norm(token: int, out: Pointer, x: Pointer, weight: Pointer, bias: Pointer, width: int, eps: Pointer) -> None:
+    out, x, sums = out + token * width, x + token * width, broadcast(0.0, LANES)
+    for start in range(0, width, LANES):
+        sums += load_up_to(x + start, width - start, 0.0)
+    mean = float32(sum_of_lanes(sums) / width)
+    for index in range(width):
+        out[index] = x[index] - mean
+    _normalise(out, out, weight, width, eps[0])
+    for index in range(width):
+        out[index] += bias[index]
+
+
+@Kernel
+def activate(token: int, out: Pointer, x: Pointer, width: int, gated: int) -> None:
+    """Either `silu(first half) * second half`, or GELU."""
+    out, x = out + token * width, x + token * width * (1 + gated)
+    for start in range(0, width, LANES):
+        count = width - start
+        values = load_up_to(x + start, count, 0.0)
+        result = silu(values) * load_up_to(x + (width + start), count, 0.0) if gated else gelu(values)
+        store_up_to(out + start, count, result)
 
 
 @Kernel
@@ -45,3 +69,15 @@ def rotate(token: int, x: Pointer, stride: int, heads: int, head_size: int, tabl
         second = first + half
         for j in range(half):
             first[j], second[j] = first[j] * cos[j] - second[j] * sin[j], second[j] * cos[j] + first[j] * sin[j]
+
+
+@Kernel
+def add_weighted(
+    token: int, out: Pointer, rows: Pointer, places: Pointer, shares: Pointer, count: int, width: int
+) -> None:
+    """Add `count` of the rows to a token's, each times its share: the results of the token's experts."""
+    out = out + token * width
+    for choice in range(token * count, (token + 1) * count):
+        row, share = rows + places[choice] * width, shares[choice]
+        for index in range(width):
+            out[index] += row[index] * share

@@ -129,6 +129,14 @@ def _sample(row: Row, best: int, top_k: int, top_p: float, min_p: float, key: Po
     return winner
 
 
+@helper
+def _mask(out: Pointer, logits: Pointer, size: int, bits: Pointer) -> None:
+    for start in range(0, size, 32):
+        word = bits[start // 32]
+        for token in range(start, min(start + 32, size)):
+            out[token] = logits[token] if word >> (token - start) & 1 else float32(-math.inf)
+
+
 @Kernel
 def draw(
     index: int,
@@ -141,13 +149,22 @@ def draw(
     top_p: Pointer,
     min_p: Pointer,
     keys: Pointer,
+    mask_count: int,
+    mask_indices: Pointer,
+    mask_bits: Pointer,
+    masked: Pointer,
 ) -> None:
-    """A task is one row of logits."""
-    logits = logits + index * size
+    """A task is one row of logits. `masked` is scratch, with a row for each mask."""
+    allowed = logits = logits + index * size
     token = _best(logits, size)
     peak = logits[token]
     total = _mass((logits, size, peak, float32(1)), float32(-math.inf))
-    if temperature[index] > 0 and not math.isnan(total):
-        row = (logits, size, peak, temperature[index])
+    for mask in range(mask_count):
+        if mask_indices[mask] == index:
+            allowed = masked + mask * size
+            _mask(allowed, logits, size, mask_bits + mask * ((size + 31) // 32))
+            token = _best(allowed, size)
+    if temperature[index] > 0 and not math.isnan(total) and allowed[token] > -math.inf:
+        row = (allowed, size, allowed[token], temperature[index])
         token = _sample(row, token, top_k[index], top_p[index], min_p[index], keys + 2 * index)
     token_ids[index], logprobs[index] = token, logits[token] - peak - math.log(total)

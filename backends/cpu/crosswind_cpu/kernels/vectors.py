@@ -38,6 +38,17 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def silu(x: Vector) -> Vector:
+    return x / (1.0 + exp(0.0 - x))
+
+
+@inlined
+def gelu(x: Vector) -> Vector:
+    """The tanh form, in which (1 + tanh(y)) / 2 is the logistic function of 2y."""
+    return x / (1.0 + exp(multiply_add(x * x, 0.044715, 1.0) * x * -math.sqrt(8 / math.pi)))
+
+
+@inlined
 def maximum(a: Vector, b: Vector) -> Vector:
     """`a` where `b` is NaN."""
     return where_less(a, b, b, a)
@@ -68,6 +79,15 @@ def load_up_to(source: Pointer, count: int, padding: float) -> Vector:
     for lane in range(LANES):
         lanes[lane] = source[lane] if lane < count else padding
     return load(lanes, LANES)
+
+
+@inlined
+def store_up_to(destination: Pointer, count: int, vector: Vector) -> None:
+    if count >= LANES:
+        store(destination, vector)
+    else:
+        for lane in range(count):
+            destination[lane] = vector[lane]
 
 
 @inlined
