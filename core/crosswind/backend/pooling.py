@@ -12,7 +12,7 @@ PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmea
 class Dense:
     """A linear layer after the pooling."""
 
-    weights: Path
+    folder: Path
     inputs: int
     outputs: int
     has_bias: bool

@@ -1,38 +1,113 @@
 """Decides, from a checkpoint's small files, what will run it, and whether it generates or embeds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from crosswind.backend import DecoderSpec, Pooling
-from crosswind.backend.family import Storage
-from crosswind.backend.formats import WeightFormat
+from crosswind.backend import DecoderSpec, Family, Pooling, Storage, WeightFormat
 from crosswind.backend.registry import Registry
 from crosswind.backend.setup import Architecture
 from crosswind.config import EngineConfig
+from crosswind.log import logger
+from crosswind.models.encoder import kinds
+from crosswind.models.sentence_files import Recipe, has_recipe, read_recipe
 from crosswind.weights.hub import ModelFiles
+
+TASK_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 
 
 @dataclass(frozen=True)
 class Model:
+    """Most fields are `Setup`'s."""
+
     config: EngineConfig
     files: ModelFiles
     architecture: Architecture
     spec: DecoderSpec
-    storage: Storage
-    weight_format: WeightFormat | None
-    pooling: Pooling | None
+    storage: Storage = field(default_factory=lambda: Storage({}))
+    windows: tuple[int | None, ...] = ()
+    weight_format: WeightFormat | None = None
+    pooling: Pooling | None = None
+    max_length: int | None = None
+    """The most tokens that an embedding model is meant to see."""
 
     @property
     def default_length(self) -> int:
-        return self.spec.max_positions
+        return min(self.max_length or self.spec.max_positions, self.spec.max_positions)
 
 
 def choose_model(config: EngineConfig, registry: Registry) -> Model:
     files = ModelFiles(config)
     model_type = files.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in registry.families:
-        known = ", ".join(sorted(registry.families))
-        raise ValueError(f"{config.model} is of model_type {model_type!r}. Crosswind runs these: {known}.")
-    family = registry.families[model_type]
-    storage = getattr(family, "storage", None) or family.modules
-    weight_format = files.weight_format(registry.weight_formats) if hasattr(files, "weight_format") else None
-    return Model(config, files, "decoder", family.describe(files.config), storage, weight_format, None)
+    if not isinstance(model_type, str):
+        raise ValueError(f"The config.json of {config.model} must give model_type as a string, not {model_type!r}.")
+    weight_format = files.weight_format(registry.weight_formats)
+    is_encoder = model_type in kinds.KINDS
+    recipe = config.embeds is not False and has_recipe(files, must_know=is_encoder or bool(config.embeds))
+    embeds = bool(config.embeds) or recipe
+    if is_encoder:
+        model = _encoder(config, files)
+    elif files.config.get("is_causal") is False:
+        raise ValueError(f"{config.model} is a decoder whose attention is not causal, which Crosswind does not run.")
+    elif model_type in registry.families and config.model_impl != "transformers":
+        model = _decoder(config, files, registry.families[model_type], embeds)
+    else:
+        model = _through_transformers(config, files, registry, embeds)
+    if embeds or is_encoder:
+        pooling, max_length = read_recipe(files, model.spec.hidden_size) if recipe else _default_recipe(model)
+        whole_prompts = pooling.whole_prompts or is_encoder
+        model = replace(model, pooling=replace(pooling, whole_prompts=whole_prompts), max_length=max_length)
+    return replace(model, weight_format=weight_format)
+
+
+def _encoder(config: EngineConfig, files: ModelFiles) -> Model:
+    if config.embeds is False:
+        raise ValueError(f"{config.model} is an encoder: it embeds text, and cannot generate any.")
+    if config.model_impl == "transformers":
+        raise ValueError(f"{config.model} is an encoder, and model_impl='transformers' is for causal models.")
+    heads = [name for name in map(str, files.config.get("architectures") or ()) if name.endswith(TASK_HEADS)]
+    if heads and not config.embeds:
+        raise ValueError(
+            f"{config.model} is a {heads[0]}, and Crosswind neither classifies nor ranks. "
+            "To embed with the encoder under that head, pass runner='pooling'."
+        )
+    return Model(config, files, "encoder", kinds.describe_encoder(files.config).sizes)
+
+
+def _decoder(config: EngineConfig, files: ModelFiles, family: Family, embeds: bool) -> Model:
+    try:
+        spec, storage = family.describe(files.config), family.storage
+    except ValueError as error:
+        raise ValueError(f"{error} If that setting is right, try model_impl='transformers'.") from None
+    if embeds:  # such a model is often saved without its head, and then also without the prefix of the other names
+        trunk = storage.modules["embedding"][0].partition(".")[0] + "."
+        heads = tuple(f"{name}.weight" for name in storage.modules.get("head", ()))
+        spec = replace(spec, tied_head=True)
+        storage = replace(storage, optional_prefix=trunk, ignored=(*storage.ignored, *heads))
+    return Model(config, files, "decoder", spec, storage)
+
+
+def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Registry, embeds: bool) -> Model:
+    model_type = files.config["model_type"]
+    natives = f"Its own decoders are {', '.join(sorted(registry.families))}, and its encoders {', '.join(kinds.KINDS)}."
+    if config.model_impl in ("native", "vllm"):
+        raise ValueError(
+            f"{config.model} is of model_type {model_type!r}, for which Crosswind has no family. {natives}"
+        )
+    from crosswind.models.fallback.survey import survey  # it imports transformers and torch
+
+    try:
+        spec, windows = survey(config, files.config, embeds)
+    except ValueError as error:
+        raise ValueError(f"{error} {natives}") from error.__cause__
+    logger.info("%s runs through transformers' modules, more slowly than a native family would.", config.model)
+    return Model(config, files, "transformers", spec, windows=windows)
+
+
+def _default_recipe(model: Model) -> Recipe:
+    """As in vLLM."""
+    is_encoder = model.architecture == "encoder"
+    logger.info(
+        "%s has no modules.json, so an embedding is the %s token's state, normalised.",
+        model.config.model,
+        "first" if is_encoder else "last",
+    )
+    return Recipe(Pooling(model.spec.hidden_size, ("cls" if is_encoder else "lasttoken",)), None)

@@ -1,0 +1,1 @@
+"""BERT-style encoders. `kinds` describes them without torch, and `model` runs them."""

@@ -1,0 +1,74 @@
+"""A model of transformers' modules, whose attention layers write to the paged cache and attend over it."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from crosswind.backend import Attention, Batch, Setup
+from crosswind.models.fallback.building import load_model
+from crosswind.models.fallback.interface import attending
+from crosswind.models.fallback.trial import check_reproduced
+
+
+class TransformersModel:
+    def __init__(
+        self, setup: Setup, device: torch.device, make_attention: Callable[[Setup], Attention[Tensor]]
+    ) -> None:
+        self._setup = setup
+        self._model = load_model(setup, device)
+        check_reproduced(self._model, setup, device)
+        self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        self._selects_logits = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        # A backend's attention has one window, so there is one for each size. They all share the cache.
+        self._attentions = {
+            window: make_attention(replace(setup, whole=replace(setup.whole, window=window)))
+            for window in set(setup.windows)
+        }
+
+    def logits(self, batch: Batch[Tensor]) -> Tensor:
+        wanted = batch.lm_head_indices
+        if wanted is not None and self._selects_logits:
+            logits = self._run(batch, logits_to_keep=wanted).logits[0]
+        else:
+            logits = _rows(self._run(batch).logits[0], wanted)
+        return logits[:, : self._setup.spec.vocab_size].contiguous()
+
+    def states(self, batch: Batch[Tensor]) -> Tensor:
+        return _rows(self._run(batch).last_hidden_state[0], batch.lm_head_indices)
+
+    @torch.no_grad()
+    def _run(self, batch: Batch[Tensor], **arguments: Any) -> Any:
+        batches = {window: replace(batch, plan=each.plan(batch.layout)) for window, each in self._attentions.items()}
+        layers = zip(self._setup.windows, batch.kv_cache, strict=True)
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **settings: Any) -> Tensor:
+            window, layer_cache = next(layers)
+            attention, planned = self._attentions[window], batches[window]
+            attention.write(self._flat(key), self._flat(value), layer_cache, planned)
+            output = attention.attend(self._flat(self._scaled(query, settings.get("scaling"))), layer_cache, planned)
+            return output[None, :, :, : value.shape[3]].to(query.dtype).contiguous()
+
+        with attending(attend):
+            inputs = {"input_ids": batch.input_ids[None], "position_ids": batch.position_ids[None]}
+            return self._model(**inputs, use_cache=False, **arguments)
+
+    def _scaled(self, query: Tensor, scaling: float | None) -> Tensor:
+        """A backend scales scores by the cache's head size. Any other factor that the model wants goes in the query."""
+        factor = (query.shape[3] ** -0.5 if scaling is None else scaling) * math.sqrt(self._setup.spec.head_size)
+        return query if math.isclose(factor, 1) else query * factor
+
+    def _flat(self, heads: Tensor) -> Tensor:
+        """From [1, heads, T, size] to [T, heads, the cache's head size]. Zeros change no score."""
+        flat = heads[0].transpose(0, 1).to(getattr(torch, self._setup.dtype))
+        lacking = self._setup.spec.head_size - flat.shape[2]
+        return (functional.pad(flat, (0, lacking)) if lacking else flat).contiguous()
+
+
+def _rows(tensor: Tensor, indices: Tensor | None) -> Tensor:
+    return tensor if indices is None else tensor[indices]

@@ -1,0 +1,185 @@
+"""Finds out what a model asks of attention, by running it without weights on torch's meta device."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import causal_mask_function
+
+from crosswind.backend import DecoderSpec, Rope
+from crosswind.config import EngineConfig
+from crosswind.log import logger
+from crosswind.models.fallback.building import find_class
+from crosswind.models.fallback.interface import attending, attention
+
+IMPLEMENTATION = "crosswind_survey"
+TOKENS = 4099  # a prime, so that no other axis is mistaken for it; and more than some models have positions for
+
+LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
+FOREIGN_SETTINGS = {
+    "alibi": "ALiBi",
+    "attn_temperature_tuning": "an attention temperature that depends on a token's place in the batch",
+    "use_bidirectional_attention": "attention that is not causal",
+}
+"""Keys of `config.json`, and what they stand for."""
+FOREIGN_ARGUMENTS = {
+    "softcap": "soft-capped attention scores (hf_overrides={'attn_logit_softcapping': None} runs it without the cap)",
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "position_bias": "a bias on attention scores",
+    "indices": "sparse attention",
+}
+"""Arguments of the attention function, and what they stand for. Any other that is not listed below is refused too."""
+PLAIN_ARGUMENTS = {
+    *("scaling", "sliding_window", "is_causal", "dropout", "position_ids", "cache_position", "use_cache"),
+    *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "logits_to_keep"),
+}
+
+
+class Survey(NamedTuple):
+    spec: DecoderSpec
+    """It has a layer for each call of attention, and the widest of their heads."""
+    windows: tuple[int | None, ...]
+
+
+class _Call(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None
+
+
+def survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Survey:
+    """Raises `ValueError`, with the reason, for a model that the paged attention would not reproduce."""
+    try:
+        return _survey(options, model_config, embeds)
+    except Exception as error:  # the code is not ours, and may raise anything
+        reason = " ".join(str(error).split()).rstrip(".")
+        reason = reason if type(error) is ValueError else f"a dry run raised {type(error).__name__}: {reason:.300}"
+        model_type = model_config.get("model_type")
+        raise ValueError(f"Crosswind cannot run {options.model}, of model_type {model_type!r}: {reason}.") from error
+
+
+def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Survey:
+    model_class, config = find_class(options, model_config, embeds)
+    text_config = config.get_text_config()
+    _check_kind(model_class, text_config)
+    reach = _reach(text_config)
+    calls, model, width = _dry_run(model_class, config, embeds)
+    if not calls:
+        raise ValueError(_OWN_ATTENTION)
+    if len({(call.heads, call.kv_heads) for call in calls}) > 1:
+        raise ValueError("its layers differ in their numbers of heads")
+    head_size = max(call.head_size + call.head_size % 2 for call in calls)
+    vocab_size = len(model.get_input_embeddings().weight)
+    spec = DecoderSpec(
+        vocab_size=vocab_size if embeds else min(vocab_size, width),
+        hidden_size=width if embeds else text_config.hidden_size,
+        intermediate_size=text_config.hidden_size,
+        num_layers=len(calls),
+        num_heads=calls[0].heads,
+        num_kv_heads=calls[0].kv_heads,
+        head_size=head_size,
+        max_positions=reach,
+        norm_eps=1e-5,
+        rope=Rope((0.0,) * (head_size // 2)),
+    )
+    return Survey(spec, tuple(call.window if call.window and call.window < reach else None for call in calls))
+
+
+_OWN_ATTENTION = "it computes attention in its own code, not through transformers' attention interface"
+
+
+def _check_kind(model_class: Any, config: Any) -> None:
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES):
+        raise ValueError(f"it has layers of the type {others[0]!r}, which paged attention cannot stand in for")
+    if model_class._is_stateful:
+        raise ValueError("it has a recurrent state, and Crosswind caches only keys and values")
+    for key, meaning in FOREIGN_SETTINGS.items():
+        if getattr(config, key, None) not in (None, False, "vision"):
+            raise ValueError(f"it has {meaning}")
+    # Whatever else an attention function does, it is told of by its arguments only if it can be exchanged.
+    flags = ("_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+    if not any(getattr(model_class, flag, False) for flag in flags):
+        raise ValueError(_OWN_ATTENTION)
+
+
+def _reach(config: Any) -> int:
+    """The longest context in which a token's rotation depends on its own position alone."""
+    reach = getattr(config, "max_position_embeddings", None)
+    if type(reach) is not int or reach < 2:
+        raise ValueError("it gives no max_position_embeddings. Set that with hf_overrides")
+    for rope in _ropes(config):
+        if rope.get("rope_type", rope.get("type")) == "longrope":
+            short = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+            if short < reach:
+                logger.warning("The context ends at %d tokens: past that, LongRoPE would turn cached keys anew.", short)
+                reach = short
+    return reach
+
+
+def _ropes(config: Any) -> Iterator[dict[str, Any]]:
+    """The RoPE settings: one set, or one for each type of layer."""
+    settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return (entry for entry in (settings, *settings.values()) if isinstance(entry, dict))
+
+
+def _dry_run(model_class: Any, config: Any, embeds: bool) -> tuple[list[_Call], Any, int]:
+    """Each call of attention, the model, and the width of its output."""
+    for rope in _ropes(config.get_text_config()):
+        if rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"):  # they would read the positions' values
+            rope.update(rope_type="default", type="default")
+    calls: list[_Call] = []
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **settings: Any) -> Tensor:
+        calls.append(_read_call(module, query, key, value, mask, settings))
+        return query.new_empty(1, TOKENS, query.shape[1], value.shape[3])
+
+    settings = {"attn_implementation": IMPLEMENTATION}
+    if hasattr(PreTrainedModel, "set_experts_implementation"):  # the only one that does not read the router's choices
+        settings["experts_implementation"] = "batched_mm"
+    with torch.device("meta"), torch.no_grad(), attending(attend):
+        model = model_class._from_config(config, **settings).eval()
+        ids = torch.zeros((1, TOKENS), dtype=torch.int64)
+        output = model(input_ids=ids, position_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    return calls, model, (output.last_hidden_state if embeds else output.logits).shape[-1]
+
+
+def _read_call(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Mapping[str, Any]) -> _Call:
+    for name, given in settings.items():
+        if given is not None and name not in PLAIN_ARGUMENTS:
+            raise ValueError(f"it has {FOREIGN_ARGUMENTS.get(name, f'attention that takes an argument {name!r}')}")
+    if not isinstance(mask, _Mask):
+        raise ValueError("its attention is not causal, or it makes a mask or a bias of its own, such as ALiBi")
+    if settings.get("is_causal") is False or not getattr(module, "is_causal", True):
+        raise ValueError("it has attention that is not causal")
+    if any(heads.shape[0] != 1 or heads.shape[2] != TOKENS for heads in (query, key, value)):
+        raise ValueError("it attends to something other than its tokens")
+    if key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1]:
+        raise ValueError("its query heads do not fall into equal groups that share a key and a value")
+    return _Call(query.shape[1], key.shape[1], max(key.shape[3], value.shape[3]), mask.window)
+
+
+class _Mask(NamedTuple):
+    """In place of a causal mask. It is no tensor, so a model that adds to its mask fails the dry run."""
+
+    window: int | None
+
+
+def _describe_mask(mask_function: Any = causal_mask_function, local_size: int | None = None, **_: Any) -> _Mask | None:
+    """None for any mask but a causal one, with or without a sliding window."""
+    if mask_function is causal_mask_function:
+        return _Mask(None)
+    if local_size is None:
+        return None
+    with torch.device("cpu"):
+        keys = torch.arange(2 * local_size + 2)
+        queries, zero = torch.tensor([[0], [local_size], [2 * local_size]]), torch.tensor(0)
+        sliding = (keys <= queries) & (keys > queries - local_size)
+        return _Mask(local_size) if torch.equal(mask_function(zero, zero, queries, keys), sliding) else None
+
+
+AttentionInterface.register(IMPLEMENTATION, attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)

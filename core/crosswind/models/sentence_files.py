@@ -1,0 +1,143 @@
+"""Reads how a model embeds from the files that sentence-transformers saves beside it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple, get_args
+
+from crosswind.backend.pooling import Dense, Pooling, PoolingMode
+from crosswind.log import logger
+from crosswind.weights.hub import ModelFiles, read_json, weight_file_names
+from crosswind.weights.sources import Unreachable
+
+OLD_MODE_KEYS: Mapping[str, PoolingMode] = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+"""In the order in which their results are joined."""
+DENSE_ACTIVATIONS = ("GELU", "Identity", "ReLU", "SiLU", "Sigmoid", "Tanh")
+
+TRANSFORMER_SETTINGS = {
+    "transformer_task": "feature-extraction",
+    "module_output_name": "token_embeddings",
+    "processing_kwargs": {},
+    "query_length": None,
+    "document_length": None,
+    "query_expansion": None,
+    "model_args": {},
+    "config_args": {},
+    "tokenizer_args": {},
+}
+VECTOR_SETTINGS = {
+    "module_input_name": "sentence_embedding",
+    "module_output_name": "sentence_embedding",
+    "use_residual": False,
+}
+"""Like the table above: settings that change the result, each with the only value that Crosswind reproduces."""
+
+
+class Recipe(NamedTuple):
+    pooling: Pooling
+    max_length: int | None
+    """The most tokens that the model is meant to see, which may be fewer than it has positions for."""
+
+
+def has_recipe(files: ModelFiles, must_know: bool) -> bool:
+    """Without `must_know`, a file that is out of reach counts as absent: a cached model generates with no network."""
+    try:
+        return files.find("modules.json") is not None
+    except Unreachable:
+        if must_know:
+            raise
+        return False
+
+
+def read_recipe(files: ModelFiles, hidden_size: int) -> Recipe:
+    """The modules must be Transformer, Pooling, any number of Dense, and perhaps Normalize."""
+    modules = _modules(files)
+    kinds = [kind for kind, _ in modules]
+    normalise = kinds[-1:] == ["Normalize"]
+    dense_folders = [folder for _, folder in modules[2 : len(modules) - normalise]]
+    if kinds != ["Transformer", "Pooling", *["Dense"] * len(dense_folders), *["Normalize"] * normalise]:
+        raise ValueError(
+            f"The modules.json in {files.folder} lists {', '.join(kinds) or 'nothing'}. Crosswind embeds with "
+            "Transformer, Pooling, any number of Dense, and perhaps Normalize, in this order."
+        )
+    if modules[0][1]:
+        raise ValueError(f"The modules.json in {files.folder} has the Transformer in a subfolder. Save the model anew.")
+
+    settings = _read(files, "sentence_bert_config.json", TRANSFORMER_SETTINGS)
+    if "message" in (settings.get("modality_config") or ()):
+        raise ValueError(f"The model in {files.folder} embeds through a chat template, which Crosswind does not do.")
+    _warn_of_default_prompt(_read(files, "config_sentence_transformers.json", {"truncate_dim": None}))
+    modes = _modes(_read(files, f"{modules[1][1]}/config.json", {}, required=True))
+    width, layers = len(modes) * hidden_size, []
+    for folder in dense_folders:
+        layers.append(_dense(files, folder, width))
+        width = layers[-1].outputs
+    pooling = Pooling(
+        width, modes, tuple(layers), normalise, modes != ("lasttoken",), bool(settings.get("do_lower_case"))
+    )
+    limit = settings.get("max_seq_length") or _read(files, "tokenizer_config.json", {}).get("model_max_length")
+    return Recipe(pooling, int(limit) if isinstance(limit, int | float) and limit >= 2 else None)
+
+
+def _modules(files: ModelFiles) -> list[tuple[str, str]]:
+    """Each module's class and folder. A class that is not sentence-transformers' own keeps its full name."""
+    path = files.find("modules.json")
+    assert path is not None
+    try:
+        modules = [(module["type"] + "", module["path"] + "") for module in json.loads(path.read_bytes())]
+    except (ValueError, TypeError, KeyError, OSError):
+        raise ValueError(f"{path} must be a JSON list of objects, each with a type and a path.") from None
+    if strays := [folder for _, folder in modules if "/" in folder or "\\" in folder or folder == ".."]:
+        raise ValueError(f"{path} must keep each module in a folder beside itself, not in {strays[0]!r}.")
+    return [
+        (kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, folder)
+        for kind, folder in modules
+    ]
+
+
+def _read(files: ModelFiles, name: str, fixed: Mapping[str, Any], required: bool = False) -> dict[str, Any]:
+    path = files.find(name.lstrip("/"))
+    if path is None and required:
+        raise ValueError(f"{files.folder} lacks {name}, which its modules.json calls for. Download it again.")
+    settings = read_json(path) if path else {}
+    for key, value in fixed.items():
+        if settings.get(key) not in (None, value):
+            raise ValueError(f"{path} has {key}={settings[key]!r}, which Crosswind does not reproduce.")
+    return settings
+
+
+def _warn_of_default_prompt(settings: Mapping[str, Any]) -> None:
+    prompts = settings.get("prompts")
+    if isinstance(prompts, dict) and (prompt := prompts.get(str(settings.get("default_prompt_name")))):
+        logger.warning("This model expects %r before each text. Crosswind embeds texts as they are given.", prompt)
+
+
+def _modes(settings: Mapping[str, Any]) -> tuple[PoolingMode, ...]:
+    given = settings.get("pooling_mode") or [mode for key, mode in OLD_MODE_KEYS.items() if settings.get(key)] or "mean"
+    modes = tuple(given) if isinstance(given, list) else (given,)
+    if unknown := [mode for mode in modes if mode not in get_args(PoolingMode)]:
+        raise ValueError(f"The model's pooling_mode is {unknown[0]!r}, not one of {', '.join(get_args(PoolingMode))}.")
+    if settings.get("include_prompt") is False and not set(modes) <= {"lasttoken"}:
+        logger.warning("This model leaves an instruction out of its pooling. Crosswind pools all that it is given.")
+    return modes
+
+
+def _dense(files: ModelFiles, folder: str, inputs: int) -> Dense:
+    name = f"{folder}/config.json"
+    settings = _read(files, name, VECTOR_SETTINGS | {"in_features": inputs}, required=True)
+    function = str(settings.get("activation_function", "torch.nn.Tanh"))
+    activation, outputs = function.rpartition(".")[2], settings.get("out_features")
+    if not function.startswith("torch.nn.") or activation not in DENSE_ACTIVATIONS:
+        raise ValueError(f"{name} has the activation {function}. Crosswind has {', '.join(DENSE_ACTIVATIONS)}.")
+    if type(outputs) is not int or outputs < 1:
+        raise ValueError(f"{name} must give out_features as a positive whole number, not {outputs!r}.")
+    weights = files.find(*(f"{folder}/{file}" for file in weight_file_names("auto") if not file.endswith(".json")))
+    if weights is None:
+        raise ValueError(f"{files.folder} lacks the weights of {folder}. Download it again.")
+    return Dense(weights.parent, inputs, outputs, bool(settings.get("bias", True)), activation)
