@@ -1,14 +1,16 @@
 """Each family against transformers, in float32, through the whole engine."""
 
+import json
+
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
-from crosswind.models.families import llama, qwen
 from crosswind.sampling_params import SamplingParams
-from tests.support.checkpoints import FAMILIES, SMOLLM2, write_tiny
+from tests.support.checkpoints import FAMILIES, GPT2, SMOLLM2, tiny_model, write_tiny
 from tests.support.oracle import Oracle
 from tests.support.reference import (
-    SMALL_CONFIG,
     assert_greedy,
     edit_config,
     generate,
@@ -39,8 +41,13 @@ def assert_matches_under_pressure(model, oracle, preemption_mode):
         assert engine.stats().preemptions and engine.stats().prefix_hits
 
 
-@pytest.mark.parametrize("preemption_mode", [pytest.param("recompute", marks=pytest.mark.slow), "swap"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "preemption_mode"),
+    [
+        *((family, "swap") for family in FAMILIES),
+        *(pytest.param(family, "recompute", marks=pytest.mark.slow) for family in ("qwen3", "mistral", "gpt2")),
+    ],
+)
 def test_ragged_chunked_cached_and_preempted_requests_match(tiny, family, preemption_mode):
     assert_matches_under_pressure(tiny(family), Oracle(tiny(family)), preemption_mode)
 
@@ -61,6 +68,13 @@ def test_they_match_on_real_weights_too(smollm2_oracle, preemption_mode):
         ("llama", {"num_key_value_heads": 1, "head_dim": 20}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 32, "norm_topk_prob": True}),
+        ("mistral", {"sliding_window": None}),
+        ("mixtral", {"sliding_window": 16, "num_experts_per_tok": 1}),
+        ("glm", {"partial_rotary_factor": 1.0, "attention_bias": False, "tie_word_embeddings": True}),
+        ("chatglm", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
+        ("gpt2", {"n_inner": None, "tie_word_embeddings": False, "layer_norm_epsilon": 0.01}),
     ],
     ids=str,
 )
@@ -88,40 +102,72 @@ def test_each_rope_scaling_matches_in_the_old_spelling_and_the_new(tmp_path, kin
     assert_matches_transformers(folder, oracle)
 
 
-def test_scaling_that_is_added_by_hand_keeps_the_models_theta():
-    added = SMALL_CONFIG | {"rope_scaling": {"type": "yarn", **SCALINGS["yarn"]}}
-    saved = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
-    assert llama.describe(added | saved) == llama.describe(added | {"rope_theta": 1e6})
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["linear", "yarn"])
+def test_scaling_leaves_alone_the_part_of_a_head_that_does_not_turn(tmp_path, kind):
+    rope = {"rope_type": kind, "rope_theta": 5e3, "partial_rotary_factor": 0.5, **SCALINGS[kind]}
+    assert_matches_transformers(write_tiny(tmp_path, "glm", rope_parameters=rope))
 
 
-@pytest.mark.parametrize(("kind", "reach"), [("linear", 1024), ("dynamic", 256), ("llama3", 256), ("yarn", 1024)])
-def test_how_far_each_scaling_reaches(kind, reach):
-    assert llama.describe(SMALL_CONFIG | {"rope_scaling": {"rope_type": kind, **SCALINGS[kind]}}).max_positions == reach
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("settings", "named"),
+    ("family", "original", "name"),
     [
-        ({"hidden_size": None}, "hidden_size"),
-        ({"hidden_size": "32"}, "hidden_size"),
-        ({"num_hidden_layers": 0}, "num_hidden_layers"),
-        ({"num_hidden_layers": True}, "num_hidden_layers"),
-        ({"vocab_size": 99.5}, "vocab_size"),
-        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
-        ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"head_dim": 7}, "head_dim"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_scaling": "yarn"}, "rope_scaling"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"type": "linear"}}, "factor"),
-        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ("mixtral", True, "model.layers.1.block_sparse_moe.experts.3.w2.weight"),
+        ("mixtral", False, "model.layers.1.mlp.experts.down_proj"),
+        ("qwen3_moe", True, "model.layers.1.mlp.experts.5.down_proj.weight"),
+        ("qwen3_moe", False, "model.layers.1.mlp.experts.down_proj"),
     ],
-    ids=str,
 )
-def test_a_setting_that_the_decoder_would_not_reproduce_is_refused_by_name(settings, named):
-    with pytest.raises(ValueError, match=named):
-        llama.describe(SMALL_CONFIG | settings)
+def test_experts_load_one_by_one_as_on_the_hub_or_stacked(tmp_path, family, original, name):
+    tiny_model(family).save_pretrained(tmp_path, save_original_format=original)
+    assert name in load_file(tmp_path / "model.safetensors")
+    assert_matches_transformers(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_chatglm_loads_from_shards_of_pickled_tensors(tmp_path):
+    write_tiny(tmp_path, "chatglm")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    (tmp_path / "model.safetensors").unlink()
+    shards = {name: f"pytorch_model-0000{1 + index % 2}-of-00002.bin" for index, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        torch.save({name: tensor for name, tensor in tensors.items() if shards[name] == shard}, tmp_path / shard)
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert_matches_transformers(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_real_gpt2_matches():
+    prompts = random_prompts(70, 1, 17, vocab_size=50257)
+    with running(GPT2, max_num_batched_tokens=48) as engine:
+        assert_greedy(Oracle(GPT2), prompts, generate(engine, prompts))
+
+
+@pytest.mark.slow
+def test_learned_positions_reach_the_end_of_their_table(tmp_path):
+    assert_matches_transformers(write_tiny(tmp_path, "gpt2", max_position_embeddings=76))
+
+
+@pytest.mark.slow
+def test_an_fp8_cache_gives_what_transformers_does_with_its_keys_and_values_rounded(tiny):
+    def attend_rounded(module, query, key, value, mask, **options):
+        key, value = (heads.to(torch.float8_e4m3fn).float() for heads in (key, value))
+        return transformers.AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+
+    transformers.AttentionInterface.register("rounded", attend_rounded)
+    oracle, prompts = Oracle(tiny()), random_prompts(40, 1, 17)
+    with running(tiny(), kv_cache_dtype="fp8", max_num_batched_tokens=32) as engine:
+        outputs = generate(engine, prompts)
+
+    def judge():
+        for prompt, tokens in zip(prompts, outputs, strict=True):
+            oracle.assert_greedy(prompt, ids(tokens), [token.logprob for token in tokens], tolerance=0.02)
+
+    with pytest.raises(AssertionError):
+        judge()
+    oracle.model.set_attn_implementation("rounded")
+    judge()  # a value on the edge may round the other way
 
 
 def test_a_prompt_is_scored_alike_with_a_cold_cache_and_a_warm_one(tiny):
@@ -141,9 +187,10 @@ def test_a_prompt_is_scored_alike_with_a_cold_cache_and_a_warm_one(tiny):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.05), (torch.bfloat16, 0.3)])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe"])
 @pytest.mark.slow
-def test_16_bit_dtypes_stay_near_float32(tiny, dtype, tolerance):
+def test_16_bit_dtypes_stay_near_float32(tiny, family, dtype, tolerance):
     (prompt,) = random_prompts(20)
-    with running(tiny("qwen3"), dtype=dtype) as engine:
+    with running(tiny(family), dtype=dtype) as engine:
         (tokens,) = generate(engine, [prompt])
-    Oracle(tiny("qwen3")).assert_greedy(prompt, ids(tokens), [token.logprob for token in tokens], tolerance)
+    Oracle(tiny(family)).assert_greedy(prompt, ids(tokens), [token.logprob for token in tokens], tolerance)

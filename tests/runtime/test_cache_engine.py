@@ -17,3 +17,14 @@ def test_blocks_are_swapped_out_then_swapped_in_then_copied(make_setup, monkeypa
     cache.move_blocks(Step(swap_out=[(0, 2), (1, 0)], swap_in=[(2, 1), (0, 0)], copies=[(1, 4), (2, 3)]))
     for tensor, old in zip(tensors, before, strict=True):
         assert torch.equal(tensor, old[[1, 0, 2, 2, 0]])
+
+
+def test_an_fp8_cache_takes_half_the_memory_and_swaps_its_bits(make_setup):
+    wide = TorchCacheEngine(make_setup(dtype="bfloat16"), TorchDevice("cpu"))
+    cache = TorchCacheEngine(make_setup(dtype="bfloat16", kv_cache_dtype="fp8"), TorchDevice("cpu"))
+    cache.allocate(2, 1)
+    assert cache.blocks.nbytes == 2 * cache.bytes_per_block == wide.bytes_per_block
+
+    before = cache.blocks.random_().clone()
+    cache.move_blocks(Step(swap_out=[(0, 0)], swap_in=[(0, 1)]))
+    assert torch.equal(cache.blocks, before[:, :, [0, 0]])

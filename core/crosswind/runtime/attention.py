@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from crosswind.backend import Attention, Batch, Setup
 from crosswind.runtime.device import TorchDevice
-from crosswind.weights.packed import FP8_MAX, decode_fp8
+from crosswind.weights.packed import decode_fp8, encode_fp8
 
 MAX_SCORES = 1 << 25  # where torch has no fused kernel, all of a call's scores are in memory at once
 
@@ -43,18 +43,6 @@ class TorchAttention(Attention[Tensor]):
     def _read(self, cache: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
         stored = cache.index_select(0, blocks).flatten(0, 1)
         return decode_fp8(stored).to(dtype) if self.setup.config.fp8_kv_cache else stored
-
-
-def encode_fp8(values: Tensor) -> Tensor:
-    """The bits of the nearest float8_e4m3fn, saturating. Worked out in integers: not every device has that dtype."""
-    wide = values.float()
-    magnitude = wide.abs().clamp(max=FP8_MAX)
-    bits = magnitude.view(torch.int32)
-    # Round 20 bits of the mantissa away, ties to even, and move the exponent's bias from 127 to 7.
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    subnormal = (magnitude * 2**9).round().int()
-    codes = torch.where(magnitude < 2**-6, subnormal, normal).clamp(0, 0x7F)
-    return (codes | ((wide.view(torch.int32) >> 24) & 0x80)).to(torch.uint8)
 
 
 def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:

@@ -9,7 +9,8 @@ from crosswind.models.settings import count, number, require
 
 def describe(config: Mapping[str, Any]) -> DecoderSpec:
     require(config, activation_function=["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], add_cross_attention=[False])
-    require(config, scale_attn_weights=[True], scale_attn_by_inverse_layer_idx=[False], rope_scaling=[None])
+    require(config, scale_attn_weights=[True], scale_attn_by_inverse_layer_idx=[False])
+    require(config, rope_theta=[None], rope_scaling=[None], rope_parameters=[None])
     hidden_size, num_heads = count(config, "n_embd"), count(config, "n_head")
     if hidden_size % (2 * num_heads):
         raise ValueError("In config.json, n_embd must be an even multiple of n_head.")

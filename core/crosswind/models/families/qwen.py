@@ -33,7 +33,7 @@ def describe_qwen3_moe(config: Mapping[str, Any]) -> DecoderSpec:
     require(config, decoder_sparse_step=[1], mlp_only_layers=[[]])  # every layer has experts
     # In this model, a window covers every layer, whatever else the config says.
     own = {"intermediate_size": count(config, "moe_intermediate_size"), "max_window_layers": 0, "layer_types": None}
-    spec = replace(_describe({**config, **own}), qk_norm=True)
+    spec = replace(_describe({"num_key_value_heads": 4, **config, **own}), qk_norm=True)
     return with_experts(spec, config, normalise=bool(config.get("norm_topk_prob")))
 
 
@@ -48,6 +48,6 @@ _EXPERTS = {
     "down": (_EXPERT + ".down_proj",),
 }
 
-QWEN2 = Family("qwen2", describe_qwen2, Storage(Storage(llama.MODULES)))
+QWEN2 = Family("qwen2", describe_qwen2, Storage(llama.MODULES))
 QWEN3 = Family("qwen3", describe_qwen3, Storage(_QWEN3_MODULES))
 QWEN3_MOE = Family("qwen3_moe", describe_qwen3_moe, Storage(_QWEN3_MODULES | _EXPERTS, alternatives=STACKED_EXPERTS))
