@@ -38,6 +38,8 @@ class Setup:
     """`config.json`, after the user's overrides."""
     architecture: Architecture = "decoder"
     """The one decoder, a BERT-style encoder, or transformers' own modules. Only the first uses the wide ops."""
+    windows: tuple[int | None, ...] = ()
+    """For "transformers", each layer's sliding window. Every size gets an `Attention` with that `spec.window`."""
     weight_format: WeightFormat | None = None
     """How the linear layers are quantised, if they are."""
     pooling: Pooling | None = None
@@ -57,7 +59,3 @@ class Setup:
             num_kv_heads=max(1, self.whole.num_kv_heads // self.ranks),
             intermediate_size=self.whole.intermediate_size // self.ranks,
         )
-
-    @property
-    def modules(self) -> Any:
-        return self.storage.modules

@@ -30,7 +30,7 @@ def _needs(model: Model) -> Iterator[tuple[Feature, str]]:
         (model.architecture == "transformers", Feature.TRANSFORMERS, name),
         (model.pooling, Feature.EMBEDDINGS, name),
         (spec.experts, Feature.EXPERTS, name),
-        (spec.window, Feature.SLIDING_WINDOW, name),
+        (spec.window or any(model.windows), Feature.SLIDING_WINDOW, name),
         (spec.layer_norm or spec.learned_positions or spec.activation == "gelu", Feature.GPT2_LAYERS, name),
         (model.weight_format, Feature.QUANTISATION, "quantization" if config.quantization else "its checkpoint"),
         (config.fp8_kv_cache, Feature.FP8_KV_CACHE, "kv_cache_dtype"),

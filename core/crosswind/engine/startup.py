@@ -69,6 +69,7 @@ def _fetched(model: Model) -> dict[str, Any]:
         "storage": model.storage,
         "model_config": model.files.config,
         "architecture": model.architecture,
+        "windows": model.windows,
         "weight_format": model.weight_format,
         "pooling": model.pooling,
         "ranks": model.config.tensor_parallel_size,

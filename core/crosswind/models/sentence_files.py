@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from crosswind.backend.pooling import Dense, Pooling, PoolingMode
 from crosswind.log import logger
-from crosswind.weights.hub import ModelFiles, read_json, weight_file_names
+from crosswind.weights.hub import WEIGHT_FILES, ModelFiles, read_json
 from crosswind.weights.sources import Unreachable
 
 OLD_MODE_KEYS: Mapping[str, PoolingMode] = {
@@ -137,7 +137,7 @@ def _dense(files: ModelFiles, folder: str, inputs: int) -> Dense:
         raise ValueError(f"{name} has the activation {function}. Crosswind has {', '.join(DENSE_ACTIVATIONS)}.")
     if type(outputs) is not int or outputs < 1:
         raise ValueError(f"{name} must give out_features as a positive whole number, not {outputs!r}.")
-    weights = files.find(*(f"{folder}/{file}" for file in weight_file_names("auto") if not file.endswith(".json")))
+    weights = files.find(f"{folder}/{WEIGHT_FILES['safetensors']}") or files.find(f"{folder}/{WEIGHT_FILES['pt']}")
     if weights is None:
         raise ValueError(f"{files.folder} lacks the weights of {folder}. Download it again.")
     return Dense(weights.parent, inputs, outputs, bool(settings.get("bias", True)), activation)

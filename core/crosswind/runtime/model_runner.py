@@ -1,13 +1,17 @@
 """The model and the sampler behind MindIE's two calls."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from torch import Tensor
 
-from crosswind.backend import Attention, Batch, ModelRunner, Sampled, Sampling, Setup
+from crosswind.backend import Adapter, Attention, Batch, ModelRunner, Sampled, Sampling, Setup
 from crosswind.models.decoder import Decoder
+from crosswind.models.encoder.model import Encoder
 from crosswind.models.ops import Ops
+from crosswind.models.pooling import Embedder
 from crosswind.models.sharded import shard
+from crosswind.runtime.adapter_store import AdapterStore
 from crosswind.runtime.attention import TorchAttention
 from crosswind.runtime.device import TorchDevice
 from crosswind.sampler.sampler import Sampler
@@ -21,21 +25,55 @@ class TorchModelRunner(ModelRunner[Tensor]):
 
     decoder: Decoder
     """Only if `Setup.architecture` is "decoder"."""
+    adapters: AdapterStore | None = None
 
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
-        self.attention: Attention[Tensor] = self.attention_class(setup, device)
+        self.attention = self.make_attention(setup, device)
         self.sampler = self.sampler_class(device.upload)
         self.load(setup, device, self.ops_class(setup, device.torch, self.attention))
 
+    def make_attention(self, setup: Setup, device: TorchDevice) -> Attention[Tensor]:
+        """For transformers' modules it is called again, for each `spec.window` that their layers have."""
+        return self.attention_class(setup, device)
+
     def load(self, setup: Setup, device: TorchDevice, ops: Ops) -> None:
-        """Make the model, on `ops` and `self.attention`."""
-        self.decoder = Decoder(shard(ops, setup), load_modules(setup, device.torch))
-        self.weight_bytes = self.decoder.weight_bytes
+        """Make the model. Only the decoder runs on `ops`."""
+        forward: Callable[[Batch[Tensor]], Tensor]
+        if setup.architecture == "encoder":
+            encoder = Encoder(setup, device.torch, device.upload)
+            forward, self.weight_bytes = encoder.states, encoder.weight_bytes
+        elif setup.architecture == "transformers":
+            from crosswind.models.fallback.model import TransformersModel  # transformers takes seconds to import
+
+            model = TransformersModel(setup, device.torch, lambda each: self.make_attention(each, device))
+            forward, self.weight_bytes = model.states if setup.pooling else model.logits, model.weight_bytes
+        else:
+            self.decoder = Decoder(shard(ops, setup), load_modules(setup, device.torch))
+            if setup.config.enable_lora:
+                self.adapters = AdapterStore(setup, device.torch, self.decoder.layers)
+            forward, self.weight_bytes = self._states if setup.pooling else self._logits, self.decoder.weight_bytes
+        self._forward = Embedder(forward, setup.pooling, device.torch, device.upload) if setup.pooling else forward
 
     def forward_tensor(self, batch: Batch[Tensor]) -> Tensor:
-        if batch.plan is None:
-            batch.plan = self.attention.plan(batch.layout)
-        return self.decoder.logits(self.decoder.hidden_states(batch))
+        return self._forward(batch)
 
     def sample(self, logits: Tensor, sampling: Sampling[Tensor]) -> Sampled[Tensor]:
         return self.sampler.sample(logits, sampling)
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        if self.adapters is None:
+            raise ValueError("The engine was started without enable_lora.")
+        self.adapters.load(slot, adapter)
+
+    def _logits(self, batch: Batch[Tensor]) -> Tensor:
+        return self.decoder.logits(self._hidden_states(batch))
+
+    def _states(self, batch: Batch[Tensor]) -> Tensor:
+        states = self.decoder.ops.norm(self._hidden_states(batch), self.decoder.final_norm)
+        self.decoder.ops.flush()
+        return states.clone()  # the ops may reuse its memory
+
+    def _hidden_states(self, batch: Batch[Tensor]) -> Tensor:
+        if batch.plan is None:
+            batch.plan = self.attention.plan(batch.layout)
+        return self.decoder.hidden_states(batch)
