@@ -7,7 +7,7 @@ import torch
 
 from crosswind.backend import Batch, Layout
 from crosswind.runtime import TorchAttention, TorchDevice, attention
-from crosswind.weights.packed import encode_fp8
+from crosswind.weights.packed import decode_fp8, encode_fp8
 
 
 @pytest.mark.parametrize("max_scores", [1, 300, attention.MAX_SCORES])
@@ -48,4 +48,4 @@ def test_every_16_bit_value_rounds_to_fp8_as_in_torch_and_saturates(dtype):
     values = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
     values = values[~values.isnan()].float()
     values = torch.cat([values, values.nextafter(values * 2), values.nextafter(values / 2)])
-    assert torch.equal(encode_fp8(values), values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
+    assert torch.equal(decode_fp8(encode_fp8(values)), values.clamp(-448, 448).to(torch.float8_e4m3fn).float())

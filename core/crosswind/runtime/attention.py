@@ -23,7 +23,7 @@ class TorchAttention(Attention[Tensor]):
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
         blocks, offsets = batch.slots // self.setup.block_size, batch.slots % self.setup.block_size
         for cache, new in zip(layer_cache, (key, value), strict=True):
-            cache[blocks, offsets] = encode_fp8(new) if self.setup.config.fp8_kv_cache else new
+            cache[blocks, offsets] = encode_fp8(new.float()) if self.setup.config.fp8_kv_cache else new
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         outputs, block_size, window = [], self.setup.block_size, self.setup.spec.window
