@@ -57,6 +57,8 @@ class Capabilities:
     """The default for the option of this name."""
     max_num_batched_tokens: int = 2048
     """The default for the option of this name."""
+    max_speculating_seqs: int = 32
+    """Beyond so many sequences in a step, verifying drafts costs more than it saves."""
     devices: int | None = None
     """How many devices are visible, or None if any number of ranks may run."""
     features: frozenset[Feature] = frozenset()

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from crosswind.backend.family import Storage
 from crosswind.backend.formats import WeightFormat
 from crosswind.backend.model import DecoderSpec
 from crosswind.backend.pooling import Pooling
@@ -25,8 +26,7 @@ class Setup:
     """The checkpoint, on this machine."""
     whole: DecoderSpec
     """The entire model. Of any other architecture than "decoder", only the sizes hold."""
-    storage: Any
-    """`Family.storage`"""
+    storage: Storage
     dtype: str
     block_size: int
     max_model_len: int

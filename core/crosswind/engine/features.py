@@ -10,16 +10,17 @@ DECODER_ONLY = (Feature.QUANTISATION, Feature.LORA, Feature.TENSOR_PARALLELISM)
 
 
 def check_features(model: Model, choice: Choice) -> None:
-    config, device, offered = model.config, choice.backend.name, choice.capabilities.features
+    config, device, capabilities = model.config, choice.backend.name, choice.capabilities
+    offered = capabilities.features
+    if not (capabilities.paged_prefill and capabilities.mixed_batches):  # drafts are several tokens after cached ones
+        offered -= {Feature.DRAFTS}
     for feature, cause in _needs(model):
         if model.architecture != "decoder" and feature in DECODER_ONLY:
             kind = "is an encoder" if model.architecture == "encoder" else "runs through transformers' modules"
             raise ValueError(f"{config.model} {kind}, and so cannot have {feature.value}, which {cause} asks for.")
-        if model.pooling and feature is Feature.DRAFTS:
-            raise ValueError(f"{config.model} is set up to embed, so there is nothing to draft. Leave out {cause}.")
         if feature not in offered:
             raise ValueError(f"The {device} backend does not support {feature.value}, which {cause} asks for.")
-    if config.preemption_mode == "swap" and not choice.capabilities.swap:
+    if config.preemption_mode == "swap" and not capabilities.swap:
         raise ValueError(f"The {device} backend cannot swap. Use preemption_mode='recompute'.")
 
 

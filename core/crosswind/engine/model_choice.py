@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from crosswind.backend import DecoderSpec, Family, Pooling, Storage, WeightFormat
 from crosswind.backend.registry import Registry
 from crosswind.backend.setup import Architecture
-from crosswind.config import EngineConfig
+from crosswind.config import NGRAM, EngineConfig
 from crosswind.log import logger
 from crosswind.models.encoder import kinds
 from crosswind.models.sentence_files import Recipe, has_recipe, read_recipe
-from crosswind.weights.hub import ModelFiles
+from crosswind.models.settings import section
+from crosswind.weights.hub import ModelFiles, read_json
+from crosswind.weights.sources import Unreachable
 
 TASK_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 
@@ -32,6 +34,11 @@ class Model:
     @property
     def default_length(self) -> int:
         return min(self.max_length or self.spec.max_positions, self.spec.max_positions)
+
+    def within(self, length: int) -> "Model":
+        """A window that holds the whole context is as good as none, and asks nothing of the backend."""
+        window, *windows = (size if size and size < length else None for size in (self.spec.window, *self.windows))
+        return replace(self, spec=replace(self.spec, window=window), windows=tuple(windows))
 
 
 def choose_model(config: EngineConfig, registry: Registry) -> Model:
@@ -56,6 +63,37 @@ def choose_model(config: EngineConfig, registry: Registry) -> Model:
         whole_prompts = pooling.whole_prompts or is_encoder
         model = replace(model, pooling=replace(pooling, whole_prompts=whole_prompts), max_length=max_length)
     return replace(model, weight_format=weight_format)
+
+
+def choose_draft(target: Model, registry: Registry) -> Model | None:
+    config = target.config
+    if config.speculative_model and target.pooling:
+        raise ValueError(
+            f"{config.model} is set up to embed, so there is nothing to draft. Leave out speculative_model."
+        )
+    if config.speculative_model in (None, NGRAM):
+        return None
+    draft = choose_model(config.for_draft(), registry)
+    if draft.spec.vocab_size != target.spec.vocab_size:
+        difference = f"it has {draft.spec.vocab_size} tokens, not {target.spec.vocab_size}"
+    elif _tokens_differ(draft.files, target.files):
+        difference = "the two tokenizer.json files give ids to different tokens"
+    else:
+        return draft
+    raise ValueError(
+        f"The draft model {config.speculative_model} has another vocabulary than {config.model}: {difference}. "
+        f"Choose a draft with the same vocabulary, or {NGRAM!r}."
+    )
+
+
+def _tokens_differ(*models: ModelFiles) -> bool:
+    """False if it cannot be told. A draft with the wrong tokens costs speed, and never changes the output."""
+    try:
+        paths = [files.find("tokenizer.json") for files in models]
+    except Unreachable:
+        return False
+    vocabularies = [section(read_json(path), "model").get("vocab") for path in paths if path]
+    return any(vocabulary != vocabularies[0] for vocabulary in vocabularies)
 
 
 def _encoder(config: EngineConfig, files: ModelFiles) -> Model:

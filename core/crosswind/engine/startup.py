@@ -6,13 +6,13 @@ from typing import Any
 
 from crosswind.backend import Executor, Setup
 from crosswind.backend.registry import Registry, installed
-from crosswind.config import DTYPE_ALIASES, NGRAM, EngineConfig
+from crosswind.config import DTYPE_ALIASES, EngineConfig
 from crosswind.distributed import ShardedExecutor, check_divides
 from crosswind.engine.assembly import start
 from crosswind.engine.devices import Choice, choose_backend
 from crosswind.engine.features import check_features
 from crosswind.engine.launch import Launch
-from crosswind.engine.model_choice import Model, choose_model
+from crosswind.engine.model_choice import Model, choose_draft, choose_model
 from crosswind.log import logger, show_log
 
 __all__ = ["Launch", "prepare", "start"]
@@ -27,14 +27,16 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     registry = registry or installed()
     choice = choose_backend(config, registry, allow_fallback)
     model = choose_model(config, registry)
-    check_features(model, choice)
     check_divides(model.spec, config.tensor_parallel_size)
-    draft = _choose_draft(config, model, registry, choice)
+    draft = choose_draft(model, registry)
+    max_model_len = _max_model_len(config, model, draft)
+    model, draft = model.within(max_model_len), draft.within(max_model_len) if draft else None
+    for each in filter(None, (model, draft)):
+        check_features(each, choice)
 
     prefix_caching, chunked_prefill = (
         _switch(name, config, model, choice) for name in ("enable_prefix_caching", "enable_chunked_prefill")
     )
-    max_model_len = _max_model_len(config, model, draft)
     max_tokens = _max_step_tokens(config, choice, shortest=1 if chunked_prefill else max_model_len)
     max_num_seqs = min(config.max_num_seqs or choice.capabilities.max_num_seqs, max_tokens)
     setup = Setup(
@@ -81,19 +83,6 @@ def _executor(setup: Setup, choice: Choice) -> Executor[Any]:
     if setup.ranks == 1:
         return executor
     return ShardedExecutor(choice.backend.name, setup, choice.capabilities, type(executor))
-
-
-def _choose_draft(config: EngineConfig, target: Model, registry: Registry, choice: Choice) -> Model | None:
-    if config.speculative_model in (None, NGRAM):
-        return None
-    draft = choose_model(config.for_draft(), registry)
-    if draft.spec.vocab_size != target.spec.vocab_size:
-        raise ValueError(
-            f"The draft model {config.speculative_model} has a vocabulary of {draft.spec.vocab_size} tokens, and "
-            f"{config.model} one of {target.spec.vocab_size}. Choose a draft with the same vocabulary, or {NGRAM!r}."
-        )
-    check_features(draft, choice)
-    return draft
 
 
 def _with_draft(launch: Launch, draft: Model, choice: Choice) -> Launch:

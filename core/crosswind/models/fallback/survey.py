@@ -86,7 +86,7 @@ def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool
         norm_eps=1e-5,
         rope=Rope((0.0,) * (head_size // 2)),
     )
-    return Survey(spec, tuple(call.window if call.window and call.window < reach else None for call in calls))
+    return Survey(spec, tuple(call.window for call in calls))
 
 
 _OWN_ATTENTION = "it computes attention in its own code, not through transformers' attention interface"
@@ -95,7 +95,7 @@ _OWN_ATTENTION = "it computes attention in its own code, not through transformer
 def _check_kind(model_class: Any, config: Any) -> None:
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES):
         raise ValueError(f"it has layers of the type {others[0]!r}, which paged attention cannot stand in for")
-    if model_class._is_stateful:
+    if getattr(model_class, "_is_stateful", False):
         raise ValueError("it has a recurrent state, and Crosswind caches only keys and values")
     for key, meaning in FOREIGN_SETTINGS.items():
         if getattr(config, key, None) not in (None, False, "vision"):
