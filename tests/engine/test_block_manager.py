@@ -1,6 +1,6 @@
 """Blocks move in a fixed order within a step, whatever order the scheduler planned the moves in."""
 
-from crosswind.backend import Step
+from crosswind.backend import NO_ADAPTER, Step
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.request import Request
@@ -8,7 +8,7 @@ from crosswind.sampling_params import SamplingParams
 
 
 def admit(blocks, step, prompt):
-    request = Request(NewRequest(0, prompt, SamplingParams(), 0, 9), (0, 0), 99, b"salt")
+    request = Request(NewRequest(0, prompt, SamplingParams(), 0, 9), (0, 0, 0), 99, b"salt", NO_ADAPTER)
     blocks.admit(request, 0, blocks.match(request), step)
     return request
 

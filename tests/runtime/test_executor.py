@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from crosswind.backend import Admission, Step
+from crosswind.backend import Admission, Step, StepResult
 from crosswind.runtime import TorchDevice, TorchExecutor
 from crosswind.runtime.executor import HEADROOM_BYTES
 from crosswind.runtime.memory import largest_step
@@ -37,7 +37,7 @@ def test_a_step_reads_the_last_ones_token_before_the_host_has(executor):
 
 
 def test_a_step_may_have_no_result(executor):
-    assert executor.submit(prompt_step([5, 6], logits=0)).result() == ([], [], {})
+    assert executor.submit(prompt_step([5, 6], logits=0)).result() == StepResult([], [], {})
 
 
 def test_a_token_whose_embedding_is_nan_spoils_only_its_own_request(executor):

@@ -7,6 +7,7 @@ block that is stale, misplaced or overwritten is noticed by the first step that 
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 
@@ -103,13 +104,12 @@ class FakeExecutor:
 
         return Deferred(wait)
 
-    def to_device(self, array):
-        return array
+    def load_adapter(self, slot, adapter):
+        pass
 
-    def to_host(self, array):
+    def check(self):
         if self.lost:
             raise RuntimeError("the device fell off the bus")
-        return array
 
     def _maybe_fail(self, call):
         if self.fail_in == call:
@@ -193,7 +193,12 @@ class Simulation:
         self.scheduler = Scheduler(
             self.limits, BlockManager(block_size, blocks, host_blocks), by_priority, prefix_caching
         )
-        self.engine = Engine(None, self.scheduler, self.device, in_flight)
+        self.engine = Engine(
+            SimpleNamespace(vocab_size=VOCABULARY, max_model_len=self.limits.max_model_len),
+            self.scheduler,
+            self.device,
+            in_flight,
+        )
         self.requests = []
         self.results = defaultdict(list)
         self.cached_tokens = {}  # by id, in the order of starting

@@ -125,7 +125,7 @@ class Sampling(Generic[Array]):
     num_top: Ints
     """How many of the likeliest tokens to report; -1 for no report."""
     bias: list[tuple[int, int, float]] = field(default_factory=list)
-    """(index, token id, value to add), with no pair twice: `logit_bias`, and the -inf of `min_tokens`."""
+    """(index, token id, value to add), with no pair twice: `logit_bias`, and what `min_tokens` bars."""
     processors: Sequence[Processor] = ()
     masks: Masks | None = None
     """They bound the draw, and leave its logprob as it is."""

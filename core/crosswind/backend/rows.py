@@ -9,6 +9,9 @@ from crosswind.backend.batch import Array, Ints, Layout, Sampling
 from crosswind.backend.contract import Setup
 from crosswind.backend.step import Admission, Step
 
+BARRED = -1e30
+"""The bias of a stop token before `min_tokens`. It is finite, so that a grammar which allows nothing else can end."""
+
 
 class RowTable:
     """Block tables and sampling parameters, one row for each running request. Its tokens stay on the device."""
@@ -84,5 +87,5 @@ def _bias(admission: Admission, position: int) -> dict[int, float]:
         return {}
     bias = admission.params.logit_bias or {}
     if generated < admission.params.min_tokens:
-        return bias | dict.fromkeys(admission.stop_token_ids, -math.inf)
+        return bias | dict.fromkeys(admission.stop_token_ids, BARRED)
     return bias

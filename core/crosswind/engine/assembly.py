@@ -3,15 +3,21 @@
 import time
 
 from crosswind.backend import Setup
+from crosswind.config import NGRAM
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.engine import Engine
 from crosswind.engine.launch import Launch
 from crosswind.engine.messages import EngineInfo
 from crosswind.engine.plan import Limits
 from crosswind.engine.scheduler import Scheduler
+from crosswind.engine.speculation.draft_model import DraftModel
+from crosswind.engine.speculation.lookup import Lookup
+from crosswind.engine.speculation.speculator import Drafter, Speculator
 from crosswind.log import logger
+from crosswind.weights.adapter_targets import adapter_targets
 
 GIB = 1 << 30
+DEFAULT_DRAFT_TOKENS = 4
 
 
 def start(launch: Launch) -> Engine:
@@ -19,6 +25,8 @@ def start(launch: Launch) -> Engine:
     try:
         return _start(launch)
     except BaseException:
+        if launch.draft:
+            launch.draft.executor.close()
         launch.executor.close()
         raise
 
@@ -27,14 +35,19 @@ def _start(launch: Launch) -> Engine:
     setup, config, executor, capabilities = launch.setup, launch.setup.config, launch.executor, launch.capabilities
     executor.load()
     weight_bytes, block_bytes = executor.weight_bytes, executor.bytes_per_block
+    if draft := launch.draft and launch.draft.executor:
+        draft.load()  # before the cache is sized, so that its weights count
+        weight_bytes += draft.weight_bytes
+        block_bytes += draft.bytes_per_block
     num_blocks = _count_blocks(launch, block_bytes)
     max_model_len = _fit_context(setup, num_blocks)
-    num_host_blocks = (
-        int(config.swap_space * GIB) // block_bytes if config.preemption_mode == "swap" and block_bytes else 0
-    )
+    swaps = config.preemption_mode == "swap" and block_bytes
+    num_host_blocks = int(config.swap_space * GIB) // executor.bytes_per_block if swaps else 0
     # Host blocks may be pinned, so none are set aside beyond what all the running requests could hold.
     num_host_blocks = min(num_host_blocks, setup.max_num_seqs * -(-max_model_len // setup.block_size))
     executor.allocate(num_blocks, num_host_blocks)
+    if draft:
+        draft.allocate(num_blocks, 0)
 
     limits = Limits(
         max_model_len=max_model_len,
@@ -58,6 +71,9 @@ def _start(launch: Launch) -> Engine:
         prefix_caching=launch.prefix_caching,
         scores_prompts=capabilities.paged_prefill,
         generation_config=launch.generation_config,
+        features=capabilities.features,
+        pooling=setup.pooling,
+        adapter_targets=adapter_targets(setup.whole, setup.storage) if config.enable_lora else {},
     )
     logger.info("%s on %s in %s: %.2f GiB of weights.", config.model, info.device, info.dtype, weight_bytes / GIB)
     logger.info(
@@ -66,8 +82,24 @@ def _start(launch: Launch) -> Engine:
         f"{num_blocks * setup.block_size / max_model_len:.1f}."
     )
     logger.info("The engine is ready after %.1f s.", time.perf_counter() - launch.began)
-    steps_in_flight = {None: capabilities.steps_in_flight, True: 2, False: 1}[config.async_scheduling]
-    return Engine(info, scheduler, executor, steps_in_flight)
+    steps_in_flight = {None: min(capabilities.steps_in_flight, 2), True: 2, False: 1}[config.async_scheduling]
+    return Engine(info, scheduler, executor, steps_in_flight, config.max_loras, _speculator(launch, scheduler))
+
+
+def _speculator(launch: Launch, scheduler: Scheduler) -> Speculator | None:
+    config = launch.setup.config
+    drafter: Drafter
+    if launch.draft:
+        relative_size = launch.draft.executor.weight_bytes / max(launch.executor.weight_bytes, 1)
+        drafter = DraftModel(
+            launch.draft.executor, relative_size, scheduler.blocks, launch.setup.max_num_batched_tokens
+        )
+    elif config.speculative_model == NGRAM:
+        drafter = Lookup(config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max)
+    else:
+        return None
+    most = config.num_speculative_tokens or DEFAULT_DRAFT_TOKENS
+    return Speculator(drafter, scheduler, most, getattr(launch.capabilities, "max_speculating_seqs", 32))
 
 
 def _count_blocks(launch: Launch, block_bytes: int) -> int:

@@ -74,6 +74,28 @@ class BlockManager:
         step.new_blocks.append((row, len(request.blocks), [block]))
         request.blocks.append(block)
 
+    def follow(self, heir: Request, parent: Request) -> int:
+        """Have a request share another's blocks in place of its own, as many. Returns how many stay as they were."""
+        common = len(parent.blocks)
+        while common and heir.blocks[common - 1] != parent.blocks[common - 1]:
+            common -= 1
+        self.pool.hold(parent.blocks[common:])
+        self.pool.release(heir.blocks[common:])
+        heir.blocks[common:] = parent.blocks[common:]
+        heir.digests[common:] = parent.digests[common:] if len(heir.digests) >= common else []
+        heir.published = min(heir.published, common)
+        return common
+
+    def shares_last(self, request: Request) -> bool:
+        return self.pool.holders[request.blocks[-1]] > 1
+
+    def copy_last(self, request: Request, row: int, step: Step) -> None:
+        """Nobody writes into a block that others hold. The caller has seen that one is free."""
+        shared = request.blocks.pop()
+        self._copy_sources.append(shared)
+        self.grow(request, row, step)
+        step.copies.append((shared, request.blocks[-1]))
+
     def publish(self, request: Request, in_this_step: bool) -> None:
         """Offer the prefix cache each full block that is computed, or sure to be, and whose tokens the host knows."""
         full = min(request.computed, len(request.token_ids)) // self.block_size

@@ -1,8 +1,9 @@
 """A step while it is being filled: what it holds so far, and what still fits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from crosswind.backend.step import Step
+from crosswind.backend.step import Step, TopLogprobs
 from crosswind.engine.request import Request
 
 
@@ -22,9 +23,16 @@ class Plan:
         self.step = Step()
         self.recipients: list[Request] = []  # of each row of logits
         self.only_prompts: bool | None = None  # True or False where prompts and decoding cannot mix
+        self.awaited = False  # whether the next step must wait for this one's result
+        self.drafts: dict[Request, list[int]] = {}  # each request's last rows of logits verify these
+        self.candidates: list[tuple[Request, TopLogprobs]] = []  # what the result offers its beams
         self._chunked = limits.chunked_prefill
         self._tokens_left = limits.max_tokens
         self._logits_left = limits.max_logit_rows
+
+    @property
+    def room_for_drafts(self) -> int:
+        return min(self._tokens_left, self._logits_left)
 
     def room_for(self, request: Request, start: int) -> int:
         """How many tokens the request may compute, from `start` on."""
@@ -47,9 +55,34 @@ class Plan:
         step.q_lens.append(count)
         step.logit_counts.append(logits)
         self.recipients += [request] * logits
+        if request.guided and logits:
+            step.guided = True
         self._tokens_left -= count
         self._logits_left -= logits
         request.computed = end
         request.next_logit += logits
         if end == request.length and end + 1 < request.max_length:  # nothing needs the very last token's KV
             request.length += 1
+
+    def decoding(self) -> Iterator[Request]:
+        """The requests that compute one token, and draw one that is not their last."""
+        index = 0
+        for q_len, logits in zip(self.step.q_lens, self.step.logit_counts, strict=True):
+            if q_len == logits == 1:
+                request = self.recipients[index]
+                if request.prompt_length <= request.computed < request.length:
+                    yield request
+            index += logits
+
+    def add_drafts(self, drafts: dict[Request, list[int]]) -> None:
+        """Have decoding requests verify these guesses at their next tokens. How far that gets them is yet to see."""
+        step, earlier = self.step, self.recipients
+        self.drafts, self.recipients, self.awaited = drafts, [], True
+        for request in earlier:
+            self.recipients += [request] * (1 + len(drafts.get(request, ())))
+        for request, token_ids in drafts.items():
+            assert request.row is not None
+            sequence = step.rows.index(request.row)
+            step.q_lens[sequence] = step.logit_counts[sequence] = 1 + len(token_ids)
+            step.new_tokens.append((request.row, request.computed, token_ids))
+            request.stretch(len(token_ids))

@@ -2,7 +2,11 @@
 
 from array import array
 
+from crosswind.backend.step import Admission
 from crosswind.engine.messages import FinishReason, NewRequest
+
+Rank = tuple[int, int, int]
+"""Priority, arrival, and a beam's place within its search. Lower is more urgent, and no two are equal."""
 
 
 class Request:
@@ -12,12 +16,15 @@ class Request:
     the device, and that `token_ids` lacks.
     """
 
-    def __init__(self, new: NewRequest, rank: tuple[int, int], max_model_len: int, salt: bytes | None) -> None:
+    def __init__(self, new: NewRequest, rank: Rank, max_model_len: int, salt: bytes | None, adapter_slot: int) -> None:
         self.request_id = new.request_id
         self.params = new.params
         self.seed = new.seed
         self.stop_token_ids = frozenset(new.stop_token_ids)
-        self.rank = rank  # lower is more urgent, and no two are equal
+        self.rank = rank
+        self.adapter_slot = adapter_slot
+        self.is_beam = new.beams is not None
+        self.guided = new.constraint is not None or bool(new.params.logits_processors)
         self.token_ids = array("I", new.prompt_token_ids)  # unsigned, which fills three times as fast
         self.prompt_length = self.length = len(self.token_ids)
         self.max_length = min(self.prompt_length + new.max_tokens, max_model_len)
@@ -26,7 +33,7 @@ class Request:
         # The logits at a position give the token after it. Those before these two have been asked for, and have come.
         self.next_logit = self.next_result = self.prompt_length - 1 if new.params.prompt_logprobs is None else 0
 
-        self.started = False
+        self.admissions = 0
         self.finished = False
         self.row: int | None = None
         self.blocks: list[int] = []
@@ -39,11 +46,31 @@ class Request:
     def awaits_results(self) -> bool:
         return self.next_result < self.next_logit
 
+    def admission(self) -> Admission:
+        assert self.row is not None
+        stops = tuple(self.stop_token_ids)
+        return Admission(
+            self.row, self.token_ids[:], self.prompt_length, self.params, self.seed, stops, self.adapter_slot
+        )
+
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if len(self.token_ids) == self.max_length else None
+
+    def resume_after(self, token_id: int) -> None:
+        """A beam is given the token that it awaited, and wants one more."""
+        self.token_ids.append(token_id)
+        self.length = len(self.token_ids)
+        self.max_length = self.length + 1
+        self.next_logit = self.next_result = self.length - 1
+
+    def stretch(self, count: int) -> None:
+        """Its step in flight computes so many drafts more, or fewer if negative, and draws after each."""
+        self.computed += count
+        self.next_logit += count
+        self.length += count
 
     def forget_results_in_flight(self) -> None:
         self.length, self.next_logit = len(self.token_ids), self.next_result

@@ -3,15 +3,15 @@
 import heapq
 from collections.abc import Iterator
 
-from crosswind.engine.request import Request
+from crosswind.engine.request import Rank, Request
 
 
 class RequestQueue:
     """A heap of ranks. Removing a request leaves its rank behind, to be skipped when it surfaces."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[int, int]] = []
-        self._requests: dict[tuple[int, int], Request] = {}
+        self._heap: list[Rank] = []
+        self._requests: dict[Rank, Request] = {}
 
     def __len__(self) -> int:
         return len(self._requests)

@@ -3,14 +3,22 @@
 import dataclasses
 import itertools
 import time
+from collections.abc import Callable, Iterable
 from hashlib import sha256
+from operator import attrgetter
 
-from crosswind.backend.step import Admission, StepResult
+import numpy as np
+from numpy.typing import NDArray
+
+from crosswind.backend.adapter import NO_ADAPTER
+from crosswind.backend.step import StepResult
 from crosswind.engine.block_manager import BlockManager, Match
-from crosswind.engine.messages import EngineStats, Failed, NewRequest, Progress, Started, Token
+from crosswind.engine.messages import Embedded, EngineStats, Failed, NewRequest, Progress, Started, Token
 from crosswind.engine.plan import Limits, Plan
 from crosswind.engine.request import Request
 from crosswind.engine.request_queue import RequestQueue
+
+NOT_NUMBERS = "The model's results were not numbers. If dtype is float16, try bfloat16 or float32."
 
 
 class Scheduler:
@@ -26,29 +34,51 @@ class Scheduler:
         self.running: list[Request] = []  # most urgent first
         self.swapped = RequestQueue()
         self.waiting = RequestQueue()
+        self.totals = EngineStats()
+        self.on_finish: Callable[[int], None] = lambda request_id: None
         self._limits = limits
         self._by_priority = by_priority
         self._prefix_caching = prefix_caching
         self._arrivals = itertools.count()
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._plan = Plan(limits)
-        self._totals = EngineStats()
 
-    def add(self, new: NewRequest) -> None:
-        rank = (new.priority if self._by_priority else 0, next(self._arrivals))
-        request = Request(new, rank, self._limits.max_model_len, self._salt(new))
+    def register(self, new: NewRequest, adapter_slot: int = NO_ADAPTER) -> Request:
+        """Give a request its rank. It is served once it has been pushed into `waiting`."""
+        rank = (new.priority if self._by_priority else 0, next(self._arrivals), 0)
+        request = Request(new, rank, self._limits.max_model_len, self._salt(new), adapter_slot)
         self.requests[new.request_id] = request
-        self.waiting.push(request)
+        return request
 
-    def finish(self, request: Request) -> None:
-        """Steps in flight still run, and their results for this request are dropped."""
-        request.finished = True
-        del self.requests[request.request_id]
+    def withdraw(self, request: Request) -> None:
+        """Take its row, its blocks and its place in a queue."""
         if request.row is not None:
             self._leave_row(request)
         self.swapped.discard(request)
         self.waiting.discard(request)
         self.blocks.release(request)
+
+    def finish(self, request: Request) -> None:
+        """Steps in flight still run, and their results for this request are dropped."""
+        request.finished = True
+        del self.requests[request.request_id]
+        self.withdraw(request)
+        self.on_finish(request.request_id)
+
+    def fail(self, request: Request, reason: str, progress: Progress) -> None:
+        if not request.finished:
+            progress.failed.append(Failed(request.request_id, reason))
+            self.finish(request)
+
+    def put_behind_siblings(self, requests: Iterable[Request]) -> None:
+        """Rank each last among those of its priority and arrival."""
+        for request in requests:
+            queue = self.swapped if request.host_blocks else self.waiting
+            queue.discard(request)
+            request.rank = (*request.rank[:2], next(self._arrivals))
+            if request.row is None:
+                queue.push(request)
+        self.running.sort(key=attrgetter("rank"))
 
     def schedule(self, progress: Progress) -> Plan | None:
         """The next step, which the caller must submit. None if nothing can run until a result arrives."""
@@ -59,21 +89,25 @@ class Scheduler:
             if plan.step.rows:
                 self.blocks.seal()
                 self._plan = Plan(self._limits)
-                self._totals.steps += 1
-                self._totals.computed_tokens += sum(plan.step.q_lens)
+                self.totals.steps += 1
+                self.totals.computed_tokens += sum(plan.step.q_lens)
                 return plan
         return None  # swaps already planned go with the next step
 
     def update(self, plan: Plan, result: StepResult, progress: Progress) -> None:
         """Take in the result of the oldest step in flight."""
+        if result.embeddings is not None:
+            self._deliver_embeddings(plan, result.embeddings, progress)
+            return
         results = zip(plan.recipients, result.token_ids, result.logprobs, strict=True)
         for index, (request, token_id, logprob) in enumerate(results):
             if request.finished:
                 continue
             if logprob != logprob:  # NaN
-                reason = "The model's logits were not numbers. If dtype is float16, try bfloat16 or float32."
-                progress.failed.append(Failed(request.request_id, reason))
-                self.finish(request)
+                self.fail(request, NOT_NUMBERS, progress)
+                continue
+            if request.is_beam and request.next_result + 1 >= request.prompt_length:
+                plan.candidates.append((request, result.top[index]))  # it awaits its result until its search chooses
                 continue
             request.next_result += 1
             finish_reason = None
@@ -86,11 +120,9 @@ class Scheduler:
     def recover(self, reason: str, progress: Progress) -> None:
         """After a failed step nothing in the cache can be trusted. Running requests fail; the rest start afresh."""
         for request in self.running.copy():
-            progress.failed.append(Failed(request.request_id, reason))
-            self.finish(request)
+            self.fail(request, reason, progress)
         for request in list(self.swapped):
-            self.blocks.release(request)
-            self.swapped.discard(request)
+            self.withdraw(request)
             self.waiting.push(request)
         for request in self.waiting:
             request.forget_results_in_flight()
@@ -100,27 +132,35 @@ class Scheduler:
 
     def stats(self) -> EngineStats:
         return dataclasses.replace(
-            self._totals,
+            self.totals,
             running=len(self.running),
             swapped=len(self.swapped),
-            waiting=len(self.waiting),
+            waiting=len(self.requests) - len(self.running) - len(self.swapped),
             used_blocks=self.blocks.pool.size - self.blocks.pool.num_free,
             used_host_blocks=self.blocks.used_host_blocks,
         )
+
+    def _deliver_embeddings(self, plan: Plan, embeddings: NDArray[np.float32], progress: Progress) -> None:
+        for request, vector, finite in zip(plan.recipients, embeddings, np.isfinite(embeddings).all(1), strict=True):
+            if not finite:
+                self.fail(request, NOT_NUMBERS, progress)
+            elif not request.finished:
+                progress.embedded.append(Embedded(request.request_id, vector.tobytes()))
+                self.finish(request)
 
     def _fill(self, progress: Progress) -> None:
         """Merge the running list with the queues. `running[:served]` have had their turn; the rest may be victims."""
         served, admitting = 0, True
         while True:
             queued = self._most_urgent_queued() if admitting else None
-            preemptions = self._totals.preemptions
+            preemptions = self.totals.preemptions
             while served < len(self.running) and (queued is None or self.running[served].rank < queued.rank):
                 self._advance(self.running[served])
                 served += 1
             if queued is None:
                 return
             # When running requests have just fought over blocks, there are none for a newcomer.
-            admitting = preemptions == self._totals.preemptions and self._admit(queued, served, progress)
+            admitting = preemptions == self.totals.preemptions and self._admit(queued, served, progress)
 
     def _advance(self, request: Request) -> None:
         count = self._plan.room_for(request, request.computed)
@@ -134,6 +174,12 @@ class Scheduler:
                 if self._preempt_least_urgent() is request:
                     return
             self.blocks.grow(request, row, self._plan.step)
+        elif request.is_beam:
+            while self.blocks.shares_last(request):
+                if self.blocks.pool.num_free:
+                    self.blocks.copy_last(request, row, self._plan.step)
+                elif self._preempt_least_urgent() is request:
+                    return
         self._plan.add(request, row, count)
         if crosses_block or count > 1:
             self.blocks.publish(request, in_this_step=True)
@@ -148,15 +194,12 @@ class Scheduler:
         self.running.insert(position, request)
         request.row = row = self._free_rows.pop()
         self.blocks.admit(request, row, match, self._plan.step)
-        stop_token_ids = tuple(request.stop_token_ids)
-        self._plan.step.admitted.append(
-            Admission(row, request.token_ids[:], request.prompt_length, request.params, request.seed, stop_token_ids)
-        )
-        if not request.started:
-            request.started = True
+        self._plan.step.admitted.append(request.admission())
+        request.admissions += 1
+        if request.admissions == 1:
             progress.started.append(Started(request.request_id, time.time(), match.tokens))
-            self._totals.prefix_queries += request.prompt_length
-            self._totals.prefix_hits += match.tokens
+            self.totals.prefix_queries += request.prompt_length
+            self.totals.prefix_hits += match.tokens
         return True
 
     def _make_room(self, request: Request, position: int) -> Match | None:
@@ -183,7 +226,7 @@ class Scheduler:
         self._leave_row(victim)
         self.blocks.evict(victim, self._plan.step)
         (self.swapped if victim.host_blocks else self.waiting).push(victim)
-        self._totals.preemptions += 1
+        self.totals.preemptions += 1
         return victim
 
     def _leave_row(self, request: Request) -> None:
@@ -199,8 +242,9 @@ class Scheduler:
         return swapped or waiting
 
     def _salt(self, new: NewRequest) -> bytes | None:
+        weights = new.adapter.digest if new.adapter else b""
         if self._prefix_caching:
-            return sha256(ascii(new.cache_salt).encode()).digest()
+            return sha256(ascii((weights, new.cache_salt)).encode()).digest()
         if new.sibling_group is not None and self._limits.paged_prefill:
-            return sha256(b"siblings %d" % new.sibling_group).digest()
+            return sha256(b"siblings %d %b" % (new.sibling_group, weights)).digest()
         return None

@@ -15,6 +15,7 @@ from crosswind.sampler.noise import noise_keys, token_noise
 from crosswind.sampler.penalties import penalise
 
 ROWS_AT_ONCE = 32  # a sort and its noise take some 60 bytes for each logit
+LARGEST_LOGIT = 1e30  # processors force a token with infinity, whose difference from itself is NaN
 
 
 class Sampler:
@@ -70,6 +71,7 @@ class Sampler:
             adjusted = masked(adjusted, sampling.masks, self.to_device)  # so that a processor chooses among the allowed
             for index, process in sampling.processors:
                 process(adjusted[index])
+            adjusted.clamp_(max=LARGEST_LOGIT)
         return adjusted
 
     def _draw_rows(self, logits: Tensor, sampling: Sampling[Tensor], rows: slice) -> Tensor:
