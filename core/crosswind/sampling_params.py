@@ -200,6 +200,8 @@ class SamplingParams:
             if self.best_of < self.n:
                 raise InputError(f"best_of ({self.best_of}) must be at least n ({self.n}).", "best_of")
         self.use_beam_search = switch("use_beam_search", self.use_beam_search)
+        if self.sequences > self.n and not (self.temperature or self.use_beam_search):
+            raise InputError("best_of needs a temperature above 0, or use_beam_search=True.", "best_of")
         self.length_penalty = number("length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY)
         self.early_stopping = _early_stopping(self.early_stopping, self.early_terminating)
         if not self.use_beam_search:

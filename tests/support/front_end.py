@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from crosswind import LLM, SamplingParams
+from crosswind.backend import Feature
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo
 from crosswind.text.intake import Intake
@@ -59,7 +60,7 @@ def tokenizer(kind="byte-level"):
     return Tokenizer(small_tokenizer(kind))
 
 
-def intake(tokenizer=None, generation_config=None, scores_prompts=True, **options):
+def intake(tokenizer=None, generation_config=None, scores_prompts=True, features=tuple(Feature), **options):
     """For a model with 1,000 token ids and a context of 200."""
     info = EngineInfo(
         device="test",
@@ -72,6 +73,7 @@ def intake(tokenizer=None, generation_config=None, scores_prompts=True, **option
         prefix_caching=True,
         scores_prompts=scores_prompts,
         generation_config={"eos_token_id": [EOS]} | (generation_config or {}),
+        features=frozenset(features),
     )
     return Intake(EngineConfig("test", **options), info, tokenizer)
 

@@ -3,18 +3,24 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
 from crosswind.errors import InputError
 from crosswind.inputs import PromptType
 from crosswind.llm.engine_client import STEP_TIMEOUT, Call, EngineClient
-from crosswind.outputs import RequestOutput
-from crosswind.sampling_params import SamplingParams
-from crosswind.text.intake import refuse_adapter
+from crosswind.llm.front_end import FrontEnd, for_beams, for_pooling
+from crosswind.lora.request import LoRARequest
+from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
+from crosswind.pooling_params import PoolingParams
+from crosswind.sampling_params import BeamSearchParams, SamplingParams
+from crosswind.text.reply import Reply
+
+T = TypeVar("T")
 
 
 class AsyncEngineArgs(SimpleNamespace):
@@ -24,7 +30,7 @@ class AsyncEngineArgs(SimpleNamespace):
         super().__init__(model=model, **options)
 
 
-class AsyncLLM:
+class AsyncLLM(FrontEnd):
     """Takes `LLM`'s options, and blocks until the model is loaded. One event loop at a time may use it.
 
     `shutdown()`, `with` and `del` each end the engine's process. So does a step that outlasts `step_timeout` seconds.
@@ -33,7 +39,9 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str], *, step_timeout: float = STEP_TIMEOUT, **options: Any) -> None:
         self.config = EngineConfig.from_options(model=model, **options)
         self._client = EngineClient(self.config, step_timeout=step_timeout)
-        self.info = self._client.info
+        self.info, self._intake, self._tokenizer = self._client.info, self._client.intake, self._client.tokenizer
+        # Checking a grammar may take seconds, which other requests must not queue behind.
+        self._grammar_threads = ThreadPoolExecutor(thread_name_prefix="crosswind-reader")
         self._calls: dict[str, Call | None] = {}  # None while the prompt is being read
         self._aborted_early: set[str] = set()
 
@@ -41,43 +49,44 @@ class AsyncLLM:
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
         return cls(**vars(engine_args))
 
-    async def generate(
+    def generate(
         self,
         prompt: PromptType,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
         priority: int = 0,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as they come, in the form that `sampling_params.output_kind` names. Leaving early aborts the request.
 
         A caller that falls behind gets all that it missed in one output.
         """
-        refuse_adapter(lora_request)
-        name = uuid.uuid4().hex if request_id is None else request_id
-        if not isinstance(name, str):
-            raise InputError(f"request_id must be a string, not {name!r:.80}.", "request_id")
-        if name in self._calls:
-            raise InputError(f"A request with the id {name!r} is still running.", "request_id")
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        self._calls[name] = call = None
-        try:
-            job = await asyncio.to_thread(next, self._client.intake.read([prompt], [params], [priority]))
-            if isinstance(job, InputError):
-                raise job.copy()
-            job.request_id = name
-            self._calls[name] = call = self._client.submit([job], job.params.output_kind)
-            if name in self._aborted_early:
-                self._client.cancel(call)
-            while call.unfinished:
-                (reply,) = await call.news()
-                if reply.finished:
-                    self._forget(name)  # callers often stop at the last output, and may then use the id again
-                yield reply.take()
-        finally:
-            if call is None or call.unfinished:
-                self._forget(name)
+        return self._run(prompt, self._for_sampling(sampling_params), request_id, priority, lora_request, Reply.take)
+
+    def beam_search(
+        self,
+        prompt: PromptType,
+        request_id: str | None,
+        params: BeamSearchParams,
+        lora_request: LoRARequest | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """One output, whose choices are the beams, best first."""
+        return self.generate(prompt, for_beams(params), request_id, lora_request=lora_request)
+
+    def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        lora_request: LoRARequest | None = None,
+    ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
+        """One output, with the prompt's embedding. It raises `EngineError` if the request is aborted."""
+        params = for_pooling(pooling_params, truncate_prompt_tokens)
+        return self._run(prompt, params, request_id, priority, lora_request, Reply.take_embedding)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its last output has the reason `abort`. An id that is not running is passed over."""
@@ -86,16 +95,6 @@ class AsyncLLM:
                 self._client.cancel(call)
             elif name in self._calls:
                 self._aborted_early.add(name)
-
-    def get_tokenizer(self) -> Any:
-        """The transformers tokenizer."""
-        if self._client.tokenizer is None:
-            raise ValueError("There is no tokenizer, because skip_tokenizer_init is set.")
-        return self._client.tokenizer.hf
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """What applies when none are passed: the values of the model's `generation_config.json`."""
-        return SamplingParams(**self._client.intake.model_defaults)
 
     async def reset_prefix_cache(self) -> bool:
         """Requests made from now on find nothing that was cached before."""
@@ -113,12 +112,42 @@ class AsyncLLM:
     def shutdown(self) -> None:
         """End the engine's process. Requests that are still running raise `EngineError`."""
         self._client.close()
+        self._grammar_threads.shutdown(wait=False)
 
     def __enter__(self) -> "AsyncLLM":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    async def _run(
+        self, prompt: Any, params: Any, request_id: Any, priority: int, lora_request: Any, take: Callable[[Reply], T]
+    ) -> AsyncGenerator[T, None]:
+        name = uuid.uuid4().hex if request_id is None else request_id
+        if not isinstance(name, str):
+            raise InputError(f"request_id must be a string, not {name!r:.80}.", "request_id")
+        if name in self._calls:
+            raise InputError(f"A request with the id {name!r} is still running.", "request_id")
+        self._client.attach()
+        self._calls[name] = call = None
+        try:
+            threads = self._grammar_threads if getattr(params, "structure", None) else None
+            jobs = self._intake.read([prompt], [params], [priority], [lora_request])
+            job = await asyncio.get_running_loop().run_in_executor(threads, jobs.__next__)
+            if isinstance(job, InputError):
+                raise job.copy()
+            job.request_id = name
+            self._calls[name] = call = self._client.submit([job], job.params.output_kind)
+            if name in self._aborted_early:
+                self._client.cancel(call)
+            while call.unfinished:
+                (reply,) = await call.news()
+                if reply.finished:
+                    self._forget(name)  # callers often stop at the last output, and may then use the id again
+                yield take(reply)
+        finally:
+            if call is None or call.unfinished:
+                self._forget(name)
 
     def _forget(self, name: str) -> None:
         self._aborted_early.discard(name)

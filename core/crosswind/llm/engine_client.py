@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from crosswind.backend import Feature
 from crosswind.backend.registry import installed
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
@@ -15,6 +16,7 @@ from crosswind.llm.engine_process import EngineProcess
 from crosswind.log import logger
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.collector import Collector
+from crosswind.text.grammar.token_table import token_table
 from crosswind.text.intake import Intake, Job
 from crosswind.text.reply import Reply
 from crosswind.text.tokenizer import Tokenizer
@@ -63,6 +65,7 @@ class EngineClient:
         try:
             installed()  # a backend may have to prepare for torch, which transformers imports
             self.tokenizer = None if config.skip_tokenizer_init else self._load_tokenizer()
+            table = token_table(self.tokenizer) if self.tokenizer else []  # while the weights load
             self.info = self._process.wait_until_ready()
             self.intake = Intake(config, self.info, self.tokenizer)
         except BaseException:
@@ -79,6 +82,9 @@ class EngineClient:
         self._silent_since: float | None = None  # while a report is due
         self._loop: asyncio.AbstractEventLoop | None = None
         self._detach: Callable[[], object] = lambda: None
+        if Feature.GUIDANCE in self.info.features and not self.info.pooling:
+            self._process.send(link.UseVocabulary(table, self.intake.eos_ids))
+            self._sent += 1
 
     @property
     def open_sequences(self) -> int:
@@ -124,6 +130,7 @@ class EngineClient:
             self.ended = reason
             self._detach()
             self._process.close()
+            self.intake.close()
             if not (self._loop and self._loop.is_closed()):
                 self._collector.fail_all(reason)
 

@@ -1,4 +1,4 @@
-"""The engine's own process: `python -m crosswind.llm.engine_main`, as `EngineProcess` starts it. It sees no text."""
+"""The engine's own process: `EngineProcess` starts this module. It has no tokenizer."""
 
 import gc
 import os
@@ -12,15 +12,18 @@ import msgspec
 import zmq
 
 from crosswind.config import EngineConfig
+from crosswind.engine.assembly import start
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import Progress
-from crosswind.engine.startup import prepare, start
+from crosswind.engine.startup import prepare
 from crosswind.errors import DeviceError
 from crosswind.llm import link
 from crosswind.log import logger, show_log
+from crosswind.text.grammar.guides import Guides
 
 PARENT_CHECK_SECONDS = 0.5
 LAST_WORD_MS = 5000
+IDLE_CHECK_MS = 1000
 
 
 def main() -> int:
@@ -37,22 +40,23 @@ def main() -> int:
     for socket, address in zip((commands, events), link.addresses(orders.folder), strict=True):
         socket.connect(address)
     try:
-        engine = start(prepare(EngineConfig(**orders.config), allow_fallback=orders.allow_fallback))
+        config = EngineConfig(**orders.config)
+        engine = start(prepare(config, allow_fallback=orders.allow_fallback))
         gc.freeze()  # or a full collection would walk all of torch between two steps
         events.send(msgspec.msgpack.encode(link.Ready(engine.info)))
-        _serve(engine, commands, events)
+        _serve(engine, commands, events, has_workers=config.tensor_parallel_size > 1)
     except Exception as error:
         events.send(msgspec.msgpack.encode(_last_word(error)))
     context.destroy(LAST_WORD_MS)
     return 1
 
 
-def _serve(engine: Engine, commands: zmq.Socket[bytes], events: zmq.Socket[bytes]) -> None:
+def _serve(engine: Engine, commands: zmq.Socket[bytes], events: zmq.Socket[bytes], has_workers: bool) -> None:
     decode, encode = msgspec.msgpack.Decoder(link.Command).decode, msgspec.msgpack.Encoder().encode
     obeyed = 0
     while True:
-        if not engine.busy:
-            commands.poll()
+        while not engine.busy and not commands.poll(IDLE_CHECK_MS if has_workers else None):
+            engine.check_device()  # or a worker's death would go unnoticed until the next request
         while (message := link.receive(commands)) is not None:
             _obey(engine, decode(message))
             obeyed += 1
@@ -65,6 +69,10 @@ def _obey(engine: Engine, command: link.Command) -> None:
         case link.Add():
             for request in command.unpack():
                 engine.add(request)
+        case link.UseVocabulary(table, eos_ids):
+            engine.grammars = guides = Guides(engine.info.vocab_size, eos_ids, lambda: table)
+            if table and eos_ids:
+                guides.prepare()
         case link.Abort():
             engine.abort(command.request_ids)
         case link.ResetPrefixCache():

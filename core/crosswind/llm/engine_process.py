@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import weakref
 
@@ -17,6 +16,7 @@ from crosswind.engine.messages import EngineInfo
 from crosswind.errors import DeviceError, EngineError
 from crosswind.llm import link
 from crosswind.log import logger, show_log
+from crosswind.text.interpreter import fresh_interpreter
 
 ERRORS = {kind.__name__: kind for kind in (DeviceError, EngineError, OSError, ValueError)}
 LONGEST_TEMP_FOLDER = 70  # a Unix socket's whole path has room for about 100 bytes
@@ -25,8 +25,6 @@ EXIT_SECONDS = 10
 
 
 class EngineProcess:
-    """A fresh interpreter rather than `multiprocessing`, which would import the user's script again."""
-
     def __init__(self, config: EngineConfig, allow_fallback: bool) -> None:
         show_log()
         too_long = len(os.fsencode(tempfile.gettempdir())) > LONGEST_TEMP_FOLDER
@@ -40,12 +38,7 @@ class EngineProcess:
         """Becomes readable when events arrive, but only once `receive` has returned None."""
 
         orders = link.Orders(vars(config), allow_fallback, self._folder, os.getpid(), logger.getEffectiveLevel())
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "crosswind.llm.engine_main"],
-            stdin=subprocess.PIPE,
-            # It finds the modules that this process finds, and none that merely lie in the working directory.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))), "PYTHONSAFEPATH": "1"},
-        )
+        self._process = fresh_interpreter("crosswind.llm.engine_main")
         sockets = (self._commands, self._events)
         self.close = weakref.finalize(self, _end, self._process, context, sockets, self._folder, os.getpid())
         assert self._process.stdin

@@ -11,22 +11,25 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
+from crosswind.engine.assembly import start
 from crosswind.engine.engine import Engine
+from crosswind.engine.launch import Launch
 from crosswind.engine.messages import EngineInfo
-from crosswind.engine.startup import Launch, start
 from crosswind.errors import DeviceError, EngineError
 from crosswind.log import logger
-from crosswind.outputs import RequestOutput
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.collector import Collector
+from crosswind.text.grammar.guides import Guides
+from crosswind.text.grammar.token_table import token_table
 from crosswind.text.intake import Job
 from crosswind.text.reply import Reply
+from crosswind.text.tokenizer import Tokenizer
 
 THREAD_NAME = "crosswind-engine"
 
 T = TypeVar("T")
-Result = tuple[int, RequestOutput | EngineError]
-"""A job's place in its call, and an output or its error."""
+Result = tuple[int, Any]
+"""A job's place in its call, and its `RequestOutput`, `EmbeddingRequestOutput` or `EngineError`."""
 
 
 class _Command(NamedTuple):
@@ -84,7 +87,7 @@ class Call:
 
     def _hear(self, reply: Reply) -> None:
         index = self._running.pop(reply) if reply.finished else self._running[reply]
-        self._unsent.append((index, reply.error or reply.take()))
+        self._unsent.append((index, reply.error or (reply.take_embedding() if reply.vector else reply.take())))
         if not self._running or not self._at_once:
             self._inbox.put(self._unsent)
             self._unsent = []
@@ -103,6 +106,7 @@ class EngineThread:
         self._inboxes: WeakSet[SimpleQueue[Any]] = WeakSet()  # of the callers that may still be waiting
         self._started: SimpleQueue[EngineInfo | BaseException] = SimpleQueue()
         self._ended: Callable[[], Exception] | None = None  # makes the error that callers get from then on
+        self._guides: Guides | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(launch,), name=THREAD_NAME, daemon=True)
 
@@ -113,6 +117,15 @@ class EngineThread:
 
     def wait_until_ready(self) -> EngineInfo:
         return _receive(self._started)
+
+    def use_vocabulary(self, tokenizer: Tokenizer | None, eos_ids: Sequence[int]) -> None:
+        """What grammars need. It is not read until one comes."""
+
+        def hand_over(engine: Engine) -> None:
+            table = partial(token_table, tokenizer) if tokenizer else list
+            engine.grammars = self._guides = Guides(engine.info.vocab_size, eos_ids, table)
+
+        self.ask(hand_over)
 
     def check_open(self) -> None:
         if os.getpid() != self._pid:
@@ -165,6 +178,8 @@ class EngineThread:
             self._turn_away(ended)
         finally:
             engine.close()
+            if self._guides:
+                self._guides.close()
 
     def _serve(self, engine: Engine) -> None:
         while True:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator
 
 from crosswind.errors import EngineError, InputError
 from crosswind.llm.engine_thread import Call, EngineThread
-from crosswind.outputs import RequestOutput
+from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.intake import Job
 
@@ -101,12 +101,14 @@ class _Window:
         return outcome
 
     def _hold(self, place: int, outcome: Outcome) -> None:
-        tokens = OUTCOME_TOKENS + (_size(outcome) if isinstance(outcome, RequestOutput) else 0)
+        tokens = OUTCOME_TOKENS + (0 if isinstance(outcome, Exception) else _size(outcome))
         self._held[place] = outcome, tokens
         self._held_tokens += tokens
 
 
-def _size(output: RequestOutput) -> int:
+def _size(output: RequestOutput | EmbeddingRequestOutput) -> int:
+    if isinstance(output, EmbeddingRequestOutput):
+        return len(output.prompt_token_ids) + output.outputs.hidden_size
     tokens = len(output.prompt_token_ids) + sum(len(choice.token_ids) for choice in output.outputs)
     for scores in (output.prompt_logprobs, *(choice.logprobs for choice in output.outputs)):
         if scores:

@@ -1,13 +1,16 @@
 """What an engine process and its owner say to each other: MessagePack, over two ZeroMQ sockets in a private folder."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 import zmq
 
-from crosswind.engine.messages import EngineInfo, EngineStats, NewRequest, Progress
+from crosswind.backend.adapter import Adapter
+from crosswind.engine.messages import Beams, EngineInfo, EngineStats, NewRequest, Progress
 from crosswind.sampling_params import SamplingParams
+from crosswind.text.grammar.constraint import Constraint
 
 T = TypeVar("T")
 
@@ -22,41 +25,48 @@ class Orders(msgspec.Struct):
     log_level: int
 
 
+class _Shared(msgspec.Struct):
+    """The distinct values of some of `NewRequest`'s fields."""
+
+    prompt_token_ids: list[list[int]]
+    params: list[SamplingParams]
+    stop_token_ids: list[tuple[int, ...]]
+    cache_salt: list[str | None]
+    adapter: list[Adapter | None]
+    constraint: list[Constraint | None]
+    beams: list[Beams | None]
+
+
+SHARED = _Shared.__struct_fields__
+OWN = tuple(field.name for field in dataclasses.fields(NewRequest) if field.name not in SHARED)
+
+
 class Add(msgspec.Struct, tag=True):
     """New requests. What they share may be large, and they may be thousands, so each shared value is sent once."""
 
-    prompts: list[list[int]]
-    params: list[SamplingParams]
-    stop_token_ids: list[tuple[int, ...]]
-    salts: list[str | None]
-    requests: list[tuple[int, int, int, int, int | None, tuple[int, int, int, int]]]
-    """Id, seed, max_tokens, priority, sibling group, and a place in each of the lists above."""
+    shared: _Shared
+    places: list[list[int]]
+    """For each shared field, each request's place among its values."""
+    own: list[list[int | None]]
+    """For each other field, each request's value."""
 
     @classmethod
     def pack(cls, requests: Sequence[NewRequest]) -> "Add":
-        prompts, at_prompt = _distinct([new.prompt_token_ids for new in requests])
-        params, at_params = _distinct([new.params for new in requests])
-        stops, at_stops = _distinct([new.stop_token_ids for new in requests])
-        salts, at_salt = _distinct([new.cache_salt for new in requests])
-        rows = [
-            (new.request_id, new.seed, new.max_tokens, new.priority, new.sibling_group, places)
-            for new, places in zip(requests, zip(at_prompt, at_params, at_stops, at_salt, strict=True), strict=True)
-        ]
-        return cls(prompts, params, stops, salts, rows)
+        values, places = zip(*(_distinct([getattr(new, name) for new in requests]) for name in SHARED), strict=True)
+        return cls(_Shared(*values), list(places), [[getattr(new, name) for new in requests] for name in OWN])
 
     def unpack(self) -> Iterator[NewRequest]:
-        for request_id, seed, max_tokens, priority, group, (prompt, params, stops, salt) in self.requests:
-            yield NewRequest(
-                request_id=request_id,
-                prompt_token_ids=self.prompts[prompt],
-                params=self.params[params],
-                seed=seed,
-                max_tokens=max_tokens,
-                stop_token_ids=self.stop_token_ids[stops],
-                priority=priority,
-                cache_salt=self.salts[salt],
-                sibling_group=group,
-            )
+        shared = zip(msgspec.structs.astuple(self.shared), self.places, strict=True)
+        columns: list[list[Any]] = [*([values[place] for place in places] for values, places in shared), *self.own]
+        for row in zip(*columns, strict=True):
+            yield NewRequest(**dict(zip((*SHARED, *OWN), row, strict=True)))
+
+
+class UseVocabulary(msgspec.Struct, tag=True):
+    """What grammars need. It is the first command, since the engine's process has no tokenizer."""
+
+    table: list[bytes]
+    eos_ids: list[int]
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -67,7 +77,7 @@ class ResetPrefixCache(msgspec.Struct, tag=True):
     pass
 
 
-Command = Add | Abort | ResetPrefixCache
+Command = Add | UseVocabulary | Abort | ResetPrefixCache
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -16,8 +16,9 @@ def with_progress(results: Iterable[Result], total: int, use_tqdm: bool | Callab
     began, tokens_in, tokens_out = time.perf_counter(), 0, 0
     with make(total=total, desc="Processed prompts", dynamic_ncols=True, miniters=1) as bar:
         for index, output in results:
-            if isinstance(output, RequestOutput):
+            if not isinstance(output, Exception):
                 tokens_in += len(output.prompt_token_ids)
+            if isinstance(output, RequestOutput):
                 tokens_out += sum(len(choice.token_ids) for choice in output.outputs)
             seconds = time.perf_counter() - began
             speed = f"input {tokens_in / seconds:,.1f} tok/s, output {tokens_out / seconds:,.1f} tok/s"

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from crosswind.engine.messages import Progress, Token
+from crosswind.engine.messages import Hypothesis, Progress, Token
 from crosswind.errors import EngineError
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.intake import Job
@@ -27,7 +27,7 @@ class Collector:
     def add(self, job: Job, kind: RequestOutputKind, listener: Callable[[Reply], None]) -> Reply:
         """`listener` hears of news at most once for each `read`, and for the last time when the reply has finished."""
         reply = Reply(job, kind, self.tokenizer, listener)
-        for request, choice in zip(job.requests, reply.choices, strict=True):
+        for request, choice in zip(job.requests, reply.choices, strict=False):  # a beam search is one request
             self._choices[request.request_id] = choice
             self._replies[request.request_id] = reply
         return reply
@@ -55,6 +55,15 @@ class Collector:
                 choice.token_ids.append(token.token_id)
                 choice.cumulative_logprob += token.logprob
 
+        for request_id, hypotheses in progress.searched:
+            if reply := self._replies.get(request_id):
+                _fill_from_beams(reply, hypotheses)
+                news[self._retire_whole(request_id, now)] = None
+        for request_id, vector in progress.embedded:
+            if reply := self._replies.get(request_id):
+                reply.vector = vector
+                reply.choices[0].finish_reason = "stop"
+                news[self._retire_whole(request_id, now)] = None
         for request_id, reason in progress.failed:
             if reply := self._replies.get(request_id):
                 reply.error = EngineError(reason)
@@ -110,10 +119,19 @@ class Collector:
 
     def _withdraw(self, reply: Reply) -> list[int]:
         request_ids = [request.request_id for request in reply.job.requests if request.request_id in self._choices]
+        for choice in reply.choices:
+            if not choice.finish_reason:
+                choice.end("abort")
         for request_id in request_ids:
-            self._choices[request_id].end("abort")
             self._retire(request_id, time.time())
         return request_ids
+
+    def _retire_whole(self, request_id: int, now: float) -> Reply:
+        """A request whose result came in one piece."""
+        reply = self._replies[request_id]
+        reply.metrics.first_token_time = reply.metrics.last_token_time = now
+        self._retire(request_id, now)
+        return reply
 
     def _retire(self, request_id: int, now: float) -> None:
         del self._choices[request_id]
@@ -121,3 +139,15 @@ class Collector:
         reply.running -= 1
         if not reply.running:
             reply.metrics.finished_time = now
+
+
+def _fill_from_beams(reply: Reply, hypotheses: list[Hypothesis]) -> None:
+    del reply.choices[len(hypotheses) :]
+    for choice, hypothesis in zip(reply.choices, hypotheses, strict=False):
+        for _, token_id, logprob, top, finish_reason in hypothesis.tokens:
+            choice.token_ids.append(token_id)
+            choice.cumulative_logprob += logprob
+            if top and choice.logprobs is not None:
+                choice.logprobs.append(position_logprobs(token_id, logprob, top, reply.tokenizer))
+            if finish_reason:
+                choice.end(finish_reason)

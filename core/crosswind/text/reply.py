@@ -2,9 +2,19 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from crosswind.backend.step import TopLogprobs
 from crosswind.errors import EngineError
-from crosswind.outputs import CompletionOutput, Logprob, Logprobs, RequestMetrics, RequestOutput
+from crosswind.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    Logprobs,
+    RequestMetrics,
+    RequestOutput,
+)
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.detokenizer import Detokenizer
 from crosswind.text.intake import Job
@@ -16,21 +26,24 @@ class Reply:
     """Its listener is told when there is something to `take`, and may leave it to pile up and take it in one piece."""
 
     __slots__ = ("choices", "error", "job", "kind", "listener", "metrics", "num_cached_tokens", "prompt_logprobs",
-                 "running", "streamed", "tokenizer")  # fmt: skip
+                 "running", "streamed", "tokenizer", "vector")  # fmt: skip
 
     def __init__(
         self, job: Job, kind: RequestOutputKind, tokenizer: Tokenizer | None, listener: Callable[["Reply"], None]
     ) -> None:
         self.job = job
         self.kind = kind
-        self.streamed = kind is not RequestOutputKind.FINAL_ONLY
+        ranked = job.params.use_beam_search or len(job.requests) > job.params.n
+        self.streamed = kind is not RequestOutputKind.FINAL_ONLY and not ranked
         self.tokenizer = tokenizer if job.params.detokenize else None
         self.listener = listener
         self.metrics = RequestMetrics(job.arrival_time)
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[Logprobs | None] | None = None if job.params.prompt_logprobs is None else [None]
-        self.choices = [Choice(job, index, self.tokenizer) for index in range(len(job.requests))]
-        self.running = len(self.choices)
+        self.choices = [Choice(job, index, self.tokenizer) for index in range(max(len(job.requests), job.params.n))]
+        self.running = len(job.requests)
+        self.vector: bytes | None = None
+        """An embedding, as the engine gave it."""
         self.error: EngineError | None = None
 
     @property
@@ -46,7 +59,9 @@ class Reply:
         if self.error:
             raise self.error
         job, prompt_logprobs = self.job, self.prompt_logprobs
-        if self.kind is RequestOutputKind.DELTA:
+        if len(self.choices) > job.params.n:
+            outputs = self._best()
+        elif self.kind is RequestOutputKind.DELTA:
             outputs = [choice.take_new() for choice in self.choices if choice.has_news]
             self.prompt_logprobs = None
         else:
@@ -60,7 +75,27 @@ class Reply:
             finished=not self.running,
             metrics=self.metrics,
             num_cached_tokens=self.num_cached_tokens,
+            lora_request=job.lora_request,
         )
+
+    def take_embedding(self) -> EmbeddingRequestOutput:
+        """In place of `take`, for a job that embeds."""
+        if self.error or self.vector is None:
+            raise self.error or EngineError("The request was aborted.")
+        job, vector = self.job, np.frombuffer(self.vector, np.float32)
+        if job.dimensions:
+            vector = vector[: job.dimensions]
+            if job.normalised:
+                vector = vector / (np.linalg.norm(vector) or 1)
+        output = EmbeddingOutput(vector.tolist())
+        return EmbeddingRequestOutput(job.request_id, output, job.prompt_token_ids, self.num_cached_tokens)
+
+    def _best(self) -> list[CompletionOutput]:
+        ranked = sorted(self.choices, key=lambda choice: -choice.cumulative_logprob)
+        outputs = [choice.take_all() for choice in ranked[: self.job.params.n]]
+        for index, output in enumerate(outputs):
+            output.index = index
+        return outputs
 
 
 class Choice:

@@ -1,0 +1,95 @@
+"""The part of `LLM` that owns the engine: it starts it, runs jobs on it, and gives it back."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import Any, TypeVar
+
+from crosswind.engine.engine import Engine
+from crosswind.engine.launch import Launch
+from crosswind.engine.messages import EngineStats
+from crosswind.errors import EngineError, InputError
+from crosswind.llm.arguments import one_each
+from crosswind.llm.engine_thread import EngineThread
+from crosswind.llm.front_end import FrontEnd
+from crosswind.llm.in_order import Outcome
+from crosswind.llm.progress import with_progress
+from crosswind.sampling_params import RequestOutputKind
+from crosswind.text.intake import Intake, Job
+from crosswind.text.tokenizer import Tokenizer
+
+Self = TypeVar("Self", bound="InProcess")
+
+
+class InProcess(FrontEnd):
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Running requests go on unharmed, so it always succeeds."""
+        self._engine.ask(Engine.reset_prefix_cache)
+        return True
+
+    def stats(self) -> EngineStats:
+        """The queues and the cache now, and totals since the start."""
+        return self._engine.ask(Engine.stats)
+
+    def close(self) -> None:
+        """Give back the weights, the cache and the thread. Calls that are still running raise `EngineError`."""
+        self._engine.close()
+        self._finalizer.detach()
+        self._intake.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, launch: Launch) -> None:
+        self.config = config = launch.setup.config
+        # As many wait as run, so that even a step that ends every sequence is followed by a full one.
+        self._read_ahead = 2 * launch.setup.max_num_seqs
+        self._engine = EngineThread(launch)
+        del launch  # as for `self`: see `LLM.__init__`
+        self._finalizer = weakref.finalize(self, self._engine.close)
+        try:
+            self._engine.start()
+            self._tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)  # while the weights load
+            self._engine.collector.tokenizer = self._tokenizer
+            self.info = self._engine.wait_until_ready()
+            self._intake = Intake(config, self.info, self._tokenizer, in_process=True)
+            self._engine.use_vocabulary(self._tokenizer, self._intake.eos_ids)
+        except BaseException:
+            self._finalizer()
+            raise
+        del self
+
+    def _read(
+        self, prompts: list[Any], params: Sequence[Any], priority: Any, lora_request: Any
+    ) -> Iterable[Job | InputError]:
+        self._engine.check_open()
+        priorities = None if priority is None else one_each("priority", priority, prompts)
+        return self._intake.read(prompts, params, priorities, one_each("lora_request", lora_request, prompts))
+
+    def _run(
+        self, read: Iterable[Job | InputError], use_tqdm: bool | Callable[..., Any], return_exceptions: bool
+    ) -> list[Any]:
+        outcomes: list[Any] = []  # a job keeps its prompt's place until its output takes it
+        for job in read:
+            if isinstance(job, InputError) and not return_exceptions:
+                raise InputError(f"Prompt {job.index}: {job}", job.param, job.index)
+            outcomes.append(job)
+        places = [place for place, job in enumerate(outcomes) if isinstance(job, Job)]
+        jobs = [outcomes[place] for place in places]
+        with closing(self._engine.run(jobs, RequestOutputKind.FINAL_ONLY, at_once=not use_tqdm)) as results:
+            for index, outcome in with_progress(results, len(jobs), use_tqdm) if use_tqdm else results:
+                outcomes[places[index]] = outcome
+        if not return_exceptions and any(isinstance(outcome, EngineError) for outcome in outcomes):
+            raise _failure(outcomes)
+        return outcomes
+
+
+def _failure(outcomes: list[Outcome]) -> EngineError:
+    first, *rest = [index for index, outcome in enumerate(outcomes) if isinstance(outcome, EngineError)]
+    others = f" (and {len(rest)} more)" if rest else ""
+    error = EngineError(f"Prompt {first}{others} failed: {outcomes[first]}")
+    error.outputs = outcomes
+    return error

@@ -1,0 +1,69 @@
+"""What a request may draw, as plain data, and how that follows from its parameters."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from crosswind.errors import InputError
+from crosswind.sampling_params import SamplingParams
+from crosswind.text.grammar.checker import Checker, Source
+from crosswind.text.prompts import Vocabulary
+from crosswind.text.tokenizer import Tokenizer
+
+CONSTRAINING = ("structured_outputs", "guided_decoding", "allowed_token_ids", "bad_words")
+MAX_BAD_WORDS = 10_000
+MAX_BAD_WORD_LENGTH = 200
+TRAILING_SPACE_TOKENS = 4  # that may follow the marker with which a prompt opens the reasoning
+
+
+class Constraint(NamedTuple):
+    source: Source | None
+    allowed_token_ids: list[int] | None
+    bad_words: list[list[int]]
+    """Each as its tokens."""
+
+
+class Constraints:
+    """Several threads may call it at once."""
+
+    def __init__(self, tokenizer: Tokenizer | None, vocabulary: Vocabulary, eos_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._eos_ids = eos_ids
+        special = {tokenizer.token_text(i).strip(): i for i in sorted(tokenizer.special_ids)} if tokenizer else {}
+        self._checker = Checker(vocabulary.size, {name: i for name, i in special.items() if i < vocabulary.size})
+
+    def make(self, params: SamplingParams) -> Callable[[list[int]], Constraint] | None:
+        """A function from a prompt to its constraint, or None if the parameters constrain nothing."""
+        structure, allowed = params.structure, params.allowed_token_ids
+        if not (structure or allowed or params.bad_words):
+            return None
+        if structure and not self._eos_ids:
+            raise InputError("Structured output needs an EOS token, and this model names none.", "structured_outputs")
+        if allowed:  # a grammar that has come to its end needs EOS
+            allowed = [*self._vocabulary.check(allowed, "allowed_token_ids"), *(self._eos_ids if structure else ())]
+        bad_words = self._spellings(params.bad_words) if params.bad_words else []
+
+        @functools.cache
+        def constraint(is_reasoning: bool) -> Constraint:
+            return Constraint(structure and self._checker.check(structure, is_reasoning), allowed, bad_words)
+
+        opening = structure.reasoning[0].encode() if structure and structure.reasoning else None
+        return lambda prompt: constraint(opening is not None and self._ends_with(prompt, opening))
+
+    def close(self) -> None:
+        self._checker.close()
+
+    def _spellings(self, words: list[str]) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a line."""
+        assert self._tokenizer
+        if len(words) > MAX_BAD_WORDS or max(map(len, words)) > MAX_BAD_WORD_LENGTH:
+            message = f"bad_words may hold at most {MAX_BAD_WORDS:,} words of {MAX_BAD_WORD_LENGTH} characters each."
+            raise InputError(message, "bad_words")
+        spellings = self._tokenizer.encode([space + word.lstrip() for word in words for space in ("", " ")], False)
+        return [tokens for tokens in spellings if tokens and max(tokens) < self._vocabulary.size]
+
+    def _ends_with(self, prompt: list[int], marker: bytes) -> bool:
+        assert self._tokenizer
+        tail = prompt[-len(marker) - TRAILING_SPACE_TOKENS :]
+        return b"".join(map(self._tokenizer.token_bytes.__getitem__, tail)).rstrip().endswith(marker)

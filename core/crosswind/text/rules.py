@@ -1,0 +1,176 @@
+"""What follows from a request's parameters for this model, and which of them it refuses."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from crosswind.backend import Feature
+from crosswind.config import EngineConfig
+from crosswind.engine.messages import Beams, EngineInfo
+from crosswind.errors import InputError
+from crosswind.log import logger
+from crosswind.pooling_params import PoolingParams
+from crosswind.sampling_params import SamplingParams
+from crosswind.text.grammar.constraint import CONSTRAINING, Constraint, Constraints
+from crosswind.text.prompts import Vocabulary
+from crosswind.text.tokenizer import Tokenizer
+
+MAX_BEAMS = 1024
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", *PENALTIES)
+NOT_WITH_BEAMS = (*PENALTIES, *CONSTRAINING, "logit_bias", "logits_processors", "stop")
+NEED_A_TOKENIZER = ("stop", "bad_words", "structured_outputs", "guided_decoding")
+FEATURES = dict.fromkeys(CONSTRAINING, Feature.GUIDANCE) | {"logits_processors": Feature.LOGITS_PROCESSORS}
+PLAIN = SamplingParams()
+
+
+@dataclass(slots=True)
+class Rules:
+    """Worked out once for all the prompts that share their parameters."""
+
+    params: SamplingParams
+    """A checked copy of what the caller gave."""
+    first_params: SamplingParams
+    """What the engine needs of that, for a prompt's first sequence."""
+    sibling_params: SamplingParams
+    stop_token_ids: tuple[int, ...] = ()
+    constraint: Callable[[list[int]], Constraint] | None = None
+    """For a prompt."""
+    beams: Beams | None = None
+    pooling: PoolingParams | None = None
+
+
+class RuleMaker:
+    """Several threads may call it at once. `in_process` says that the engine can call the caller's functions."""
+
+    def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer | None, in_process: bool) -> None:
+        self._config = config
+        self._info = info
+        self._in_process = in_process
+        self._vocabulary = Vocabulary(info.vocab_size)
+        self._has_tokenizer = tokenizer is not None
+        eos_ids = dict.fromkeys(
+            [*(tokenizer.eos_token_ids if tokenizer else ()), *info.generation_config["eos_token_id"]]
+        )
+        self.eos_ids = [token for token in eos_ids if isinstance(token, int) and 0 <= token < info.vocab_size]
+        self._constraints = Constraints(tokenizer, self._vocabulary, self.eos_ids)
+
+    def make(self, given: Any) -> Rules:
+        if isinstance(given, PoolingParams):
+            return self._for_embedding(given.clone())
+        if not isinstance(given, SamplingParams):
+            raise InputError(f"sampling_params must be a SamplingParams, not {given!r:.80}.", "sampling_params")
+        if self._info.pooling:
+            remedy = "Ask it for embeddings or, if it is a language model, start it with runner='generate'"
+            raise InputError(f"This model is set up to embed, and cannot generate. {remedy}.", "model")
+        return self._for_generation(given.clone())
+
+    def close(self) -> None:
+        self._constraints.close()
+
+    def _for_embedding(self, pooling: PoolingParams) -> Rules:
+        if self._info.pooling is None:
+            remedy = "Use an embedding model, or start this one with runner='pooling'"
+            raise InputError(f"This model is set up to generate, and cannot embed. {remedy}.", "model")
+        if (pooling.dimensions or 0) > (width := self._info.pooling.width):
+            raise InputError(f"dimensions is {pooling.dimensions}, but the model gives only {width}.", "dimensions")
+        params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+        return Rules(params, params, params, pooling=pooling)
+
+    def _for_generation(self, params: SamplingParams) -> Rules:
+        self._check_support(params)
+        if params.logit_bias:
+            self._vocabulary.check(list(params.logit_bias), "logit_bias")
+        stop_ids = self._vocabulary.check(params.stop_token_ids, "stop_token_ids") if params.stop_token_ids else []
+        stops = tuple({*stop_ids, *(() if params.ignore_eos else self.eos_ids)})
+        params.logprobs = self._logprob_count("logprobs", params.logprobs)
+        params.prompt_logprobs = self._logprob_count("prompt_logprobs", params.prompt_logprobs)
+        beams = self._beams(params, len(stops)) if params.use_beam_search else None
+        constraint = self._constraints.make(params)
+
+        first = sibling = params
+        if constraint or params.logits_processors:
+            first = sibling = copy.copy(params)
+            vars(first).update(dict.fromkeys(CONSTRAINING))  # they may be large, and every rank would be sent them
+            first.logits_processors = list(map(_taking_the_prompt, params.logits_processors or ())) or None
+        if params.prompt_logprobs is not None:
+            sibling = copy.copy(first)
+            sibling.prompt_logprobs = None
+        return Rules(params, first, sibling, stops, constraint, beams)
+
+    def _check_support(self, params: SamplingParams) -> None:
+        device = self._info.device
+        for name in NEED_A_TOKENIZER:
+            if not self._has_tokenizer and getattr(params, name):
+                raise InputError(f"{name} needs a tokenizer, but skip_tokenizer_init is set.", name)
+        for name, feature in FEATURES.items():
+            if getattr(params, name) and feature not in self._info.features:
+                raise InputError(f"The {device} backend does not support {name}.", name)
+        if params.logits_processors and not self._in_process:
+            message = "logits_processors need the engine in the caller's process. Use LLM, not AsyncLLM or the server."
+            raise InputError(message, "logits_processors")
+        if params.prompt_logprobs is not None and not self._info.scores_prompts:
+            raise InputError(f"The {device} backend cannot give prompt_logprobs as it is set up.", "prompt_logprobs")
+
+    def _logprob_count(self, name: str, asked: int | None) -> int | None:
+        if asked is None:
+            return None
+        count, limit = self._vocabulary.size if asked == -1 else asked, self._config.max_logprobs
+        if count > limit:
+            raise InputError(f"{name} asks for {count} tokens, but max_logprobs is {limit}.", name)
+        return min(count, self._vocabulary.size)
+
+    def _beams(self, params: SamplingParams, stop_tokens: int) -> Beams:
+        for name in NOT_WITH_BEAMS:
+            if (getattr(params, name) or None) != (getattr(PLAIN, name) or None):
+                raise InputError(f"Beam search cannot be combined with {name}. Leave one of them out.", name)
+        if params.sequences > (limit := min(MAX_BEAMS, self._vocabulary.size - stop_tokens)):
+            raise InputError(f"A beam search may be at most {limit} wide, not {params.sequences}.", "best_of")
+        stopping = params.early_stopping
+        return Beams(params.sequences, params.length_penalty, stopping if isinstance(stopping, bool) else "never")
+
+
+def _taking_the_prompt(processor: Callable[..., Any]) -> Callable[..., Any]:
+    """The engine calls every processor with `(prompt_ids, output_ids, logits)`."""
+    try:
+        signature = inspect.signature(processor)
+    except ValueError:  # native code may not say
+        return partial(_without_the_prompt, processor)
+    if _binds(signature, 2):
+        return partial(_without_the_prompt, processor)
+    if _binds(signature, 3):
+        return processor
+    message = f"logits_processors must take (output_ids, logits) or (prompt_ids, output_ids, logits), not {signature}."
+    raise InputError(message, "logits_processors")
+
+
+def _binds(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _without_the_prompt(processor: Callable[..., Any], prompt_ids: Any, output_ids: Any, logits: Any) -> Any:
+    return processor(output_ids, logits)
+
+
+def model_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `SamplingParams` that the model's `generation_config.json` sets."""
+    offered = {name: generation_config.get(name) for name in MODEL_DEFAULTS}
+    offered["max_tokens"] = generation_config.get("max_new_tokens")
+    defaults = {}
+    for name, value in offered.items():
+        if value is not None:
+            try:
+                defaults[name] = getattr(SamplingParams(**{name: value}), name)
+            except InputError as error:
+                logger.warning("A value in the model's generation_config.json is passed over: %s", error)
+    if defaults:
+        listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
+        logger.info("Sampling defaults from the model's generation_config.json: %s.", listed)
+    return defaults
