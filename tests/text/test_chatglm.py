@@ -104,6 +104,11 @@ def test_streamed_text_is_sentencepieces_and_padding_ids_add_nothing(words, piec
     assert words.token_text(999) == ""
 
 
+def test_a_saved_tokenizer_loads_again(words, tmp_path):
+    words.hf.save_pretrained(tmp_path)
+    assert chat_ids(Tokenizer.load(EngineConfig(str(tmp_path))), HI) == chat_ids(words, HI)
+
+
 def test_a_template_of_the_checkpoints_own_is_kept(folder, pieces, tmp_path):
     shutil.copy(folder / "tokenizer.model", tmp_path)
     settings = {"tokenizer_class": "ChatGLMTokenizer", "chat_template": "Q: {{ messages[0].content }}"}

@@ -48,7 +48,7 @@ CHAT_TEMPLATE = r"""
 space. The template writes the second, and the tokenizer adds the first."""
 
 
-class ChatGlmTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
+class ChatGLMTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
     model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
     ends_of_turn = ("<|user|>", "<|observation|>")
     """The model ends its turn by starting the next one. No file of the checkpoint lists these as EOS."""
@@ -94,6 +94,11 @@ class ChatGlmTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         return self._decode(self.convert_tokens_to_ids(tokens))
+
+    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
+        path = Path(save_directory, f"{filename_prefix}-tokenizer.model" if filename_prefix else "tokenizer.model")
+        path.write_bytes(self.pieces.serialized_model_proto())
+        return (str(path),)
 
     def _tokenize(self, text: str) -> list[str]:
         return list(self.pieces.encode(text, out_type=str))

@@ -103,12 +103,12 @@ def _open(config: EngineConfig) -> Any:
         model, settings = {}, {}
 
     if (settings.get("tokenizer_class") or model.get("model_type")) in ("ChatGLMTokenizer", "chatglm"):
-        from crosswind.text.chatglm import ChatGlmTokenizer
+        from crosswind.text.chatglm import ChatGLMTokenizer
 
         if (pieces := source.find("tokenizer.model")) is None:
             raise ValueError("it has no tokenizer.model")
         template = source.find("chat_template.jinja")
-        return ChatGlmTokenizer(pieces, template.read_text("utf-8") if template else settings.get("chat_template"))
+        return ChatGLMTokenizer(pieces, template.read_text("utf-8") if template else settings.get("chat_template"))
 
     folder = Path(name).expanduser()
     return AutoTokenizer.from_pretrained(
