@@ -95,8 +95,8 @@ class AdapterSlots:
     def _vacate(self) -> _Slot | None:
         if self._empty:
             return self._empty.pop()
-        idle = next((digest for digest, slot in self._loaded.items() if not slot.users), None)
-        return None if idle is None else self._loaded.pop(idle)
+        idle = [digest for digest, slot in self._loaded.items() if not slot.users]
+        return self._loaded.pop(min(idle, key=self._queues.__contains__)) if idle else None  # an unwanted one first
 
     def _take(self, digest: bytes) -> list[NewRequest]:
         requests = self._queues.pop(digest).requests

@@ -12,15 +12,19 @@ from crosswind.config import EngineConfig
 from crosswind.entrypoints.flags import add_engine_flags, add_options, engine_options
 from crosswind.entrypoints.openai.chat_templates import read_template, try_template
 from crosswind.entrypoints.openai.listener import reserve_port, try_certificates
+from crosswind.entrypoints.openai.served_models import read_lora_modules
 from crosswind.entrypoints.openai.server import Server
 from crosswind.entrypoints.openai.service import Service
 from crosswind.entrypoints.openai.settings import Settings
+from crosswind.entrypoints.openai.tool_use import choose_tool_parser, tool_parser
 from crosswind.entrypoints.openai.vllm_flags import add_vllm_flags
 from crosswind.llm.engine_client import EngineClient
 from crosswind.log import show_log
 
+RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 LISTS = {
     "served_model_name": "The names that requests may give as their model. Default: MODEL.",
+    "lora_modules": "LoRA adapters to serve, each as NAME=PATH. It turns on --enable-lora.",
     "api_key": "Clients must show one of these. Default: $CROSSWIND_API_KEY, or $VLLM_API_KEY.",
     "allowed_origins": "The origins from which browsers may call, as words or a JSON list. Default: any.",
     "allowed_methods": "The methods that they may use. Default: any.",
@@ -43,15 +47,20 @@ def run(args: argparse.Namespace) -> int:
     args.model = args.model_tag or getattr(args, "model", None)
     if not args.model:
         raise ValueError("Name a model before the flags, as in `crosswind serve Qwen/Qwen3-0.6B --port 8000`.")
-    config, settings = EngineConfig.from_options(**engine_options(args)), read_settings(args)
+    options, settings = engine_options(args), read_settings(args)
+    if settings.lora_modules or settings.allow_runtime_lora_updating:
+        options.setdefault("enable_lora", True)
+    config = EngineConfig.from_options(**options)
+    if settings.tool_call_parser:
+        tool_parser(settings.tool_call_parser)  # a misspelt name must not wait for the model to load
     try_certificates(settings)
     with reserve_port(settings) as listener:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while the model loads; then the server takes over
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one request must not take every core
         with closing(EngineClient(config, allow_fallback=False, step_timeout=settings.step_timeout)) as client:
-            if client.tokenizer:
+            if client.tokenizer and not client.info.pooling:
                 try_template(client.tokenizer, settings.chat_template)
-            Server(Service(client, settings)).run_on(listener)
+            Server(Service(client, choose_tool_parser(settings, client.tokenizer))).run_on(listener)
     return 0
 
 
@@ -60,6 +69,9 @@ def read_settings(args: argparse.Namespace) -> Settings:
     given.setdefault("served_model_name", [args.model])
     if key := os.environ.get("CROSSWIND_API_KEY") or os.environ.get("VLLM_API_KEY"):
         given.setdefault("api_key", [key])
+    if getattr(args, "enable_lora", False) and os.environ.get(RUNTIME_LORA, "").lower() in ("1", "true"):
+        given.setdefault("allow_runtime_lora_updating", True)
+    given["lora_modules"] = read_lora_modules(given.get("lora_modules", ()))
     if given.get("chat_template"):
         given["chat_template"] = read_template(given["chat_template"])
     for name in ("allowed_origins", "allowed_methods", "allowed_headers"):

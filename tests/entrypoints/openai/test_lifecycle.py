@@ -30,6 +30,8 @@ def serve(folder, *flags, **settings):
         (["--api-key", ""], "--api-key"),
         (["--allowed-origins", "[oops"], "allowed_origins"),
         (["--port", "70000"], "port"),
+        (["--tool-call-parser", "hermit"], "hermes"),
+        (["--lora-modules", "only-a-name"], "NAME=PATH"),
     ],
 )
 def test_a_mistaken_flag_is_refused_before_the_model_is_looked_for(tmp_path, flags, named, capsys):
@@ -37,7 +39,7 @@ def test_a_mistaken_flag_is_refused_before_the_model_is_looked_for(tmp_path, fla
     assert named in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", ["--enable-auto-tool-choice", "--reasoning-parser qwen3", "--lora-modules a=b c=d"])
+@pytest.mark.parametrize("flags", ["--enable-force-include-usage", "--tool-parser-plugin parser.py"])
 def test_a_flag_of_vllm_that_would_change_results_is_refused_by_name(tmp_path, flags, capsys):
     harmless = "--max-log-len 100 --disable-frontend-multiprocessing --no-enable-prompt-tokens-details"
     with pytest.raises(SystemExit):

@@ -8,8 +8,9 @@ from typing import Any
 
 from crosswind.entrypoints.batch.layout import Verdict, row_seed
 from crosswind.entrypoints.batch.rows import Cells, Row
-from crosswind.entrypoints.openai.answers import Answer, ChatAnswer, CompletionAnswer
+from crosswind.entrypoints.openai.answers import Answer, CompletionAnswer
 from crosswind.entrypoints.openai.body import parse
+from crosswind.entrypoints.openai.chat_answer import ChatAnswer
 from crosswind.entrypoints.openai.errors import ApiError
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest
 from crosswind.entrypoints.openai.reader import Reader

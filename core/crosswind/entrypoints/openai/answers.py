@@ -6,18 +6,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 
 from crosswind import __version__
 from crosswind.entrypoints.openai.logprobs import LogprobWriter, prompt_pieces, text_offsets
-from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest, StreamOptions
+from crosswind.entrypoints.openai.protocol import (
+    Body,
+    CompletionRequest,
+    EmbeddingRequest,
+    GenerationRequest,
+    StreamOptions,
+)
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.outputs import CompletionOutput, Logprobs, RequestOutput
-from crosswind.text.chat import content_text
+from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, Logprobs, RequestOutput
 from crosswind.text.intake import Job
 from crosswind.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 FINGERPRINT = f"crosswind-{__version__}"
+FEW_EMBEDDINGS = 8
 DONE = b"data: [DONE]\n\n"
 
 _encode = msgspec.json.Encoder().encode
@@ -28,42 +35,78 @@ def event(content: Json) -> bytes:
 
 
 class Answer(ABC):
-    """An output's `place` is that of its prompt in the request."""
+    """What one request is owed for its jobs."""
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
 
     def __init__(
-        self,
-        body: GenerationRequest,
-        jobs: Sequence[Job],
-        request_id: str,
-        settings: Settings,
-        tokenizer: Tokenizer | None,
+        self, body: Body, jobs: Sequence[Job], request_id: str, settings: Settings, tokenizer: Tokenizer | None
     ) -> None:
         self.id = f"{self.id_prefix}-{request_id}"
         self.jobs = jobs
-        self.streamed = body.stream
-        self.completion_tokens = 0
+        self.prompt_tokens = sum(len(job.prompt_token_ids) for job in jobs)
         self._body = body
         self._settings = settings
         self._tokenizer = tokenizer
-        self._params = jobs[0].params
-        self._logprobs = LogprobWriter(tokenizer, body.return_tokens_as_token_ids)
-        self._prompt_tokens = sum(len(job.prompt_token_ids) for job in jobs)
+        model = body.lora_name or body.model or settings.served_model_name[0]
+        self._head = {"id": self.id, "object": "list", "created": int(time.time()), "model": model}
+
+    @property
+    @abstractmethod
+    def is_large(self) -> bool:
+        """Whether writing it whole would hold up an event loop."""
+
+    @abstractmethod
+    def whole(self, outputs: Iterable[Any]) -> bytes:
+        """From the jobs' last outputs, in order."""
+
+
+class EmbeddingAnswer(Answer):
+    id_prefix = "embd"
+    _body: EmbeddingRequest
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.jobs) > FEW_EMBEDDINGS
+
+    def whole(self, outputs: Iterable[EmbeddingRequestOutput]) -> bytes:
+        data = [
+            {"index": index, "object": "embedding", "embedding": self._vector(output.outputs.embedding)}
+            for index, output in enumerate(outputs)
+        ]
+        usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": 0, "total_tokens": self.prompt_tokens}
+        return _encode(self._head | {"data": data, "usage": usage})
+
+    def _vector(self, values: list[float]) -> list[float] | bytes:
+        """msgspec writes bytes in base64."""
+        return np.array(values, "<f4").tobytes() if self._body.encoding_format == "base64" else values
+
+
+class GenerationAnswer(Answer):
+    """An output's `place` is that of its prompt in the request."""
+
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    _body: GenerationRequest
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        body = self._body
+        self.streamed = body.stream
+        self.completion_tokens = 0
+        self._params = self.jobs[0].params
+        self._logprobs = LogprobWriter(self._tokenizer, body.return_tokens_as_token_ids)
         self._cached_tokens: dict[int, int] = {}
         self._prompt_scores: dict[int, list[Logprobs | None]] = {}
         self._begun: set[int] = set()  # the choices that have had a chunk
         options = body.stream_options or StreamOptions()
         self._final_usage = options.include_usage
         self._continuous_usage = options.include_usage and options.continuous_usage_stats
-        self._head = {
-            "id": self.id,
-            "object": self.chunk_object if body.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": body.model or settings.served_model_name[0],
-        }
+        self._head["object"] = self.chunk_object if body.stream else self.whole_object
+
+    @property
+    def is_large(self) -> bool:
+        return self._params.logprobs is not None or self._params.prompt_logprobs is not None
 
     def whole(self, outputs: Iterable[RequestOutput]) -> bytes:
         choices = [choice for place, output in enumerate(outputs) for choice in self._choices(place, output)]
@@ -86,9 +129,9 @@ class Answer(ABC):
 
     def usage(self) -> Json:
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
-            "total_tokens": self._prompt_tokens + self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
         }
 
@@ -128,7 +171,7 @@ class Answer(ABC):
         }
 
 
-class CompletionAnswer(Answer):
+class CompletionAnswer(GenerationAnswer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     _body: CompletionRequest
@@ -166,37 +209,3 @@ class CompletionAnswer(Answer):
         if job.prompt is not None and len(job.prompt_token_ids) != job.params.truncate_prompt_tokens:
             return job.prompt
         return self._tokenizer.decode(job.prompt_token_ids) if self._tokenizer else ""
-
-
-class ChatAnswer(Answer):
-    id_prefix = "chatcmpl"
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
-    _body: ChatRequest
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        last = self._body.messages[-1]
-        continues = self._body.continue_final_message or self._body.add_generation_prompt is False
-        self._role = last["role"] if continues else self._settings.response_role
-        self._echo = content_text(last, 0) if self._body.echo and last["role"] == self._role else ""
-
-    def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
-        text = self._echo + output.text if first else output.text
-        if self.streamed and first:
-            yield {
-                "index": index,
-                "delta": {"role": self._role, "content": ""},
-                "logprobs": None,
-                "finish_reason": None,
-            }
-        choice = self._common(index, output)
-        if self.streamed:
-            choice["delta"] = {"content": text} if text or not output.finish_reason else {}
-        else:
-            choice["message"] = {"role": self._role, "content": text, "refusal": None}
-        if output.logprobs is not None:
-            choice["logprobs"] = self._logprobs.for_chat(output.logprobs, self._params.logprobs)
-        yield choice
-
-    def _about_request(self) -> Json:
-        return self._about_prompt(0)

@@ -1,16 +1,15 @@
 """The routes."""
 
-import time
 from typing import Any
 
 import msgspec
 import prometheus_client
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from crosswind import __version__
-from crosswind.entrypoints.openai.answers import ChatAnswer, CompletionAnswer
 from crosswind.entrypoints.openai.errors import ApiError, JsonResponse, error_response
 from crosswind.entrypoints.openai.gate import Gate
 from crosswind.entrypoints.openai.protocol import (
@@ -18,8 +17,12 @@ from crosswind.entrypoints.openai.protocol import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    EmbeddingRequest,
+    LoadAdapterRequest,
     TokenizeRequest,
+    UnloadAdapterRequest,
 )
+from crosswind.entrypoints.openai.routes import CHAT, COMPLETIONS, EMBEDDINGS
 from crosswind.entrypoints.openai.service import Service
 from crosswind.errors import InputError
 
@@ -28,6 +31,9 @@ EXAMPLES: dict[type[Body], dict[str, Any]] = {
     CompletionRequest: {"prompt": "The capital of France is", "max_tokens": 16},
     TokenizeRequest: {"prompt": "The capital of France is"},
     DetokenizeRequest: {"tokens": [100, 101]},
+    EmbeddingRequest: {"input": ["The capital of France is Paris."]},
+    LoadAdapterRequest: {"lora_name": "sql", "lora_path": "/adapters/sql"},
+    UnloadAdapterRequest: {"lora_name": "sql"},
 }
 
 
@@ -42,6 +48,8 @@ def build_app(service: Service) -> FastAPI:
         exception_handlers=dict.fromkeys((ApiError, InputError, HTTPException, Exception), error_response),
     )
     _add_routes(app, service)
+    if settings.allow_runtime_lora_updating:
+        _add_adapter_routes(app, service)
     app.add_middleware(Gate, service=service)
     app.add_middleware(  # outermost, since a browser's preflight request carries no key
         CORSMiddleware,
@@ -59,17 +67,22 @@ def build_app(service: Service) -> FastAPI:
 
 
 def _add_routes(app: FastAPI, service: Service) -> None:
-    reader, started = service.reader, int(time.time())
+    reader = service.reader
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         """Reply to a conversation."""
-        return await service.generate(request, ChatRequest, reader.chat, ChatAnswer)
+        return await service.answer(request, CHAT)
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
     async def completions(request: Request) -> Response:
         """Continue one prompt or several."""
-        return await service.generate(request, CompletionRequest, reader.completion, CompletionAnswer)
+        return await service.answer(request, COMPLETIONS)
+
+    @app.post("/v1/embeddings", openapi_extra=_takes(EmbeddingRequest))
+    async def embeddings(request: Request) -> Response:
+        """A vector for one input or several, from an embedding model."""
+        return await service.answer(request, EMBEDDINGS)
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
@@ -83,17 +96,8 @@ def _add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        """The names under which the model is served."""
-        card = {
-            "object": "model",
-            "created": started,
-            "owned_by": "crosswind",
-            "root": service.client.config.model,
-            "parent": None,
-            "max_model_len": service.client.info.max_model_len,
-            "permission": [],
-        }
-        cards = [{"id": name} | card for name in service.settings.served_model_name]
+        """The names under which the model and its adapters are served."""
+        cards = reader.models.cards(service.client.config.model, service.client.info.max_model_len)
         return JsonResponse({"object": "list", "data": cards})
 
     @app.get("/health")
@@ -111,6 +115,20 @@ def _add_routes(app: FastAPI, service: Service) -> None:
         """For Prometheus."""
         text = prometheus_client.generate_latest(service.metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
+
+
+def _add_adapter_routes(app: FastAPI, service: Service) -> None:
+    models = service.reader.models
+
+    @app.post("/v1/load_lora_adapter", openapi_extra=_takes(LoadAdapterRequest), response_class=PlainTextResponse)
+    async def load_lora_adapter(request: Request) -> str:
+        """Check an adapter, and serve it under a name."""
+        return await service.read(request, LoadAdapterRequest, models.load)
+
+    @app.post("/v1/unload_lora_adapter", openapi_extra=_takes(UnloadAdapterRequest), response_class=PlainTextResponse)
+    async def unload_lora_adapter(request: Request) -> str:
+        """Serve an adapter no longer."""
+        return await service.read(request, UnloadAdapterRequest, models.unload)
 
 
 def _takes(kind: type[Body]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def parse(data: bytes, kind: type[B], max_depth: int) -> B:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise _malformed(f"The body must be a JSON object. {error}.") from None
     fields = {name: value for name, value in given.items() if value is not None}
-    _refuse_unsupported(fields)
+    _refuse_unsupported(fields, kind)
     try:
         return msgspec.convert(fields, kind, strict=False)  # as in vLLM, 16.0 and "16" are 16
     except msgspec.ValidationError as error:
@@ -47,13 +47,10 @@ def parse(data: bytes, kind: type[B], max_depth: int) -> B:
         raise _malformed(f"{error}.", match and (match[1] or match[2])) from None
 
 
-def _refuse_unsupported(fields: dict[str, Any]) -> None:
-    if fields.get("best_of") == fields.get("n"):
-        fields.pop("best_of", None)
-    if fields.get("tool_choice") == "none":
-        fields.pop("tools", None)
-    for name, value in fields.items():
-        feature, idle = ("structured output", ()) if name.startswith("guided_") else UNSUPPORTED.get(name, ("", ()))
+def _refuse_unsupported(fields: dict[str, Any], kind: type[Body]) -> None:
+    for name in sorted(fields.keys() - kind.__struct_fields__):
+        value = fields[name]
+        feature, idle = ("this kind of form", ()) if name.startswith("guided_") else UNSUPPORTED.get(name, ("", ()))
         if feature and value not in idle:
             raise ApiError(400, f"Crosswind does not support {feature}. Leave {name:.80} out.", name[:80])
 

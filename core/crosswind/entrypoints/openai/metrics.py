@@ -114,10 +114,12 @@ class Metrics(Collector):
             return
         queries, hits = stats.prefix_queries - before.prefix_queries, stats.prefix_hits - before.prefix_hits
         device_use, host_use = self._cache_use()
+        drafted, accepted = stats.draft_tokens - before.draft_tokens, stats.accepted_tokens - before.accepted_tokens
         logger.info(
             f"Prompt {queries / (now - then):,.1f} tok/s, generation {(tokens - tokens_then) / (now - then):,.1f} "
             f"tok/s. Running {stats.running}, swapped {stats.swapped}, pending {stats.waiting}. "
             f"KV cache: device {device_use:.1%}, host {host_use:.1%}. Prefix hit rate {hits / (queries or 1):.1%}."
+            + (f" Drafted tokens accepted: {accepted / drafted:.1%} of {drafted:,}." if drafted else "")
         )
 
     def collect(self) -> Iterator[Metric]:
@@ -148,6 +150,22 @@ class Metrics(Collector):
             "gpu_memory_utilization": self._client.config.gpu_memory_utilization,
         }
         yield self._metric("cache_config_info", "gauge", "The cache's settings.", [(cache, 1)])
+        if self._client.config.enable_lora:
+            help = "The adapters in use, as labels. The value is the time."
+            yield self._metric("lora_requests_info", "gauge", help, [(self._adapters_in_use(), time.time())])
+
+    def _adapters_in_use(self) -> dict[str, object]:
+        """Gateways read these labels, to send a request where its adapter is loaded."""
+        running: set[str] = set()
+        waiting: set[str] = set()
+        for reply in self._open:
+            if adapter := reply.job.lora_request:
+                (running if reply.metrics.first_scheduled_time else waiting).add(adapter.lora_name)
+        return {
+            "max_lora": self._client.config.max_loras,
+            "running_lora_adapters": ",".join(sorted(running)),
+            "waiting_lora_adapters": ",".join(sorted(waiting)),
+        }
 
     def _counters(self) -> Iterator[Metric]:
         stats = self._stats
@@ -158,6 +176,9 @@ class Metrics(Collector):
             "prefix_cache_queries": (stats.prefix_queries, "Tokens looked up in the prefix cache."),
             "prefix_cache_hits": (stats.prefix_hits, "Tokens found in the prefix cache."),
             "num_preemptions": (stats.preemptions, "Times that a sequence gave up its cache."),
+            "spec_decode_num_drafts": (stats.drafts, "Times that a sequence had drafted tokens verified."),
+            "spec_decode_num_draft_tokens": (stats.draft_tokens, "Tokens drafted."),
+            "spec_decode_num_accepted_tokens": (stats.accepted_tokens, "Drafted tokens that were accepted."),
             "admission_rejections": (self.rejections, "Requests refused because the queue was full."),
         }
         for name, (value, help) in counters.items():

@@ -1,6 +1,6 @@
 """The bodies of requests. Only types are checked here: `SamplingParams` and `Intake` judge the values."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -9,11 +9,31 @@ class Body(Struct, kw_only=True):
     """A field that is null counts as left out, and an unknown field is ignored."""
 
     model: str | None = None
+    lora_name: str | None = None
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+    schema: dict[str, Any] | None = None  # where llama.cpp's clients put it
+
+
+class FunctionName(Struct):
+    name: str
+
+
+class NamedTool(Struct):
+    function: FunctionName
+    type: Literal["function"] = "function"
 
 
 class Sampling(Body, kw_only=True):
@@ -40,6 +60,13 @@ class Sampling(Body, kw_only=True):
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     detokenize: bool | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    best_of: int | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    early_terminating: Literal["high", "low"] | None = None
 
 
 SAMPLING_FIELDS = Sampling.__struct_fields__[len(Body.__struct_fields__) :]
@@ -53,6 +80,17 @@ class GenerationRequest(Sampling, kw_only=True):
     cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    guided_decoding_backend: str | None = None  # there is one, whichever is named
+
+
+GUIDED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -76,6 +114,22 @@ class ChatRequest(GenerationRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+
+
+class EmbeddingRequest(Body, kw_only=True):
+    """`input` is a text, a list of token ids, or a list of either."""
+
+    input: str | list[int | str | list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool = True
+    priority: int = 0
+    cache_salt: str | None = None
 
 
 class TokenizeRequest(Body, kw_only=True):
@@ -87,6 +141,7 @@ class TokenizeRequest(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
     return_token_strs: bool = False
 
 
@@ -94,22 +149,31 @@ class DetokenizeRequest(Body, kw_only=True):
     tokens: list[int]
 
 
+class LoadAdapterRequest(Body, kw_only=True):
+    """`lora_path` is a folder on the server, or a name on the hub."""
+
+    lora_name: str
+    lora_path: str
+    load_inplace: bool = False
+
+
+class UnloadAdapterRequest(Body, kw_only=True):
+    lora_name: str
+
+
 UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "tools": ("tool calls", ([],)),
-    "tool_choice": ("tool calls", ("none", "auto")),
-    "functions": ("tool calls", ([],)),
-    "function_call": ("tool calls", ("none", "auto")),
-    "response_format": ("structured output", ({"type": "text"}, {})),
-    "structured_outputs": ("structured output", ({},)),
-    "structural_tag": ("structured output", ()),
-    "best_of": ("drawing more choices than it returns", (1,)),
-    "use_beam_search": ("beam search", (False,)),
-    "lora_request": ("LoRA adapters", ()),
-    "lora_path": ("LoRA adapters", ()),
+    "functions": ("the older form of tool calls (send tools)", ([],)),
+    "function_call": ("the older form of tool calls (send tool_choice)", ("none", "auto")),
+    "tools": ("tools outside a chat", ([],)),
+    "structural_tag": ("structural tags (a grammar can say the same)", ()),
+    "lora_request": ("an adapter's path within a request (name one of /v1/models)", ()),
+    "lora_path": ("an adapter's path within a request (name one of /v1/models)", ()),
+    "embed_dtype": ("embeddings in any type but float32", ("float32",)),
+    "endianness": ("big-endian embeddings", ("native", "little")),
+    "normalize": ("leaving out a model's normalisation", (True,)),
+    "use_activation": ("leaving out a model's normalisation", (True,)),
     "suffix": ("a suffix", ("",)),
-    "allowed_token_ids": ("a list of allowed tokens", ()),
-    "bad_words": ("banned words", ([],)),
-    "logits_processors": ("logits processors", ([],)),
+    "logits_processors": ("logits processors over HTTP, since they are code", ([],)),
     "prompt_embeds": ("embeddings as a prompt", ()),
     "modalities": ("any output but text", (["text"],)),
     "audio": ("any output but text", ()),

@@ -1,25 +1,34 @@
 """What a request asks of the model: jobs for the engine, or only the tokenizer's work. Any thread may call it."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from crosswind.engine.messages import EngineInfo
-from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.forms import asked_forms, form_names, read_form
+from crosswind.entrypoints.openai.limits import check_generation, check_limit
 from crosswind.entrypoints.openai.protocol import (
     SAMPLING_FIELDS,
     Body,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    EmbeddingRequest,
     GenerationRequest,
     TokenizeRequest,
 )
+from crosswind.entrypoints.openai.served_models import ServedModels
 from crosswind.entrypoints.openai.settings import Settings
+from crosswind.entrypoints.openai.tool_use import ToolUse
 from crosswind.errors import InputError
+from crosswind.lora.request import LoRARequest
+from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.chat import render_chat
 from crosswind.text.intake import Intake, Job
 from crosswind.text.prompts import Prompt, Vocabulary
 from crosswind.text.tokenizer import Tokenizer
+from crosswind.text.tools.reasoning import END_THINK, THINK, Thinking
 
 DEFAULT_COMPLETION_TOKENS = 16
 
@@ -34,59 +43,71 @@ class Model(Protocol):
 
 class Reader:
     def __init__(self, model: Model, settings: Settings) -> None:
+        self.models = ServedModels(settings, model.intake.adapters)
         self._model = model
         self._settings = settings
         self._context = model.info.max_model_len
         self._vocabulary = Vocabulary(max(model.info.vocab_size, len(model.tokenizer.hf) if model.tokenizer else 0))
 
-    def check_model(self, body: Body) -> None:
-        names = self._settings.served_model_name
-        if body.model and body.model not in names:
-            raise ApiError(404, f"The model {body.model!r:.200} is not served here. Use: {', '.join(names)}.", "model")
+    def may_be_slow(self, body: Body) -> bool:
+        """Whether reading it, however small it is, may mean reading an adapter's files or compiling a grammar."""
+        if body.lora_name or body.model in self.models.adapters:
+            return True
+        if isinstance(body, ChatRequest) and body.tool_choice not in ("auto", "none"):
+            return True
+        return isinstance(body, GenerationRequest) and bool(body.bad_words or asked_forms(body))
 
     def completion(self, body: CompletionRequest) -> list[Job]:
-        given: Any = body.prompt
-        kinds = set() if isinstance(given, str) else set(map(type, given))
-        if int in kinds and len(kinds) > 1:
-            raise InputError("prompt must be a text, a list of token ids, or a list of either.", "prompt")
-        listed = given if kinds - {int} else [given]
-        _check_limit("prompt", "prompts", len(listed), self._settings.max_prompts, "--max-prompts")
-        prompts = [Prompt(each) if isinstance(each, str) else Prompt(None, each) for each in listed]
-
-        fields = {"logprobs": body.logprobs}
+        adapter = self._check_generates(body)
+        prompts, forms = self._prompts(body.prompt, "prompt"), asked_forms(body)
+        fields = {"logprobs": body.logprobs, "structured_outputs": read_form(body, forms)}
         if body.echo and body.prompt_logprobs is None:
             fields["prompt_logprobs"] = body.logprobs
         if body.echo and body.max_tokens == 0:
             fields["max_tokens"] = 1  # the engine always draws a token, and the answer leaves it out
-        jobs = self._jobs(body, prompts, fields, DEFAULT_COMPLETION_TOKENS)
+        with _named(form_names(forms)):
+            jobs = self._generation(body, prompts, adapter, fields, DEFAULT_COMPLETION_TOKENS)
         params = jobs[0].params
         if body.echo or body.return_token_ids or params.prompt_logprobs is not None:
             # Every choice repeats its prompt, so a small request could ask for gigabytes that cost the engine nothing.
             entries = sum(len(job.prompt_token_ids) for job in jobs) * (1 + (params.prompt_logprobs or 0))
             limit, what = self._settings.max_body_bytes // 4, "repeated prompt tokens and logprobs"
-            _check_limit("n", what, entries * (params.n - 1), limit, "a quarter of --max-body-bytes")
+            check_limit("n", what, entries * (params.n - 1), limit, "a quarter of --max-body-bytes")
         return jobs
 
     def chat(self, body: ChatRequest) -> list[Job]:
+        adapter = self._check_generates(body)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        tool_use, forms = ToolUse(body, self._settings), asked_forms(body)
+        if schema := tool_use.forced_schema():  # response_format is for content, of which there is then none
+            forms = [("tools", {"json": schema}), *(form for form in forms if form[0] != "response_format")]
         variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(body, name))}
+        prompt = self._render(body, variables)
+        reasoning = None if tool_use.thinking(prompt.text) is Thinking.OVER else (THINK, END_THINK)
         fields = {
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
             "max_tokens": body.max_completion_tokens,
+            "structured_outputs": read_form(body, forms, reasoning=reasoning),
+            "skip_special_tokens": False if self._any_is_special(tool_use.markers) else None,
         }
-        names = {"prompt": "messages", "logprobs": "top_logprobs"}
+        names = {"prompt": "messages", "logprobs": "top_logprobs"} | form_names(forms)
         if body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
-        try:
-            return self._jobs(body, [self._render(body, variables)], fields, None)
-        except InputError as error:  # under the name that the client used
-            ours = error.param or ""
-            theirs = names.get(ours, ours)
-            raise InputError(str(error) if ours == "prompt" else str(error).replace(ours, theirs, 1), theirs) from None
+        with _named(names):
+            return self._generation(body, [prompt], adapter, fields, None)
+
+    def embedding(self, body: EmbeddingRequest) -> list[Job]:
+        adapter = self.models.adapter_for(body)
+        if self._model.info.pooling is None:
+            message = "This model is served to generate, and gives no embeddings. Serve it with --runner pooling."
+            raise InputError(message, "model")
+        params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=body.truncate_prompt_tokens)
+        with _named({"prompt": "input"}):
+            return self._jobs(body, self._prompts(body.input, "input"), params, adapter)
 
     def tokenize(self, body: TokenizeRequest) -> dict[str, Any]:
-        tokenizer = self._tokenizer()
+        tokenizer = self._tokenizer(body)
         if (body.prompt is None) == (body.messages is None):
             raise InputError("Give either prompt or messages.", "prompt")
         prompt = Prompt(body.prompt) if body.messages is None else self._render(body, {})
@@ -96,41 +117,83 @@ class Reader:
         return {"count": len(tokens), "max_model_len": self._context, "tokens": tokens, "token_strs": names}
 
     def detokenize(self, body: DetokenizeRequest) -> dict[str, Any]:
-        return {"prompt": self._tokenizer().decode(self._vocabulary.check(body.tokens, "tokens"))}
+        return {"prompt": self._tokenizer(body).decode(self._vocabulary.check(body.tokens, "tokens"))}
 
-    def _tokenizer(self) -> Tokenizer:
+    def _tokenizer(self, body: Body) -> Tokenizer:
+        self.models.adapter_for(body)  # every adapter has the base model's tokenizer, but an unknown name is a 404
         if self._model.tokenizer is None:
             raise InputError("There is no tokenizer, because the server runs with --skip-tokenizer-init.")
         return self._model.tokenizer
+
+    def _any_is_special(self, markers: Sequence[str]) -> bool:
+        tokenizer = self._model.tokenizer
+        if not (markers and tokenizer):
+            return False
+        return any(tokenizer.token_text(token_id) in markers for token_id in tokenizer.special_ids)
+
+    def _check_generates(self, body: GenerationRequest) -> LoRARequest | None:
+        """Returns the adapter to generate with."""
+        adapter = self.models.adapter_for(body)
+        if self._model.info.pooling:
+            raise InputError("This model is served to embed, and generates no text. Use /v1/embeddings.", "model")
+        if body.stream_options and not body.stream:
+            raise InputError("stream_options needs stream to be true.", "stream_options")
+        return adapter
+
+    def _prompts(self, given: Any, param: str) -> list[Prompt]:
+        kinds = set() if isinstance(given, str) else set(map(type, given))
+        if int in kinds and len(kinds) > 1:
+            raise InputError(f"{param} must be a text, a list of token ids, or a list of either.", param)
+        listed = given if kinds - {int} else [given]
+        check_limit(param, "prompts", len(listed), self._settings.max_prompts, "--max-prompts")
+        return [Prompt(each) if isinstance(each, str) else Prompt(None, each) for each in listed]
 
     def _render(self, body: ChatRequest | TokenizeRequest, variables: dict[str, Any]) -> Prompt:
         opens_turn = body.add_generation_prompt
         return render_chat(
             self._model.tokenizer,
-            body.messages or [],
+            [_with_reasoning_content(message) for message in body.messages or ()],
             chat_template=self._settings.chat_template,
             add_generation_prompt=not body.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=body.continue_final_message,
+            tools=body.tools,
             chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
         )
 
-    def _jobs(
-        self, body: CompletionRequest | ChatRequest, prompts: list[Prompt], fields: dict[str, Any], length: int | None
+    def _generation(
+        self,
+        body: CompletionRequest | ChatRequest,
+        prompts: list[Prompt],
+        adapter: LoRARequest | None,
+        fields: dict[str, Any],
+        length: int | None,
     ) -> list[Job]:
         """`fields` replace the body's own where they are not None. `length` is the route's default `max_tokens`."""
-        self._check_limits(body, len(prompts))
+        check_generation(body, len(prompts), self._settings)
         given = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         given |= {name: value for name, value in fields.items() if value is not None}
         defaults: dict[str, Any] = {"max_tokens": length, **self._model.intake.model_defaults}
+        if body.use_beam_search:  # it draws nothing, and would refuse a penalty that the client never asked for
+            defaults = {"max_tokens": defaults["max_tokens"]}
         params = SamplingParams(**defaults | given)
         asked = given.get("max_tokens", 0)  # a default is cut to fit, but what was asked for must fit
         if params.truncate_prompt_tokens == -1 and asked:
             params.truncate_prompt_tokens = max(self._context - asked, 1)
+        return self._jobs(body, prompts, params, adapter, asked)
+
+    def _jobs(
+        self,
+        body: CompletionRequest | ChatRequest | EmbeddingRequest,
+        prompts: list[Prompt],
+        params: SamplingParams | PoolingParams,
+        adapter: LoRARequest | None,
+        asked: int = 0,
+    ) -> list[Job]:
+        """`asked` tokens must fit after each prompt."""
         for prompt in prompts:
             prompt.cache_salt, prompt.add_special_tokens = body.cache_salt, body.add_special_tokens
-
-        jobs = []
-        read = self._model.intake.read(prompts, [params] * len(prompts), [body.priority] * len(prompts))
+        jobs, size = [], len(prompts)
+        read = self._model.intake.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
         for index, job in enumerate(read):
             if isinstance(job, Job) and (count := len(job.prompt_token_ids)) + asked > self._context:
                 job = InputError(
@@ -139,23 +202,24 @@ class Reader:
                     "max_tokens",
                 )
             if isinstance(job, InputError):
-                raise InputError(f"Prompt {index}: {job}" if len(prompts) > 1 else str(job), job.param)
+                raise InputError(f"Prompt {index}: {job}" if size > 1 else str(job), job.param)
             jobs.append(job)
         return jobs
 
-    def _check_limits(self, body: GenerationRequest, prompts: int) -> None:
-        if body.stream_options and not body.stream:
-            raise InputError("stream_options needs stream to be true.", "stream_options")
-        limits, n = self._settings, body.n or 1
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
-        _check_limit("n", "choices for a prompt", n, limits.max_n, "--max-n")
-        _check_limit("n", "choices in all", n * prompts, limits.max_choices, "--max-choices")
-        _check_limit("stop", "stop strings", len(stops), limits.max_stops, "--max-stops")
-        longest = max(map(len, stops), default=0)
-        _check_limit("stop", "characters in a stop string", longest, limits.max_stop_length, "--max-stop-length")
-        _check_limit("stop_token_ids", "stop tokens", len(body.stop_token_ids or ()), limits.max_stops, "--max-stops")
+
+@contextmanager
+def _named(names: Mapping[str, str]) -> Iterator[None]:
+    """Errors speak of a field under the name that the client used."""
+    try:
+        yield
+    except InputError as error:
+        ours = error.param
+        if ours not in names:
+            raise
+        message = str(error) if ours == "prompt" else str(error).replace(ours, names[ours], 1)
+        raise InputError(message, names[ours]) from None
 
 
-def _check_limit(param: str, what: str, count: int, limit: int, flag: str) -> None:
-    if count > limit:
-        raise InputError(f"{param}: this server takes at most {limit} {what} ({flag}).", param)
+def _with_reasoning_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Clients send back the `reasoning` that they were given, and templates know it by its older name."""
+    return message | {"reasoning_content": message.get("reasoning_content") or message.get("reasoning")}

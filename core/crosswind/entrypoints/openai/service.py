@@ -11,11 +11,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from crosswind.entrypoints.openai.answers import DONE, Answer, event
+from crosswind.entrypoints.openai.answers import DONE, Answer, GenerationAnswer, event
 from crosswind.entrypoints.openai.body import B, parse, read_bytes
 from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError, JsonResponse
 from crosswind.entrypoints.openai.metrics import Metrics
 from crosswind.entrypoints.openai.reader import Reader
+from crosswind.entrypoints.openai.routes import Route
 from crosswind.entrypoints.openai.settings import MIB, Settings
 from crosswind.errors import EngineError
 from crosswind.llm.engine_client import Call, EngineClient
@@ -44,36 +45,39 @@ class Service:
         self._threads = ThreadPoolExecutor(4, "crosswind-text")
         # Tokenising takes a hundred times a text's size in memory, so huge ones take turns, and hold up no others.
         self._thread_for_huge = ThreadPoolExecutor(1, "crosswind-huge-text")
+        # A grammar that is slow to compile, or an adapter that is slow to read, holds up only its like.
+        self._threads_for_slow = ThreadPoolExecutor(4, "crosswind-checks")
         self._being_read = self._bytes_being_read = 0
 
     async def read(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
-        """Parse the body and do the `work` on it, off the event loop unless it is small."""
+        """Parse the body and do the `work` on it, off the event loop unless it is small and quick."""
         data = await read_bytes(request, self.settings.max_body_bytes)
+        read_body = partial(parse, data, kind, self.settings.max_json_depth)
+        if len(data) > MIB:
+            return await self._on(self._thread_for_huge, len(data), lambda: work(read_body()))
+        body = read_body() if len(data) <= SMALL_BODY else await self._on(self._threads, len(data), read_body)
+        if self.reader.may_be_slow(body):
+            return await self._on(self._threads_for_slow, len(data), partial(work, body))
+        return work(body) if len(data) <= SMALL_BODY else await self._on(self._threads, len(data), partial(work, body))
 
-        def task() -> T:
-            body = parse(data, kind, self.settings.max_json_depth)
-            self.reader.check_model(body)
-            return work(body)
+    async def answer(self, request: Request, route: Route) -> Response:
+        def prepare(body: Any) -> Answer:
+            jobs = route.jobs(self.reader, body)
+            return route.answer(body, jobs, request.state.request_id, self.settings, self.client.tokenizer)
 
-        if len(data) <= SMALL_BODY:
-            return task()
-        if self._bytes_being_read + len(data) > WAITING_BODIES * self.settings.max_body_bytes:
+        self._check_queue()
+        return _Deferred(partial(self._run, await self.read(request, route.body, prepare)))
+
+    async def _on(self, threads: ThreadPoolExecutor, size: int, task: Callable[[], T]) -> T:
+        if self._bytes_being_read + size > WAITING_BODIES * self.settings.max_body_bytes:
             raise self._too_busy(f"{self._being_read} large requests are waiting to be read.")
         self._being_read += 1
-        self._bytes_being_read += len(data)
+        self._bytes_being_read += size
         try:
-            threads = self._threads if len(data) <= MIB else self._thread_for_huge
             return await asyncio.get_running_loop().run_in_executor(threads, task)
         finally:
             self._being_read -= 1
-            self._bytes_being_read -= len(data)
-
-    async def generate(self, request: Request, kind: type[B], jobs: Callable[[B], Any], form: type[Answer]) -> Response:
-        def prepare(body: Any) -> Answer:
-            return form(body, jobs(body), request.state.request_id, self.settings, self.client.tokenizer)
-
-        self._check_queue()
-        return _Deferred(partial(self._run, await self.read(request, kind, prepare)))
+            self._bytes_being_read -= size
 
     def _check_queue(self) -> None:
         waiting = self.client.open_sequences - self.client.stats.running + self._being_read
@@ -88,7 +92,8 @@ class Service:
         self._check_queue()  # again, since others may have come while the body was read
         if self.settings.log_prompts:
             logger.info("%s asks: %r", answer.id, [job.prompt or job.prompt_token_ids for job in answer.jobs])
-        kind = RequestOutputKind.DELTA if answer.streamed else RequestOutputKind.FINAL_ONLY
+        streamed = answer if isinstance(answer, GenerationAnswer) and answer.streamed else None
+        kind = RequestOutputKind.DELTA if streamed else RequestOutputKind.FINAL_ONLY
         try:
             call = self.client.submit(answer.jobs, kind)
         except EngineError as error:
@@ -96,8 +101,8 @@ class Service:
         self.metrics.begin(call)
         leaving = asyncio.create_task(self._cancel_on_leaving(call, receive))
         try:
-            if answer.streamed:
-                await self._stream(answer, call, leaving, send)
+            if streamed:
+                await self._stream(streamed, call, leaving, send)
             else:
                 await JsonResponse(await self._whole(answer, call, leaving))(scope, receive, send)
         finally:
@@ -107,7 +112,7 @@ class Service:
             if not self.settings.disable_log_requests:
                 _log(answer, call)
 
-    async def _stream(self, answer: Answer, call: Call, leaving: asyncio.Task[None], send: Send) -> None:
+    async def _stream(self, answer: GenerationAnswer, call: Call, leaving: asyncio.Task[None], send: Send) -> None:
         """`send` waits while the client does not read. Tokens then pile up in their replies, and leave as one chunk."""
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
@@ -136,8 +141,8 @@ class Service:
                     raise self._failure(reply.error)
         if leaving.done():
             raise ApiError(CLIENT_LEFT, "The client has left.")
-        outputs = [reply.take() for reply in call.replies]
-        if outputs[0].prompt_logprobs is None and outputs[0].outputs[0].logprobs is None:
+        outputs = [reply.take_embedding() if self.client.info.pooling else reply.take() for reply in call.replies]
+        if not answer.is_large:
             return answer.whole(outputs)
         return await asyncio.get_running_loop().run_in_executor(self._threads, answer.whole, outputs)
 
@@ -166,7 +171,7 @@ def _log(answer: Answer, call: Call) -> None:
     logger.info(
         "%s: %d prompt and %d output tokens in %.2f s (%s).",
         answer.id,
-        answer.usage()["prompt_tokens"],
+        answer.prompt_tokens,
         sum(len(choice.token_ids) for reply in call.replies for choice in reply.choices),
         time.time() - answer.jobs[0].arrival_time,
         ", ".join(sorted(map(str, reasons))),

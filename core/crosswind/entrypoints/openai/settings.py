@@ -6,6 +6,7 @@ from typing import Literal
 
 from crosswind.config import check_options, option
 from crosswind.llm.engine_client import STEP_TIMEOUT
+from crosswind.lora.request import LoRARequest
 
 MIB = 1 << 20
 
@@ -23,13 +24,18 @@ class Settings:
     ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
     ssl_cert_reqs: Literal[0, 1, 2] = option(0, "A client's certificate is: 0 not asked for, 1 optional, 2 required.")
 
+    enable_auto_tool_choice: bool = option(False, "Refuse to start unless there is a parser for the model's own calls.")
+    tool_call_parser: str | None = option(None, "hermes, llama3_json or a plugin's. Unset: from the chat template.")
+    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = option(None, "Set <think> text apart from the answer.")
+    allow_runtime_lora_updating: bool = option(False, "Let clients load adapters from any path, and unload them.")
+
     max_body_bytes: int = option(16 * MIB, "A larger request gets a 413.", at_least=1)
     max_json_depth: int = option(64, "The deepest nesting of a request's JSON.", at_least=1)
-    max_n: int = option(1024, "The largest n.", at_least=1)
+    max_n: int = option(1024, "The largest n or best_of.", at_least=1)
     max_prompts: int = option(4096, "The most prompts in a request.", at_least=1)
     max_choices: int = option(16384, "The most choices in a request: its prompts times n.", at_least=1)
-    max_stops: int = option(256, "The most stop strings, and the most stop token ids, in a request.", at_least=0)
-    max_stop_length: int = option(1024, "The most characters in a stop string.", at_least=1)
+    max_stops: int = option(256, "The most stop strings, stop token ids or bad words in a request.", at_least=0)
+    max_stop_length: int = option(1024, "The most characters in a stop string or a bad word.", at_least=1)
     max_queued_requests: int = option(16384, "While so many sequences wait, new requests get a 429.", at_least=1)
     shutdown_timeout: float = option(30.0, "Seconds that open requests get to finish after SIGTERM.", at_least=0)
     step_timeout: float = option(STEP_TIMEOUT, "The server exits if one step takes more seconds.", at_least=1)
@@ -45,6 +51,7 @@ class Settings:
 
     # These take several values, and `serve` declares their flags.
     served_model_name: Sequence[str] = ()
+    lora_modules: Sequence[LoRARequest] = ()
     api_key: Sequence[str] = ()
     allowed_origins: Sequence[str] = ("*",)
     allowed_methods: Sequence[str] = ("*",)

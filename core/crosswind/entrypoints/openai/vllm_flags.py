@@ -5,6 +5,7 @@ import argparse
 IGNORED_SWITCHES = (
     "--disable-frontend-multiprocessing",
     "--enable-prompt-tokens-details",  # always on
+    "--enable-reasoning",  # --reasoning-parser is enough
     "--enable-request-id-headers",  # always on
     "--enable-server-load-tracking",
 )
@@ -17,18 +18,14 @@ IGNORED_WITH_A_VALUE = (
 )
 UNSUPPORTED = {
     "--default-chat-template-kwargs": "Send chat_template_kwargs with each request.",
-    "--enable-auto-tool-choice": "It has no tool calls.",
     "--enable-force-include-usage": "Send stream_options.include_usage with each request.",
-    "--enable-reasoning": "A model's reasoning stays in the reply's content.",
     "--enable-ssl-refresh": "Restart the server with the new certificate.",
-    "--lora-modules": "Merge the adapter into the model.",
+    "--exclude-tools-when-tool-choice-none": "Leave the tools out of such a request.",
     "--middleware": "Put a proxy before the server.",
     "--otlp-traces-endpoint": "It sends no traces.",
-    "--reasoning-parser": "A model's reasoning stays in the reply's content.",
     "--return-tokens-as-token-ids": "Send return_tokens_as_token_ids with each request.",
     "--ssl-ciphers": "It uses uvicorn's defaults.",
-    "--tool-call-parser": "It has no tool calls.",
-    "--tool-parser-plugin": "It has no tool calls.",
+    "--tool-parser-plugin": "Install the parser as a plugin, with the hook crosswind_tool_parsers.",
     "--uds": "Use --host and --port.",
 }
 """These bear on results or on security, so to ignore one would mislead."""

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from crosswind.text.tools.scanner import Reading, Scanner
 
 THINK, END_THINK = "<think>", "</think>"
-REASONING_PARSERS = ("qwen3", "deepseek_r1")
-"""vLLM's names. They differ in who writes the first tag, which the prompt shows."""
 
 
 class Thinking(Enum):

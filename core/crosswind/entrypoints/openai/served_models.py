@@ -1,0 +1,91 @@
+"""The names that a request may give as its model: the base model's, and those of its LoRA adapters."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.protocol import Body, LoadAdapterRequest, UnloadAdapterRequest
+from crosswind.entrypoints.openai.settings import Settings
+from crosswind.errors import InputError
+from crosswind.lora.request import LoRARequest
+from crosswind.weights.adapter_catalogue import AdapterCatalogue
+
+
+def read_lora_modules(words: Sequence[str]) -> list[LoRARequest]:
+    """The values of `--lora-modules`."""
+    return [_lora_module(word) for word in words]
+
+
+class ServedModels:
+    """Any thread may call it. Each change is one operation on a dict."""
+
+    def __init__(self, settings: Settings, catalogue: AdapterCatalogue) -> None:
+        self.adapters: dict[str, LoRARequest] = {}
+        self._names = settings.served_model_name
+        self._catalogue = catalogue
+        self._created = int(time.time())
+        for request in settings.lora_modules:
+            self._add(request, replace=False)
+
+    def adapter_for(self, body: Body) -> LoRARequest | None:
+        """None for the base model."""
+        by_model = None
+        if body.model and body.model not in self._names:
+            by_model = self._adapter(body.model, "model", self._names)
+        if not body.lora_name:
+            return by_model
+        by_name = self._adapter(body.lora_name, "lora_name")
+        if by_model and body.model != body.lora_name:
+            raise InputError("model and lora_name name two different adapters. Leave one of them out.", "lora_name")
+        return by_name
+
+    def load(self, body: LoadAdapterRequest) -> str:
+        self._add(LoRARequest(body.lora_name, 1, body.lora_path), replace=body.load_inplace)
+        return f"Success: LoRA adapter '{body.lora_name}' added successfully."
+
+    def unload(self, body: UnloadAdapterRequest) -> str:
+        """Requests that have been read already run to their end."""
+        self._adapter(body.lora_name, "lora_name")
+        self.adapters.pop(body.lora_name, None)
+        return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
+
+    def cards(self, root: str, max_model_len: int) -> list[dict[str, Any]]:
+        entries: list[tuple[str, str, str | None]] = [(name, root, None) for name in self._names]
+        for name, adapter in self.adapters.copy().items():
+            entries.append((name, adapter.lora_path, adapter.base_model_name or self._names[0]))
+        common = {"object": "model", "created": self._created, "owned_by": "crosswind", "max_model_len": max_model_len}
+        return [{"id": name, **common, "root": path, "parent": base, "permission": []} for name, path, base in entries]
+
+    def _adapter(self, name: str, param: str, others: Sequence[str] = ()) -> LoRARequest:
+        if adapter := self.adapters.get(name):
+            return adapter
+        known = ", ".join([*others, *self.adapters])
+        remedy = f"Use: {known:.2000}." if known else "It has no adapters (--lora-modules)."
+        raise ApiError(404, f"The {'model' if others else 'adapter'} {name!r:.200} is not served here. {remedy}", param)
+
+    def _add(self, request: LoRARequest, replace: bool) -> None:
+        name = request.lora_name
+        if name in self._names:
+            raise InputError(f"{name!r:.200} is a name of the base model. Give the adapter another.", "lora_name")
+        try:
+            self._catalogue.find(request)
+        except InputError as error:
+            raise InputError(str(error), "lora_path") from None
+        if replace:
+            self.adapters[name] = request
+        elif self.adapters.setdefault(name, request) is not request:
+            message = f"There is an adapter {name!r:.200} already. Use another name, or set load_inplace to replace it."
+            raise InputError(message, "lora_name")
+
+
+def _lora_module(word: str) -> LoRARequest:
+    try:
+        if word.lstrip().startswith("{"):
+            given = json.loads(word)
+            return LoRARequest(given["name"], 1, given["path"], base_model_name=given.get("base_model_name"))
+        name, _, path = word.partition("=")
+        return LoRARequest(name, 1, path)
+    except (ValueError, KeyError):
+        raise ValueError(f'--lora-modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {word!r}.') from None

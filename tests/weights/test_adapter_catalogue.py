@@ -1,0 +1,118 @@
+"""What is said of an adapter's files before they reach the engine."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from crosswind import LoRARequest
+from crosswind.backend.adapter import Target
+from crosswind.config import EngineConfig
+from crosswind.weights import adapter_catalogue
+from crosswind.weights.adapter_catalogue import AdapterCatalogue
+
+MODULE = "model.layers.0.self_attn.q_proj"
+A, B = (f"base_model.model.{MODULE}.lora_{factor}.weight" for factor in "AB")
+WEIGHTS = "adapter_model.safetensors"
+
+
+def catalogue(**options):
+    return AdapterCatalogue({MODULE: Target(MODULE, 6, 4)}, EngineConfig("test", enable_lora=True, **options))
+
+
+def write(folder, tensors=None, **options):
+    """A tensor given as None is left out."""
+    tensors = {A: np.ones((2, 4), np.float32), B: np.ones((6, 2), np.float16)} | (tensors or {})
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / WEIGHTS)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2} | options))
+    return LoRARequest("sql", 1, folder)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"peft_type": "IA3"},
+        {"bias": "all"},
+        {"lora_bias": True},
+        {"init_lora_weights": "olora"},
+        {"layer_replication": [[0, 1]]},
+        {"alora_invocation_tokens": [5]},
+        {"target_parameters": ["experts.down_proj"]},
+        {"an_option_of_next_year": True},
+        {"lora_alpha": "many"},
+        {"rank_pattern": {"(": 2}},
+        {"alpha_pattern": [2]},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_option_that_is_not_honoured_is_refused_by_name(tmp_path, options):
+    with pytest.raises(ValueError, match=f"'sql'.* {next(iter(options))}"):
+        catalogue().find(write(tmp_path, **options))
+
+
+def test_an_unknown_option_that_is_off_does_no_harm(tmp_path):
+    adapter = catalogue().find(write(tmp_path, use_next_year=False, next_year_config=None))
+    assert (adapter.name, adapter.rank) == ("sql", 2)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "said"),
+    [
+        ({B: None}, f"lacks the tensor {MODULE}.lora_B"),
+        ({A: None, B: None}, "no tensors"),
+        ({A: np.ones((2, 5))}, rf"{A} in the shape \[2, 5\].* \[2, 4\]"),
+        ({A: np.ones((3, 4)), B: np.ones((6, 3))}, rf"{A} in the shape \[3, 4\]"),
+        ({B: np.full((6, 2), np.nan)}, f"not finite in the tensor {B}"),
+        ({B: np.ones((6, 2), np.int8)}, f"{B} is I8"),
+        ({A.replace(".0.", ".1."): np.ones((2, 4))}, "layers.1.self_attn.q_proj.lora_A.weight, for which there is no"),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, tensors, said):
+    with pytest.raises(ValueError, match=said):
+        catalogue().find(write(tmp_path, tensors))
+
+
+def test_missing_and_damaged_files(tmp_path):
+    request = LoRARequest("sql", 1, tmp_path)
+    with pytest.raises(ValueError, match="has no adapter_config"):
+        catalogue().find(request)
+    write(tmp_path)
+    (tmp_path / WEIGHTS).write_bytes((tmp_path / WEIGHTS).read_bytes()[:-1])
+    with pytest.raises(ValueError, match="damaged or incomplete"):
+        catalogue().find(request)
+    (tmp_path / WEIGHTS).unlink()
+    with pytest.raises(ValueError, match="has neither"):
+        catalogue().find(request)
+    with pytest.raises(ValueError, match="was not found"):
+        catalogue().find(LoRARequest("sql", 1, tmp_path / "nowhere"))
+
+
+def test_the_options_that_an_adapter_needs_are_named(tmp_path):
+    with pytest.raises(ValueError, match="rank 2, but max_lora_rank is 1"):
+        catalogue(max_lora_rank=1).find(write(tmp_path))
+    with pytest.raises(ValueError, match="enable_lora"):
+        AdapterCatalogue({}, EngineConfig("test")).find(write(tmp_path))
+
+
+def test_the_digest_follows_both_files(tmp_path):
+    find = catalogue().find
+    changes = [{}, {"lora_alpha": 3}, {"tensors": {A: np.zeros((2, 4), np.float32)}}, {}]
+    first, *others, again = (find(write(tmp_path, **change)).digest for change in changes)
+    assert first == again and len({first, *others}) == 3
+
+
+def test_files_that_have_settled_are_read_again_only_when_they_change(tmp_path, monkeypatch):
+    reads, files, request, find = [], adapter_catalogue.AdapterFiles, write(tmp_path), catalogue().find
+    monkeypatch.setattr(adapter_catalogue, "AdapterFiles", lambda folder: reads.append(folder) or files(folder))
+    monkeypatch.setattr(adapter_catalogue, "CLOCK_TICK_NS", 0)
+    time.sleep(0.02)
+    assert find(request) == find(request) != find(write(tmp_path, lora_alpha=3))
+    assert len(reads) == 2
+
+
+@pytest.mark.parametrize("arguments", [("", 1, "a"), ("a", 0, "a"), ("a", "1", "a"), ("a", 1), ("a", 1, 5)])
+def test_a_malformed_request(arguments):
+    with pytest.raises(ValueError, match="lora_"):
+        LoRARequest(*arguments)
