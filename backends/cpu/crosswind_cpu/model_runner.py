@@ -21,7 +21,7 @@ class CpuModelRunner(TorchModelRunner):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         self.setup = setup
         self.team = Team(setup.options.cpu_threads or default_threads(ranks=setup.ranks))
-        self.attention = attention = CpuAttention(setup, self.team)
+        self.attention = attention = self.make_attention(setup, device)
         self.sampler = CpuSampler(device, self.team)
         try:
             self.load(setup, device, CpuOps(setup, attention))
@@ -29,11 +29,15 @@ class CpuModelRunner(TorchModelRunner):
             self.team.close()
             raise
         # Only the decoder says when torch is about to read a result. A recording can have no such moment at all.
-        self._holds = setup.architecture == "decoder" and not setup.pooling
-        self._records = self._holds and not (setup.spec.experts or setup.ranks > 1 or setup.config.enforce_eager)
+        self._holds = setup.architecture == "decoder"
+        interrupted = setup.spec.experts or setup.ranks > 1 or setup.pooling
+        self._records = self._holds and not interrupted and not setup.config.enforce_eager
         self.recordings: dict[tuple[bool | int, ...], Recording] = {}  # the least recently used first
         most_blocks = -(-setup.max_model_len // setup.block_size)
         self.block_tables = torch.empty((setup.max_num_seqs, most_blocks), dtype=torch.int32)  # of all recordings
+
+    def make_attention(self, setup: Setup, device: TorchDevice) -> CpuAttention:
+        return CpuAttention(setup, self.team)
 
     def hold(self) -> AbstractContextManager[None]:
         """`Team.hold`, if the model can bear it."""
