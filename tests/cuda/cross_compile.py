@@ -34,7 +34,7 @@ def pretend(capability):
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    card.current = lambda: card.Card(capability // 10 == 9, capability >= 90, 132)
+    card.current = lambda: card.Card(capability // 10 == 9, capability >= 90, 132, fp8=capability >= 89)
 
 
 def compile_engine(dtype, **shape):

@@ -27,11 +27,14 @@ def check(sequences, dtype="float16", block_size=64, **shape):
     for table, length in zip(layout.block_tables, layout.input_lengths, strict=True):
         if length % block_size:
             cache[:, table[length // block_size], :, length % block_size :] = torch.nan
-    query = 2 * torch.randn(len(layout.slots), spec.num_heads, spec.head_size, device=DEVICE).to(cache.dtype)
+    if setup.config.fp8_kv_cache:
+        cache = cache.to(torch.float8_e4m3fn).view(torch.uint8)
+    query = 2 * torch.randn(len(layout.slots), spec.num_heads, spec.head_size, device=DEVICE).to(getattr(torch, dtype))
     batch = Batch.build(None, layout, None, device.upload)
     attention = CudaAttention(setup, device)
     batch.plan = attention.plan(layout)
-    expected = TorchAttention(setup, device).attend(query.float(), cache.float().transpose(2, 3), batch)
+    exact = cache if setup.config.fp8_kv_cache else cache.float()
+    expected = TorchAttention(setup, device).attend(query.float(), exact.transpose(2, 3), batch)
     assert_near(attention.attend(query, tuple(cache), batch), expected, dtype)
     return batch.plan
 
@@ -51,6 +54,14 @@ def test_any_block_size_and_head_shape_works(block_size, heads, kv_heads, head_s
     check(BATCHES["mixed"], block_size=block_size, num_heads=heads, num_kv_heads=kv_heads, head_size=head_size)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("block_size", [16, 128])
+@pytest.mark.parametrize("options", [{"window": 1}, {"window": 100}, {"kv_cache_dtype": "fp8"}], ids=str)
+def test_a_sliding_window_and_an_fp8_cache_match_the_reference(options, block_size):
+    for dtype in DTYPES:
+        check([*BATCHES["mixed"], (700, 5), (99, 1), (100, 1)], dtype, block_size, **options)
+
+
 @pytest.mark.parametrize("block_size", [16, 64])
 def test_shared_prefixes_are_read_by_the_wide_kernel(block_size, monkeypatch):
     monkeypatch.setattr(work_list, "MIN_SAVED_BYTES", 1)
@@ -66,5 +77,7 @@ def test_batches_of_real_size(heads, kv_heads):
     check([(32_000, 1)], "bfloat16", **shape)
     check([(0, 4096), (2000, 3000)], "bfloat16", **shape)
     check([(cached, 1) for cached in rng.integers(0, 2000, 250)] + [(30_000, 40)], "bfloat16", **shape)
+    for options in ({"window": 1000}, {"kv_cache_dtype": "fp8"}):
+        check([(0, 4096), (9000, 1), (5000, 300)], "bfloat16", 128, **shape, **options)
     groups = [(3072 + rng.integers(200), 1, ("system", 8), (f"text {index % 3}", 40)) for index in range(200)]
     assert check(groups, "bfloat16", **shape).wide_programs

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from crosswind.backend import Sampling
+from crosswind.backend import Masks, Sampling
 from crosswind.runtime import Sampler, TorchDevice
 from crosswind_cuda.sampler import CudaSampler
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU
@@ -15,12 +15,12 @@ SETTINGS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 0, 0.5, 0), (1.5, 5, 1, 0), (1, 1,
 SETTINGS += [(2, 0, 1, 0.3), (1.2, 300, 0.6, 0.01), (0.01, 0, 0.9, 0), (1, 0, 1e-6, 0), (1, 0, 1, 1)]
 
 
-def draw(sampler_class, logits, settings):
+def draw(sampler_class, logits, settings, masks=None):
     temperature, top_k, top_p, min_p = np.array(settings, np.float32).T.copy()
     rows, history = np.arange(len(settings)), torch.zeros(1, 1, dtype=torch.int32, device=DEVICE)
     neutral = (np.ones_like(min_p), np.zeros_like(min_p), np.zeros_like(min_p), rows * 0 - 1)
     sampling = Sampling(
-        history, rows, rows % 7 + 1, rows * 0, rows, temperature, top_k.astype(int), top_p, min_p, *neutral
+        history, rows, rows % 7 + 1, rows * 0, rows, temperature, top_k.astype(int), top_p, min_p, *neutral, masks=masks
     )
     return [tensor.cpu() for tensor in sampler_class(TorchDevice(DEVICE).upload).draw(logits, sampling)]
 
@@ -36,6 +36,19 @@ def test_draws_are_the_reference_sampler_s(dtype, vocab):
     )
     assert tokens.tolist() == expected_tokens.tolist()
     torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-4, rtol=0)
+
+
+def test_masks_bound_the_draw_and_leave_its_logprob_raw():
+    rng, vocab = np.random.default_rng(0), 9001
+    logits, indices = 2.5 * torch.randn(len(SETTINGS), vocab, device=DEVICE), np.array([0, 1, 2, 5, 7, 10])
+    allowed = rng.random((len(indices), 32 * 282)) < np.array([0.5, 0.001, 0.3, 0.01, 0.9, 0.001])[:, None]
+    masks = Masks(indices, np.packbits(allowed, axis=1, bitorder="little").view(np.int32))
+    (tokens, logprobs), (expected, _) = (draw(c, logits, SETTINGS, masks) for c in (CudaSampler, Sampler))
+    assert tokens.tolist() == expected.tolist() and allowed[np.arange(len(indices)), tokens[indices]].all()
+    torch.testing.assert_close(logprobs, logits.cpu().log_softmax(1)[range(len(tokens)), tokens], atol=1e-4, rtol=0)
+
+    nothing = Masks(indices, np.zeros_like(masks.bits))
+    assert all(0 <= token < vocab for token in draw(CudaSampler, logits, SETTINGS, nothing)[0])
 
 
 def test_logits_that_are_not_numbers_fail_their_own_row_only():

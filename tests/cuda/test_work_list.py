@@ -14,7 +14,7 @@ from tests.support.cuda import make_layout, make_setup
 
 def plan(sequences, block_size=64, processors=132, as_graph=False, **shape):
     spec = make_setup(**shape).spec
-    planner = Planner(spec, block_size, 2, attention_tiles(spec, block_size, 2), processors)
+    planner = Planner(spec, block_size, 2, attention_tiles(spec, block_size, 2, 2), processors)
     layout, _ = make_layout(sequences, block_size)
     limit = [planner.wide_programs(len(layout.slots))] if as_graph else []
     return planner, layout, planner.plan(layout, *limit)

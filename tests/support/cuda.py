@@ -6,23 +6,28 @@ import numpy as np
 import torch
 
 from crosswind.backend import DecoderSpec, Layout, Rope, Setup
-from crosswind.config import EngineConfig
+from crosswind.backend.registry import installed
+from crosswind.config import OPTION_NAMES, EngineConfig
+from crosswind.weights.quantisation import choose_format
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = ["float16", "bfloat16", "float32"] if ON_GPU else ["float16"]  # the interpreter computes bfloat16 wrongly
-TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "fp8": 7e-2}
 
 
-def make_setup(dtype="float16", block_size=64, max_model_len=4096, max_num_seqs=64, max_tokens=512, **shape):
-    """A decoder of random weights, with no checkpoint."""
+def make_setup(dtype="float16", block_size=64, max_model_len=4096, max_num_seqs=64, max_tokens=512, **given):
+    """A decoder of random weights, with no checkpoint. `given` are fields of its spec, and engine options."""
+    options = {name: given.pop(name) for name in OPTION_NAMES if name in given}
     sizes = {"vocab_size": 500, "hidden_size": 192, "intermediate_size": 320, "num_layers": 1}
-    sizes |= {"num_heads": 6, "num_kv_heads": 2, "head_size": 64} | shape
+    sizes |= {"num_heads": 6, "num_kv_heads": 2, "head_size": 64} | given
     rope = Rope(tuple(10_000 ** (-np.arange(0, sizes["head_size"], 2) / sizes["head_size"])))
     spec = DecoderSpec(**sizes, max_positions=max_model_len, norm_eps=1e-6, rope=rope)
-    config = EngineConfig("random", load_format="dummy")
+    config = EngineConfig("random", load_format="dummy", **options)
+    storage = installed().families["qwen3_moe" if spec.experts else "gpt2" if spec.layer_norm else "qwen3"].storage
+    weight_format = choose_format(config, {}, installed().weight_formats)
     limits = (max_model_len, max_num_seqs, max_tokens, max_num_seqs)
-    return Setup(config, None, Path(), spec, {}, dtype, block_size, *limits)
+    return Setup(config, None, Path(), spec, storage, dtype, block_size, *limits, weight_format=weight_format)
 
 
 def make_layout(sequences, block_size, seed=0):

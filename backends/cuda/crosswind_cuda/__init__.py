@@ -23,6 +23,8 @@ class CudaBackend(Backend):
     def capabilities(self, options: Any) -> Capabilities:
         import torch
 
+        from crosswind.runtime import FEATURES
+
         try:
             properties = torch.cuda.get_device_properties(0)
         except (RuntimeError, AssertionError) as error:
@@ -36,6 +38,8 @@ class CudaBackend(Backend):
             steps_in_flight=2,
             max_num_seqs=1024 if large else 256,
             max_num_batched_tokens=8192 if large else 2048,
+            features=FEATURES,
+            devices=torch.cuda.device_count(),
         )
 
     def executor(self, setup: Setup) -> Executor[Any]:

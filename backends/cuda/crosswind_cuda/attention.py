@@ -27,8 +27,9 @@ class CudaAttention(TorchAttention):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         super().__init__(setup, device)
         spec, itemsize = setup.spec, getattr(torch, setup.dtype).itemsize
-        self._narrow, self._wide = tiles = attention_tiles(spec, setup.block_size, itemsize)
-        self.planner = Planner(spec, setup.block_size, itemsize, tiles, card.current().processors)
+        cache_itemsize = 1 if setup.config.fp8_kv_cache else itemsize
+        self._narrow, self._wide = tiles = attention_tiles(spec, setup.block_size, itemsize, cache_itemsize)
+        self.planner = Planner(spec, setup.block_size, cache_itemsize, tiles, card.current().processors)
         slots = self.planner.most_parts(setup.max_num_seqs)
         self._parts = torch.empty((slots, spec.num_heads, spec.head_size), dtype=torch.float32, device=device.torch)
         self._part_masses = self._parts.new_empty(slots, spec.num_heads)
@@ -43,11 +44,13 @@ class CudaAttention(TorchAttention):
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         plan: Launches = batch.plan
+        if query.stride()[1:] != (query.shape[2], 1):
+            query = query.contiguous()
         results = (new_rows(query, *query.shape), self._parts, self._part_masses)
         narrow = shallow(self._narrow) if query.shape[0] == 1 else self._narrow
         for programs, tile in ((plan.wide_programs, self._wide), (plan.narrow_programs, narrow)):
             if programs:
-                attend(plan.work, programs, query, layer_cache, results, tile)
+                attend(plan.work, programs, query, layer_cache, results, self.setup.spec.window, tile)
         if plan.has_parts:
             merge(plan.work, results)
         return results[0]

@@ -12,9 +12,12 @@ class Card(NamedTuple):
     chains_launches: bool
     """Programmatic dependent launch: a kernel may start before the one ahead of it has ended."""
     processors: int
+    fp8: bool = False
+    """It converts FP8 in one instruction."""
 
 
 @functools.cache
 def current() -> Card:
-    properties = torch.cuda.get_device_properties(0)
-    return Card(properties.major == 9, properties.major >= 9, properties.multi_processor_count)
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    version = (properties.major, properties.minor)
+    return Card(properties.major == 9, version >= (9, 0), properties.multi_processor_count, fp8=version >= (8, 9))

@@ -1,6 +1,7 @@
 """Runs steps on the Triton kernels: small ones as graph replays, large ones kernel by kernel."""
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import Future, Ints, Layout, Sampling, Setup, StepResult
+from crosswind.backend import Adapter, Future, Ints, Layout, Sampling, Setup, StepResult
 from crosswind.runtime import Decoder
 from crosswind_cuda.cache_engine import CudaCacheEngine
+from crosswind_cuda.experts import OddExperts
 from crosswind_cuda.graphs import capture
 from crosswind_cuda.kernels import launch
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
@@ -28,53 +30,80 @@ class CudaExecutor(ReferenceCudaExecutor):
 
     def __init__(self, setup: Setup, device: str = "cuda") -> None:
         super().__init__(setup, device)
+        self._uses_graphs = False
         self._graphs: dict[Trunk | int, Callable[[], None]] = {}
 
     def load(self) -> None:
         super().load()
-        self.history[0, 0] = 0  # what a graph's padding reads
-        self._static = StaticStep(self.setup, self.runner.attention.planner, self.history)
-        launch.load(self.compile())
+        # Other architectures, and experts that the kernel does not take, have steps that depend on host data.
+        if self.setup.architecture == "decoder" and not _has_odd_experts(self.runner.decoder):
+            self.history[0, 0] = 0  # what a graph's padding reads
+            self._static = StaticStep(self.setup, self.runner.attention.planner, self.history)
+            self._uses_graphs = not (self.setup.config.enforce_eager or self.setup.pooling)
+            self.cache.allocate(1, 0)
+            launch.load(self.compile())
 
     def compile(self) -> list[Any]:
         """Every kernel that any step can launch, so that no request ever waits for the compiler."""
-        self.cache.allocate(1, 0)
         decoder = copy.copy(self.runner.decoder)
         decoder.layers = decoder.layers[:1]
         with launch.rehearsal() as kernels:
             for half in self._halves(decoder, self.cache.kv_cache[:1]).values():
                 half()
-            # What only a step outside a graph has: int64 token ids, and the float32 logits that penalties leave.
+            # What only a step outside a graph has: int64 token ids, masks, and the float32 logits that penalties leave.
             words = self.history.new_zeros(RECORD_WORDS)
             decoder.ops.embed(words.long(), decoder.embedding)
-            draw(words.new_empty((1, self.setup.spec.vocab_size), dtype=torch.float32), words, words, self.history)
+            for dtype, masks in itertools.product((self._static.hidden.dtype, torch.float32), (None, words)):
+                draw(words.new_empty((1, self.setup.spec.vocab_size), dtype=dtype), words, words, self.history, masks)
         return kernels
 
     def cache_budget(self) -> int:
-        return super().cache_budget() - (0 if self.setup.config.enforce_eager else self._graph_bytes())
+        return super().cache_budget() - (self._graph_bytes() if self._uses_graphs else 0)
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         self._graphs = {}
         super().allocate(num_blocks, num_host_blocks)
-        if not self.setup.config.enforce_eager:
-            self._graphs = capture(self._halves(self.runner.decoder, self.cache.kv_cache))
+        self._capture()
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        adapters = self.runner.adapters
+        rank = adapters and adapters.rank
+        super().load_adapter(slot, adapter)
+        if self._graphs and adapters and adapters.rank != rank:  # the graphs point into the old slots
+            torch.cuda.synchronize()
+            self._graphs = {}
+            launch.load(self.compile())
+            self._capture()
 
     def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
-        longest = self.setup.config.max_seq_len_to_capture
-        if not self._graphs or not self._static.fits(layout) or (longest and layout.input_lengths.max() > longest):
+        count = len(sampling.rows)
+        if not (count and sampling.plain and self._replays(layout)):
             return super().launch(token_rows, layout, sampling)
         trunk, tail = self._static.upload(token_rows, layout, sampling)
         self._graphs[trunk]()
-        count = len(sampling.rows)
-        if not (count and sampling.plain):
-            return self.finish(self.runner.decoder.logits(self._static.hidden[:count]), sampling)
         self._graphs[tail]()
         return self.defer([self._static.results(count)], _read_results)
+
+    def forward(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Tensor:
+        if not self._replays(layout):
+            return super().forward(token_rows, layout, sampling)
+        trunk, _ = self._static.upload(token_rows, layout, sampling)
+        self._graphs[trunk]()
+        return self.runner.decoder.logits(self._static.hidden[: len(sampling.rows)])
 
     def close(self) -> None:
         self._graphs = {}
         vars(self).pop("_static", None)
         super().close()
+
+    def _capture(self) -> None:
+        if self._uses_graphs:
+            self._graphs = capture(self._halves(self.runner.decoder, self.cache.kv_cache))
+
+    def _replays(self, layout: Layout) -> bool:
+        longest = self.setup.config.max_seq_len_to_capture
+        too_long = longest and layout.input_lengths.max() > longest
+        return bool(self._graphs) and self._static.fits(layout) and not too_long
 
     def _halves(self, decoder: Decoder, kv_cache: Any) -> dict[Trunk | int, Callable[[], None]]:
         """Largest first."""
@@ -89,9 +118,20 @@ class CudaExecutor(ReferenceCudaExecutor):
     def _graph_bytes(self) -> int:
         """Their scratch memory is a pool of its own, and the driver takes some for each."""
         spec, static = self.setup.spec, self._static
-        activations = static.token_sizes[-1] * (3 * spec.intermediate_size + 12 * spec.hidden_size)
+        choices = spec.experts.per_token if spec.experts else 1
+        activations = static.token_sizes[-1] * (
+            choices * 3 * spec.intermediate_size + (choices + 11) * spec.hidden_size
+        )
+        if self.setup.weight_format and not spec.experts:  # a matrix is unpacked for the larger steps
+            activations += 3 * spec.intermediate_size * spec.hidden_size
         scratch = (activations + static.row_sizes[-1] * spec.vocab_size) * static.hidden.element_size()
         return scratch + len(static.trunks()) * spec.num_layers * (64 << 10)
+
+
+def _has_odd_experts(decoder: Decoder) -> bool:
+    return any(
+        isinstance(linear.weight, OddExperts) for layer in decoder.layers for linear in (layer.gate_up, layer.down)
+    )
 
 
 def _read_results(tensors: Sequence[Tensor]) -> StepResult:

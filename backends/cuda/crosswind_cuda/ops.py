@@ -2,67 +2,77 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from crosswind.backend import Batch
-from crosswind.runtime import Layer, Linear, Module, Ops
-from crosswind_cuda.kernels.matmul import matmul
-from crosswind_cuda.kernels.matvec import matvec
+from crosswind.runtime import Layer, Linear, Module, Norm, Ops
+from crosswind_cuda.kernels.adapters import add_adapters
+from crosswind_cuda.kernels.experts import route
 from crosswind_cuda.kernels.rope import rotate_and_write
-from crosswind_cuda.kernels.rowwise import gather_rows, new_rows, rms_norm, silu_multiply
-from crosswind_cuda.tiles import Ending, MatvecTile, linear_tile
+from crosswind_cuda.kernels.rowwise import RowNorm, add_parts, gather_rows, normalise
+from crosswind_cuda.matrices import Matrix
+from crosswind_cuda.packing import alternation, pack_experts, pack_matrix
+from crosswind_cuda.tiles import Ending
 
 
 class CudaOps(Ops):
-    def pack(self, module: Module) -> Tensor | Linear:
-        if module.name != "gate_up":
-            return super().pack(module)
-        return Linear(_alternate(module.weight), None if module.bias is None else _alternate(module.bias))
+    """Its `Linear`s hold a `Matrix`, or a layer's experts."""
+
+    def pack(self, module: Module) -> Norm | Linear:
+        packed, gated = super().pack(module), module.name == "gate_up" and self.spec.activation == "gated_silu"
+        if isinstance(packed, Norm):
+            return packed
+        if self.spec.experts and module.name in ("gate_up", "down"):
+            return Linear(pack_experts(module.weight, gated, self.spec.experts), None)
+        bias = module.bias[alternation(len(module.bias))] if gated and module.bias is not None else module.bias
+        return Linear(pack_matrix(module.weight, gated), bias)
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
-        return gather_rows(embedding.weight, input_ids)
+        return gather_rows(embedding.weight.codes.values, input_ids)
 
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         spec = self.spec
-        qkv = self._project(hidden, layer.attention_norm, layer.qkv, "store")
+        qkv = self._apply(hidden, layer.attention_norm, layer.qkv, batch.adapter_slots, "store")
         rotate_and_write(qkv, layer, layer_cache, batch, self.rope_table, spec)
         query = qkv.as_strided((qkv.shape[0], spec.num_heads, spec.head_size), (qkv.shape[1], spec.head_size, 1))
         return self.attention.attend(query, layer_cache, batch).flatten(1)
 
-    def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        tile = linear_tile(x.shape[0], *linear.weight.shape, "add", x.element_size())
-        if isinstance(tile, MatvecTile):
-            matvec(x, None, 0.0, linear, hidden, "add", tile)
-        elif tile:
-            matmul(x, linear, hidden, "add", tile)
-        else:
-            hidden.addmm_(x, linear.weight.T)
-            if linear.bias is not None:
-                hidden += linear.bias
-        return hidden
+    def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
+        return self._apply(x, None, linear, adapter_slots, "add", hidden)
 
-    def gated(self, hidden: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
-        return self._project(hidden, norm, gate_up, "gate")
+    def mlp_input(self, hidden: Tensor, norm: Norm, gate_up: Linear, adapter_slots: Tensor | None = None) -> Tensor:
+        if self.spec.activation == "gelu":
+            return self.activate(self._apply(hidden, norm, gate_up, adapter_slots, "store"))
+        return self._apply(hidden, norm, gate_up, adapter_slots, "gate")
 
-    def head(self, hidden: Tensor, norm: Tensor, head: Linear) -> Tensor:
-        return self._project(hidden, norm, head, "store")
+    def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
+        assert self.spec.experts and layer.router
+        if tokens := hidden.shape[0]:
+            x = normalise(hidden, self._row_norm(layer.mlp_norm))
+            routing = route(self._apply(x, None, layer.router, None, "store"), self.spec.experts)
+            inner = layer.gate_up.weight.multiply(x, routing, "gate")
+            add_parts(residual, layer.down.weight.multiply(inner, routing, "store").unflatten(0, (-1, tokens)))
+        return residual
 
-    def _project(self, hidden: Tensor, norm: Tensor, linear: Linear, ending: Ending) -> Tensor:
-        """A norm and a linear layer."""
-        tokens, eps = hidden.shape[0], self.spec.norm_eps
-        tile = linear_tile(tokens, *linear.weight.shape, ending, hidden.element_size())
-        if not tile:
-            out = self.linear(rms_norm(hidden, norm, eps), linear)
-            return silu_multiply(out) if ending == "gate" else out
-        out = new_rows(hidden, tokens, linear.weight.shape[0] // (2 if ending == "gate" else 1))
-        if isinstance(tile, MatvecTile):
-            matvec(hidden, norm, eps, linear, out, ending, tile)
-        else:
-            matmul(rms_norm(hidden, norm, eps), linear, out, ending, tile)
-        return out
+    def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
+        return self._apply(hidden, norm, head, None, "store")
 
+    def _row_norm(self, norm: Norm | None) -> RowNorm | None:
+        return norm and RowNorm(norm.weight, norm.bias, self.spec.norm_eps)
 
-def _alternate(halves: Tensor) -> Tensor:
-    """Each row of the gate beside its row of up, so that any tile of outputs holds whole pairs."""
-    return torch.stack(halves.chunk(2), dim=1).flatten(0, 1)
+    def _apply(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        linear: Linear,
+        adapter_slots: Tensor | None,
+        ending: Ending,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        matrix: Matrix = linear.weight
+        row_norm = self._row_norm(norm)
+        if adapter_slots is None or linear.adapters is None:
+            return matrix.multiply(x, row_norm, linear.bias, ending, residual)
+        x, gated = normalise(x, row_norm), ending == "gate"
+        base = matrix.multiply(x, None, linear.bias, "store" if gated else ending, residual)
+        return add_adapters(base, x, linear.adapters, adapter_slots, gated)

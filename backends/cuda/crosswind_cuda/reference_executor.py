@@ -12,6 +12,7 @@ from crosswind.runtime import TorchExecutor
 class ReferenceCudaExecutor(TorchExecutor):
     collectives = "nccl"
     ray_resource = "GPU"
+    visible_devices = "CUDA_VISIBLE_DEVICES"
 
     _open: ClassVar[weakref.WeakSet["ReferenceCudaExecutor"]] = weakref.WeakSet()
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import Ints, Sampling
+from crosswind.backend import Ints, Masks, Sampling
 from crosswind.runtime import Sampler, noise_keys
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 
@@ -26,9 +26,18 @@ def sampling_records(sampling: Sampling[Tensor], rows: int, places: Ints | int) 
     return records.view(np.int32).reshape(rows, RECORD_WORDS)
 
 
+def _mask_table(masks: Masks, rows: int) -> Ints:
+    table = np.empty(rows + masks.bits.size, np.int32)
+    table[:rows], table[rows:] = 0, masks.bits.ravel()
+    table[masks.indices] = rows + np.arange(len(masks.indices)) * masks.bits.shape[1]
+    return table
+
+
 class CudaSampler(Sampler):
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
         rows = logits.shape[0]
+        records = self.to_device(sampling_records(sampling, rows, -1))
+        masks = sampling.masks and self.to_device(_mask_table(sampling.masks, rows))
         results = logits.new_empty((rows, 2), dtype=torch.int32)
-        draw(logits.contiguous(), self.to_device(sampling_records(sampling, rows, -1)), results, sampling.history)
+        draw(logits.contiguous(), records, results, sampling.history, masks)
         return results[:, 0], results[:, 1].view(torch.float32)

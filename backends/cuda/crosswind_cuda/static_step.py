@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import Batch, Ints, Layout, Sampling, Setup
+from crosswind.backend import NO_ADAPTER, Batch, Ints, Layout, Sampling, Setup
 from crosswind.runtime import Decoder
 from crosswind_cuda.attention import Launches
 from crosswind_cuda.kernels.rowwise import gather_rows
@@ -25,15 +25,21 @@ SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *ra
 
 STAGES = 3  # host buffers: two steps may be in flight while a third is written
 
+PADDING = np.array([[0], [0], [-1], [0], [NO_ADAPTER]])
+"""Of the int64 columns: a token's place in the history, its position, its slot in the cache, the tokens that need
+logits, and, as int32, its adapter's slot. So padding reads the first row's first token, and writes nothing."""
+
 
 class Trunk(NamedTuple):
     tokens: int
     wide: bool
     """Whether it launches the attention kernel for prompts and shared prefixes."""
+    adapted: bool
+    """Whether any token has a LoRA adapter."""
 
 
 class StaticStep:
-    """The inputs are sampling records, which end at a fixed offset; four int64 for each token; and the work list."""
+    """The inputs are sampling records, which end at a fixed offset; each token's columns; and the work list."""
 
     def __init__(self, setup: Setup, planner: Planner, history: Tensor) -> None:
         self._setup = setup
@@ -54,8 +60,9 @@ class StaticStep:
         self._stages = itertools.cycle([(stage, stage.numpy()) for stage in stages])
 
     def trunks(self) -> list[Trunk]:
-        decoding = [Trunk(tokens, False) for tokens in self.token_sizes if tokens <= self._most_decoding]
-        return decoding + [Trunk(tokens, True) for tokens in self.token_sizes[1:]]
+        shapes = [(tokens, False) for tokens in self.token_sizes if tokens <= self._most_decoding]
+        shapes += [(tokens, True) for tokens in self.token_sizes[1:]]
+        return [Trunk(*shape, adapted) for shape in shapes for adapted in {False, self._setup.config.enable_lora}]
 
     def fits(self, layout: Layout) -> bool:
         return len(layout.slots) <= self.token_sizes[-1]
@@ -71,18 +78,20 @@ class StaticStep:
         end = work_offset + len(work.words)
         places = sampling.rows * row_length + sampling.positions
         words[begin : self._middle] = sampling_records(sampling, rows, places).ravel()
-        columns = words[self._middle : work_offset].view(np.int64).reshape(4, -1)
-        columns[:] = ((0,), (0,), (-1,), (0,))  # padding reads the first row's first token, and has no slot
+        columns = words[self._middle : work_offset].view(np.int64).reshape(len(PADDING), -1)
+        columns[:] = PADDING
         columns[:3, :count] = token_rows * row_length + layout.position_ids, layout.position_ids, layout.slots
         columns[3, :wanted] = layout.lm_head_indices
+        if adapted := layout.adapter_slots is not None:
+            columns[4].view(np.int32)[:count] = layout.adapter_slots
         words[work_offset:end] = work.words
         self._inputs[begin:end].copy_(stage[begin:end], non_blocking=True)
-        return Trunk(tokens, work.wide_programs > 0), rows
+        return Trunk(tokens, work.wide_programs > 0, adapted), rows
 
     def run_trunk(self, trunk: Trunk, decoder: Decoder, kv_cache: Any) -> None:
         work_offset, planner = self._work_offset(trunk.tokens), self._planner
-        columns = self._inputs[self._middle : work_offset].view(torch.int64).view(4, -1)
-        places, position_ids, slots, wanted = columns[:, : trunk.tokens]
+        columns = self._inputs[self._middle : work_offset].view(torch.int64).view(len(PADDING), -1)
+        places, position_ids, slots, wanted = columns[:4, : trunk.tokens]
         wide_programs = planner.wide_programs(trunk.tokens) if trunk.wide else 0
         unused: Any = None  # the kernels find tables and lengths in the work list
         batch = Batch(
@@ -97,6 +106,7 @@ class StaticStep:
             lm_head_indices=None,
             q_lens=unused,
             layout=unused,
+            adapter_slots=columns[4].view(torch.int32)[: trunk.tokens] if trunk.adapted else None,
             plan=Launches(
                 self._inputs[work_offset:], planner.narrow_programs(trunk.tokens), wide_programs, has_parts=True
             ),
@@ -113,7 +123,7 @@ class StaticStep:
 
     def _work_offset(self, tokens: int) -> int:
         # Columns of even length keep every array on a 16-byte boundary; Triton would compile anew for one that is not.
-        return self._middle + 8 * (tokens + tokens % 2)
+        return self._middle + 2 * len(PADDING) * (tokens + tokens % 2)
 
 
 def _sizes_up_to(most: int) -> tuple[int, ...]:

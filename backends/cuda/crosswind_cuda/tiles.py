@@ -7,7 +7,7 @@ step's size only through thresholds that are among `static_step.SIZES`, so compi
 import functools
 from typing import Literal, NamedTuple
 
-from crosswind.backend import DecoderSpec
+from crosswind.backend import DecoderSpec, Experts
 from crosswind_cuda import card
 
 Ending = Literal["store", "add", "gate"]
@@ -42,23 +42,68 @@ class AttentionTile(NamedTuple):
     tma: bool = False
 
 
+class AdapterTile(NamedTuple):
+    tokens: int
+    inputs: int
+    splits: int
+    outputs: int
+    warps: int
+    stages: int
+
+
 @functools.cache
-def linear_tile(
-    tokens: int, outputs: int, inputs: int, ending: Ending, itemsize: int
-) -> MatvecTile | MatmulTile | None:
-    """None where cuBLAS is faster."""
-    if tokens == 1:
-        return _matvec_tile(inputs, ending)
-    if tokens and card.current().hopper and itemsize == 2 and inputs % 8 == 0:
-        return _matmul_tile(tokens, outputs, inputs, ending)
-    return None
-
-
-def _matvec_tile(inputs: int, ending: Ending) -> MatvecTile:
+def matvec_tile(inputs: int, ending: Ending, bits: int) -> MatvecTile:
     """Small programs, of 32 to 80 weights a thread, so that those of the next layers find room early."""
+    if bits == 4:
+        span = next((span for span in (1024, 2048) if inputs <= 2 * span), 4096)
+        return MatvecTile(8 if inputs <= 2 * span else 4, span, span // 1024)
     span = next((span for span in (512, 1024, 2048) if inputs <= 4.5 * span), 4096)
     rows = 4 if inputs <= 1024 else 2 if span < 4096 or ending == "gate" else 1
-    return MatvecTile(rows, span, span // 256)
+    return MatvecTile(rows, span, span // 256) if bits > 8 else MatvecTile(2 * rows, span, span // 512)
+
+
+@functools.cache
+def dense_tile(tokens: int, outputs: int, inputs: int, ending: Ending, itemsize: int) -> MatmulTile | None:
+    """None where cuBLAS is faster."""
+    usable = card.current().hopper and itemsize == 2 and inputs % 8 == 0
+    return _matmul_tile(tokens, outputs, inputs, ending) if usable else None
+
+
+@functools.cache
+def fp8_tile(tokens: int, outputs: int, inputs: int, ending: Ending) -> MatmulTile | None:
+    """For FP8 inputs as well as weights. None where only the weights are to be FP8."""
+    if not card.current().hopper or inputs % 16:
+        return None
+    if tokens > 256:
+        return MatmulTile(128, 256, 128, 8, 4)
+    return MatmulTile(64, 64, 256, 4, 3)
+
+
+@functools.cache
+def packed_tile(tokens: int, outputs: int, inputs: int, ending: Ending, itemsize: int) -> MatmulTile | None:
+    """None where it pays to unpack the whole matrix for cuBLAS."""
+    if tokens > 1024:
+        return None
+    if itemsize == 4 or not card.current().hopper:
+        return MatmulTile(16 if tokens <= 16 else 64, 64, 64, 4, 3)
+    return MatmulTile(16 if tokens <= 16 else 64, 64, 128, 4, 4)
+
+
+@functools.cache
+def expert_tile(tokens: int, experts: Experts, itemsize: int) -> MatmulTile:
+    each = min(1 << (tokens - 1).bit_length(), 2048) * experts.per_token / experts.count
+    if itemsize == 4 or not card.current().hopper:
+        return MatmulTile(16 if each <= 16 else 64, 64, 64, 4, 3)
+    if each <= 32:
+        return MatmulTile(16 if each <= 8 else 64, 64, 128, 4, 4)
+    return MatmulTile(128, 128, 64, 8, 4)
+
+
+def adapter_tile(tokens: int, itemsize: int) -> AdapterTile:
+    inputs = 256 // itemsize
+    if tokens <= 16:
+        return AdapterTile(16, inputs, 4, 64, 4, 3)
+    return AdapterTile(64, inputs, 4 if tokens <= 1024 else 1, 128, 4, 3)
 
 
 def _matmul_tile(tokens: int, outputs: int, inputs: int, ending: Ending) -> MatmulTile | None:
@@ -88,7 +133,9 @@ def merge_tile(tokens: int) -> tuple[int, int, int]:
     return (16, 1, 4) if tokens <= 8 else (4, 4, 4)
 
 
-def attention_tiles(spec: DecoderSpec, block_size: int, itemsize: int) -> tuple[AttentionTile, AttentionTile]:
+def attention_tiles(
+    spec: DecoderSpec, block_size: int, itemsize: int, cache_itemsize: int
+) -> tuple[AttentionTile, AttentionTile]:
     """The narrow tile, for sequences that add one token, and the wide one, for prompts and shared prefixes."""
     group = 1 << (spec.num_heads // spec.num_kv_heads - 1).bit_length()
     head_bytes = itemsize << (spec.head_size - 1).bit_length()
@@ -99,8 +146,9 @@ def attention_tiles(spec: DecoderSpec, block_size: int, itemsize: int) -> tuple[
     elif not card.current().hopper:
         narrow, wide = (16, 32, 4, 3, 3), (64, 32, 4, 3, 2)
     else:
-        narrow, wide = (16, 64, 4, 3, 3), (128, 128, 8, 3, 1) if block_size >= 128 else (64, 64, 4, 3, 2)
-    tma = card.current().hopper and head_bytes <= 256 and block_size >= 64 and spec.head_size % 8 == 0
+        large = block_size >= 128 and itemsize == cache_itemsize == 2
+        narrow, wide = (16, 64, 4, 3, 3), (128, 128, 8, 3, 1) if large else (64, 64, 4, 3, 2)
+    tma = card.current().hopper and head_bytes <= 256 and block_size >= 64 and spec.head_size * cache_itemsize % 16 == 0
     return (
         AttentionTile(False, max(group, narrow[0]), *narrow[1:], tma),
         AttentionTile(True, max(group, wide[0]), *wide[1:], tma),

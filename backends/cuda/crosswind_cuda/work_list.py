@@ -58,6 +58,7 @@ class Planner:
         processors: int,
     ) -> None:
         self._block_size = block_size
+        self._window = spec.window
         self._narrow_keys, self._wide_keys = (tile.keys for tile in tiles)
         self._wide_tokens = tiles[1].rows // (spec.num_heads // spec.num_kv_heads)
         narrow, self._resident = (max(1, processors * tile.resident // spec.num_kv_heads) for tile in tiles)
@@ -86,7 +87,9 @@ class Planner:
         """Entries are the decoding tokens, those that share a prefix side by side, and then the prompts' tokens."""
         q_lens = layout.q_lens
         (decoding,) = (q_lens == 1).nonzero()
-        shared = find_shared_prefixes(layout, decoding, self._block_size, self._prefix_unit, self._min_saved_tokens)
+        sliding = self._window is not None and layout.input_lengths.max() > self._window
+        sharers = decoding[:0] if sliding else decoding
+        shared = find_shared_prefixes(layout, sharers, self._block_size, self._prefix_unit, self._min_saved_tokens)
         tokens = decoding = shared.order if shared else decoding
         if has_prompts := len(decoding) < len(q_lens):
             tokens = np.concatenate([q_lens.cumsum()[decoding] - 1, *(q_lens > 1).repeat(q_lens).nonzero()])
@@ -96,11 +99,15 @@ class Planner:
         parts, narrow, wide = entries[:, PARTS], _NO_WORK, _NO_WORK
         if shared or has_prompts:
             jobs = self._wide_jobs(layout, len(decoding), shared)
+            if sliding:
+                self._slide(jobs, entries, self._wide_keys)
             balanced = WAVES_TO_BALANCE * self._resident <= len(jobs) <= most_wide_programs
             wide = _one_each(jobs) if balanced else _divide(jobs, self._wide_shares, self._wide_keys)
             parts[_ranges(jobs[:, FIRST_ENTRY], jobs[:, ENTRIES])] = wide.pieces.repeat(jobs[:, ENTRIES])
         if len(decoding):
             jobs = self._narrow_jobs(layout, decoding, shared, parts)
+            if sliding:
+                self._slide(jobs, entries, self._narrow_keys)
             narrow = _divide(jobs, self._narrow_shares(jobs), self._narrow_keys)
             parts[: len(decoding)] += narrow.pieces
         parts[parts == 1] = 0  # a token that is computed whole is written straight to the output
@@ -127,6 +134,11 @@ class Planner:
             members = _ranges(shared.firsts, shared.sizes)
             jobs[members, START], jobs[members, PART] = shared.lengths.repeat(shared.sizes), parts[members]
         return jobs
+
+    def _slide(self, jobs: Ints, entries: Ints, keys: int) -> None:
+        """Start each job at the tile of keys in which its first token's window begins."""
+        assert self._window
+        jobs[:, START] = np.maximum(entries[jobs[:, FIRST_ENTRY], POSITION] + 1 - self._window, 0) // keys * keys
 
     def _narrow_shares(self, jobs: Ints) -> NDArray[np.float64]:
         if len(jobs) < MIN_TAPERED_TOKENS:
@@ -176,7 +188,9 @@ def _divide(jobs: Ints, shares: NDArray[np.float64], keys: int) -> _Division:
 
 def _one_each(jobs: Ints) -> _Division:
     """Longest first, so that the short jobs fill the end."""
-    return _Division(np.arange(len(jobs) + 1), jobs[(-jobs[:, END]).argsort(kind="stable")], np.ones(len(jobs), int))
+    return _Division(
+        np.arange(len(jobs) + 1), jobs[(jobs[:, START] - jobs[:, END]).argsort(kind="stable")], np.ones(len(jobs), int)
+    )
 
 
 def _ranges(firsts: Ints, counts: Ints) -> Ints:

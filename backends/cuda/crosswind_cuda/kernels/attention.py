@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from crosswind_cuda import work_list
+from crosswind_cuda import card, work_list
+from crosswind_cuda.kernels.fp8 import from_fp8
 from crosswind_cuda.kernels.launch import launch, let_next_start, prefetch, wait_for_previous
 from crosswind_cuda.tiles import AttentionTile, merge_tile
 
@@ -59,13 +60,16 @@ def _attend(
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPAN: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     let_next_start(CHAINED)
+    FP8: tl.constexpr = keys.dtype.element_ty == tl.uint8
     GROUP: tl.constexpr = HEADS // KV_HEADS
     # Wide programs start head by head, to share keys in L2. Narrow ones start share by share, the largest first.
     program, kv_head, section = tl.program_id(1 - WIDE), tl.program_id(WIDE), work + 2 + 3 * WIDE
@@ -89,10 +93,15 @@ def _attend(
             prefetch(values + tile, tl.minimum(end - start, KEYS) * HEAD_SIZE, CHAINED)
         last_visible = tl.minimum(positions, end - 1)
         all_see = tl.min(last_visible) if WIDE else end - 1
+        if WINDOW:
+            first_visible = tl.where(real, positions - WINDOW + 1, 0)
+            all_see_from = tl.max(first_visible)
         wait_for_previous(CHAINED)
         query = tl.load(
             queries + (tokens * QUERY_STRIDE + heads * HEAD_SIZE)[:, None] + dims, real[:, None] & in_head, 0.0
         )
+        if FP8:  # which widens to float16 in one step, and to bfloat16 in three
+            query = query.to(tl.float16 if query.dtype.is_bf16() else query.dtype)
         state = tl.zeros((ROWS, SPAN), tl.float32), tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
 
         for first in range(start, end, KEYS):
@@ -105,13 +114,17 @@ def _attend(
                 origin = first
                 places = (page.to(tl.int64) * BLOCK_SIZE + (first + steps) % BLOCK_SIZE)[:, None] * HEAD_SIZE + dims
                 written = (first + steps < end)[:, None] & in_head
-                key, value = tl.load(keys + places, written, 0.0), tl.load(values + places, written, 0.0)
+                key, value = tl.load(keys + places, written, 0), tl.load(values + places, written, 0)
+            if FP8:
+                key, value = from_fp8(key, NATIVE_FP8).to(query.dtype), from_fp8(value, NATIVE_FP8).to(query.dtype)
             # Looked up a turn ahead, or Triton would spend the pipeline's stages on this load instead of the tiles.
             page = _pages(table, kv_head, first + KEYS, end, KV_HEADS, BLOCK_SIZE, KEYS)
             scores = tl.dot(query, key.T, input_precision="ieee")
             if first + KEYS - 1 > all_see:
                 seen = (origin + steps)[None, :]
                 scores = tl.where((seen >= first) & (seen <= last_visible[:, None]), scores, -float("inf"))
+            if WINDOW and origin < all_see_from:
+                scores = tl.where((origin + steps)[None, :] >= first_visible[:, None], scores, -float("inf"))
             state = _fold(scores, value, state, SCALE)
 
         output, peak, mass = state
@@ -127,7 +140,13 @@ def _attend(
 
 
 def attend(
-    work: Tensor, programs: int, query: Tensor, layer_cache: Any, results: tuple[Tensor, ...], tile: AttentionTile
+    work: Tensor,
+    programs: int,
+    query: Tensor,
+    layer_cache: Any,
+    results: tuple[Tensor, ...],
+    window: int | None,
+    tile: AttentionTile,
 ) -> None:
     """`results` are the output, and the buffers for the parts and their masses."""
     keys, values = layer_cache
@@ -141,7 +160,7 @@ def attend(
         (programs, kv_heads) if tile.wide else (kv_heads, programs),
         *(work, query, keys, values, *tiles, *results),
         *(query.stride(0), query.shape[1], kv_heads, head_size, block_size, math.log2(math.e) / math.sqrt(head_size)),
-        *(int(tile.wide), tile.rows, tile.keys, span),
+        *(window or 0, int(tile.wide), tile.rows, tile.keys, span, card.current().fp8),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

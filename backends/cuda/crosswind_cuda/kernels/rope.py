@@ -8,6 +8,7 @@ from torch import Tensor
 
 from crosswind.backend import Batch, DecoderSpec
 from crosswind.runtime import Layer
+from crosswind_cuda.kernels.fp8 import to_fp8
 from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
 
 HEADS_AT_ONCE = 16
@@ -58,6 +59,8 @@ def _rotate_and_write(
     page = slot // BLOCK_SIZE * KV_HEADS + (heads - HEADS) % KV_HEADS
     target = tl.where(is_value, values, keys) + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_SIZE + pairs
     cached = inside & (heads >= HEADS) & (slot >= 0)  # a graph's padding has no slot
+    if keys.dtype.element_ty == tl.uint8:
+        x, y = to_fp8(x), to_fp8(y)
     tl.store(target, x, cached)
     tl.store(target + HALF, y, cached)
 
@@ -67,10 +70,11 @@ def rotate_and_write(
 ) -> None:
     """Queries turn in place. Keys and values go to the cache."""
     keys, values = layer_cache
+    gains = (norm and norm.weight for norm in (layer.query_norm, layer.key_norm))
     launch(
         _rotate_and_write,
         (qkv.shape[0], -(-(spec.num_heads + 2 * spec.num_kv_heads) // HEADS_AT_ONCE)),
-        *(qkv, layer.query_norm, layer.key_norm, table, batch.position_ids, batch.slots, keys, values),
+        *(qkv, *gains, table, batch.position_ids, batch.slots, keys, values),
         *(spec.norm_eps, spec.num_heads, spec.num_kv_heads, spec.head_size, keys.shape[2]),
         *(HEADS_AT_ONCE, 1 << (spec.head_size // 2 - 1).bit_length()),
     )

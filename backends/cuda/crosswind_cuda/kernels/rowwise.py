@@ -1,9 +1,13 @@
 """Kernels that treat each token's row by itself."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from crosswind_cuda.kernels.fp8 import LARGEST, to_fp8
 from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
 from crosswind_cuda.tiles import MOST_SPLITS
 
@@ -11,9 +15,16 @@ SPAN = 1024
 ROW_PADDING = 64
 
 
-def new_rows(like: Tensor, rows: int, *shape: int) -> Tensor:
+class RowNorm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    """With one it is a layer norm, and without an RMS norm."""
+    eps: float
+
+
+def new_rows(like: Tensor, rows: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """An empty tensor with memory to spare after its last row. `matmul` is faster on such an input."""
-    return like.new_empty(-(-rows // ROW_PADDING) * ROW_PADDING, *shape)[:rows]
+    return like.new_empty(-(-rows // ROW_PADDING) * ROW_PADDING, *shape, dtype=dtype)[:rows]
 
 
 @triton.jit
@@ -35,10 +46,12 @@ def gather_rows(table: Tensor, indices: Tensor, out: Tensor | None = None) -> Te
 
 
 @triton.jit
-def _rms_norm(
+def _normalise(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
+    scales: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
@@ -47,16 +60,39 @@ def _rms_norm(
     let_next_start(CHAINED)
     columns = tl.arange(0, SPAN)
     places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    gain = tl.load(weight + columns, inside)
+    if weight is not None:
+        gain = tl.load(weight + columns, inside, 0.0)
     wait_for_previous(CHAINED)
     row = tl.load(x + places, inside, 0.0).to(tl.float32)
-    tl.store(out + places, row * tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * gain, inside)
+    if bias is not None:
+        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
+    if weight is not None:
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * gain
+    if bias is not None:
+        row += tl.load(bias + columns, inside, 0.0)
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(row)), 1e-20) / LARGEST
+        tl.store(scales + tl.program_id(0), scale)
+        row = to_fp8(row * (1 / scale))
+    tl.store(out + places, row, inside)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    rows, width = x.shape
-    out, span = new_rows(x, rows, width), 1 << (width - 1).bit_length()
-    launch(_rms_norm, (rows,), x, weight, out, eps, width, span, num_warps=4 if span <= 2048 else 8)
+def normalise(x: Tensor, norm: RowNorm | None) -> Tensor:
+    return x if norm is None else _launch_normalise(x, norm, new_rows(x, *x.shape), None)
+
+
+def normalise_to_fp8(x: Tensor, norm: RowNorm | None) -> tuple[Tensor, Tensor]:
+    """The rows in FP8, and the scale of each."""
+    scales = x.new_empty(x.shape[0], dtype=torch.float32)
+    out = _launch_normalise(x, norm, new_rows(x, *x.shape, dtype=torch.uint8), scales)
+    return out.view(torch.float8_e4m3fn), scales
+
+
+def _launch_normalise(x: Tensor, norm: RowNorm | None, out: Tensor, scales: Tensor | None) -> Tensor:
+    (rows, width), (weight, bias, eps) = x.shape, norm or (None, None, 0.0)
+    span = 1 << (width - 1).bit_length()
+    warps = 4 if span <= 2048 else 8 if span <= 8192 else 16
+    launch(_normalise, (rows,), x, weight, bias, out, scales, eps, width, span, num_warps=warps)
     return out
 
 
@@ -111,4 +147,4 @@ def _add_parts(
 def add_parts(hidden: Tensor, parts: Tensor) -> None:
     """`hidden += parts.sum(0)`, always in the same order."""
     count, rows, width = parts.shape
-    launch(_add_parts, (rows, -(-width // SPAN)), hidden, parts, count, rows, width, MOST_SPLITS, SPAN)
+    launch(_add_parts, (rows, -(-width // SPAN)), hidden, parts, count, rows, width, max(count, MOST_SPLITS), SPAN)

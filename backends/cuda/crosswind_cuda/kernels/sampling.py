@@ -20,7 +20,7 @@ TILE, SWEEP, COARSER = 4096, 8192, 32
 _COARSER = tl.constexpr(COARSER)
 _RECORD, _LARGEST_UNIFORM = tl.constexpr(RECORD_WORDS), tl.constexpr(LARGEST_UNIFORM)
 _FIRST, _SECOND = (tl.constexpr(multiplier) for multiplier in TOKEN_MULTIPLIERS)
-_INF = tl.constexpr(float("inf"))
+_INF, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(-3e38)
 _HOPELESS = tl.constexpr(-40.0)  # further below the best than any noise reaches, and too light to count in top-p
 
 
@@ -49,31 +49,39 @@ def _load(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 def _survey(
     logits: tl.tensor,
     records: tl.tensor,
+    masks: tl.tensor,
+    allowed: tl.tensor,
     summaries: tl.tensor,
     coarse: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """For each tile: its greatest logit, its mass and its best score relative to that, and the best score's token."""
+    """For each tile: its greatest allowed logit, its log mass, its best score relative to the first, and whose."""
     let_next_start(CHAINED)
     record, first = records + tl.program_id(0) * _RECORD, tl.program_id(1) * TILE
-    temperature, tokens = _real(record, 0), first + tl.arange(0, TILE)
+    temperature, tokens, row = _real(record, 0), first + tl.arange(0, TILE), tl.program_id(0).to(tl.int64) * VOCAB
     wait_for_previous(CHAINED)
-    values = _load(logits + tl.program_id(0).to(tl.int64) * VOCAB, tokens, VOCAB)
+    values = _load(logits + row, tokens, VOCAB)
+    peak = tl.maximum(tl.max(values), _LOWEST)
+    log_mass = peak + tl.log(tl.sum(tl.exp(values - peak)))
+    if masks is not None:
+        offset = tl.load(masks + tl.program_id(0))
+        words = tl.load(masks + offset + tokens // 32, (offset > 0) & (tokens < VOCAB), -1)
+        values = tl.where((words >> tokens % 32 & 1) != 0, values, -_INF)
+        peak = tl.maximum(tl.max(values), _LOWEST)
+        tl.store(allowed + row + tokens, values, tokens < VOCAB)
     index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     if tl.load(record + 3) > 0:
         maxima = tl.max(values.reshape(_COARSER, TILE // _COARSER), 0)
         tl.store(coarse + index * (TILE // _COARSER) + tl.arange(0, TILE // _COARSER), maxima)
-    peak = tl.maximum(tl.max(values), -3e38)
     scores = values - peak
-    mass = tl.sum(tl.exp(scores))
     if temperature > 0:
         scores = scores * (1 / temperature) + _noise(record, tokens)
     score, best = tl.max(scores, 0, return_indices=True)
     summary = summaries + index * 4
     tl.store(summary, peak)
-    tl.store(summary + 1, mass)
+    tl.store(summary + 1, log_mass)
     tl.store(summary + 2, score)
     tl.store(summary + 3, (first + best).to(tl.float32))
 
@@ -162,16 +170,16 @@ def _choose(
     place = tl.load((record + 6).to(tl.pointer_type(tl.int64)))
     summary, real = summaries + (tl.program_id(0) * TILES + tl.arange(0, SPAN)) * 4, tl.arange(0, SPAN) < TILES
     wait_for_previous(CHAINED)
-    peaks, masses = tl.load(summary, real, -_INF), tl.load(summary + 1, real, 0.0)
+    peaks, log_masses = tl.load(summary, real, -_INF), tl.load(summary + 1, real, -_INF)
     scores, tokens = tl.load(summary + 2, real, -_INF), tl.load(summary + 3, real, 0.0).to(tl.int32)
-    peak = tl.max(peaks)
-    mass = tl.sum(masses * tl.exp(peaks - peak))
+    peak, heaviest = tl.max(peaks), tl.max(log_masses)
+    mass = tl.sum(tl.exp(log_masses - heaviest))
     scores += (peaks - peak) / tl.where(temperature > 0, temperature, 1.0)
     token = tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB - 1))
     token = tl.minimum(token, VOCAB - 1)
     logit = tl.load(row + token).to(tl.float32)
 
-    if (temperature > 0) & (mass > 0):  # false for NaN, on which no search would end
+    if (temperature > 0) & (mass > 0) & (peak > _LOWEST):  # on NaN, or with nothing allowed, no search would end
         floor = peak + temperature * tl.maximum(tl.log(min_p), _HOPELESS)
         floor = tl.minimum(floor, peak)
         if top_k > 0:  # the k-th of the coarse maxima is a bound, and exact unless two of the top k share one
@@ -187,16 +195,20 @@ def _choose(
                 logit = tl.load(row + token).to(tl.float32)
 
     tl.store(results + tl.program_id(0) * 2, token)
-    tl.store(results + tl.program_id(0) * 2 + 1, (logit - peak - tl.log(mass)).to(tl.int32, bitcast=True))
+    tl.store(results + tl.program_id(0) * 2 + 1, (logit - heaviest - tl.log(mass)).to(tl.int32, bitcast=True))
     tl.store(history + place, token, place >= 0)
 
 
-def draw(logits: Tensor, records: Tensor, results: Tensor, history: Tensor) -> None:
-    """Fills `results` [rows, 2] with each token and its logprob's bits. A place of -1 leaves `history` alone."""
+def draw(logits: Tensor, records: Tensor, results: Tensor, history: Tensor, masks: Tensor | None = None) -> None:
+    """Fills `results` [rows, 2] with each token and its logprob's bits. A place of -1 leaves `history` alone.
+
+    `masks` has for each row the offset, within `masks`, of its bits of allowed tokens, or 0 if it is free.
+    """
+    allowed = logits if masks is None else torch.empty_like(logits)
     rows, vocab = logits.shape
     tiles = -(-vocab // TILE)
     summaries = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
     coarse = summaries.new_empty(rows, tiles * TILE // COARSER)  # for top-k: the greatest of every COARSER logits
-    launch(_survey, (rows, tiles), logits, records, summaries, coarse, vocab, TILE)
+    launch(_survey, (rows, tiles), logits, records, masks, allowed, summaries, coarse, vocab, TILE)
     sizes = (vocab, tiles, coarse.shape[1], 1 << (tiles - 1).bit_length(), SWEEP)
-    launch(_choose, (rows,), logits, records, summaries, coarse, results, history, *sizes, num_warps=16)
+    launch(_choose, (rows,), allowed, records, summaries, coarse, results, history, *sizes, num_warps=16)

@@ -1,0 +1,111 @@
+"""How the kernels keep a weight matrix, whatever its format, and how they turn a tile of it into numbers.
+
+Rows are outputs. With 4 bits, each run of 32 inputs takes four int32 words, and field `j + 4e` of word `t` holds input
+`8j + 2t + e`. One shift and one mask then give a thread the very pair that the tensor cores want from it.
+"""
+
+from typing import Literal, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crosswind_cuda.kernels.fp8 import from_fp8
+
+RUN = 32
+
+Kind = Literal["dense", "int4", "int8", "table", "fp8"]
+
+
+class Codes(NamedTuple):
+    kind: Kind
+    values: Tensor
+    """[outputs, ...]: int32 words for "int4" and "table", bytes for "int8" and "fp8"."""
+    scales: Tensor | None
+    """float32 [outputs, groups], with any zero point in the lowest byte. For "table", each row's 16 values."""
+    inputs: int
+    group: int
+    """The inputs that share a scale: a power of two from `RUN` up, or 0 for the whole row."""
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[0]
+
+
+@triton.jit
+def scale_and_zero(scales: tl.tensor) -> tl.tensor:
+    bits = scales.to(tl.int32, bitcast=True)
+    return (bits & ~0xFF).to(tl.float32, bitcast=True), bits & 0xFF
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor, rows: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """[rows, inputs]. Past the last input stands the last scale."""
+    WIDTH: tl.constexpr = GROUP if GROUP else INPUTS
+    return tl.load(scales + rows[:, None] * tl.cdiv(INPUTS, WIDTH) + tl.minimum(inputs, INPUTS - 1)[None, :] // WIDTH)
+
+
+@triton.jit
+def _load(values: tl.tensor, rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    columns = first + tl.arange(0, SPAN)[None, :]
+    places = values + rows[:, None].to(tl.int64) * WIDTH + columns
+    return tl.load(places) if WIDTH % SPAN == 0 else tl.load(places, columns < WIDTH, 0)
+
+
+@triton.jit
+def _pairs(words: tl.tensor, SHIFT: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    pairs = words >> SHIFT & 0x000F000F | HIGH * 0x10001
+    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+
+
+@triton.jit
+def _fields(words: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
+    """From [rows, words] to int16 [rows, inputs], with the bits of `HIGH` set above each code."""
+    ROWS: tl.constexpr = words.shape[0]
+    RUNS: tl.constexpr = words.shape[1] // 4
+    early = tl.join(_pairs(words, 0, HIGH), _pairs(words, 4, HIGH))
+    late = tl.join(_pairs(words, 8, HIGH), _pairs(words, 12, HIGH))
+    return tl.join(early, late).reshape(ROWS, RUNS, 8, 2, 2).permute(0, 1, 4, 3, 2).reshape(ROWS, RUNS * 32)
+
+
+@triton.jit
+def weight_tile(
+    values: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    DTYPE: tl.constexpr,
+    KIND: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+) -> tl.tensor:
+    """The weights [rows, SPAN] from input `first` on. The rows must exist; past the last input stand finite values."""
+    if KIND == "dense":
+        tile = _load(values, rows, first, INPUTS, SPAN)
+    elif KIND == "table":
+        codes = _fields(_load(values, rows, tl.multiple_of(first // 8, SPAN // 8), INPUTS // 8, SPAN // 8), 0)
+        tile = tl.load(scales + rows[:, None] * 16 + codes).to(DTYPE)
+    else:
+        SHARING: tl.constexpr = GROUP if GROUP and GROUP < SPAN else SPAN
+        GROUPED: tl.constexpr = (rows.shape[0], SPAN // SHARING, SHARING)
+        scale = load_scales(scales, rows, first + tl.arange(0, SPAN // SHARING) * SHARING, INPUTS, GROUP)[:, :, None]
+        if KIND == "fp8":
+            tile = from_fp8(_load(values, rows, first, INPUTS, SPAN), NATIVE_FP8).reshape(GROUPED) * scale
+        elif KIND == "int8":
+            scale, zero = scale_and_zero(scale)
+            centred = _load(values, rows, first, INPUTS, SPAN).reshape(GROUPED) - zero + 0x4B400000
+            tile = (centred.to(tl.float32, bitcast=True) - 1.5 * 2.0**23) * scale  # quicker than a conversion
+        else:
+            # In the float whose last bit is worth 1, a code needs no conversion, and its difference is exact.
+            HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
+            HIGH: tl.constexpr = 0x4300 if DTYPE.is_bf16() else 0x6400
+            scale, zero = scale_and_zero(scale)
+            words = _load(values, rows, tl.multiple_of(first // 8, SPAN // 8), INPUTS // 8, SPAN // 8)
+            codes = _fields(words, HIGH).reshape(GROUPED).to(HALF, bitcast=True)
+            tile = (codes - (zero | HIGH).to(tl.int16).to(HALF, bitcast=True)).to(DTYPE) * scale.to(DTYPE)
+        tile = tile.to(DTYPE).reshape(rows.shape[0], SPAN)
+    return tile

@@ -1,0 +1,84 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from crosswind.runtime import Stacked
+from crosswind.weights.dummy import random_fp8, random_int, random_table
+from crosswind.weights.formats.settings import Grouping
+from crosswind_cuda import matrices
+from crosswind_cuda.kernels.rowwise import RowNorm, normalise_to_fp8
+from crosswind_cuda.packing import pack_matrix
+from tests.support.cuda import DEVICE, DTYPES, ON_GPU, assert_near
+
+OUTPUTS, INPUTS = 76, 352  # neither is a whole number of tiles, and the last group of 128 is short
+
+
+def integers(generator, bits=4, group=128, outputs=OUTPUTS, inputs=INPUTS):
+    weight = random_int(outputs, inputs, generator, Grouping(bits, group))
+    zeros = torch.randint(2**bits, weight.zeros.shape, device=DEVICE, dtype=torch.uint8)
+    return replace(weight, zeros=zeros, scales=weight.scales * (1 - 2 * (zeros % 2).half()))
+
+
+def act_order(generator, outputs=OUTPUTS):
+    order = torch.randperm(INPUTS, device=DEVICE, dtype=torch.int32)
+    return replace(integers(generator, group=32, outputs=outputs), input_order=order)
+
+
+WEIGHTS = {
+    "int4": integers,
+    "int4 in groups of 32": lambda generator: integers(generator, group=32),
+    "int4 in one group": lambda generator: integers(generator, group=-1),
+    "int4 in groups of 48": lambda generator: integers(generator, group=48),
+    "int8": lambda generator: integers(generator, bits=8, group=64),
+    "act-order": act_order,
+    "two orders": lambda generator: Stacked(tuple(act_order(generator, OUTPUTS // 2) for _ in range(2))),
+    "table": lambda generator: random_table(OUTPUTS, INPUTS, generator),
+    "fp8": lambda generator: random_fp8(OUTPUTS, INPUTS, generator, None),
+    "fp8 in blocks": lambda generator: random_fp8(OUTPUTS, INPUTS, generator, (128, 128)),
+}
+
+
+def check(weight, dtype, tokens, tolerance):
+    def random(*size):
+        return torch.randn(size, device=DEVICE).to(getattr(torch, dtype))
+
+    outputs, inputs = weight.shape
+    x, gain, bias, residual = random(tokens, inputs), random(inputs), random(outputs) / 4, random(tokens, outputs) / 4
+    exact = weight.dequantise(torch.float32)
+    gate, up = (functional.rms_norm(x.float(), [inputs], gain.float(), 1e-6) @ exact.T + bias).chunk(2, dim=1)
+    alternating = torch.stack(bias.chunk(2), dim=1).flatten()
+    gated = pack_matrix(weight, gated=True).multiply(x, RowNorm(gain, None, 1e-6), alternating, "gate")
+    assert_near(gated, functional.silu(gate) * up, tolerance)
+    added = pack_matrix(weight).multiply(x, None, bias, "add", residual.clone())
+    assert_near(added, residual + x.float() @ exact.T + bias, tolerance)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "int4")) for n in WEIGHTS])
+def test_a_packed_matrix_multiplies_as_its_dequantised_form(name, dtype, monkeypatch):
+    weight = WEIGHTS[name](torch.Generator(DEVICE).manual_seed(0))
+    for tokens in [1, 5, *[70, 300] * ON_GPU]:
+        check(weight, dtype, tokens, "fp8" if name == "fp8" and tokens > 1 else dtype)
+    monkeypatch.setattr(matrices, "fp8_tile", lambda *shape: None)  # as on other cards than Hopper
+    check(weight, dtype, 5, dtype)
+    monkeypatch.setattr(matrices, "packed_tile", lambda *shape: None)  # as for the largest steps
+    check(weight, dtype, 5, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 2, 20, 50, 100, 200, 500, 3000])
+def test_packed_matrices_of_real_size(tokens):
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    for outputs, inputs in [(6144, 4096), (4096, 14336)]:
+        check(integers(generator, outputs=outputs, inputs=inputs), "bfloat16", tokens, "bfloat16")
+        check(random_fp8(outputs, inputs, generator, None), "bfloat16", tokens, "fp8")
+
+
+def test_rows_are_rounded_to_fp8_as_torch_rounds_them():
+    x = torch.cat([torch.randn(3, 500), torch.zeros(1, 500)]).to(DEVICE) * torch.logspace(-6, 0, 500, device=DEVICE)
+    x[:3, 0] = 448 / 64  # so that the scale is exact
+    codes, scales = normalise_to_fp8(x, None)
+    assert scales[:3].tolist() == pytest.approx([1 / 64] * 3)
+    assert torch.equal(codes.float(), (x * 64).to(torch.float8_e4m3fn).float())
