@@ -5,7 +5,10 @@ from collections import Counter
 
 import pytest
 
-from tests.support.simulation import PLAIN, SCORING, VOCABULARY, Simulation
+from crosswind.backend import Adapter, SamplingParams
+from crosswind.engine.messages import Beams
+from tests.support.simulation import Simulation
+from tests.support.toy_model import LOOPING, PLAIN, SCORING, VOCABULARY, ToyGrammars, ban_by_length
 
 BACKENDS = {
     "chunked": {},
@@ -15,15 +18,24 @@ BACKENDS = {
     "unmixed and unpaged": {"mixed_batches": False, "paged_prefill": False, "chunked_prefill": False},
 }
 
+ADAPTERS = [Adapter(name, "", name.encode(), 8) for name in "abc"]
+
+
+def give_up(prompt, output, logits):
+    if len(output) == 2:
+        raise KeyError("no more")
+
 
 class Traffic:
-    def __init__(self, seed, backend, in_flight, swap):
+    BLOCKS, STEP_TOKENS, SPARE_LOGITS = (6, 9, 14, 24), (1, 3, 8, 64), (0, 5)
+
+    def __init__(self, seed, backend, in_flight, swap, drafts=None):
         self.random = rng = random.Random(repr((seed, backend, in_flight, swap)))
         limits = BACKENDS[backend]
         self.paged = limits.get("paged_prefill", True)
-        block_size, blocks = rng.choice([1, 2, 4]), rng.choice([6, 9, 14, 24])
+        block_size, blocks = rng.choice([1, 2, 4]), rng.choice(self.BLOCKS)
         self.max_model_len = min(blocks * block_size, 40)
-        max_tokens = rng.choice([1, 3, 8, 64]) if limits.get("chunked_prefill", True) else self.max_model_len
+        max_tokens = rng.choice(self.STEP_TOKENS) if limits.get("chunked_prefill", True) else self.max_model_len
         max_num_seqs = min(rng.choice([1, 3, 6, 6]), max_tokens)
         self.prefix_caching = self.paged and rng.random() < 0.75
         self.sim = Simulation(
@@ -36,7 +48,8 @@ class Traffic:
             max_model_len=self.max_model_len,
             max_num_seqs=max_num_seqs,
             max_tokens=max_tokens,
-            max_logit_rows=max_num_seqs + rng.choice([0, 5]),
+            max_logit_rows=max_num_seqs + rng.choice(self.SPARE_LOGITS),
+            drafts=drafts,
             **limits,
         )
         self.texts = [self.tokens(self.max_model_len) for _ in range(2)]
@@ -58,12 +71,16 @@ class Traffic:
             "priority": rng.randint(-1, 2),
             "cache_salt": rng.choice([None, None, None, "", "None"]),
         }
+        self.vary(fields)
         count = rng.choice([1, 1, 1, 3])
         group = len(sim.requests) if count > 1 else None
         for _ in range(count):
             request_id = sim.add(prompt[: self.max_model_len - 1], sibling_group=group, **fields)
             if rng.random() < 0.05:
                 sim.device.not_numbers.add((request_id, rng.randint(1, len(prompt) + 3)))
+
+    def vary(self, fields):
+        pass
 
     def run(self):
         rng, sim = self.random, self.sim
@@ -76,6 +93,8 @@ class Traffic:
                 sim.engine.reset_prefix_cache()
             if rng.random() < 0.015:
                 sim.device.fail_in = rng.choice(["submit", "result"])
+            if rng.random() < 0.3:
+                sim.grammars.finish_compiling()
             sim.step()
         sim.device.fail_in = None
         sim.run()
@@ -85,7 +104,7 @@ class Traffic:
     def check_who_shared_blocks(self):
         for reader, writer in self.sim.device.borrowed:
             reader, writer = self.sim.requests[reader], self.sim.requests[writer]
-            assert reader.cache_salt == writer.cache_salt
+            assert (reader.cache_salt, reader.adapter) == (writer.cache_salt, writer.adapter)
             if not self.prefix_caching and reader is not writer:
                 assert reader.sibling_group == writer.sibling_group is not None
 
@@ -98,20 +117,44 @@ class Traffic:
         assert len(sim.device.steps[first].rows) == sim.limits.max_num_seqs
 
 
-def check(seeds, backend, in_flight, swap):
+class VariedTraffic(Traffic):
+    """With grammars, processors, beams and adapters among the plain requests. Drafts need some room."""
+
+    BLOCKS, STEP_TOKENS, SPARE_LOGITS = (9, 16, 30, 40), (4, 12, 64), (1, 5, 20)
+
+    def vary(self, fields):
+        rng = self.random
+        fields["adapter"] = rng.choice([None, None, None, *ADAPTERS])
+        if rng.random() < 0.25:
+            fields["beams"] = Beams(rng.randint(1, 4), rng.choice([1, 0, 2.5, -1]), rng.choice([False, True, "never"]))
+            fields["max_tokens"] = rng.choice([1, 3, 9])
+            return
+        processors = [[ban_by_length], [ban_by_length, give_up]]
+        special = [SamplingParams(temperature=0, logits_processors=each) for each in processors]
+        fields["max_tokens"] = rng.choice([fields["max_tokens"], 30])
+        reporting = SamplingParams(temperature=0, logprobs=1)
+        fields["params"] = rng.choice([fields["params"], reporting, LOOPING, LOOPING, rng.choice(special)])
+        fields["constraint"] = rng.choice([None] * 12 + [*range(6), ToyGrammars.BROKEN, ToyGrammars.TOO_DEEP])
+
+
+def check(kind, seeds, backend, in_flight, swap, drafts=None):
     seen = Counter()
     for seed in seeds:
-        traffic = Traffic(seed, backend, in_flight, swap)
+        traffic = kind(seed, backend, in_flight, swap, drafts)
         print("seed", seed)
         traffic.run()
         stats = traffic.sim.engine.stats()
-        seen.update(preemptions=stats.preemptions, hits=stats.prefix_hits)
+        seen.update(preemptions=stats.preemptions, hits=stats.prefix_hits, searches=len(traffic.sim.hypotheses))
+        seen.update(accepted=stats.accepted_tokens, rejected=stats.draft_tokens - stats.accepted_tokens)
         for step in traffic.sim.device.steps:
-            seen.update(swaps=len(step.swap_in), copies=len(step.copies))
+            seen.update(swaps=len(step.swap_in), copies=len(step.copies), guided=step.guided)
     # The traffic must reach the paths that it is meant to test.
     assert seen["preemptions"]
     assert bool(seen["swaps"]) == swap
-    assert bool(seen["hits"]) == bool(seen["copies"]) == traffic.paged
+    assert bool(seen["hits"]) == traffic.paged
+    assert bool(seen["copies"]) == (traffic.paged or kind is VariedTraffic)
+    assert bool(seen["searches"]) == bool(seen["guided"]) == (kind is VariedTraffic)
+    assert bool(seen["accepted"]) == bool(seen["rejected"]) == bool(drafts)
 
 
 @pytest.mark.parametrize("swap", [False, True], ids=["recompute", "swap"])
@@ -119,7 +162,18 @@ def check(seeds, backend, in_flight, swap):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 60), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_requests_yield_what_they_would_alone_and_leave_nothing_behind(seeds, backend, in_flight, swap):
-    check(seeds, backend, in_flight, swap)
+    check(Traffic, seeds, backend, in_flight, swap)
+
+
+@pytest.mark.parametrize("swap", [False, True], ids=["recompute", "swap"])
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize(
+    ("backend", "drafts"),
+    [("chunked", "lookup"), ("chunked", "model"), ("whole prompts", "model"), ("unmixed", None), ("unpaged", None)],
+)
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 25), marks=pytest.mark.slow)], ids=["few", "many"])
+def test_so_do_grammars_processors_beams_adapters_and_drafts(seeds, backend, drafts, in_flight, swap):
+    check(VariedTraffic, seeds, backend, in_flight, swap, drafts)
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])

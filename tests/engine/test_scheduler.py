@@ -3,7 +3,8 @@ import sys
 import pytest
 
 from crosswind.errors import DeviceError
-from tests.support.simulation import SCORING, Simulation
+from tests.support.simulation import Simulation
+from tests.support.toy_model import SCORING
 
 
 def test_a_long_prompt_is_cut_to_the_budget_that_decoding_leaves():

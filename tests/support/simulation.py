@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from crosswind.backend import Deferred, StepResult, TopLogprobs
@@ -17,10 +18,24 @@ from crosswind.engine.engine import Engine
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.plan import Limits
 from crosswind.engine.scheduler import Scheduler
+from crosswind.engine.speculation.draft_model import DraftModel
+from crosswind.engine.speculation.lookup import Lookup
+from crosswind.engine.speculation.speculator import Speculator
 from crosswind.sampling_params import SamplingParams
+from tests.support.toy_model import (
+    PLAIN,
+    TOKENS,
+    VOCABULARY,
+    ToyGrammars,
+    digests,
+    draw,
+    likeliest,
+    run_alone,
+    score,
+    search_alone,
+)
 
-VOCABULARY = 12
-PLAIN, SCORING = SamplingParams(), SamplingParams(prompt_logprobs=0)
+FAILURES = ("not numbers", "a toy", "A logits processor")  # those that are a request's own
 
 
 def require(condition, message):
@@ -29,53 +44,27 @@ def require(condition, message):
         pytest.fail(message)
 
 
-def digests(token_ids):
-    chain = [0]
-    for token_id in token_ids:
-        chain.append(hash((chain[-1], token_id)))
-    return chain[1:]
-
-
-def draw(digest, seed):
-    return hash((digest, seed)) % VOCABULARY
-
-
-def score(digest):
-    return -float(digest % 9973)
-
-
-def run_alone(request, max_model_len):
-    """What the request yields with no engine at all, as (token id, logprob, finish reason)."""
-    tokens = list(request.prompt_token_ids)
-    chain, results = digests(tokens), []
-    if request.params.prompt_logprobs is not None:
-        results = [(token_id, score(digest), None) for token_id, digest in zip(tokens[1:], chain, strict=False)]
-    digest, limit = chain[-1], min(len(tokens) + request.max_tokens, max_model_len)
-    while True:
-        tokens.append(draw(digest, request.seed))
-        reason = "stop" if tokens[-1] in request.stop_token_ids else "length" if len(tokens) == limit else None
-        results.append((tokens[-1], score(digest), reason))
-        if reason:
-            return results
-        digest = hash((digest, tokens[-1]))
-
-
 @dataclass
 class Row:
     seed: int
     prompt_length: int
     token_ids: list
+    params: SamplingParams
+    adapter_slot: int
     blocks: list = field(default_factory=list)
+    drafted_from: float = math.inf
 
 
 class FakeExecutor:
     """It knows a request by its seed."""
 
-    def __init__(self, limits, block_size, num_blocks, num_host_blocks):
-        self.limits, self.block_size = limits, block_size
+    def __init__(self, limits, block_size, num_blocks, num_host_blocks, is_draft=False):
+        self.limits, self.block_size, self.is_draft = limits, block_size, is_draft
         self.cache = [[None] * block_size for _ in range(num_blocks)]  # a slot is (digest, its writer's seed)
         self.host = [None] * num_host_blocks
-        self.rows = {}
+        self.rows, self.adapters = {}, {}
+        self.mistakes = lambda digest: 0  # where a draft model draws as if from another context
+        self._unguided = None
         self.steps, self.seeds = [], []  # each step, and the seeds of its sequences
         self.waited_for = 0
         self.borrowed = set()  # (reader, writer) of each slot read
@@ -85,17 +74,30 @@ class FakeExecutor:
 
     def submit(self, step):
         self._maybe_fail("submit")
+        require(not self._unguided, "a guided step is followed by another before it is guided")
         self._move_blocks(step)
         for new in step.admitted:
             require(0 <= new.row < self.limits.max_num_seqs, "no such row")
-            self.rows[new.row] = Row(new.seed, new.prompt_length, list(new.token_ids))
+            self.rows[new.row] = Row(new.seed, new.prompt_length, list(new.token_ids), new.params, new.adapter_slot)
         for row, index, blocks in step.new_blocks:
-            require(index == len(self.rows[row].blocks), "a block table has a gap, or is overwritten")
-            self.rows[row].blocks += blocks
+            require(index <= len(self.rows[row].blocks), "a block table has a gap")
+            self.rows[row].blocks[index:] = blocks
+        for row, position, token_ids in step.new_tokens:
+            require(
+                self.rows[row].prompt_length <= position <= len(self.rows[row].token_ids)
+                or self.rows[row].params.logprobs,
+                "tokens are misplaced",
+            )
+            self.rows[row].token_ids[position:] = token_ids
+            self.rows[row].drafted_from = position
         self._check_limits(step)
         self.steps.append(step)
         self.seeds.append([self.rows[row].seed for row in step.rows])
-        result = self._forward(step)
+        logits, result = self._forward(step), StepResult([], [], {})
+        if step.guided:
+            self._unguided = logits, result
+        else:
+            self._sample(logits, {}, result)
 
         def wait():
             self.waited_for += 1
@@ -104,7 +106,21 @@ class FakeExecutor:
 
         return Deferred(wait)
 
+    def guide(self, guidance):
+        (logits, result), self._unguided = self._unguided, None
+        scores = np.zeros((len(logits), VOCABULARY))
+        if guidance.masks:
+            indices, bits = guidance.masks
+            require((np.diff(indices) > 0).all(), "masks are out of order")
+            scores[indices] = np.where(bits >> np.arange(VOCABULARY) & 1, 0, -math.inf)
+        for index, process in guidance.processors:
+            process(scores[index])
+        self._sample(logits, {index: np.flatnonzero(row == 0).tolist() for index, row in enumerate(scores)}, result)
+
     def load_adapter(self, slot, adapter):
+        self.adapters[slot] = adapter
+
+    def close(self):
         pass
 
     def check(self):
@@ -117,6 +133,7 @@ class FakeExecutor:
             self.cache = [[None] * self.block_size for _ in self.cache]
             self.host = [None] * len(self.host)
             self.rows.clear()
+            self._unguided = None
             raise RuntimeError("injected")
 
     def _move_blocks(self, step):
@@ -139,16 +156,17 @@ class FakeExecutor:
             known = len(self.rows[row].token_ids)
             require(count > 0 and 0 <= logits <= count, "a sequence computes nothing, or has too many logits")
             require(start + count <= min(known, limits.max_model_len - 1), "a token does not exist, or is not needed")
-            require(limits.chunked_prefill or logits, "a prompt is cut, though chunking is off")
+            require(limits.chunked_prefill or logits or self.is_draft, "a prompt is cut, though chunking is off")
             require(limits.paged_prefill or start == 0 or count == 1, "several tokens follow cached ones")
         if not limits.mixed_batches:
             prompts = {start == 0 or len(self.rows[row].token_ids) - start > 1 for row, start, _, _ in sequences}
             require(len(prompts) == 1, "prompts and decoding are mixed")
 
     def _forward(self, step):
+        """Write the cache and read it. Returns (row, position, digest) for each row of logits."""
         rows = [self.rows[row] for row in step.rows]
         chains = [
-            digests(row.token_ids[: start + count])
+            digests(row.token_ids[: start + count], self.adapters.get(row.adapter_slot))
             for row, start, count in zip(rows, step.starts, step.q_lens, strict=True)
         ]
         written = set()
@@ -159,21 +177,35 @@ class FakeExecutor:
                 written.add(slot)
                 self.cache[block][offset] = chain[position], row.seed
 
-        result = StepResult([], [], {})
-        for row, chain, logits in zip(rows, chains, step.logit_counts, strict=True):
+        logits = []
+        for row, chain, count in zip(rows, chains, step.logit_counts, strict=True):
             slots = [slot for block in row.blocks for slot in self.cache[block]][: len(chain)]
             require([slot and slot[0] for slot in slots] == chain, f"request {row.seed} reads a wrong slot")
             self.borrowed.update((row.seed, writer) for _, writer in slots)
-            for position in range(len(chain) - logits + 1, len(chain) + 1):
-                digest = slots[position - 1][0]
-                if position < row.prompt_length:
-                    result.top[len(result.token_ids)] = TopLogprobs(position, [], [])
-                else:
-                    require(position == len(row.token_ids), "a token is drawn twice")
-                    row.token_ids.append(draw(digest, row.seed))
-                result.token_ids.append(row.token_ids[position])
-                result.logprobs.append(math.nan if (row.seed, position) in self.not_numbers else score(digest))
-        return result
+            logits += [(row, last + 1, chain[last]) for last in range(len(chain) - count, len(chain))]
+        return logits
+
+    def _sample(self, logits, allowed, result):
+        drafts = {}  # by row: they stand in it until the first that is not what was drawn
+        for index, (row, position, digest) in enumerate(logits):
+            if position < row.prompt_length:
+                token_id = row.token_ids[position]
+                result.top[index] = TopLogprobs(position, [], [])
+            else:
+                token_id = draw(digest + self.mistakes(digest), position, row, allowed.get(index, TOKENS))
+                if position < len(row.token_ids):
+                    require(position >= row.drafted_from, "a token is drawn twice")
+                if position <= len(row.token_ids) and drafts.get(id(row), True):
+                    drafts[id(row)] = row.token_ids[position : position + 1] == [token_id]
+                    if not drafts[id(row)]:
+                        row.token_ids[position:] = [token_id]
+                if row.params.logprobs is not None:
+                    logprobs, token_ids = zip(*likeliest(digest)[: row.params.logprobs], strict=True)
+                    result.top[index] = TopLogprobs(position, list(token_ids), list(logprobs))
+            result.token_ids.append(token_id)
+            result.logprobs.append(math.nan if (row.seed, position) in self.not_numbers else score(digest))
+        for row, _, _ in logits:
+            row.drafted_from = math.inf
 
     def _slot(self, row, position):
         index, offset = divmod(position, self.block_size)
@@ -185,21 +217,35 @@ class Simulation:
     """An engine on a `FakeExecutor`, with a record of all that it reports. A request's seed is its id."""
 
     def __init__(
-        self, block_size=4, blocks=64, host_blocks=0, in_flight=1, by_priority=False, prefix_caching=True, **limits
+        self,
+        block_size=4,
+        blocks=64,
+        host_blocks=0,
+        in_flight=1,
+        by_priority=False,
+        prefix_caching=True,
+        drafts=None,
+        **limits,
     ):
+        """`drafts` is "lookup" or "model"."""
         defaults = {"max_model_len": blocks * block_size, "max_num_seqs": 8, "max_tokens": 256, "max_logit_rows": 256}
         self.limits = Limits(**defaults | limits)
         self.device = FakeExecutor(self.limits, block_size, blocks, host_blocks)
         self.scheduler = Scheduler(
             self.limits, BlockManager(block_size, blocks, host_blocks), by_priority, prefix_caching
         )
-        self.engine = Engine(
-            SimpleNamespace(vocab_size=VOCABULARY, max_model_len=self.limits.max_model_len),
-            self.scheduler,
-            self.device,
-            in_flight,
-        )
+        self.draft_device = FakeExecutor(self.limits, block_size, blocks, 0, is_draft=True)
+        self.draft_device.mistakes = lambda digest: 0 if digest % 6 else 1
+        drafters = {
+            "lookup": Lookup(1, 3),
+            "model": DraftModel(self.draft_device, 0.05, self.scheduler.blocks, self.limits.max_tokens),
+        }
+        speculator = drafts and Speculator(drafters[drafts], self.scheduler, most_drafts=4, largest_batch=8)
+        info = SimpleNamespace(vocab_size=VOCABULARY, max_model_len=self.limits.max_model_len)
+        self.engine = Engine(info, self.scheduler, self.device, in_flight, max_adapters=2, speculator=speculator)
+        self.grammars = self.engine.grammars = ToyGrammars()
         self.requests = []
+        self.hypotheses = {}
         self.results = defaultdict(list)
         self.cached_tokens = {}  # by id, in the order of starting
         self.endings = {}  # by id, in the order of ending: a finish reason, "aborted", or why it failed
@@ -218,7 +264,8 @@ class Simulation:
         was_busy, waited_for, to_fail = self.engine.busy, self.device.waited_for, self.device.fail_in
         progress = self.engine.step()
         failed_now = to_fail and not self.device.fail_in
-        assert not was_busy or failed_now or self.device.waited_for > waited_for, "the engine spins"
+        excused = failed_now or progress.failed or self.grammars.compiling
+        assert not was_busy or excused or self.device.waited_for > waited_for, "the engine spins"
         for started in progress.started:
             assert started.request_id not in self.cached_tokens
             self.cached_tokens[started.request_id] = started.num_cached_tokens
@@ -227,12 +274,21 @@ class Simulation:
             results, request = self.results[token.request_id], self.requests[token.request_id]
             results.append((token.token_id, token.logprob, token.finish_reason))
             scored = request.params.prompt_logprobs is not None and len(results) < len(request.prompt_token_ids)
-            assert token.top == (TopLogprobs(len(results), [], []) if scored else None)
+            if scored or request.params.logprobs is None:
+                assert token.top == (TopLogprobs(len(results), [], []) if scored else None)
+            else:
+                assert token.top.rank == len(results) + (len(request.prompt_token_ids) - 1) * (
+                    request.params.prompt_logprobs is None
+                )
             if token.finish_reason:
                 self.endings[token.request_id] = token.finish_reason
+        for request_id, hypotheses in progress.searched:
+            assert request_id in self.cached_tokens and request_id not in self.endings
+            self.hypotheses[request_id] = [[token.token_id for token in tokens] for tokens, _ in hypotheses]
+            self.endings[request_id] = "stop"
         for request_id, reason in progress.failed:
-            assert request_id not in self.endings
-            assert "not numbers" in reason or (failed_now and "injected" in reason), reason
+            assert request_id >= 0 and request_id not in self.endings
+            assert any(own in reason for own in FAILURES) or (failed_now and "injected" in reason), reason
             self.endings[request_id] = reason
         self._audit_blocks()
 
@@ -241,12 +297,15 @@ class Simulation:
         for _ in range(max_steps):
             if not self.engine.busy:
                 break
+            self.grammars.finish_compiling()
             self.step()
         assert not self.engine.busy, "a request starves"
         for request in self.requests:
             expected, results = run_alone(request, self.limits.max_model_len), self.results[request.request_id]
             cut_short = self.endings[request.request_id] not in ("stop", "length")
             assert results == (expected[: len(results)] if cut_short else expected)
+            if request.beams and not cut_short:
+                assert self.hypotheses[request.request_id] == search_alone(request, self.limits.max_model_len)
         stats = self.engine.stats()
         assert (stats.running, stats.swapped, stats.waiting, stats.used_blocks, stats.used_host_blocks) == (0,) * 5
 

@@ -99,7 +99,7 @@ def _speculator(launch: Launch, scheduler: Scheduler) -> Speculator | None:
     else:
         return None
     most = config.num_speculative_tokens or DEFAULT_DRAFT_TOKENS
-    return Speculator(drafter, scheduler, most, getattr(launch.capabilities, "max_speculating_seqs", 32))
+    return Speculator(drafter, scheduler, most, launch.capabilities.max_speculating_seqs)
 
 
 def _count_blocks(launch: Launch, block_bytes: int) -> int:

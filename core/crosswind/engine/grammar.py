@@ -13,11 +13,14 @@ from crosswind.engine.messages import NewRequest
 class Grammar(Protocol):
     """One request's place in its grammar. It never hears of the token that ends the request."""
 
+    def extend(self, token_ids: Sequence[int]) -> bool:
+        """Move past tokens that were drawn. `fill` comes next: the work may be left to it, and so may a refusal."""
+
     def advance(self, token_id: int) -> bool:
-        """Move past a token, if it is allowed here. If it is not, as a draft may well not be, nothing changes."""
+        """Move past a draft if it is allowed here, and otherwise change nothing."""
 
     def rollback(self, count: int) -> None:
-        """Take back the last `count` tokens."""
+        """Take back the last `count` drafts."""
 
 
 class Grammars(Protocol):

@@ -1,7 +1,7 @@
 """Grammars and logits processors: what the host works out for a guided step while the device runs its forward pass."""
 
 import math
-from array import array
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,9 +29,9 @@ class _Place:
     length: int
     """The grammar has heard of the request's tokens up to here."""
 
-    def catch_up(self, token_ids: "array[int]") -> bool:
+    def catch_up(self, token_ids: Sequence[int]) -> bool:
         unheard, self.length = token_ids[self.length :], len(token_ids)
-        return all(map(self.grammar.advance, unheard))
+        return self.grammar.extend(unheard)
 
 
 class Guide:
