@@ -12,10 +12,9 @@ from crosswind_cuda.kernels.codes import Codes
 from crosswind_cuda.kernels.matmul import matmul
 from crosswind_cuda.kernels.matvec import matvec
 from crosswind_cuda.kernels.packed_matmul import packed_matmul, unpack
+from crosswind_cuda.kernels.packed_matvec import packed_matvec
 from crosswind_cuda.kernels.rowwise import RowNorm, new_rows, normalise, normalise_to_fp8, silu_multiply
-from crosswind_cuda.tiles import Ending, dense_tile, fp8_tile, matvec_tile, packed_tile
-
-MATVEC_BITS = {"dense": 16, "fp8": 8, "int4": 4}
+from crosswind_cuda.tiles import Ending, dense_tile, fp8_tile, matvec_tile, packed_matvec_tile, packed_tile
 
 
 class Matrix(ABC):
@@ -39,18 +38,20 @@ class KernelMatrix(Matrix):
             x, norm = normalise(x, norm).index_select(1, self.input_order), None
         elif norm and norm.bias is not None:
             x, norm = normalise(x, norm), None
-        shape, block_scaled = (tokens, codes.outputs, codes.inputs, ending), codes.kind == "fp8" and codes.group
+        shape = (tokens, codes.outputs, codes.inputs, ending)
 
         def out() -> Tensor:
             return new_rows(x, tokens, codes.outputs // (1 + (ending == "gate"))) if residual is None else residual
 
         if not tokens:
             return out()
-        if tokens == 1 and codes.kind in MATVEC_BITS and not block_scaled:
-            return matvec(
-                x, norm, codes, bias, out(), ending, matvec_tile(codes.inputs, ending, MATVEC_BITS[codes.kind])
+        if tokens == 1 and codes.kind == "dense":
+            return matvec(x, norm, codes.values, bias, out(), ending, matvec_tile(codes.inputs, ending))
+        if tokens == 1 and codes.kind != "table":
+            return packed_matvec(
+                x, norm, codes, bias, out(), ending, packed_matvec_tile(*shape[1:], codes.kind == "int4")
             )
-        if codes.kind == "fp8" and not block_scaled and (tile := fp8_tile(*shape)):
+        if codes.kind == "fp8" and not codes.group and (tile := fp8_tile(*shape)):
             (x8, x_scales), weight = normalise_to_fp8(x, norm), codes.values.view(torch.float8_e4m3fn)
             return matmul(x8, weight, bias, out(), ending, tile, (x_scales, codes.scales))
         x = normalise(x, norm)

@@ -52,14 +52,18 @@ class AdapterTile(NamedTuple):
 
 
 @functools.cache
-def matvec_tile(inputs: int, ending: Ending, bits: int) -> MatvecTile:
+def matvec_tile(inputs: int, ending: Ending) -> MatvecTile:
     """Small programs, of 32 to 80 weights a thread, so that those of the next layers find room early."""
-    if bits == 4:
-        span = next((span for span in (1024, 2048) if inputs <= 2 * span), 4096)
-        return MatvecTile(8 if inputs <= 2 * span else 4, span, span // 1024)
     span = next((span for span in (512, 1024, 2048) if inputs <= 4.5 * span), 4096)
     rows = 4 if inputs <= 1024 else 2 if span < 4096 or ending == "gate" else 1
-    return MatvecTile(rows, span, span // 256) if bits > 8 else MatvecTile(2 * rows, span, span // 512)
+    return MatvecTile(rows, span, span // 256)
+
+
+@functools.cache
+def packed_matvec_tile(outputs: int, inputs: int, ending: Ending, int4: bool) -> MatvecTile:
+    warp_span = 1024 if int4 else 512
+    warps = next((warps for warps in (1, 2, 4) if inputs <= warps * warp_span), 8)
+    return MatvecTile(8 if inputs <= warps * warp_span else 4, warps * warp_span, warps)
 
 
 @functools.cache

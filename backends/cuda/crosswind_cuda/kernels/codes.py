@@ -39,12 +39,16 @@ def scale_and_zero(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_scales(
-    scales: tl.tensor, rows: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr
-) -> tl.tensor:
-    """[rows, inputs]. Past the last input stands the last scale."""
+def scale_places(rows: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Past the last input stands the last scale."""
     WIDTH: tl.constexpr = GROUP if GROUP else INPUTS
-    return tl.load(scales + rows[:, None] * tl.cdiv(INPUTS, WIDTH) + tl.minimum(inputs, INPUTS - 1)[None, :] // WIDTH)
+    return rows * ((INPUTS + WIDTH - 1) // WIDTH) + tl.minimum(inputs, INPUTS - 1) // WIDTH
+
+
+@triton.jit
+def centred(codes: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """`codes - zero` in float32. In the float whose last bit is worth 1, an integer needs no conversion."""
+    return (codes + (0x4B400000 - zero)).to(tl.float32, bitcast=True) - 1.5 * 2.0**23
 
 
 @triton.jit
@@ -92,15 +96,15 @@ def weight_tile(
     else:
         SHARING: tl.constexpr = GROUP if GROUP and GROUP < SPAN else SPAN
         GROUPED: tl.constexpr = (rows.shape[0], SPAN // SHARING, SHARING)
-        scale = load_scales(scales, rows, first + tl.arange(0, SPAN // SHARING) * SHARING, INPUTS, GROUP)[:, :, None]
+        groups = first + tl.arange(0, SPAN // SHARING)[None, :] * SHARING
+        scale = tl.load(scales + scale_places(rows[:, None], groups, INPUTS, GROUP))[:, :, None]
         if KIND == "fp8":
             tile = from_fp8(_load(values, rows, first, INPUTS, SPAN), NATIVE_FP8).reshape(GROUPED) * scale
         elif KIND == "int8":
             scale, zero = scale_and_zero(scale)
-            centred = _load(values, rows, first, INPUTS, SPAN).reshape(GROUPED) - zero + 0x4B400000
-            tile = (centred.to(tl.float32, bitcast=True) - 1.5 * 2.0**23) * scale  # quicker than a conversion
+            tile = centred(_load(values, rows, first, INPUTS, SPAN).reshape(GROUPED), zero) * scale
         else:
-            # In the float whose last bit is worth 1, a code needs no conversion, and its difference is exact.
+            # As `centred`, but in 16 bits, two at a time.
             HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
             HIGH: tl.constexpr = 0x4300 if DTYPE.is_bf16() else 0x6400
             scale, zero = scale_and_zero(scale)
