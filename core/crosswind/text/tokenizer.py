@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from crosswind.config import EngineConfig
 from crosswind.weights.hub import read_json
-from crosswind.weights.sources import source_of
+from crosswind.weights.sources import Unreachable, source_of
 
 REPLACEMENT = "\ufffd"
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -96,23 +96,27 @@ def _open(config: EngineConfig) -> Any:
     name = config.tokenizer or config.model
     revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
     source = source_of(name, revision, config.download_dir)
-    try:
-        paths = [source.find(file) for file in ("config.json", "tokenizer_config.json")]
-        model, settings = (read_json(path) if path else {} for path in paths)
-    except ValueError:  # transformers may do without the file, and otherwise says what is wrong
-        model, settings = {}, {}
 
+    def read(file: str) -> dict[str, Any]:
+        try:
+            return read_json(path) if (path := source.find(file)) else {}
+        except ValueError:  # transformers may do without the file, and otherwise says what is wrong
+            return {}
+
+    model, settings = read("config.json"), read("tokenizer_config.json")
     if (settings.get("tokenizer_class") or model.get("model_type")) in ("ChatGLMTokenizer", "chatglm"):
         from crosswind.text.chatglm import ChatGLMTokenizer
 
         if (pieces := source.find("tokenizer.model")) is None:
             raise ValueError("it has no tokenizer.model")
-        template = source.find("chat_template.jinja")
-        return ChatGLMTokenizer(pieces, template.read_text("utf-8") if template else settings.get("chat_template"))
+        template = settings.get("chat_template")
+        with suppress(Unreachable):  # few checkpoints have this file, and a cached one must start without the network
+            if path := source.find("chat_template.jinja"):
+                template = path.read_text("utf-8")
+        return ChatGLMTokenizer(pieces, template)
 
-    folder = Path(name).expanduser()
     return AutoTokenizer.from_pretrained(
-        folder if folder.is_dir() else name,
+        source.location(),
         config=_bare_config(name, model, settings),
         revision=revision,
         code_revision=config.code_revision,
