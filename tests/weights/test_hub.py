@@ -19,7 +19,6 @@ def files_of(folder):
         ("config.json", b'{"model_type": "llama",', "config.json is not valid JSON"),
         ("config.json", b"\xff\xfe\xfd", "config.json is not valid JSON"),
         ("config.json", b"[]", "must hold a JSON object"),
-        ("config.json", b'{"quantization_config": {"bits": 4}}', "is quantised"),
         ("generation_config.json", b"", "generation_config.json is not valid JSON"),
         ("generation_config.json", b'{"eos_token_id": "</s>"}', "eos_token_id"),
         (INDEX, b"{}", "weight_map"),

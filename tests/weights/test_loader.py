@@ -1,5 +1,9 @@
 import json
+import logging
 import shutil
+import subprocess
+import sys
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -7,8 +11,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from crosswind.weights import loader
 from crosswind.weights.loader import load_modules
+from crosswind.weights.parts import parts_of, wanted_modules
 from tests.support.checkpoints import write_tiny
+from tests.support.quantised import original, write_original
 from tests.support.reference import decide, edit_config, generate, random_prompts, running, write_config
 
 HEAD, EMBEDDING, KEY = "lm_head.weight", "model.embed_tokens.weight", "model.layers.1.self_attn.k_proj.weight"
@@ -150,3 +157,71 @@ def test_dummy_weights_need_no_file_and_are_the_same_each_time(tmp_path):
     assert output(tmp_path, load_format="dummy") == output(tmp_path, load_format="dummy")
     with pytest.raises(ValueError, match=r"has none of these: model\.safetensors"):
         load(tmp_path)
+
+
+def test_a_file_cut_short_names_the_first_tensor_that_it_lacks(tmp_path):
+    path = write_original(tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-300])  # the final norm takes the last 256
+    with pytest.raises(ValueError, match=r"the tensor model\.layers\.0\.self_attn\.v_proj\.weight is cut short"):
+        load(tmp_path)
+
+
+def test_tensors_need_not_be_aligned_in_their_file(tmp_path):
+    path = write_original(tmp_path) / "model.safetensors"
+    expected, content = load(tmp_path), path.read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    path.write_bytes((size + 1).to_bytes(8, "little") + content[8 : 8 + size] + b" " + content[8 + size :])
+    assert all(torch.equal(ours.weight, theirs.weight) for ours, theirs in zip(load(tmp_path), expected, strict=True))
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_a_rank_gets_its_heads_its_kv_head_and_its_rows_of_the_vocabulary(tmp_path, rank):
+    folder, tensors = write_original(tmp_path), original()
+    tensors[EMBEDDING] = tensors[EMBEDDING][:30]
+    store(folder, tensors)
+    edit_config(folder, vocab_size=30)
+    modules = {module.name: module for module in load_modules(replace(decide(folder).setup, rank=rank, ranks=4))}
+
+    def stored(name):
+        return tensors[f"model.layers.0.{name}"]
+
+    for kind in ("weight", "bias"):
+        heads = [
+            stored(f"self_attn.{part}_proj.{kind}").split(32)[rank if part == "q" else rank // 2] for part in "qkv"
+        ]
+        assert torch.equal(getattr(modules["qkv"], kind), torch.cat(heads))
+    halves = [stored(f"mlp.{part}_proj.weight").chunk(4)[rank] for part in ("gate", "up")]
+    assert torch.equal(modules["gate_up"].weight, torch.cat(halves))
+    assert torch.equal(modules["down"].weight, stored("mlp.down_proj.weight").chunk(4, dim=1)[rank])
+    assert (modules["attention_out"].bias is None) == (rank > 0)
+    padded = torch.cat([tensors[EMBEDDING], torch.zeros(2, 128)])
+    assert torch.equal(modules["embedding"].weight, padded.chunk(4)[rank])
+
+
+@pytest.mark.parametrize(("level", "shown"), [(logging.INFO, True), (logging.WARNING, False)])
+def test_a_long_load_shows_progress_unless_the_log_is_turned_down(tmp_path, monkeypatch, capsys, caplog, level, shown):
+    setup = decide(write_original(tmp_path)).setup
+    monkeypatch.setattr(loader, "QUIET_SECONDS", 0)
+    with caplog.at_level(level, "crosswind"):
+        list(load_modules(setup))
+    assert ("Loading weights: 100%" in capsys.readouterr().err) == shown
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("name", "save"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)])
+def test_memory_peaks_at_the_weights_and_one_shard(tmp_path, name, save):
+    write_config(tmp_path, hidden_size=1024, intermediate_size=4096, num_hidden_layers=6, dtype="bfloat16")
+    setup = decide(tmp_path, load_format="dummy").setup
+    by_shard = {f"{layer}-{name}": {} for layer in range(6)}
+    for module, layer, _ in wanted_modules(setup.spec):
+        for part in parts_of(setup, module, layer):
+            by_shard[f"{layer or 0}-{name}"][f"{part.module}.weight"] = torch.ones(part.shape, dtype=torch.bfloat16)
+    for shard, tensors in by_shard.items():
+        save(tensors, tmp_path / shard)
+    weight_map = {tensor: shard for shard, tensors in by_shard.items() for tensor in tensors}
+    (tmp_path / f"{name}.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    script = Path(__file__).parents[2] / "benchmarks" / "loading.py"
+    figures = json.loads(subprocess.run([sys.executable, script, tmp_path], capture_output=True, check=True).stdout)
+    code = 15  # the pages of torch's own that are first touched
+    assert figures["weights_mib"] < figures["peak_mib"] < figures["weights_mib"] + figures["largest_shard_mib"] + code

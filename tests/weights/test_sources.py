@@ -37,7 +37,9 @@ def refuse_writes(event, args):  # permissions would not stop root
 if os.environ.get("READ_ONLY"):
     sys.addaudithook(refuse_writes)
 try:
-    folder = ModelFiles(EngineConfig(**json.loads(sys.argv[1]))).fetch_weights()
+    files = ModelFiles(EngineConfig(**json.loads(sys.argv[1])))
+    assert not files.quantised
+    folder = files.fetch_weights()
     print(json.dumps({path.name: path.read_text() for path in folder.iterdir()}))
 except ValueError as error:
     print(json.dumps(str(error)))

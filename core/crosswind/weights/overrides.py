@@ -5,31 +5,36 @@ from typing import Any
 
 from crosswind.config import EngineConfig
 
+_TABLES = ("rope_parameters", "rope_scaling")
+"""RoPE's new spelling and its old one."""
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
-"""These share a table with the scaling, and outlast a change of it."""
+"""These may share a table with the scaling, and outlast a change of it."""
 
 
 def apply_overrides(stored: Mapping[str, Any], options: EngineConfig) -> dict[str, Any]:
-    """An entry replaces the model's own. RoPE has an old spelling and a new, and either one replaces both."""
+    """An entry replaces the model's own. For RoPE that holds across the two spellings."""
     changes = dict(options.hf_overrides or {})
     for key in ("rope_scaling", "rope_theta"):
         if (value := getattr(options, key)) is not None and changes.setdefault(key, value) != value:
             raise ValueError(f"{key} is given as an option and in hf_overrides, and they differ. Give it once.")
-    config = {**stored, **changes}
-    given = [key for key in ("rope_parameters", "rope_scaling") if key in changes]
-    for key in given:
-        if not isinstance(changes[key], Mapping | None):
-            raise ValueError(f"{key} must be a table, such as {{'rope_type': 'linear', 'factor': 2}}, or None.")
-    tables = [key for key in ("rope_parameters", "rope_scaling") if isinstance(stored.get(key), Mapping)]
-    if given:
-        kept = {key: stored[table][key] for table in tables for key in _NOT_SCALING if key in stored[table]}
-        scaling = {key: value for table in given for key, value in (changes[table] or {}).items()}
-        config = {key: value for key, value in config.items() if key != "rope_parameters"}
-        config |= {key: value for key, value in kept.items() if key not in changes}
-        config["rope_scaling"] = scaling or None
-    else:
-        for table in tables:
-            config[table] = {
-                key: changes.get(key, old) if key in _NOT_SCALING else old for key, old in stored[table].items()
-            }
+    tables = {name: stored[name] for name in _TABLES if isinstance(stored.get(name), Mapping)}
+    if changes.keys().isdisjoint(_TABLES):
+        for name, table in tables.items():
+            changes[name] = {**table, **{key: changes[key] for key in _NOT_SCALING if key in table and key in changes}}
+        return {**stored, **changes}
+    kept = {key: table[key] for table in tables.values() for key in _NOT_SCALING if key in table}
+    config = {**stored, **kept, **changes, "rope_scaling": _new_scaling(changes)}
+    config.pop("rope_parameters", None)
     return config
+
+
+def _new_scaling(changes: Mapping[str, Any]) -> dict[str, Any] | None:
+    example = "such as {'rope_type': 'linear', 'factor': 2}"
+    scaling: dict[str, Any] = {}
+    for name in _TABLES:
+        if not isinstance(changes.get(name), Mapping | None):
+            raise ValueError(f"{name} must be a table, {example}, or None.")
+        scaling |= changes.get(name) or {}
+    if "factor" in scaling and scaling.keys().isdisjoint(("rope_type", "type")):
+        raise ValueError(f"The RoPE scaling that you gave replaces the model's, so it needs a rope_type, {example}.")
+    return scaling or None

@@ -187,7 +187,8 @@ class Stacked(Packed):
                     picked.append(take_rows(part, slice(max(first - start, 0), last - start)))
         else:
             rows = torch.arange(self.ends[-1])[index] if isinstance(index, slice) else index.cpu()
-            owners, counts = torch.bucketize(rows, torch.tensor(self.ends), right=True).unique_consecutive(False, True)
+            owners = torch.bucketize(rows.contiguous(), torch.tensor(self.ends), right=True)
+            owners, counts = owners.unique_consecutive(return_counts=True)
             for owner, run in zip(owners.tolist(), rows.split(counts.tolist()), strict=True):
                 picked.append(take_rows(self.parts[owner], run - starts[owner]))
         return picked[0] if len(picked) == 1 else Stacked(tuple(picked))

@@ -1,11 +1,22 @@
-"""Where a model's files come from: a folder, or the Hugging Face hub by way of its cache."""
+"""Where a model's files come from: a folder, or by way of their caches the Hugging Face hub or ModelScope."""
 
 import os
 from pathlib import Path
+from typing import Protocol
+
+from crosswind.weights.modelscope import ModelScope, use_modelscope
 
 
 class Unreachable(ValueError):
     """The cache lacks a file, and the hub cannot be asked whether it exists."""
+
+
+class Source(Protocol):
+    def find(self, *names: str) -> Path | None:
+        """One of these files, downloaded if need be. Raises `ValueError` if the source fails."""
+
+    def location(self) -> Path | str:
+        """What transformers should be given, to find the model's tokenizer."""
 
 
 class Folder:
@@ -15,6 +26,9 @@ class Folder:
     def find(self, *names: str) -> Path | None:
         """The first of these files that exists."""
         return next((path for name in names if (path := self._path / name).is_file()), None)
+
+    def location(self) -> Path:
+        return self._path
 
 
 class Hub:
@@ -43,6 +57,9 @@ class Hub:
                 self._revision, self._pinned = path.parents[name.count("/")].name, True
                 return path
         return None
+
+    def location(self) -> str:
+        return self._model
 
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import constants, errors, hf_hub_download
@@ -77,10 +94,12 @@ class Hub:
         raise ValueError(problem)
 
 
-def source_of(name: str, revision: str | None, cache_dir: str | None) -> Folder | Hub:
+def source_of(name: str, revision: str | None, cache_dir: str | None) -> Source:
     # Unlike pathlib, these two raise nothing for a name that could not be a path, and take "" for no folder.
     folder = os.path.expanduser(name)  # noqa: PTH111
-    return Folder(Path(folder)) if os.path.isdir(folder) else Hub(name, revision, cache_dir)  # noqa: PTH112
+    if os.path.isdir(folder):  # noqa: PTH112
+        return Folder(Path(folder))
+    return (ModelScope if use_modelscope() else Hub)(name, revision, cache_dir)
 
 
 def _one_line(error: BaseException) -> str:

@@ -89,9 +89,8 @@ def _scheme(weights: Any, layout: Any) -> _Integers | _Floats:
         choice({"format": layout}, "format", "pack-quantized")
         size = group_size(weights) if choice(weights, "strategy", "group", "channel") == "group" else -1
         grouping = Grouping(choice(weights, "num_bits", 4, 8), size)
-        return _Integers(
-            grouping, choice(weights, "symmetric", True, False), weights.get("actorder") in ("group", True)
-        )
+        act_order = weights.get("actorder") in ("group", True)
+        return _Integers(grouping, choice(weights, "symmetric", True, False), act_order)
     choice({"format": layout}, "format", "float-quantized", "naive-quantized")
     choice(weights, "num_bits", 8)
     choice(weights, "symmetric", True)

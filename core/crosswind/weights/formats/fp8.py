@@ -1,6 +1,7 @@
 """FP8 (e4m3), with a scale for each tensor, each output or each block. It can also be made from dense weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from crosswind.backend import StoredLinear, WeightFormat
@@ -15,6 +16,9 @@ class Fp8(WeightFormat):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
         choice(settings, "fmt", "e4m3")
+        choice(settings, "format", "float8_e4m3fn", "e4m3", "fp8")
+        # Whatever their name, scales multiply, except those of GPTQModel, which says so here.
+        self._scales_divide = choice(settings, "weight_scale_semantics", None, "inverse") == "inverse"
         self._block = block_shape(settings, "weight_block_size")
 
     def read(self, stored: StoredLinear) -> Any:
@@ -22,10 +26,9 @@ class Fp8(WeightFormat):
 
         if stored.has("weight", "float"):
             return None
-        inverse = stored.has("weight_scale_inv") or (self._block and not stored.has("weight_scale"))
-        return repack.fp8_weight(
-            stored, "weight_scale_inv" if inverse else "weight_scale", self._block
-        )  # both multiply
+        named_inverse = stored.has("weight_scale_inv") or (self._block and not stored.has("weight_scale"))
+        weight = repack.fp8_weight(stored, "weight_scale_inv" if named_inverse else "weight_scale", self._block)
+        return replace(weight, scales=1 / weight.scales) if self._scales_divide else weight
 
     def quantise(self, weight: Any, columns: slice) -> Any:
         from crosswind.weights import repack
