@@ -1,6 +1,6 @@
 """Has transformers make the model, from its own classes or, if trusted, from the repository's."""
 
-import copy
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +19,10 @@ NO_WEIGHTS = (".inv_freq", ".masked_bias", "attention.bias", "attn.bias")  # buf
 def find_class(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> tuple[Any, Any]:
     """The model's class and its configuration. One that embeds has no head."""
     auto_class = "AutoModel" if embeds else "AutoModelForCausalLM"
-    model_type, entries = model_config.get("model_type"), copy.deepcopy(dict(model_config))
+    model_type, entries = (
+        model_config.get("model_type"),
+        json.loads(json.dumps(model_config), object_hook=_special_float),
+    )
     known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     remote = model_config.get("auto_map") or {}
     # Many repositories keep code that transformers has since taken in. Its copy is the one that fits its version.
@@ -64,6 +67,11 @@ def load_model(setup: Setup, device: torch.device) -> Any:
         if names:
             raise checkpoint.mismatch(problem, names)
     return model.to(device).eval()
+
+
+def _special_float(entry: dict[str, Any]) -> Any:
+    """How transformers writes infinity, which JSON lacks."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 def _remote_class(options: EngineConfig, reference: str) -> Any:

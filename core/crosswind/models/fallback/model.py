@@ -50,7 +50,7 @@ class TransformersModel:
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **settings: Any) -> Tensor:
             window, layer_cache = next(layers)
             attention, planned = self._attentions[window], batches[window]
-            attention.write(self._flat(key), self._flat(value), layer_cache, planned)
+            attention.write(self._stored(key), self._stored(value), layer_cache, planned)
             output = attention.attend(self._flat(self._scaled(query, settings.get("scaling"))), layer_cache, planned)
             return output[None, :, :, : value.shape[3]].to(query.dtype).contiguous()
 
@@ -62,6 +62,11 @@ class TransformersModel:
         """A backend scales scores by the cache's head size. Any other factor that the model wants goes in the query."""
         factor = (query.shape[3] ** -0.5 if scaling is None else scaling) * math.sqrt(self._setup.spec.head_size)
         return query if math.isclose(factor, 1) else query * factor
+
+    def _stored(self, heads: Tensor) -> Tensor:
+        """Keys or values, repeated if their layer has fewer heads than the cache."""
+        repeats = self._setup.spec.num_kv_heads // heads.shape[1]
+        return self._flat(heads.repeat_interleave(repeats, dim=1) if repeats > 1 else heads)
 
     def _flat(self, heads: Tensor) -> Tensor:
         """From [1, heads, T, size] to [T, heads, the cache's head size]. Zeros change no score."""

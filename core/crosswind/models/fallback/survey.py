@@ -1,5 +1,7 @@
 """Finds out what a model asks of attention, by running it without weights on torch's meta device."""
 
+import inspect
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from crosswind.models.fallback.interface import attending, attention
 IMPLEMENTATION = "crosswind_survey"
 TOKENS = 4099  # a prime, so that no other axis is mistaken for it; and more than some models have positions for
 
+OWN_ATTENTION = "it computes attention in its own code, not through transformers' attention interface"
 LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
 FOREIGN_SETTINGS = {
     "alibi": "ALiBi",
@@ -40,7 +43,7 @@ PLAIN_ARGUMENTS = {
 
 class Survey(NamedTuple):
     spec: DecoderSpec
-    """It has a layer for each call of attention, and the widest of their heads."""
+    """It has a layer for each call of attention, with room in it for the keys and values of any of them."""
     windows: tuple[int | None, ...]
 
 
@@ -67,11 +70,14 @@ def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool
     text_config = config.get_text_config()
     _check_kind(model_class, text_config)
     reach = _reach(text_config)
-    calls, model, width = _dry_run(model_class, config, embeds)
+    try:
+        calls, model, width = _dry_run(model_class, config, embeds)
+    except KeyError as error:  # it looks the implementation up in a table of its own
+        raise ValueError(OWN_ATTENTION) if error.args == (IMPLEMENTATION,) else error from None
     if not calls:
-        raise ValueError(_OWN_ATTENTION)
-    if len({(call.heads, call.kv_heads) for call in calls}) > 1:
-        raise ValueError("its layers differ in their numbers of heads")
+        raise ValueError(OWN_ATTENTION)
+    if len({call.heads for call in calls}) > 1:
+        raise ValueError("its layers differ in their numbers of query heads")
     head_size = max(call.head_size + call.head_size % 2 for call in calls)
     vocab_size = len(model.get_input_embeddings().weight)
     spec = DecoderSpec(
@@ -80,7 +86,7 @@ def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool
         intermediate_size=text_config.hidden_size,
         num_layers=len(calls),
         num_heads=calls[0].heads,
-        num_kv_heads=calls[0].kv_heads,
+        num_kv_heads=math.lcm(*(call.kv_heads for call in calls)),
         head_size=head_size,
         max_positions=reach,
         norm_eps=1e-5,
@@ -89,12 +95,9 @@ def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool
     return Survey(spec, tuple(call.window for call in calls))
 
 
-_OWN_ATTENTION = "it computes attention in its own code, not through transformers' attention interface"
-
-
 def _check_kind(model_class: Any, config: Any) -> None:
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES):
-        raise ValueError(f"it has layers of the type {others[0]!r}, which paged attention cannot stand in for")
+        raise ValueError(f"it has layers of the type {others[0]!r}, and Crosswind has only full and sliding attention")
     if getattr(model_class, "_is_stateful", False):
         raise ValueError("it has a recurrent state, and Crosswind caches only keys and values")
     for key, meaning in FOREIGN_SETTINGS.items():
@@ -103,7 +106,9 @@ def _check_kind(model_class: Any, config: Any) -> None:
     # Whatever else an attention function does, it is told of by its arguments only if it can be exchanged.
     flags = ("_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
     if not any(getattr(model_class, flag, False) for flag in flags):
-        raise ValueError(_OWN_ATTENTION)
+        raise ValueError(OWN_ATTENTION)
+    if "position_ids" not in inspect.signature(model_class.forward).parameters:
+        raise ValueError("it takes no position ids, so it cannot tell one prompt of a batch from the next")
 
 
 def _reach(config: Any) -> int:

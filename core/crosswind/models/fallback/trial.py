@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PretrainedConfig
 
 from crosswind.backend import Setup
 from crosswind.models.fallback.interface import IMPLEMENTATION, attending
@@ -27,9 +28,9 @@ def check_reproduced(model: Any, setup: Setup, device: torch.device) -> None:
     ids = torch.randint(setup.spec.vocab_size // 4, setup.spec.vocab_size // 2 + 1, (1, length), generator=generator)
     ids, order = ids.to(device), torch.randperm(length, generator=generator).to(device)
 
-    model.set_attn_implementation("eager")
+    _switch(model, "eager")
     expected = model(input_ids=ids, use_cache=False)[0][0, order].float()
-    model.set_attn_implementation(IMPLEMENTATION)
+    _switch(model, IMPLEMENTATION)
     with attending(_ByPosition(order, setup.windows)):
         shuffled = model(input_ids=ids[:, order], position_ids=order[None], use_cache=False)[0][0].float()
 
@@ -44,6 +45,13 @@ def check_reproduced(model: Any, setup: Setup, device: torch.device) -> None:
             f"Crosswind cannot run {name}, of model_type {model_type!r}: it relates tokens in some way other than "
             f"causal attention and position ids. In a trial in {setup.dtype}, its output was off by {error:.1%}."
         )
+
+
+def _switch(model: Any, implementation: str) -> None:
+    """`set_attn_implementation` judges by a model's source text, and passes over much remote code that would do."""
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PretrainedConfig):
+            config._attn_implementation = implementation
 
 
 class _ByPosition:
