@@ -5,7 +5,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from crosswind import InputError, RequestOutputKind, SamplingParams
+from crosswind import BeamSearchParams, InputError, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 NOT_NUMBERS = [math.nan, np.float16("inf"), math.inf, -math.inf, "1", [1], 10**5000]
 REFUSED = {
@@ -29,6 +29,16 @@ REFUSED = {
     "ignore_eos": ["false", None, np.array([True, False])],
     "detokenize": ["no"],
     "output_kind": ["delta"],
+    "structured_outputs": ["json", {1: 2}],
+    "guided_decoding": [5],
+    "allowed_token_ids": [[], [-1], ["a"]],
+    "bad_words": [[""], [" "], [5]],
+    "logits_processors": [[5], "module.function"],
+    "best_of": [0, *NOT_NUMBERS],
+    "use_beam_search": ["yes"],
+    "length_penalty": [1000, *NOT_NUMBERS],
+    "early_stopping": ["always", None, True],
+    "early_terminating": ["medium", True],
 }
 
 
@@ -115,3 +125,39 @@ def test_a_field_that_would_have_no_effect_is_refused_whether_it_is_passed_or_se
 def test_from_optional_takes_none_for_the_default():
     params = SamplingParams.from_optional(n=None, temperature=None, top_k=5, max_tokens=None)
     assert params == SamplingParams(top_k=5, max_tokens=None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"n": 3, "best_of": 2}, "at least n"),
+        ({"best_of": 2, "temperature": 0}, "temperature above 0"),
+        ({"use_beam_search": True, "early_stopping": True, "early_terminating": "low"}, "contradicts"),
+        ({"structured_outputs": {"regex": "a"}, "guided_decoding": {"regex": "a"}}, "either"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "got regex and choice"),
+        ({"structured_outputs": {"json_object": False}}, "got none"),
+        ({"structured_outputs": {"choice": []}}, "at least one"),
+        ({"structured_outputs": {"json": {"const": math.nan}}}, "cannot be written"),
+        ({"structured_outputs": {"json": dict}}, "pydantic class"),
+        ({"structured_outputs": {"regexp": "a"}}, "Did you mean 'regex'"),
+        ({"structured_outputs": {"regex": "a", "structural_tag": "{}"}}, "does not support structural_tag"),
+        ({"structured_outputs": {"regex": "a", "reasoning": "</think>"}}, "an opening and a closing"),
+    ],
+)
+def test_fields_that_do_not_go_together_are_refused(fields, message):
+    with pytest.raises(InputError, match=message):
+        SamplingParams(**fields)
+
+
+def test_early_terminating_is_a_spelling_of_early_stopping():
+    for level, meant in (("high", True), ("low", "never")):
+        assert SamplingParams(use_beam_search=True, early_terminating=level).clone().early_stopping == meant
+        assert BeamSearchParams(2, 5, early_terminating=level).to_sampling_params().early_stopping == meant
+
+
+def test_a_schema_is_read_when_it_is_given_and_keeps_its_order():
+    schema = {"properties": {"b": {}, "a": {}}}
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(json=schema))
+    schema.clear()
+    assert params.clone().structure.json == '{"properties": {"b": {}, "a": {}}}'
+    assert StructuredOutputsParams.from_optional(json=None, json_object=False) is None

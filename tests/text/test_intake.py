@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from crosswind import InputError, SamplingParams, TextPrompt, TokensPrompt
+from crosswind import InputError, LoRARequest, PoolingParams, SamplingParams, TextPrompt, TokensPrompt
 from crosswind.engine.messages import NewRequest
 from crosswind.text.intake import PROMPTS_AT_ONCE
 from tests.support.front_end import EOS, intake, tokenizer
@@ -106,3 +106,24 @@ def test_ignore_eos_turns_off_the_models_stop_ids_but_not_the_users():
 def test_the_models_defaults_are_read_and_an_impossible_one_is_passed_over():
     config = {"top_k": 20, "temperature": 7, "top_p": None, "max_new_tokens": 99, "do_sample": True}
     assert intake(generation_config=config).model_defaults == {"top_k": 20, "max_tokens": 99}
+
+
+@pytest.mark.parametrize(
+    "fields", [{"guided_decoding": {"regex": "a"}}, {"bad_words": ["a"]}, {"allowed_token_ids": [5]}], ids=str
+)
+def test_a_constraint_is_refused_by_name_on_a_backend_without_masks_and_with_beams(fields):
+    (name,) = fields
+    assert f"test backend does not support {name}" in str(read(way_in=intake(tokenizer(), features=()), **fields))
+    assert f"cannot be combined with {name}" in str(read(use_beam_search=True, best_of=2, **fields))
+
+
+def test_what_this_engine_cannot_do_is_refused_by_name():
+    assert "Use LLM" in str(read(logits_processors=[lambda output_ids, logits: logits]))
+    assert read(way_in=intake(), bad_words=["a"]).param == "bad_words"
+    assert read(way_in=intake(), structured_outputs={"regex": "a"}).param == "structured_outputs"
+    assert read(allowed_token_ids=[1000]).param == "allowed_token_ids"
+    assert "at most 999 wide" in str(read(use_beam_search=True, best_of=1000))
+    for fields in ({"stop": "a"}, {"repetition_penalty": 1.1}, {"logit_bias": {5: 1}}):
+        assert read(use_beam_search=True, **fields).param in fields
+    assert "enable_lora" in str(*intake().read([[5]], [SamplingParams()], None, [LoRARequest("a", 1, "folder")]))
+    assert "runner='pooling'" in str(*intake().read([[5]], [PoolingParams()]))

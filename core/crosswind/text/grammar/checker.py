@@ -57,7 +57,7 @@ class Checker:
             with verdict.lock:
                 outcome = verdict.outcome = verdict.outcome or self._try(question)
         if isinstance(outcome, str):
-            message = f"The {NAMES.get(params.kind, params.kind)} cannot be used: {outcome.rstrip('.')}."
+            message = f"The {NAMES.get(params.kind, params.kind)} cannot be used: {outcome.rstrip('.'):.600}."
             raise InputError(message, "structured_outputs")
         return outcome
 

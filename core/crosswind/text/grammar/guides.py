@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 
 from crosswind.engine.grammar import Grammar
 from crosswind.engine.messages import NewRequest
@@ -23,7 +23,7 @@ DEAD_END = "No token is left to draw: the grammar, allowed_token_ids and bad_wor
 class Guide:
     """One request's place."""
 
-    __slots__ = ("__weakref__", "eos_ids", "filter", "lane", "matcher", "other_stops", "output")
+    __slots__ = ("__weakref__", "eos_ids", "filter", "lane", "matcher", "other_stops", "output", "unheard")
 
     def __init__(self, eos_ids: frozenset[int], token_filter: TokenFilter | None) -> None:
         self.eos_ids = eos_ids
@@ -33,6 +33,15 @@ class Guide:
         self.matcher: LLMatcher | None = None
         self.other_stops: Mask | None = None
         """The request's own stop tokens, which may come wherever EOS may."""
+        self.unheard: int | None = None
+        """The last token, if the matcher has yet to hear of it."""
+
+    def extend(self, token_ids: Sequence[int]) -> bool:
+        if self.filter or len(token_ids) != 1 or token_ids[0] in self.eos_ids:
+            return all(map(self.advance, token_ids))
+        self.unheard = token_ids[0]  # the usual case, which `fill` sees to for the whole batch at once
+        self.output.append(self.unheard)
+        return True
 
     def advance(self, token_id: int) -> bool:
         if self.filter and not self.filter.allows(token_id, self.output):
@@ -96,11 +105,7 @@ class Guides:
 
     def fill(self, grammars: Sequence[Any], masks: Mask) -> Mapping[int, str]:
         guides: Sequence[Guide] = grammars
-        if matchers := [(guide.matcher, row) for row, guide in enumerate(guides) if guide.matcher]:
-            # Each thread takes a stretch of the list, so those that share a lexer should be neighbours.
-            matchers.sort(key=lambda pair: id(guides[pair[1]].lane))
-            self._pool = self._pool or LLExecutor(self._threads)
-            fill_next_token_bitmask_par(self._pool, matchers, masks)
+        self._match(guides, masks)
         failures = {}
         for row, guide in enumerate(guides):
             if guide.matcher and guide.lane and guide.matcher.is_error():
@@ -114,6 +119,21 @@ class Guides:
         if self._compiler:
             self._compiler.close()
         self._compiler = self._pool = None
+
+    def _match(self, guides: Sequence[Guide], masks: Mask) -> None:
+        """Each thread takes a stretch of a list, so those that share a lexer are made neighbours."""
+        rows, tokens = [], []
+        for row, guide in sorted(enumerate(guides), key=lambda pair: id(pair[1].lane)):
+            if guide.matcher:
+                rows.append((guide.matcher, row))
+                if guide.unheard is not None:
+                    tokens.append((guide.matcher, guide.unheard))
+                    guide.unheard = None
+        if rows:
+            self._pool = self._pool or LLExecutor(self._threads)
+            if tokens:
+                consume_token_par(self._pool, tokens)
+            fill_next_token_bitmask_par(self._pool, rows, masks)
 
     def _filter(self, constraint: Constraint) -> TokenFilter | None:
         if not (constraint.allowed_token_ids or constraint.bad_words):

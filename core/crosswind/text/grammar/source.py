@@ -7,6 +7,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
+from crosswind.checks import text
 from crosswind.structured_outputs import StructuredOutputsParams
 
 WHITESPACE = r" |\n[ \t]{0,8}"
@@ -23,7 +24,7 @@ def grammar_source(params: StructuredOutputsParams, is_reasoning: bool, special_
     if params.reasoning:
         start = _after_reasoning(*params.reasoning, is_reasoning, special_tokens)
     grammars = [{"lark_grammar": f"{OPTIONS}\n{start}"}, {"name": "form", "lark_grammar": _form(params)}]
-    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+    return text("it", json.dumps({"grammars": grammars}, ensure_ascii=False))  # an escape may have hidden a surrogate
 
 
 def json_rule(schema: Mapping[str, Any], layout: Mapping[str, Any] | None = None) -> str:
@@ -33,8 +34,8 @@ def json_rule(schema: Mapping[str, Any], layout: Mapping[str, Any] | None = None
     return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+def literal(string: str) -> str:
+    return json.dumps(string, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _form(params: StructuredOutputsParams) -> str:
@@ -52,13 +53,13 @@ def _form(params: StructuredOutputsParams) -> str:
     return "start: " + json_rule({"type": "object"} if params.json_object else _schema(params.json), layout)
 
 
-def _schema(text: str) -> Mapping[str, Any]:
+def _schema(written: str) -> Mapping[str, Any]:
     try:
-        schema = json.loads(text)
+        schema = json.loads(written)
     except ValueError as error:
         raise ValueError(f"it is not JSON: {error}") from None
     if schema is not True and not isinstance(schema, dict):
-        raise ValueError(f"it must be a JSON object, not {text:.80}")
+        raise ValueError(f"it must be a JSON object, not {written:.80}")
     return {} if schema is True else schema
 
 

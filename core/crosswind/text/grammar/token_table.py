@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 SPECIAL = b"\xff"
 """Starts a token that no text matches. UTF-8 never holds this byte."""
+SLICES = [rf'[^"\\\x00-\x1F\x7F]{length}' for length in ("{1,3}", "{1,6}", "{1,10}", "{1,30}", "+")]
+"""Sets of tokens that llguidance allows whole where it can. Without the short ones, it would walk the whole vocabulary
+near the end of every string that has a greatest length."""
 
 
 def token_table(tokenizer: "Tokenizer") -> list[bytes]:
@@ -45,7 +48,7 @@ def ll_tokenizer(table: Sequence[bytes], size: int, eos_ids: Sequence[int]) -> L
     tokens = [*table[:size], *[b""] * (size - len(table))]
     for token_id in eos_ids:
         tokens[token_id] = SPECIAL + (tokens[token_id].removeprefix(SPECIAL) or b"<eos>")
-    return LLTokenizer(TokenizerWrapper(_Tokens(tokens, eos_ids[0])), eos_token=list(eos_ids))
+    return LLTokenizer(TokenizerWrapper(_Tokens(tokens, eos_ids[0])), eos_token=list(eos_ids), slices=SLICES)
 
 
 def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:

@@ -1,0 +1,186 @@
+"""From parameters to masks, with small tokenizers of both kinds and no model."""
+
+import functools
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+
+from crosswind import SamplingParams
+from crosswind.config import EngineConfig
+from crosswind.text.grammar import compiler
+from crosswind.text.grammar.guides import Guides
+from crosswind.text.grammar.token_table import token_table
+from crosswind.text.tokenizer import Tokenizer
+from tests.support.chatglm import write_tokenizer
+from tests.support.front_end import BOS, EOS, KINDS, UNK, intake, tokenizer
+
+VOCABULARY = 1000  # the model's, which is padded
+THINK = ("<think>", "</think>")
+
+
+class Bench:
+    def __init__(self, words):
+        self.words = words
+        self.intake = intake(words)
+        self.guides = Guides(VOCABULARY, self.intake.eos_ids, lambda: token_table(words))
+        self.single_bytes = {words.token_bytes[token]: token for token in range(len(words.hf))}
+
+    def start(self, prompt="the", **fields):
+        (job,) = self.intake.read([prompt], [SamplingParams(**fields)])
+        return self.guides.start(job.requests[0]).result()
+
+    def allowed(self, *guides):
+        masks = np.full((len(guides), 32), 0x55, np.int32)
+        assert not self.guides.fill(guides, masks)
+        return [np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist() for mask in masks]
+
+    def spell(self, text):
+        return [self.single_bytes[bytes([byte])] for byte in text.encode()]
+
+    def accepts(self, text, prompt="the", **structure):
+        guide = self.start(prompt, structured_outputs=structure)
+        tokens = self.spell(text) if isinstance(text, str) else text
+        return all(map(guide.advance, tokens)) and EOS in self.allowed(guide)[0]
+
+    def wander(self, structure, count=8):
+        """Texts that come of drawing evenly among what is allowed, all in one batch."""
+        draw, running = random.Random(0), [self.start(structured_outputs=structure) for _ in range(count)]
+        while running:
+            for guide, allowed in list(zip(running, self.allowed(*running), strict=True)):
+                if (token := draw.choice(allowed)) in self.intake.eos_ids:
+                    running.remove(guide)
+                    yield b"".join(map(self.words.visible_bytes.__getitem__, guide.output)).decode()
+                else:
+                    assert self.words.visible_bytes[token] and guide.extend([token])
+
+    def close(self):
+        self.guides.close()
+        self.intake.close()
+
+
+@pytest.fixture(scope="module")
+def benches(tmp_path_factory):
+    made = []
+
+    @functools.cache
+    def make(kind):
+        if kind == "chatglm":
+            write_tokenizer(folder := tmp_path_factory.mktemp(kind))
+            (folder / "config.json").write_text('{"model_type": "chatglm"}')
+        made.append(Bench(Tokenizer.load(EngineConfig(str(folder))) if kind == "chatglm" else tokenizer(kind)))
+        return made[-1]
+
+    yield make
+    for bench in made:
+        bench.close()
+
+
+@pytest.fixture
+def bench(benches):
+    return benches("byte-level")
+
+
+@pytest.mark.parametrize("kind", [*KINDS, pytest.param("chatglm", marks=pytest.mark.slow)])
+def test_every_way_through_the_masks_has_the_form(benches, kind):
+    bench = benches(kind)
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 7}, "minItems": 1, "maxItems": 2}
+    for text in bench.wander({"json": schema}):
+        jsonschema.validate(json.loads(text), schema)
+    assert all(
+        re.fullmatch(r"( the|你好)+/[0-9]{2}", text) for text in bench.wander({"regex": r"( the|你好){1,3}/\d\d"})
+    )
+    choices = ["", "a", "a dog", '"\\\n\x7f🌶']
+    assert set(bench.wander({"choice": choices}, 60)) == set(choices)
+
+
+@pytest.mark.parametrize(
+    ("structure", "good", "bad"),
+    [
+        ({"grammar": 'start: "(" start ")" | "x"'}, "((x))", "((x)"),
+        ({"grammar": 'root ::= pair+\npair ::= [a-c] "=" [0-9]'}, "a=1c=2", "d=1"),
+        ({"json_object": True}, '{"a": [1, {}]}', "[1]"),
+        ({"json": "true"}, "[1]", "[1"),
+        ({"regex": ""}, "", "a"),
+        ({"json_object": True}, '{\n  "a": 1\n}', '{"a":  1}'),
+        ({"json_object": True}, "{\n" + " " * 8 + "}", "{\n" + " " * 9 + "}"),
+        ({"json_object": True}, "{}", "{}\n"),
+        ({"json_object": True, "disable_any_whitespace": True}, '{"a": 1, "b": 2}', '{"a":1}'),
+        ({"json_object": True, "whitespace_pattern": " {1,3}"}, '{"a":   1}', '{\n"a":1}'),
+        ({"choice": ["a"], "reasoning": THINK}, "<think>b </thin 你</think>\n\na", "<think>b</think>b"),
+        ({"choice": ["a"], "reasoning": THINK}, "a", "<think>a"),
+        ({"json_object": True, "reasoning": THINK}, "<think></think>{}", "<think></think></think>{}"),
+    ],
+)
+def test_a_form_takes_one_text_and_not_the_other(bench, structure, good, bad):
+    assert bench.accepts(good, **structure) and not bench.accepts(bad, **structure)
+
+
+def test_reasoning_that_the_prompt_has_opened_must_be_closed(bench):
+    structure = {"prompt": "the <think>\n", "choice": ["a"], "reasoning": THINK}
+    assert bench.accepts("hm</think>a", **structure) and not bench.accepts("a", **structure)
+
+
+def test_special_tokens_are_matched_by_name_and_never_as_text(bench):
+    a, b = bench.spell("ab")
+    assert bench.accepts([BOS, b, UNK, a], choice=["a"], reasoning=("<s>", "<unk>"))
+    assert bench.accepts([a, BOS], grammar='start: "a" <s>')
+    assert not bench.accepts([BOS], regex=".*")
+
+
+def test_stop_tokens_may_come_only_where_the_form_may_end_and_an_ignored_eos_changes_nothing(bench):
+    a, b = bench.spell("ab")
+    guide = bench.start(structured_outputs={"regex": "ab?"}, stop_token_ids=[999])
+    assert bench.allowed(guide) == [[a]] and not guide.advance(EOS)
+    assert guide.extend([a]) and set(bench.allowed(guide)[0]) == {b, EOS, 999}
+    assert guide.extend([EOS]) and guide.extend([b]) and bench.allowed(guide) == [[EOS, 999]]
+
+
+def test_drafts_leave_no_trace(bench):
+    draw = random.Random(0)
+    fields = {"structured_outputs": {"regex": "(ab|ba?c){1,9}"}, "bad_words": ["cb"]}
+    plain, tried = bench.start(**fields), bench.start(**fields)
+    for _ in range(40):
+        tried.rollback(sum(map(tried.advance, draw.choices([*bench.spell("abcd"), EOS], k=12))))
+        allowed, after_drafts = bench.allowed(plain, tried)
+        assert allowed == after_drafts
+        token = draw.choice(allowed)
+        assert plain.extend([token]) and tried.extend([token])
+
+
+def test_a_bad_word_loses_its_last_token_once_the_rest_is_written(bench):
+    x, y, z = bench.spell("xyz")
+    (dog,) = bench.words.encode([" dog"], False)[0]
+    guide = bench.start(bad_words=["dog", "xyz"])
+    for token, banned in [(y, {dog}), (x, {dog}), (y, {dog, z}), (y, {dog})]:
+        assert guide.extend([token])
+        assert set(range(1024)) - set(bench.allowed(guide)[0]) == banned | set(range(VOCABULARY, 1024))
+
+
+def test_constraints_add_up_and_one_that_leaves_nothing_fails_alone(bench):
+    a, b, c = bench.spell("abc")
+    listed = bench.start(allowed_token_ids=[999, 31])
+    both = bench.start(structured_outputs={"regex": "[ab]"}, allowed_token_ids=[b, c])
+    assert bench.allowed(listed, both) == [[31, 999], [b]]
+    stuck = bench.start(structured_outputs={"choice": ["c"]}, allowed_token_ids=[a])
+    assert both.extend([b]) and bench.allowed(both) == [[EOS]]
+    failures = bench.guides.fill([listed, stuck, both], np.zeros((3, 32), np.int32))
+    assert list(failures) == [1] and "No token is left" in failures[1]
+
+
+def test_a_grammar_that_breaks_on_the_way_fails_and_does_not_pass_for_finished(bench):
+    guide = bench.start(structured_outputs={"choice": ["ab"]})
+    guide.extend(bench.spell("z"))
+    assert "cannot go on" in bench.guides.fill([guide], np.zeros((1, 32), np.int32))[0]
+    assert bench.accepts("ab", choice=["ab"])
+
+
+def test_a_grammar_is_compiled_once_for_requests_that_follow_each_other(bench, monkeypatch):
+    compiled, compile_ = [], compiler.new_matcher
+    monkeypatch.setattr(compiler, "new_matcher", lambda *given: compiled.append(1) or compile_(*given))
+    for _ in range(5):
+        assert bench.accepts("once", choice=["once"])
+    assert len(compiled) == 1
