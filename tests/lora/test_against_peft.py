@@ -1,13 +1,11 @@
 """Adapters on the CPU backend, in float32, with PEFT as the judge."""
 
 import dataclasses
-import json
 import random
 import shutil
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 from crosswind import EngineError, LoRARequest
@@ -46,7 +44,7 @@ def check(llm, cases, params=PARAMS):
         logprobs = [entries[token].logprob for token, entries in zip(choice.token_ids, choice.logprobs, strict=True)]
         oracle.assert_greedy(output.prompt_token_ids, choice.token_ids, logprobs)
         assert output.lora_request == request
-    distinct = {tuple(output.outputs[0].token_ids) + (output.outputs[0].cumulative_logprob,) for output in outputs}
+    distinct = {round(output.outputs[0].cumulative_logprob, 2) for output in outputs}
     assert len(distinct) >= len(set(map(id, oracles)))
     return outputs
 
@@ -171,20 +169,14 @@ def test_chatglm3s_fused_projection_is_cut_for_two_ranks(tiny, tmp_path):
 
 def test_over_weights_quantised_in_another_order_of_inputs(tmp_path):
     """The adapter must see the inputs in their own order."""
-    folder = next(
-        path.parent
-        for path in sorted(quantised.FOLDER.glob("*/config.json"))
-        if json.loads(path.read_text()).get("quantization_config", {}).get("desc_act")
-    )
-    base = Oracle(quantised.write_original(tmp_path / "model"))
-    assert isinstance(base.model, transformers.LlamaForCausalLM)
+    folder, base = quantised.FOLDER / "gptq-act-order", Oracle(quantised.write_original(tmp_path / "model"))
     setup = prepare(EngineConfig(str(folder), device="cpu", dtype="float32")).setup
     for module in load_modules(setup):
-        if module.weight.ndim == 2 and module.layer is not None:
-            parts = [base.model.get_submodule(name.format(0)) for name in setup.storage.modules[module.name]]
-            rows = dense(module.weight, torch.float32).split([part.out_features for part in parts])
-            for part, weight in zip(parts, rows, strict=True):
-                part.weight.data = weight
+        parts = [base.model.get_submodule(name.format(0)) for name in setup.storage.modules[module.name]]
+        for name, tensor in {"weight": dense(module.weight, torch.float32), "bias": module.bias}.items():
+            if tensor is not None:
+                for part, rows in zip(parts, tensor.split([len(part.weight) for part in parts]), strict=True):
+                    getattr(part, name).data = rows
     oracle = with_adapter(base)
     with lora_llm(folder) as llm:
         check(llm, [(oracle, save(oracle, tmp_path / "adapter")), (base, None)])

@@ -1,6 +1,7 @@
 """What is said of an adapter's files before they reach the engine."""
 
 import json
+import shutil
 import time
 
 import numpy as np
@@ -87,6 +88,15 @@ def test_missing_and_damaged_files(tmp_path):
         catalogue().find(request)
     with pytest.raises(ValueError, match="was not found"):
         catalogue().find(LoRARequest("sql", 1, tmp_path / "nowhere"))
+
+
+def test_a_deleted_adapter_is_remembered_unless_it_has_to_be_there(tmp_path):
+    request, find = write(tmp_path), catalogue().find
+    adapter = find(request)
+    shutil.rmtree(tmp_path)
+    assert find(request) == adapter
+    with pytest.raises(ValueError, match="cannot be read"):
+        find(request, may_be_deleted=False)
 
 
 def test_the_options_that_an_adapter_needs_are_named(tmp_path):

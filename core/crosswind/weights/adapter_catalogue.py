@@ -36,13 +36,14 @@ class AdapterCatalogue:
         self._folders: dict[str, Path] = {}  # by what the caller gave
         self._known: dict[Path, tuple[Adapter, list[_Stamp] | None]] = {}
 
-    def find(self, request: LoRARequest) -> Adapter:
+    def find(self, request: LoRARequest, may_be_deleted: bool = True) -> Adapter:
+        """An adapter that was found before and has since been deleted can run for as long as it stays in memory."""
         if not isinstance(request, LoRARequest):
             raise InputError(f"lora_request must be a LoRARequest, not {request!r:.80}.", "lora_request")
         if not self._targets:
             raise InputError("Adapters need enable_lora=True (--enable-lora) at the start.", "lora_request")
         try:
-            return self._adapter(self._folder(request.lora_path))._replace(name=request.lora_name)
+            return self._adapter(self._folder(request.lora_path), may_be_deleted)._replace(name=request.lora_name)
         except ValueError as error:
             message = f"The adapter {request.lora_name!r:.200} in {request.lora_path:.400} {error}"
             raise InputError(message, "lora_request") from None
@@ -62,10 +63,10 @@ class AdapterCatalogue:
             self._folders[path] = config_file.parent.resolve()
         return self._folders[path]
 
-    def _adapter(self, folder: Path) -> Adapter:
+    def _adapter(self, folder: Path, may_be_deleted: bool) -> Adapter:
         now, stamps = time.time_ns(), _stamps(folder)
         adapter, trusted_stamps = self._known.get(folder, (None, None))
-        if adapter and (stamps == trusted_stamps or not stamps):  # a deleted adapter runs for as long as it is cached
+        if adapter and (stamps == trusted_stamps or (may_be_deleted and not stamps)):
             return adapter
         files = AdapterFiles(folder)
         if adapter is None or adapter.digest != files.digest:

@@ -1,5 +1,6 @@
 """A reply means the same however it is split, and wherever it is cut off."""
 
+import itertools
 import json
 import random
 
@@ -102,7 +103,7 @@ def test_a_jumble_of_fragments_reads_the_same_under_random_splits(kind):
         text, thinking = "".join(rng.choices(fragments, k=rng.randint(1, 14))), rng.choice(list(Thinking))
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 12))), len(text)]
         whole = read(kind, [text], thinking)
-        assert read(kind, [text[a:b] for a, b in zip(cuts, cuts[1:], strict=False)], thinking) == whole, text
+        assert read(kind, [text[a:b] for a, b in itertools.pairwise(cuts)], thinking) == whole, text
         if not whole[2] and thinking is Thinking.OVER and kind in ("hermes", "llama", "none"):
             assert whole[:2] == ("", text)
 

@@ -1,6 +1,6 @@
 """What a request asks of the model: jobs for the engine, or only the tokenizer's work. Any thread may call it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -47,7 +47,11 @@ class Reader:
         self._model = model
         self._settings = settings
         self._context = model.info.max_model_len
-        self._vocabulary = Vocabulary(max(model.info.vocab_size, len(model.tokenizer.hf) if model.tokenizer else 0))
+        tokenizer = model.tokenizer
+        self._vocabulary = Vocabulary(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
+        added = {token: text.decode() for token, text in tokenizer.added_tokens.items()} if tokenizer else {}
+        self._special_tokens = {text for token, text in added.items() if tokenizer and token in tokenizer.special_ids}
+        self._has_think_token = THINK in added.values()
 
     def may_be_slow(self, body: Body) -> bool:
         """Whether reading it, however small it is, may mean reading an adapter's files or compiling a grammar."""
@@ -84,12 +88,12 @@ class Reader:
             forms = [("tools", {"json": schema}), *(form for form in forms if form[0] != "response_format")]
         variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(body, name))}
         prompt = self._render(body, variables)
-        reasoning = None if tool_use.thinking(prompt.text) is Thinking.OVER else (THINK, END_THINK)
+        reasoning = self._reasoning_markers(tool_use.thinking(prompt.text), prompt) if forms else None
         fields = {
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
             "max_tokens": body.max_completion_tokens,
             "structured_outputs": read_form(body, forms, reasoning=reasoning),
-            "skip_special_tokens": False if self._any_is_special(tool_use.markers) else None,
+            "skip_special_tokens": None if self._special_tokens.isdisjoint(tool_use.markers) else False,
         }
         names = {"prompt": "messages", "logprobs": "top_logprobs"} | form_names(forms)
         if body.max_completion_tokens is not None:
@@ -125,11 +129,15 @@ class Reader:
             raise InputError("There is no tokenizer, because the server runs with --skip-tokenizer-init.")
         return self._model.tokenizer
 
-    def _any_is_special(self, markers: Sequence[str]) -> bool:
-        tokenizer = self._model.tokenizer
-        if not (markers and tokenizer):
-            return False
-        return any(tokenizer.token_text(token_id) in markers for token_id in tokenizer.special_ids)
+    def _reasoning_markers(self, thinking: Thinking, prompt: Prompt) -> tuple[str, str] | None:
+        """Between these the model may write freely before its form holds."""
+        if thinking is Thinking.BEGUN and not (prompt.text or "").rstrip().endswith(THINK):
+            message = f"Structured output cannot go on from the middle of reasoning. Close it with {END_THINK}."
+            raise InputError(message, "continue_final_message")
+        # A model that has no token for the tag does not think unasked, and a "<" drawn by chance would force it to.
+        if thinking is Thinking.OVER or (thinking is Thinking.POSSIBLE and not self._has_think_token):
+            return None
+        return THINK, END_THINK
 
     def _check_generates(self, body: GenerationRequest) -> LoRARequest | None:
         """Returns the adapter to generate with."""

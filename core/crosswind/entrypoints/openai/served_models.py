@@ -70,7 +70,7 @@ class ServedModels:
         if name in self._names:
             raise InputError(f"{name!r:.200} is a name of the base model. Give the adapter another.", "lora_name")
         try:
-            self._catalogue.find(request)
+            self._catalogue.find(request, may_be_deleted=False)
         except InputError as error:
             raise InputError(str(error), "lora_path") from None
         if replace:

@@ -113,8 +113,9 @@ def _parameters_by_name(tools: list[dict[str, Any]]) -> dict[str, Schema | None]
         name = function.get("name")
         if not (isinstance(name, str) and name and name.isprintable()):
             raise InputError(f"Tool {index} needs a name of printable characters.", "tools")
-        if not isinstance(function.get("parameters"), dict | None):
-            raise InputError(f"The parameters of the tool {name!r:.200} must be a JSON schema.", "tools")
+        parameters = function.get("parameters") or {}
+        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+            raise InputError(f'The parameters of the tool {name!r:.200} must be a schema of type "object".', "tools")
         functions.append(function)
     for name, count in Counter(function["name"] for function in functions).items():
         if count > 1:
