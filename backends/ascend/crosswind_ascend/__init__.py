@@ -24,7 +24,16 @@ class AscendBackend(Backend):
             from crosswind_ascend.mindie.library import MindIE
 
             return MindIE.find().capabilities(chip, samples=options.npu_sampler == "mindie")
-        return Capabilities(chip.dtypes, block_sizes=(128,), steps_in_flight=2, max_num_batched_tokens=8192)
+        from crosswind.runtime import FEATURES
+
+        return Capabilities(
+            chip.dtypes,
+            block_sizes=(128,),
+            steps_in_flight=2,
+            max_num_batched_tokens=8192,
+            devices=chip.count,
+            features=FEATURES,
+        )
 
     def executor(self, setup: Setup) -> Executor[Any]:
         from crosswind_ascend.executor import MindIEExecutor, NativeExecutor

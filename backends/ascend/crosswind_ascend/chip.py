@@ -13,6 +13,8 @@ class Chip(NamedTuple):
     name: str
     is_310p: bool
     """It has no bfloat16 and no fused attention but MindIE's, and keeps its KV cache in the NZ layout."""
+    count: int
+    """How many of them this process sees."""
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -33,4 +35,4 @@ class Chip(NamedTuple):
             raise DeviceError(
                 f"The chip {name} is not supported. Use an Atlas A2 (910B1 to 910B4), an Atlas A3 or a 310P."
             )
-        return cls(name, version in ASCEND_310P)
+        return cls(name, version in ASCEND_310P, torch_npu.npu.device_count())

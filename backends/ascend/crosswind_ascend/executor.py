@@ -13,6 +13,7 @@ from crosswind_ascend.model_runner import AscendModelRunner
 class AscendExecutor(TorchExecutor):
     collectives = "hccl"
     ray_resource = "NPU"
+    visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
     cache_class = AscendCacheEngine
 
     def __init__(self, setup: Setup) -> None:
