@@ -90,6 +90,50 @@ def test_a_bad_value_is_told_what_it_must_be(name, value, wanted):
         read(**{name: value})
 
 
+def test_speculative_config_is_read_into_the_plain_options():
+    lookup = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4, "prompt_lookup_min": None}
+    plain = {"speculative_model": "[ngram]", "num_speculative_tokens": 3, "ngram_prompt_lookup_max": 4}
+    assert read(speculative_config=lookup) == read(**plain)
+    assert read(speculative_config={"model": Path("small")}) == read(speculative_model="small")
+
+
+@pytest.mark.parametrize(
+    ("options", "embeds"),
+    [
+        ({}, None),
+        ({"convert": "none"}, None),
+        ({"runner": "pooling"}, True),
+        ({"task": "embed"}, True),
+        ({"convert": "embed"}, True),
+        ({"task": "generate"}, False),
+    ],
+)
+def test_there_are_three_ways_to_ask_for_embeddings(options, embeds):
+    assert read(**options).embeds is embeds
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"runner": "generate", "task": "embed"}, "both to generate and to embed"),
+        ({"task": "classify"}, "task must be one of"),
+        ({"tensor_parallel_size": 2, "distributed_executor_backend": "uni"}, "runs one device"),
+        ({"max_loras": 3, "max_cpu_loras": 2}, "at least max_loras"),
+        ({"hf_overrides": print}, "hf_overrides must be a dict"),
+        ({"num_speculative_tokens": 3}, "needs speculative_model"),
+        ({"speculative_model": "small", "ngram_prompt_lookup_max": 3}, r"need speculative_model='\[ngram\]'"),
+        ({"speculative_model": "ngram", "ngram_prompt_lookup_min": 4, "ngram_prompt_lookup_max": 3}, "not be above"),
+        ({"speculative_config": {"method": "eagle"}}, "not 'eagle'"),
+        ({"speculative_config": {"model": "small", "revision": "x"}}, "not 'revision'"),
+        ({"speculative_config": {"model": "small", "num_speculative_tokens": 0}}, "at least 1"),
+        ({"speculative_config": {"model": "small"}, "speculative_model": "other"}, "contradicts speculative_model"),
+    ],
+)
+def test_options_that_make_no_sense_together_are_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        read(**options)
+
+
 def test_a_backends_option_may_be_of_any_class():
     @dataclasses.dataclass
     class Options:

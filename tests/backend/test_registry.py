@@ -49,6 +49,8 @@ def test_a_plugin_brings_its_device_and_its_options(load):
         ("@hookimpl\ndef crosswind_backends(): raise OSError('no bus')", "no bus"),
         ("@hookimpl\ndef crosswind_backend(): return []", "unknown hook 'crosswind_backend'"),
         ("@hookimpl\ndef crosswind_families(): return [Family('llama', print, {})]", "'llama' is taken"),
+        ("@hookimpl\ndef crosswind_weight_formats(): return [type('F', (), {'name': 'awq'})]", "'awq' is taken"),
+        ("@hookimpl\ndef crosswind_tool_parsers(): return [Device(), Device()]", "parser 'odd' is taken"),
         (OPTIONS.format("dtype: str = option('', 'Ours.')"), "'dtype' is taken"),
         (OPTIONS.format("tensor_parallel_size: int = option(1, 'Ours.')"), "'tensor_parallel_size' is taken"),
         (OPTIONS.format("port: int = option(1, 'A flag of serve.')"), "'port' must start with odd_"),

@@ -1,7 +1,6 @@
 import contextlib
 import logging
 import re
-from types import SimpleNamespace
 
 import pytest
 
@@ -14,8 +13,8 @@ BLOCK_BYTES = 1 << 20
 class Hollow(ReferenceBackend):
     """Its own executor, which has memory for 100 blocks and runs nothing."""
 
-    runner = SimpleNamespace(weight_bytes=3 << 29)
-    cache = SimpleNamespace(bytes_per_block=BLOCK_BYTES)
+    weight_bytes = 3 << 29
+    bytes_per_block = BLOCK_BYTES
     budget = 100 * BLOCK_BYTES
     allocated = closed = None
 
@@ -30,6 +29,9 @@ class Hollow(ReferenceBackend):
 
     def allocate(self, *blocks):
         self.allocated = blocks
+
+    def load_adapter(self, slot, adapter):
+        pass
 
     def close(self):
         self.closed = True
@@ -80,10 +82,21 @@ def test_what_cannot_be_done_is_refused_before_weights_are_looked_for(tmp_path, 
         decide(write_config(tmp_path), Hollow(**capabilities), **options)
 
 
-@pytest.mark.parametrize("model_type", ["mamba", None, ["llama"]], ids=str)
-def test_an_unknown_family_is_told_the_known_ones(launch, model_type):
-    with pytest.raises(ValueError, match="llama, qwen2, qwen3"):
+@pytest.mark.slow
+def test_an_unknown_family_is_told_the_known_ones(launch):
+    with pytest.raises(ValueError, match=r"'unheard_of': transformers .* does not know it.* qwen2, qwen3.* bert"):
+        launch(config={"model_type": "unheard_of"})
+
+
+@pytest.mark.parametrize("model_type", [None, ["llama"]], ids=str)
+def test_a_model_must_have_a_type(launch, model_type):
+    with pytest.raises(ValueError, match="must give model_type"):
         launch(config={"model_type": model_type})
+
+
+def test_a_setting_that_a_family_lacks_points_to_the_fallback(launch):
+    with pytest.raises(ValueError, match=r"hidden_act.*model_impl='transformers'"):
+        launch(config={"hidden_act": "relu"})
 
 
 def test_the_defaults_yield_to_the_backend(launch):

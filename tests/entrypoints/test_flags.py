@@ -34,6 +34,13 @@ def test_only_what_is_given_becomes_an_option():
     }
 
 
+def test_a_flag_may_hold_json_and_have_a_short_form():
+    given = options("--hf-overrides", '{"rope_theta": 5e5}', "-tp", 2, "-q", "awq")
+    assert given == {"hf_overrides": {"rope_theta": 5e5}, "tensor_parallel_size": 2, "quantization": "awq"}
+    with pytest.raises(ValueError, match="hf_overrides must be a dict"):
+        EngineConfig("m", **options("--hf-overrides", "{rope_theta: 5}"))
+
+
 def test_help_lists_every_option(capsys):
     with pytest.raises(SystemExit):
         parse("--help")

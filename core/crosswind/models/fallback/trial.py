@@ -28,7 +28,7 @@ def check_reproduced(model: Any, setup: Setup, device: torch.device) -> None:
     ids = torch.randint(setup.spec.vocab_size // 4, setup.spec.vocab_size // 2 + 1, (1, length), generator=generator)
     ids, order = ids.to(device), torch.randperm(length, generator=generator).to(device)
 
-    _switch(model, "eager")
+    _switch(model, "sdpa" if model._supports_sdpa else "eager")  # as transformers would choose
     expected = model(input_ids=ids, use_cache=False)[0][0, order].float()
     _switch(model, IMPLEMENTATION)
     with attending(_ByPosition(order, setup.windows)):
