@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.server import Server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["Paris is in France.", "你好", *(f"Sentence number {number}." for number in range(10))]

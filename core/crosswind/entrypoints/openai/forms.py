@@ -23,8 +23,9 @@ def read_form(body: GenerationRequest, forms: list[Form], **defaults: Any) -> St
     (name, fields), *others = forms
     if others:
         raise InputError(f"{name} and {others[0][0]} each give the output a form. Leave one of them out.", name)
+    defaults["whitespace_pattern"] = body.guided_whitespace_pattern
     try:
-        return StructuredOutputsParams(**{"whitespace_pattern": body.guided_whitespace_pattern} | defaults | fields)
+        return StructuredOutputsParams(**defaults | fields)
     except InputError as error:
         raise InputError(str(error), name) from None
 

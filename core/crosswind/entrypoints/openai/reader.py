@@ -221,7 +221,7 @@ def _named(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        ours = error.param
+        ours = error.param or ""
         if ours not in names:
             raise
         message = str(error) if ours == "prompt" else str(error).replace(ours, names[ours], 1)

@@ -29,7 +29,7 @@ def calls_schema(parameters: Mapping[str, Schema | None], parallel: bool) -> Sch
             "type": "object",
             "properties": {
                 "name": {"const": name},
-                "arguments": {"$id": f"tool-{index}.json", **arguments_schema(schema)},
+                "arguments": arguments_schema(schema) | {"$id": f"tool-{index}.json"},
             },
             "required": ["name", "arguments"],
             "additionalProperties": False,
