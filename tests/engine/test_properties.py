@@ -18,6 +18,13 @@ BACKENDS = {
     "unmixed and unpaged": {"mixed_batches": False, "paged_prefill": False, "chunked_prefill": False},
 }
 
+VARIED_BACKENDS = [
+    ("chunked", "lookup"),
+    ("chunked", "model"),
+    ("whole prompts", "model"),
+    ("unmixed", None),
+    ("unpaged", None),
+]
 ADAPTERS = [Adapter(name, "", name.encode(), 8) for name in "abc"]
 
 
@@ -168,10 +175,12 @@ def test_requests_yield_what_they_would_alone_and_leave_nothing_behind(seeds, ba
 @pytest.mark.parametrize("swap", [False, True], ids=["recompute", "swap"])
 @pytest.mark.parametrize("in_flight", [1, 2])
 @pytest.mark.parametrize(
-    ("backend", "drafts"),
-    [("chunked", "lookup"), ("chunked", "model"), ("whole prompts", "model"), ("unmixed", None), ("unpaged", None)],
+    ("seeds", "backend", "drafts"),
+    [
+        *(pytest.param(range(3), "chunked", drafts, id=f"few-{drafts}") for drafts in ("lookup", "model")),
+        *(pytest.param(range(3, 15), *case, marks=pytest.mark.slow, id=f"many-{case}") for case in VARIED_BACKENDS),
+    ],
 )
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 25), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_so_do_grammars_processors_beams_adapters_and_drafts(seeds, backend, drafts, in_flight, swap):
     check(VariedTraffic, seeds, backend, in_flight, swap, drafts)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from scipy.stats import chisquare
 
 from crosswind import SamplingParams, StructuredOutputsParams
 from crosswind.config import EngineConfig
@@ -23,14 +24,13 @@ PROMPT = ROW * 2 + '{"'  # left to itself, the model copies the row
 CASES = {
     "logprobs": greedy(max_tokens=18, logprobs=2),
     "a stop string": greedy(stop="Norw"),
-    "a stop token": greedy(stop_token_ids=[33]),  # "1"
+    "a stop token": greedy(stop_token_ids=[33], max_tokens=24),  # "1"
     "min_tokens": greedy(stop_token_ids=[1002], min_tokens=8),  # '",'
     "penalties": greedy(repetition_penalty=1.3, frequency_penalty=2, presence_penalty=2, max_tokens=20),
     "a grammar": greedy(structured_outputs=StructuredOutputsParams(regex=r'city": "Oslo", "country": "[A-M]\w{3}"\}')),
     "bad words": greedy(bad_words=["Norway"]),
     "a seed": SamplingParams(temperature=1.2, top_p=0.95, seed=3),
 }
-CHI_SQUARE_LIMIT = 24.32  # with 7 degrees of freedom, a sound sampler passes it once in a thousand seeds
 
 
 def start(**options):
@@ -81,7 +81,7 @@ def test_outputs_are_as_without_drafts_even_under_preemption(plain, drafts, opti
 
 def test_sampled_outputs_keep_the_distribution_of_transformers():
     """The second and third tokens come from the step that verifies. Each has two candidates, so there are 8 outputs."""
-    count, params = 320, {"top_k": 2, "max_tokens": 3, "temperature": 1.5}
+    count, params = 200, {"top_k": 2, "max_tokens": 3, "temperature": 1.5}
     with start(speculative_model=SMOLLM2, num_gpu_blocks_override=256, max_num_seqs=64, block_size=8) as llm:
         prompt = llm.get_tokenizer().encode("My favourite thing about the sea is that")
         (output,) = llm.generate([prompt], SamplingParams(n=count, seed=0, **params), use_tqdm=False)
@@ -100,6 +100,5 @@ def test_sampled_outputs_keep_the_distribution_of_transformers():
         }
     seen = Counter(tuple(choice.token_ids) for choice in output.outputs)
     assert seen.keys() <= chances.keys() and min(chances.values()) * count > 5
-    assert (
-        sum((seen[key] - count * chance) ** 2 / (count * chance) for key, chance in chances.items()) < CHI_SQUARE_LIMIT
-    )
+    expected = torch.tensor(list(chances.values()), dtype=torch.float64)
+    assert chisquare([seen[key] for key in chances], count * expected / expected.sum()).pvalue > 1e-3

@@ -2,10 +2,11 @@ import math
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from crosswind.backend import Admission, Step, StepResult
+from crosswind.backend import Admission, Guidance, Masks, Step, StepResult
 from crosswind.runtime import TorchDevice, TorchExecutor
 from crosswind.runtime.executor import HEADROOM_BYTES
 from crosswind.runtime.memory import largest_step
@@ -34,6 +35,23 @@ def test_a_step_reads_the_last_ones_token_before_the_host_has(executor):
     whole = executor.submit(prompt_step([5, 6, 7, *drawn])).result()
     assert decoded.token_ids == whole.token_ids
     assert decoded.logprobs == pytest.approx(whole.logprobs, abs=1e-5)
+
+
+def test_a_wrong_draft_is_replaced_by_the_token_that_was_drawn(executor):
+    steps = [prompt_step([5, 6]), *(Step([2], [start], [1], [1]) for start in (2, 3, 4))]
+    _, second, third, fourth = (executor.submit(step).result().token_ids[0] for step in steps)
+    executor.submit(prompt_step([5, 6]))
+    verified = executor.submit(Step([2], [2], [3], [3], new_tokens=[(2, 3, [second, (third + 1) % 100])])).result()
+    assert verified.token_ids[:2] == [second, third]
+    assert executor.submit(Step([2], [4], [1], [1])).result().token_ids == [fourth]
+
+
+def test_a_guided_step_draws_within_the_mask_that_comes_later(executor):
+    step = prompt_step([5, 6])
+    step.guided = True
+    future = executor.submit(step)
+    executor.guide(Guidance(Masks(np.array([0]), np.array([[0, 1 << 9, 0, 0]], np.int32))))
+    assert future.result().token_ids == [41] == executor.history[2, 2:3].tolist()
 
 
 def test_a_step_may_have_no_result(executor):

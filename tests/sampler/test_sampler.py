@@ -8,7 +8,7 @@ import torch
 import transformers
 from scipy import stats
 
-from crosswind.backend import Sampling
+from crosswind.backend import Masks, Sampling
 from crosswind.sampler import penalties
 from crosswind.sampler.noise import noise_keys, token_noise
 from crosswind.sampler.sampler import Sampler
@@ -27,7 +27,7 @@ FLOATS = {
 DEFAULTS = FLOATS | {"top_k": 0, "num_top": -1, "prompt": [0], "output": [], "bias": {}}
 
 
-def sample(logits, rows, plain=False):
+def sample(logits, rows, plain=False, **guidance):
     """Each row is a dict of what differs from `DEFAULTS`. Its seed is its index, unless it names one."""
     rows = [DEFAULTS | {"seeds": index} | row for index, row in enumerate(rows)]
     texts = [row["prompt"] + row["output"] for row in rows]
@@ -40,6 +40,7 @@ def sample(logits, rows, plain=False):
         prompt_lengths=np.array([len(row["prompt"]) for row in rows]),
         bias=[(index, *entry) for index, row in enumerate(rows) for entry in row["bias"].items()],
         plain=plain,
+        **guidance,
         **{name: np.array([row[name] for row in rows]) for name in ("seeds", "top_k", "num_top")},
         **{name: np.array([row[name] for row in rows], np.float32) for name in FLOATS},
     )
@@ -229,3 +230,32 @@ def test_a_seed_holds_in_any_batch_and_after_preemption(tiny, preemption_mode):
         assert [ids(tokens) for tokens in generate(engine, prompts[::-1], params[::-1], 30, seeds[::-1])] == alone[::-1]
         assert engine.stats().preemptions >= 2
         assert ids(generate(engine, [prompts[1]], params[1], 30, [99])[0]) != alone[1]
+
+
+def masks_of(allowed):
+    """From the token ids that each masked row allows."""
+    words = [sum(1 << token_id for token_id in token_ids) for token_ids in allowed.values()]
+    return Masks(np.array(list(allowed)), np.array(words, np.uint64).view(np.int32).reshape(-1, 2))
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_mask_bounds_its_rows_draw_before_the_filters_and_leaves_the_logprob_raw(plain):
+    logits, allowed = random_logits(4), {1: [0, 31, 32], 3: [39, 5]}
+    before = logits.clone()
+    sampled = sample(logits, [{"temperature": 0}] * 2 + [{"top_k": 1}] * 2, plain, masks=masks_of(allowed))
+    best = [max(allowed.get(row, range(VOCABULARY)), key=logits[row].__getitem__) for row in range(4)]
+    assert sampled.token_ids.tolist() == best != logits.argmax(-1).tolist()
+    torch.testing.assert_close(sampled.logprobs, before.log_softmax(-1)[range(4), best])
+    assert torch.equal(logits, before)
+
+
+def test_a_processor_sees_masked_logits_and_may_force_a_token_with_infinity_but_not_past_the_mask():
+    seen = []
+
+    def force(row):
+        seen.append(row.isfinite().nonzero().flatten().tolist())
+        row[7] = math.inf
+
+    sampled = sample(random_logits(2), [{}, {}], masks=masks_of({1: [3]}), processors=[(0, force), (1, force)])
+    assert sampled.token_ids.tolist() == [7, 3] and sampled.logprobs.isfinite().all()
+    assert seen == [list(range(VOCABULARY)), [3]]

@@ -76,11 +76,12 @@ def _start(launch: Launch) -> Engine:
         adapter_targets=adapter_targets(setup.whole, setup.storage) if config.enable_lora else {},
     )
     logger.info("%s on %s in %s: %.2f GiB of weights.", config.model, info.device, info.dtype, weight_bytes / GIB)
-    logger.info(
-        f"KV cache: {num_blocks * block_bytes / GIB:.2f} GiB, in {num_blocks:,} device blocks of {setup.block_size} "
-        f"tokens, and {num_host_blocks:,} host blocks. Maximum concurrency at {max_model_len:,} tokens a request: "
-        f"{num_blocks * setup.block_size / max_model_len:.1f}."
-    )
+    if block_bytes:
+        logger.info(
+            f"KV cache: {num_blocks * block_bytes / GIB:.2f} GiB, in {num_blocks:,} device blocks of "
+            f"{setup.block_size} tokens, and {num_host_blocks:,} host blocks. Maximum concurrency at "
+            f"{max_model_len:,} tokens a request: {num_blocks * setup.block_size / max_model_len:.1f}."
+        )
     logger.info("The engine is ready after %.1f s.", time.perf_counter() - launch.began)
     steps_in_flight = {None: min(capabilities.steps_in_flight, 2), True: 2, False: 1}[config.async_scheduling]
     return Engine(info, scheduler, executor, steps_in_flight, config.max_loras, _speculator(launch, scheduler))

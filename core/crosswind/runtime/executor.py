@@ -106,7 +106,7 @@ class TorchExecutor(Executor[Tensor]):
             token_ids = self.to_device(np.asarray(admission.token_ids, np.int32))
             self.history[admission.row, : len(token_ids)] = token_ids
         if step.new_tokens:
-            self._write(step.new_tokens)
+            self.write_tokens(step.new_tokens)
         token_rows, layout, sampling = self.rows.apply(step, self.history)
         if not step.guided:
             return self.launch(token_rows, layout, sampling)
@@ -121,6 +121,16 @@ class TorchExecutor(Executor[Tensor]):
         sampling.masks, sampling.processors = guidance
         sampling.plain &= not guidance.processors
         sampled.append(self.finish(logits, sampling))
+
+    def write_tokens(self, new_tokens: list[tuple[int, int, Sequence[int]]]) -> None:
+        """Put `Step.new_tokens` into the history, ahead of the forward pass."""
+        places: list[int] = []
+        token_ids: list[int] = []
+        for row, position, tokens in new_tokens:
+            first = row * self.setup.max_model_len + position
+            places += range(first, first + len(tokens))
+            token_ids += tokens
+        self.history.view(-1)[self.to_device(np.array(places))] = self.to_device(np.array(token_ids, np.int32))
 
     def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
         """Both halves of a step that is not guided. A backend may fuse them."""
@@ -161,12 +171,3 @@ class TorchExecutor(Executor[Tensor]):
         gc.collect()
         if not self.device.is_host:
             self.device.module.empty_cache()
-
-    def _write(self, new_tokens: list[tuple[int, int, Sequence[int]]]) -> None:
-        places: list[int] = []
-        token_ids: list[int] = []
-        for row, position, tokens in new_tokens:
-            first = row * self.setup.max_model_len + position
-            places += range(first, first + len(tokens))
-            token_ids += tokens
-        self.history.view(-1)[self.to_device(np.array(places))] = self.to_device(np.array(token_ids, np.int32))

@@ -10,6 +10,7 @@ DEFAULT_SHORTEST, DEFAULT_LONGEST = 2, 4
 LONG_MATCH = 8  # matches of this length and more are trusted alike
 LEARNING_RATE = 0.2
 MOST_TOKENS_SINGLY = 32  # more than these, such as a prompt, are indexed in bulk
+MOST_TOKENS_AT_ONCE = 1024  # about a millisecond's work, so that a long prompt holds up no step
 
 
 class Echo:
@@ -27,7 +28,10 @@ class Echo:
         self._chances = [matched / (matched + 3) for matched in range(LONG_MATCH + 1)]  # that such a match goes on
 
     def read(self, token_ids: Sequence[int]) -> None:
-        """Catch up with the sequence, which only grows."""
+        """Catch up with the sequence, which only grows. A long one takes several calls."""
+        if len(token_ids) - self._length > MOST_TOKENS_AT_ONCE:
+            self._index(token_ids, self._length + MOST_TOKENS_AT_ONCE - 1)
+            return
         if len(token_ids) - self._length > MOST_TOKENS_SINGLY:
             self._index(token_ids, len(token_ids) - 1)
         for end in range(self._length + 1, len(token_ids) + 1):

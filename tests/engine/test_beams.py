@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from crosswind.engine.messages import Beams, NewRequest
+from crosswind.sampling_params import SamplingParams
+from tests.support.oracle import Oracle
+from tests.support.reference import ids, random_prompts, running
+from tests.support.simulation import Simulation
+
+LONG_PROMPT = [*range(10)] * 8
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_beams_compute_and_hold_the_prompt_once(prefix_caching):
+    sim, most_blocks = Simulation(prefix_caching=prefix_caching), 0
+    sim.add(LONG_PROMPT, max_tokens=8, beams=Beams(4))
+    while sim.engine.busy:
+        sim.step()
+        most_blocks = max(most_blocks, sim.engine.stats().used_blocks)
+    sim.run()
+    assert most_blocks <= 20 + 4 * 2
+    assert sim.engine.stats().computed_tokens == 80 + 4 * 7 and sim.engine.stats().steps == 8
+
+
+def test_a_fork_tells_the_device_only_where_the_beams_differ():
+    sim = Simulation()
+    sim.add(LONG_PROMPT, max_tokens=12, beams=Beams(4))
+    sim.run()
+    later = sim.device.steps[2:]
+    assert any(step.copies for step in later) and not any(step.admitted for step in later)
+    assert min(position for step in later for _, position, _ in step.new_tokens) >= 80
+    assert min(index for step in later for _, index, _ in step.new_blocks) >= 20
+
+
+@pytest.mark.parametrize("host_blocks", [0, 32])
+@pytest.mark.parametrize("room", [{"max_num_seqs": 1}, {"blocks": 4}, {"max_tokens": 1}], ids=str)
+def test_a_search_ends_where_only_one_beam_fits_at_a_time(room, host_blocks):
+    sim = Simulation(in_flight=2, host_blocks=host_blocks, **room)
+    request_id = sim.add([1, 2, 3, 4, 5, 6], max_tokens=10, beams=Beams(4))
+    sim.run()
+    assert len(sim.hypotheses[request_id]) == 4
+
+
+@pytest.fixture(scope="module")
+def engine_and_oracle(tiny):
+    with running(tiny(), block_size=8, num_gpu_blocks_override=12, max_model_len=64, async_scheduling=True) as engine:
+        yield engine, Oracle(tiny())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("early_stopping", [False, True, "never"])
+@pytest.mark.parametrize(("length_penalty", "min_tokens"), [(1.0, 0), (0.0, 0), (2.0, 0), (-0.5, 3), (1.1, 3)])
+def test_hypotheses_are_those_of_transformers(engine_and_oracle, length_penalty, min_tokens, early_stopping):
+    """One token in eight stops a beam, so that hypotheses end at all lengths. The searches crowd each other out."""
+    engine, oracle = engine_and_oracle
+    prompts, stops = random_prompts(5, 16, 21), tuple(range(0, 1000, 8))
+    params, beams = SamplingParams(min_tokens=min_tokens, logprobs=1), Beams(3, length_penalty, early_stopping)
+    preemptions, found = engine.stats().preemptions, {}
+    for index, prompt in enumerate(prompts):
+        engine.add(NewRequest(index, prompt, params, 0, 14, stops, beams=beams))
+    while engine.busy:
+        found |= engine.step().searched
+    assert engine.stats().preemptions > preemptions
+
+    for index, prompt in enumerate(prompts):
+        expected = oracle.model.generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt)),
+            num_beams=3,
+            num_return_sequences=3,
+            max_new_tokens=14,
+            min_new_tokens=min_tokens,
+            eos_token_id=list(stops),
+            pad_token_id=-1,
+            length_penalty=length_penalty,
+            early_stopping=early_stopping,
+            return_dict_in_generate=True,
+            output_scores=True,
+        )
+        sequences = [[token for token in row[len(prompt) :] if token >= 0] for row in expected.sequences.tolist()]
+        assert [ids(tokens) for tokens, _ in found[index]] == sequences
+        assert [score for _, score in found[index]] == pytest.approx(expected.sequences_scores.tolist(), rel=1e-4)
+        best = found[index][0].tokens
+        table = oracle.logprobs(prompt + ids(best))[len(prompt) - 1 : -1]
+        assert [token.top.token_ids[0] for token in best] == table.argmax(-1).tolist()
+        assert [token.top.rank for token in best] == [
+            (row >= row[token.token_id]).sum() for row, token in zip(table, best, strict=True)
+        ]

@@ -1,0 +1,91 @@
+import math
+
+import pytest
+
+from crosswind.sampling_params import SamplingParams
+from tests.support.simulation import Simulation
+from tests.support.toy_model import ToyGrammars, ban_by_length
+
+
+def test_a_request_waits_for_its_grammar_while_later_ones_run():
+    sim = Simulation()
+    guided, plain = sim.add([1, 2], constraint=0), sim.add([3])
+    for _ in range(6):
+        sim.step()
+    assert list(sim.endings) == [plain] and guided not in sim.cached_tokens
+    assert sim.engine.busy and sim.engine.stats().waiting == 1
+    sim.run()
+    assert sim.endings[guided] == "length"
+
+
+def test_a_request_can_be_aborted_while_its_grammar_compiles():
+    sim = Simulation()
+    sim.abort(sim.add([1, 2], constraint=0))
+    assert not sim.engine.busy
+    sim.add([3])
+    sim.run()
+
+
+def test_a_guided_request_is_in_every_step_with_two_in_flight():
+    sim = Simulation(in_flight=2)
+    sim.add([1, 2], max_tokens=8, constraint=0)
+    sim.add([3], max_tokens=8)
+    sim.grammars.finish_compiling()
+    for waited_for in range(1, 8):
+        sim.step()
+        assert len(sim.device.steps) == waited_for + 1
+    assert sim.device.seeds == [[0, 1]] * 8
+    sim.run()
+
+
+def test_steps_are_guided_only_while_they_need_it():
+    sim = Simulation()
+    sim.add([1, 2], max_tokens=2, constraint=0)
+    sim.add([3], max_tokens=4)
+    sim.run()
+    assert [step.guided for step in sim.device.steps] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(("constraint", "reason"), [(ToyGrammars.BROKEN, "broken"), (ToyGrammars.TOO_DEEP, "too deep")])
+def test_a_grammar_that_fails_takes_only_its_own_request_along(constraint, reason):
+    sim = Simulation(in_flight=2)
+    doomed, sound = sim.add([1], constraint=constraint), sim.add([1], constraint=0)
+    sim.run()
+    assert reason in sim.endings[doomed] and sim.endings[sound] == "length"
+
+
+def exit_the_program(prompt, output, logits):
+    raise SystemExit("enough")
+
+
+@pytest.mark.parametrize(
+    ("processor", "reason"),
+    [
+        (lambda prompt, output, logits: output[5], "IndexError: list index out of range"),
+        (exit_the_program, "SystemExit: enough"),
+        (lambda prompt, output, logits: logits[:1], "must return logits of shape (12,)"),
+        (lambda prompt, output, logits: 3, "must return logits of shape (12,), not 3"),
+        (lambda prompt, output, logits: logits - math.inf, "no token to draw"),
+        (lambda prompt, output, logits: logits + math.nan, "not numbers"),
+    ],
+)
+def test_so_does_a_processor_with_its_message(processor, reason):
+    sim = Simulation(in_flight=2)
+    doomed, sound = (
+        sim.add([1], params=SamplingParams(logits_processors=[each])) for each in (processor, ban_by_length)
+    )
+    sim.run()
+    assert reason in sim.endings[doomed] and sim.endings[sound] == "length"
+
+
+@pytest.mark.parametrize("host_blocks", [0, 8])
+def test_a_processor_is_called_once_for_each_token_despite_preemption_and_drafts(host_blocks):
+    sim, seen = Simulation(blocks=5, host_blocks=host_blocks, in_flight=2, drafts="model"), []
+    sim.add([5], max_tokens=19)
+    watched = sim.add(
+        [1, 2], max_tokens=16, params=SamplingParams(logits_processors=[lambda *call: seen.append(call[:2])])
+    )
+    sim.run()
+    output = [token_id for token_id, _, _ in sim.results[watched]]
+    assert seen == [([1, 2], output[:length]) for length in range(16)]
+    assert sim.engine.stats().preemptions
