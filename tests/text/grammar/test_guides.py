@@ -184,3 +184,9 @@ def test_a_grammar_is_compiled_once_for_requests_that_follow_each_other(bench, m
     for _ in range(5):
         assert bench.accepts("once", choice=["once"])
     assert len(compiled) == 1
+
+
+@pytest.mark.parametrize(("pattern", "good", "bad"), [("", "{}", "{ }"), ("[ ]?", "{ }", "{  }")])
+def test_white_space_may_be_optional_or_nothing(bench, pattern, good, bad):
+    structure = {"json_object": True, "whitespace_pattern": pattern}
+    assert bench.accepts(good, **structure) and not bench.accepts(bad, **structure)

@@ -46,7 +46,8 @@ class Constraints:
 
         @functools.cache
         def constraint(is_reasoning: bool) -> Constraint:
-            return Constraint(structure and self._checker.check(structure, is_reasoning), allowed, bad_words)
+            source = self._checker.check(structure, is_reasoning) if structure else None
+            return Constraint(source, allowed, bad_words)
 
         opening = structure.reasoning[0].encode() if structure and structure.reasoning else None
         return lambda prompt: constraint(opening is not None and self._ends_with(prompt, opening))

@@ -84,7 +84,7 @@ class Guides:
         self._last_filter: TokenFilter | None = None
 
     def prepare(self) -> Compiler:
-        """Set the vocabulary up. That holds the GIL for some tenths of a second, so a server does it at its start."""
+        """Set the vocabulary up. That holds the GIL for up to a second, so a server does it at its start."""
         if self._compiler is None:
             self._compiler = Compiler(self._make_tokenizer, max_lanes=2 * self._threads - 1)
         return self._compiler

@@ -20,7 +20,7 @@ near the end of every string that has a greatest length."""
 
 
 def token_table(tokenizer: "Tokenizer") -> list[bytes]:
-    """The bytes of each token. It takes some tenths of a second."""
+    """The bytes of each token. It may take a second."""
     table = [tokenizer.token_bytes[token_id] for token_id in range(len(tokenizer.hf))]
     table = [b"" if SPECIAL in token else token for token in table]
     for token_id in tokenizer.special_ids:
