@@ -1,4 +1,4 @@
-"""Which format a model gets. These folders hold no weights, so whatever is refused here is refused before a download."""
+"""Which format a model gets. These folders hold no weights, so what is refused here is refused before a download."""
 
 import json
 from dataclasses import replace

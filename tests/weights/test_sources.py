@@ -63,6 +63,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if name not in hub.commits[commit] and hub.state == "mirror":
+            return self.reply(404)
         if name not in hub.commits[commit]:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         content = hub.commits[commit][name]
@@ -147,6 +149,15 @@ def test_so_does_one_that_another_tool_cached_without_noting_what_it_lacks(hub):
     hub.state = "blocked"
     assert hub.fetch() == SHARDED
     assert "generation_config.json of team/model is out of reach" in hub.log
+
+
+def test_so_does_one_from_a_mirror_whose_404_says_nothing_more(hub):
+    hub.commits[MAIN], hub.state = SHARDED, "mirror"
+    assert hub.fetch() == SHARDED
+    assert "generation_config.json" not in hub.log
+    hub.state = "down"
+    assert hub.fetch() == SHARDED
+    assert hub.asked == ["config.json"]
 
 
 def test_offline_the_hub_is_never_asked(hub):

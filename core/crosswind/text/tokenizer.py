@@ -121,6 +121,7 @@ def _open(config: EngineConfig) -> Any:
         revision=revision,
         code_revision=config.code_revision,
         cache_dir=config.download_dir,
+        local_files_only=source.offline,
         trust_remote_code=config.trust_remote_code,
         use_fast=config.tokenizer_mode != "slow",
     )

@@ -18,6 +18,8 @@ def use_modelscope() -> bool:
 class ModelScope:
     """A model whose weights are in the cache has all its small files there too, so it starts without a request."""
 
+    offline = False
+
     def __init__(self, model: str, revision: str | None, cache_dir: str | None) -> None:
         self._model = model
         self._revision = revision

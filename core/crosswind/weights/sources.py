@@ -12,6 +12,9 @@ class Unreachable(ValueError):
 
 
 class Source(Protocol):
+    offline: bool
+    """Whether `find` has learnt that only what is on this machine can be had."""
+
     def find(self, *names: str) -> Path | None:
         """One of these files, downloaded if need be. Raises `ValueError` if the source fails."""
 
@@ -20,6 +23,8 @@ class Source(Protocol):
 
 
 class Folder:
+    offline = True
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -39,18 +44,18 @@ class Hub:
         self._revision = revision
         self._cache_dir = Path(cache_dir).expanduser() if cache_dir else None
         self._pinned = False
+        self.offline = False
 
     def find(self, *names: str) -> Path | None:
         """The first of these files that is in the cache, or else the first that the hub has."""
-        from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
-
         unknown = []
         for name in names:
-            # A path, a marker for a file that is known not to exist, or None.
-            known = try_to_load_from_cache(self._model, name, self._cache_dir, self._revision) if self._pinned else None
+            known = self._in_cache(name)
             if isinstance(known, str):
-                return Path(known)
-            if known is None:
+                if self._pinned:
+                    return Path(known)
+                self.offline = not self._answers(name)
+            if not self._pinned or known is None:
                 unknown.append(name)
         for name in unknown:
             if path := self._download(name):
@@ -61,12 +66,34 @@ class Hub:
     def location(self) -> str:
         return self._model
 
+    def _in_cache(self, name: str) -> object:
+        """A path, a marker for a file that is known not to exist, or None."""
+        from huggingface_hub import errors, try_to_load_from_cache  # slow to import, and a folder does not need it
+
+        try:
+            return try_to_load_from_cache(self._model, name, self._cache_dir, self._revision)
+        except errors.HFValidationError:  # `_download` explains it
+            return None
+
+    def _answers(self, name: str) -> bool:
+        """One try. For each file that the cache knows nothing of, huggingface_hub would go on for half a minute."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        try:
+            get_hf_file_metadata(hf_hub_url(self._model, name, revision=self._revision))
+        except Exception as error:
+            return 0 < _status(error) < 500
+        return True
+
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import constants, errors, hf_hub_download
 
         model = self._model
         try:
-            return Path(hf_hub_download(model, name, revision=self._revision, cache_dir=self._cache_dir))
+            path = hf_hub_download(
+                model, name, revision=self._revision, cache_dir=self._cache_dir, local_files_only=self.offline
+            )
+            return Path(path)
         except errors.HFValidationError:
             problem = f"{model!r} is neither a folder nor a model name such as 'Qwen/Qwen3-0.6B'."
         except errors.GatedRepoError:
@@ -76,8 +103,12 @@ class Hub:
         except errors.RevisionNotFoundError:
             problem = f"{model} has no revision {self._revision!r}. Give a branch, a tag or a commit."
         except errors.LocalEntryNotFoundError as error:
+            if self._pinned and _status(error.__cause__) == 404:  # a mirror may not say what it is that it lacks
+                return None
             if constants.HF_HUB_OFFLINE:
                 cause = "HF_HUB_OFFLINE is set. Start once without it"
+            elif self.offline:
+                cause = "the hub does not answer. Check the network"
             else:
                 cause = (
                     f"the hub did not give it ({_one_line(error.__cause__ or error)}). "
@@ -100,6 +131,11 @@ def source_of(name: str, revision: str | None, cache_dir: str | None) -> Source:
     if os.path.isdir(folder):  # noqa: PTH112
         return Folder(Path(folder))
     return (ModelScope if use_modelscope() else Hub)(name, revision, cache_dir)
+
+
+def _status(error: BaseException | None) -> int:
+    """That of the HTTP response behind an error, or 0 if there was none."""
+    return getattr(getattr(error, "response", None), "status_code", 0)
 
 
 def _one_line(error: BaseException) -> str:
