@@ -9,13 +9,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from crosswind.errors import DeviceError
 from crosswind.log import logger
 
 OBJECT_STORE_BYTES = 512 << 20
 PLACEMENT_SECONDS = 60
+
+
+class Bundle(NamedTuple):
+    node: str
+    options: dict[str, Any]
+    """Those that put an actor in it."""
 
 
 @contextmanager
@@ -43,22 +49,11 @@ def _cluster_is_running() -> bool:
 
 @contextmanager
 def _private_cluster(cpus: int) -> Iterator[None]:
-    """It listens on loopback, admits only who has its token, and tells nobody that it exists."""
-    os.environ |= {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, Ray's one switch for loopback
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "PYTHONUSERBASE": site.getuserbase(),
-    }
-    import psutil
-    import ray
+    with private_settings() as restore_home:
+        import psutil
+        import ray
 
-    before, home = set(psutil.Process().children(recursive=True)), str(Path.home())
-    with tempfile.TemporaryDirectory(prefix="crosswind-") as stand_in:
-        # Even with reporting and dashboard off, Ray asks three clouds' metadata services, unless it finds this file.
-        Path(stand_in, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ["HOME"] = stand_in
+        before = set(psutil.Process().children(recursive=True))
         try:
             ray.init(
                 "local",
@@ -66,12 +61,11 @@ def _private_cluster(cpus: int) -> Iterator[None]:
                 object_store_memory=OBJECT_STORE_BYTES,
                 include_dashboard=False,
                 logging_level=logging.WARNING,
-                runtime_env={"env_vars": {"HOME": home}},
+                runtime_env={"env_vars": restore_home},
             )
-            os.environ["HOME"] = home
+            os.environ |= restore_home
             yield
         finally:
-            os.environ["HOME"] = home
             started = set(psutil.Process().children(recursive=True)) - before
             ray.shutdown()
             for process in started:  # Ray's agents take their time to notice
@@ -80,8 +74,34 @@ def _private_cluster(cpus: int) -> Iterator[None]:
 
 
 @contextmanager
-def reserve(count: int, resource: str, each: int = 1) -> Iterator[list[dict[str, Any]]]:
-    """One placement group, on as few nodes as will do. Yields the options that put an actor in each of its bundles."""
+def private_settings() -> Iterator[dict[str, str]]:
+    """A Ray that is imported and started within it listens on loopback, wants a token, and contacts no other host.
+
+    Even with reporting and dashboard off, Ray asks three clouds' metadata services what it runs on, unless its home
+    has a cluster's config. So it gets a home of its own. Yields the variables that give workers the real one back.
+    """
+    real = {"HOME": str(Path.home())}
+    with tempfile.TemporaryDirectory(prefix="crosswind-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ |= {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, Ray's one switch for loopback
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "",  # or it may report that reporting is off
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_worker_niceness": "0",  # by default an actor yields to every other process
+            "PYTHONUSERBASE": site.getuserbase(),
+            "HOME": home,
+        }
+        try:
+            yield real
+        finally:
+            os.environ |= real
+
+
+@contextmanager
+def reserve(count: int, resource: str, each: int = 1) -> Iterator[list[Bundle]]:
+    """One placement group, on as few nodes as will do."""
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -101,9 +121,11 @@ def reserve(count: int, resource: str, each: int = 1) -> Iterator[list[dict[str,
                     "`ray status` shows what holds them."
                 )
         amounts = {"CPU": {"num_cpus": each}, "GPU": {"num_gpus": each}}.get(resource, {"resources": {resource: each}})
+        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(count)]
         yield [
-            {"num_cpus": 0, **amounts, "scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
-            for bundle in range(count)
+            Bundle(nodes[index], {"num_cpus": 0, **amounts, "scheduling_strategy": strategy})
+            for index, strategy in enumerate(strategies)
         ]
     finally:
         if ray.is_initialized():  # the application may have shut it down first

@@ -53,8 +53,8 @@ def relay(sockets: Sequence[socket.socket], resource: str, stack: ExitStack | No
         try:
             import ray
 
-            options = stack.enter_context(reserve(len(sockets), resource))
-            hosts = [ray.remote(Host).options(max_concurrency=3, **own).remote(resource) for own in options]
+            bundles = stack.enter_context(reserve(len(sockets), resource))
+            hosts = [ray.remote(Host).options(max_concurrency=3, **options).remote(resource) for _, options in bundles]
             stack.callback(_dismiss, hosts)
             ray.get([host.__ray_ready__.remote() for host in hosts])
         except Exception as error:

@@ -23,6 +23,7 @@ from crosswind.backend.registry import installed
 from crosswind.distributed import group
 from crosswind.distributed.messages import Answer, Call, Done, Failed, Place, Question
 from crosswind.distributed.process import outlive
+from crosswind.distributed.seating import apply
 from crosswind.errors import DeviceError
 from crosswind.log import logger, show_log
 from crosswind.weights.hub import ModelFiles
@@ -60,12 +61,7 @@ class Worker:
         return self._place
 
     def configure(self, environment: Mapping[str, str | None], log_level: int) -> None:
-        """Comes before torch is imported, which reads the environment once."""
-        for name, value in environment.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        apply(environment)
         logger.setLevel(log_level)
         show_log()
 

@@ -9,6 +9,8 @@ from crosswind.backend import Setup
 from crosswind.models.layers import Layer, Linear, Norm
 from crosswind.models.ops import Ops
 
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor  # its older name
+
 
 def shard(ops: Ops, setup: Setup) -> Ops:
     """The ops that the decoder should call: with one rank, `ops` itself."""
@@ -50,7 +52,7 @@ class ShardedOps:
         rows, width = part.shape
         parts = part.new_empty((self._ranks * rows, width))
         if rows:
-            distributed.all_gather_into_tensor(parts, part.contiguous())
+            _all_gather(parts, part.contiguous())
         logits = parts.view(self._ranks, rows, width).transpose(0, 1).flatten(1)
         return logits[:, : self._vocab_size].contiguous()
 

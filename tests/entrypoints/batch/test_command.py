@@ -91,6 +91,11 @@ def test_it_resumes_with_other_resources_but_not_as_another_job(model, tmp_path,
         (["--encoding", "klingon"], "no text encoding"),
         (["--prompt-column", "text"], "no 'text'"),
         (["--top-p", "7"], "top_p"),
+        (["--guided-json", "schema.json"], "no file 'schema.json'"),
+        (["--guided-regex", "a", "--guided-choice", "a"], "exactly one"),
+        (["--lora-modules", "a=x", "a=y"], "twice"),
+        (["--reasoning-parser", "qwen3"], "only in OpenAI batch files"),
+        (["-dp", "0"], "at least 1"),
     ],
 )
 def test_a_mistake_is_refused_before_the_model_is_sought_and_leaves_nothing(

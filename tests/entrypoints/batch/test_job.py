@@ -7,6 +7,7 @@ import pytest
 
 from crosswind.entrypoints.batch.columns import Columns
 from crosswind.entrypoints.batch.job import Job
+from crosswind.entrypoints.batch.layout import Defaults
 from crosswind.entrypoints.batch.prompting import Prompting
 from crosswind.entrypoints.batch.rows import Row
 from crosswind.entrypoints.batch.store import Store
@@ -33,7 +34,7 @@ class Folder:
 
         with closing(Store(self.output, self.source)) as store:
             store.begin({"seed": 0})
-            Job(ROWS, len(ROWS), Columns(Prompting(), [], {}, 0), store, retry).run(answer)
+            Job(ROWS, len(ROWS), Columns(Prompting(), [], Defaults({}, 0)), store, retry).run(answer)
         return answered
 
 

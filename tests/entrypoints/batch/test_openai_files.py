@@ -18,7 +18,7 @@ def test_requests_are_answered_in_openais_format_and_resume(model, tmp_path):
         "not json",
         request("chat", "/v1/chat/completions", messages=HI, temperature=0, max_completion_tokens=3, logprobs=True),
         request("text", "/completions", prompt=["a", "the dog"], n=2),
-        request("route", "/v1/embeddings", input="a"),
+        request("route", "/v1/images/generations", prompt="a"),
         request("value", "/v1/completions", prompt="a", top_p=7),
         request("stream", "/v1/completions", prompt="a", stream=True),
         request("last", "/v1/completions", prompt="a"),

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from crosswind import StructuredOutputsParams
 from crosswind.entrypoints.batch.prompting import Prompting
 from crosswind.errors import InputError
 
@@ -50,9 +51,29 @@ def test_a_faulty_template_is_refused_with_the_remedy(template):
 
 def test_sampling_fields_are_read_from_text_too():
     cells = {"Max Tokens": "5", "top_p": "0,5", "min_p": ".1", "ignore_eos": "TRUE", "stop": "7", "top_k": "", "n": "3"}
-    fields = {"max_tokens": 5, "top_p": 0.5, "min_p": 0.1, "ignore_eos": True, "stop": "7"}
+    fields = {"max_tokens": 5, "top_p": 0.5, "min_p": 0.1, "ignore_eos": True, "stop": ["7"]}
     assert Prompting().sampling_fields(cells) == fields
     assert Prompting().sampling_fields({"stop": '["A"]', "seed": "1,024"}) == {"stop": ["A"], "seed": "1,024"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "form"),
+    [
+        ({"Guided Choice": '["Yes", "No"]', "guided_json": ""}, {"choice": ["Yes", "No"]}),
+        ({"guided_regex": "007"}, {"regex": "007"}),
+        ({"guided_json": {"type": "object"}}, {"json": '{"type": "object"}'}),
+        ({"structured_outputs": '{"regex": "A+"}'}, {"regex": "A+"}),
+        ({"response_format": {"type": "json_object"}}, {"json_object": True}),
+    ],
+)
+def test_a_row_gives_its_form_in_any_spelling_that_the_server_takes(cells, form):
+    assert Prompting().sampling_fields(cells) == {"structured_outputs": StructuredOutputsParams(**form)}
+
+
+@pytest.mark.parametrize("cells", [{"guided_choice": "yes"}, {"guided_regex": "a", "guided_choice": ["a"]}])
+def test_a_malformed_form_is_that_rows_error(cells):
+    with pytest.raises(InputError, match="guided_choice"):
+        Prompting().sampling_fields(cells)
 
 
 def test_a_column_that_goes_into_the_prompt_is_no_sampling_field():

@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from crosswind.entrypoints.batch.digests import model_digest
+from crosswind.entrypoints.batch.digests import adapter_digest, model_digest
 from crosswind.entrypoints.batch.layout import row_seed
 from tests.support.batch_jobs import batch, read_rows
 from tests.support.front_end import small_tokenizer
@@ -31,3 +31,9 @@ def test_the_seeds_and_the_digest_of_weights_are_those_of_version_1(tmp_path):
     (tmp_path / "config.json").write_bytes(b"{}")
     (tmp_path / "model.safetensors").write_bytes(hashlib.shake_128(b"weights").digest(3_000_001))
     assert model_digest(tmp_path, "auto") == "afc1dac25426d607af00425be1fc88f095598445669b270dc826a0c3f108fb15"
+
+
+def test_the_digest_of_an_adapter_is_that_of_version_1(tmp_path):
+    (tmp_path / "adapter_config.json").write_bytes(b"{}")
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"weights")
+    assert adapter_digest(tmp_path) == "ac44441e5ccf6afdc98afec8805c4922414dbdaf78a34319b0ef70177f3a51a0"

@@ -6,28 +6,33 @@ Exits with 0 when every row is done, with 3 when some of them failed, and with 1
 import argparse
 import sys
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from crosswind.config import EngineConfig
+from crosswind.distributed.launchers import require_ray
 from crosswind.engine.startup import prepare
-from crosswind.entrypoints.batch.columns import DEFAULTS, Columns
-from crosswind.entrypoints.batch.digests import file_digest, model_digest, value_digest
+from crosswind.entrypoints.batch.answerer import Answerer, Task
+from crosswind.entrypoints.batch.columns import DEFAULTS, Columns, EmbeddingColumns
+from crosswind.entrypoints.batch.digests import file_digest, model_digest
+from crosswind.entrypoints.batch.extras import add_extra_flags, read_adapters, read_form, read_parsers
 from crosswind.entrypoints.batch.job import Job
-from crosswind.entrypoints.batch.layout import Layout
+from crosswind.entrypoints.batch.layout import Defaults, Layout
 from crosswind.entrypoints.batch.openai_files import OpenAIFiles
 from crosswind.entrypoints.batch.prompting import Prompting
+from crosswind.entrypoints.batch.replicas import replicas
 from crosswind.entrypoints.batch.source import FORMATS, Source
 from crosswind.entrypoints.batch.store import Store
 from crosswind.entrypoints.batch.survey import survey
 from crosswind.entrypoints.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
 from crosswind.entrypoints.openai.chat_templates import read_template
-from crosswind.llm.offline import LaunchedLLM
+from crosswind.entrypoints.openai.settings import Settings
 from crosswind.log import show_log
 from crosswind.sampling_params import SamplingParams
 
 SOME_ROWS_FAILED = 3
+OVERRIDES = ("hf_overrides", "rope_scaling", "rope_theta")
+"""The options that make another model of the same files."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,58 +49,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system-prompt", metavar="TEXT", help="Open each conversation with this. Implies --chat.")
     add("--chat-template", metavar="FILE", help="A Jinja template, or chatml or llama2, if not the model's own.")
     add("--retry-failed", action="store_true", help="Redo the rows that have an error.")
+    add("--truncate-prompt-tokens", type=int, metavar="N", help="Cut each prompt to so many tokens; -1 to what fits.")
+    add("-dp", "--data-parallel-size", dest="engines", type=int, default=1, metavar="N", help="Run N engines, on Ray.")
     add_sampling_flags(parser)
+    add_extra_flags(parser)
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     show_log()
-    config, sampling = _config(args), sampling_options(args)
-    SamplingParams(**DEFAULTS | sampling)  # a bad value is refused before the model loads
+    config = _config(args)
+    defaults, parsers = _defaults(args, config), read_parsers(args)
     if args.prompt_column and args.template:
         raise ValueError("Give --prompt-column or --template, not both.")
-    chat_template = read_template(args.chat_template) if args.chat_template else None
     prompting = Prompting(args.prompt_column, args.template, args.chat, args.system_prompt)
     source = Source.open(args.input_file, args.format, args.encoding, prompting.wanted)
 
     with closing(Store(args.output_file, source.path)) as store:
         # Each setting is checked as soon as it is known, so that a refusal never waits for the weights.
-        settings = _settings(args, config, source)
+        settings = _settings(args, config, source, defaults) | {"parsers": parsers or None}
         store.check(settings)
         found = survey(source, prompting)
-        if found.is_openai and (args.prompt_column or args.template or args.chat or args.system_prompt is not None):
-            raise ValueError("The requests of an OpenAI batch file are whole. Leave out the flags that build prompts.")
-        layout: Layout
-        if found.is_openai:
-            layout = OpenAIFiles(sampling, config.seed or 0, chat_template)
-        else:
-            layout = Columns(prompting, found.columns, sampling, config.seed or 0, chat_template)
+        layout: Layout | None = _openai_layout(args, defaults, parsers) if found.is_openai else None
+        if parsers and not layout:
+            raise ValueError("Tool calls and reasoning are parsed only in OpenAI batch files. Leave the parsers out.")
         launch = prepare(config, allow_fallback=False)
+        embeds = launch.setup.pooling is not None
+        if embeds and (unused := defaults.sampling.keys() - {"truncate_prompt_tokens"}):
+            raise ValueError(f"{config.model} embeds, so it has no use for {', '.join(sorted(unused))}.")
         settings["model_digest"] = model_digest(launch.setup.folder, config.load_format)
+        settings["runner"] = "pooling" if embeds else None
         store.check(settings)
 
+        layout = layout or (EmbeddingColumns if embeds else Columns)(prompting, found.columns, defaults)
         job = Job(source, found.rows, layout, store, args.retry_failed)
         if not job.finished:
-            with LaunchedLLM(launch) as llm:
-                chat_template = chat_template or llm.get_tokenizer().chat_template
-                if not chat_template and (args.chat or args.system_prompt is not None):
-                    raise ValueError(f"{config.model} has no chat template. Give one with --chat-template.")
-                store.begin(settings | {"chat_template_digest": value_digest(chat_template)})
-                job.run(partial(layout.answer, llm))
+            task = Task(layout, defaults, needs_chat_template=bool(args.chat) or args.system_prompt is not None)
+            with closing(Answerer(launch, task)) if args.engines == 1 else replicas(launch, task, args.engines) as them:
+                store.begin(settings | them.facts)
+                job.run(them.answer)
     print(job.tally.summary(), file=sys.stderr)
     return SOME_ROWS_FAILED if job.tally.failed else 0
+
+
+def _defaults(args: argparse.Namespace, config: EngineConfig) -> Defaults:
+    more = {"structured_outputs": read_form(args), "truncate_prompt_tokens": args.truncate_prompt_tokens}
+    sampling = sampling_options(args) | {name: value for name, value in more.items() if value is not None}
+    SamplingParams(**DEFAULTS | sampling)  # a bad value is refused before the model loads
+    chat_template = read_template(args.chat_template) if args.chat_template else None
+    return Defaults(sampling, config.seed or 0, chat_template, read_adapters(args))
+
+
+def _openai_layout(args: argparse.Namespace, defaults: Defaults, parsers: dict[str, Any]) -> Layout:
+    if args.prompt_column or args.template or args.chat or args.system_prompt is not None:
+        raise ValueError("The requests of an OpenAI batch file are whole. Leave out the flags that build prompts.")
+    return OpenAIFiles(defaults, Settings(**parsers))
 
 
 def _config(args: argparse.Namespace) -> EngineConfig:
     if not (args.model or args.model_flag):
         raise ValueError("Name a model: crosswind batch MODEL -i INPUT -o OUTPUT.")
-    config = EngineConfig.from_options(**engine_options(args) | {"model": args.model or args.model_flag})
+    if args.engines < 1:
+        raise ValueError(f"--data-parallel-size must be at least 1, not {args.engines}.")
+    if args.engines > 1:
+        require_ray("--data-parallel-size")
+    implied = {"enable_lora": True} if args.lora is not None or args.lora_modules else {}
+    config = EngineConfig.from_options(**implied | engine_options(args) | {"model": args.model or args.model_flag})
     if config.skip_tokenizer_init:
         raise ValueError("A job reads and writes text, so it cannot do with --skip-tokenizer-init.")
     return config
 
 
-def _settings(args: argparse.Namespace, config: EngineConfig, source: Source) -> dict[str, Any]:
+def _settings(args: argparse.Namespace, config: EngineConfig, source: Source, defaults: Defaults) -> dict[str, Any]:
     """What may not change between the runs of a job. These names are stored, and None is the same as absent."""
     return {
         "input_digest": file_digest(source.path),
@@ -107,5 +132,6 @@ def _settings(args: argparse.Namespace, config: EngineConfig, source: Source) ->
         "system_prompt": args.system_prompt,
         "tokenizer": config.tokenizer,
         "seed": config.seed,
-        "sampling": sampling_options(args),
+        "sampling": defaults.sampling,
+        "overrides": {name: value for name in OVERRIDES if (value := getattr(config, name))} or None,
     }

@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from crosswind.weights.adapter_files import CONFIG_FILE, WEIGHT_FILES
 from crosswind.weights.hub import shards, weight_file_names
 
 SAMPLES, SAMPLE_BYTES = 256, 4096
@@ -23,6 +24,12 @@ def file_digest(path: Path) -> str:
 
 def value_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def adapter_digest(folder: Path) -> str:
+    return value_digest(
+        [file_digest(path) for name in (CONFIG_FILE, *WEIGHT_FILES) if (path := folder / name).is_file()]
+    )
 
 
 def model_digest(folder: Path, load_format: str) -> str:

@@ -2,17 +2,14 @@
 
 import itertools
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from crosswind.entrypoints.batch.layout import Layout
+from crosswind.entrypoints.batch.layout import Answer, Layout
 from crosswind.entrypoints.batch.rows import Cells, Row
 from crosswind.entrypoints.batch.store import START_OVER, Store, appending, read_records
 from crosswind.entrypoints.batch.tally import Progress, Tally
-
-Answer = Callable[[Iterable[Row]], Iterator[Cells]]
-"""Turns rows into output rows, in order, reading as far ahead as it likes. One engine or many may be behind it."""
 
 
 class _Written(NamedTuple):

@@ -1,11 +1,28 @@
 """What a job needs to know of its files: what an input row asks for, and what an output row says."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from crosswind.entrypoints.batch.rows import Cells, Row
 from crosswind.llm.offline import LaunchedLLM
+from crosswind.lora.request import LoRARequest
+
+EVERY_ROW = ""
+
+
+class Defaults(NamedTuple):
+    """What the job's flags say of every row. A row's own fields replace them."""
+
+    sampling: dict[str, Any]
+    seed: int
+    chat_template: str | None = None
+    adapters: Mapping[str, LoRARequest] = {}
+    """By the name that a row gives. `EVERY_ROW` is for those that give none."""
+
+
+Answer = Callable[[Iterable[Row]], Iterator[Cells]]
+"""Turns rows into output rows, in order, reading as far ahead as it likes. One engine or many may be behind it."""
 
 
 class Verdict(NamedTuple):
@@ -19,8 +36,11 @@ class Verdict(NamedTuple):
 
 
 class Layout(Protocol):
-    def answer(self, llm: LaunchedLLM, rows: Iterable[Row]) -> Iterator[Cells]:
-        """An output row for each row, in order. It depends on that row alone, so any engine may take any share."""
+    def answerer(self, llm: LaunchedLLM) -> Answer:
+        """Raises `ValueError` if this model could answer no row.
+
+        An output row depends on its input row alone, so any engine may take any share, on several threads at once.
+        """
 
     def belongs(self, record: Cells, row: Row) -> bool:
         """Whether this stored output row is the answer to that input row."""

@@ -4,44 +4,46 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from crosswind.entrypoints.batch.layout import Verdict, row_seed
+from crosswind.entrypoints.batch import layout
+from crosswind.entrypoints.batch.layout import EVERY_ROW, Defaults, Verdict, row_seed
+from crosswind.entrypoints.batch.prompting import FORM_COLUMNS
 from crosswind.entrypoints.batch.rows import Cells, Row
-from crosswind.entrypoints.openai.answers import Answer, CompletionAnswer
+from crosswind.entrypoints.openai.answers import Answer
 from crosswind.entrypoints.openai.body import parse
-from crosswind.entrypoints.openai.chat_answer import ChatAnswer
 from crosswind.entrypoints.openai.errors import ApiError
-from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest
 from crosswind.entrypoints.openai.reader import Reader
+from crosswind.entrypoints.openai.routes import EMBEDDINGS, ROUTES, Route
 from crosswind.entrypoints.openai.settings import Settings
+from crosswind.entrypoints.openai.tool_use import choose_tool_parser
 from crosswind.errors import InputError
-from crosswind.llm.in_order import Outcome
 from crosswind.llm.offline import LaunchedLLM
-from crosswind.outputs import RequestOutput
-
-ROUTES: dict[str, tuple[Any, Any, type[Answer]]] = {
-    "/v1/chat/completions": (ChatRequest, Reader.chat, ChatAnswer),
-    "/v1/completions": (CompletionRequest, Reader.completion, CompletionAnswer),
-}
 
 
 class OpenAIFiles:
-    def __init__(self, sampling: dict[str, Any], seed: int, chat_template: str | None = None) -> None:
-        """`sampling` has the job's fields, which a request's own replace."""
-        self._sampling = sampling
-        self._seed = seed
-        self._chat_template = chat_template
+    def __init__(self, defaults: Defaults, settings: Settings) -> None:
+        self._defaults = defaults
+        self._settings = settings
 
-    def answer(self, llm: LaunchedLLM, rows: Iterable[Row]) -> Iterator[Cells]:
-        settings = Settings(chat_template=self._chat_template, served_model_name=[llm.config.model])
-        reader = Reader(llm, settings)
+    def answerer(self, llm: LaunchedLLM) -> layout.Answer:
+        settings = replace(
+            self._settings,
+            chat_template=self._defaults.chat_template,
+            served_model_name=[llm.config.model],
+            lora_modules=list(self._defaults.adapters.values()),
+        )
+        settings = choose_tool_parser(settings, llm.tokenizer)
+        return partial(self._answer, llm, Reader(llm, settings), settings)
 
+    def _answer(self, llm: LaunchedLLM, reader: Reader, settings: Settings, rows: Iterable[Row]) -> Iterator[Cells]:
         def read(row: Row) -> Answer | ApiError:
             try:
-                kind, make_jobs, form = _route(row)
-                body = parse(self._body(row), kind, settings.max_json_depth)
-                return form(body, make_jobs(reader, body), str(row.number), settings, llm.tokenizer)
+                route = _route(row)
+                body = parse(self._body(row, route), route.body, settings.max_json_depth)
+                return route.answer(body, route.jobs(reader, body), str(row.number), settings, llm.tokenizer)
             except (InputError, ApiError) as error:
                 return ApiError(getattr(error, "status", 400), str(error), error.param)
 
@@ -63,18 +65,27 @@ class OpenAIFiles:
         if record["error"]:
             return Verdict(record["error"]["message"])
         body = record["response"]["body"]
-        cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
-        return Verdict(None, cut, body["usage"]["prompt_tokens"], body["usage"]["completion_tokens"])
+        cut = any(choice["finish_reason"] == "length" for choice in body.get("choices", ()))
+        return Verdict(None, cut, body["usage"]["prompt_tokens"], body["usage"].get("completion_tokens", 0))
 
-    def _body(self, row: Row) -> bytes:
-        """The file may have been written for any model. The job's answers it, and the response says so."""
-        given = {name: value for name, value in row.cells["body"].items() if value is not None and name != "model"}
+    def _body(self, row: Row, route: Route) -> bytes:
+        """The file may have been written for any model. Unless it names an adapter, the job's answers, and says so."""
+        given = {name: value for name, value in row.cells["body"].items() if value is not None}
         if given.get("stream"):
             raise InputError("A request in a batch file cannot be streamed. Leave stream out.", "stream")
-        return json.dumps({"seed": row_seed(self._seed, row.number)} | self._sampling | given).encode()
+        adapters = self._defaults.adapters
+        model = str(given.pop("model", EVERY_ROW))
+        if adapter := adapters.get(model) or (None if "lora_name" in given else adapters.get(EVERY_ROW)):
+            given["model"] = adapter.lora_name
+        fields = dict(self._defaults.sampling)
+        if not FORM_COLUMNS.isdisjoint(given):
+            fields.pop("structured_outputs", None)
+        if route is not EMBEDDINGS:
+            fields["seed"] = row_seed(self._defaults.seed, row.number)
+        return json.dumps(fields | given).encode()
 
 
-def _route(row: Row) -> tuple[Any, Any, type[Answer]]:
+def _route(row: Row) -> Route:
     if row.problem:
         raise InputError(row.problem)
     if row.cells.get("custom_id") is None or not isinstance(row.cells.get("body"), dict):
@@ -87,13 +98,11 @@ def _route(row: Row) -> tuple[Any, Any, type[Answer]]:
     return ROUTES[url]
 
 
-def _response(answer: Answer, outcomes: list[Outcome]) -> Cells | ApiError:
-    outputs = []
+def _response(answer: Answer, outcomes: list[Any]) -> Cells | ApiError:
     for outcome in outcomes:
-        if not isinstance(outcome, RequestOutput):
+        if isinstance(outcome, Exception):
             return ApiError(500, str(outcome))
-        outputs.append(outcome)
-    return json.loads(answer.whole(outputs))
+    return json.loads(answer.whole(outcomes))
 
 
 def _record(row: Row, body: Cells | ApiError) -> Cells:

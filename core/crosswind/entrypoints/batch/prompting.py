@@ -7,15 +7,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from crosswind.entrypoints.batch.rows import Cells, listed, plain_name
+from crosswind.entrypoints.openai.body import parse
+from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.forms import asked_forms, read_form
+from crosswind.entrypoints.openai.protocol import GUIDED_FIELDS, GenerationRequest
+from crosswind.entrypoints.openai.settings import Settings
 from crosswind.errors import InputError
+from crosswind.structured_outputs import StructuredOutputsParams
 
 SAMPLING_COLUMNS = frozenset(
     """
     temperature top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty logit_bias stop
     stop_token_ids include_stop_str_in_output ignore_eos max_tokens min_tokens skip_special_tokens
-    truncate_prompt_tokens
+    truncate_prompt_tokens bad_words allowed_token_ids
     """.split()  # noqa: SIM905
 )
+FORM_COLUMNS = frozenset((*GUIDED_FIELDS, "structured_outputs", "response_format"))
+TEXT_COLUMNS = ("guided_regex", "guided_grammar", "guided_json")
 DECIMAL_COMMA = re.compile(r",(?=\d\d?$)|(?<=^0),")  # 1,024 could be a thousand, and is refused
 
 
@@ -32,14 +40,15 @@ class Prompting:
         """A row needs all the columns of one of these."""
         if self._template:
             self.wanted = [list(dict.fromkeys(name for _, name in self._template if name))]
-        self._sampling_columns = SAMPLING_COLUMNS - {plain_name(name) for names in self.wanted for name in names}
+        used = {plain_name(name) for names in self.wanted for name in names}
+        self._sampling_columns = (SAMPLING_COLUMNS | FORM_COLUMNS) - used
 
     def prompt(self, cells: Cells) -> str | list[Any]:
         """A text, or a conversation."""
         if self._template:
             prompt = "".join(words + (_as_text(cells, name) if name else "") for words, name in self._template)
         else:
-            given = [(name, value) for (name,) in self.wanted if (value := _find(cells, name)) not in (None, "")]
+            given = [(name, value) for (name,) in self.wanted if (value := find(cells, name)) not in (None, "")]
             if len(given) > 1:
                 raise InputError("It has both 'prompt' and 'messages'. Choose one with --prompt-column.")
             if not given:
@@ -58,11 +67,29 @@ class Prompting:
         return plain_name(column) in self._sampling_columns
 
     def sampling_fields(self, cells: Cells) -> dict[str, Any]:
-        return {
+        fields = {
             plain_name(column): _as_field(plain_name(column), value)
             for column, value in cells.items()
             if self.is_sampling_column(column) and value not in (None, "")
         }
+        if not FORM_COLUMNS.isdisjoint(fields):
+            fields["structured_outputs"] = _form({name: fields.pop(name) for name in FORM_COLUMNS & fields.keys()})
+        return fields
+
+
+def find(cells: Cells, name: str) -> Any:
+    if name in cells:
+        return cells[name]
+    return next((value for column, value in cells.items() if plain_name(column) == plain_name(name)), None)
+
+
+def _form(fields: dict[str, Any]) -> StructuredOutputsParams | None:
+    """In any of the spellings that the server takes."""
+    try:
+        body = parse(json.dumps(fields).encode(), GenerationRequest, Settings.max_json_depth)
+    except ApiError as error:
+        raise InputError(str(error), error.param) from None
+    return read_form(body, asked_forms(body))
 
 
 def _parse(template: str) -> list[tuple[str, str | None]]:
@@ -79,12 +106,6 @@ def _parse(template: str) -> list[tuple[str, str | None]]:
     return [(words, name) for words, name, _, _ in parts]
 
 
-def _find(cells: Cells, name: str) -> Any:
-    if name in cells:
-        return cells[name]
-    return next((value for column, value in cells.items() if plain_name(column) == plain_name(name)), None)
-
-
 def _lacks(cells: Cells, names: list[str]) -> InputError:
     wanted = " or ".join(map(repr, names))
     if set(map(plain_name, names)).isdisjoint(map(plain_name, cells)):
@@ -93,7 +114,7 @@ def _lacks(cells: Cells, names: list[str]) -> InputError:
 
 
 def _as_text(cells: Cells, name: str) -> str:
-    value = _find(cells, name)
+    value = find(cells, name)
     if value is None or value != value:  # NaN is how pandas spells a missing value
         raise _lacks(cells, [name])
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -108,10 +129,12 @@ def _messages(name: str, value: Any) -> list[Any]:
 
 def _as_field(name: str, value: Any) -> Any:
     """A table holds only text. There a field is written as in JSON, or as a spreadsheet writes TRUE, .5 and 0,5."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or name in TEXT_COLUMNS:
         return value
-    if name == "stop":
-        return stops if isinstance(stops := _from_json(value), list) else value
+    if name in ("stop", "bad_words"):
+        return texts if isinstance(texts := _from_json(value), list) else [value]
+    if name in FORM_COLUMNS:
+        return _from_json(value)
     if isinstance(parsed := _from_json(value.lower()), str):
         try:
             return float(DECIMAL_COMMA.sub(".", value))

@@ -1,10 +1,12 @@
 """A row of the input, whatever file it came from."""
 
 import functools
+import itertools
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
+T = TypeVar("T")
 Cells = dict[str, Any]
 
 
@@ -35,6 +37,12 @@ def is_undecodable(text: str) -> bool:
 def plain_name(column: str) -> str:
     """Columns are matched whatever their letter case and spacing: " Max Tokens" is max_tokens."""
     return re.sub(r"[\s_-]+", "_", column.strip().casefold())
+
+
+def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    unread = iter(items)
+    while group := list(itertools.islice(unread, size)):
+        yield group
 
 
 def listed(columns: Iterable[str]) -> str:

@@ -1,0 +1,163 @@
+"""Data parallelism: several engines, each a Ray actor, answer one job's rows. Only the job's own process writes."""
+
+import itertools
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from crosswind.backend.registry import installed
+from crosswind.config import EngineConfig
+from crosswind.distributed.cluster import connect, reserve
+from crosswind.distributed.seating import apply, share_of_cores
+from crosswind.engine.startup import Launch, prepare
+from crosswind.entrypoints.batch.answerer import Answerer, Task
+from crosswind.entrypoints.batch.rows import Cells, Row, in_groups
+from crosswind.errors import DeviceError, EngineError
+from crosswind.log import logger
+
+MAX_RESTARTS = 10
+"""Of each engine in one run. A row that crashes every engine must not keep the job going round for ever."""
+MAX_CHUNK_ROWS = 32
+ROWS_PER_SEQUENCE = 4  # a chunk keeps its place until its slowest row is done, so an engine needs more than it runs
+HELD_BYTES = 256 << 20
+"""How much output may wait behind a slow chunk."""
+
+
+class Replica:
+    """The actor. Each chunk has a thread, and they share the engine's batches."""
+
+    def __init__(self, config: EngineConfig, task: Task, folder: Path, environment: Mapping[str, str | None]) -> None:
+        apply(environment)
+        with suppress(OSError):  # another node may lack it, and then needs absolute paths
+            os.chdir(folder)
+        self._config, self._task = config, task
+        self._starting = threading.Lock()
+        self._answerer: Answerer | None = None
+
+    def facts(self) -> dict[str, Any]:
+        return self._started().facts
+
+    def answer(self, rows: list[Row]) -> str:
+        answerer = self._started()
+        try:
+            return json.dumps(list(answerer.answer(rows)))
+        except (DeviceError, EngineError) as error:
+            logger.error("%s", error)
+            os._exit(1)  # the engine is lost, and Ray will start another
+
+    def _started(self) -> Answerer:
+        """Not in `__init__`, from which Ray would pass on the death of the actor rather than the error."""
+        with self._starting:
+            self._answerer = self._answerer or Answerer(prepare(self._config, allow_fallback=False), self._task)
+            return self._answerer
+
+
+class _Chunk(NamedTuple):
+    number: int
+    rows: list[Row]
+
+
+class Replicas:
+    """Has the interface of an `Answerer`."""
+
+    def __init__(self, actors: list[Any], chunk_rows: int, chunks_each: int) -> None:
+        self._chunk_rows = chunk_rows
+        self.facts, *others = (_value(ready) for ready in [_when_ready(actor) for actor in actors])
+        if any(facts != self.facts for facts in others):
+            raise ValueError("The nodes hold different versions of the model, its chat template or an adapter.")
+        self._idle = deque(actors * chunks_each)
+        """An actor appears once for each further chunk that it may take."""
+        self._running: dict[Any, tuple[Any, _Chunk | None]] = {}
+        """By Ray's future. With no chunk, the actor was lost, and the future tells when it is back."""
+
+    def answer(self, rows: Iterable[Row]) -> Iterator[Cells]:
+        fresh = itertools.starmap(_Chunk, enumerate(in_groups(rows, self._chunk_rows)))
+        again: deque[_Chunk] = deque()
+        done: dict[int, str] = {}
+        held = sent = written = 0
+        while True:
+            while self._idle and (again or held < HELD_BYTES):
+                chunk = again.popleft() if again else next(fresh, None)
+                if chunk is None:
+                    break
+                actor, sent = self._idle.popleft(), max(sent, chunk.number + 1)
+                self._running[actor.answer.remote(chunk.rows)] = actor, chunk
+            if written == sent and self._idle:
+                return
+            chunk, records = self._next_outcome()
+            if chunk and records is None:
+                again.append(chunk)
+            elif chunk and records:
+                done[chunk.number], held = records, held + len(records)
+            while written in done:
+                held -= len(done[written])
+                yield from json.loads(done.pop(written))
+                written += 1
+
+    def _next_outcome(self) -> tuple[_Chunk | None, str | None]:
+        """A chunk without records was lost. Any engine may redo it, since the lost one's node may never return."""
+        import ray
+
+        (future,), _ = ray.wait(list(self._running))
+        actor, chunk = self._running.pop(future)
+        if chunk is None:
+            if _value(future) != self.facts:
+                raise ValueError("A restarted engine found another version of the model, its template or an adapter.")
+            self._idle.append(actor)
+            return None, None
+        try:
+            records = ray.get(future)
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError):
+            if (actor, None) not in self._running.values():
+                logger.warning("An engine was lost. Ray restarts it, and its rows are redone.")
+            self._running[_when_ready(actor)] = actor, None
+            return chunk, None
+        except ray.exceptions.RayTaskError:
+            records = _value(future)
+        self._idle.append(actor)
+        return chunk, records
+
+
+@contextmanager
+def replicas(launch: Launch, task: Task, count: int) -> Iterator[Replicas]:
+    """The ranks of a sharded engine are processes on its actor's node."""
+    setup = launch.setup
+    config = replace(setup.config, device=launch.device, distributed_executor_backend="mp")
+    resource = installed().backends[launch.device].executor(setup).ray_resource
+    chunk_rows = min(MAX_CHUNK_ROWS, -(-setup.max_num_seqs // 8))
+    chunks_each = ROWS_PER_SEQUENCE * setup.max_num_seqs // chunk_rows
+    with ExitStack() as stack:
+        stack.enter_context(connect(cpus=count * setup.ranks))
+        import ray
+
+        bundles = stack.enter_context(reserve(count, resource, setup.ranks))
+        kind, nodes = ray.remote(Replica), [bundle.node for bundle in bundles]
+        actors = [
+            kind.options(max_concurrency=chunks_each + 1, max_restarts=MAX_RESTARTS, **options).remote(
+                config, task, Path.cwd(), share_of_cores(nodes.count(node))
+            )
+            for node, options in bundles
+        ]
+        yield Replicas(actors, chunk_rows, chunks_each)
+
+
+def _when_ready(actor: Any) -> Any:
+    return actor.facts.options(max_task_retries=-1).remote()
+
+
+def _value(future: Any) -> Any:
+    """Raises what a single engine would have raised."""
+    import ray
+
+    try:
+        return ray.get(future)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    except ray.exceptions.RayError as error:
+        raise EngineError(f"An engine was lost, and Ray has given up restarting it. {error}") from None
