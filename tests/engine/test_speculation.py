@@ -108,6 +108,15 @@ def test_a_request_without_a_match_keeps_two_steps_in_flight():
         assert len(sim.device.steps) == waited_for + 1
 
 
+def test_the_step_after_one_that_verified_is_submitted_before_its_tokens_are_handed_over():
+    sim = Simulation(drafts="lookup", in_flight=2)
+    request_id = sim.add(PROMPT, max_tokens=100, params=LOOPING)
+    while len(sim.results[request_id]) < 90:
+        sim.step()
+        assert len(sim.device.steps) > sim.device.waited_for
+    assert sim.engine.stats().drafts > 10
+
+
 def test_a_draft_model_rests_while_it_is_wrong_and_returns_when_it_is_right():
     sim = Simulation(drafts="model", blocks=256)
     sim.draft_device.mistakes = lambda digest: 1

@@ -6,7 +6,7 @@ import numpy as np
 
 from crosswind.backend.adapter import NO_ADAPTER
 from crosswind.backend.batch import Array, Ints, Layout, Sampling
-from crosswind.backend.contract import Setup
+from crosswind.backend.setup import Setup
 from crosswind.backend.step import Admission, Step
 
 BARRED = -1e30

@@ -81,10 +81,11 @@ class Engine:
                 scheduler = self._scheduler
                 idle = not (self._in_flight or scheduler.running or scheduler.swapped or scheduler.waiting)
                 self._guide.release_compiled(progress, idle)
-            while self._may_submit() and (plan := self._scheduler.schedule(progress)):
-                self._submit(plan, progress)
+            self._feed(progress)
             if self._in_flight:
                 self._receive(progress)
+                if not self._in_flight and self._steps_in_flight > 1:
+                    self._feed(progress)  # the device waited for that result, and need not wait for our caller too
         except Exception as error:
             logger.exception("A step failed, and with it the requests that were running.")
             self._recover(f"A step failed with {type(error).__name__}: {error}", progress)
@@ -121,11 +122,13 @@ class Engine:
         else:
             self._scheduler.waiting.push(self._scheduler.register(new, adapter_slot))
 
-    def _may_submit(self) -> bool:
-        if not self._in_flight:
-            return True
-        last, _ = self._in_flight[-1]
-        return len(self._in_flight) < self._steps_in_flight and not last.awaited
+    def _feed(self, progress: Progress) -> None:
+        in_flight = self._in_flight
+        while len(in_flight) < self._steps_in_flight and not (in_flight and in_flight[-1][0].awaited):
+            plan = self._scheduler.schedule(progress)
+            if plan is None:
+                return
+            self._submit(plan, progress)
 
     def _submit(self, plan: Plan, progress: Progress) -> None:
         if self._searches.by_beam:

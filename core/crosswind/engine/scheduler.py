@@ -141,8 +141,8 @@ class Scheduler:
         )
 
     def _deliver_embeddings(self, plan: Plan, embeddings: NDArray[np.float32], progress: Progress) -> None:
-        for request, vector, finite in zip(plan.recipients, embeddings, np.isfinite(embeddings).all(1), strict=True):
-            if not finite:
+        for request, vector in zip(plan.recipients, embeddings, strict=True):
+            if not np.isfinite(vector).all():
                 self.fail(request, NOT_NUMBERS, progress)
             elif not request.finished:
                 progress.embedded.append(Embedded(request.request_id, vector.tobytes()))

@@ -15,6 +15,7 @@ from crosswind.log import logger
 
 # What verifying one more draft costs, as a share of a plain step: for a request alone, and in the largest batch.
 LEAST_PRICE, GREATEST_PRICE = 0.15, 0.75
+LEAST_DRAFTS_PER_SEQUENCE = 0.25  # no step overlaps one that verifies, and the whole batch pays for that
 LOG_SECONDS = 10
 
 
@@ -37,7 +38,7 @@ class Drafter(Protocol):
 
 
 class Speculator:
-    """Drafts take only the tokens and blocks that a step leaves over, so they never keep a request waiting."""
+    """Drafts take only the tokens and blocks that a step leaves over, and never preempt a request."""
 
     def __init__(self, drafter: Drafter, scheduler: Scheduler, most_drafts: int, largest_batch: int) -> None:
         self.drafter = drafter
@@ -49,21 +50,13 @@ class Speculator:
         self._log_at = time.monotonic() + LOG_SECONDS
 
     def extend(self, plan: Plan) -> None:
-        batch = len(plan.step.rows)
-        if batch > self._largest_batch:
-            return
-        price = LEAST_PRICE + (GREATEST_PRICE - LEAST_PRICE) * (batch - 1) / self._largest_batch
         room, counts = plan.room_for_drafts, {}
-        for request in plan.decoding():
-            if request.params.logits_processors:  # they may keep state, and so must not see a wrong guess
-                continue
-            most = min(self._most_drafts, room, request.max_length - request.length)
-            count = self.drafter.worth_drafting(request, most, price)
-            if count and self.drafter.needs_last_token:
+        for request, wish in self._wishes(plan).items():
+            if self.drafter.needs_last_token:
                 plan.awaited = True
                 if len(request.token_ids) < request.computed:
                     continue
-            if count and (count := self._reserve(request, count, plan)):
+            if count := self._reserve(request, min(wish, room), plan):
                 counts[request] = count
                 room -= count
         if counts and (drafts := self.drafter.draft(counts)):
@@ -100,6 +93,20 @@ class Speculator:
     def close(self) -> None:
         self._log()
         self.drafter.close()
+
+    def _wishes(self, plan: Plan) -> dict[Request, int]:
+        """How many drafts are worth verifying, for each request that has any."""
+        batch, room = len(plan.step.rows), plan.room_for_drafts
+        if batch > self._largest_batch:
+            return {}
+        price = LEAST_PRICE + (GREATEST_PRICE - LEAST_PRICE) * (batch - 1) / self._largest_batch
+        wishes = {}
+        for request in plan.decoding():
+            if not request.params.logits_processors:  # they may keep state, and so must never see a wrong guess
+                most = min(self._most_drafts, room, request.max_length - request.length)
+                if count := self.drafter.worth_drafting(request, most, price):
+                    wishes[request] = count
+        return wishes if sum(wishes.values()) >= batch * LEAST_DRAFTS_PER_SEQUENCE else {}
 
     def _reserve(self, request: Request, count: int, plan: Plan) -> int:
         """Blocks for so many drafts, or for as many as there are free blocks for."""
