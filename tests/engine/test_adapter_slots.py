@@ -44,8 +44,8 @@ class Device:
 
     def _load(self, slot, adapter):
         assert slot not in self.running.values()
-        if adapter.name == "!":
-            raise ValueError("It is broken.")
+        if adapter.name in "!?":
+            raise (ValueError if adapter.name == "!" else MemoryError)("It is broken.")
         self._held[slot] = adapter.name
         self.loads.append(adapter.name)
 
@@ -90,11 +90,13 @@ def test_a_steady_stream_does_not_keep_another_adapter_out():
     pytest.fail("It never ran.")
 
 
-def test_an_adapter_that_does_not_load_fails_only_its_own_requests():
+@pytest.mark.parametrize("name", "!?")
+def test_an_adapter_that_does_not_load_fails_only_its_own_requests(name):
     device = Device(1)
-    broken, sound = device.add("!"), device.add("a")
+    broken, sound = device.add(name), device.add("a")
     device.step()
-    assert device.failed == [(broken, "It is broken.")] and list(device.running) == [sound]
+    ((request_id, reason),) = device.failed
+    assert request_id == broken and "It is broken." in reason and list(device.running) == [sound]
 
 
 @pytest.mark.parametrize("seed", range(10))

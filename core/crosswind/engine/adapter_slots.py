@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from crosswind.backend.adapter import Adapter
 from crosswind.engine.messages import Failed, NewRequest, Progress
+from crosswind.errors import DeviceError
+from crosswind.log import logger
 
 
 @dataclass(slots=True)
@@ -79,18 +81,29 @@ class AdapterSlots:
                     still_open = [other for other in self._loaded if other not in closed]
                     closed.update(sorted(still_open, key=lambda other: self._loaded[other].users)[:1])
                     continue
-                try:
-                    self._load(slot.index, queue.adapter)
-                except ValueError as error:
-                    self._empty.append(slot)
-                    progress.failed += [Failed(request.request_id, str(error)) for request in self._take(digest)]
+                if failure := self._fill(slot, queue.adapter):
+                    progress.failed += [Failed(request.request_id, failure) for request in self._take(digest)]
                     continue
-                self._loaded[digest] = slot
             slot = self._loaded[digest]
             for request in self._take(digest):
                 slot.users += 1
                 self._seated[request.request_id] = digest
                 yield request, slot.index
+
+    def _fill(self, slot: _Slot, adapter: Adapter) -> str | None:
+        """Returns why the adapter did not load. The slot then counts as empty, whatever was written to it."""
+        try:
+            self._load(slot.index, adapter)
+        except DeviceError:
+            raise
+        except Exception as error:
+            self._empty.append(slot)
+            if isinstance(error, ValueError):
+                return str(error)
+            logger.exception("The adapter %r did not load.", adapter.name)
+            return f"Loading the adapter {adapter.name!r} failed with {type(error).__name__}: {error}"
+        self._loaded[adapter.digest] = slot
+        return None
 
     def _vacate(self) -> _Slot | None:
         if self._empty:

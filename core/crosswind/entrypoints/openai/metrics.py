@@ -114,12 +114,10 @@ class Metrics(Collector):
             return
         queries, hits = stats.prefix_queries - before.prefix_queries, stats.prefix_hits - before.prefix_hits
         device_use, host_use = self._cache_use()
-        drafted, accepted = stats.draft_tokens - before.draft_tokens, stats.accepted_tokens - before.accepted_tokens
         logger.info(
             f"Prompt {queries / (now - then):,.1f} tok/s, generation {(tokens - tokens_then) / (now - then):,.1f} "
             f"tok/s. Running {stats.running}, swapped {stats.swapped}, pending {stats.waiting}. "
             f"KV cache: device {device_use:.1%}, host {host_use:.1%}. Prefix hit rate {hits / (queries or 1):.1%}."
-            + (f" Drafted tokens accepted: {accepted / drafted:.1%} of {drafted:,}." if drafted else "")
         )
 
     def collect(self) -> Iterator[Metric]:
