@@ -6,7 +6,7 @@ import sys
 import pytest
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
-KERNELS = {"_attend", "_choose", "_matvec", "_merge", "_rms_norm", "_rotate_and_write", "_silu_multiply", "_survey"}
+KERNELS = {"_attend", "_choose", "_matvec", "_merge", "_normalise", "_rotate_and_write", "_silu_multiply", "_survey"}
 
 
 @pytest.mark.slow

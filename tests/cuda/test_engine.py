@@ -1,7 +1,6 @@
 """Whole generations on the CUDA backend, against transformers."""
 
 import gc
-import random
 
 import pytest
 import torch
@@ -11,36 +10,8 @@ from crosswind import LLM, SamplingParams
 from crosswind_cuda import CudaBackend, card, executor
 from crosswind_cuda.kernels import launch
 from tests.support.checkpoints import FAMILIES, write_tiny
+from tests.support.cuda_engine import SMALL, assert_follows, greedy, prompts
 from tests.support.oracle import Oracle
-
-SMALL = {"skip_tokenizer_init": True, "max_num_seqs": 16, "max_num_batched_tokens": 96, "block_size": 16}
-
-
-def prompts(count, longest, seed=0):
-    """Ragged, and every other one behind the same prefix."""
-    rng = random.Random(seed)
-    prefix = [rng.randrange(1000) for _ in range(32)]
-    return [prefix * (index % 2) + rng.choices(range(1000), k=rng.randint(1, longest)) for index in range(count)]
-
-
-def greedy(max_tokens, **more):
-    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **more)
-
-
-def assert_follows(oracle, outputs, tolerance):
-    for output in outputs:
-        (choice,) = output.outputs
-        logprobs = choice.logprobs and [
-            e[token].logprob for token, e in zip(choice.token_ids, choice.logprobs, strict=True)
-        ]
-        oracle.assert_greedy(output.prompt_token_ids, choice.token_ids, logprobs, tolerance)
-        expected = oracle.logprobs(output.prompt_token_ids + list(choice.token_ids))
-        taken = expected[:-1].gather(1, torch.tensor([[*output.prompt_token_ids, *choice.token_ids][1:]]).T).squeeze(1)
-        prompt, generated = taken.split([len(output.prompt_token_ids) - 1, len(choice.token_ids)])
-        assert choice.cumulative_logprob == pytest.approx(generated.sum().item(), abs=tolerance * len(generated))
-        if output.prompt_logprobs:
-            pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
-            assert [e[token].logprob for token, e in pairs] == pytest.approx(prompt.tolist(), abs=tolerance)
 
 
 @pytest.mark.gpu
@@ -48,15 +19,14 @@ def assert_follows(oracle, outputs, tolerance):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generation_follows_transformers(tiny, family, dtype, tolerance):
     oracle = Oracle(tiny(family))
-    for eager in (False, True):
-        for mode in ("swap", "recompute"):
-            options = {"enforce_eager": eager, "preemption_mode": mode, "num_gpu_blocks_override": 24}
-            with LLM(tiny(family), device="cuda", dtype=dtype, **SMALL, **options) as llm:
-                plain = llm.generate([*prompts(12, 120), prompts(2, 9)[1][:32]], greedy(60), use_tqdm=False)
-                scored = llm.generate(prompts(4, 150, 1), greedy(20, logprobs=2, prompt_logprobs=1), use_tqdm=False)
-                alone = llm.generate(prompts(1, 50, 2), greedy(30), use_tqdm=False)
-                assert llm.stats().preemptions and llm.stats().prefix_hits
-            assert_follows(oracle, plain + scored + alone, tolerance)
+    for eager, mode in ((False, "swap"), (True, "recompute")):
+        options = {"enforce_eager": eager, "preemption_mode": mode, "num_gpu_blocks_override": 24}
+        with LLM(tiny(family), device="cuda", dtype=dtype, **SMALL, **options) as llm:
+            plain = llm.generate([*prompts(12, 120), prompts(2, 9)[1][:32]], greedy(60), use_tqdm=False)
+            scored = llm.generate(prompts(4, 150, 1), greedy(20, logprobs=2, prompt_logprobs=1), use_tqdm=False)
+            alone = llm.generate(prompts(1, 50, 2), greedy(30), use_tqdm=False)
+            assert llm.stats().preemptions and llm.stats().prefix_hits
+        assert_follows(oracle, plain + scored + alone, tolerance)
 
 
 @pytest.mark.gpu

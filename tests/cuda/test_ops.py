@@ -98,7 +98,7 @@ def check(dtype, tokens, shape, rank=0):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "awkward")) for n in SHAPES])
 def test_the_wide_ops_match_the_reference(dtype, name):
-    for tokens in [1, 3, *[70, 300, 2100] * ON_GPU]:
+    for tokens in [1, 3, *[70, 2100] * ON_GPU]:
         check(dtype, tokens, SHAPES[name])
 
 

@@ -47,6 +47,7 @@ class CudaExecutor(ReferenceCudaExecutor):
         """Every kernel that any step can launch, so that no request ever waits for the compiler."""
         decoder = copy.copy(self.runner.decoder)
         decoder.layers = decoder.layers[:1]
+        self._static.clear()
         with launch.rehearsal() as kernels:
             for half in self._halves(decoder, self.cache.kv_cache[:1]).values():
                 half()

@@ -19,7 +19,7 @@ class KernelExperts:
 
     def multiply(self, x: Tensor, routing: Routing, ending: Ending) -> Tensor:
         """As `expert_matmul`."""
-        tile = expert_tile(routing.shares.shape[1], self.experts, x.element_size())
+        tile = expert_tile(routing.shares.shape[1], self.experts, x.element_size(), self.codes.kind != "dense")
         return expert_matmul(x, self.codes, routing, ending, tile)
 
 

@@ -64,6 +64,10 @@ class StaticStep:
         shapes += [(tokens, True) for tokens in self.token_sizes[1:]]
         return [Trunk(*shape, adapted) for shape in shapes for adapted in {False, self._setup.config.enable_lora}]
 
+    def clear(self) -> None:
+        """What one size of step left in the inputs would be wild indices to another."""
+        self._inputs.zero_()
+
     def fits(self, layout: Layout) -> bool:
         return len(layout.slots) <= self.token_sizes[-1]
 

@@ -1,6 +1,6 @@
 """How each kernel cuts up its work.
 
-The choices come from sweeps on an H100 over the layer shapes of models from 0.6 to 8 billion weights. They depend on a
+The choices come from sweeps on an H100 over the layer shapes of real models. They depend on a
 step's size only through thresholds that are among `static_step.SIZES`, so compiling those sizes compiles everything.
 """
 
@@ -14,6 +14,7 @@ Ending = Literal["store", "add", "gate"]
 """What a linear layer does with its result: store it, add it to the residual, or gate each pair of outputs."""
 
 MOST_SPLITS = 4
+MOST_TOKENS = 2048  # a larger step takes the tiles of this size
 
 
 class MatvecTile(NamedTuple):
@@ -60,10 +61,12 @@ def matvec_tile(inputs: int, ending: Ending) -> MatvecTile:
 
 
 @functools.cache
-def packed_matvec_tile(outputs: int, inputs: int, ending: Ending, int4: bool) -> MatvecTile:
+def packed_matvec_tile(inputs: int, int4: bool) -> MatvecTile:
+    """As many rows as the registers hold well, since they share the cost of preparing the inputs."""
     warp_span = 1024 if int4 else 512
-    warps = next((warps for warps in (1, 2, 4) if inputs <= warps * warp_span), 8)
-    return MatvecTile(8 if inputs <= warps * warp_span else 4, warps * warp_span, warps)
+    warps = next((warps for warps in (1, 2) if inputs <= warps * warp_span), 4)
+    spans = -(-inputs // (warps * warp_span))
+    return MatvecTile(8 if int4 and spans == 1 else 4 if spans <= 5 else 2, warps * warp_span, warps)
 
 
 @functools.cache
@@ -76,37 +79,51 @@ def dense_tile(tokens: int, outputs: int, inputs: int, ending: Ending, itemsize:
 @functools.cache
 def fp8_tile(tokens: int, outputs: int, inputs: int, ending: Ending) -> MatmulTile | None:
     """For FP8 inputs as well as weights. None where only the weights are to be FP8."""
-    if not card.current().hopper or inputs % 16:
+    gpu, tokens = card.current(), min(tokens, MOST_TOKENS)
+    if not gpu.hopper or inputs % 16:
         return None
-    if tokens > 256:
-        return MatmulTile(128, 256, 128, 8, 4)
-    return MatmulTile(64, 64, 256, 4, 3)
+    tiles = [MatmulTile(64, 64, 256, 4, 6), MatmulTile(64, 128, 256, 4, 4), MatmulTile(128, 128, 128, 8, 6)]
+    for tile in tiles:  # the smallest that makes one wave
+        programs = -(-tokens // tile.tokens) * -(-outputs // tile.outputs)
+        if programs <= gpu.processors:
+            splits = min(gpu.processors // programs, MOST_SPLITS)
+            return tile._replace(splits=splits if ending == "add" and inputs > 4096 else 1)
+    if tokens <= 128:
+        return MatmulTile(64, 128, 128, 4, 4) if tokens <= 64 else MatmulTile(128, 128, 128, 4, 3)
+    return MatmulTile(128, 256, 128, 8, 4)
 
 
 @functools.cache
 def packed_tile(tokens: int, outputs: int, inputs: int, ending: Ending, itemsize: int) -> MatmulTile | None:
-    """None where it pays to unpack the whole matrix for cuBLAS."""
-    if tokens > 1024:
+    """None where it pays to unpack the whole matrix first. Unpacking is slow to start, so splits pay even more here."""
+    gpu, splits = card.current(), MOST_SPLITS if ending == "add" and inputs >= 2048 else 1
+    if tokens > 256:
         return None
-    if itemsize == 4 or not card.current().hopper:
-        return MatmulTile(16 if tokens <= 16 else 64, 64, 64, 4, 3)
-    return MatmulTile(16 if tokens <= 16 else 64, 64, 128, 4, 4)
+    if itemsize == 4 or not gpu.hopper:
+        return MatmulTile(16 if tokens <= 16 else 64, 64, 128 // itemsize, 4, 3, splits)
+    if tokens <= 32:
+        return MatmulTile(16 if tokens <= 16 else 32, 64, 256, 4, 4, splits)
+    if outputs > 128 * gpu.processors:
+        return MatmulTile(64, 128, 128, 8, 4) if tokens <= 64 else MatmulTile(128, 128, 64, 8, 4)
+    if splits > 1:
+        return MatmulTile(64, 64, 128, 4, 5, splits) if tokens <= 128 else MatmulTile(128, 128, 128, 8, 3, splits)
+    return MatmulTile(64, 64, 128, 4, 3)
 
 
 @functools.cache
-def expert_tile(tokens: int, experts: Experts, itemsize: int) -> MatmulTile:
-    each = min(1 << (tokens - 1).bit_length(), 2048) * experts.per_token / experts.count
+def expert_tile(tokens: int, experts: Experts, itemsize: int, packed: bool) -> MatmulTile:
+    each = min(1 << (tokens - 1).bit_length(), MOST_TOKENS) * experts.per_token / experts.count
     if itemsize == 4 or not card.current().hopper:
-        return MatmulTile(16 if each <= 16 else 64, 64, 64, 4, 3)
-    if each <= 32:
-        return MatmulTile(16 if each <= 8 else 64, 64, 128, 4, 4)
-    return MatmulTile(128, 128, 64, 8, 4)
+        return MatmulTile(16 if each <= 16 else 64, 64, 128 // itemsize, 4, 3)
+    if each <= 16:
+        return MatmulTile(16 if each <= 8 else 32, 64, 128, 4, 4)
+    return MatmulTile(64, 128, 64, 4, 4) if each <= 64 else MatmulTile(128, 128 if packed else 256, 64, 8, 4)
 
 
 def adapter_tile(tokens: int, itemsize: int) -> AdapterTile:
-    inputs = 256 // itemsize
-    if tokens <= 16:
-        return AdapterTile(16, inputs, 4, 64, 4, 3)
+    inputs = (512 if card.current().hopper else 128) // itemsize
+    if tokens <= 64:
+        return AdapterTile(16 if tokens <= 16 else 64, inputs, 8, 64, 4, 3)
     return AdapterTile(64, inputs, 4 if tokens <= 1024 else 1, 128, 4, 3)
 
 
