@@ -6,7 +6,7 @@ import numbers
 import operator
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from crosswind.log import logger
@@ -126,8 +126,9 @@ class EngineConfig:
 
     def for_draft(self) -> "EngineConfig":
         """The options of the draft model: the same, less those that speak of the target's checkpoint and features."""
-        defaults = {option.name: option.default for option in fields(self) if option.name in TARGET_OPTIONS}
-        return replace(self, **defaults | {"model": self.speculative_model, "runner": "generate"})
+        shared = {name: value for name, value in vars(self).items() if name not in TARGET_OPTIONS}
+        shared.update(model=self.speculative_model, runner="generate")
+        return EngineConfig(**shared)
 
     def _spell_out_speculation(self, entries: Mapping[str, Any]) -> None:
         for name, value in _speculation_options(entries).items():

@@ -103,6 +103,19 @@ def test_prompts_are_scored_and_16_bits_come_close(tmp_path):
     assert (torch.tensor([token.logprob for token in tokens[:-1]]) - expected).abs().median() < 0.03
 
 
+def test_random_weights_need_only_a_config(tmp_path):
+    tiny_config("opt").save_pretrained(tmp_path)
+    with running(tmp_path, load_format="dummy") as engine:
+        assert [len(tokens) for tokens in generate(engine, PROMPTS)] == [6] * len(PROMPTS)
+
+
+def test_it_may_draft_and_verify_drafts(tmp_path):
+    model = write_architecture(tmp_path, "phi")
+    with running(tmp_path, speculative_model=tmp_path, num_speculative_tokens=3) as engine:
+        assert_matches(model, PROMPTS[:2], generate(engine, PROMPTS[:2], max_tokens=12))
+        assert engine.stats().steps < 12
+
+
 @pytest.mark.parametrize("model_type", REFUSED)
 def test_attention_or_state_of_another_kind_is_refused_before_any_weights_are_read(tmp_path, model_type):
     settings, reason = REFUSED[model_type]

@@ -50,11 +50,17 @@ def choose_model(config: EngineConfig, registry: Registry) -> Model:
     is_encoder = model_type in kinds.KINDS
     recipe = config.embeds is not False and has_recipe(files, must_know=is_encoder or bool(config.embeds))
     embeds = bool(config.embeds) or recipe
+    is_native = is_encoder or (model_type in registry.families and config.model_impl != "transformers")
+    if recipe and is_native and "AutoModel" in section(files.config, "auto_map"):
+        raise ValueError(
+            f"{config.model} embeds with code of its own, which may differ from a plain {model_type}, often by "
+            "attending both ways. If it does not, pass hf_overrides={'auto_map': None}."
+        )
     if is_encoder:
         model = _encoder(config, files)
     elif files.config.get("is_causal") is False:
         raise ValueError(f"{config.model} is a decoder whose attention is not causal, which Crosswind does not run.")
-    elif model_type in registry.families and config.model_impl != "transformers":
+    elif is_native:
         model = _decoder(config, files, registry.families[model_type], embeds)
     else:
         model = _through_transformers(config, files, registry, embeds)
@@ -125,7 +131,7 @@ def _decoder(config: EngineConfig, files: ModelFiles, family: Family, embeds: bo
 
 def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Registry, embeds: bool) -> Model:
     model_type = files.config["model_type"]
-    natives = f"Its own decoders are {', '.join(sorted(registry.families))}, and its encoders {', '.join(kinds.KINDS)}."
+    natives = f"The native decoders are {', '.join(sorted(registry.families))}; the encoders, {', '.join(kinds.KINDS)}."
     if config.model_impl in ("native", "vllm"):
         raise ValueError(
             f"{config.model} is of model_type {model_type!r}, for which Crosswind has no family. {natives}"

@@ -20,7 +20,7 @@ OLD_MODE_KEYS: Mapping[str, PoolingMode] = {
 """In the order in which their results are joined."""
 DENSE_ACTIVATIONS = ("GELU", "Identity", "ReLU", "SiLU", "Sigmoid", "Tanh")
 
-TRANSFORMER_SETTINGS = {
+TRANSFORMER_SETTINGS: dict[str, Any] = {
     "transformer_task": "feature-extraction",
     "module_output_name": "token_embeddings",
     "processing_kwargs": {},
@@ -31,7 +31,7 @@ TRANSFORMER_SETTINGS = {
     "config_args": {},
     "tokenizer_args": {},
 }
-VECTOR_SETTINGS = {
+VECTOR_SETTINGS: dict[str, Any] = {
     "module_input_name": "sentence_embedding",
     "module_output_name": "sentence_embedding",
     "use_residual": False,

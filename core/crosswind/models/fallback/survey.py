@@ -101,7 +101,7 @@ def _check_kind(model_class: Any, config: Any) -> None:
     if getattr(model_class, "_is_stateful", False):
         raise ValueError("it has a recurrent state, and Crosswind caches only keys and values")
     for key, meaning in FOREIGN_SETTINGS.items():
-        if getattr(config, key, None) not in (None, False, "vision"):
+        if getattr(config, key, None) not in (None, False, "vision"):  # no request holds an image
             raise ValueError(f"it has {meaning}")
     # Whatever else an attention function does, it is told of by its arguments only if it can be exchanged.
     flags = ("_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")

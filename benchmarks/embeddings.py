@@ -1,0 +1,57 @@
+"""Texts embedded per second by Crosswind and by sentence-transformers, on the same model, device and dtype.
+
+python benchmarks/embeddings.py --device cpu --dtype float32 --texts 256
+"""
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+
+from crosswind import LLM
+
+WORDS = "the of and to in is that for on with as by at from this have not are but they which one all there"
+
+
+def make_texts(count: int) -> list[str]:
+    """Lengths are log-normal around 35 words, as in a mix of queries and passages."""
+    rng = random.Random(0)
+    lengths = [min(1 + int(rng.lognormvariate(3.5, 0.8)), 200) for _ in range(count)]
+    return [" ".join(rng.choices(WORDS.split(), k=length)) for length in lengths]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--texts", type=int, default=256)
+    parser.add_argument("--batch-size", type=int, default=32, help="sentence-transformers', whose default this is.")
+    parser.add_argument("--rounds", type=int, default=3, help="The two take turns, and each one's best counts.")
+    args = parser.parse_args()
+
+    texts = make_texts(args.texts)
+    peer = SentenceTransformer(args.model, device=args.device).to(getattr(torch, args.dtype))
+    with LLM(args.model, device=args.device, dtype=args.dtype, enable_prefix_caching=False) as llm:
+        runs: dict[str, Callable[[], Any]] = {
+            "crosswind": lambda: [output.outputs.embedding for output in llm.embed(texts, use_tqdm=False)],
+            "sentence_transformers": lambda: peer.encode(texts, batch_size=args.batch_size),
+        }
+        rates, vectors = dict.fromkeys(runs, 0), {}
+        for _ in range(args.rounds):
+            for name, run in runs.items():
+                began = time.perf_counter()
+                vectors[name] = run()
+                rates[name] = max(rates[name], round(len(texts) / (time.perf_counter() - began)))
+    ours, theirs = (np.asarray(each, np.float32) for each in vectors.values())
+    print(json.dumps({"texts_per_s": rates, "largest_difference": float(np.abs(ours - theirs).max())}))
+
+
+if __name__ == "__main__":
+    main()
