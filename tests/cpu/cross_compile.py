@@ -8,14 +8,15 @@ import re
 import sys
 from pathlib import Path
 
+import torch
 from llvmlite import binding, ir
 
 from crosswind import LLM, SamplingParams
 from crosswind_cpu.kernels import target
 
 PROCESSORS = {
-    "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", 32),
-    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", 16),
+    "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", 32, True),
+    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", 16, False),
 }
 PROMPTS = [list(range(5, 5 + length)) for length in (1, 2, 53)]
 
@@ -32,15 +33,29 @@ def pause_module(triple):
     return str(module)
 
 
+def check_packed_weights():
+    from crosswind_cpu.kernels.linear import GATE
+    from crosswind_cpu.linear import Products
+    from crosswind_cpu.team import Team
+    from tests.support.packed_products import KINDS, assert_multiplies
+
+    torch.manual_seed(0)
+    for kind in ("4 bits, act-order", "fp8"):
+        for rows in (1, 2, 11):
+            assert_multiplies(Products(Team(1), torch.float16), KINDS[kind](150, 200, 64), rows, GATE)
+
+
 def main(processor, checkpoint, out):
-    triple, cpu, target.PANEL = PROCESSORS[processor]
-    from crosswind_cpu.kernels import attention, dispatch, linear, rowwise, sampling
+    triple, cpu, target.PANEL, target.FIXED_POINT = PROCESSORS[processor]
+    from crosswind_cpu.kernels import attention, dispatch, fixed_point, linear, quantised, rowwise, sampling
     from crosswind_cpu.kernels.compiler import Kernel
 
     answers = {}
-    for dtype in ("bfloat16", "float16"):
-        with LLM(checkpoint, device="cpu", dtype=dtype, skip_tokenizer_init=True) as llm:
+    for dtype, cache in (("bfloat16", "auto"), ("float16", "auto"), ("float16", "fp8")):
+        with LLM(checkpoint, device="cpu", dtype=dtype, kv_cache_dtype=cache, skip_tokenizer_init=True) as llm:
             outputs = llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0))
+        if cache == "fp8":  # only its assembly is wanted
+            continue
         answers[dtype] = [
             (
                 prompt,
@@ -50,13 +65,15 @@ def main(processor, checkpoint, out):
             for prompt, (answer,) in zip(PROMPTS, (output.outputs for output in outputs), strict=True)
         ]
     (out / "answers.json").write_text(json.dumps(answers))
+    check_packed_weights()
 
     sources = {}
-    for module in (attention, dispatch, linear, rowwise, sampling):
+    for module in (attention, dispatch, fixed_point, linear, quantised, rowwise, sampling):
         for name, kernel in vars(module).items():
             for dtypes, variant in kernel.variants.items() if isinstance(kernel, Kernel) else ():
-                half = "".join({f"-{dtype}".replace("torch.", "") for dtype in dtypes if dtype and dtype.itemsize == 2})
-                sources[name + half] = re.sub(r".*@llvm\.(x86\.sse2\.pause|aarch64\.isb).*", "", variant.inspect_llvm())
+                narrowest = min(filter(None, dtypes), key=lambda dtype: (dtype.itemsize, str(dtype)))
+                source = re.sub(r".*@llvm\.(x86\.sse2\.pause|aarch64\.isb).*", "", variant.inspect_llvm())
+                sources[f"{name}-{narrowest}".replace("torch.", "")] = source
     sources["pause"] = pause_module(triple)
 
     binding.initialize_all_targets()

@@ -27,7 +27,7 @@ def exponentials(index, out, x):
 
 
 def apply(team, x, weight, bias, ending, out):
-    products = Products(team)
+    products = Products(team, weight.dtype)
     return products.multiply(out, x, products.pack(weight, bias), ending)
 
 
@@ -67,7 +67,8 @@ def test_a_linear_layer_of_any_shape_is_right_and_stays_in_bounds(team, dtype, e
     rng = random.Random(0)
     torch.manual_seed(0)
     for rows in [*range(1, 15), 47, 48, 49, 101]:
-        inputs, outputs = rng.randint(1, 130), rng.choice([1, 15, 16, 17, 31, 32, 33, 64, rng.randint(1, 200)])
+        inputs = rng.randint(1, rng.choice([40, 600]))
+        outputs = rng.choice([1, 15, 16, 17, 31, 32, 33, 64, rng.randint(1, 200)])
         weight = torch.randn(outputs * (2 if ending == linear.GATE else 1), inputs).div(inputs**0.5).to(dtype)
         x, bias, before = torch.randn(rows, inputs), torch.randn(len(weight)), torch.randn(rows + 2, outputs)
         expected, product = before.clone(), functional.linear(x.double(), weight.double(), bias.double())
@@ -75,7 +76,30 @@ def test_a_linear_layer_of_any_shape_is_right_and_stays_in_bounds(team, dtype, e
             product = functional.silu(product[:, :outputs]) * product[:, outputs:]
         expected[1:-1] = product + (before[1:-1] if ending == linear.ADD else 0)
         apply(team, x, weight, bias, ending, before[1:-1])
-        torch.testing.assert_close(before, expected, rtol=1e-5, atol=1e-5)
+        tolerance = 1e-3 if dtype == torch.bfloat16 else 1e-5
+        torch.testing.assert_close(before, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 256, 1000])
+def test_bfloat16_weights_keep_their_precision_at_any_scale_and_beside_outliers(team, inputs):
+    """Rows that are parallel to a weight's are the worst case for the integer sums."""
+    torch.manual_seed(0)
+    spike, rows = torch.eye(1, inputs), [torch.ones(1, inputs), torch.randn(3, inputs)]
+    shapes = torch.cat([*rows, spike, 1000 * spike + rows[1], torch.zeros(1, inputs)])
+    weight = torch.cat([shapes * size for size in torch.cat([torch.linspace(1, 2, 40), torch.tensor([-1e-8, 1e6])])])
+    weight, x = weight.bfloat16(), torch.cat([shapes * size for size in (1, -3, 1e-9, 1e9)])
+    out = apply(team, x, weight, None, linear.STORE, torch.empty(len(x), len(weight)))
+    lengths = x.double().norm(dim=1).outer(weight.double().norm(dim=1))
+    assert ((out - x.double() @ weight.double().T).abs() <= 2**-11 * lengths).all()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_row_or_output_and_no_other(team, bad):
+    x, weight = torch.ones(7, 300), torch.ones(40, 300).bfloat16()
+    x[2, 290] = weight[33, 5] = bad
+    expected = torch.ones(7, 40, dtype=torch.bool)
+    expected[2] = expected[:, 33] = False
+    assert torch.equal(apply(team, x, weight, None, linear.STORE, torch.empty(7, 40)).isfinite(), expected)
 
 
 def test_a_row_gives_the_same_bits_whatever_rows_are_beside_it(team):
@@ -92,5 +116,5 @@ def test_each_token_gets_the_term_of_its_own_adapter(team, rank, inputs, ends):
     slots = torch.tensor([2, -1, 0, 0, 1, -1], dtype=torch.int32)
     x, out = torch.randn(6, inputs), torch.randn(6, ends[-1])
     expected = out + adapters.term(x, slots)
-    Products(team).add_adapters(out, x, adapters, slots)
+    Products(team, torch.float32).add_adapters(out, x, adapters, slots)
     torch.testing.assert_close(out, expected, rtol=1e-5, atol=1e-4)

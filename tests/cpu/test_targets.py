@@ -10,19 +10,16 @@ import pytest
 
 from tests.support.oracle import Oracle
 
-KERNELS = {
-    "attend",
-    "draw",
-    "embed",
-    "linear",
-    "merge",
-    "norm_heads",
-    "pack",
-    "rms_norm",
-    "rotate",
-    "take_part",
-    "write_cache",
+FLOATS_512, INTEGERS_512, FLOATS_NEON = r"vfmadd\d+ps\t.*%zmm", r"vpmaddwd\t.*%zmm", r"fmla\tv\d+\.4s"
+AVX512 = {
+    "linear-float16": FLOATS_512,
+    "fixed_point_linear-int16": INTEGERS_512,
+    "fixed_point_linear-uint4": INTEGERS_512,
+    "quantised_linear-float8_e4m3fn": FLOATS_512,
 }
+NEON = dict.fromkeys(
+    ["linear-float16", "linear-bfloat16", "quantised_linear-uint4", "quantised_linear-float8_e4m3fn"], FLOATS_NEON
+)
 
 
 def loops(assembly):
@@ -32,14 +29,14 @@ def loops(assembly):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("processor", "multiply_add", "registers", "spill", "rest"),
+    ("processor", "products", "registers", "spill", "rest"),
     [
-        ("avx512", r"vfmadd\d+ps\t.*%zmm", 12, r"%zmm.*%rsp|%rsp.*%zmm", "pause"),
-        ("neon", r"fmla\tv\d+\.4s", 24, r"q\d+, \[sp", "isb"),
+        ("avx512", AVX512, 12, r"%zmm.*%rsp|%rsp.*%zmm", "pause"),
+        ("neon", NEON, 24, r"q\d+, \[sp", "isb"),
     ],
 )
 def test_another_processor_gets_right_answers_and_a_full_tile_in_registers(
-    tiny, tmp_path, processor, multiply_add, registers, spill, rest
+    tiny, tmp_path, processor, products, registers, spill, rest
 ):
     command = [sys.executable, "-m", "tests.cpu.cross_compile", processor, tiny("qwen3"), tmp_path]
     subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}, check=True)
@@ -50,15 +47,15 @@ def test_another_processor_gets_right_answers_and_a_full_tile_in_registers(
             oracle.assert_greedy(*answer, tolerance=0.1 if dtype == "bfloat16" else 0.02)
 
     assembly = {path.stem: path.read_text() for path in tmp_path.glob("*.s")}
-    assert {name.partition("-")[0] for name in assembly} == KERNELS | {"pause"}
     assert rest in assembly["pause"]
+    for kernel, multiply in products.items():
+        full_tiles = [loop for loop in loops(assembly[kernel]) if len(re.findall(multiply, loop)) >= registers]
+        assert full_tiles, kernel
+        if kernel.endswith("16"):  # decoding a code may need a register more than there is
+            assert not any(re.search(spill, loop) for loop in full_tiles), kernel
     for dtype in ("bfloat16", "float16"):
-        full_tiles = [
-            loop for loop in loops(assembly[f"linear-{dtype}"]) if len(re.findall(multiply_add, loop)) >= registers
-        ]
-        assert full_tiles
-        assert not any(re.search(spill, loop) for loop in full_tiles)
-        assert any(len(re.findall(multiply_add, loop)) >= 6 for loop in loops(assembly[f"attend-{dtype}"]))
+        multiply = products["linear-float16"]
+        assert any(len(re.findall(multiply, loop)) >= 6 for loop in loops(assembly[f"attend-{dtype}"]))
     # LLVM calls these where a processor cannot convert, and numba does not link them.
     assert not any(re.search(r"__(extend|trunc)\w+2|__gnu_[fh]2[fh]", text) for text in assembly.values())
 

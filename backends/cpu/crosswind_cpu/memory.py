@@ -22,6 +22,7 @@ class Arena:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Zeros."""
         nbytes = math.prod(shape) * dtype.itemsize
         size = -(-nbytes // ALIGNMENT) * ALIGNMENT
         if size > len(self._free):
@@ -34,20 +35,20 @@ class Arena:
 
 
 class Workspace:
-    """Float32 buffers by name. Every layer uses the same few, which therefore stay in the processor's caches."""
+    """Buffers by name. Every layer uses the same few, which therefore stay in the processor's caches."""
 
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
         self._views: dict[str, Tensor] = {}
 
-    def get(self, name: str, *shape: int) -> Tensor:
-        """It replaces whatever last had this name."""
+    def get(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """It replaces whatever last had this name, which must have had the same dtype."""
         view = self._views.get(name)
         if view is None or view.shape != shape:
             size = math.prod(shape)
             if name not in self._buffers or len(self._buffers[name]) < size:
                 # Doubling bounds what recorded programs hold on to of the smaller ones.
-                self._buffers[name] = torch.empty(1 << size.bit_length(), dtype=torch.float32)
+                self._buffers[name] = torch.empty(1 << size.bit_length(), dtype=dtype)
             view = self._views[name] = self._buffers[name][:size].view(shape)
         return view
 

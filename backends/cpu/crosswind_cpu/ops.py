@@ -10,7 +10,7 @@ from crosswind.backend import Batch, Setup
 from crosswind.runtime import Layer, Linear, Module, Norm, Ops, take_rows
 from crosswind_cpu.attention import CpuAttention
 from crosswind_cpu.kernels import rowwise
-from crosswind_cpu.kernels.linear import ADD, GATE, STORE, embed
+from crosswind_cpu.kernels.linear import ADD, GATE, STORE
 from crosswind_cpu.linear import Matrix, Products
 from crosswind_cpu.memory import Workspace
 
@@ -26,7 +26,7 @@ class CpuOps(Ops):
     def __init__(self, setup: Setup, attention: CpuAttention) -> None:
         super().__init__(setup, torch.device("cpu"), attention)
         self.team = attention.team
-        self.products = Products(self.team)
+        self.products = Products(self.team, getattr(torch, setup.dtype))
         self.workspace = Workspace()
         self.eps = torch.tensor([setup.spec.norm_eps], dtype=torch.float32)
         self.gated = setup.spec.activation == "gated_silu"
@@ -47,10 +47,10 @@ class CpuOps(Ops):
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
         hidden = self.workspace.get("hidden", input_ids.shape[0], self.spec.hidden_size)
-        return self._look_up(hidden, input_ids, embedding, STORE)
+        return self.products.look_up(hidden, input_ids, embedding.weight, STORE)
 
     def add_positions(self, hidden: Tensor, position_ids: Tensor, table: Linear) -> Tensor:
-        return self._look_up(hidden, position_ids, table, ADD)
+        return self.products.look_up(hidden, position_ids, table.weight, ADD)
 
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         heads, kv_heads, size = self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_size
@@ -110,11 +110,6 @@ class CpuOps(Ops):
             self.team.launch(rowwise.layer_norm, tokens, out, x, norm.weight, norm.bias, width, self.eps)
         else:
             self.team.launch(rowwise.rms_norm, tokens, out, x, norm.weight, width, self.eps)
-        return out
-
-    def _look_up(self, out: Tensor, ids: Tensor, table: Linear, ending: int) -> Tensor:
-        (panels,) = table.weight
-        self.team.launch(embed, len(ids), out, ids, *panels.weights, panels.outputs, panels.columns, ending)
         return out
 
     def _apply(self, out: Tensor, x: Tensor, linear: Linear, ending: int, slots: Tensor | None = None) -> Tensor:

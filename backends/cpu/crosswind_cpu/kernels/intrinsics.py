@@ -1,12 +1,13 @@
 """What numba lacks, in LLVM: typed pointers, vectors of float32 of any width, tiles of them, and atomics.
 
 A pointer is indexed and added to as in C. Floats of any size read as float32, and are rounded when written;
-bytes read as float32 too. Vectors have `+ - * /` and indexing,
-and a number in a vector's place stands for every lane. A tile is a tuple of vectors. Widths and heights are constants, so that tiles live in registers.
+bytes read as float32 too. Vectors have `+ - * /` and indexing, and a number in a vector's place stands for every
+lane. A tile is a tuple of vectors. Widths and heights are constants, so that tiles live in registers.
 """
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -22,8 +23,9 @@ Tile: TypeAlias = Any
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _F32, _FP8 = ir.FloatType(), "float8_e4m3fn"
-_STORED = {"float32": _F32, "bfloat16": _I16, "float16": _I16, "int32": _I32, "int64": _I64}
+_STORED = {"float32": _F32, "bfloat16": _I16, "float16": _I16, "int16": _I16, "int32": _I32, "int64": _I64}
 _STORED |= dict.fromkeys((_FP8, "uint8", "uint4"), _I8)
+_BITS = {"uint4": 4, "uint8": 8, _FP8: 8, "int16": 16}
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -69,19 +71,24 @@ def _splat(builder: Any, number: Any, lanes: int) -> Any:
     return _shuffle(builder, single, single, [0] * lanes)
 
 
+def _fp8_over_256(builder: Any, stored: Any) -> Any:
+    """That is what its bits are worth, once they are moved into a float16."""
+    bits = builder.sext(stored, _like(stored, _I16))
+    return _widen(builder, builder.and_(builder.shl(bits, _every(bits, 7)), _every(bits, ~0x4000)), "float16")
+
+
 def _widen(builder: Any, stored: Any, element: str) -> Any:
     if element == "uint8":
         return builder.uitofp(stored, _like(stored, _F32))
-    if element == _FP8:  # moved into a float16, its bits are worth 1/256 of their value
-        bits = builder.sext(stored, _like(stored, _I16))
-        small = _widen(builder, builder.and_(builder.shl(bits, _every(bits, 7)), _every(bits, ~0x4000)), "float16")
+    if element == _FP8:
+        small = _fp8_over_256(builder, stored)
         return builder.fmul(small, _every(small, 256.0))
     if element == "float16":
         return builder.fpext(builder.bitcast(stored, _like(stored, ir.HalfType())), _like(stored, _F32))
     if element == "bfloat16":
         bits = builder.zext(stored, _like(stored, _I32))
         return builder.bitcast(builder.shl(bits, _every(bits, 16)), _like(stored, _F32))
-    return builder.sext(stored, _I64) if element == "int32" else stored
+    return builder.sext(stored, _I64) if element in ("int16", "int32") else stored
 
 
 def _round_off(builder: Any, number: Any, places: int) -> Any:
@@ -104,7 +111,7 @@ def _narrow(builder: Any, number: Any, element: str) -> Any:
     if element == "bfloat16":
         rounded = builder.trunc(_round_off(builder, number, 16), _I16)
         return builder.select(builder.fcmp_unordered("uno", number, number), _I16(0x7FC0), rounded)
-    return builder.trunc(number, _I32) if element == "int32" else number
+    return builder.trunc(number, _STORED[element]) if element in ("int16", "int32") else number
 
 
 def _read(builder: Any, pointer: Any, element: Any, lanes: int) -> Any:
@@ -191,61 +198,15 @@ def load(_: Any, pointer: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def load_panel(_: Any, pointer: Any) -> Any:
-    """`PANEL` weights. In bfloat16, lanes j and j + PANEL / 2 share a word, so a shift and a mask widen them all."""
-
-    def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        if pointer.element != "bfloat16":
-            return _widen(builder, _read(builder, args[0], _STORED[pointer.element], target.PANEL), pointer.element)
-        words = _read(builder, args[0], _I32, target.PANEL // 2)
-        low, high = builder.shl(words, _every(words, 16)), builder.and_(words, _every(words, -1 << 16))
-        both = _shuffle(builder, low, high, list(range(target.PANEL)))
-        return builder.bitcast(both, _like(both, _F32))
-
-    return VectorType(target.PANEL)(pointer), code
-
-
-@intrinsic
-def code_bits(_: Any, codes: Any) -> Any:
-    return types.int64(codes), lambda *_: _I64(4 if codes.element == "uint4" else 8)
-
-
-@intrinsic
-def load_codes(_: Any, codes: Any, step: Any, tables: Any) -> Any:
-    """`PANEL` quantised weights: those of input `step`, of the eight inputs whose codes begin at `codes`.
-
-    Bytes lie as [8, PANEL]. Half bytes lie in one word for each lane, and all but the last are masked out where they
-    stand, which saves a shift and leaves them 16 ** step too large. But if `tables` is a pointer, to [16, PANEL],
-    each half byte picks a weight from its lane's column.
-    """
-
-    def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        lanes, step = target.PANEL, builder.trunc(args[1], _I32)
-        if codes.element != "uint4":
-            row = builder.gep(args[0], [builder.mul(step, _I32(lanes))])
-            return _widen(builder, _read(builder, row, _I8, lanes), codes.element)
-        words, place = _read(builder, args[0], _I32, lanes), _splat(builder, builder.mul(step, _I32(4)), lanes)
-        shifted = builder.and_(builder.lshr(words, place), _every(words, 15))
-        if not isinstance(tables, PointerType):
-            masked = builder.and_(words, builder.shl(_every(words, 15), place))
-            last = builder.icmp_signed("==", step, _I32(7))
-            return builder.sitofp(builder.select(last, shifted, masked), _like(words, _F32))
-        places = builder.add(builder.mul(shifted, _every(words, lanes)), words.type(list(range(lanes))))
-        weights = _like(words, _F32)(ir.Undefined)
-        for lane in map(_I32, range(lanes)):
-            weight = builder.load(builder.gep(args[2], [builder.extract_element(places, lane)]))
-            weights = builder.insert_element(weights, weight, lane)
-        return weights
-
-    return VectorType(target.PANEL)(codes, types.int64, tables), code
-
-
-@intrinsic
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     def code(_: Any, builder: Any, __: Any, args: Any) -> None:
-        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=1)
+        place, value = args
+        if pointer.element == "int16":  # adding 1.5 * 2 ** 23 leaves the nearest integer in a float's lowest bits
+            bits = builder.bitcast(builder.fadd(value, _every(value, 1.5 * 2**23)), _like(value, _I32))
+            value = builder.trunc(bits, _like(bits, _I16))
+        builder.store(value, builder.bitcast(place, value.type.as_pointer()), align=1)
 
-    return types.none(PointerType("float32"), vector), code
+    return (types.none(pointer, vector), code) if pointer.element in ("float32", "int16") else None
 
 
 @intrinsic
@@ -301,19 +262,94 @@ def turn_lanes(_: Any, vector: Any, places: Any) -> Any:
     return vector(vector, places), lambda _, builder, __, args: _shuffle(builder, args[0], args[0], order)
 
 
+# Steps of a matrix product. Each row of a tile has its inputs `stride` after those of the row before.
+
+
+def _each_row(builder: Any, sums: Any, x: Any, stride: Any, update: Callable[[Any, Any], Any]) -> Any:
+    for row in range(sums.type.count):
+        inputs = builder.gep(x, [builder.mul(stride, _I64(row))])
+        sums = builder.insert_value(sums, update(builder.extract_value(sums, row), inputs), row)
+    return sums
+
+
+def _add_outer(builder: Any, sums: Any, x: Any, stride: Any, weights: Any) -> Any:
+    def update(before: Any, inputs: Any) -> Any:
+        return _math(builder, "fma", _splat(builder, builder.load(inputs), weights.type.count), weights, before)
+
+    return _each_row(builder, sums, x, stride, update)
+
+
 @intrinsic
-def add_outer(_: Any, tile: Any, column: Any, stride: Any, vector: Any) -> Any:
-    """The tile, with `column[row * stride] * vector` added to each row: one step of a matrix product."""
+def add_outer(_: Any, tile: Any, x: Any, stride: Any, weights: Any) -> Any:
+    """The tile, with one input times a vector of weights added to each row."""
+    return tile(tile, PointerType("float32"), types.int64, weights), lambda _, b, __, args: _add_outer(b, *args)
+
+
+@intrinsic
+def bits_of(_: Any, weights: Any) -> Any:
+    return types.int64(weights), lambda *_: _I64(_BITS[weights.element])
+
+
+@intrinsic
+def add_codes(_: Any, tile: Any, x: Any, stride: Any, codes: Any, tables: Any) -> Any:
+    """`add_outer` for eight inputs. Their weights are bytes, [8, PANEL], or half bytes in one word for each lane.
+
+    FP8 counts for 1/256 of its value. If `tables` is a pointer, to [16, PANEL], half bytes pick weights from it.
+    """
+
+    def weights(builder: Any, source: Any, table: Any, step: int) -> Any:
+        lanes = target.PANEL
+        if codes.element != "uint4":
+            stored = _read(builder, builder.gep(source, [_I32(step * lanes)]), _I8, lanes)
+            return _fp8_over_256(builder, stored) if codes.element == _FP8 else _widen(builder, stored, codes.element)
+        words = _read(builder, source, _I32, lanes)
+        values = builder.and_(builder.lshr(words, _every(words, 4 * step)), _every(words, 15))
+        result = builder.sitofp(values, _like(words, _F32))
+        if isinstance(tables, PointerType):
+            places = builder.add(builder.mul(values, _every(words, lanes)), words.type(list(range(lanes))))
+            for lane in map(_I32, range(lanes)):
+                weight = builder.load(builder.gep(table, [builder.extract_element(places, lane)]))
+                result = builder.insert_element(result, weight, lane)
+        return result
 
     def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        sums, column, stride, factor = args
-        for row in range(len(tile)):
-            number = _splat(builder, builder.load(builder.gep(column, [builder.mul(stride, _I64(row))])), vector.lanes)
-            total = _math(builder, "fma", number, factor, builder.extract_value(sums, row))
-            sums = builder.insert_value(sums, total, row)
+        sums, x, stride, *sources = args
+        for step in range(8):
+            sums = _add_outer(builder, sums, builder.gep(x, [_I32(step)]), stride, weights(builder, *sources, step))
         return sums
 
-    return tile(tile, PointerType("float32"), types.int64, vector), code
+    return tile(tile, x, types.int64, codes, tables), code
+
+
+@intrinsic
+def add_words(_: Any, tile: Any, x: Any, stride: Any, weights: Any) -> Any:
+    """`add_outer` for int16 inputs, on a tile whose bits are int32 sums. Each lane has a word of 2, 4 or 8 weights.
+
+    The even inputs' weights fill a word's low half, and the odd ones' its high half.
+    """
+
+    def add_pair(builder: Any, factors: Any, before: Any, inputs: Any) -> Any:
+        pair = _splat(builder, builder.load(builder.bitcast(inputs, _I32.as_pointer()), align=2), target.PANEL)
+        wide = ir.VectorType(_I32, 2 * target.PANEL)
+        products = builder.mul(builder.sext(builder.bitcast(pair, factors.type), wide), builder.sext(factors, wide))
+        even, odd = (_shuffle(builder, products, products, list(range(first, wide.count, 2))) for first in (0, 1))
+        return builder.bitcast(builder.add(builder.bitcast(before, even.type), builder.add(even, odd)), before.type)
+
+    def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        (sums, x, stride, source), bits = args, _BITS[weights.element]
+        halves = _read(builder, source, _I16, 2 * target.PANEL)
+        for step in range(16 // bits):
+            factors = builder.and_(builder.lshr(halves, _every(halves, bits * step)), _every(halves, 2**bits - 1))
+            inputs = builder.gep(x, [_I32(2 * step)])
+            sums = _each_row(builder, sums, inputs, stride, partial(add_pair, builder, factors))
+        return sums
+
+    return tile(tile, PointerType("int16"), types.int64, weights), code
+
+
+@intrinsic
+def from_integer_bits(_: Any, vector: Any) -> Any:
+    return _lanewise(lambda b, bits: b.sitofp(b.bitcast(bits, _like(bits, _I32)), bits.type), vector)
 
 
 # Threads

@@ -1,4 +1,4 @@
-"""Linear layers: float32 rows times packed weights, summed in float32.
+"""Linear layers: float32 rows times float weights, summed in float32.
 
 Weights lie in panels, [2, pairs, inputs, PANEL]. A tile of rows walks down a panel once, and keeps its sums in
 registers. A task takes one panel from each half of the outputs, for two reasons: a core reads two streams of memory
@@ -10,7 +10,7 @@ Each output is summed in the order of its inputs, so a row's result does not dep
 from numba import float32
 
 from crosswind_cpu.kernels.compiler import Kernel, helper, inlined
-from crosswind_cpu.kernels.intrinsics import Pointer, Tile, add_outer, load, load_panel, prefetch, stack_floats
+from crosswind_cpu.kernels.intrinsics import Pointer, Tile, add_outer, load, prefetch, stack_floats
 from crosswind_cpu.kernels.target import LANES, PANEL, TILE_ROWS
 from crosswind_cpu.kernels.vectors import for_any_height, load_up_to, silu, store_tile, store_up_to
 
@@ -32,14 +32,14 @@ def halves(outputs: int) -> tuple[int, int]:
 
 
 @Kernel
-def pack(panel: int, out: Pointer, weight: Pointer, outputs: int, inputs: int, mix: int) -> None:
-    """From [outputs, inputs]. `mix` asks for `load_panel`'s order of bfloat16."""
+def pack(panel: int, out: Pointer, weight: Pointer, outputs: int, inputs: int) -> None:
+    """From [outputs, inputs]."""
     middle, pairs = halves(outputs)
     side, pair = divmod(panel, pairs)
     first, end = side * middle + pair * PANEL, outputs if side else middle
     for k in range(inputs):
         for lane in range(PANEL):
-            row = first + (lane // 2 + lane % 2 * (PANEL // 2) if mix else lane)
+            row = first + lane
             out[(panel * inputs + k) * PANEL + lane] = weight[row * inputs + k] if row < end else float32(0)
 
 
@@ -53,8 +53,8 @@ def _multiply(
         for k in range(inputs):
             prefetch(ahead + k * pace)
             prefetch(ahead + (half + k * pace))
-            first = add_outer(first, x + k, inputs, load_panel(panel + k * PANEL))
-            second = add_outer(second, x + k, inputs, load_panel(panel + (half + k * PANEL)))
+            first = add_outer(first, x + k, inputs, load(panel + k * PANEL, PANEL))
+            second = add_outer(second, x + k, inputs, load(panel + (half + k * PANEL), PANEL))
         store_tile(out, PANEL, first)
         store_tile(out + TILE, PANEL, second)
     else:
@@ -62,7 +62,7 @@ def _multiply(
             sums = zeros
             for k in range(inputs):
                 prefetch(ahead + (side * half + k * pace))
-                sums = add_outer(sums, x + k, inputs, load_panel(panel + (side * half + k * PANEL)))
+                sums = add_outer(sums, x + k, inputs, load(panel + (side * half + k * PANEL), PANEL))
             store_tile(out + side * TILE, PANEL, sums)
 
 
@@ -98,12 +98,12 @@ def linear(
     task: int,
     out: Pointer,
     out_stride: int,
-    x: Pointer,
     rows: int,
-    inputs: int,
     outputs: int,
     ending: int,
     bias: Pointer,
+    x: Pointer,
+    inputs: int,
     weight: Pointer,
 ) -> None:
     """A task is one pair of panels for one block of rows."""
@@ -122,11 +122,11 @@ def linear(
 
 
 @Kernel
-def embed(token: int, out: Pointer, ids: Pointer, weight: Pointer, entries: int, width: int, ending: int) -> None:
+def embed(token: int, out: Pointer, ids: Pointer, entries: int, ending: int, width: int, weight: Pointer) -> None:
     """Reads the embedding out of its panels, so that a tied head needs no second copy."""
     middle, pairs = halves(entries)
     side, within = divmod(ids[token], middle)
     pair, lane = divmod(within, PANEL)
     out, panel = out + token * width, weight + (side * pairs + pair) * width * PANEL
     for k in range(width):
-        out[k] = load_panel(panel + k * PANEL)[lane] + (out[k] if ending == ADD else float32(0))
+        out[k] = panel[k * PANEL + lane] + (out[k] if ending == ADD else float32(0))

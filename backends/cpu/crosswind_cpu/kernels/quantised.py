@@ -1,10 +1,9 @@
-"""Linear layers on quantised weights, which are decoded in registers. Activations are not quantised.
+"""Linear layers on quantised weights, which are turned into floats in registers.
 
 The tiles and tasks are those of `linear`. Within a group, a tile sums inputs times bare codes, and only then are
 the group's zero and scale applied: sum((code - zero) * scale * x) = scale * (sum(code * x) - zero * sum(x)).
-At 4 bits that leaves a mask, a conversion and a multiply-add for each vector of weights.
 
-Codes lie in panels, eight inputs at a time, as `load_codes` reads them. Scales and zeros are [2, pairs, groups, PANEL].
+Codes lie in panels, eight inputs at a time, as `add_codes` reads them. Scales and zeros are [2, pairs, groups, PANEL].
 """
 
 from numba import float32
@@ -13,11 +12,11 @@ from crosswind_cpu.kernels.compiler import Kernel, inlined
 from crosswind_cpu.kernels.intrinsics import (
     Pointer,
     Tile,
+    add_codes,
     add_outer,
+    bits_of,
     broadcast,
-    code_bits,
     load,
-    load_codes,
     multiply_add,
     prefetch,
     stack_floats,
@@ -35,29 +34,26 @@ _TABLE = 16 * PANEL
 
 
 @Kernel
-def arrange(
-    row: int, out: Pointer, x: Pointer, inputs: int, columns: int, group: int, order: Pointer, factors: Pointer
-) -> None:
-    """A row as the codes want it, [columns + groups]: in their order, each input times its factor, then group sums.
-
-    `order` is -1 in a column that only fills up a group. The `STEPS` factors undo the excess of `load_codes`.
-    """
-    groups = (columns + group - 1) // group
-    out, x = out + row * (columns + groups), x + row * inputs
+def reorder(row: int, out: Pointer, x: Pointer, inputs: int, columns: int, order: Pointer) -> None:
+    """A row's inputs in the order of the codes. `order` is -1 in a column that only fills up a group."""
     for column in range(columns):
-        out[column] = x[order[column]] if order[column] >= 0 else float32(0)
+        out[row * columns + column] = x[row * inputs + order[column]] if order[column] >= 0 else float32(0)
+
+
+@Kernel
+def sum_groups(row: int, out: Pointer, x: Pointer, columns: int, group: int) -> None:
+    """From [rows, columns] to [rows, groups]."""
+    groups = (columns + group - 1) // group
     for index in range(groups):
         totals, end = broadcast(0.0, LANES), min((index + 1) * group, columns)
         for column in range(index * group, end, LANES):
-            totals += load_up_to(out + column, end - column, 0.0)
-        out[columns + index] = sum_of_lanes(totals)
-    for column in range(0, columns, STEPS):
-        store(out + column, load(out + column, STEPS) * load(factors, STEPS))
+            totals += load_up_to(x + (row * columns + column), end - column, 0.0)
+        out[row * groups + index] = sum_of_lanes(totals)
 
 
 @inlined
 def _fetch_ahead(codes: Pointer) -> None:
-    for line in range(0, code_bits(codes) * PANEL, _LINE_BYTES):
+    for line in range(0, bits_of(codes) * PANEL, _LINE_BYTES):
         prefetch(codes + (PREFETCH_BYTES + line))
 
 
@@ -75,6 +71,7 @@ def _multiply(
     blank: Tile,
     out: Pointer,
     x: Pointer,
+    x_sums: Pointer,
     columns: int,
     group: int,
     pairs: int,
@@ -83,9 +80,9 @@ def _multiply(
     zeros: Pointer,
     tables: Pointer,
 ) -> None:
-    """A tile of arranged rows times a pair of panels."""
-    groups, pitch = (columns + group - 1) // group, code_bits(codes) * PANEL // 8
-    stride, half, half_groups = columns + groups, pairs * columns * pitch, pairs * groups * PANEL
+    """A tile of `x` times a pair of panels."""
+    groups, pitch = (columns + group - 1) // group, bits_of(codes) * PANEL // 8
+    half, half_groups = pairs * columns * pitch, pairs * groups * PANEL
     store_tile(out, PANEL, blank)
     store_tile(out + TILE, PANEL, blank)
     for side in range(1 if len(blank) <= PAIRED_ROWS else 2):
@@ -94,17 +91,15 @@ def _multiply(
             for k in range(index * group, min((index + 1) * group, columns), STEPS):
                 here, table = codes + (side * half + k * pitch), tables + side * pairs * _TABLE
                 _fetch_ahead(here)
+                first = add_codes(first, x + k, columns, here, table)
                 if len(blank) <= PAIRED_ROWS:
                     _fetch_ahead(here + half)
-                for step in range(STEPS):
-                    first = add_outer(first, x + (k + step), stride, load_codes(here, step, table))
-                    if len(blank) <= PAIRED_ROWS:
-                        weights = load_codes(here + half, step, table + pairs * _TABLE)
-                        second = add_outer(second, x + (k + step), stride, weights)
-            x_sums, at = x + (columns + index), side * half_groups + index * PANEL
-            _add_group(out + side * TILE, first, x_sums, stride, scales + at, zeros + at)
+                    second = add_codes(second, x + k, columns, here + half, table + pairs * _TABLE)
+            at = side * half_groups + index * PANEL
+            _add_group(out + side * TILE, first, x_sums + index, groups, scales + at, zeros + at)
             if len(blank) <= PAIRED_ROWS:
-                _add_group(out + TILE, second, x_sums, stride, scales + (at + half_groups), zeros + (at + half_groups))
+                at += half_groups
+                _add_group(out + TILE, second, x_sums + index, groups, scales + at, zeros + at)
 
 
 @Kernel
@@ -112,27 +107,28 @@ def quantised_linear(
     task: int,
     out: Pointer,
     out_stride: int,
-    x: Pointer,
     rows: int,
-    columns: int,
     outputs: int,
     ending: int,
     bias: Pointer,
+    x: Pointer,
+    x_sums: Pointer,
+    columns: int,
     group: int,
     codes: Pointer,
     scales: Pointer,
     zeros: Pointer,
     tables: Pointer,
 ) -> None:
-    """`x` comes from `arrange`. `tables` is [2, pairs, 16, PANEL], or the number 0 where codes are their own values."""
+    """`tables` is [2, pairs, 16, PANEL], or the number 0 where codes are their own values."""
     _, pairs = halves(outputs)
     block, pair = divmod(task, pairs)
     groups = (columns + group - 1) // group
     at = pair * groups * PANEL
-    panel = codes + pair * columns * PANEL * code_bits(codes) // 8, scales + at, zeros + at, tables + pair * _TABLE
+    panel = codes + pair * columns * PANEL * bits_of(codes) // 8, scales + at, zeros + at, tables + pair * _TABLE
     first_row, block_rows, tiles = tiles_of(block, rows)
     sums = stack_floats(TWO_TILES)
     for tile in range(tiles):
         start, end = first_row + block_rows * tile // tiles, first_row + block_rows * (tile + 1) // tiles
-        _multiply(end - start, sums, x + start * (columns + groups), columns, group, pairs, *panel)
+        _multiply(end - start, sums, x + start * columns, x_sums + start * groups, columns, group, pairs, *panel)
         finish(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, ending)

@@ -16,6 +16,8 @@ PANEL = 32 if "+avx512f" in _FEATURES else 16
 """Outputs that a linear layer computes side by side."""
 TILE_ROWS = 6
 """Rows that share one read of a panel. Their sums fill 12 registers on x86, and 24 on Arm."""
+FIXED_POINT = not IS_ARM
+"""Whether a register multiplies twice as many int16 as float32."""
 
 
 def obstacle() -> str | None:

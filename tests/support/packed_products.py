@@ -1,0 +1,48 @@
+"""Random packed weights, and a check of the CPU kernels' product with one."""
+
+import torch
+from torch.nn import functional
+
+from crosswind.runtime import Fp8Weight, IntWeight, TableWeight
+from crosswind.weights.packed import dense
+from crosswind_cpu.kernels.linear import ADD, GATE
+
+
+def random_bytes(*shape, below=256):
+    return torch.randint(below, shape, dtype=torch.uint8)
+
+
+def integers(bits, outputs, inputs, group, shuffled=False):
+    groups = -(-inputs // group)
+    scales = (torch.randn(outputs, groups) / 2**bits).half()
+    order = torch.randperm(inputs).int() if shuffled else None
+    zeros = random_bytes(outputs, groups, below=2**bits)
+    return IntWeight(random_bytes(outputs, inputs * bits // 8), bits, group, scales, zeros, order)
+
+
+def fp8(outputs, inputs, group):
+    codes = (torch.randn(outputs, inputs) * torch.tensor([0.01, 100]).repeat(inputs // 2)).clamp(-448, 448)
+    scales = torch.rand(outputs, -(-inputs // group)) / 100
+    return Fp8Weight(codes.to(torch.float8_e4m3fn).view(torch.uint8), scales, group)
+
+
+KINDS = {
+    "4 bits": lambda *shape: integers(4, *shape),
+    "4 bits, act-order": lambda *shape: integers(4, *shape, shuffled=True),
+    "8 bits": lambda *shape: integers(8, *shape),
+    "fp8": fp8,
+    "table": lambda outputs, inputs, _: TableWeight(random_bytes(outputs, inputs // 2), torch.randn(outputs, 16)),
+}
+
+
+def assert_multiplies(products, weight, rows, ending):
+    outputs, inputs = weight.shape
+    width = outputs // 2 if ending == GATE else outputs
+    x, bias, out = torch.randn(rows, inputs) + 0.5, torch.randn(outputs), torch.randn(rows + 2, width)
+    expected, product = out.clone(), functional.linear(x.double(), dense(weight, torch.float64), bias.double())
+    if ending == GATE:
+        product = functional.silu(product[:, :width]) * product[:, width:]
+    expected[1:-1] = product + (out[1:-1] if ending == ADD else 0)
+    products.multiply(out[1:-1], x, products.pack(weight, bias), ending)
+    tolerance = 3e-6 if products.dtype == torch.float32 else 5e-4
+    torch.testing.assert_close(out, expected, rtol=0, atol=tolerance * expected.abs().max())
