@@ -71,7 +71,9 @@ def test_experts_with_guidance_beams_swapping_and_a_draft_model_at_two_steps_in_
             SamplingParams(use_beam_search=True, best_of=2, max_tokens=4),
         ]
         with cpu_llm(model, tensor_parallel_size=ranks, **options) as llm:
-            outputs, stats = llm.generate(["the quick dog"] * len(requests), requests), llm.stats()
+            outputs = llm.generate(["the quick dog"] * len(requests), requests)
+            outputs += llm.generate("the fox", SamplingParams(seed=3, ignore_eos=True))  # alone, it gets drafts
+            stats = llm.stats()
         assert re.fullmatch("[a-c]{5}", outputs[2].outputs[0].text)
         assert outputs[3].outputs[0].token_ids == [40, 41, 42] and seen == [0, 1, 2]
         assert stats.accepted_tokens and stats.preemptions
