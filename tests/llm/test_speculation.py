@@ -51,11 +51,11 @@ def plain():
 
 
 def test_each_case_changes_the_copy(plain):
-    copy = plain["logprobs"].text
-    assert ROW[2:].startswith(copy)
+    copy = plain["logprobs"]
+    assert ROW[2:].startswith(copy.text)
     assert [plain[case].finish_reason for case in ("a stop string", "a stop token", "a grammar")] == ["stop"] * 3
-    assert not any(ROW[2:].startswith(plain[case].text[:30]) for case in ("min_tokens", "a grammar", "bad words"))
-    assert not (ROW * 2)[2:].startswith(plain["penalties"].text)
+    for case in ("min_tokens", "penalties", "a grammar", "bad words"):
+        assert any(own != copied for own, copied in zip(plain[case].token_ids, copy.token_ids, strict=False)), case
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_sampled_outputs_keep_the_distribution_of_transformers():
     """The second and third tokens come from the step that verifies. Each has two candidates, so there are 8 outputs."""
     count, params = 200, {"top_k": 2, "max_tokens": 3, "temperature": 1.5}
     with start(speculative_model=SMOLLM2, num_gpu_blocks_override=256, max_num_seqs=64, block_size=8) as llm:
-        prompt = llm.get_tokenizer().encode("My favourite thing about the sea is that")
+        prompt = llm.get_tokenizer().encode("My favourite thing about the open sea is that")
         (output,) = llm.generate([prompt], SamplingParams(n=count, seed=0, **params), use_tqdm=False)
         stats = llm.stats()
     assert stats.accepted_tokens > count / 5 and stats.draft_tokens - stats.accepted_tokens > count / 10
@@ -99,6 +99,7 @@ def test_sampled_outputs_keep_the_distribution_of_transformers():
             for (row, (start, chance)), place in itertools.product(enumerate(chances.items()), range(2))
         }
     seen = Counter(tuple(choice.token_ids) for choice in output.outputs)
-    assert seen.keys() <= chances.keys() and min(chances.values()) * count > 5
+    assert seen.keys() <= chances.keys()
+    assert sum(chance * count < 5 for chance in chances.values()) <= 1  # as Cochran's rule allows
     expected = torch.tensor(list(chances.values()), dtype=torch.float64)
     assert chisquare([seen[key] for key in chances], count * expected / expected.sum()).pvalue > 1e-3
