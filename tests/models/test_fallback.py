@@ -38,6 +38,7 @@ RUNS = {
     "cohere2": MIXED_WINDOWS,
     "deepseek_v3": {},
     "olmoe": {},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"ffn_hidden_size": 64}},
     "diffllama": {},
     "llama": {"hidden_act": "gelu", "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
 }

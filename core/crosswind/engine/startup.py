@@ -27,12 +27,12 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     registry = registry or installed()
     choice = choose_backend(config, registry, allow_fallback)
     model = choose_model(config, registry)
-    check_divides(model.spec, config.tensor_parallel_size)
     draft = choose_draft(model, registry)
     max_model_len = _max_model_len(config, model, draft)
     model, draft = model.within(max_model_len), draft.within(max_model_len) if draft else None
     for each in filter(None, (model, draft)):
         check_features(each, choice)
+    check_divides(model.spec, config.tensor_parallel_size)
 
     prefix_caching, chunked_prefill = (
         _switch(name, config, model, choice) for name in ("enable_prefix_caching", "enable_chunked_prefill")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import causal_mask_function
 
@@ -133,9 +134,6 @@ def _ropes(config: Any) -> Iterator[dict[str, Any]]:
 
 def _dry_run(model_class: Any, config: Any, embeds: bool) -> tuple[list[_Call], Any, int]:
     """Each call of attention, the model, and the width of its output."""
-    for rope in _ropes(config.get_text_config()):
-        if rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"):  # they would read the positions' values
-            rope.update(rope_type="default", type="default")
     calls: list[_Call] = []
 
     def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **settings: Any) -> Tensor:
@@ -143,13 +141,25 @@ def _dry_run(model_class: Any, config: Any, embeds: bool) -> tuple[list[_Call], 
         return query.new_empty(1, TOKENS, query.shape[1], value.shape[3])
 
     settings = {"attn_implementation": IMPLEMENTATION}
-    if hasattr(PreTrainedModel, "set_experts_implementation"):  # the only one that does not read the router's choices
+    if hasattr(PreTrainedModel, "set_experts_implementation"):  # one that has meta kernels in every dtype
         settings["experts_implementation"] = "batched_mm"
-    with torch.device("meta"), torch.no_grad(), attending(attend):
+    with torch.device("meta"):
         model = model_class._from_config(config, **settings).eval()
+    with torch.device("meta"), torch.no_grad(), _AllZeros(), attending(attend):
         ids = torch.zeros((1, TOKENS), dtype=torch.int64)
         output = model(input_ids=ids, position_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     return calls, model, (output.last_hidden_state if embeds else output.logits).shape[-1]
+
+
+class _AllZeros(TorchDispatchMode):
+    """Answers for meta tensors, which have no values, where code asks for some: a router then finds no expert hit."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
+        if op is torch.ops.aten.nonzero.default and args[0].is_meta:
+            return args[0].new_empty((0, args[0].ndim), dtype=torch.int64)
+        return op(*args, **kwargs or {})
 
 
 def _read_call(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Mapping[str, Any]) -> _Call:
