@@ -1,6 +1,7 @@
 """Checkpoints that other people's quantisers wrote, against what their own code makes of them."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -135,10 +136,34 @@ def assert_ranks_hold_their_shares(setup, ranks):
             )
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 4])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("name", NAMES)
 def test_each_rank_has_exactly_its_share_even_of_a_group(name, ranks):
     assert_ranks_hold_their_shares(setup_of(FOLDER / name), ranks)
+
+
+def test_a_family_that_stores_parts_stacked_and_pairs_dimensions_otherwise_may_be_quantised(tmp_path):
+    quantised, plain = copy_of("gptq-4", tmp_path), write_original(tmp_path / "dense")
+    edit_tensors(plain, matrices(quantised))
+    for folder, axis, suffixes in ((quantised, 1, ("qweight", "qzeros", "scales")), (plain, 0, ("weight",))):
+        tensors, mlp = load_file(folder / "model.safetensors"), "model.layers.0.mlp"
+        changes = dict.fromkeys(name for name in tensors if re.search("gate_proj|up_proj|o_proj.bias", name))
+        for suffix in suffixes:
+            halves = [tensors[f"{mlp}.{part}_proj.{suffix}"] for part in ("gate", "up")]
+            changes[f"{mlp}.gate_up_proj.{suffix}"] = torch.cat(halves, axis)
+        edit_tensors(folder, changes)
+        edit_config(folder, model_type="glm")
+    found, expected = (projections(replace(setup_of(folder), rank=1, ranks=2)) for folder in (quantised, plain))
+    assert_same({name: weight.dequantise(torch.float32) for name, weight in found.items()}, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "glm", "mixtral"])
+def test_fp8_can_be_made_from_transposed_stacked_and_expert_weights(tiny, family):
+    expected = projections(setup_of(tiny(family)))
+    for name, weight in projections(setup_of(tiny(family), quantization="fp8")).items():
+        assert 0 < error(weight.dequantise(torch.float32), expected[name]) < 0.03
 
 
 def test_squeezellm_looks_each_code_up_in_its_rows_table(squeezellm):

@@ -29,8 +29,8 @@ class ModelScope:
     def find(self, *names: str) -> Path | None:
         """The first of these files that is in the cache, or else the first that ModelScope has."""
         folder = self.location()
-        if path := next((path for name in names if (path := folder / name).is_file()), None):
-            return path
+        if cached := [folder / name for name in names if (folder / name).is_file()]:
+            return cached[0]
         for name in names:
             came_already = any(fnmatch(name, pattern) for pattern in _SMALL) and not fnmatch(name, _INDEX)
             if not came_already and (path := self._download([name]) / name).is_file():

@@ -235,7 +235,7 @@ def unpack_codes(codes: Tensor, bits: int) -> Tensor:
 
 
 def pack_codes(values: Tensor, bits: int) -> Tensor:
-    return values if bits == 8 else values[..., ::2] | (values[..., 1::2] << 4)
+    return values if bits == 8 else values[..., ::2].add(values[..., 1::2], alpha=16)
 
 
 def decode_fp8(codes: Tensor) -> Tensor:

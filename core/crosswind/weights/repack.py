@@ -8,11 +8,11 @@ from torch import Tensor
 
 from crosswind.backend import StoredLinear
 from crosswind.weights.formats.settings import Grouping
-from crosswind.weights.packed import FP8_MAX, Fp8Weight, IntWeight, encode_fp8, pack_codes, unpack_codes
+from crosswind.weights.packed import FP8_MAX, Fp8Weight, IntWeight, encode_fp8, pack_codes
 
 SMALLEST_GROUP = 32
 """Groups are split no further than this, which is as fine as kernels go."""
-ELEMENTS_AT_ONCE = 1 << 22
+ELEMENTS_AT_ONCE = 1 << 19
 """Quantising works in float32, so it takes a large matrix a piece at a time."""
 
 
@@ -23,11 +23,13 @@ def fields(words: Tensor, bits: int, wanted: slice, device: torch.device, order:
     """
     per_word = 32 // bits
     first, skipped = divmod(wanted.start, per_word)
-    needed = words[:, first : -(-wanted.stop // per_word)].to(device)
-    values = unpack_codes(needed.clone(memory_format=torch.contiguous_format).view(torch.uint8), bits)
-    if order:
-        values = torch.stack([values[:, field::per_word] for field in order], dim=-1).flatten(1)
-    return values[:, skipped : skipped + wanted.stop - wanted.start]
+    needed = words[:, first : -(-wanted.stop // per_word)].to(device).contiguous()
+    octets = needed.view(-1).view(torch.uint8).view(*needed.shape, 4)
+    values = octets.new_empty((*needed.shape, per_word))
+    for code, field in enumerate(order or range(per_word)):
+        octet, shift = divmod(field * bits, 8)
+        values[..., code] = octets[..., octet] >> shift & 2**bits - 1
+    return values.flatten(1)[:, skipped : skipped + wanted.stop - wanted.start]
 
 
 def int_weight(
@@ -58,11 +60,10 @@ def int_weight(
         return IntWeight(pack_codes(values, grouping.bits), grouping.bits, size, scales, zeros)
 
     input_order = torch.zeros(width, dtype=torch.int32).index_copy_(0, places, order.int())
-    padded = zeros.repeat_interleave(size, dim=1)
-    padded = torch.nn.functional.pad(padded, (0, width - padded.shape[1]))
-    padded.index_copy_(1, places.to(values.device), values.index_select(1, order.to(values.device)))
-    codes = pack_codes(padded, grouping.bits)
-    return IntWeight(codes, grouping.bits, size, scales, zeros, input_order, width - len(order))
+    values = values.gather(1, input_order.long().to(values.device).expand(len(values), -1))
+    fillers = torch.ones(width, dtype=torch.bool).index_fill_(0, places, False).nonzero()[:, 0].to(values.device)
+    values.index_copy_(1, fillers, zeros.index_select(1, fillers // size))
+    return IntWeight(pack_codes(values, grouping.bits), grouping.bits, size, scales, zeros, input_order, len(fillers))
 
 
 def _groups(stored: StoredLinear, grouping: Grouping, group_index: str | None) -> Tensor:
