@@ -1,4 +1,4 @@
-"""The machine's two limits, measured by loops that do nothing else, and the least time that a workload can take."""
+"""The machine's three limits, measured by loops that do nothing else, and the least time that a workload can take."""
 
 import time
 
@@ -6,8 +6,8 @@ import torch
 
 from crosswind.entrypoints.bench.workloads import Request
 from crosswind_cpu.kernels.compiler import Kernel
-from crosswind_cpu.kernels.intrinsics import broadcast, load, multiply_add, prefetch, store
-from crosswind_cpu.kernels.target import LANES, PANEL
+from crosswind_cpu.kernels.intrinsics import add_words, broadcast, load, multiply_add, prefetch, store
+from crosswind_cpu.kernels.target import FIXED_POINT, LANES, PANEL
 from crosswind_cpu.memory import Arena
 from crosswind_cpu.team import Team
 
@@ -40,6 +40,16 @@ def multiply(task, out, memory):
     store(out + task * PANEL, a + b + c + d + e + f)
 
 
+@Kernel
+def multiply_integers(task, out, memory):
+    """Products of 16-bit integers and their sums, on operands in the nearest cache."""
+    zero = broadcast(0.0, PANEL)
+    sums = zero, zero, zero, zero, zero, zero
+    for step in range(STEPS // 2):
+        sums = add_words(sums, memory + step % 64 * 2, 128, memory + step % 64 * 2 * PANEL)
+    store(out + task * PANEL, sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5])
+
+
 class Ceilings:
     def __init__(self, config: dict, threads: int) -> None:
         hidden, head_size = config["hidden_size"], config["hidden_size"] // config["num_attention_heads"]
@@ -50,29 +60,33 @@ class Ceilings:
         self.team = Team(threads)
         self.memory, self.out = Arena().take((FLOATS,), torch.float32).fill_(1), torch.empty(TASKS * PANEL)
 
-    def measure(self) -> tuple[float, float]:
-        """Bytes read, and floating-point operations, a second: each the best of five."""
-        return 4 * FLOATS / self._seconds(read), 2 * TASKS * STEPS * 6 * PANEL / self._seconds(multiply)
+    def measure(self) -> tuple[float, float, float]:
+        """Bytes read, and operations on floats and on integers, a second: each the best of five."""
+        operations = 2 * TASKS * STEPS * 6 * PANEL
+        return (
+            4 * FLOATS / self._best(read, self.memory),
+            operations / self._best(multiply, self.memory),
+            operations / self._best(multiply_integers, self.memory.view(torch.int16)),
+        )
 
     def bytes_per_token(self, context: float) -> float:
         """What one request's decode step must read, at 16 bits."""
         return 2 * (self.layers * (self.layer + context * self.keys_and_values) + self.head)
 
-    def operations(self, requests: list[Request]) -> int:
-        """Of the linear layers and attention. A token that needs no logits needs only the last layer's QKV."""
-        total = 0
+    def seconds(self, requests: list[Request], floats: float, integers: float) -> float:
+        """For the linear layers and attention. A token that needs no logits needs only the last layer's QKV."""
+        linear = attention = 0
         for prompt, outputs in requests:
             tokens = len(prompt) + outputs - 1
-            total += tokens * ((self.layers - 1) * self.layer + self.qkv) + outputs * (
-                self.layer - self.qkv + self.head
-            )
-            total += self.layers * self.hidden * tokens * (tokens + 1)
-        return 2 * total
+            linear += tokens * ((self.layers - 1) * self.layer + self.qkv)
+            linear += outputs * (self.layer - self.qkv + self.head)
+            attention += self.layers * self.hidden * tokens * (tokens + 1)
+        return 2 * (linear / (integers if FIXED_POINT else floats) + attention / floats)
 
-    def _seconds(self, kernel: Kernel) -> float:
+    def _best(self, kernel: Kernel, memory: torch.Tensor) -> float:
         runs = []
         for _ in range(5):
             began = time.perf_counter()
-            self.team.launch(kernel, TASKS, self.out, self.memory)
+            self.team.launch(kernel, TASKS, self.out, memory)
             runs.append(time.perf_counter() - began)
         return min(runs)

@@ -8,32 +8,15 @@ Prints a line of JSON for each rate: tokens a second in every round, and the med
 import argparse
 import json
 import time
-from collections import defaultdict
 from pathlib import Path
-from statistics import median
 
 import llama_server
 from ceilings import Ceilings
 from huggingface_hub import hf_hub_download
+from turns import Rates, take_turns, time_crosswind
 
-from crosswind import LLM, SamplingParams
+from crosswind import LLM
 from crosswind.entrypoints.bench.workloads import Request, workload
-
-Rates = dict[str, float]
-WARM_UP = workload("requests=1,prompt=32,output=24", seed=1)
-
-
-def time_crosswind(llm: LLM, requests: list[Request], **sampling: float) -> Rates:
-    params = [SamplingParams(max_tokens=count, ignore_eos=True, **sampling) for _, count in requests]
-    llm.reset_prefix_cache()
-    began = time.perf_counter()
-    outputs = llm.generate([prompt for prompt, _ in requests], params, use_tqdm=False)
-    seconds = time.perf_counter() - began
-    if len(requests) > 1:
-        return {"output": sum(len(output.outputs[0].token_ids) for output in outputs) / seconds}
-    (prompt, count), metrics = requests[0], outputs[0].metrics
-    decoding = metrics.finished_time - metrics.first_token_time
-    return {"prefill": len(prompt) / (seconds - decoding), "decode": (count - 1) / decoding}
 
 
 def time_llama_cpp(port: int, requests: list[Request]) -> Rates:
@@ -47,13 +30,13 @@ def time_llama_cpp(port: int, requests: list[Request]) -> Rates:
 
 
 def at_best(ceilings: Ceilings, requests: list[Request]) -> Rates:
-    bandwidth, speed = ceilings.measure()
-    rates = {"GB/s": bandwidth / 1e9, "GFLOP/s": speed / 1e9}
+    bandwidth, floats, integers = ceilings.measure()
+    rates = {"GB/s": bandwidth / 1e9, "GFLOP/s": floats / 1e9, "GOP/s": integers / 1e9}
     if len(requests) > 1:
-        return rates | {"output": sum(count for _, count in requests) * speed / ceilings.operations(requests)}
+        return rates | {"output": sum(count for _, count in requests) / ceilings.seconds(requests, floats, integers)}
     prompt, count = requests[0]
     return rates | {
-        "prefill": len(prompt) * speed / ceilings.operations([Request(prompt, 1)]),
+        "prefill": len(prompt) / ceilings.seconds([Request(prompt, 1)], floats, integers),
         "decode": bandwidth / ceilings.bytes_per_token(len(prompt) + count / 2),
     }
 
@@ -89,20 +72,7 @@ def main() -> None:
         }
         if args.sampled:
             engines = {"sampled": lambda requests: time_crosswind(llm, requests, temperature=0.8, top_p=0.95)} | engines
-        rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for _ in range(args.rounds):
-            for name, engine in engines.items():
-                engine(WARM_UP)  # meanwhile the last engine's threads stop spinning
-                for measure, rate in engine(requests).items():
-                    rates[measure][name].append(round(rate, 1))
-
-    for measure, rounds in rates.items():
-        ratios = {
-            f"crosswind / {name}": round(median(a / b for a, b in zip(rounds["crosswind"], theirs, strict=True)), 2)
-            for name, theirs in rounds.items()
-            if name != "crosswind" and "crosswind" in rounds
-        }
-        print(json.dumps({"model": args.model, "workload": args.workload, "measure": measure} | rounds | ratios))
+        take_turns(engines, args.workload, args.rounds, base="crosswind")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from crosswind.backend import (
+    NO_ADAPTER,
     Admission,
     Deferred,
     Future,
@@ -41,7 +42,8 @@ class CpuExecutor(TorchExecutor):
             super().load()
         # A step of one token launches every kernel, so that no request waits for the compiler.
         self.cache.allocate(1, 0)
-        admission = Admission(row=0, token_ids=[0], prompt_length=1, params=SamplingParams(), seed=0)
+        slot = 0 if self.setup.config.enable_lora else NO_ADAPTER
+        admission = Admission(0, [0], prompt_length=1, params=SamplingParams(), seed=0, adapter_slot=slot)
         self.submit(Step([0], [0], [1], [1], admitted=[admission], new_blocks=[(0, 0, [0])])).result()
         trim_heap()
         logger.info("Threads for the CPU kernels: %d.", self.runner.team.size)
