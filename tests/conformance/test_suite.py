@@ -4,9 +4,10 @@ import torch
 
 from crosswind.backend.registry import installed
 from crosswind.config import EngineConfig
-from crosswind.conformance import MODELS, PARTS, check
+from crosswind.conformance import MODELS, check
 from crosswind.conformance.checkpoints import write_checkpoint
 from crosswind.conformance.reference import Context, Reference
+from crosswind.conformance.suite import MODEL_PARTS
 from crosswind.engine.startup import prepare
 from crosswind.runtime import TorchExecutor
 from tests.support import planted
@@ -69,10 +70,10 @@ def test_a_bug_that_takes_an_unusual_model_is_caught_by_that_one(bug, model, par
 
 @pytest.mark.slow
 def test_the_defaults_pass_with_every_model_dtype_and_block_size_that_they_claim():
-    report = check(Planted(dtypes=("float32", "bfloat16", "float16"), block_sizes=(16, 8, 256)))
+    report = check(Planted(dtypes=("float32", "bfloat16", "float16"), block_sizes=(16, 8, 256)), parts=MODEL_PARTS)
     report.assert_passed()
     assert {result.outcome for result in report.results} == {"passed"}
-    assert {result.part for result in report.results} == set(PARTS)
+    assert {result.part for result in report.results} == set(MODEL_PARTS)
     tried = {word for result in report.results for word in result.trial.split(", ")}
     assert tried == {*MODELS, "float32", "bfloat16", "float16", "blocks of 16", "blocks of 8", "blocks of 256"}
 
@@ -119,6 +120,8 @@ def test_a_backend_that_cannot_start_fails_each_part_with_the_place():
     [
         ({"parts": ["smaple"]}, "no part 'smaple'"),
         ({"models": ["gpt2"]}, "no model 'gpt2'"),
+        ({"features": ["awq"]}, "no feature 'awq'"),
+        ({"parts": ["features"], "block_size": 32}, "block_size on planted"),
         ({"dtype": "float16"}, "has no float16"),
         ({"block_size": 32}, "block_size on planted"),
         ({"max_num_seqs": 4}, "sets max_num_seqs itself"),
@@ -131,10 +134,10 @@ def test_a_mistaken_argument_raises_rather_than_fail_the_backend(arguments, word
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, "mistral", "mixtral", "qwen3_moe", "gpt2"])
 def test_the_reference_agrees_with_transformers_on_the_suites_own_checkpoints(model, tmp_path):
-    config, folder = MODELS[model], tmp_path / model
-    write_checkpoint(folder, config, installed().families[config["model_type"]], "float32")
+    folder = tmp_path / model
+    write_checkpoint(folder, model, installed().families, "float32")
     reference = Reference(prepare(EngineConfig(str(folder), device="cpu")).setup)
     token_ids, context = np.random.default_rng(0).integers(1, 1000, 50), Context()
     logits = np.concatenate([reference.forward(context, part, len(part)) for part in np.split(token_ids, [30, 31])])

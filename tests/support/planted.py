@@ -3,10 +3,22 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch.nn import functional
 
 from crosswind.backend import Backend, Capabilities
-from crosswind.runtime import Ops, Sampler, TorchAttention, TorchCacheEngine, TorchExecutor, TorchModelRunner
+from crosswind.runtime import (
+    Fp8Weight,
+    IntWeight,
+    Ops,
+    Sampler,
+    Stacked,
+    TableWeight,
+    TorchAttention,
+    TorchCacheEngine,
+    TorchExecutor,
+    TorchModelRunner,
+)
 
 
 class Planted(Backend):
@@ -204,3 +216,128 @@ class NeitherMixesNorPages(TorchModelRunner):
         if batch.is_prefill and starts.any():
             raise RuntimeError("a prompt must start from nothing, in a batch of prompts")
         return super().forward_tensor(batch)
+
+
+class AssumesSymmetricCodes(Ops):
+    def product(self, x, weight, bias):
+        if isinstance(weight, IntWeight):
+            weight = replace(weight, zeros=torch.full_like(weight.zeros, 2 ** (weight.bits - 1)))
+        return super().product(x, weight, bias)
+
+
+class IgnoresActOrder(Ops):
+    def product(self, x, weight, bias):
+        if isinstance(weight, IntWeight):
+            weight = replace(weight, input_order=weight.input_order.sort().values)
+        return super().product(x, weight, bias)
+
+
+class SharesATable(Ops):
+    def product(self, x, weight, bias):
+        if isinstance(weight, TableWeight):
+            weight = replace(weight, table=weight.table[:1].expand_as(weight.table))
+        return super().product(x, weight, bias)
+
+
+class SharesAScale(Ops):
+    def product(self, x, weight, bias):
+        if isinstance(weight, Fp8Weight):
+            weight = replace(weight, scales=weight.scales.mean().expand_as(weight.scales))
+        return super().product(x, weight, bias)
+
+
+class RoundsInputsToFp8(Ops):
+    """No bug, where the weights have one scale a row."""
+
+    def product(self, x, weight, bias):
+        if isinstance(weight, Fp8Weight):
+            scales = x.float().abs().amax(1, keepdim=True) / 448
+            x = ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+        return super().product(x, weight, bias)
+
+
+class PartsShareAnOrder(Ops):
+    def product(self, x, weight, bias):
+        if isinstance(weight, Stacked):
+            weight = Stacked(tuple(replace(part, input_order=weight.parts[0].input_order) for part in weight.parts))
+        return super().product(x, weight, bias)
+
+
+class MistakesNormalise(Ops):
+    def __init__(self, setup, device, attention):
+        super().__init__(setup, device, attention)
+        self.spec = replace(self.spec, experts=replace(self.spec.experts, normalise=not self.spec.experts.normalise))
+
+
+class KeepsTheMean(Ops):
+    def norm(self, x, norm):
+        return functional.rms_norm(x, norm.weight.shape, norm.weight, self.spec.norm_eps) + norm.bias
+
+
+class CountsPositionsAfresh(Ops):
+    def add_positions(self, hidden, position_ids, table):
+        return super().add_positions(hidden, torch.arange(len(hidden)), table)
+
+
+class WindowOneTooWide(TorchAttention):
+    def __init__(self, setup, device):
+        super().__init__(replace(setup, whole=replace(setup.whole, window=setup.whole.window + 1)), device)
+
+
+class WritesTheOtherFp8(TorchAttention):
+    """Its exponent is biased by 8, as float8_e4m3fnuz's is."""
+
+    def write(self, key, value, layer_cache, batch):
+        super().write(2 * key, 2 * value, layer_cache, batch)
+
+
+class SaturatesAt240(TorchAttention):
+    def write(self, key, value, layer_cache, batch):
+        super().write(key, value.clamp(-240, 240), layer_cache, batch)
+
+
+class TakesTwoBytesForFp8(TorchCacheEngine):
+    def __init__(self, setup, device):
+        super().__init__(setup, device)
+        self.bytes_per_block *= 2
+
+
+class AdaptsTheBaseModelToo(Ops):
+    def linear(self, x, linear, adapter_slots=None):
+        return super().linear(x, linear, None if adapter_slots is None else adapter_slots.clamp(min=0))
+
+
+class KeepsAnEvictedAdapter(TorchExecutor):
+    filled = frozenset()
+
+    def load_adapter(self, slot, adapter):
+        if slot not in self.filled:
+            super().load_adapter(slot, adapter)
+        self.filled |= {slot}
+
+
+class MasksOnlyOnItsSlowPath(Sampler):
+    def draw(self, logits, sampling):
+        return super().draw(logits, replace(sampling, masks=None) if sampling.plain else sampling)
+
+
+class MasksTheFirstRows(Sampler):
+    def draw(self, logits, sampling):
+        masks = sampling.masks and sampling.masks._replace(indices=np.arange(len(sampling.masks.indices)))
+        return super().draw(logits, replace(sampling, masks=masks))
+
+
+class ProcessesACopy(TorchExecutor):
+    def guide(self, guidance):
+        copying = [(row, lambda logits, call=call: call(logits.clone())) for row, call in guidance.processors]
+        super().guide(guidance._replace(processors=copying))
+
+
+class LosesTheLastNewToken(TorchExecutor):
+    def write_tokens(self, new_tokens):
+        super().write_tokens([(row, position, [*tokens[:-1], 1]) for row, position, tokens in new_tokens])
+
+
+class ReversesItsEmbeddings(TorchModelRunner):
+    def forward_tensor(self, batch):
+        return super().forward_tensor(batch).flip(0)

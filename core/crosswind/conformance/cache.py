@@ -10,18 +10,21 @@ SPARE_BLOCKS = 2  # a backend may keep some beyond those that the core hands out
 
 
 def check_cache(trial: Trial) -> None:
-    mode = "swap" if trial.capabilities.swap else "recompute"
-    with trial.start(preemption_mode=mode, swap_space=1 / 16) as running, torch.inference_mode():
+    with trial.start_with_swap() as running, torch.inference_mode():
         with trial.case("bytes_per_block"):
             _size(running)
-        with trial.case("copy"):
-            _copy(Lockstep(trial, running))
-        with trial.case("swap out, then in"):
-            trial.require("swap")
-            _swap(Lockstep(trial, running))
-        with trial.case("moves that reuse each other's blocks in one step"):
-            trial.require("swap")
-            _chained_moves(Lockstep(trial, running))
+        check_moves(trial, running)
+
+
+def check_moves(trial: Trial, running: Running) -> None:
+    with trial.case("copy"):
+        _copy(Lockstep(trial, running))
+    with trial.case("swap out, then in"):
+        trial.require("swap")
+        _swap(Lockstep(trial, running))
+    with trial.case("moves that reuse each other's blocks in one step"):
+        trial.require("swap")
+        _chained_moves(Lockstep(trial, running))
 
 
 def _size(running: Running) -> None:

@@ -32,6 +32,8 @@ class Draw:
     prompt_length: int
     position: int
     stop_token_ids: Sequence[int] = ()
+    allowed: NDArray[np.bool_] | None = None
+    """What a mask or a processor leaves."""
 
     def __str__(self) -> str:
         return f"at position {self.position} under {self.settings} and seed {self.seed}"
@@ -51,6 +53,7 @@ class Draw:
             given = self.token_ids[self.position]
             expect(token_id == given, f"{self}, the prompt's token {given} is to be scored, not {token_id}.")
             return
+        expect(self.allowed is None or self.allowed[token_id], f"{self}, the token {token_id} is forbidden.")
         scaled, temperature = self._scaled(), self.params.temperature
         if not temperature:
             gap = -scaled[token_id]
@@ -85,7 +88,7 @@ class Draw:
         )
 
     def _scaled(self) -> Doubles:
-        """After bias, penalties and temperature, with the best at 0."""
+        """After bias, penalties, masks and temperature, with the best at 0."""
         params, logits = self.params, self.logits.astype(np.float64)
         for token_id, bias in (params.logit_bias or {}).items():
             logits[token_id] += bias
@@ -95,6 +98,8 @@ class Draw:
         logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         for token_id, count in Counter(self.token_ids[self.prompt_length : self.position]).items():
             logits[token_id] -= params.frequency_penalty * count + params.presence_penalty
+        if self.allowed is not None:
+            logits[~self.allowed] = -math.inf
         return (logits - logits.max()) / (params.temperature or 1)
 
     def _cutoff(self, scaled: Doubles, leeway: float) -> float:

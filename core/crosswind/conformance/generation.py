@@ -1,16 +1,18 @@
 """Whole generations through the engine, and so through `submit`, with whatever it fuses or replays."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from crosswind.backend import Adapter
 from crosswind.conformance.batches import LONG_CONTEXT, SHARED_PREFIX
 from crosswind.conformance.checkpoints import POISON
 from crosswind.conformance.draws import Draw
-from crosswind.conformance.reference import Context
+from crosswind.conformance.reference import Context, Reference
 from crosswind.conformance.trial import MAX_SEQUENCES, Running, Trial, expect, root_mean_square
 from crosswind.engine.messages import NewRequest, Token
 from crosswind.sampling_params import SamplingParams
@@ -22,16 +24,23 @@ SPECIAL = (
     {"temperature": 0, "logit_bias": {7: 20.0, 9: 19.0}, "frequency_penalty": 2.0, "presence_penalty": 1.0},
 )
 
+Rule = Callable[[Sequence[int]], NDArray[np.bool_]]
+"""From a request's output so far to the tokens that may follow."""
+
 
 class Ask(NamedTuple):
     prompt: list[int]
     settings: dict[str, Any]
     max_tokens: int
+    adapter: Adapter | None = None
+    rule: Rule | None = None
+    masked: bool = False
+    """The rule is the request's constraint. If not, a processor among its settings keeps to it."""
 
 
 def check_generation(trial: Trial) -> None:
     with trial.start() as running:
-        run = _Generations(trial, running)
+        run = Generations(trial, running)
         with trial.case("one request at a time"):
             for settings in (*PLAIN, *SPECIAL):
                 run.generate(run.asks([13], [settings], max_tokens=5))
@@ -57,7 +66,7 @@ def check_generation(trial: Trial) -> None:
 def _chunks_and_hits(trial: Trial) -> None:
     trial.require("paged_prefill")
     with trial.start(max_num_batched_tokens=37, max_num_seqs=4) as running:
-        run = _Generations(trial, running)
+        run = Generations(trial, running)
         asks = run.asks([0, 50, 1, 9, 23], (*SPECIAL, *PLAIN), prefix=max(trial.block_size, 32))
         run.generate([*asks, *run.asks([45], [{"temperature": 0, "prompt_logprobs": 2}])])
         run.generate(asks[:2])
@@ -79,15 +88,16 @@ def _preemption(trial: Trial, mode: str) -> None:
         enable_prefix_caching=False,
         async_scheduling=True,
     ) as running:
-        run = _Generations(trial, running)
+        run = Generations(trial, running)
         run.generate(run.asks([length - 3] * 4, (*PLAIN[:2], *SPECIAL), max_tokens=10))
         expect(running.engine.stats().preemptions, "no request was preempted, so that went untested.")
 
 
-class _Generations:
+class Generations:
     def __init__(self, trial: Trial, running: Running) -> None:
         self.trial = trial
-        self.engine, _, self.setup, self.reference = running
+        self.engine, _, self.setup, reference = running
+        self.references: dict[Adapter | None, Reference] = {None: reference}
         self.request_ids = itertools.count()
 
     def asks(
@@ -100,8 +110,10 @@ class _Generations:
     def generate(self, asks: list[Ask], failing: Sequence[int] = ()) -> None:
         """Run them to their ends, and judge every token by the reference's logits for what came before it."""
         outputs: dict[int, list[Token]] = {next(self.request_ids): [] for _ in asks}
-        for request_id, (prompt, settings, max_tokens) in zip(outputs, asks, strict=True):
-            self.engine.add(NewRequest(request_id, prompt, SamplingParams(**settings), request_id, max_tokens))
+        for request_id, ask in zip(outputs, asks, strict=True):
+            request = NewRequest(request_id, ask.prompt, SamplingParams(**ask.settings), request_id, ask.max_tokens)
+            request.adapter, request.constraint = ask.adapter, ask.rule if ask.masked else None
+            self.engine.add(request)
         failures: dict[int, str] = {}
         while self.engine.busy:
             progress = self.engine.step()
@@ -112,19 +124,26 @@ class _Generations:
         shared = Context()  # the reference computes what all the prompts share only once
         columns = zip(*(ask.prompt[:-1] for ask in asks), strict=False)
         if prefix := [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]:
-            self.reference.forward(shared, np.array(prefix), 0)
+            self.references[None].forward(shared, np.array(prefix), 0)
         for index, (ask, (request_id, tokens)) in enumerate(zip(asks, outputs.items(), strict=True)):
             name = f"request {index} of {len(asks)}, with a prompt of {len(ask.prompt)} tokens"
             expect((request_id in failures) == (index in failing), f"{name}: {failures.get(request_id, 'no failure')}")
             if index not in failing:
-                self._judge(ask, tokens, shared.fork(shared.length))
+                self.judge(ask, tokens, Context() if ask.adapter else shared.fork(shared.length))
 
     @torch.inference_mode()
-    def _judge(self, ask: Ask, tokens: list[Token], context: Context) -> None:
-        token_ids = ask.prompt + [token.token_id for token in tokens[-ask.max_tokens :]]
-        logits = self.reference.forward(context, np.array(token_ids[context.length : -1]), len(tokens))
+    def judge(
+        self, ask: Ask, tokens: list[Token], context: Context, earlier: Sequence[int] = (), drawn: bool = True
+    ) -> None:
+        """`earlier` is output that comes before `tokens`. Of tokens that were not `drawn`, only the reports count."""
+        if ask.adapter not in self.references:
+            self.references[ask.adapter] = Reference(self.setup, ask.adapter)
+        token_ids = [*ask.prompt, *earlier, *(token.token_id for token in tokens[-ask.max_tokens :])]
+        logits = self.references[ask.adapter].forward(context, np.array(token_ids[context.length : -1]), len(tokens))
         for position, (row, token) in enumerate(zip(logits, tokens, strict=True), len(token_ids) - len(tokens)):
             slack = self.trial.bound * root_mean_square(row).item()
-            draw = Draw(row, ask.settings, token.request_id, token_ids, len(ask.prompt), position)
+            allowed = ask.rule(token_ids[len(ask.prompt) : position]) if ask.rule else None
+            draw = Draw(row, ask.settings, token.request_id, token_ids, len(ask.prompt), position, allowed=allowed)
             draw.check_report(token.token_id, token.logprob, token.top, slack)
-            draw.check_token(token.token_id, self.trial.capabilities.shared_noise, slack)
+            if drawn:
+                draw.check_token(token.token_id, self.trial.capabilities.shared_noise, slack)

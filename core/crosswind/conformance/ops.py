@@ -1,6 +1,6 @@
 """Each of the wide ops against its reference, for a backend that runs Crosswind's decoder."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crosswind.backend import Layout
 from crosswind.conformance.batches import scenarios
+from crosswind.conformance.checkpoints import MAX_POSITIONS, preferences
 from crosswind.conformance.sequences import Feed, Lockstep, Sequence
 from crosswind.conformance.trial import Running, Skip, Trial, arrays_in, expect, expect_close
 from crosswind.runtime import Decoder, TorchModelRunner
@@ -28,24 +29,31 @@ def check_ops(trial: Trial) -> None:
     with trial.start() as running, torch.inference_mode():
         if not isinstance(running.executor.runner, TorchModelRunner):
             raise Skip("the runner is not a TorchModelRunner, so it has no ops to call one by one.")
-        spec, inputs = running.setup.spec, _Inputs(trial, running)
-        hidden, attended = spec.hidden_size, spec.num_heads * spec.head_size
-        ops: dict[str, tuple[Op, list[int]]] = {
-            "add_linear (attention_out)": (_attention_out, [hidden, attended]),
-            "mlp_input": (_mlp_input, [hidden]),
-            "add_linear (down)": (_down, [hidden, spec.intermediate_size]),
-            "head": (_head, [hidden]),
-        }
-        with trial.case("embed"):
-            _check_embed(inputs)
-        for name, (op, widths) in ops.items():
-            with trial.case(name):
-                _check_op(inputs, op, widths)
-        for name, scenario in scenarios(trial).items():
-            with trial.case(f"attend, {name}"):
-                run = _Attend(inputs)
-                with run.no_stray_writes():
-                    scenario(run)
+        check_wide_ops(trial, running, scenarios(trial))
+
+
+def check_wide_ops(trial: Trial, running: Running, batches: Mapping[str, Callable[[Lockstep], None]]) -> None:
+    """Those that the model uses. `attend` goes through each of the batches."""
+    spec, inputs = running.setup.spec, _Inputs(trial, running)
+    hidden, attended = spec.hidden_size, spec.num_heads * spec.head_size
+    ops: dict[str, tuple[Op, list[int]]] = {"add_linear (attention_out)": (_attention_out, [hidden, attended])}
+    if spec.experts:
+        ops["add_experts"] = _experts, [hidden, hidden]
+    else:
+        ops |= {"mlp_input": (_mlp_input, [hidden]), "add_linear (down)": (_down, [hidden, spec.intermediate_size])}
+    if spec.learned_positions:
+        ops["add_positions"] = _positions, [hidden]
+    ops["head"] = _head, [hidden]
+    with trial.case("embed"):
+        _check_embed(inputs)
+    for name, (op, widths) in ops.items():
+        with trial.case(name):
+            _check_op(inputs, op, widths)
+    for name, scenario in batches.items():
+        with trial.case(f"attend, {name}"):
+            run = _Attend(inputs)
+            with run.no_stray_writes():
+                scenario(run)
 
 
 def _attention_out(decoder: Decoder, hidden: Tensor, x: Tensor) -> Tensor:
@@ -58,6 +66,16 @@ def _mlp_input(decoder: Decoder, hidden: Tensor) -> Tensor:
 
 def _down(decoder: Decoder, hidden: Tensor, x: Tensor) -> Tensor:
     return decoder.ops.add_linear(hidden, x, decoder.layers[0].down)
+
+
+def _experts(decoder: Decoder, residual: Tensor, hidden: Tensor) -> Tensor:
+    return decoder.ops.add_experts(residual, hidden, decoder.layers[0])
+
+
+def _positions(decoder: Decoder, hidden: Tensor) -> Tensor:
+    assert decoder.position_embedding
+    positions = MAX_POSITIONS - 1 - 7 * torch.arange(len(hidden))
+    return decoder.ops.add_positions(hidden, positions.to(hidden.device), decoder.position_embedding)
 
 
 def _head(decoder: Decoder, hidden: Tensor) -> Tensor:
@@ -77,8 +95,12 @@ class _Inputs:
         """Rows of differing scale, so that a norm that is left out or taken from another row shows."""
         scales = self.trial.random.uniform(0.3, 3, (count, 1))
         scales[1:2] = MASSIVE
-        values = self.trial.random.standard_normal((count, width)) * scales
-        return torch.from_numpy(values).to(self.dtype).float().numpy()
+        spec, values = self.running.setup.spec, self.trial.random.standard_normal((count, width))
+        if spec.layer_norm:
+            values += self.trial.random.uniform(-1, 1, (count, 1))  # a mean for it to take away
+        if spec.experts:
+            values[:, : spec.experts.count] = preferences(self.trial.random, count, spec.experts.count)
+        return torch.from_numpy(values * scales).to(self.dtype).float().numpy()
 
     @contextmanager
     def guarded(self, arrays: list[NDArray[np.float32]], first_may_change: bool = False) -> Iterator[list[Tensor]]:
@@ -107,8 +129,8 @@ def _check_embed(inputs: _Inputs) -> None:
 def _check_op(inputs: _Inputs, op: Op, widths: list[int]) -> None:
     for count in TOKEN_COUNTS:
         arguments = [inputs.random(count, width) for width in widths]
-        expected = op(inputs.running.reference.decoder, *map(torch.from_numpy, arguments)).numpy()
-        with inputs.guarded(arguments, first_may_change=op in (_attention_out, _down)) as tensors:
+        expected = op(inputs.running.reference.decoder, *map(torch.tensor, arguments)).numpy()
+        with inputs.guarded(arguments, first_may_change=op not in (_mlp_input, _head)) as tensors:
             actual = inputs.executor.to_host(op(inputs.decoder, *tensors))
         expect_close(actual, expected, inputs.trial.bound, f"the output for {count} tokens")
 
@@ -143,7 +165,10 @@ class _Attend(Lockstep):
 
     def _snapshot(self) -> list[NDArray[Any]]:
         arrays = arrays_in(self.executor.cache.kv_cache[0])
-        return [np.array(self.executor.to_host(array) if isinstance(array, Tensor) else array) for array in arrays]
+        return [np.array(self._on_host(array) if isinstance(array, Tensor) else array) for array in arrays]
+
+    def _on_host(self, cache: Tensor) -> NDArray[Any]:
+        return self.executor.to_host(cache.view(torch.uint8) if cache.itemsize == 1 else cache)  # numpy has no FP8
 
     def _attend(self, hidden: NDArray[np.float32], layout: Layout) -> Tensor:
         decoder = self.inputs.decoder

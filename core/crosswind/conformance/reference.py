@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from crosswind.backend import Attention, Batch, Ints, Layout, Setup
+from crosswind.backend import Adapter, Attention, Batch, Ints, Layout, Setup
 from crosswind.runtime import Decoder, Ops, load_modules
+from crosswind.runtime.adapter_store import AdapterStore
 
 
 @dataclass
@@ -25,9 +26,13 @@ class Context:
 
 
 class Reference:
-    def __init__(self, setup: Setup) -> None:
-        setup = replace(setup, dtype="float32")
-        self.decoder = Decoder(Ops(setup, torch.device("cpu"), _DenseAttention(setup)), load_modules(setup))
+    def __init__(self, setup: Setup, adapter: Adapter | None = None) -> None:
+        """Every token has the adapter."""
+        setup, host = replace(setup, dtype="float32", ranks=1), torch.device("cpu")
+        self.decoder = Decoder(Ops(setup, host, _DenseAttention(setup)), load_modules(setup))
+        self._adapted = adapter is not None
+        if adapter:
+            AdapterStore(setup, host, self.decoder.layers).load(0, adapter)
 
     def forward(self, context: Context, token_ids: Ints, logit_count: int) -> NDArray[np.float32]:
         """Extend the context, and return the logits of its last `logit_count` tokens."""
@@ -44,6 +49,7 @@ class Reference:
         start, count, logits = np.array([[context.length], [len(token_ids)], [logit_count]])
         context.length += len(token_ids)
         layout = Layout.build(start, count, logits, np.zeros((1, 1), np.int32), block_size=context.length)
+        layout.adapter_slots = np.zeros(len(token_ids), np.int32) if self._adapted else None
         kv_cache = [(context, layer) for layer in range(len(self.decoder.layers))]
         return Batch.build(torch.from_numpy(token_ids), layout, kv_cache, torch.from_numpy)
 

@@ -4,6 +4,7 @@ import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ from crosswind.config import DTYPE_ALIASES, OPTION_NAMES, EngineConfig
 from crosswind.conformance.batches import check_forward
 from crosswind.conformance.cache import check_cache
 from crosswind.conformance.checkpoints import MODELS, write_checkpoint
+from crosswind.conformance.features import FEATURE_CHECKS, FeatureCheck
 from crosswind.conformance.generation import check_generation
 from crosswind.conformance.memory import check_memory
 from crosswind.conformance.ops import check_ops
+from crosswind.conformance.packing import FORMATS
 from crosswind.conformance.report import Report, Result
 from crosswind.conformance.sampling import check_sampling
 from crosswind.conformance.trial import Trial
 from crosswind.engine.devices import choose_backend
 
-PARTS: dict[str, Callable[[Trial], None]] = {
+MODEL_PARTS: dict[str, Callable[[Trial], None]] = {
     "ops": check_ops,
     "forward_tensor": check_forward,
     "cache": check_cache,
@@ -29,62 +32,111 @@ PARTS: dict[str, Callable[[Trial], None]] = {
     "generation": check_generation,
     "memory": check_memory,
 }
+"""These run on each model. The last part has a trial of its own for each feature."""
+PARTS = (*MODEL_PARTS, "features")
 OPEN_OPTIONS = ("device", "dtype", "block_size", "enforce_eager", "max_seq_len_to_capture", "gpu_memory_utilization")
 
 
-def check(device: str | Backend, *, parts: Sequence[str] = (), models: Sequence[str] = (), **options: Any) -> Report:
+def check(
+    device: str | Backend,
+    *,
+    parts: Sequence[str] = (),
+    models: Sequence[str] = (),
+    features: Sequence[str] = (),
+    **options: Any,
+) -> Report:
     """Check an installed backend by its name, or any instance of `Backend`.
 
-    `parts` and `models` narrow the run, as do the engine options `dtype` and `block_size`. The backend's own
-    options go to every engine that the suite starts.
+    `parts`, `models` and `features` narrow the run, as do the engine options `dtype` and `block_size`. The backend's
+    own options go to every engine that the suite starts.
     """
     registry = installed()
     if isinstance(device, Backend):
         registry = Registry(families=registry.families)
         registry.add_backend(device, "the caller")
         device = device.name
-    trials = run_trials(parts or list(PARTS), models or list(MODELS), options | {"device": device}, registry)
+    chosen = (parts or PARTS, models or list(MODELS), features or list(FEATURE_CHECKS))
+    trials = run_trials(*chosen, options | {"device": device}, registry)
     return Report([result for results in trials for result in results])
 
 
 def run_trials(
-    parts: Sequence[str], models: Sequence[str], options: dict[str, Any], registry: Registry | None = None
+    parts: Sequence[str],
+    models: Sequence[str],
+    features: Sequence[str],
+    options: dict[str, Any],
+    registry: Registry | None = None,
 ) -> Iterator[list[Result]]:
     """Yield each trial's results as it ends. A mistake in the arguments, or an unusable device, raises."""
-    for kind, chosen, known in (("part", parts, PARTS), ("model", models, MODELS)):
+    for kind, chosen, known in (
+        ("part", parts, PARTS),
+        ("model", models, MODELS),
+        ("feature", features, FEATURE_CHECKS),
+    ):
         if unknown := [name for name in chosen if name not in known]:
             raise ValueError(f"There is no {kind} {unknown[0]!r} to check. Choose from: {', '.join(known)}.")
     if fixed := [name for name in options if name in OPTION_NAMES and name not in OPEN_OPTIONS]:
         raise ValueError(
             f"The suite sets {fixed[0]} itself. It takes a backend's options, and: {', '.join(OPEN_OPTIONS)}."
         )
-    registry = registry or installed()
     with tempfile.TemporaryDirectory(prefix="crosswind-check-") as root:
-        for trial in _trials(registry, models, options | {"model": root}):
-            config, folder = MODELS[trial.model], Path(root, f"{trial.model}-{trial.dtype}")
-            if not folder.exists():
-                write_checkpoint(folder, config, registry.families[config["model_type"]], trial.dtype)
-            trial.options["model"] = str(folder)
-            trial.prepare().executor.close()  # an option that the backend refuses is the caller's mistake
-            for part in parts:
-                trial.part = part
-                try:
-                    PARTS[part](trial)
-                except Exception as error:
-                    trial.note("starting or closing", error)
+        trials = _Trials(Path(root), registry or installed(), options)
+        if model_parts := [part for part in parts if part in MODEL_PARTS]:
+            for trial in trials.of_models(models):
+                for part in model_parts:
+                    _run(trial, part, MODEL_PARTS[part])
+                yield trial.results
+        for name in features if "features" in parts else ():
+            trial = trials.of_feature(name)
+            _run(trial, "features", partial(trials.run_feature, FEATURE_CHECKS[name]))
             yield trial.results
 
 
-def _trials(registry: Registry, models: Sequence[str], options: dict[str, Any]) -> Iterator[Trial]:
-    """Each model, dtype and block size at least once. Every combination would cost a compiling backend too much."""
-    config = EngineConfig.from_options(**options)
-    backend, _, capabilities = choose_backend(config, registry, allow_fallback=False)
-    registry = replace(registry, rejected=[])  # they have been warned of, and every start would do so again
-    asked = DTYPE_ALIASES.get(config.dtype, config.dtype)
-    dtypes = capabilities.dtypes if asked == "auto" else (asked,)
-    block_sizes = (config.block_size,) if config.block_size else capabilities.block_sizes
-    count = max(len(models), len(dtypes), len(block_sizes))
-    combinations = zip(range(count), *map(itertools.cycle, (models, dtypes, block_sizes)), strict=False)
-    for index, model, dtype, block_size in combinations:
-        thorough = index < max(len(dtypes), 2)
-        yield Trial(model, dtype, block_size, thorough, capabilities, registry, options | {"device": backend.name})
+def _run(trial: Trial, part: str, run: Callable[[Trial], None]) -> None:
+    trial.part = part
+    try:
+        run(trial)
+    except Exception as error:
+        trial.note("starting or closing", error)
+
+
+class _Trials:
+    def __init__(self, root: Path, registry: Registry, options: dict[str, Any]) -> None:
+        config = EngineConfig.from_options(**options, model=str(root))
+        backend, _, self.capabilities = choose_backend(config, registry, allow_fallback=False)
+        self.root, self.options = root, options | {"device": backend.name}
+        # Rejected plugins have been warned of, and every start would do so again.
+        self.registry = replace(registry, rejected=[], weight_formats=FORMATS)
+        asked = DTYPE_ALIASES.get(config.dtype, config.dtype)
+        self.dtypes = self.capabilities.dtypes if asked == "auto" else (asked,)
+        self.block_sizes = (config.block_size,) if config.block_size else self.capabilities.block_sizes
+
+    def of_models(self, models: Sequence[str]) -> Iterator[Trial]:
+        """Each model, dtype and block size at least once. All combinations would cost a compiling backend too much."""
+        choices = (models, self.dtypes, self.block_sizes)
+        combinations = zip(range(max(map(len, choices))), *map(itertools.cycle, choices), strict=False)
+        for index, model, dtype, block_size in combinations:
+            yield self._trial(model, model, dtype, block_size, thorough=index < max(len(self.dtypes), 2))
+
+    def of_feature(self, name: str) -> Trial:
+        """In float16 if it can be: that reaches a backend's 16-bit kernels, under the tighter of their two bounds."""
+        dtype = "float16" if "float16" in self.dtypes else self.dtypes[0]
+        return self._trial(name, "plain", dtype, self.block_sizes[0], thorough=True)
+
+    def run_feature(self, feature: FeatureCheck, trial: Trial) -> None:
+        trial.require_features(*feature.needs)
+        trial.options |= {"model": self._folder(feature.model, trial.dtype), **feature.options}
+        trial.leeway = feature.leeway
+        feature.run(trial)
+
+    def _trial(self, name: str, model: str, dtype: str, block_size: int, thorough: bool) -> Trial:
+        options = self.options | {"model": self._folder(model, dtype)}
+        trial = Trial(name, dtype, block_size, thorough, self.capabilities, self.registry, options)
+        trial.prepare().executor.close()  # an option that the backend refuses is the caller's mistake
+        return trial
+
+    def _folder(self, model: str, dtype: str) -> str:
+        folder = self.root / f"{model}-{dtype}"
+        if not folder.exists():
+            write_checkpoint(folder, model, self.registry.families, dtype)
+        return str(folder)

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crosswind.backend import Capabilities, Executor, Ints, Setup
+from crosswind.backend import Capabilities, Executor, Feature, Ints, Setup
 from crosswind.backend.registry import Registry
 from crosswind.config import EngineConfig
 from crosswind.conformance.checkpoints import MAX_POSITIONS, POISON
@@ -44,7 +44,8 @@ class Running(NamedTuple):
 
 @dataclass
 class Trial:
-    model: str
+    name: str
+    """Of the model, or of the feature."""
     dtype: str
     block_size: int
     thorough: bool
@@ -52,16 +53,17 @@ class Trial:
     capabilities: Capabilities
     registry: Registry
     options: dict[str, Any]
+    leeway: float = 0
     part: str = ""
     results: list[Result] = field(default_factory=list)
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def __str__(self) -> str:
-        return f"{self.model}, {self.dtype}, blocks of {self.block_size}"
+        return f"{self.name}, {self.dtype}, blocks of {self.block_size}"
 
     @property
     def bound(self) -> float:
-        return BOUNDS[self.dtype]
+        return BOUNDS[self.dtype] + self.leeway
 
     def prepare(self, **options: Any) -> Launch:
         defaults = {
@@ -75,13 +77,19 @@ class Trial:
         return prepare(EngineConfig.from_options(**self.options | defaults | options), self.registry)
 
     @contextmanager
-    def start(self, **options: Any) -> Iterator[Running]:
+    def launch(self, **options: Any) -> Iterator[tuple[Engine, Launch]]:
         launch = self.prepare(**options)
-        engine = start(launch)
-        try:
+        with closing(start(launch)) as engine:
+            yield engine, launch
+
+    @contextmanager
+    def start(self, **options: Any) -> Iterator[Running]:
+        with self.launch(**options) as (engine, launch):
             yield Running(engine, launch.executor, launch.setup, Reference(launch.setup))
-        finally:
-            engine.close()
+
+    def start_with_swap(self) -> AbstractContextManager[Running]:
+        """If the backend can swap."""
+        return self.start(preemption_mode="swap" if self.capabilities.swap else "recompute", swap_space=1 / 16)
 
     @contextmanager
     def case(self, name: str) -> Iterator[None]:
@@ -105,6 +113,11 @@ class Trial:
         for name in capabilities:
             if not getattr(self.capabilities, name):
                 raise Skip(f"the backend does not claim {name}.")
+
+    def require_features(self, *features: Feature) -> None:
+        for feature in features:
+            if feature not in self.capabilities.features:
+                raise Skip(f"the backend does not claim {feature.value}.")
 
     def tokens(self, count: int, setup: Setup) -> Ints:
         return self.random.integers(POISON + 1, setup.spec.vocab_size, count)

@@ -7,27 +7,35 @@ import argparse
 import logging
 
 from crosswind.conformance import MODELS, PARTS, Report, Result
+from crosswind.conformance.features import FEATURE_CHECKS
 from crosswind.conformance.suite import OPEN_OPTIONS, run_trials
 from crosswind.entrypoints.flags import add_engine_flags, engine_options
 from crosswind.log import logger
 
-TRIAL_WIDTH, CELL_WIDTH = 34, 10
+TRIAL_WIDTH, CELL_WIDTH = 44, 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="Check only these parts.")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="Use only these models.")
+    parser.add_argument(
+        "--features", nargs="+", choices=FEATURE_CHECKS, default=list(FEATURE_CHECKS), help="Try only these features."
+    )
     add_engine_flags(parser, listed=OPEN_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
     logger.setLevel(logging.WARNING)  # dozens of engines start
-    report = Report([])
-    for results in run_trials(args.parts, args.models, engine_options(args)):
+    report, headed = Report([]), None
+    for results in run_trials(args.parts, args.models, args.features, engine_options(args)):
+        parts = list(dict.fromkeys(result.part for result in results))
         if not report.results:
-            print(f"Cases passed on {results[0].device}:\n\n{_row('', args.parts, args.parts)}")
-        cells = [_cell([result for result in results if result.part == part]) for part in args.parts]
-        print(_row(results[0].trial, cells, args.parts), flush=True)
+            print(f"Cases passed on {results[0].device}:")
+        if parts != headed:
+            print(f"\n{_row('', parts, parts)}")
+            headed = parts
+        cells = [_cell([result for result in results if result.part == part]) for part in parts]
+        print(_row(results[0].trial, cells, parts), flush=True)
         report.results.extend(results)
     print(f"\n{report}")
     return 1 if report.failures else 0

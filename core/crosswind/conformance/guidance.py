@@ -1,0 +1,101 @@
+"""Guided steps, through the engine: masks and logits processors, in one batch with requests that have neither."""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosswind.conformance.checkpoints import POISON
+from crosswind.conformance.generation import PLAIN, SPECIAL, Generations, Rule
+from crosswind.conformance.trial import Trial
+from crosswind.engine.grammar import Grammar
+from crosswind.engine.messages import NewRequest
+
+SPAN = 50
+"""How many neighbouring tokens the processor leaves."""
+
+
+def check_masks(trial: Trial) -> None:
+    with trial.start() as running:
+        run, vocab_size = Generations(trial, running), running.setup.spec.vocab_size
+        running.engine.grammars = _Grammars()
+        few, one = partial(_scattered, vocab_size), partial(_edges, vocab_size)
+        for name, settings in (("plain draws", PLAIN), ("with penalties, bias and logprobs", SPECIAL)):
+            with trial.case(name):
+                for rules in ([few], [None, few, one, few, None, few, few]):
+                    asks = run.asks(range(5, 5 + len(rules)), settings)
+                    run.generate(
+                        [ask._replace(rule=rule, masked=bool(rule)) for ask, rule in zip(asks, rules, strict=True)]
+                    )
+
+
+def check_processors(trial: Trial) -> None:
+    with trial.start() as running, trial.case("in a batch"):
+        run, rule = Generations(trial, running), partial(_within_span, running.setup.spec.vocab_size)
+        asks = run.asks([4, 9, 30, 1, 6, 2], (*PLAIN, *SPECIAL))
+        for index in (1, 2, 4):
+            settings = asks[index].settings | {"logits_processors": [_keep_span]}
+            asks[index] = asks[index]._replace(settings=settings, rule=rule)
+        run.generate(asks)
+
+
+def _scattered(vocab_size: int, output_ids: Sequence[int]) -> NDArray[np.bool_]:
+    """A tenth of the tokens, which depend on the whole output so far."""
+    allowed = np.random.default_rng([1, *output_ids]).random(vocab_size) < 0.1
+    allowed[POISON] = False
+    return allowed
+
+
+def _edges(vocab_size: int, output_ids: Sequence[int]) -> NDArray[np.bool_]:
+    """One token: that of a word's sign bit, of the next word's first bit, or the last of all."""
+    return np.arange(vocab_size) == (31, 32, vocab_size - 1)[len(output_ids) % 3]
+
+
+def _span_start(output_ids: Sequence[int]) -> int:
+    return POISON + 1 + sum(output_ids) % 900
+
+
+def _within_span(vocab_size: int, output_ids: Sequence[int]) -> NDArray[np.bool_]:
+    return np.isin(np.arange(vocab_size) - _span_start(output_ids), range(SPAN))
+
+
+def _keep_span(prompt_ids: Sequence[int], output_ids: Sequence[int], logits: Any) -> Any:
+    start = _span_start(output_ids)
+    logits[:start] = logits[start + SPAN :] = -math.inf
+    return logits
+
+
+class _Grammar:
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.output_ids: list[int] = []
+
+    def extend(self, token_ids: Sequence[int]) -> bool:
+        """It takes any token. One that was forbidden is named when the output is judged."""
+        self.output_ids += token_ids
+        return True
+
+    def advance(self, token_id: int) -> bool:
+        return False
+
+    def rollback(self, count: int) -> None:
+        """No draft is ever accepted."""
+
+
+class _Grammars:
+    """A request's constraint is a `Rule`."""
+
+    def start(self, request: NewRequest) -> Future[Grammar]:
+        future: Future[Grammar] = Future()
+        future.set_result(_Grammar(request.constraint))
+        return future
+
+    def fill(self, grammars: Sequence[Any], masks: NDArray[np.int32]) -> Mapping[int, str]:
+        for grammar, mask in zip(grammars, masks, strict=True):
+            bits = np.packbits(grammar.rule(grammar.output_ids), bitorder="little")
+            mask[:] = np.pad(bits, (0, mask.nbytes - len(bits))).view(np.int32)
+        return {}

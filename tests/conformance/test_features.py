@@ -1,0 +1,80 @@
+import pytest
+
+from crosswind.backend import Feature
+from crosswind.conformance import check
+from crosswind.conformance.features import FEATURE_CHECKS
+from crosswind.runtime import FEATURES
+from tests.support import planted
+from tests.support.planted import Planted
+
+BUGS = [
+    (planted.AssumesSymmetricCodes, "int4", "add_linear (down)"),
+    (planted.AssumesSymmetricCodes, "int8", "generation"),
+    (planted.IgnoresActOrder, "act-order", "mlp_input"),
+    (planted.SharesATable, "tables", "add_linear (attention_out)"),
+    (planted.SharesAScale, "fp8-rows", "add_linear (down)"),
+    (planted.RoundsInputsToFp8, "fp8-groups", "mlp_input"),
+    (planted.PartsShareAnOrder, "stacked", "attend, prompts, then decoding"),
+    (planted.MistakesNormalise, "experts", "add_experts"),
+    (planted.MistakesNormalise, "experts-normalised", "generation"),
+    (planted.AssumesSymmetricCodes, "experts-int4", "add_experts"),
+    (planted.KeepsTheMean, "gpt2", "head"),
+    (planted.CountsPositionsAfresh, "gpt2", "add_positions"),
+    (planted.WindowOneTooWide, "window", "attend, chunks"),
+    (planted.WritesTheOtherFp8, "fp8-cache", "attend, chunks"),
+    (planted.TakesTwoBytesForFp8, "fp8-cache", "bytes_per_block"),
+    (planted.SaturatesAt240, "fp8-saturation", "attend, prompts, then decoding"),
+    (planted.AdaptsTheBaseModelToo, "adapters", "two adapters and the base model in one batch"),
+    (planted.KeepsAnEvictedAdapter, "adapters-int4", "a larger rank, and slots that change hands"),
+    (planted.MasksOnlyOnItsSlowPath, "masks", "plain draws"),
+    (planted.MasksTheFirstRows, "masks", "with penalties, bias and logprobs"),
+    (planted.ProcessesACopy, "processors", "in a batch"),
+    (planted.LosesTheLastNewToken, "beams", "beams that fork across the end of a block"),
+    (planted.LosesTheLastNewToken, "drafts", "drafts that are accepted, and drafts that are replaced"),
+    (planted.ReversesItsEmbeddings, "pooling", "prompts that take several steps"),
+    (planted.ReversesItsEmbeddings, "encoder", "prompts that take several steps"),
+    (planted.SlotOffByOne, "transformers", "generation"),
+]
+
+
+def check_features(*parts, names=(), features=FEATURES, dtype="float16"):
+    return check(Planted(*parts, dtypes=(dtype,), features=features), parts=["features"], features=names)
+
+
+def named(report, outcome):
+    return {result.trial.partition(",")[0] for result in report.results if result.outcome == outcome}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bug", "name", "case"), BUGS)
+def test_a_planted_bug_is_caught_and_named(bug, name, case):
+    report = check_features(bug, names=[name])
+    assert f"FAILED features [{name}, float16, blocks of 16] {case}: " in str(report)
+    assert not any("Error" in failure.detail for failure in report.failures), "a wrong answer, and no crash"
+
+
+def test_each_feature_has_a_check_and_each_check_a_planted_bug():
+    assert {feature for each in FEATURE_CHECKS.values() for feature in each.needs} == set(Feature)
+    assert {name for _, name, _ in BUGS} == set(FEATURE_CHECKS) - {"ranks"}  # tests/plugins installs that one's
+
+
+@pytest.mark.slow
+def test_the_defaults_pass_even_in_the_coarsest_dtype():
+    report = check_features(dtype="bfloat16")
+    report.assert_passed()
+    assert named(report, "skipped") == {"ranks"}
+    assert "only a backend that is installed" in str(report)
+
+
+@pytest.mark.slow
+def test_inputs_may_be_rounded_for_fp8_weights_with_one_scale_a_row():
+    check_features(planted.RoundsInputsToFp8, names=["fp8-rows"]).assert_passed()
+
+
+@pytest.mark.slow
+def test_what_is_not_claimed_is_skipped_by_name():
+    report = check_features(features=frozenset({Feature.EXPERTS}))
+    assert named(report, "passed") == {"experts", "experts-normalised", "beams"}
+    assert not report.failures
+    for feature in FEATURES - {Feature.EXPERTS}:
+        assert f"does not claim {feature.value}." in str(report)
