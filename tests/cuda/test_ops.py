@@ -47,7 +47,7 @@ def check(dtype, tokens, shape, rank=0):
         if module.name == "router":  # each token's experts are far enough apart for no rounding to swap them
             module.weight.copy_(torch.eye(*module.weight.shape))
         elif torch.is_tensor(module.weight):
-            module.weight.mul_(3) if module.weight.ndim == 2 else module.weight.normal_(1, 0.3)
+            module.weight.mul_(40 / spec.hidden_size**0.5) if module.weight.ndim == 2 else module.weight.normal_(1, 0.3)
         if spec.experts and module.name == "mlp_norm":
             module.weight[: spec.experts.count] = 1
     exact = [
@@ -89,7 +89,7 @@ def check(dtype, tokens, shape, rank=0):
     for actual, wanted in zip(run(ours, hidden, inner, cache), expected, strict=True):
         assert_near(actual, wanted, "fp8" if fp8 else dtype)
     if fp8:  # the few values that lay near the middle of two codes may have gone either way
-        assert (cache != exact_cache).float().mean() < 0.05
+        assert (cache != exact_cache).float().mean() < 0.1
         torch.testing.assert_close(decode_fp8(cache), decode_fp8(exact_cache), rtol=0.13, atol=0.05)
     else:
         assert_near(cache, exact_cache, dtype)

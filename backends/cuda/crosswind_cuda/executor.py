@@ -19,7 +19,7 @@ from crosswind_cuda.kernels import launch
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 from crosswind_cuda.model_runner import CudaModelRunner
 from crosswind_cuda.reference_executor import ReferenceCudaExecutor
-from crosswind_cuda.static_step import StaticStep, Trunk
+from crosswind_cuda.static_step import StaticStep, Tail, Trunk
 
 
 class CudaExecutor(ReferenceCudaExecutor):
@@ -31,7 +31,8 @@ class CudaExecutor(ReferenceCudaExecutor):
     def __init__(self, setup: Setup, device: str = "cuda") -> None:
         super().__init__(setup, device)
         self._uses_graphs = False
-        self._graphs: dict[Trunk | int, Callable[[], None]] = {}
+        self._tail_rows = 0  # of the step between `forward` and `finish`, if it is a replay
+        self._graphs: dict[Trunk | Tail, Callable[[], None]] = {}
 
     def load(self) -> None:
         super().load()
@@ -76,21 +77,25 @@ class CudaExecutor(ReferenceCudaExecutor):
             launch.load(self.compile())
             self._capture()
 
-    def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
-        count = len(sampling.rows)
-        if not (count and sampling.plain and self._replays(layout)):
-            return super().launch(token_rows, layout, sampling)
-        trunk, tail = self._static.upload(token_rows, layout, sampling)
-        self._graphs[trunk]()
-        self._graphs[tail]()
-        return self.defer([self._static.results(count)], _read_results)
-
     def forward(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Tensor:
+        """A replay stops short of the head, which is part of the graph that draws."""
+        self._tail_rows = 0
         if not self._replays(layout):
             return super().forward(token_rows, layout, sampling)
-        trunk, _ = self._static.upload(token_rows, layout, sampling)
+        trunk, self._tail_rows = self._static.upload(token_rows, layout, sampling)
         self._graphs[trunk]()
-        return self.runner.decoder.logits(self._static.hidden[: len(sampling.rows)])
+        return self._static.hidden
+
+    def finish(self, logits: Tensor, sampling: Sampling[Tensor]) -> Future:
+        count = len(sampling.rows)
+        if not self._tail_rows:
+            return super().finish(logits, sampling)
+        if not (count and sampling.plain):
+            return super().finish(self.runner.decoder.logits(self._static.hidden[:count]), sampling)
+        if sampling.masks:
+            self._static.upload_masks(sampling.masks, self._tail_rows)
+        self._graphs[Tail(self._tail_rows, masked=bool(sampling.masks))]()
+        return self.defer([self._static.results(count)], _read_results)
 
     def close(self) -> None:
         self._graphs = {}
@@ -106,12 +111,12 @@ class CudaExecutor(ReferenceCudaExecutor):
         too_long = longest and layout.input_lengths.max() > longest
         return bool(self._graphs) and self._static.fits(layout) and not too_long
 
-    def _halves(self, decoder: Decoder, kv_cache: Any) -> dict[Trunk | int, Callable[[], None]]:
+    def _halves(self, decoder: Decoder, kv_cache: Any) -> dict[Trunk | Tail, Callable[[], None]]:
         """Largest first."""
         static = self._static
-        halves: dict[Trunk | int, Callable[[], None]] = {}
-        for rows in reversed(static.row_sizes):
-            halves[rows] = partial(static.run_tail, rows, decoder)
+        halves: dict[Trunk | Tail, Callable[[], None]] = {}
+        for tail in sorted(static.tails(), reverse=True):
+            halves[tail] = partial(static.run_tail, tail, decoder)
         for trunk in sorted(static.trunks(), reverse=True):
             halves[trunk] = partial(static.run_trunk, trunk, decoder, kv_cache)
         return halves

@@ -26,18 +26,21 @@ def sampling_records(sampling: Sampling[Tensor], rows: int, places: Ints | int) 
     return records.view(np.int32).reshape(rows, RECORD_WORDS)
 
 
-def _mask_table(masks: Masks, rows: int) -> Ints:
-    table = np.empty(rows + masks.bits.size, np.int32)
+def write_mask_table(masks: Masks, table: Ints) -> None:
+    """As `draw` reads it. `table` has room for an offset for each row of logits, and then for the bits."""
+    rows = len(table) - masks.bits.size
     table[:rows], table[rows:] = 0, masks.bits.ravel()
     table[masks.indices] = rows + np.arange(len(masks.indices)) * masks.bits.shape[1]
-    return table
 
 
 class CudaSampler(Sampler):
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
         rows = logits.shape[0]
         records = self.to_device(sampling_records(sampling, rows, -1))
-        masks = sampling.masks and self.to_device(_mask_table(sampling.masks, rows))
-        results = logits.new_empty((rows, 2), dtype=torch.int32)
+        results, masks = logits.new_empty((rows, 2), dtype=torch.int32), None
+        if sampling.masks:
+            table = np.empty(rows + sampling.masks.bits.size, np.int32)
+            write_mask_table(sampling.masks, table)
+            logits, masks = logits.clone(), self.to_device(table)
         draw(logits.contiguous(), records, results, sampling.history, masks)
         return results[:, 0], results[:, 1].view(torch.float32)

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import NO_ADAPTER, Batch, Ints, Layout, Sampling, Setup
+from crosswind.backend import NO_ADAPTER, Batch, Ints, Layout, Masks, Sampling, Setup
 from crosswind.runtime import Decoder
 from crosswind_cuda.attention import Launches
 from crosswind_cuda.kernels.rowwise import gather_rows
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
-from crosswind_cuda.sampler import sampling_records
+from crosswind_cuda.sampler import sampling_records, write_mask_table
 from crosswind_cuda.work_list import Planner
 
 SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 2049, 128))
@@ -38,6 +38,11 @@ class Trunk(NamedTuple):
     """Whether any token has a LoRA adapter."""
 
 
+class Tail(NamedTuple):
+    rows: int
+    masked: bool
+
+
 class StaticStep:
     """The inputs are sampling records, which end at a fixed offset; each token's columns; and the work list."""
 
@@ -55,6 +60,7 @@ class StaticStep:
         words = self._work_offset(tokens) + planner.most_words(tokens, setup.max_num_seqs, blocks)
         self._inputs = history.new_zeros(words)
         self.hidden = history.new_zeros((rows, setup.spec.hidden_size), dtype=getattr(torch, setup.dtype))
+        self._masks = history.new_zeros(rows * (1 - -setup.spec.vocab_size // 32))
         self._results = history.new_zeros(rows, 2)
         stages = [torch.zeros(words, dtype=torch.int32, pin_memory=history.is_cuda) for _ in range(STAGES)]
         self._stages = itertools.cycle([(stage, stage.numpy()) for stage in stages])
@@ -64,6 +70,9 @@ class StaticStep:
         shapes += [(tokens, True) for tokens in self.token_sizes[1:]]
         return [Trunk(*shape, adapted) for shape in shapes for adapted in {False, self._setup.config.enable_lora}]
 
+    def tails(self) -> list[Tail]:
+        return [Tail(rows, masked) for rows in self.row_sizes for masked in (False, True)]
+
     def clear(self) -> None:
         """What one size of step left in the inputs would be wild indices to another."""
         self._inputs.zero_()
@@ -72,7 +81,7 @@ class StaticStep:
         return len(layout.slots) <= self.token_sizes[-1]
 
     def upload(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> tuple[Trunk, int]:
-        """Send a step's inputs in one copy. Returns the trunk to run, and the tail's size."""
+        """Send a step's inputs in one copy. Returns the trunk to run, and the tail's rows."""
         count, wanted, row_length = len(token_rows), len(sampling.rows), self._setup.max_model_len
         tokens, rows = _fit(self.token_sizes, count), _fit(self.row_sizes, wanted)
         work = self._planner.plan(layout, self._planner.wide_programs(tokens))
@@ -91,6 +100,11 @@ class StaticStep:
         words[work_offset:end] = work.words
         self._inputs[begin:end].copy_(stage[begin:end], non_blocking=True)
         return Trunk(tokens, work.wide_programs > 0, adapted), rows
+
+    def upload_masks(self, masks: Masks, rows: int) -> None:
+        stage = torch.empty(rows + masks.bits.size, dtype=torch.int32, pin_memory=self._masks.is_cuda)
+        write_mask_table(masks, stage.numpy())
+        self._masks[: len(stage)].copy_(stage, non_blocking=True)
 
     def run_trunk(self, trunk: Trunk, decoder: Decoder, kv_cache: Any) -> None:
         work_offset, planner = self._work_offset(trunk.tokens), self._planner
@@ -117,9 +131,12 @@ class StaticStep:
         )
         gather_rows(decoder.hidden_states(batch), wanted[: len(self.hidden)], out=self.hidden)
 
-    def run_tail(self, rows: int, decoder: Decoder) -> None:
-        records = self._inputs[self._middle - rows * RECORD_WORDS :]
-        draw(decoder.logits(self.hidden[:rows]), records, self._results, self._history)
+    def run_tail(self, tail: Tail, decoder: Decoder) -> None:
+        records, logits = (
+            self._inputs[self._middle - tail.rows * RECORD_WORDS :],
+            decoder.logits(self.hidden[: tail.rows]),
+        )
+        draw(logits, records, self._results, self._history, self._masks if tail.masked else None)
 
     def results(self, count: int) -> Tensor:
         """[count, 2]: each token, and the bits of its logprob."""

@@ -23,7 +23,11 @@ class TorchDevice:
     def upload(self, array: NDArray[Any]) -> Tensor:
         """On the CPU the result shares the array's memory."""
         tensor = torch.from_numpy(np.ascontiguousarray(array))
-        return tensor if self.is_host else tensor.pin_memory().to(self.torch, non_blocking=True)
+        if self.is_host:
+            return tensor
+        pinned = torch.empty_like(tensor, pin_memory=True)
+        pinned.numpy()[...] = array  # torch would wake all its threads for a large copy, and leave them spinning
+        return pinned.to(self.torch, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Start copying to the host. The function returned waits for these copies, and for no later work."""

@@ -130,7 +130,8 @@ class TorchExecutor(Executor[Tensor]):
             first = row * self.setup.max_model_len + position
             places += range(first, first + len(tokens))
             token_ids += tokens
-        self.history.view(-1)[self.to_device(np.array(places))] = self.to_device(np.array(token_ids, np.int32))
+        both = self.to_device(np.array([places, token_ids]))  # the device is waiting, so one copy and not two
+        self.history.view(-1).scatter_(0, both[0], both[1].int())
 
     def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
         """Both halves of a step that is not guided. A backend may fuse them."""

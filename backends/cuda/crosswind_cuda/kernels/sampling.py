@@ -50,7 +50,6 @@ def _survey(
     logits: tl.tensor,
     records: tl.tensor,
     masks: tl.tensor,
-    allowed: tl.tensor,
     summaries: tl.tensor,
     coarse: tl.tensor,
     VOCAB: tl.constexpr,
@@ -70,7 +69,7 @@ def _survey(
         words = tl.load(masks + offset + tokens // 32, (offset > 0) & (tokens < VOCAB), -1)
         values = tl.where((words >> tokens % 32 & 1) != 0, values, -_INF)
         peak = tl.maximum(tl.max(values), _LOWEST)
-        tl.store(allowed + row + tokens, values, tokens < VOCAB)
+        tl.store(logits + row + tokens, values, tokens < VOCAB)
     index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     if tl.load(record + 3) > 0:
         maxima = tl.max(values.reshape(_COARSER, TILE // _COARSER), 0)
@@ -202,13 +201,13 @@ def _choose(
 def draw(logits: Tensor, records: Tensor, results: Tensor, history: Tensor, masks: Tensor | None = None) -> None:
     """Fills `results` [rows, 2] with each token and its logprob's bits. A place of -1 leaves `history` alone.
 
-    `masks` has for each row the offset, within `masks`, of its bits of allowed tokens, or 0 if it is free.
+    `masks` has for each row the offset, within `masks`, of its bits of allowed tokens, or 0 if it is free. The logits
+    of the other tokens are overwritten.
     """
-    allowed = logits if masks is None else torch.empty_like(logits)
     rows, vocab = logits.shape
     tiles = -(-vocab // TILE)
     summaries = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
     coarse = summaries.new_empty(rows, tiles * TILE // COARSER)  # for top-k: the greatest of every COARSER logits
-    launch(_survey, (rows, tiles), logits, records, masks, allowed, summaries, coarse, vocab, TILE)
+    launch(_survey, (rows, tiles), logits, records, masks, summaries, coarse, vocab, TILE)
     sizes = (vocab, tiles, coarse.shape[1], 1 << (tiles - 1).bit_length(), SWEEP)
-    launch(_choose, (rows,), allowed, records, summaries, coarse, results, history, *sizes, num_warps=16)
+    launch(_choose, (rows,), logits, records, summaries, coarse, results, history, *sizes, num_warps=16)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from crosswind.engine.grammar import Grammar
 from crosswind.engine.messages import NewRequest
@@ -23,7 +23,7 @@ DEAD_END = "No token is left to draw: the grammar, allowed_token_ids and bad_wor
 class Guide:
     """One request's place."""
 
-    __slots__ = ("__weakref__", "eos_ids", "filter", "lane", "matcher", "other_stops", "output", "unheard")
+    __slots__ = ("__weakref__", "eos_ids", "filter", "lane", "matcher", "other_stops", "output")
 
     def __init__(self, eos_ids: frozenset[int], token_filter: TokenFilter | None) -> None:
         self.eos_ids = eos_ids
@@ -33,15 +33,9 @@ class Guide:
         self.matcher: LLMatcher | None = None
         self.other_stops: Mask | None = None
         """The request's own stop tokens, which may come wherever EOS may."""
-        self.unheard: int | None = None
-        """The last token, if the matcher has yet to hear of it."""
 
     def extend(self, token_ids: Sequence[int]) -> bool:
-        if self.filter or len(token_ids) != 1 or token_ids[0] in self.eos_ids:
-            return all(map(self.advance, token_ids))
-        self.unheard = token_ids[0]  # the usual case, which `fill` sees to for the whole batch at once
-        self.output.append(self.unheard)
-        return True
+        return all(map(self.advance, token_ids))
 
     def advance(self, token_id: int) -> bool:
         if self.filter and not self.filter.allows(token_id, self.output):
@@ -122,17 +116,10 @@ class Guides:
 
     def _match(self, guides: Sequence[Guide], masks: Mask) -> None:
         """Each thread takes a stretch of a list, so those that share a lexer are made neighbours."""
-        rows, tokens = [], []
-        for row, guide in sorted(enumerate(guides), key=lambda pair: id(pair[1].lane)):
-            if guide.matcher:
-                rows.append((guide.matcher, row))
-                if guide.unheard is not None:
-                    tokens.append((guide.matcher, guide.unheard))
-                    guide.unheard = None
+        rows = [(guide.matcher, row) for row, guide in enumerate(guides) if guide.matcher]
         if rows:
+            rows.sort(key=lambda pair: id(guides[pair[1]].lane))
             self._pool = self._pool or LLExecutor(self._threads)
-            if tokens:
-                consume_token_par(self._pool, tokens)
             fill_next_token_bitmask_par(self._pool, rows, masks)
 
     def _filter(self, constraint: Constraint) -> TokenFilter | None:
