@@ -61,7 +61,7 @@ def load_model(setup: Setup, device: torch.device) -> Any:
     ignored = (*NO_WEIGHTS, "lm_head.weight", "lm_head.bias", "embed_out.weight") if setup.pooling else NO_WEIGHTS
     for problem, names in {
         "lacks": report["missing_keys"],
-        "has the wrong shape for": [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]],
+        "has the wrong shape for": [name for name, *_ in report["mismatched_keys"]],
         "has no place in the model for": [name for name in report["unexpected_keys"] if not name.endswith(ignored)],
     }.items():
         if names:

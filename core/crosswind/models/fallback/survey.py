@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from crosswind.backend import DecoderSpec, Rope
@@ -18,6 +19,7 @@ from crosswind.models.fallback.building import find_class
 from crosswind.models.fallback.interface import attending, attention
 
 IMPLEMENTATION = "crosswind_survey"
+OLDEST_TRANSFORMERS = (5, 6)  # in 5.0, rotary embeddings still fail on the meta device
 TOKENS = 4099  # a prime, so that no other axis is mistaken for it; and more than some models have positions for
 
 OWN_ATTENTION = "it computes attention in its own code, not through transformers' attention interface"
@@ -67,6 +69,8 @@ def survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool)
 
 
 def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Survey:
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
+        raise ValueError("a model with no native family needs transformers {}.{} or later".format(*OLDEST_TRANSFORMERS))
     model_class, config = find_class(options, model_config, embeds)
     text_config = config.get_text_config()
     _check_kind(model_class, text_config)
@@ -118,7 +122,7 @@ def _reach(config: Any) -> int:
     if type(reach) is not int or reach < 2:
         raise ValueError("it gives no max_position_embeddings. Set that with hf_overrides")
     for rope in _ropes(config):
-        if rope.get("rope_type", rope.get("type")) == "longrope":
+        if rope.get("rope_type") == "longrope":
             short = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
             if short < reach:
                 logger.warning("The context ends at %d tokens: past that, LongRoPE would turn cached keys anew.", short)
@@ -128,7 +132,7 @@ def _reach(config: Any) -> int:
 
 def _ropes(config: Any) -> Iterator[dict[str, Any]]:
     """The RoPE settings: one set, or one for each type of layer."""
-    settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    settings = getattr(config, "rope_parameters", None) or {}
     return (entry for entry in (settings, *settings.values()) if isinstance(entry, dict))
 
 
@@ -140,9 +144,8 @@ def _dry_run(model_class: Any, config: Any, embeds: bool) -> tuple[list[_Call], 
         calls.append(_read_call(module, query, key, value, mask, settings))
         return query.new_empty(1, TOKENS, query.shape[1], value.shape[3])
 
-    settings = {"attn_implementation": IMPLEMENTATION}
-    if hasattr(PreTrainedModel, "set_experts_implementation"):  # one that has meta kernels in every dtype
-        settings["experts_implementation"] = "batched_mm"
+    # Of the ways to run experts, that one has meta kernels in every dtype.
+    settings = {"attn_implementation": IMPLEMENTATION, "experts_implementation": "batched_mm"}
     with torch.device("meta"):
         model = model_class._from_config(config, **settings).eval()
     with torch.device("meta"), torch.no_grad(), _AllZeros(), attending(attend):
