@@ -3,12 +3,16 @@ import random
 import subprocess
 import sys
 import threading
+from contextlib import closing
 
 import psutil
 import pytest
 
 from crosswind import LLM, SamplingParams
+from crosswind.backend import Admission, Step
+from crosswind.config import EngineConfig
 from crosswind.conformance import check
+from crosswind.engine.startup import prepare
 from crosswind_cpu.team import Team
 from tests.support.checkpoints import SMOLLM2, write_tiny
 from tests.support.oracle import Oracle
@@ -74,8 +78,9 @@ def test_the_other_kinds_of_layer_match_transformers_in_uneven_shapes(tmp_path, 
         assert_matches(oracle, llm.generate(random_prompts(555), GREEDY))
 
 
-@pytest.mark.parametrize("enforce_eager", [False, True])
-def test_a_decode_step_leaves_python_once_and_launches_nothing_for_its_layers(tiny, monkeypatch, enforce_eager):
+@pytest.fixture
+def calls(monkeypatch):
+    """The name of each `flush` and `launch` of any team."""
     calls = []
 
     def counted(name, method):
@@ -83,10 +88,34 @@ def test_a_decode_step_leaves_python_once_and_launches_nothing_for_its_layers(ti
 
     for name in ("flush", "launch"):
         monkeypatch.setattr(Team, name, counted(name, getattr(Team, name)))
+    return calls
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_a_decode_step_leaves_python_once_and_launches_nothing_for_its_layers(tiny, calls, enforce_eager):
     with start(tiny(), enforce_eager=enforce_eager) as llm:
         llm.generate(random_prompts(5), GREEDY)
     *_, last_step, _ = " ".join(calls).split("flush")
     assert last_step.count("launch") == (24 if enforce_eager else 3)  # the final norm, the head and the draw
+
+
+def test_a_run_of_drafts_is_replayed_too_and_draws_what_single_steps_draw(tiny, calls):
+    (prompt,) = random_prompts(40)
+    with closing(prepare(EngineConfig.from_options(model=tiny(), device="cpu")).executor) as executor:
+        executor.load()
+        executor.allocate(3, 0)
+        admission = Admission(0, prompt, 10, GREEDY, seed=0)
+        executor.submit(Step([0], [0], [20], [0], admitted=[admission], new_blocks=[(0, 0, [2, 0, 1])])).result()
+
+        def draws(start, count):
+            step = Step([0], [start], [count], [count], new_tokens=[(0, start, prompt[start : start + count])])
+            return executor.submit(step).result().logprobs
+
+        draws(20, 5)
+        calls.clear()
+        together = draws(25, 5)
+        assert calls == ["launch"] * 3 + ["flush"]
+        assert together == pytest.approx([draws(start, 1)[0] for start in range(25, 30)], abs=1e-5)
 
 
 @pytest.mark.slow

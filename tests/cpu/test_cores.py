@@ -37,3 +37,12 @@ def test_threads_follow_affinity_quota_and_ranks(tmp_path, monkeypatch, files, e
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert default_threads(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"), [({}, 2), ({"OMP_NUM_THREADS": "8"}, 2), ({"LOCAL_WORLD_SIZE": "2"}, 4)]
+)
+def test_the_ranks_of_one_model_share_the_cores_of_their_machine(tmp_path, monkeypatch, environment, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(os, "environ", environment)
+    assert default_threads(tmp_path, ranks=4) == expected

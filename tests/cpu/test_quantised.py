@@ -20,7 +20,7 @@ def test_any_shape_and_group_size_is_right_and_stays_in_bounds(team, kind, dtype
     rng, products = random.Random(0), Products(team, dtype)
     torch.manual_seed(0)
     for rows in [*range(1, 15), 47, 49, 101] * 2:
-        inputs = rng.choice([64, 192, 2 * rng.randint(1, 150)])
+        inputs = rng.choice([64, 192, 2 * rng.randint(1, 350)])
         outputs, ending = rng.choice([1, 16, 17, 33, rng.randint(1, 200)]), rng.choice([STORE, ADD, GATE])
         weight = KINDS[kind](outputs * (1 + (ending == GATE)), inputs, rng.choice([8, 12, 32, 128, inputs]))
         assert_multiplies(products, weight, rows, ending)

@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 def default_threads(root: Path = Path("/"), ranks: int = 1) -> int:
     """One for each core that the process may run on and has the quota for, shared out between the ranks."""
     cores = min([_physical_cores(root), *_quotas(root)])
-    if asked := _count_in("OMP_NUM_THREADS"):
-        return max(1, min(asked, cores // ranks))
-    return max(1, cores // (_count_in("LOCAL_WORLD_SIZE") or ranks))
+    neighbours = _count_in("LOCAL_WORLD_SIZE") or ranks
+    if asked := _count_in("OMP_NUM_THREADS"):  # it overrides a launcher's share, but our own ranks merely inherit it
+        return max(1, min(asked, cores // min(ranks, neighbours)))
+    return max(1, cores // neighbours)
 
 
 def _physical_cores(root: Path) -> int:

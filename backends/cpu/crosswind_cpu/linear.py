@@ -1,6 +1,7 @@
 """Linear layers as launches: packing their weights, multiplying by them, and adding adapters."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from crosswind.runtime import Adapters, Fp8Weight, IntWeight, Stacked, TableWeight, Weight
 from crosswind_cpu.kernels import adapters as adapter_kernels
 from crosswind_cpu.kernels import target
-from crosswind_cpu.kernels.fixed_point import LARGEST_GROUP
+from crosswind_cpu.kernels.fixed_point import GROUP, LARGEST_GROUP
 from crosswind_cpu.kernels.linear import BLOCK_ROWS
 from crosswind_cpu.memory import Arena, Workspace
 from crosswind_cpu.panels import FixedPointPanels, FloatPanels, Panels, QuantisedPanels
@@ -62,8 +63,18 @@ class Products:
         if isinstance(weight, Tensor):
             kind = FixedPointPanels if target.FIXED_POINT and weight.dtype == torch.bfloat16 else FloatPanels
             return kind(self.team, self.arena, weight, bias)
-        may_round = target.FIXED_POINT and self.dtype != torch.float32
-        if may_round and isinstance(weight, IntWeight) and weight.group_size <= LARGEST_GROUP:
-            return FixedPointPanels(self.team, self.arena, weight, bias)
+        if isinstance(weight, IntWeight) and target.FIXED_POINT and self.dtype != torch.float32:
+            weight = _in_groups(weight)
+            if weight.group_size <= LARGEST_GROUP:
+                return FixedPointPanels(self.team, self.arena, weight, bias)
         assert isinstance(weight, IntWeight | Fp8Weight | TableWeight)
         return QuantisedPanels(self.arena, weight, bias)
+
+
+def _in_groups(weight: IntWeight) -> IntWeight:
+    """A scale and zero that serve a whole row are repeated for each `GROUP` of it."""
+    if weight.scales.shape[1] > 1:
+        return weight
+    groups = -(-(weight.shape[1] + weight.padding) // GROUP)
+    scales, zeros = weight.scales.expand(-1, groups), weight.zeros.expand(-1, groups)
+    return replace(weight, group_size=GROUP, scales=scales, zeros=zeros)

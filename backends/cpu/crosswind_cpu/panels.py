@@ -14,7 +14,8 @@ from crosswind_cpu.kernels.target import PANEL
 from crosswind_cpu.memory import Arena, Workspace
 from crosswind_cpu.team import Team
 
-_CODES = {4: torch.uint4, 8: torch.uint8}
+_CODES: dict[int, torch.dtype] = {4: torch.uint4, 8: torch.uint8}  # type: ignore[attr-defined]
+"""By their bits. A kernel is compiled for the dtypes that it is given, and so knows how to read them."""
 
 
 class Panels(ABC):
@@ -99,10 +100,10 @@ class QuantisedPanels(Panels):
         if isinstance(weight, IntWeight):
             bits, dtype, group, scales = weight.bits, _CODES[weight.bits], weight.group_size, weight.scales
             zeros, order = weight.zeros, weight.input_order
-        elif isinstance(weight, Fp8Weight):
+        elif isinstance(weight, Fp8Weight):  # whose codes the kernel takes for 1/256 of their value
             bits, dtype, group, scales = 8, torch.float8_e4m3fn, weight.group_size, weight.scales * 256
         else:
-            bits, dtype, group, scales = 4, torch.uint4, weight.shape[1], torch.ones(self.outputs, 1)
+            bits, dtype, group, scales = 4, _CODES[4], weight.shape[1], torch.ones(self.outputs, 1)
             tables = _in_panels(arena, weight.table.float())
         zeros = torch.zeros_like(scales, dtype=torch.uint8) if zeros is None else zeros
         codes, self.order, self.group = _in_whole_steps(weight, bits, group, order)

@@ -35,7 +35,7 @@ from crosswind_cpu.kernels.target import LANES, PANEL
 from crosswind_cpu.kernels.vectors import for_any_height, largest_lane, load_up_to, maximum, store_tile, sum_of_lanes
 
 GROUP = 256
-"""Of bfloat16 weights. Codes bring their own groups."""
+"""Of bfloat16 weights, and of codes that have one scale for a whole row."""
 LENGTH = 46300  # the root of 2 ** 31, less what rounding can add
 LARGEST_GROUP = 1024  # in a longer one, inputs would keep too few bits
 PREFETCH_WORDS = 16
@@ -50,7 +50,7 @@ def extent(inputs: int, group: int) -> tuple[int, int]:
 
 @helper
 def _unit(values: Pointer, count: int) -> float:
-    """The smallest value of 1 that keeps the integers in bounds. It is not finite if one of the values is not."""
+    """What the integer 1 must at least be worth, for all to be in bounds. Not finite, if one of the values is not."""
     squares = peaks = broadcast(1e-26, LANES)  # so that zeros have a unit too
     for k in range(0, count, LANES):
         vector = load_up_to(values + k, count - k, 0.0)
@@ -122,6 +122,8 @@ def _pitch(weights: Pointer) -> int:
 def _multiply(
     blank: Tile,
     out: Pointer,
+    ahead: Pointer,
+    pace: int,
     x: Pointer,
     totals: Pointer,
     columns: int,
@@ -130,8 +132,6 @@ def _multiply(
     panel: Pointer,
     scales: Pointer,
     zeros: Pointer,
-    ahead: Pointer,
-    pace: int,
 ) -> None:
     """A tile of `x` times a pair of panels. Meanwhile it fetches from `ahead` at that pace."""
     bits, (_, groups) = bits_of(panel), extent(columns, group)
@@ -177,16 +177,14 @@ def fixed_point_linear(
     block, pair = divmod(task, pairs)
     pitch, at = _pitch(weights), pair * groups * PANEL
     size = columns * bits_of(weights) // 32 * pitch
-    panel = weights + pair * size
+    panel, scales, zeros = weights + pair * size, scales + at, zeros + at
     first_row, block_rows, tiles = tiles_of(block, rows)
     sums = stack_floats(TWO_TILES)
     for tile in range(tiles):
         start, end = first_row + block_rows * tile // tiles, first_row + block_rows * (tile + 1) // tiles
         ahead = panel + (PREFETCH_WORDS * pitch if tiles == 1 else size + size * tile // tiles)
-        own_x, own_totals, pace = x + start * columns, totals + 2 * start * groups, -(-pitch // tiles)
-        _multiply(
-            end - start, sums, own_x, own_totals, columns, group, pairs, panel, scales + at, zeros + at, ahead, pace
-        )
+        operands = x + start * columns, totals + 2 * start * groups, columns, group, pairs, panel, scales, zeros
+        _multiply(end - start, sums, ahead, -(-pitch // tiles), *operands)
         finish(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, ending)
 
 

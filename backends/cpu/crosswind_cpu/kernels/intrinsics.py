@@ -313,9 +313,10 @@ def add_codes(_: Any, tile: Any, x: Any, stride: Any, codes: Any, tables: Any) -
         return result
 
     def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        sums, x, stride, *sources = args
+        sums, x, stride, source, table = args
         for step in range(8):
-            sums = _add_outer(builder, sums, builder.gep(x, [_I32(step)]), stride, weights(builder, *sources, step))
+            decoded = weights(builder, source, table, step)
+            sums = _add_outer(builder, sums, builder.gep(x, [_I32(step)]), stride, decoded)
         return sums
 
     return tile(tile, x, types.int64, codes, tables), code
