@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -18,6 +20,7 @@ def _interpreter(monkeypatch):
         return
     from triton.runtime import interpreter
 
+    warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, about lanes whose results are dropped
     monkeypatch.setattr(card, "current", lambda: card.Card(hopper=True, chains_launches=False, processors=4))
     patch_tensor = interpreter._patch_lang_tensor
 

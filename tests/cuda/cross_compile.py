@@ -1,4 +1,4 @@
-"""Compiles every kernel of an engine for a card that is not here: `cross_compile.py CAPABILITY DTYPE`.
+"""Compiles every kernel of an engine for a card that is not here: `cross_compile.py CAPABILITY DTYPE VARIANT`.
 
 Prints each kernel's name and shared memory. It is a process of its own because the tests put Triton in its interpreter.
 """
@@ -12,10 +12,17 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
+from crosswind.backend import Experts
 from crosswind_cuda import card
 from crosswind_cuda.executor import CudaExecutor
 from crosswind_cuda.kernels import launch
 from tests.support.cuda import make_setup
+
+VARIANTS = {
+    "plain": {},
+    "int4": {"quantization": "awq", "enable_lora": True, "window": 100, "max_tokens": 128},
+    "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8", "experts": Experts(4, 2, True), "max_tokens": 128},
+}
 
 
 class NoProducts(TorchDispatchMode):
@@ -41,12 +48,12 @@ def compile_engine(dtype, **shape):
     kernels = []
     launch.load = kernels.extend
     with torch.no_grad(), NoProducts():
-        CudaExecutor(make_setup(dtype, max_tokens=4096, **shape), "cpu").load()
+        CudaExecutor(make_setup(dtype, **{"max_tokens": 4096} | shape), "cpu").load()
     return kernels
 
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
     shape = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 32_000, "num_heads": 12, "head_size": 128}
-    kernels = compile_engine(sys.argv[2], block_size=128, qk_norm=True, qkv_bias=True, **shape)
+    kernels = compile_engine(sys.argv[2], block_size=128, qk_norm=True, qkv_bias=True, **shape | VARIANTS[sys.argv[3]])
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))

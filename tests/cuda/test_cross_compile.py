@@ -6,18 +6,21 @@ import sys
 import pytest
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
-KERNELS = {"_attend", "_choose", "_matvec", "_merge", "_normalise", "_rotate_and_write", "_silu_multiply", "_survey"}
+KERNELS = {
+    "plain": {"_adjust", "_attend", "_choose", "_matvec", "_merge", "_normalise", "_rotate_and_write", "_survey"},
+    "int4": {"_packed_matvec", "_packed_matmul", "_shrink", "_expand"},
+    "fp8": {"_packed_matvec", "_choose_experts", "_sort_pairs", "_expert_matmul"},
+}
+CASES = [(80, "bfloat16", "fp8"), (89, "float16", "int4"), (89, "float32", "plain"), (90, "bfloat16", "plain")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("capability", "dtype"), [(80, "bfloat16"), (89, "float16"), (89, "float32"), (90, "bfloat16")], ids=str
-)
-def test_every_kernel_compiles_for_a100_4090_and_h100_and_fits_their_shared_memory(capability, dtype):
+@pytest.mark.parametrize(("capability", "dtype", "variant"), CASES, ids=str)
+def test_every_kernel_compiles_for_a100_4090_and_h100_and_fits_their_shared_memory(capability, dtype, variant):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.cuda.cross_compile", str(capability), dtype]
+    command = [sys.executable, "-m", "tests.cuda.cross_compile", str(capability), dtype, variant]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     names, shared_memory = zip(*json.loads(finished.stdout), strict=True)
-    assert set(names) >= KERNELS | ({"_matmul", "_add_parts"} if capability == 90 else set())
+    assert set(names) >= KERNELS[variant] | ({"_matmul", "_add_parts"} if capability == 90 else set())
     assert max(shared_memory) <= SHARED_MEMORY[capability]

@@ -7,6 +7,8 @@ import torch
 import triton
 
 from crosswind import LLM, SamplingParams
+from crosswind.backend import Capabilities
+from crosswind.runtime import FEATURES
 from crosswind_cuda import CudaBackend, card, executor
 from crosswind_cuda.kernels import launch
 from tests.support.checkpoints import FAMILIES, write_tiny
@@ -130,15 +132,15 @@ def test_the_largest_steps_stay_within_the_share_of_memory(model, request):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests above do more")
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_step_that_graphs_record_follows_transformers_in_the_interpreter(tmp_path, monkeypatch):
     folder = write_tiny(tmp_path, "qwen3", hidden_size=64, intermediate_size=64, num_attention_heads=4, head_dim=16)
     monkeypatch.setattr(CudaBackend, "probe", lambda self: None)
-    monkeypatch.delattr(CudaBackend, "capabilities")
+    monkeypatch.setattr(CudaBackend, "capabilities", lambda self, options: Capabilities(features=FEATURES))
     monkeypatch.setattr(CudaBackend, "executor", lambda self, setup: executor.CudaExecutor(setup, "cpu"))
     monkeypatch.setattr(executor, "capture", dict)  # each "replay" runs the function itself
     monkeypatch.setattr(launch, "load", lambda kernels: None)
     with LLM(folder, device="cuda", async_scheduling=True, **SMALL | {"max_num_batched_tokens": 30}) as llm:
         params = [greedy(7), greedy(2, logprobs=1), greedy(1, prompt_logprobs=0)]  # the last steps are plain
-        outputs = llm.generate(prompts(3, 8), params, use_tqdm=False)
+        params += [greedy(5, logit_bias=dict.fromkeys(range(1000), 7), allowed_token_ids=list(range(1000)))]
+        outputs = llm.generate(prompts(4, 8), params, use_tqdm=False)
     assert_follows(Oracle(folder), outputs, 5e-2)

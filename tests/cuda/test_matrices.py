@@ -12,7 +12,7 @@ from crosswind_cuda.kernels.rowwise import RowNorm, normalise_to_fp8
 from crosswind_cuda.packing import pack_matrix
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU, assert_near
 
-OUTPUTS, INPUTS = 76, 352  # neither is a whole number of tiles, and the last group of 128 is short
+OUTPUTS, INPUTS = 44, 352  # neither is a whole number of tiles, and the last group of 128 is short
 
 
 def integers(generator, bits=4, group=128, outputs=OUTPUTS, inputs=INPUTS):

@@ -11,7 +11,7 @@ from crosswind_cuda.ops import CudaOps
 from crosswind_cuda.tiles import MatmulTile
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU, assert_near, make_layout, make_setup
 
-AWKWARD = {"hidden_size": 200, "intermediate_size": 328, "vocab_size": 501, "head_size": 48}
+AWKWARD = {"hidden_size": 72, "intermediate_size": 88, "vocab_size": 51, "head_size": 48}
 BIASES = {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True}
 REAL = {"hidden_size": 1536, "intermediate_size": 8960, "vocab_size": 151_936, "num_heads": 12, "head_size": 128}
 SHAPES = {
@@ -37,7 +37,7 @@ def random_adapters(spec, rank, random):
 
 
 def check(dtype, tokens, shape, rank=0):
-    setup, device = make_setup(dtype, **shape), TorchDevice(DEVICE)
+    setup, device = make_setup(dtype, **{"num_heads": 4, "head_size": 32} | shape), TorchDevice(DEVICE)
     spec, modules = setup.spec, list(load_modules(setup, DEVICE))
 
     def random(*size):

@@ -8,8 +8,6 @@ from crosswind.runtime import Sampler, TorchDevice
 from crosswind_cuda.sampler import CudaSampler
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes with numpy
-
 # temperature, top-k, top-p, min-p
 SETTINGS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 0, 0.5, 0), (1.5, 5, 1, 0), (1, 1, 1, 0), (0.7, 20, 0.8, 0)]
 SETTINGS += [(2, 0, 1, 0.3), (1.2, 300, 0.6, 0.01), (0.01, 0, 0.9, 0), (1, 0, 1e-6, 0), (1, 0, 1, 1)]
@@ -49,6 +47,17 @@ def test_masks_bound_the_draw_and_leave_its_logprob_raw():
 
     nothing = Masks(indices, np.zeros_like(masks.bits))
     assert all(0 <= token < vocab for token in draw(CudaSampler, logits, SETTINGS, nothing)[0])
+
+
+def test_biases_and_penalties_are_the_reference_sampler_s():
+    rng, upload = np.random.default_rng(0), TorchDevice(DEVICE).upload
+    logits, history = 3 * torch.randn(5, 700, device=DEVICE), upload(rng.integers(0, 600, (6, 3000), np.int32))
+    rows, positions, prompt_lengths = np.array([[4, 0, 5, 2, 2], [2900, 1, 40, 9, 10], [1100, 1, 60, 3, 3]])
+    strengths = np.array([[1.3, 0.7, 2, 1, 1e35], [0.2, 1, 1, 0, -0.5], [-1, 1, 1, 0, 0.3]], np.float32)
+    sampling = Sampling(history, rows, positions, prompt_lengths, *[None] * 5, *strengths, num_top=None)
+    sampling.bias = [(3, 9, -1e30), (0, 3, 2.5), *((4, token, token / 100) for token in range(0, 700, 2))]
+    ours, expected = (kind(upload).adjust(logits, sampling) for kind in (CudaSampler, Sampler))
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-5)
 
 
 def test_logits_that_are_not_numbers_fail_their_own_row_only():

@@ -16,6 +16,7 @@ from crosswind_cuda.cache_engine import CudaCacheEngine
 from crosswind_cuda.experts import OddExperts
 from crosswind_cuda.graphs import capture
 from crosswind_cuda.kernels import launch
+from crosswind_cuda.kernels.adjust import adjust
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 from crosswind_cuda.model_runner import CudaModelRunner
 from crosswind_cuda.reference_executor import ReferenceCudaExecutor
@@ -52,11 +53,14 @@ class CudaExecutor(ReferenceCudaExecutor):
         with launch.rehearsal() as kernels:
             for half in self._halves(decoder, self.cache.kv_cache[:1]).values():
                 half()
-            # What only a step outside a graph has: int64 token ids, masks, and the float32 logits that penalties leave.
+            # What only a step outside a graph has: int64 token ids, and the float32 logits that penalties leave.
             words = self.history.new_zeros(RECORD_WORDS)
             decoder.ops.embed(words.long(), decoder.embedding)
-            for dtype, masks in itertools.product((self._static.hidden.dtype, torch.float32), (None, words)):
-                draw(words.new_empty((1, self.setup.spec.vocab_size), dtype=dtype), words, words, self.history, masks)
+            raw = self._static.hidden.new_empty(1, self.setup.spec.vocab_size)
+            adjusted = raw.float()
+            adjust(adjusted, words, self.history)
+            for masks, given in itertools.product((None, words), (None, raw)):
+                draw(adjusted, words, words, self.history, masks, given)
         return kernels
 
     def cache_budget(self) -> int:
@@ -87,14 +91,19 @@ class CudaExecutor(ReferenceCudaExecutor):
         return self._static.hidden
 
     def finish(self, logits: Tensor, sampling: Sampling[Tensor]) -> Future:
-        count = len(sampling.rows)
         if not self._tail_rows:
             return super().finish(logits, sampling)
+        count, tail = len(sampling.rows), Tail(self._tail_rows, masked=bool(sampling.masks))
         if not (count and sampling.plain):
-            return super().finish(self.runner.decoder.logits(self._static.hidden[:count]), sampling)
+            logits = self.runner.decoder.logits(self._static.hidden[:count])
+            if not count or sampling.processors or sampling.num_top.max() >= 0:
+                return super().finish(logits, sampling)
         if sampling.masks:
-            self._static.upload_masks(sampling.masks, self._tail_rows)
-        self._graphs[Tail(self._tail_rows, masked=bool(sampling.masks))]()
+            self._static.upload_masks(sampling.masks, tail.rows)
+        if sampling.plain:
+            self._graphs[tail]()
+        else:  # not in a graph, which would keep two more copies of the logits for good
+            self._static.draw(tail, self.runner.sampler.adjust(logits, sampling), raw=logits)
         return self.defer([self._static.results(count)], _read_results)
 
     def close(self) -> None:

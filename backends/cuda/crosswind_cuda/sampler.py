@@ -1,11 +1,12 @@
-"""The reference sampler, with the draw done by the Triton kernels."""
+"""The reference sampler, with the penalties and the draw done by the Triton kernels."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from crosswind.backend import Ints, Masks, Sampling
-from crosswind.runtime import Sampler, noise_keys
+from crosswind.runtime import LARGEST_REPETITION, Sampler, noise_keys
+from crosswind_cuda.kernels.adjust import ENTRY_WORDS, adjust
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 
 RECORD = np.dtype(
@@ -33,7 +34,27 @@ def write_mask_table(masks: Masks, table: Ints) -> None:
     table[masks.indices] = rows + np.arange(len(masks.indices)) * masks.bits.shape[1]
 
 
+def _adjustments(sampling: Sampling[Tensor]) -> Ints:
+    """The table that `adjust` reads."""
+    rows, biases = len(sampling.rows), np.array(sorted(sampling.bias)).reshape(-1, 3)
+    table = np.empty(rows * ENTRY_WORDS + 2 * len(biases), np.int32)
+    entries, pairs = table[: rows * ENTRY_WORDS].reshape(rows, -1).T, table[rows * ENTRY_WORDS :].reshape(-1, 2).T
+    repetition = sampling.repetition_penalty.clip(1 / LARGEST_REPETITION, LARGEST_REPETITION)
+    strengths = np.array([repetition, sampling.frequency_penalty, sampling.presence_penalty], np.float32)
+    penalised = (strengths.T != (1, 0, 0)).any(axis=1) & (sampling.positions >= sampling.prompt_lengths)
+    offsets = entries.size + 2 * biases[:, 0].searchsorted(np.arange(rows + 1))
+    entries[:3] = sampling.rows, sampling.prompt_lengths, sampling.positions * penalised
+    entries[3:6], entries[6], entries[7] = strengths.view(np.int32), offsets[:-1], offsets[1:]
+    pairs[0], pairs[1] = biases[:, 1], biases[:, 2].astype(np.float32).view(np.int32)
+    return table
+
+
 class CudaSampler(Sampler):
+    def adjust(self, logits: Tensor, sampling: Sampling[Tensor]) -> Tensor:
+        adjusted = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        adjust(adjusted, self.to_device(_adjustments(sampling)), sampling.history)
+        return adjusted
+
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
         rows = logits.shape[0]
         records = self.to_device(sampling_records(sampling, rows, -1))

@@ -132,11 +132,12 @@ class StaticStep:
         gather_rows(decoder.hidden_states(batch), wanted[: len(self.hidden)], out=self.hidden)
 
     def run_tail(self, tail: Tail, decoder: Decoder) -> None:
-        records, logits = (
-            self._inputs[self._middle - tail.rows * RECORD_WORDS :],
-            decoder.logits(self.hidden[: tail.rows]),
-        )
-        draw(logits, records, self._results, self._history, self._masks if tail.masked else None)
+        self.draw(tail, decoder.logits(self.hidden[: tail.rows]))
+
+    def draw(self, tail: Tail, logits: Tensor, raw: Tensor | None = None) -> None:
+        """The logits may have fewer rows than the tail."""
+        records = self._inputs[self._middle - tail.rows * RECORD_WORDS :]
+        draw(logits, records, self._results, self._history, self._masks if tail.masked else None, raw)
 
     def results(self, count: int) -> Tensor:
         """[count, 2]: each token, and the bits of its logprob."""

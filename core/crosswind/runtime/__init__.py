@@ -12,6 +12,7 @@ from crosswind.runtime.device import TorchDevice
 from crosswind.runtime.executor import TorchExecutor
 from crosswind.runtime.model_runner import TorchModelRunner
 from crosswind.sampler.noise import LARGEST_UNIFORM, TOKEN_MULTIPLIERS, noise_keys
+from crosswind.sampler.penalties import LARGEST_REPETITION
 from crosswind.sampler.sampler import Sampler
 from crosswind.weights.loader import Module, load_modules
 from crosswind.weights.packed import (
@@ -32,6 +33,7 @@ FEATURES = frozenset(Feature)
 
 __all__ = [
     "FEATURES",
+    "LARGEST_REPETITION",
     "LARGEST_UNIFORM",
     "TOKEN_MULTIPLIERS",
     "Adapters",

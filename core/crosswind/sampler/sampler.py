@@ -30,7 +30,7 @@ class Sampler:
     def sample(self, logits: Tensor, sampling: Sampling[Tensor]) -> Sampled[Tensor]:
         if sampling.plain:
             return Sampled(*self.draw(logits, sampling))
-        token_ids, _ = self.draw(self._adjust(logits, sampling), sampling)
+        token_ids, _ = self.draw(self._process(self.adjust(logits, sampling), sampling), sampling)
         if (given := sampling.positions < sampling.prompt_lengths).any():
             prompt_ids = sampling.history[self.to_device(sampling.rows), self.to_device(sampling.positions)]
             token_ids = torch.where(self.to_device(given), prompt_ids, token_ids)
@@ -61,12 +61,16 @@ class Sampler:
         last = torch.minimum(last, (needed.sum(-1, keepdim=True) - 1).clamp(min=0))
         return scaled.masked_fill(scaled < ordered.gather(1, last), -math.inf)
 
-    def _adjust(self, logits: Tensor, sampling: Sampling[Tensor]) -> Tensor:
+    def adjust(self, logits: Tensor, sampling: Sampling[Tensor]) -> Tensor:
+        """A copy in float32, biased and penalised."""
         adjusted = logits.to(torch.float32, copy=True)
         if sampling.bias:
             rows, token_ids, values = (np.array(column) for column in zip(*sampling.bias, strict=True))
             adjusted[self.to_device(rows), self.to_device(token_ids)] += self.to_device(values.astype(np.float32))
         penalise(adjusted, sampling, self.to_device)
+        return adjusted
+
+    def _process(self, adjusted: Tensor, sampling: Sampling[Tensor]) -> Tensor:
         if sampling.processors:
             adjusted = masked(adjusted, sampling.masks, self.to_device)  # so that a processor chooses among the allowed
             for index, process in sampling.processors:

@@ -48,6 +48,7 @@ def _load(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _survey(
     logits: tl.tensor,
+    raw: tl.tensor,
     records: tl.tensor,
     masks: tl.tensor,
     summaries: tl.tensor,
@@ -61,15 +62,18 @@ def _survey(
     record, first = records + tl.program_id(0) * _RECORD, tl.program_id(1) * TILE
     temperature, tokens, row = _real(record, 0), first + tl.arange(0, TILE), tl.program_id(0).to(tl.int64) * VOCAB
     wait_for_previous(CHAINED)
-    values = _load(logits + row, tokens, VOCAB)
+    values = _load((logits if raw is None else raw) + row, tokens, VOCAB)
     peak = tl.maximum(tl.max(values), _LOWEST)
     log_mass = peak + tl.log(tl.sum(tl.exp(values - peak)))
+    if raw is not None:
+        values = _load(logits + row, tokens, VOCAB)
     if masks is not None:
         offset = tl.load(masks + tl.program_id(0))
         words = tl.load(masks + offset + tokens // 32, (offset > 0) & (tokens < VOCAB), -1)
         values = tl.where((words >> tokens % 32 & 1) != 0, values, -_INF)
-        peak = tl.maximum(tl.max(values), _LOWEST)
         tl.store(logits + row + tokens, values, tokens < VOCAB)
+    if raw is not None or masks is not None:
+        peak = tl.maximum(tl.max(values), _LOWEST)
     index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     if tl.load(record + 3) > 0:
         maxima = tl.max(values.reshape(_COARSER, TILE // _COARSER), 0)
@@ -151,6 +155,7 @@ def _draw_above(
 @triton.jit
 def _choose(
     logits: tl.tensor,
+    raw: tl.tensor,
     records: tl.tensor,
     summaries: tl.tensor,
     coarse: tl.tensor,
@@ -193,21 +198,30 @@ def _choose(
                 token = _draw_above(row, record, peak, floor, logit, VOCAB, SWEEP)
                 logit = tl.load(row + token).to(tl.float32)
 
+    if raw is not None:
+        logit = tl.load(raw + tl.program_id(0).to(tl.int64) * VOCAB + token).to(tl.float32)
     tl.store(results + tl.program_id(0) * 2, token)
     tl.store(results + tl.program_id(0) * 2 + 1, (logit - heaviest - tl.log(mass)).to(tl.int32, bitcast=True))
     tl.store(history + place, token, place >= 0)
 
 
-def draw(logits: Tensor, records: Tensor, results: Tensor, history: Tensor, masks: Tensor | None = None) -> None:
+def draw(
+    logits: Tensor,
+    records: Tensor,
+    results: Tensor,
+    history: Tensor,
+    masks: Tensor | None = None,
+    raw: Tensor | None = None,
+) -> None:
     """Fills `results` [rows, 2] with each token and its logprob's bits. A place of -1 leaves `history` alone.
 
     `masks` has for each row the offset, within `masks`, of its bits of allowed tokens, or 0 if it is free. The logits
-    of the other tokens are overwritten.
+    of the other tokens are overwritten. Logprobs are those of `raw`, if the logits have been adjusted.
     """
     rows, vocab = logits.shape
     tiles = -(-vocab // TILE)
     summaries = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
     coarse = summaries.new_empty(rows, tiles * TILE // COARSER)  # for top-k: the greatest of every COARSER logits
-    launch(_survey, (rows, tiles), logits, records, masks, summaries, coarse, vocab, TILE)
+    launch(_survey, (rows, tiles), logits, raw, records, masks, summaries, coarse, vocab, TILE)
     sizes = (vocab, tiles, coarse.shape[1], 1 << (tiles - 1).bit_length(), SWEEP)
-    launch(_choose, (rows,), logits, records, summaries, coarse, results, history, *sizes, num_warps=16)
+    launch(_choose, (rows,), logits, raw, records, summaries, coarse, results, history, *sizes, num_warps=16)
