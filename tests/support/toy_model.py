@@ -50,9 +50,6 @@ class ToyGrammar:
     def __init__(self, constraint):
         self.constraint, self.output = constraint, []
 
-    def extend(self, token_ids):
-        return all(map(self.advance, token_ids))
-
     def advance(self, token_id):
         allowed = token_id in allowed_by(self.constraint, self.output)
         self.output += [token_id] * allowed

@@ -13,14 +13,11 @@ from crosswind.engine.messages import NewRequest
 class Grammar(Protocol):
     """One request's place in its grammar. It never hears of the token that ends the request."""
 
-    def extend(self, token_ids: Sequence[int]) -> bool:
-        """Move past tokens that were drawn. `fill` comes next: the work may be left to it, and so may a refusal."""
-
     def advance(self, token_id: int) -> bool:
-        """Move past a draft if it is allowed here, and otherwise change nothing."""
+        """Move past a token if it is allowed here, and otherwise change nothing."""
 
     def rollback(self, count: int) -> None:
-        """Take back the last `count` drafts."""
+        """Take back the last `count` tokens, which were drafts."""
 
 
 class Grammars(Protocol):

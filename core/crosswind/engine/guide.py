@@ -1,14 +1,13 @@
 """Grammars and logits processors: what the host works out for a guided step while the device runs its forward pass."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,16 +21,8 @@ from crosswind.engine.scheduler import Scheduler
 IDLE_WAIT_SECONDS = 0.005  # with nothing to run, the engine waits so long for a grammar before it looks for commands
 NO_TOKEN_LEFT = "The request's constraints and sampling parameters together leave no token to draw."
 
-
-@dataclass(slots=True)
-class _Place:
-    grammar: Grammar
-    length: int
-    """The grammar has heard of the request's tokens up to here."""
-
-    def catch_up(self, token_ids: Sequence[int]) -> bool:
-        unheard, self.length = token_ids[self.length :], len(token_ids)
-        return self.grammar.extend(unheard)
+_Row = tuple[Request, Grammar, int]
+"""A row of logits that needs a mask, with its index."""
 
 
 class Guide:
@@ -42,7 +33,6 @@ class Guide:
         self.num_compiling = 0
         self._scheduler = scheduler
         self._compiled: SimpleQueue[tuple[Request, Future[Grammar]]] = SimpleQueue()
-        self._places: WeakKeyDictionary[Request, _Place] = WeakKeyDictionary()
         self._bits = np.empty((0, -(-vocab_size // 32)), np.int32)
         self._faults: list[tuple[Request, str]] = []
 
@@ -67,19 +57,21 @@ class Guide:
     def guide(self, plan: Plan, executor: Executor[Any], progress: Progress) -> None:
         """Let the device sample the one step in flight. The results of all earlier steps have been taken in."""
         last_rows = {request: index for index, request in enumerate(plan.recipients) if request.guided}
-        masked, processors = [], []
+        rows: list[_Row] = []
+        processors = []
         self._faults.clear()
         for request, last in last_rows.items():
             if request.finished or request.next_logit < request.prompt_length:  # or it only scores its prompt
                 continue
-            if place := self._places.get(request):
-                if place.catch_up(request.token_ids):
-                    masked.append((request, place.grammar, last - len(plan.drafts.get(request, ()))))
-                else:
-                    self._faults.append((request, NO_TOKEN_LEFT))
+            if grammar := request.grammar:
+                for position in range(request.heard, len(request.token_ids)):
+                    if not grammar.advance(request.token_ids[position]):
+                        self._faults.append((request, NO_TOKEN_LEFT))
+                    request.heard += 1
+                rows.append((request, grammar, last))
             if request.params.logits_processors:
                 processors.append((last, partial(self._process, request)))
-        executor.guide(Guidance(self._masks(masked, plan) if masked else None, processors))
+        executor.guide(Guidance(self._masks(rows, plan) if rows else None, processors))
         for request, reason in self._faults:
             self._scheduler.fail(request, reason, progress)
 
@@ -88,35 +80,48 @@ class Guide:
         if request.finished:
             return
         try:
-            self._places[request] = _Place(future.result(), request.prompt_length)
+            request.grammar = future.result()
         except Exception as error:
             self._scheduler.fail(request, str(error) or type(error).__name__, progress)
         else:
             self._scheduler.waiting.push(request)
 
-    def _masks(self, rows: list[tuple[Request, Grammar, int]], plan: Plan) -> Masks:
+    def _masks(self, rows: list[_Row], plan: Plan) -> Masks:
+        if len(self._bits) < len(plan.recipients):
+            self._bits = np.empty((2 * len(plan.recipients), self._bits.shape[1]), np.int32)
+        if plan.drafts:
+            return self._masks_along_drafts(rows, plan.drafts)
+        return Masks(np.array(self._fill(rows, 0)), self._bits[: len(rows)])
+
+    def _masks_along_drafts(self, last_rows: list[_Row], drafts: dict[Request, list[int]]) -> Masks:
         """One round for the next token, and one after each draft that the grammar allows.
 
         A draft that it forbids cannot be drawn, so it will be rejected, and the rows after it need no masks.
         """
-        assert self.grammars
-        if len(self._bits) < len(plan.recipients):
-            self._bits = np.empty((2 * len(plan.recipients), self._bits.shape[1]), np.int32)
+        rows = [(request, grammar, last - len(drafts.get(request, ()))) for request, grammar, last in last_rows]
         indices: list[int] = []
-        depths: dict[Grammar, int] = {}
-        depth = 0
+        entered: Counter[Grammar] = Counter()
         while rows:
-            bits = self._bits[len(indices) : len(indices) + len(rows)]
-            for stuck, reason in self.grammars.fill([grammar for _, grammar, _ in rows], bits).items():
-                self._faults.append((rows[stuck][0], reason))
-            indices += [first + depth for _, _, first in rows]
-            rows = [row for row in rows if _enters_draft(*row[:2], plan, depth)] if plan.drafts else []
-            depth += 1
-            depths.update((grammar, depth) for _, grammar, _ in rows)
-        for grammar, count in depths.items():
+            indices += self._fill(rows, len(indices))
+            rows = [
+                (request, grammar, index + 1)
+                for request, grammar, index in rows
+                for draft in drafts.get(request, [])[entered[grammar] :][:1]
+                if draft not in request.stop_token_ids and grammar.advance(draft)
+            ]
+            entered.update(grammar for _, grammar, _ in rows)
+        for grammar, count in entered.items():
             grammar.rollback(count)
-        order = np.argsort(indices) if depths else slice(len(indices))
+        order = np.argsort(indices)
         return Masks(np.array(indices)[order], self._bits[order])
+
+    def _fill(self, rows: list[_Row], start: int) -> Sequence[int]:
+        """Write their masks into `_bits` from `start` on, and return their indices."""
+        assert self.grammars
+        requests, grammars, indices = zip(*rows, strict=True)
+        for stuck, reason in self.grammars.fill(grammars, self._bits[start : start + len(rows)]).items():
+            self._faults.append((requests[stuck], reason))
+        return indices
 
     def _process(self, request: Request, logits: Any) -> None:
         """Whatever the user's code does, only its own request suffers."""
@@ -133,8 +138,3 @@ class Guide:
                 raise ValueError("It left no token to draw, or logits that are not numbers.")
         except BaseException as error:
             self._faults.append((request, f"A logits processor failed with {type(error).__name__}: {error}"))
-
-
-def _enters_draft(request: Request, grammar: Grammar, plan: Plan, depth: int) -> bool:
-    drafts = plan.drafts.get(request, ())
-    return depth < len(drafts) and drafts[depth] not in request.stop_token_ids and grammar.advance(drafts[depth])

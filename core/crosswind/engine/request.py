@@ -3,6 +3,7 @@
 from array import array
 
 from crosswind.backend.step import Admission
+from crosswind.engine.grammar import Grammar
 from crosswind.engine.messages import FinishReason, NewRequest
 
 Rank = tuple[int, int, int]
@@ -32,6 +33,9 @@ class Request:
 
         # The logits at a position give the token after it. Those before these two have been asked for, and have come.
         self.next_logit = self.next_result = self.prompt_length - 1 if new.params.prompt_logprobs is None else 0
+
+        self.grammar: Grammar | None = None
+        self.heard = self.prompt_length  # the grammar has moved past the tokens before this
 
         self.admissions = 0
         self.finished = False

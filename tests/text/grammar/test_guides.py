@@ -55,7 +55,7 @@ class Bench:
                     running.remove(guide)
                     yield b"".join(map(self.words.visible_bytes.__getitem__, guide.output)).decode()
                 else:
-                    assert self.words.visible_bytes[token] and guide.extend([token])
+                    assert self.words.visible_bytes[token] and guide.advance(token)
 
     def close(self):
         self.guides.close()
@@ -135,8 +135,8 @@ def test_stop_tokens_may_come_only_where_the_form_may_end_and_an_ignored_eos_cha
     a, b = bench.spell("ab")
     guide = bench.start(structured_outputs={"regex": "ab?"}, stop_token_ids=[999])
     assert bench.allowed(guide) == [[a]] and not guide.advance(EOS)
-    assert guide.extend([a]) and set(bench.allowed(guide)[0]) == {b, EOS, 999}
-    assert guide.extend([EOS]) and guide.extend([b]) and bench.allowed(guide) == [[EOS, 999]]
+    assert guide.advance(a) and set(bench.allowed(guide)[0]) == {b, EOS, 999}
+    assert guide.advance(EOS) and guide.advance(b) and bench.allowed(guide) == [[EOS, 999]]
 
 
 def test_drafts_leave_no_trace(bench):
@@ -148,7 +148,7 @@ def test_drafts_leave_no_trace(bench):
         allowed, after_drafts = bench.allowed(plain, tried)
         assert allowed == after_drafts
         token = draw.choice(allowed)
-        assert plain.extend([token]) and tried.extend([token])
+        assert plain.advance(token) and tried.advance(token)
 
 
 def test_a_bad_word_loses_its_last_token_once_the_rest_is_written(bench):
@@ -156,7 +156,7 @@ def test_a_bad_word_loses_its_last_token_once_the_rest_is_written(bench):
     (dog,) = bench.words.encode([" dog"], False)[0]
     guide = bench.start(bad_words=["dog", "xyz"])
     for token, banned in [(y, {dog}), (x, {dog}), (y, {dog, z}), (y, {dog})]:
-        assert guide.extend([token])
+        assert guide.advance(token)
         assert set(range(1024)) - set(bench.allowed(guide)[0]) == banned | set(range(VOCABULARY, 1024))
 
 
@@ -166,14 +166,14 @@ def test_constraints_add_up_and_one_that_leaves_nothing_fails_alone(bench):
     both = bench.start(structured_outputs={"regex": "[ab]"}, allowed_token_ids=[b, c])
     assert bench.allowed(listed, both) == [[31, 999], [b]]
     stuck = bench.start(structured_outputs={"choice": ["c"]}, allowed_token_ids=[a])
-    assert both.extend([b]) and bench.allowed(both) == [[EOS]]
+    assert both.advance(b) and bench.allowed(both) == [[EOS]]
     failures = bench.guides.fill([listed, stuck, both], np.zeros((3, 32), np.int32))
     assert list(failures) == [1] and "No token is left" in failures[1]
 
 
 def test_a_grammar_that_breaks_on_the_way_fails_and_does_not_pass_for_finished(bench):
     guide = bench.start(structured_outputs={"choice": ["ab"]})
-    guide.extend(bench.spell("z"))
+    guide.matcher.consume_tokens(bench.spell("z"))  # an error, as when it meets one of its limits
     assert "cannot go on" in bench.guides.fill([guide], np.zeros((1, 32), np.int32))[0]
     assert bench.accepts("ab", choice=["ab"])
 

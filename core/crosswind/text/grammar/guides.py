@@ -34,9 +34,6 @@ class Guide:
         self.other_stops: Mask | None = None
         """The request's own stop tokens, which may come wherever EOS may."""
 
-    def extend(self, token_ids: Sequence[int]) -> bool:
-        return all(map(self.advance, token_ids))
-
     def advance(self, token_id: int) -> bool:
         if self.filter and not self.filter.allows(token_id, self.output):
             return False
