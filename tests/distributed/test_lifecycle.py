@@ -13,12 +13,13 @@ import pytest
 from crosswind import DeviceError, EngineError
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import NewRequest
+from crosswind.engine.scheduler import Scheduler
 from crosswind.weights.adapter_catalogue import AdapterCatalogue
 from tests.support.adapters import save, with_adapter
 from tests.support.front_end import cpu_llm, greedy
 from tests.support.oracle import Oracle
 from tests.support.ranks import FlawedBackend, assert_only_loopback, install_flawed, wait_until_gone, workers
-from tests.support.reference import GREEDY, generate, running
+from tests.support.reference import GREEDY, generate, ids, running
 from tests.support.server import PATIENCE, Server
 
 pytestmark = pytest.mark.slow
@@ -100,13 +101,20 @@ def test_a_rank_with_no_room_for_a_cache_leaves_nobody_waiting(flawed):
     assert not workers()
 
 
-def test_a_rank_that_fails_an_adapter_fails_its_request_but_one_that_fails_a_step_ends_all(flawed, tiny, tmp_path):
+def test_of_all_failures_only_that_of_a_rank_in_a_step_ends_the_engine(flawed, tiny, tmp_path, monkeypatch):
     request = save(with_adapter(Oracle(tiny())), tmp_path / "adapter")
     with flawed(flawed_call="load_adapter submit", enable_lora=True) as engine:
         adapter = AdapterCatalogue(engine.info.adapter_targets, EngineConfig(tiny())).find(request)
         engine.add(NewRequest(0, [5, 6], GREEDY, 0, 3, adapter=adapter))
         assert "This node lacks the adapter" in str(engine.step().failed)
-        assert len(generate(engine, [[5, 6]], max_tokens=3)[0]) == 3
+        expected = generate(engine, [[5, 6]], max_tokens=3)
+
+        engine.add(NewRequest(0, [7], GREEDY, 0, 3))
+        with monkeypatch.context() as patch:  # a fault on this side, which leaves a step in flight unread
+            patch.setattr(Scheduler, "update", lambda *_: 1 / 0)
+            assert engine.step().failed
+        assert ids(generate(engine, [[5, 6]], max_tokens=3)[0]) == ids(expected[0])
+
         with pytest.raises(DeviceError, match="Rank 1 failed: IndexError: A kernel went wrong"):
             generate(engine, [[5, 6]], max_tokens=20)
         assert not workers()

@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -44,11 +46,11 @@ with private_settings() as home:
     import ray.cluster_utils
 
     cluster = ray.cluster_utils.Cluster(initialize_head=True, head_node_args={"include_dashboard": False})
-    ray.init(cluster.address, runtime_env={"env_vars": home})
     try:
-        sharded()
+        sharded()  # it finds the running cluster
     except DeviceError as error:
         tell(str(error))
+    ray.init(cluster.address, runtime_env={"env_vars": home})
     cluster.add_node()
     cluster.wait_for_nodes()
     llm = sharded()
@@ -60,8 +62,7 @@ with private_settings() as home:
         tell(str(error))
     sys.argv = sys.argv[2:]
     runpy.run_path(sys.argv[0], run_name="__main__")
-    ray.shutdown()
-    cluster.shutdown()
+    tell("done")
 """
 
 
@@ -88,17 +89,15 @@ class Script(subprocess.Popen):
         self._paused = False
 
     def hear(self):
-        self.go_on()
+        if self._paused:
+            print(file=self.stdin)
         self._paused = True
         return json.loads(next(line for line in self.stdout if "TOLD" in line).partition("TOLD")[2])
 
-    def go_on(self):
-        if self._paused:
-            print(file=self.stdin)
-
     def __exit__(self, *error):
         for process in descendants(self.pid) if self.poll() is None else []:
-            process.kill()
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         self.kill()
         super().__exit__(*error)
 
@@ -127,8 +126,6 @@ def test_ranks_span_the_users_two_nodes_which_outlive_them_and_run_ray_data(mode
         actors[1].kill()
         assert "has died" in script.hear()
         wait_until_gone(ranks + actors)
-        script.go_on()
-        script.stdout.read()
-        assert script.wait() == 0
+        assert script.hear() == "done"
     good, bad = sorted(pyarrow.parquet.read_table(output).to_pylist(), key=lambda row: row["error"])
     assert good == {"prompt": "the dog", "completion": one_rank[1], "error": ""} and "tokens" in bad["error"]

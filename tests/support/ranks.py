@@ -64,6 +64,7 @@ def ray_environment(folder):
     own = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     return own | {
         "RAY_TMPDIR": str(folder),
+        "TMPDIR": str(folder),
         "OMP_NUM_THREADS": "1",
         "RES_OPTIONS": "attempts:0",  # or torch's store would ask the name server what its own address is called
     }

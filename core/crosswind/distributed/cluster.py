@@ -4,13 +4,15 @@ import logging
 import os
 import secrets
 import site
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from crosswind.distributed.process import spawn
 from crosswind.errors import DeviceError
 from crosswind.log import logger
 
@@ -49,11 +51,9 @@ def _cluster_is_running() -> bool:
 
 @contextmanager
 def _private_cluster(cpus: int) -> Iterator[None]:
-    with private_settings() as restore_home:
-        import psutil
+    with private_settings() as restore_home, _janitor(os.environ["HOME"]):
         import ray
 
-        before = set(psutil.Process().children(recursive=True))
         try:
             ray.init(
                 "local",
@@ -66,11 +66,15 @@ def _private_cluster(cpus: int) -> Iterator[None]:
             os.environ |= restore_home
             yield
         finally:
-            started = set(psutil.Process().children(recursive=True)) - before
             ray.shutdown()
-            for process in started:  # Ray's agents take their time to notice
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+
+
+@contextmanager
+def _janitor(folder: str) -> Iterator[None]:
+    end, far_end = socket.socketpair()
+    with spawn("crosswind.distributed.janitor", [far_end], folder), end:
+        end.recv(1)  # it is watching
+        yield
 
 
 @contextmanager
@@ -90,6 +94,7 @@ def private_settings() -> Iterator[dict[str, str]]:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_worker_niceness": "0",  # by default an actor yields to every other process
+            "RAY_DEDUP_LOGS": "0",  # which holds lines back, to print them in the middle of the progress line
             "PYTHONUSERBASE": site.getuserbase(),
             "HOME": home,
         }

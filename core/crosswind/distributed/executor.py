@@ -2,11 +2,10 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.backend import (
@@ -30,6 +29,12 @@ from crosswind.log import logger
 TARGET, DRAFT = 0, 1
 
 
+@dataclass
+class _Outcome:
+    step: int
+    asked: Pending | None = None
+
+
 class RemoteExecutor(Executor[NDArray[Any]]):
     """Repeats each call on one model's executors, in the workers of the first `setup.ranks` ranks."""
 
@@ -40,7 +45,7 @@ class RemoteExecutor(Executor[NDArray[Any]]):
         self.setup = replace(setup, folder=setup.folder.absolute())
         # Where `submit` computes the whole step, its result must not queue behind the next step.
         self._reads_at_once = capabilities.steps_in_flight == 1
-        self._guided: list[Pending] = []
+        self._steps = 0
 
     @property
     def weight_bytes(self) -> int:
@@ -66,13 +71,12 @@ class RemoteExecutor(Executor[NDArray[Any]]):
     def submit(self, step: Step) -> Future:
         if any(admission.params.logits_processors for admission in step.admitted):
             step = replace(step, admitted=[_without_processors(admission) for admission in step.admitted])
-        self._send("submit", step)
-        asked: list[Pending] = []
-        if step.guided:
-            self._guided = asked
-        elif self._reads_at_once:
-            asked.append(self._ask_for_result())
-        return Deferred(partial(self._result, asked))
+        self._steps += 1
+        self._send("submit", self._steps, step)
+        self._latest = _Outcome(self._steps)
+        if self._reads_at_once and not step.guided:
+            self._ask_for(self._latest)
+        return Deferred(partial(self._result, self._latest))
 
     def guide(self, guidance: Guidance) -> None:
         """Only rank 0's draws count. The user's processors stay in this process, and their logits come to them."""
@@ -82,7 +86,7 @@ class RemoteExecutor(Executor[NDArray[Any]]):
         if rows:
             self._ranks.values(pending, [partial(_process, function) for _, function in guidance.processors])
         if self._reads_at_once:
-            self._guided.append(self._ask_for_result())
+            self._ask_for(self._latest)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         call = Call("call", (self._model, "load_adapter", slot, adapter))
@@ -107,12 +111,13 @@ class RemoteExecutor(Executor[NDArray[Any]]):
     def _send(self, method: str, *arguments: Any) -> Pending:
         return self._ranks.send([Call(method, (self._model, *arguments))] * self.setup.ranks)
 
-    def _ask_for_result(self) -> Pending:
-        others = [Call("result", (self._model, False))] * (self.setup.ranks - 1)
-        return self._ranks.send([Call("result", (self._model, True)), *others])
+    def _ask_for(self, outcome: _Outcome) -> Pending:
+        calls = [Call("result", (self._model, outcome.step, rank == 0)) for rank in range(self.setup.ranks)]
+        outcome.asked = self._ranks.send(calls)
+        return outcome.asked
 
-    def _result(self, asked: list[Pending]) -> StepResult:
-        return self._ranks.values(asked[0] if asked else self._ask_for_result())[0]
+    def _result(self, outcome: _Outcome) -> StepResult:
+        return self._ranks.values(outcome.asked or self._ask_for(outcome))[0]
 
 
 class ShardedExecutor(RemoteExecutor):
@@ -185,8 +190,6 @@ def _without_processors(admission: Admission) -> Admission:
     return replace(admission, params=params)
 
 
-def _process(function: Callable[[Any], None], logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    import torch
-
-    function(torch.from_numpy(logits))
+def _process(function: Callable[[Any], None], logits: Any) -> Any:
+    function(logits)
     return logits

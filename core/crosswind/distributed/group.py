@@ -13,7 +13,7 @@ _hosted: list[Any] = []  # a store serves only as long as it is referred to
 
 def host(ranks: int, address: str) -> Meeting:
     """Left to itself, torch's store would listen on every interface."""
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
@@ -23,12 +23,13 @@ def host(ranks: int, address: str) -> Meeting:
 
 def join(meeting: Meeting, collectives: str, rank: int, ranks: int) -> None:
     import torch
-    from torch import distributed
+    from torch.distributed import FileStore, TCPStore, init_process_group  # type: ignore[attr-defined]
 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
+    store: Any
     if isinstance(meeting, Path):
-        store = distributed.FileStore(str(meeting), ranks)
+        store = FileStore(str(meeting), ranks)
     else:
-        store = _hosted[0] if rank == 0 else distributed.TCPStore(*meeting, ranks)
-    distributed.init_process_group(collectives, store=store, rank=rank, world_size=ranks)
+        store = _hosted[0] if rank == 0 else TCPStore(*meeting, ranks)
+    init_process_group(collectives, store=store, rank=rank, world_size=ranks)

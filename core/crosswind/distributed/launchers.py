@@ -83,5 +83,5 @@ class RayWorkers:
 
 
 def require_ray(purpose: str) -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise ValueError(f"{purpose} needs Ray. Install Crosswind with its [ray] extra.")
+    if not all(map(importlib.util.find_spec, ("ray", "psutil"))):
+        raise ValueError(f"{purpose} needs Ray and psutil. Install Crosswind with its [ray] extra.")

@@ -28,8 +28,10 @@ def seat(rank: int, places: Sequence[Place], devices: int | None, visible_device
         # gloo would go by the host's name, which often stands for loopback. The others find a network themselves.
         environment |= {name: os.environ[name] for name in INTERFACE_VARIABLES if name in os.environ}
         environment.setdefault("GLOO_SOCKET_IFNAME", place.interface or None)
-    if place.device is None or visible_devices is None:
+    if place.device is None:
         return Seat(neighbours.index(rank) % devices if devices else 0, environment)
+    if visible_devices is None:
+        return Seat(0, environment)
     # Ray shows an actor its own device alone, but direct transfers between devices want the neighbours' in view.
     shown = sorted({str(places[other].device) for other in neighbours}, key=lambda device: (len(device), device))
     return Seat(shown.index(place.device), environment | {visible_devices: ",".join(shown)})

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import pickle
 import shutil
 import signal
 import sys
@@ -37,7 +38,7 @@ class Worker:
         self._calls: SimpleQueue[Call] = SimpleQueue()
         self._answers: SimpleQueue[Answer] = SimpleQueue()
         self._executors: dict[int, Executor[Any]] = {}
-        self._in_flight: dict[int, deque[Future]] = {}
+        self._in_flight: dict[int, deque[tuple[int, Future]]] = {}
 
     def listen(self) -> None:
         """Returns when the engine's process hangs up."""
@@ -86,21 +87,24 @@ class Worker:
     def call(self, model: int, method: str, *arguments: Any) -> Any:
         return getattr(self._executors[model], method)(*arguments)
 
-    def submit(self, model: int, step: Step) -> None:
-        self._in_flight[model].append(self._executors[model].submit(step))
+    def submit(self, model: int, number: int, step: Step) -> None:
+        self._in_flight[model].append((number, self._executors[model].submit(step)))
 
     def guide(self, model: int, masks: Masks | None, processed_rows: list[int]) -> None:
-        executor = self._executors[model]
-        processors = [(row, partial(self._process, executor, number)) for number, row in enumerate(processed_rows)]
-        executor.guide(Guidance(masks, processors))
+        processors = [(row, partial(self._process, number)) for number, row in enumerate(processed_rows)]
+        self._executors[model].guide(Guidance(masks, processors))
 
-    def result(self, model: int, wanted: bool) -> StepResult | None:
-        result = self._in_flight[model].popleft().result()
+    def result(self, model: int, number: int, wanted: bool) -> StepResult | None:
+        in_flight = self._in_flight[model]
+        while in_flight[0][0] < number:  # the engine need not read every result
+            in_flight.popleft()
+        result = in_flight.popleft()[1].result()
         return result if wanted else None
 
-    def _process(self, executor: Executor[Any], number: int, logits: Any) -> None:
-        self._connection.send(Question(number, executor.to_host(logits)))
-        logits[:] = executor.to_device(self._answers.get().value)
+    def _process(self, number: int, logits: Any) -> None:
+        # Not `send`, whose pickler would put the tensor in shared memory.
+        self._connection.send_bytes(pickle.dumps(Question(number, logits.to("cpu", copy=True))))
+        logits.copy_(self._answers.get().value)
 
 
 def _fetch(setup: Setup) -> Path:

@@ -1,9 +1,15 @@
+import fcntl
+import os
+import pty
 import random
 import resource
 import shutil
+import struct
 import subprocess
 import sys
+import termios
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -137,3 +143,30 @@ def test_a_job_killed_at_random_moments_gives_the_uninterrupted_output(model, tm
     kill_once_past(tmp_path / "out.jsonl.retry", rng.uniform(0.12, 0.2), "--retry-failed")
     assert batch(model, source, output, "--retry-failed") == 0
     assert output.read_bytes() == expected.read_bytes()
+
+
+def test_on_a_terminal_one_line_is_redrawn_and_ctrl_c_says_how_to_resume(model, tmp_path):
+    source, output = write_rows(tmp_path / "in.jsonl", [{"prompt": "a"}] * 50_000), tmp_path / "out.jsonl"
+    keyboard, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 50, 0, 0))
+    job = subprocess.Popen(
+        [sys.executable, "-m", "crosswind", *words(model, source, output, "--max-tokens", 4, "--cpu-threads", 1)],
+        stderr=terminal,
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(terminal, termios.TIOCSCTTY, 0),
+    )
+    os.close(terminal)
+    screen = b""
+    while screen.count(b"\rRows:") < 2:
+        screen += os.read(keyboard, 4096)
+    os.write(keyboard, b"\x03")
+    with suppress(OSError):  # which is how a terminal ends
+        while data := os.read(keyboard, 4096):
+            screen += data
+    os.close(keyboard)
+
+    *_, progress, last, _ = screen.decode().split("\r\n")
+    assert job.wait() == 130 and last == "Interrupted. Run the same command to resume."
+    frames = [frame.partition("\x1b")[0] for frame in progress.split("\r")[1:]]
+    assert len(frames) >= 3 and all(len(frame) < 50 and "tok/s" in frame for frame in frames)
+    assert 0 < len(read_rows(output)) < 50_000

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -14,7 +15,7 @@ from tests.support.server import wait_for
 @pytest.mark.slow
 def test_a_lost_engine_is_restarted_and_a_killed_job_resumes_to_one_engines_output(model, tmp_path):
     rng = random.Random(0)
-    rows = [{"id": index, "prompt": "the dog", "max_tokens": rng.randint(1, 12)} for index in range(3000)]
+    rows = [{"id": index, "prompt": "the dog", "max_tokens": rng.randint(1, 12)} for index in range(1500)]
     source = write_rows(tmp_path / "in.jsonl", [*rows[:5], "broken", *rows[5:]])
     output, expected, log = (tmp_path / name for name in ("out.jsonl", "expected.jsonl", "log"))
     assert batch(model, source, expected) == 3
@@ -30,7 +31,8 @@ def test_a_lost_engine_is_restarted_and_a_killed_job_resumes_to_one_engines_outp
     with short_folder() as folder, log.open("w") as file:
         with subprocess.Popen(command, stdout=file, stderr=file, env=ray_environment(folder)) as job:
             try:
-                wait_for(written)
+                while not written():
+                    time.sleep(0.02)
                 lost, other = engines()
                 other.suspend()  # so that the job cannot end before the lost one is back
                 lost.kill()

@@ -11,7 +11,7 @@ from typing import Any
 
 from crosswind.config import EngineConfig
 from crosswind.distributed.launchers import require_ray
-from crosswind.engine.startup import prepare
+from crosswind.engine.startup import Launch, prepare
 from crosswind.entrypoints.batch.answerer import Answerer, Task
 from crosswind.entrypoints.batch.columns import DEFAULTS, Columns, EmbeddingColumns
 from crosswind.entrypoints.batch.digests import file_digest, model_digest
@@ -85,11 +85,19 @@ def run(args: argparse.Namespace) -> int:
         job = Job(source, found.rows, layout, store, args.retry_failed)
         if not job.finished:
             task = Task(layout, defaults, needs_chat_template=bool(args.chat) or args.system_prompt is not None)
-            with closing(Answerer(launch, task)) if args.engines == 1 else replicas(launch, task, args.engines) as them:
-                store.begin(settings | them.facts)
-                job.run(them.answer)
+            _work(job, store, settings, launch, task, args.engines)
     print(job.tally.summary(), file=sys.stderr)
     return SOME_ROWS_FAILED if job.tally.failed else 0
+
+
+def _work(job: Job, store: Store, settings: dict[str, Any], launch: Launch, task: Task, engines: int) -> None:
+    with closing(Answerer(launch, task)) if engines == 1 else replicas(launch, task, engines) as answerer:
+        store.begin(settings | answerer.facts)
+        try:
+            job.run(answerer.answer)
+        except KeyboardInterrupt:
+            print("Interrupted. Run the same command to resume.", file=sys.stderr)
+            raise
 
 
 def _defaults(args: argparse.Namespace, config: EngineConfig) -> Defaults:

@@ -86,8 +86,8 @@ class Columns:
             logger.warning("'lora': only copied. For it to choose an adapter, name them with --lora-modules.")
 
     def _params(self, row: Row, fields: dict[str, Any]) -> Any:
-        seed = row_seed(self._defaults.seed, row.number)
-        return SamplingParams(**fields | {"seed": seed} | self._prompting.sampling_fields(row.cells))
+        fields = fields | {"seed": row_seed(self._defaults.seed, row.number)}
+        return SamplingParams(**fields | self._prompting.sampling_fields(row.cells))
 
     def _run(self, llm: LaunchedLLM, requests: Iterator[Request]) -> Generator[Any, None, None]:
         prompts, params, adapters = (map(itemgetter(at), each) for at, each in enumerate(itertools.tee(requests, 3)))

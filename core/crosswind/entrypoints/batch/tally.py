@@ -1,5 +1,6 @@
 """Counts a job's rows, and shows how far it is."""
 
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -75,6 +76,10 @@ class Progress:
             prefix=self._title,
             initial=self._initial,
             postfix=f"{self._tokens / max(seconds, 1e-9):,.0f} tok/s",
-            bar_format="{desc}: {n:,} of {total:,} ({percentage:.0f}%){postfix}, {elapsed} so far, {remaining} left",
+            bar_format="{desc}: {n:,} of {total:,} ({percentage:.0f}%){postfix}, {remaining} left, {elapsed} so far",
         )
-        print(f"\r{line}\x1b[K" if self._on_terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
+        if self._on_terminal:
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80  # a line that wraps cannot be redrawn
+            print(f"\r{line[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
+        else:
+            print(line, file=sys.stderr, flush=True)
