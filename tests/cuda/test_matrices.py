@@ -76,6 +76,12 @@ def test_packed_matrices_of_real_size(tokens):
         check(random_fp8(outputs, inputs, generator, None), "bfloat16", tokens, "fp8")
 
 
+def test_a_row_that_is_not_numbers_stays_so_in_fp8():
+    x = torch.randn(2, 64, device=DEVICE)
+    x[0, 9] = torch.nan
+    assert normalise_to_fp8(x, None)[1].isnan().tolist() == [True, False]
+
+
 def test_rows_are_rounded_to_fp8_as_torch_rounds_them():
     x = torch.cat([torch.randn(3, 500), torch.zeros(1, 500)]).to(DEVICE) * torch.logspace(-6, 0, 500, device=DEVICE)
     x[:3, 0] = 448 / 64  # so that the scale is exact

@@ -2,7 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import Adapter, Future, Ints, Layout, Sampling, Setup, StepResult
+from crosswind.backend import Adapter, Future, Ints, Layout, Sampling, Setup, StepResult, logger
 from crosswind.runtime import Decoder
 from crosswind_cuda.cache_engine import CudaCacheEngine
 from crosswind_cuda.experts import OddExperts
@@ -48,10 +50,10 @@ class CudaExecutor(ReferenceCudaExecutor):
     def compile(self) -> list[Any]:
         """Every kernel that any step can launch, so that no request ever waits for the compiler."""
         decoder = copy.copy(self.runner.decoder)
-        decoder.layers = decoder.layers[:1]
+        decoder.layers = list({_shapes(layer): layer for layer in decoder.layers}.values())
         self._static.clear()
         with launch.rehearsal() as kernels:
-            for half in self._halves(decoder, self.cache.kv_cache[:1]).values():
+            for half in self._halves(decoder, self.cache.kv_cache[: len(decoder.layers)]).values():
                 half()
             # What only a step outside a graph has: int64 token ids, and the float32 logits that penalties leave.
             words = self.history.new_zeros(RECORD_WORDS)
@@ -72,14 +74,16 @@ class CudaExecutor(ReferenceCudaExecutor):
         self._capture()
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        adapters = self.runner.adapters
-        rank = adapters and adapters.rank
-        super().load_adapter(slot, adapter)
-        if self._graphs and adapters and adapters.rank != rank:  # the graphs point into the old slots
-            torch.cuda.synchronize()
-            self._graphs = {}
-            launch.load(self.compile())
-            self._capture()
+        slots = self.runner.adapters
+        if not (self._graphs and slots and adapter.rank > slots.rank):
+            super().load_adapter(slot, adapter)
+            return
+        torch.cuda.synchronize()
+        self._graphs = {}  # they point into slots that are about to be replaced
+        try:
+            super().load_adapter(slot, adapter)
+        finally:
+            self._capture_again(adapter)
 
     def forward(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Tensor:
         """A replay stops short of the head, which is part of the graph that draws."""
@@ -94,15 +98,16 @@ class CudaExecutor(ReferenceCudaExecutor):
         if not self._tail_rows:
             return super().finish(logits, sampling)
         count, tail = len(sampling.rows), Tail(self._tail_rows, masked=bool(sampling.masks))
-        if not (count and sampling.plain):
+        replayed = sampling.plain and tail in self._graphs
+        if not (count and replayed):
             logits = self.runner.decoder.logits(self._static.hidden[:count])
             if not count or sampling.processors or sampling.num_top.max() >= 0:
                 return super().finish(logits, sampling)
         if sampling.masks:
             self._static.upload_masks(sampling.masks, tail.rows)
-        if sampling.plain:
+        if replayed:
             self._graphs[tail]()
-        else:  # not in a graph, which would keep two more copies of the logits for good
+        else:  # a graph for penalties would keep two more copies of the logits for good
             self._static.draw(tail, self.runner.sampler.adjust(logits, sampling), raw=logits)
         return self.defer([self._static.results(count)], _read_results)
 
@@ -113,7 +118,20 @@ class CudaExecutor(ReferenceCudaExecutor):
 
     def _capture(self) -> None:
         if self._uses_graphs:
-            self._graphs = capture(self._halves(self.runner.decoder, self.cache.kv_cache))
+            halves = self._halves(self.runner.decoder, self.cache.kv_cache)
+            if self.setup.ranks > 1:  # every rank must replay the same graph, and only one knows how to draw
+                halves = {key: half for key, half in halves.items() if isinstance(key, Trunk)}
+            self._graphs = capture(halves)
+
+    def _capture_again(self, adapter: Adapter) -> None:
+        """Not with several ranks, which would have to agree that each of them has the room."""
+        if self.setup.ranks == 1:
+            with suppress(torch.OutOfMemoryError):
+                launch.load(self.compile())
+                torch.cuda.empty_cache()
+                self._capture()
+        if not self._graphs:
+            logger.warning("Steps now run without graphs, and slower. Start with max_lora_rank=%d.", adapter.rank)
 
     def _replays(self, layout: Layout) -> bool:
         longest = self.setup.config.max_seq_len_to_capture
@@ -138,9 +156,19 @@ class CudaExecutor(ReferenceCudaExecutor):
             choices * 3 * spec.intermediate_size + (choices + 11) * spec.hidden_size
         )
         if self.setup.weight_format and not spec.experts:  # a matrix is unpacked for the larger steps
-            activations += 3 * spec.intermediate_size * spec.hidden_size
+            head = 0 if self.runner.decoder.head.weight.is_dense else spec.vocab_size
+            activations += max(3 * spec.intermediate_size, head) * spec.hidden_size
         scratch = (activations + static.row_sizes[-1] * spec.vocab_size) * static.hidden.element_size()
         return scratch + len(static.trunks()) * spec.num_layers * (64 << 10)
+
+
+def _shapes(value: Any) -> Hashable:
+    """Layers that agree in this launch the same kernels. Quantised ones need not."""
+    if is_dataclass(value):
+        value = [getattr(value, field.name) for field in fields(value)]
+    if isinstance(value, list | tuple):
+        return tuple(map(_shapes, value))
+    return value.shape if isinstance(value, Tensor) else value
 
 
 def _has_odd_experts(decoder: Decoder) -> bool:

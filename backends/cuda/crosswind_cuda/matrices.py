@@ -18,6 +18,10 @@ from crosswind_cuda.tiles import Ending, dense_tile, fp8_tile, matvec_tile, pack
 
 
 class Matrix(ABC):
+    @property
+    def is_dense(self) -> bool:
+        return False
+
     @abstractmethod
     def multiply(
         self, x: Tensor, norm: RowNorm | None, bias: Tensor | None, ending: Ending, residual: Tensor | None = None
@@ -29,6 +33,10 @@ class Matrix(ABC):
 class KernelMatrix(Matrix):
     codes: Codes
     input_order: Tensor | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.codes.kind == "dense"
 
     def multiply(
         self, x: Tensor, norm: RowNorm | None, bias: Tensor | None, ending: Ending, residual: Tensor | None = None

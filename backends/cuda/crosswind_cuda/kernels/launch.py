@@ -11,8 +11,10 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -49,7 +51,7 @@ def rehearsal() -> Iterator[list[Any]]:
     kernels: list[Any] = []
     token = _rehearsed.set(kernels)
     try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool):
             yield kernels
     finally:
         _rehearsed.reset(token)
@@ -58,7 +60,8 @@ def rehearsal() -> Iterator[list[Any]]:
 
 def load(kernels: list[Any]) -> None:
     """Triton builds a launcher with the C compiler when a kernel is first used. This does them all at once."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    on_this_card = partial(torch.cuda.set_device, torch.cuda.current_device())  # a new thread is on the first
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=on_this_card) as pool:
         list(pool.map(lambda kernel: kernel.run, kernels))
 
 

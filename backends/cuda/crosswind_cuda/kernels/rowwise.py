@@ -71,7 +71,7 @@ def _normalise(
     if bias is not None:
         row += tl.load(bias + columns, inside, 0.0)
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(row)), 1e-20) / LARGEST
+        scale = tl.maximum(tl.max(tl.abs(row)), 1e-20) / LARGEST + tl.sum(row * 0)  # a NaN must live on in the scale
         tl.store(scales + tl.program_id(0), scale)
         row = to_fp8(row * (1 / scale))
     tl.store(out + places, row, inside)
