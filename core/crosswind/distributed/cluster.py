@@ -84,6 +84,8 @@ def private_settings() -> Iterator[dict[str, str]]:
     Even with reporting and dashboard off, Ray asks three clouds' metadata services what it runs on, unless its home
     has a cluster's config. So it gets a home of its own. Yields the variables that give workers the real one back.
     """
+    if "ray" in sys.modules:
+        raise DeviceError("Ray is imported already, and so cannot be kept to loopback. Run `ray start --head` first.")
     real = {"HOME": str(Path.home())}
     with tempfile.TemporaryDirectory(prefix="crosswind-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")

@@ -45,9 +45,9 @@ class Host:
         self._worker.close()
 
 
-def relay(sockets: Sequence[socket.socket], resource: str, stack: ExitStack | None = None) -> None:
-    """Runs until the engine's process hangs up, or a worker does. `stack` may hold a connection to Ray."""
-    with stack or ExitStack() as stack:
+def relay(sockets: Sequence[socket.socket], resource: str) -> None:
+    """Runs until the engine's process hangs up, or a worker does."""
+    with ExitStack() as stack:
         for end in sockets:
             stack.enter_context(end)
         try:
@@ -107,13 +107,13 @@ def main() -> None:
     parent, resource, *descriptors = sys.argv[1:]
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors]
     threading.Thread(target=_die_with, args=(int(parent), sockets), daemon=True).start()
-    stack = ExitStack()
-    try:
-        stack.enter_context(connect(cpus=len(sockets)))
-    except Exception as error:
-        _refuse(sockets, error)
-    else:
-        relay(sockets, resource, stack)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(connect(cpus=len(sockets)))
+        except Exception as error:
+            _refuse(sockets, error)
+        else:
+            relay(sockets, resource)
 
 
 def _die_with(parent: int, sockets: Sequence[socket.socket]) -> None:
