@@ -74,16 +74,13 @@ class _Grammar:
         self.rule = rule
         self.output_ids: list[int] = []
 
-    def extend(self, token_ids: Sequence[int]) -> bool:
+    def advance(self, token_id: int) -> bool:
         """It takes any token. One that was forbidden is named when the output is judged."""
-        self.output_ids += token_ids
+        self.output_ids.append(token_id)
         return True
 
-    def advance(self, token_id: int) -> bool:
-        return False
-
     def rollback(self, count: int) -> None:
-        """No draft is ever accepted."""
+        del self.output_ids[len(self.output_ids) - count :]
 
 
 class _Grammars:
