@@ -16,7 +16,7 @@ HEAD_SIZES = (64, 128, 192)
 MAX_SEQUENCES = 4096
 MAX_CONTEXT = 262_144
 MASK_SIZE = 2048  # the op reads this one mask in tiles, whatever the lengths
-CAUSAL_FROM_LAST_KEY = 3
+CAUSAL_FROM_LAST_KEY, BAND_FROM_LAST_KEY = 3, 4
 
 
 class Call(NamedTuple):
@@ -32,13 +32,26 @@ class AscendAttention(TorchAttention):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         super().__init__(setup, device)
         self._mask = device.upload(np.triu(np.ones((MASK_SIZE, MASK_SIZE), np.int8), 1))
-        self._refusal = self._try_the_op()
-        if self._refusal:
+        self._longest_fused = MAX_CONTEXT
+        spec, slower = setup.spec, "Using plain PyTorch, which is much slower"
+        if setup.config.fp8_kv_cache:
+            self._longest_fused = 0
+            logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", slower)
+        elif refusal := self._try_the_op(window=None):
+            self._longest_fused = 0
             logger.warning(
-                "The NPU's fused attention refuses this model's heads, of size %d (%s). "
-                "Using plain PyTorch, which is much slower.",
-                setup.spec.head_size,
-                self._refusal,
+                "The NPU's fused attention refuses this model's heads, of size %d (%s). %s.",
+                spec.head_size,
+                refusal,
+                slower,
+            )
+        elif spec.window and (refusal := self._try_the_op(window=2)):
+            self._longest_fused = min(spec.window, MAX_CONTEXT)
+            logger.warning(
+                "The NPU's fused attention cannot slide a window (%s). %s, past %d tokens.",
+                refusal,
+                slower,
+                spec.window,
             )
 
     def plan(self, layout: Layout) -> Callable[[int], list[Call]]:
@@ -46,19 +59,25 @@ class AscendAttention(TorchAttention):
         return functools.cache(functools.partial(split_calls, layout, self.setup.block_size))
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
-        torch_npu.npu_scatter_pa_kv_cache(
-            key.contiguous(), value.contiguous(), *layer_cache, batch.slots, cache_mode="Norm"
-        )
+        if self.setup.config.fp8_kv_cache:
+            super().write(key, value, layer_cache, batch)
+        else:
+            torch_npu.npu_scatter_pa_kv_cache(
+                key.contiguous(), value.contiguous(), *layer_cache, batch.slots, cache_mode="Norm"
+            )
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
-        if self._refusal or batch.max_seq_len > MAX_CONTEXT:
+        if batch.max_seq_len > self._longest_fused:
             return super().attend(query, layer_cache, batch)
-        calls = batch.plan(len(layer_cache[0]))
-        outputs = [self._run(call, query, layer_cache, batch.block_tables) for call in calls]
+        calls, window = batch.plan(len(layer_cache[0])), self.setup.spec.window
+        outputs = [self._run(call, query, layer_cache, batch.block_tables, window) for call in calls]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _run(self, call: Call, query: Tensor, layer_cache: Any, block_tables: Tensor) -> Tensor:
+    def _run(self, call: Call, query: Tensor, layer_cache: Any, block_tables: Tensor, window: int | None) -> Tensor:
         spec = self.setup.spec
+        visible = {"sparse_mode": CAUSAL_FROM_LAST_KEY}
+        if window and max(call.kv_lengths) > window:
+            visible = {"sparse_mode": BAND_FROM_LAST_KEY, "pre_tokens": window - 1, "next_tokens": 0}
         # Left in four dimensions, a cache would be read as [blocks, KV heads, block size, head size].
         key_cache, value_cache = (cache.flatten(2) for cache in layer_cache)
         output, _ = torch_npu.npu_fused_infer_attention_score(
@@ -73,26 +92,34 @@ class AscendAttention(TorchAttention):
             num_key_value_heads=spec.num_kv_heads,
             scale=spec.head_size**-0.5,
             input_layout="TND",
-            sparse_mode=CAUSAL_FROM_LAST_KEY,
             block_size=self.setup.block_size,
+            **visible,
         )
         return output
 
-    def _try_the_op(self) -> str | None:
-        """Why it cannot serve this model. CANN's releases differ in what they accept, so the op itself is asked."""
+    def _try_the_op(self, window: int | None) -> str | None:
+        """Why it cannot serve this model. CANN's releases differ, so the op itself is asked.
+
+        Its documents leave open whether a band counts a token's own key, and say that a lone query has no band.
+        """
         spec = self.setup.spec
         if spec.head_size not in HEAD_SIZES:
             return f"it takes the sizes {HEAD_SIZES}"
         zeros = functools.partial(torch.zeros, dtype=getattr(torch, self.setup.dtype), device=self.device.torch)
-        query = zeros(2, spec.num_heads, spec.head_size)
-        block = zeros(1, self.setup.block_size, spec.num_kv_heads, spec.head_size)
-        try:
-            self._run(Call(slice(1), slice(2), [2], [2]), query, (block, block), zeros(1, 1, dtype=torch.int32))
-            self.device.module.synchronize()
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            return str(error).strip()
+        # All scores are equal and each value is its position, so an output is the mean of the positions seen.
+        keys, length = zeros(1, self.setup.block_size, spec.num_kv_heads, spec.head_size), 5
+        values = keys + self.device.upload(np.arange(keys.shape[1], dtype=np.float32)).to(keys.dtype)[:, None, None]
+        for count in (2, 1):
+            call, query = Call(slice(1), slice(count), [count], [length]), zeros(count, spec.num_heads, spec.head_size)
+            try:
+                mean = self._run(call, query, (keys, values), zeros(1, 1, dtype=torch.int32), window)[-1, 0, 0].item()
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                return str(error).strip()
+            seen, due = 2 * (length - mean) - 1, window or length
+            if not abs(seen - due) < 0.5:
+                return f"in a trial, a token saw {seen:.0f} keys in place of {due}"
         return None
 
 

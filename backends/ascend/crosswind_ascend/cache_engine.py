@@ -19,12 +19,13 @@ class AscendCacheEngine(CacheEngine):
 
     A block is [block size, KV heads, head size], or on a 310P [KV heads * head size / 16, block size, 16]. Either way
     it is one run of memory, so it moves by plain copies, in stream order and with no buffer in between.
+    These chips have no FP8 dtype, so an FP8 cache holds the bits as uint8.
     """
 
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         spec = setup.spec
         self._device = device
-        self._dtype: torch.dtype = getattr(torch, setup.dtype)
+        self._dtype: torch.dtype = torch.uint8 if setup.config.fp8_kv_cache else getattr(torch, setup.dtype)
         self._num_layers = spec.num_layers
         self._nz = Chip.detect().is_310p
         if self._nz:

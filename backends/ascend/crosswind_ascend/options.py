@@ -13,7 +13,7 @@ class AscendOptions:
         "auto", "Who runs the model on an Ascend NPU. 'auto' is MindIE on a 310P, and otherwise Crosswind's decoder."
     )
     npu_sampler: Literal["native", "mindie"] = option(
-        "native", "Who draws tokens under the MindIE runner. Steps with min_p, logit_bias or min_tokens stay native."
+        "native", "Who draws tokens under the MindIE runner. Steps that need what MindIE lacks stay native."
     )
 
     def uses_mindie(self, chip: Chip) -> bool:

@@ -1,6 +1,7 @@
 """The MindIE runner against each stand-in. run.sh runs this file twice: on an Atlas A2, and on a 310P."""
 
 import json
+import re
 import shutil
 from contextlib import closing
 
@@ -9,6 +10,7 @@ import torch
 import torch_npu
 
 from crosswind import LLM, DeviceError, SamplingParams
+from crosswind.backend import Feature
 from crosswind.config import EngineConfig
 from crosswind.conformance import check
 from crosswind.engine.startup import prepare
@@ -21,6 +23,18 @@ from tests.ascend.workload import CRAMPED, assert_follows, count_swaps, crowded_
 from tests.support.oracle import Oracle
 
 RUNNER = {} if is_310p() else {"npu_runner": "mindie"}  # on a 310P it is the default
+BEYOND_THE_LOGITS = [
+    ("llama", {"quantization": "fp8"}, Feature.QUANTISATION),
+    ("llama", {"kv_cache_dtype": "fp8"}, Feature.FP8_KV_CACHE),
+    ("llama", {"enable_lora": True}, Feature.LORA),
+    ("mixtral", {}, Feature.EXPERTS),
+    ("mistral", {}, Feature.SLIDING_WINDOW),
+    ("gpt2", {}, Feature.GPT2_LAYERS),
+    ("llama", {"runner": "pooling"}, Feature.EMBEDDINGS),
+    ("llama", {"model_impl": "transformers"}, Feature.TRANSFORMERS),
+    ("llama", {"speculative_model": "[ngram]"}, Feature.DRAFTS),
+    ("llama", {"tensor_parallel_size": 2}, Feature.TENSOR_PARALLELISM),
+]
 
 
 def with_torch_dtype(source, folder, dtype):
@@ -43,7 +57,7 @@ def start(model, **options):
     ("release", "flags"),
     [
         ("3.0", "--block-size 128"),
-        ("3.0", "--block-size 128 --npu-sampler mindie --parts sample"),
+        ("3.0", "--block-size 128 --npu-sampler mindie --parts sample features"),
         ("1.0.0", "--block-size 64 --npu-sampler mindie"),
     ],
 )
@@ -109,6 +123,16 @@ def test_what_mindie_would_not_heed_is_refused(tiny, model, tmp_path, monkeypatc
         start(with_torch_dtype(tiny(), tmp_path / "other", "bfloat16"), dtype="auto" if is_310p() else "float16")
     with pytest.raises(ValueError, match="load_format='dummy'"):
         start(model, load_format="dummy")
+    for name, value in {"rope_theta": 5e5, "hf_overrides": {"rms_norm_eps": 0.1}}.items():
+        with pytest.raises(ValueError, match=f"MindIE cannot do {name}"):
+            start(model, **{name: value})
+
+
+@pytest.mark.parametrize(("family", "options", "feature"), BEYOND_THE_LOGITS)
+def test_a_feature_that_would_reach_into_mindies_model_is_refused_by_name(family, options, feature, tiny, monkeypatch):
+    mindie.install("3.0", monkeypatch)
+    with pytest.raises(ValueError, match=f"npu backend does not support {re.escape(feature.value)}"):
+        start(tiny(family), **options)
 
 
 def test_a_failure_to_load_gives_mindies_reason(model, monkeypatch):

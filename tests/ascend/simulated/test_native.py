@@ -6,7 +6,6 @@ import torch_npu
 from crosswind import LLM, SamplingParams
 from crosswind.backend import Layout
 from crosswind.entrypoints.cli import main
-from crosswind.log import logger
 from crosswind.runtime import Sampler, TorchDevice
 from crosswind_ascend.attention import MAX_SEQUENCES, split_calls
 from crosswind_ascend.executor import AscendExecutor
@@ -18,16 +17,10 @@ from tests.support.oracle import Oracle
 ATTENTION = "npu_fused_infer_attention_score"
 
 
-@pytest.fixture
-def warnings(monkeypatch):
-    lines = []
-    monkeypatch.setattr(logger, "warning", lambda message, *values: lines.append(message % values))
-    return lines
-
-
 def test_crosswind_check_passes(capsys):
     assert main(["check", "--device", "npu"]) == 0, capsys.readouterr().out
-    assert " 0 failed, 0 skipped" in capsys.readouterr().out
+    assert "and one is visible.\n" in (printed := capsys.readouterr().out)
+    assert " 0 failed, 1 skipped" in printed
 
 
 def test_smollm2_follows_transformers_through_chunks_prefix_hits_and_swaps(smollm2_oracle, fused_calls, monkeypatch):

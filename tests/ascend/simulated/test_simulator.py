@@ -55,6 +55,7 @@ def test_the_right_attention_call_agrees_with_torch():
         ("sum of the sequences' block counts", lambda: {"actual_seq_lengths_kv": [130, 132]}),
         ("above the diagonal", lambda: {"atten_mask": CAUSAL_MASK.T.contiguous().npu()}),
         ("sparse_mode 3", lambda: {"sparse_mode": 2}),
+        ("causal band", lambda: {"sparse_mode": 4, "pre_tokens": 8}),
         ("head size", lambda: {"query": noise(5, 4, 32), "num_key_value_heads": 4}),
         ("16-bit", lambda: {"query": noise(5, 4, 64, dtype=torch.float32)}),
     ],
@@ -93,6 +94,9 @@ def write(key, slots, **options):
             ),
         ),
         ("got a tensor on cpu", lambda: noise(3) + torch.ones(3)),
+        ("torch.float8_e4m3fn", lambda: noise(3).to(torch.float8_e4m3fn)),
+        ("which this NPU lacks", lambda: noise(4).view(torch.uint16) == 0),
+        ("not simulated", lambda: torch_npu.npu_fast_gelu(noise(3))),
         ("no kernel", lambda: torch.special.airy_ai(noise(3).float())),
     ],
 )

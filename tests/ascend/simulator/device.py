@@ -1,7 +1,7 @@
 """Makes NPU tensors compute. Their memory is the host's, so each kernel runs on CPU tensors that alias it.
 
 Allocation, views, streams and events stay torch-npu's own. An op that it lacks, and would quietly run on the CPU, is an
-error here, as is a float64 tensor or a mix of CPU and NPU operands.
+error here, as is a dtype that an Atlas A2 lacks, or a mix of CPU and NPU operands.
 """
 
 import collections
@@ -10,7 +10,7 @@ import warnings
 
 import torch
 
-from tests.ascend.simulator.fused_ops import BODIES, require
+from tests.ascend.simulator.fused_ops import BODIES, FLOATS, INDICES, require
 
 calls = collections.Counter()
 """How often each of Huawei's fused ops has run."""
@@ -18,6 +18,8 @@ calls = collections.Counter()
 _STORAGE_OPS = {"contiguous", "is_pinned", "is_set_to", "_pin_memory", "record_stream", "_to_copy", "_lazy_clone"}
 _STORAGE_OPS |= {"set_", "resize_", "resize_as_", "as_strided_"}
 _ACROSS_DEVICES = {"aten::copy_", "aten::index.Tensor", "aten::index_put_", "aten::_index_put_impl_"}
+_ATTENTION = "aten::scaled_dot_product_attention"
+_DTYPES = {*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8, torch.bool, torch.complex64}
 _COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "npu")}
 
@@ -35,9 +37,13 @@ def install():
                 kernel = functools.partial(_run_fused, name, torch.library.get_kernel(name, "PrivateUse1"))
             elif namespace == "aten" and _computes(name):
                 kernel = functools.partial(_run_aten if name in on_npu else _refuse, name)
+            elif name.startswith("npu::npu_") and "format" not in name:
+                kernel = functools.partial(_refuse_fused, name)
             else:
                 continue
             _libraries[namespace].impl(overload, kernel, "PrivateUse1", with_keyset=True)
+            if name == _ATTENTION:  # outside inference mode, torch-npu would go to a fused op that has no body here
+                _libraries[namespace].impl(overload, kernel, "AutogradPrivateUse1", with_keyset=True)
 
 
 def on_host(tensor):
@@ -48,7 +54,7 @@ def on_host(tensor):
 
 
 def to_npu(tensor):
-    require(tensor.dtype != torch.float64, "an NPU has no float64")
+    require(tensor.dtype in _DTYPES, f"this NPU has no {tensor.dtype}")
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device="npu")
     on_host(result).copy_(tensor)
     return result
@@ -69,6 +75,10 @@ def _aten(name):
 
 def _refuse(name, *args, **kwargs):
     require(False, f"torch-npu has no kernel for {name}, and would copy its operands to the CPU and back")
+
+
+def _refuse_fused(name, *args, **kwargs):
+    require(False, f"{name} is not simulated, and would leave its results unwritten")
 
 
 def _run_fused(name, real_kernel, keys, *args, **kwargs):
@@ -113,6 +123,7 @@ def _call_on_host(name, function, args, kwargs, originals=None):
         if not isinstance(value, torch.Tensor):
             return value
         require(value.is_npu or not value.ndim or name in _ACROSS_DEVICES, f"{name} got a tensor on {value.device}")
+        require(value.dtype in _DTYPES or not value.is_npu, f"{name} got {value.dtype}, which this NPU lacks")
         alias = on_host(value) if value.is_npu else value
         if originals is not None:
             originals[id(alias)] = alias, value

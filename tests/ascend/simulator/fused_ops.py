@@ -23,13 +23,14 @@ def require(condition, rule):
         raise WrongCall(rule)
 
 
-def causal_attention(query, keys, values, scale):
+def causal_attention(query, keys, values, scale, pre_tokens=math.inf):
     """The queries [new tokens, heads, size] are the last of the sequence whose keys and values these are."""
     group = query.shape[1] // keys.shape[1]
     keys, values = (tensor.float().repeat_interleave(group, dim=1) for tensor in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", query.float(), keys) * scale
-    future = torch.ones(len(query), len(keys), dtype=torch.bool).triu(len(keys) - len(query) + 1)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -math.inf).softmax(-1), values).to(query.dtype)
+    distances = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
+    hidden = (distances < 0) | (distances > pre_tokens)
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -math.inf).softmax(-1), values).to(query.dtype)
 
 
 def fused_infer_attention_score(
@@ -46,6 +47,8 @@ def fused_infer_attention_score(
     scale=1.0,
     input_layout="BSH",
     sparse_mode=0,
+    pre_tokens=2**31 - 1,
+    next_tokens=2**31 - 1,
     block_size=0,
 ):
     require(input_layout == "TND" and query.ndim == 3, "the query must be [T, H, D], as layout TND")
@@ -59,7 +62,8 @@ def fused_infer_attention_score(
     require(block_size == 128, "block_size must be 128")
     require(key.shape == value.shape and key.shape[1:] == (128, kv_heads * head_size), "caches must be [NB, BS, Hk*D]")
     require(key.shape[2] <= 65535, "Hk*D must be at most 65535")
-    require(sparse_mode == 3, "only sparse_mode 3 aligns the causal mask with the last key")
+    require(sparse_mode in (3, 4), "only sparse_mode 3 and 4 align the mask with the last key")
+    require(sparse_mode == 3 or (pre_tokens >= 0 and next_tokens == 0), "a causal band ends at the query's own key")
     require(atten_mask is not None and atten_mask.dtype == torch.int8, "the mask must be int8")
     require(atten_mask.shape == CAUSAL_MASK.shape, "the mask must be [2048, 2048]")
     require(atten_mask.view(torch.int64).equal(CAUSAL_MASK.view(torch.int64)), "the mask must be 1 above the diagonal")
@@ -75,11 +79,11 @@ def fused_infer_attention_score(
     require(sum(counts) <= len(key), "NB must be at least the sum of the sequences' block counts")
     require(block_table.min() >= 0 and block_table.max() < len(key), "block ids must lie in [0, NB)")
 
-    outputs = []
+    outputs, reach = [], pre_tokens if sparse_mode == 4 else math.inf
     for (start, end), length, count, table in zip(spans, lengths, counts, block_table, strict=True):
         require(end - start <= length, "a KV length must include the new tokens")
         keys, values = (cache[table[:count]].view(-1, kv_heads, head_size)[:length] for cache in (key, value))
-        outputs.append(causal_attention(query[start:end], keys, values, scale))
+        outputs.append(causal_attention(query[start:end], keys, values, scale, reach))
     return [torch.cat(outputs)]
 
 

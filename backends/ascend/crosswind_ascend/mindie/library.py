@@ -5,10 +5,12 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from crosswind.backend import Capabilities, DeviceError
+from crosswind.backend import Capabilities, DeviceError, Feature
 from crosswind_ascend.chip import Chip
 
 PACKAGE = "mindie_llm.text_generator"
+FEATURES = frozenset({Feature.GUIDANCE, Feature.LOGITS_PROCESSORS})
+"""These start from the logits. The others would have to reach into MindIE's model, or need a second one."""
 
 
 @dataclass(frozen=True)
@@ -53,4 +55,6 @@ class MindIE:
             shared_noise=not samples,
             max_num_seqs=64 if chip.is_310p else 256,
             max_num_batched_tokens=2048 if chip.is_310p else 8192,
+            devices=chip.count,
+            features=FEATURES,
         )

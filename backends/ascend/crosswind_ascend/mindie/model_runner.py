@@ -131,6 +131,9 @@ def _check_checkpoint(setup: Setup, stored: dict[str, Any]) -> None:
     """MindIE reads the folder by itself, so the options that steer Crosswind's loader do not reach it."""
     if setup.config.load_format not in ("auto", "safetensors"):
         raise ValueError(f"MindIE cannot do load_format={setup.config.load_format!r}. Leave the option out.")
+    for name in ("hf_overrides", "rope_scaling", "rope_theta"):
+        if getattr(setup.config, name):
+            raise ValueError(f"MindIE cannot do {name}. Make the change in config.json, in a copy of {setup.folder}.")
     if stored.get("torch_dtype") != setup.dtype:
         raise ValueError(
             f"The model is to run in {setup.dtype}, but MindIE takes its dtype from torch_dtype in config.json, which "

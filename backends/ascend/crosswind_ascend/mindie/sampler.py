@@ -27,7 +27,7 @@ class MindIESampler(Sampler, ABC):
         self.classes = classes
 
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
-        if sampling.bias or sampling.min_p.any():
+        if sampling.bias or sampling.masks or sampling.min_p.any():
             return self.native.draw(logits, sampling)
         # A copy, since MindIE works in place; and at most 0, so that no temperature overflows it.
         shifted = logits.float() - logits.amax(-1, keepdim=True)
