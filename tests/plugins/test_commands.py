@@ -16,6 +16,15 @@ def executor(self, setup):
 Device.options, Device.executor = Options, executor
 """
 
+RANKS_SHARE_A_SLICE = """
+from dataclasses import replace
+from crosswind.backend import Capabilities, Feature
+
+sound = Device.executor
+Device.capabilities = lambda self, options: Capabilities(features=frozenset({Feature.TENSOR_PARALLELISM}))
+Device.executor = lambda self, setup: sound(self, replace(setup, rank=0))
+"""
+
 
 def test_backends_lists_each_with_its_package_and_state_without_importing_torch(tmp_path):
     install(tmp_path, "sound")
@@ -46,6 +55,16 @@ def test_check_takes_a_plugins_own_flag_and_exits_by_the_outcome(tmp_path, bug):
     assert ("FAIL" in row) == bug
     assert ("FAILED sample [llama, float16, blocks of 32] top_p" in done.stdout) == bug
     assert done.stderr.count("a_missing_driver") == 1
+
+
+@pytest.mark.slow
+def test_check_tries_two_ranks_of_an_installed_backend_and_skips_what_it_does_not_claim(tmp_path):
+    install(tmp_path, "odd", RANKS_SHARE_A_SLICE)
+    done = crosswind(tmp_path, "check", "--device=odd", "--parts=features", "--features", "window", "beams", "ranks")
+    assert done.returncode == 1, done.stderr
+    cells = re.findall(r"^(\w+), float16, blocks of 16 +(.*)", done.stdout, re.MULTILINE)
+    assert cells == [("window", "skipped"), ("beams", "1/1"), ("ranks", "0/1 FAIL")]
+    assert "generation: at position 13" in done.stdout
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from crosswind.backend import Backend, Capabilities, DeviceError, Executor, Setup, Unusable, hookimpl, option
+from crosswind.backend import Backend, Capabilities, DeviceError, Executor, Feature, Setup, Unusable, hookimpl, option
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,13 @@ class JaxBackend(Backend):
             raise DeviceError(
                 f"JAX cannot start. Check jax_platform, and that JAX is built for it. ({error})"
             ) from None
-        return Capabilities(block_sizes=(16, 32, 128), steps_in_flight=2, max_num_seqs=64, max_num_batched_tokens=512)
+        return Capabilities(
+            block_sizes=(16, 32, 128),
+            steps_in_flight=2,
+            max_num_seqs=64,
+            max_num_batched_tokens=512,
+            features=frozenset({Feature.DRAFTS}),
+        )
 
     def executor(self, setup: Setup) -> Executor[Any]:
         from crosswind_jax.executor import JaxExecutor

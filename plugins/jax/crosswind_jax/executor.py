@@ -54,14 +54,18 @@ class JaxExecutor(Executor[Padded]):
         for admission in step.admitted:
             token_ids = pad(np.asarray(admission.token_ids, np.int32), self.setup.max_model_len)
             self.history = _set_row(self.history, admission.row, token_ids)
+        if step.new_tokens:
+            places = [(row, *place) for row, start, tokens in step.new_tokens for place in enumerate(tokens, start)]
+            rows, positions, token_ids = np.array(places, np.int32).T
+            self.history = _write(self.history, self.to_device(rows), pad(positions), pad(token_ids))
         token_rows, layout, sampling = self.rows.apply(step, Padded(self.history, self.setup.max_num_seqs))
         input_ids = Padded(_read(self.history, pad(token_rows), pad(layout.position_ids)), len(token_rows))
         logits = self.runner.forward_tensor(self.make_batch(input_ids, layout))
         if not logits.length:
             return Deferred(partial(_wait, logits))
         sampled = self.runner.sample(logits, sampling)
-        rows = self.to_device(sampling.rows)
-        self.history = _write(self.history, rows, pad(sampling.positions), sampled.token_ids.data)
+        targets = self.to_device(sampling.rows)
+        self.history = _write(self.history, targets, pad(sampling.positions), sampled.token_ids.data)
         return Deferred(lambda: Sampled(*map(download, sampled.arrays())).result(sampling.num_top))
 
     def to_device(self, array: NDArray[Any]) -> Padded:

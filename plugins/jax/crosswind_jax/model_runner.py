@@ -95,7 +95,8 @@ def _norm(spec: DecoderSpec, x: Array, norm: Weights) -> Array:
 
 
 def _rotate(spec: DecoderSpec, heads: Array, positions: Array) -> Array:
-    angles = positions[:, None, None] * jnp.array(spec.rope.frequencies, jnp.float32)
-    cos, sin = jnp.cos(angles) * spec.rope.magnitude, jnp.sin(angles) * spec.rope.magnitude
+    frequencies = jnp.array(spec.rope.frequencies, jnp.float32)
+    angles, magnitudes = positions[:, None, None] * frequencies, jnp.where(frequencies == 0, 1, spec.rope.magnitude)
+    cos, sin = jnp.cos(angles) * magnitudes, jnp.sin(angles) * magnitudes
     first, second = jnp.split(heads, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

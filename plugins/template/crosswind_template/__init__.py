@@ -28,12 +28,16 @@ class TemplateBackend(Backend):
     def capabilities(self, options: TemplateOptions) -> Capabilities:
         import torch
 
+        from crosswind.runtime import FEATURES
+
         import_module(DRIVER)
         try:
-            torch.ones(1, device=options.template_device).item()
+            device = torch.device(options.template_device)
+            torch.ones(1, device=device).item()
         except (RuntimeError, AssertionError, ImportError) as error:
             raise DeviceError(f"torch cannot use {options.template_device!r} ({error}). Set template_device.") from None
-        return Capabilities(block_sizes=(16, 32))
+        devices = None if device.type == "cpu" else torch.get_device_module(device).device_count() - (device.index or 0)
+        return Capabilities(block_sizes=(16, 32), devices=devices, features=FEATURES)
 
     def executor(self, setup: Setup) -> Executor[Any]:
         from crosswind_template.executor import TemplateExecutor
