@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from crosswind.backend import Feature
 from crosswind.backend.registry import installed
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
@@ -16,7 +15,6 @@ from crosswind.llm.engine_process import EngineProcess
 from crosswind.log import logger
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.collector import Collector
-from crosswind.text.grammar.token_table import token_table
 from crosswind.text.intake import Intake, Job
 from crosswind.text.reply import Reply
 from crosswind.text.tokenizer import Tokenizer
@@ -65,7 +63,6 @@ class EngineClient:
         try:
             installed()  # a backend may have to prepare for torch, which transformers imports
             self.tokenizer = None if config.skip_tokenizer_init else self._load_tokenizer()
-            table = token_table(self.tokenizer) if self.tokenizer else []  # while the weights load
             self.info = self._process.wait_until_ready()
             self.intake = Intake(config, self.info, self.tokenizer)
         except BaseException:
@@ -82,9 +79,7 @@ class EngineClient:
         self._silent_since: float | None = None  # while a report is due
         self._loop: asyncio.AbstractEventLoop | None = None
         self._detach: Callable[[], object] = lambda: None
-        if Feature.GUIDANCE in self.info.features and not self.info.pooling:
-            self._process.send(link.UseVocabulary(table, self.intake.eos_ids))
-            self._sent += 1
+        self._vocabulary: link.UseVocabulary | None = None  # as much of it as the engine has needed
 
     @property
     def open_sequences(self) -> int:
@@ -96,7 +91,10 @@ class EngineClient:
         call = Call()
         call.replies = {self._collector.add(job, kind, call.hear): place for place, job in enumerate(jobs)}
         call.unfinished = len(jobs)
-        self._send(link.Add.pack([request for job in jobs for request in job.requests]))
+        requests = [request for job in jobs for request in job.requests]
+        if constraints := [request.constraint for request in requests if request.constraint]:
+            self._share_vocabulary(with_table=any(constraint.source for constraint in constraints))
+        self._send(link.Add.pack(requests))
         return call
 
     def cancel(self, call: Call) -> None:
@@ -140,6 +138,11 @@ class EngineClient:
         except ValueError:
             ModelFiles(self.config)  # a misspelt model has no tokenizer either, and this says so better
             raise
+
+    def _share_vocabulary(self, with_table: bool) -> None:
+        if self._vocabulary is None or (with_table and not self._vocabulary.table):
+            self._vocabulary = link.UseVocabulary(self.intake.token_table() if with_table else [], self.intake.eos_ids)
+            self._send(self._vocabulary)
 
     def _send(self, command: link.Command) -> None:
         if not self.ended:

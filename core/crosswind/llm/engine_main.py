@@ -70,9 +70,7 @@ def _obey(engine: Engine, command: link.Command) -> None:
             for request in command.unpack():
                 engine.add(request)
         case link.UseVocabulary(table, eos_ids):
-            engine.grammars = guides = Guides(engine.info.vocab_size, eos_ids, lambda: table)
-            if table and eos_ids:
-                guides.prepare()
+            engine.grammars = Guides(engine.info.vocab_size, eos_ids, lambda: table)
         case link.Abort():
             engine.abort(command.request_ids)
         case link.ResetPrefixCache():

@@ -20,10 +20,8 @@ from crosswind.log import logger
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.collector import Collector
 from crosswind.text.grammar.guides import Guides
-from crosswind.text.grammar.token_table import token_table
 from crosswind.text.intake import Job
 from crosswind.text.reply import Reply
-from crosswind.text.tokenizer import Tokenizer
 
 THREAD_NAME = "crosswind-engine"
 
@@ -118,11 +116,10 @@ class EngineThread:
     def wait_until_ready(self) -> EngineInfo:
         return _receive(self._started)
 
-    def use_vocabulary(self, tokenizer: Tokenizer | None, eos_ids: Sequence[int]) -> None:
+    def use_vocabulary(self, table: Callable[[], Sequence[bytes]], eos_ids: Sequence[int]) -> None:
         """What grammars need. It is not read until one comes."""
 
         def hand_over(engine: Engine) -> None:
-            table = partial(token_table, tokenizer) if tokenizer else list
             engine.grammars = self._guides = Guides(engine.info.vocab_size, eos_ids, table)
 
         self.ask(hand_over)

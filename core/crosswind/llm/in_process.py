@@ -56,7 +56,7 @@ class InProcess(FrontEnd):
             self._engine.collector.tokenizer = self._tokenizer
             self.info = self._engine.wait_until_ready()
             self._intake = Intake(config, self.info, self._tokenizer, in_process=True)
-            self._engine.use_vocabulary(self._tokenizer, self._intake.eos_ids)
+            self._engine.use_vocabulary(self._intake.token_table, self._intake.eos_ids)
         except BaseException:
             self._finalizer()
             raise

@@ -63,9 +63,10 @@ class Add(msgspec.Struct, tag=True):
 
 
 class UseVocabulary(msgspec.Struct, tag=True):
-    """What grammars need. It is the first command, since the engine's process has no tokenizer."""
+    """Comes before the first request with a constraint, since the engine's process has no tokenizer."""
 
     table: list[bytes]
+    """Empty for as long as no request has a grammar."""
     eos_ids: list[int]
 
 

@@ -56,6 +56,7 @@ class Intake:
         self.adapters = AdapterCatalogue(info.adapter_targets, config)
         self._rule_maker = RuleMaker(config, info, tokenizer, in_process)
         self.eos_ids = self._rule_maker.eos_ids
+        self.token_table = self._rule_maker.token_table
         self._config = config
         self._info = info
         self._tokenizer = tokenizer

@@ -57,6 +57,7 @@ class RuleMaker:
         )
         self.eos_ids = [token for token in eos_ids if isinstance(token, int) and 0 <= token < info.vocab_size]
         self._constraints = Constraints(tokenizer, self._vocabulary, self.eos_ids)
+        self.token_table = self._constraints.token_table
 
     def make(self, given: Any) -> Rules:
         if isinstance(given, PoolingParams):

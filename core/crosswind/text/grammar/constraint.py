@@ -1,12 +1,14 @@
 """What a request may draw, as plain data, and how that follows from its parameters."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from crosswind.errors import InputError
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.grammar.checker import Checker, Source
+from crosswind.text.grammar.token_table import token_table
 from crosswind.text.prompts import Vocabulary
 from crosswind.text.tokenizer import Tokenizer
 
@@ -30,6 +32,8 @@ class Constraints:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._eos_ids = eos_ids
+        self._table: list[bytes] = []
+        self._table_lock = threading.Lock()
         special = {tokenizer.token_text(i).strip(): i for i in sorted(tokenizer.special_ids)} if tokenizer else {}
         self._checker = Checker(vocabulary.size, {name: i for name, i in special.items() if i < vocabulary.size})
 
@@ -46,11 +50,21 @@ class Constraints:
 
         @functools.cache
         def constraint(is_reasoning: bool) -> Constraint:
-            source = self._checker.check(structure, is_reasoning) if structure else None
+            source = None
+            if structure:
+                source = self._checker.check(structure, is_reasoning)
+                self.token_table()  # now, so that neither an event loop nor the engine has to make it
             return Constraint(source, allowed, bad_words)
 
         opening = structure.reasoning[0].encode() if structure and structure.reasoning else None
         return lambda prompt: constraint(opening is not None and self._ends_with(prompt, opening))
+
+    def token_table(self) -> list[bytes]:
+        """The bytes of every token. It is slow to make, and most programs never need it."""
+        with self._table_lock:
+            if self._tokenizer and not self._table:
+                self._table = token_table(self._tokenizer)
+        return self._table
 
     def close(self) -> None:
         self._checker.close()

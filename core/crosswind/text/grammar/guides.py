@@ -74,12 +74,6 @@ class Guides:
         self._pool: LLExecutor | None = None
         self._last_filter: TokenFilter | None = None
 
-    def prepare(self) -> Compiler:
-        """Set the vocabulary up. That holds the GIL for up to a second, so a server does it at its start."""
-        if self._compiler is None:
-            self._compiler = Compiler(self._make_tokenizer, max_lanes=2 * self._threads - 1)
-        return self._compiler
-
     def start(self, request: NewRequest) -> Future[Grammar]:
         constraint: Constraint = request.constraint
         guide = Guide(self._eos_ids, self._filter(constraint))
@@ -89,7 +83,8 @@ class Guides:
             return ready
         if not self._eos_ids.issuperset(request.stop_token_ids):
             guide.other_stops = mask_of(request.stop_token_ids, self._vocab_size)
-        guide.lane = self.prepare().lane(constraint.source)
+        self._compiler = self._compiler or Compiler(self._make_tokenizer, max_lanes=2 * self._threads - 1)
+        guide.lane = self._compiler.lane(constraint.source)
         guide.lane.users.add(guide)
         guide.lane.matcher.add_done_callback(partial(_begin, [(guide, ready)]))
         return ready
