@@ -17,7 +17,7 @@ BACKENDS = ("auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer")
     backend=BACKENDS,
     backend_was_auto=(True, False),
     disable_fallback=(True, False),
-    disable_additional_properties=(False,),
+    disable_additional_properties=(True, False),
     structural_tag=(),
 )
 @dataclass

@@ -22,7 +22,7 @@ ASK = [{"role": "user", "content": "Is it warm in Oslo?"}]
 TEMPLATE = r"""
 {%- for tool in tools or [] %}{{ 'Call in <tool_call> tags: ' + tool.function.name + '\n' }}{% endfor %}
 {%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}
-{{- '<|im_start|>assistant\n' + opening | default('') }}"""
+{{- '<|im_start|>assistant\n' + opening }}"""
 OK = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
 OK_FORMAT = {"type": "json_schema", "json_schema": {"name": "ok", "schema": OK}}
 PARAMETERS = {  # both define Unit, each in its own way
@@ -53,6 +53,7 @@ def server(tmp_path_factory, adapter_path):
     flags = """--device cpu --dtype float32 --served-model-name smol --num-gpu-blocks-override 256 --max-model-len 256
         --enable-auto-tool-choice --reasoning-parser qwen3 --allow-runtime-lora-updating
         --speculative-model [ngram] --num-speculative-tokens 3""".split()  # noqa: SIM905
+    flags += ["--default-chat-template-kwargs", '{"opening": ""}']
     flags += ["--chat-template", TEMPLATE, "--lora-modules", f"tuned={adapter_path}"]
     with Server(tmp_path_factory.mktemp("features"), SMOLLM2, *flags) as server:
         yield server

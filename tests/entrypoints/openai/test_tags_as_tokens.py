@@ -16,6 +16,7 @@ from tests.support.reference import decide
 pytestmark = pytest.mark.slow
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+OPENING, WRONG, RIGHT = '{"name":"f","arguments":', '{"z":0}}', "{}}"
 SETTINGS = Settings(served_model_name=["tiny"], tool_call_parser="hermes", reasoning_parser="qwen3")
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
@@ -25,6 +26,7 @@ def llm(request, tiny, tmp_path_factory):
     folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("tags"), dirs_exist_ok=True)
     tokenizer = small_tokenizer("byte-level")
     tokenizer.add_tokens(TAGS, special_tokens=request.param)
+    tokenizer.add_tokens([OPENING, WRONG, RIGHT])
     tokenizer.save_pretrained(folder)
     with LaunchedLLM(decide(folder, dtype="float32", num_gpu_blocks_override=64)) as llm:
         yield llm
@@ -53,6 +55,13 @@ def test_a_forced_call_may_follow_a_thought_or_come_at_once(llm):
     forced = {"tool_choice": "required", "parallel_tool_calls": False}
     assert ask(llm, ["<think>", "Z", "</think>"], **forced) == ("Z", "", [("f", {})])
     assert ask(llm, ["["], **forced) == (None, "", [("f", {})])
+
+
+def test_a_strict_tool_holds_the_arguments_of_the_models_own_call(llm):
+    strict = [{"type": "function", "function": {"name": "f", "strict": True}}]
+    script = ["<think>", "Z", "</think>", "<tool_call>", OPENING, WRONG, RIGHT]
+    assert ask(llm, script, tools=strict, max_tokens=6) == ("Z", "", [("f", {})])
+    assert ask(llm, script, max_tokens=6) == ("Z", "", [("f", {"z": 0})])
 
 
 def test_the_parser_sees_the_tags_of_the_models_own_call(llm):

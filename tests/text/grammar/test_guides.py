@@ -15,11 +15,15 @@ from crosswind.text.grammar import compiler
 from crosswind.text.grammar.guides import Guides
 from crosswind.text.grammar.token_table import token_table
 from crosswind.text.tokenizer import Tokenizer
+from crosswind.text.tools.strict import strict_grammar
 from tests.support.chatglm import write_tokenizer
 from tests.support.front_end import BOS, EOS, KINDS, UNK, intake, tokenizer
 
 VOCABULARY = 1000  # the model's, which is padded
 THINK = ("<think>", "</think>")
+HAS_A = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+HAS_B = {"type": "object", "properties": {"b": {"const": 2}}, "required": ["b"]}
+STRICT = {"grammar": strict_grammar({"f": HAS_A, 'g"': None}, [BOS])}
 
 
 class Bench:
@@ -104,6 +108,20 @@ def test_every_way_through_the_masks_has_the_form(benches, kind):
         ({"grammar": 'root ::= pair+\npair ::= [a-c] "=" [0-9]'}, "a=1c=2", "d=1"),
         ({"json_object": True}, '{"a": [1, {}]}', "[1]"),
         ({"json": "true"}, "[1]", "[1"),
+        ({"json": HAS_A}, '{"a":1}', '{"a":1,"z":0}'),
+        ({"json": {"items": {"$ref": "#/$defs/A"}, "$defs": {"A": HAS_A}}}, '[{"a":1}]', '[{"a":1,"z":0}]'),
+        ({"json": HAS_A | {"additionalProperties": True}}, '{"a":1,"z":0}', '{"z":0}'),
+        ({"json": HAS_A | {"required": ["a", "z"]}}, '{"a":1,"z":0}', '{"a":1}'),
+        ({"json": {"allOf": [HAS_A, HAS_B]}}, '{"a":1,"b":2}', '{"a":1}'),
+        ({"json": HAS_A | {"anyOf": [HAS_B]}}, '{"a":1,"b":2}', '{"a":1}'),
+        (STRICT, 'So:<c>{"name": "f", "arguments": {"a": 1}}</c>.', '<c>{"name": "f", "arguments": {"a": 2}}</c>'),
+        (STRICT, '{"name":"ff","parameters":{"z":0}} "name": "f"', '{"name":"f","parameters":{}}'),
+        (
+            STRICT,
+            r'{"name":"f","arguments":{"a":1}};{"name":"g\"","arguments":{}}',
+            r'"name":"g\"","arguments":{"z":0}',
+        ),
+        (STRICT, [BOS, BOS], [UNK]),
         ({"regex": ""}, "", "a"),
         ({"json_object": True}, '{\n  "a": 1\n}', '{"a":  1}'),
         ({"json_object": True}, "{\n" + " " * 8 + "}", "{\n" + " " * 9 + "}"),

@@ -19,7 +19,7 @@ from crosswind.entrypoints.openai.protocol import (
 )
 from crosswind.entrypoints.openai.served_models import ServedModels
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.entrypoints.openai.tool_use import ToolUse
+from crosswind.entrypoints.openai.tool_use import ToolUse, has_strict_tool
 from crosswind.errors import InputError
 from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
@@ -29,6 +29,7 @@ from crosswind.text.intake import Intake, Job
 from crosswind.text.prompts import Prompt, Vocabulary
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.text.tools.reasoning import END_THINK, THINK, Thinking
+from crosswind.text.tools.strict import strict_grammar
 
 DEFAULT_COMPLETION_TOKENS = 16
 
@@ -51,13 +52,15 @@ class Reader:
         self._vocabulary = Vocabulary(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
         added = {token: text.decode() for token, text in tokenizer.added_tokens.items()} if tokenizer else {}
         self._special_tokens = {text for token, text in added.items() if tokenizer and token in tokenizer.special_ids}
+        special_ids = tokenizer.special_ids.difference(model.intake.eos_ids) if tokenizer else ()
+        self._special_ids = [token for token in special_ids if token < model.info.vocab_size]
         self._has_think_token = THINK in added.values()
 
     def may_be_slow(self, body: Body) -> bool:
         """Whether reading it, however small it is, may mean reading an adapter's files or compiling a grammar."""
         if body.lora_name or body.model in self.models.adapters:
             return True
-        if isinstance(body, ChatRequest) and body.tool_choice not in ("auto", "none"):
+        if isinstance(body, ChatRequest) and (body.tool_choice not in ("auto", "none") or has_strict_tool(body)):
             return True
         return isinstance(body, GenerationRequest) and bool(body.bad_words or asked_forms(body))
 
@@ -89,6 +92,8 @@ class Reader:
         variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(body, name))}
         prompt = self._render(body, variables)
         reasoning = self._reasoning_markers(tool_use.thinking(prompt.text), prompt) if forms else None
+        if tool_use.strict and not forms:
+            forms = [("tools", {"grammar": strict_grammar(tool_use.strict, self._special_ids)})]
         fields = {
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
             "max_tokens": body.max_completion_tokens,
@@ -165,7 +170,8 @@ class Reader:
             add_generation_prompt=not body.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=body.continue_final_message,
             tools=body.tools,
-            chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
+            chat_template_kwargs={**(self._settings.default_chat_template_kwargs or {}), **variables}
+            | (body.chat_template_kwargs or {}),
         )
 
     def _generation(

@@ -1,8 +1,8 @@
 """The server's own options. The engine's are in `EngineConfig`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from crosswind.config import check_options, option
 from crosswind.llm.engine_client import STEP_TIMEOUT
@@ -17,6 +17,7 @@ class Settings:
     port: int = option(8000, "0 takes any free port.", at_least=0)
     root_path: str = option("", "The path under which a proxy offers the server.")
     chat_template: str | None = option(None, "A Jinja file, a template's text, or the built-in chatml or llama2.")
+    default_chat_template_kwargs: Mapping[str, Any] | None = option(None, "Template variables for every request.")
     response_role: str = option("assistant", "The role of chat replies.")
     allow_credentials: bool = option(False, "Let browsers send credentials from the allowed origins.")
     ssl_keyfile: str | None = option(None, "The private key, if it is not in the certificate's file.")

@@ -47,11 +47,17 @@ def choose_tool_parser(settings: Settings, tokenizer: Tokenizer | None) -> Setti
     return settings
 
 
+def has_strict_tool(body: ChatRequest) -> bool:
+    """Of a body that has not been checked yet."""
+    return any(isinstance(tool.get("function"), dict) and tool["function"].get("strict") for tool in body.tools or ())
+
+
 class ToolUse:
     def __init__(self, body: ChatRequest, settings: Settings) -> None:
         self._body = body
         self._reasons = settings.reasoning_parser is not None
-        self._tools = _parameters_by_name(body.tools or [])
+        functions = _functions(body.tools or [])
+        self._tools: dict[str, Schema | None] = {each["name"]: each.get("parameters") for each in functions}
         choice = body.tool_choice
         self.named = None if isinstance(choice, str) else choice.function.name
         self._required = choice == "required"
@@ -60,6 +66,8 @@ class ToolUse:
         if self._required and not self._tools:
             raise InputError('tool_choice "required" needs at least one tool in tools.', "tool_choice")
         self._parser = None
+        self.strict: dict[str, Schema | None] = {}
+        """The tools that the model may call by itself, but only with arguments that follow their schemas."""
         if choice == "auto" and self._tools:
             if not settings.tool_call_parser:
                 raise InputError(
@@ -68,6 +76,7 @@ class ToolUse:
                     "tool_choice",
                 )
             self._parser = tool_parser(settings.tool_call_parser)
+            self.strict = {each["name"]: each.get("parameters") for each in functions if each.get("strict")}
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -103,7 +112,7 @@ class ToolUse:
         return self._parser.reader(self._tools.keys()) if self._parser else None
 
 
-def _parameters_by_name(tools: list[dict[str, Any]]) -> dict[str, Schema | None]:
+def _functions(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The tools stay dicts, so that the template shows them to the model just as they were sent."""
     functions = []
     for index, tool in enumerate(tools):
@@ -120,4 +129,4 @@ def _parameters_by_name(tools: list[dict[str, Any]]) -> dict[str, Schema | None]
     for name, count in Counter(function["name"] for function in functions).items():
         if count > 1:
             raise InputError(f"There are {count} tools named {name!r:.200}. Give each a name of its own.", "tools")
-    return {function["name"]: function.get("parameters") for function in functions}
+    return functions

@@ -17,7 +17,6 @@ IGNORED_WITH_A_VALUE = (
     "--stream-interval",
 )
 UNSUPPORTED = {
-    "--default-chat-template-kwargs": "Send chat_template_kwargs with each request.",
     "--enable-force-include-usage": "Send stream_options.include_usage with each request.",
     "--enable-ssl-refresh": "Restart the server with the new certificate.",
     "--exclude-tools-when-tool-choice-none": "Leave the tools out of such a request.",

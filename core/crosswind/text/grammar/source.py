@@ -9,6 +9,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from crosswind.checks import text
 from crosswind.structured_outputs import StructuredOutputsParams
+from crosswind.text.grammar.schemas import closed
 
 WHITESPACE = r" |\n[ \t]{0,8}"
 """What may stand between two tokens of JSON. Were it unbounded, a model could write nothing else to its last token."""
@@ -60,7 +61,7 @@ def _schema(written: str) -> Mapping[str, Any]:
         raise ValueError(f"it is not JSON: {error}") from None
     if schema is not True and not isinstance(schema, dict):
         raise ValueError(f"it must be a JSON object, not {written:.80}")
-    return {} if schema is True else schema
+    return {} if schema is True else closed(schema)
 
 
 def _lark(grammar: str) -> str:

@@ -17,6 +17,10 @@ SPECIAL = b"\xff"
 SLICES = [rf'[^"\\\x00-\x1F\x7F]{length}' for length in ("{1,3}", "{1,6}", "{1,10}", "{1,30}", "+")]
 """Sets of tokens that llguidance allows whole where it can. Without the short ones, it would walk the whole vocabulary
 near the end of every string that has a greatest length."""
+PLAIN_WORDS = {
+    "NoExtensionBias": "no token can come next",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Its alternatives may overlap, so write anyOf",
+}
 
 
 def token_table(tokenizer: "Tokenizer") -> list[bytes]:
@@ -67,5 +71,7 @@ def complaint(matcher: LLMatcher) -> str:
             break
         if line.strip(" ^"):
             lines.append(line.strip()[:300])
-    reason = " ".join(lines).replace("NoExtensionBias", "no token can come next")
+    reason = " ".join(lines)
+    for theirs, ours in PLAIN_WORDS.items():
+        reason = reason.replace(theirs, ours)
     return reason.rpartition("failed to compile JSON schema: ")[2]

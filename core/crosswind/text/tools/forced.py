@@ -4,22 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from crosswind.backend.tool_parser import Arguments, CallStart, Piece
+from crosswind.text.grammar.schemas import closed
 from crosswind.text.tools.json_calls import JsonCalls
 from crosswind.text.tools.scanner import Reading, Scanner
 
 Schema = dict[str, Any]
 
-PLAIN_KEYWORDS = frozenset(("type", "properties", "required", "title", "description", "$defs", "$schema"))
-
 
 def arguments_schema(parameters: Schema | None) -> Schema:
-    """Where a tool just lists its parameters, the model may not add any of its own."""
-    schema = {"type": "object", **(parameters or {"properties": {}})}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    plain = schema.keys() <= PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
-    if plain and all(name in list(schema["properties"]) for name in required):
-        schema["additionalProperties"] = False
-    return schema
+    return closed({"type": "object", **(parameters or {"properties": {}})})
 
 
 def calls_schema(parameters: Mapping[str, Schema | None], parallel: bool) -> Schema:
