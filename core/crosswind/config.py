@@ -196,12 +196,13 @@ IGNORED_OPTIONS = frozenset(
     """
     attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
     disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_log_requests disable_log_stats
-    disable_mm_preprocessor_cache enable_expert_parallel enable_log_requests
+    disable_logprobs_during_spec_decoding disable_mm_preprocessor_cache enable_expert_parallel enable_log_requests
     fully_sharded_loras guided_decoding_backend long_prefill_token_threshold lora_extra_vocab_size
     max_context_len_to_capture max_cudagraph_capture_size max_long_partial_prefills
     max_num_partial_prefills max_parallel_loading_workers multi_step_stream_outputs num_scheduler_steps
-    optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor tokenizer_pool_size
-    use_tqdm_on_load use_v2_block_manager worker_use_ray
+    optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor
+    speculative_disable_by_batch_size speculative_draft_tensor_parallel_size speculative_max_model_len
+    tokenizer_pool_size use_tqdm_on_load use_v2_block_manager worker_use_ray
     """.split()  # noqa: SIM905
 )
 """vLLM's tuning options that bear on neither results nor security."""
@@ -223,6 +224,8 @@ UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
     "override_pooler_config": ({},),
     "pipeline_parallel_size": (1,),
     "pooler_config": ({},),
+    "spec_decoding_acceptance_method": ("rejection_sampler",),
+    "structured_outputs_config": ({}, *({"backend": name} for name in ("auto", "guidance", "outlines", "xgrammar"))),
 }
 """vLLM's options for features that Crosswind lacks, each with the values that ask for nothing."""
 
@@ -254,7 +257,8 @@ def _speculation_options(entries: Mapping[str, Any]) -> dict[str, Any]:
         "prompt_lookup_max": "ngram_prompt_lookup_max",
         "prompt_lookup_min": "ngram_prompt_lookup_min",
     }
-    given = {key: value for key, value in entries.items() if value is not None}
+    tuning = ("disable_by_batch_size", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
+    given = {key: value for key, value in entries.items() if value is not None and key not in tuning}
     method = given.pop("method", None)
     if method == "ngram":
         given.setdefault("model", NGRAM)
