@@ -31,7 +31,7 @@ class AscendBackend(Backend):
             block_sizes=(128,),
             steps_in_flight=2,
             max_num_batched_tokens=8192,
-            devices=chip.count,
+            devices=chip.devices,
             features=FEATURES,
         )
 

@@ -13,7 +13,7 @@ class Chip(NamedTuple):
     name: str
     is_310p: bool
     """It has no bfloat16 and no fused attention but MindIE's, and keeps its KV cache in the NZ layout."""
-    count: int
+    devices: int
     """How many of them this process sees."""
 
     @property

@@ -20,7 +20,8 @@ def check_embeddings(trial: Trial) -> None:
     with trial.launch(max_model_len=STEP_TOKENS, max_num_batched_tokens=STEP_TOKENS) as (engine, launch):
         for name, lengths in BATCHES.items():
             with trial.case(name):
-                prompts, vectors = [trial.tokens(length, launch.setup).tolist() for length in lengths], {}
+                prompts = [trial.tokens(length, launch.setup).tolist() for length in lengths]
+                vectors: dict[int, bytes] = {}
                 for request_id, prompt in enumerate(prompts):
                     engine.add(NewRequest(request_id, prompt, SamplingParams(), seed=0, max_tokens=1))
                 while engine.busy:

@@ -55,6 +55,6 @@ class MindIE:
             shared_noise=not samples,
             max_num_seqs=64 if chip.is_310p else 256,
             max_num_batched_tokens=2048 if chip.is_310p else 8192,
-            devices=chip.count,
+            devices=chip.devices,
             features=FEATURES,
         )
