@@ -119,8 +119,8 @@ def main() -> None:
     add_engine_flags(parser)
     args = parser.parse_args()
 
-    options = {"max_model_len": 2048, "num_gpu_blocks_override": 256} | engine_options(args)
-    speculation = {"speculative_model": "[ngram]"} | {
+    options: dict[str, Any] = {"max_model_len": 2048, "num_gpu_blocks_override": 256} | engine_options(args)
+    speculation: dict[str, Any] = {"speculative_model": "[ngram]"} | {
         name: options.pop(name) for name in SPECULATION if name in options
     }
     measure = real_prompts
