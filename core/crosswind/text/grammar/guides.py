@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance import LLMatcher
 
 from crosswind.engine.grammar import Grammar
 from crosswind.engine.messages import NewRequest
 from crosswind.text.grammar.compiler import Compiler, Lane
 from crosswind.text.grammar.constraint import Constraint
+from crosswind.text.grammar.filler import Filler
 from crosswind.text.grammar.token_filter import Mask, TokenFilter, mask_of
 from crosswind.text.grammar.token_table import complaint, ll_tokenizer
 
@@ -71,7 +71,7 @@ class Guides:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._threads = min(max(cores * 3 // 4, 1), MAX_THREADS)
         self._compiler: Compiler | None = None
-        self._pool: LLExecutor | None = None
+        self._filler = Filler(self._threads)
         self._last_filter: TokenFilter | None = None
 
     def start(self, request: NewRequest) -> Future[Grammar]:
@@ -91,7 +91,9 @@ class Guides:
 
     def fill(self, grammars: Sequence[Any], masks: Mask) -> Mapping[int, str]:
         guides: Sequence[Guide] = grammars
-        self._match(guides, masks)
+        rows = [(guide.matcher, row) for row, guide in enumerate(guides) if guide.matcher]
+        rows.sort(key=lambda pair: id(guides[pair[1]].lane))  # so that those that share a lexer share a thread
+        self._filler.fill(rows, masks)
         failures = {}
         for row, guide in enumerate(guides):
             if guide.matcher and guide.lane and guide.matcher.is_error():
@@ -104,15 +106,8 @@ class Guides:
     def close(self) -> None:
         if self._compiler:
             self._compiler.close()
-        self._compiler = self._pool = None
-
-    def _match(self, guides: Sequence[Guide], masks: Mask) -> None:
-        """Each thread takes a stretch of a list, so those that share a lexer are made neighbours."""
-        rows = [(guide.matcher, row) for row, guide in enumerate(guides) if guide.matcher]
-        if rows:
-            rows.sort(key=lambda pair: id(guides[pair[1]].lane))
-            self._pool = self._pool or LLExecutor(self._threads)
-            fill_next_token_bitmask_par(self._pool, rows, masks)
+        self._compiler = None
+        self._filler.close()
 
     def _filter(self, constraint: Constraint) -> TokenFilter | None:
         if not (constraint.allowed_token_ids or constraint.bad_words):
