@@ -31,6 +31,7 @@ from crosswind.runtime.memory import largest_step
 from crosswind.runtime.model_runner import TorchModelRunner
 
 HOST_CACHE_BYTES = 4 << 30
+SHORT_RUN = 2048
 HEADROOM_BYTES = 512 << 20  # for what the largest step does not show: blocks on the move, and fragmentation
 
 Part_co = TypeVar("Part_co", covariant=True)
@@ -102,11 +103,10 @@ class TorchExecutor(Executor[Tensor]):
     @torch.inference_mode()
     def submit(self, step: Step) -> Future:
         self.cache.move_blocks(step)
-        for admission in step.admitted:
-            token_ids = self.to_device(np.asarray(admission.token_ids, np.int32))
-            self.history[admission.row, : len(token_ids)] = token_ids
+        if step.admitted:
+            self._write([(admission.row, 0, admission.token_ids) for admission in step.admitted])
         if step.new_tokens:
-            self.write_tokens(step.new_tokens)
+            self._write(step.new_tokens)
         token_rows, layout, sampling = self.rows.apply(step, self.history)
         if not step.guided:
             return self.launch(token_rows, layout, sampling)
@@ -121,17 +121,6 @@ class TorchExecutor(Executor[Tensor]):
         sampling.masks, sampling.processors = guidance
         sampling.plain &= not guidance.processors
         sampled.append(self.finish(logits, sampling))
-
-    def write_tokens(self, new_tokens: list[tuple[int, int, Sequence[int]]]) -> None:
-        """Put `Step.new_tokens` into the history, ahead of the forward pass."""
-        places: list[int] = []
-        token_ids: list[int] = []
-        for row, position, tokens in new_tokens:
-            first = row * self.setup.max_model_len + position
-            places += range(first, first + len(tokens))
-            token_ids += tokens
-        both = self.to_device(np.array([places, token_ids]))  # the device is waiting, so one copy and not two
-        self.history.view(-1).scatter_(0, both[0], both[1].int())
 
     def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
         """Both halves of a step that is not guided. A backend may fuse them."""
@@ -172,3 +161,18 @@ class TorchExecutor(Executor[Tensor]):
         gc.collect()
         if not self.device.is_host:
             self.device.module.empty_cache()
+
+    def _write(self, runs: list[tuple[int, int, Sequence[int]]]) -> None:
+        """Put (row, position, tokens) into the history. Short runs share one copy, which costs more than they do."""
+        short = []
+        for row, position, token_ids in runs:
+            first, tokens = row * self.setup.max_model_len + position, np.asarray(token_ids, np.int32)
+            if self.device.is_host or len(tokens) > SHORT_RUN:
+                self.history.view(-1)[first : first + len(tokens)] = self.to_device(tokens)
+            else:
+                short.append((np.arange(first, first + len(tokens)), tokens))
+        if short:
+            places, tokens_there = self.to_device(
+                np.array([np.concatenate(column) for column in zip(*short, strict=True)])
+            )
+            self.history.view(-1).scatter_(0, places, tokens_there.int())
