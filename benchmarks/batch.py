@@ -23,15 +23,19 @@ from typing import Any
 from synthetic_tokenizer import write_tokenizer
 
 from crosswind import LLM, SamplingParams
+from crosswind.config import EngineConfig
+from crosswind.engine.startup import prepare
 from crosswind.entrypoints.batch.columns import Columns
 from crosswind.entrypoints.batch.digests import file_digest
 from crosswind.entrypoints.batch.job import Job
+from crosswind.entrypoints.batch.layout import Defaults
 from crosswind.entrypoints.batch.prompting import Prompting
 from crosswind.entrypoints.batch.source import Source
 from crosswind.entrypoints.batch.store import Store
 from crosswind.entrypoints.batch.survey import survey
 from crosswind.entrypoints.bench.workloads import workload
 from crosswind.entrypoints.flags import Parser, add_engine_flags, engine_options
+from crosswind.llm.offline import LaunchedLLM
 from crosswind.weights.hub import weight_file_names
 
 MIXED = "requests=2048,prompt=100-1024,output=100-1024"  # long enough that a job must refill the engine as it goes
@@ -50,7 +54,7 @@ TINY = {
 
 def measure_rate(args: argparse.Namespace, scratch: Path) -> None:
     options = stand_ins(Path(args.model), scratch) | engine_options(args)
-    with LLM(**options) as llm:
+    with LaunchedLLM(prepare(EngineConfig.from_options(**options))) as llm:
         decode = llm.get_tokenizer().decode
         rows = [{"prompt": decode(ids), "max_tokens": count} for ids, count in workload(args.workload)]
         source = write_rows(scratch / "mixed.jsonl", rows)
@@ -76,7 +80,7 @@ def generate(llm: LLM, rows: list[dict[str, Any]]) -> int:
     return sum(len(output.outputs[0].token_ids) for output in outputs)
 
 
-def run_job(llm: LLM, path: Path) -> int:
+def run_job(llm: LaunchedLLM, path: Path) -> int:
     """What the command does, but for loading the model."""
     prompting, output = Prompting(), path.with_suffix(".out")
     source = Source.open(path, None, None, prompting.wanted)
@@ -84,9 +88,9 @@ def run_job(llm: LLM, path: Path) -> int:
     with closing(Store(output, path)) as store:
         store.begin({"input_digest": file_digest(path)})
         found = survey(source, prompting)
-        layout = Columns(prompting, found.columns, SAMPLING, seed=0)
+        layout = Columns(prompting, found.columns, Defaults(SAMPLING, seed=0))
         job = Job(source, found.rows, layout, store, retry_failed=False)
-        job.run(partial(layout.answer, llm))
+        job.run(layout.answerer(llm))
     return job.tally.completion_tokens
 
 
