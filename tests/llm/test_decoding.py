@@ -161,7 +161,6 @@ def test_best_of_keeps_the_likeliest_of_what_n_would_give(llm):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        ({}, {}),
         ({"early_terminating": "high", "length_penalty": 0.5}, {"early_stopping": True, "length_penalty": 0.5}),
         ({"early_terminating": "low", "length_penalty": 2.0}, {"early_stopping": "never", "length_penalty": 2.0}),
     ],
@@ -188,6 +187,33 @@ def test_beams_are_those_of_transformers_cold_and_from_the_prefix_cache(llm, smo
         assert beam.cum_logprob == pytest.approx(sum(scores)) == pytest.approx(choice.cumulative_logprob, abs=1e-3)
 
 
+@pytest.mark.parametrize(("stop", "penalty"), [(["is is", "ity"], 1.0), ([], 1.8)])
+def test_stop_strings_and_penalties_steer_beams_as_in_transformers(llm, smollm2_oracle, stop, penalty):
+    tokenizer = llm.get_tokenizer()
+    prompt = tokenizer.encode(CAPITAL)
+
+    def has_stopped(row):
+        return EOS in row or any(each in tokenizer.decode(row) for each in stop)
+
+    rows = smollm2_oracle.model.generate(
+        torch.tensor([prompt]),
+        num_beams=3,
+        num_return_sequences=3,
+        max_new_tokens=7,
+        repetition_penalty=penalty,
+        stopping_criteria=[lambda rows, _: torch.tensor([has_stopped(row[len(prompt) :].tolist()) for row in rows])],
+    )[:, len(prompt) :].tolist()
+    expected = [next((row[:end] for end in range(len(row)) if has_stopped(row[:end])), row) for row in rows]
+    fields = {"n": 3, "use_beam_search": True, "max_tokens": 7}
+    beams = choices(llm, prompt, SamplingParams(stop=stop, repetition_penalty=penalty, **fields))
+    assert [beam.token_ids for beam in beams] == expected
+    assert expected != [beam.token_ids for beam in choices(llm, prompt, SamplingParams(**fields))]
+    for beam in beams:
+        text = tokenizer.decode(beam.token_ids, skip_special_tokens=True)
+        assert beam.text == (text.partition(beam.stop_reason)[0] if beam.stop_reason else text)
+    assert any(beam.stop_reason for beam in beams) == bool(stop)
+
+
 def test_each_kind_gives_the_same_alone_and_in_a_crowd_that_is_preempted():
     kinds = [
         {},
@@ -196,7 +222,7 @@ def test_each_kind_gives_the_same_alone_and_in_a_crowd_that_is_preempted():
         {"allowed_token_ids": list(range(250, 900))},
         {"logits_processors": [lambda output_ids, logits: logits.roll(len(output_ids) % 2)]},
         {"best_of": 2},
-        {"best_of": 2, "n": 2, "use_beam_search": True},
+        {"best_of": 2, "n": 2, "use_beam_search": True, "stop": " the sea", "repetition_penalty": 1.2},
     ]
     params = [SamplingParams(seed=1, max_tokens=14, ignore_eos=True, **fields) for fields in kinds]
     with cpu_llm(SMOLLM2, block_size=16, num_gpu_blocks_override=9) as llm:

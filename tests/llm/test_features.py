@@ -67,9 +67,10 @@ def test_another_process_gives_the_same_and_ranked_outputs_come_in_one_piece(llm
         {"allowed_token_ids": [40, 41, 300], "bad_words": ["dog"]},
         {"best_of": 3, "n": 2, "output_kind": RequestOutputKind.DELTA},
         {"use_beam_search": True, "n": 2, "best_of": 3, "early_terminating": "low", "prompt_logprobs": 0},
+        {"use_beam_search": True, "n": 2, "stop": ["e", "o"], "frequency_penalty": 1},
     ]
     params = [SamplingParams(seed=0, max_tokens=50, **fields) for fields in kinds]
-    expected = llm.generate(["the dog"] * 4, params, lora_request=adapter)
+    expected = llm.generate(["the dog"] * len(kinds), params, lora_request=adapter)
 
     async def run():
         streams = [remote.generate("the dog", each, lora_request=adapter) for each in params]

@@ -108,7 +108,7 @@ def run_alone(request, max_model_len):
 
 def search_alone(request, max_model_len):
     """The token ids of a beam search's hypotheses, best first."""
-    prompt, (width, penalty, early) = request.prompt_token_ids, request.beams
+    prompt, (width, penalty, early, _) = request.prompt_token_ids, request.beams
     limit = min(request.max_tokens, max_model_len - len(prompt))
     beams, ended = [(0.0, [])], []
     for length in range(1, limit + 1):

@@ -123,7 +123,6 @@ def test_what_this_engine_cannot_do_is_refused_by_name():
     assert read(way_in=intake(), structured_outputs={"regex": "a"}).param == "structured_outputs"
     assert read(allowed_token_ids=[1000]).param == "allowed_token_ids"
     assert "at most 999 wide" in str(read(use_beam_search=True, best_of=1000))
-    for fields in ({"stop": "a"}, {"repetition_penalty": 1.1}, {"logit_bias": {5: 1}}):
-        assert read(use_beam_search=True, **fields).param in fields
+    assert read(use_beam_search=True, logit_bias={5: 1}).param == "logit_bias"
     assert "enable_lora" in str(*intake().read([[5]], [SamplingParams()], None, [LoRARequest("a", 1, "folder")]))
     assert "runner='pooling'" in str(*intake().read([[5]], [PoolingParams()]))

@@ -1,6 +1,6 @@
 """What goes into an engine and what comes out. All of it is plain data, fit to cross to another process."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +19,8 @@ class Beams(NamedTuple):
     width: int
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
+    token_bytes: Sequence[bytes] = ()
+    """The text of each token, if there are stop strings. A beam that completes one has to make room for another."""
 
 
 @dataclass(slots=True)
@@ -44,7 +46,7 @@ class NewRequest:
     constraint: Any = None
     """Plain data that says which tokens may be drawn. Only the engine's `Grammars` read it."""
     beams: Beams | None = None
-    """It then yields a `Searched` in place of its output's tokens, and `params` only says what to report."""
+    """It then yields a `Searched` in place of its output's tokens. The search itself applies penalties and stops."""
 
 
 class Started(NamedTuple):

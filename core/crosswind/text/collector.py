@@ -143,11 +143,16 @@ class Collector:
 
 def _fill_from_beams(reply: Reply, hypotheses: list[Hypothesis]) -> None:
     del reply.choices[len(hypotheses) :]
+    stop_token_ids = reply.job.requests[0].stop_token_ids
     for choice, hypothesis in zip(reply.choices, hypotheses, strict=False):
         for _, token_id, logprob, top, finish_reason in hypothesis.tokens:
             choice.token_ids.append(token_id)
             choice.cumulative_logprob += logprob
             if top and choice.logprobs is not None:
                 choice.logprobs.append(position_logprobs(token_id, logprob, top, reply.tokenizer))
-            if finish_reason:
+            if choice.stops and token_id not in stop_token_ids:
+                choice.check_stop_strings()
+            if finish_reason and not choice.finish_reason:
                 choice.end(finish_reason)
+            if choice.finish_reason:
+                break

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from crosswind.backend import Feature
 from crosswind.config import EngineConfig
@@ -21,10 +21,9 @@ from crosswind.text.tokenizer import Tokenizer
 MAX_BEAMS = 1024
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", *PENALTIES)
-NOT_WITH_BEAMS = (*PENALTIES, *CONSTRAINING, "logit_bias", "logits_processors", "stop")
+NOT_WITH_BEAMS = (*CONSTRAINING, "logit_bias", "logits_processors")
 NEED_A_TOKENIZER = ("stop", "bad_words", "structured_outputs", "guided_decoding")
 FEATURES = dict.fromkeys(CONSTRAINING, Feature.GUIDANCE) | {"logits_processors": Feature.LOGITS_PROCESSORS}
-PLAIN = SamplingParams()
 
 
 @dataclass(slots=True)
@@ -126,12 +125,12 @@ class RuleMaker:
 
     def _beams(self, params: SamplingParams, stop_tokens: int) -> Beams:
         for name in NOT_WITH_BEAMS:
-            if (getattr(params, name) or None) != (getattr(PLAIN, name) or None):
+            if getattr(params, name):
                 raise InputError(f"Beam search cannot be combined with {name}. Leave one of them out.", name)
         if params.sequences > (limit := min(MAX_BEAMS, self._vocabulary.size - stop_tokens)):
             raise InputError(f"A beam search may be at most {limit} wide, not {params.sequences}.", "best_of")
-        stopping = params.early_stopping
-        return Beams(params.sequences, params.length_penalty, stopping if isinstance(stopping, bool) else "never")
+        stopping: bool | Literal["never"] = "never" if isinstance(params.early_stopping, str) else params.early_stopping
+        return Beams(params.sequences, params.length_penalty, stopping, self.token_table() if params.stop else ())
 
 
 def _taking_the_prompt(processor: Callable[..., Any]) -> Callable[..., Any]:

@@ -66,7 +66,7 @@ MISTAKES = [
     ({"guided_yaml": "a"}, "guided_yaml"),
     ({"best_of": 1025}, "best_of"),
     ({"best_of": 2, "n": 3}, "best_of"),
-    ({"use_beam_search": True, "stop": "a"}, "stop"),
+    ({"use_beam_search": True, "logit_bias": {"5": 1}}, "logit_bias"),
     ({"bad_words": ["a"] * 257}, "bad_words"),
     ({"logits_processors": ["os.getcwd"]}, "logits_processors"),
     ({"lora_request": {"name": "a"}}, "lora_request"),

@@ -1,6 +1,7 @@
 """The arithmetic of a beam search, which is that of transformers."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
@@ -9,15 +10,18 @@ from crosswind.backend import TopLogprobs
 from crosswind.engine.messages import FinishReason, Hypothesis, NewRequest, Token
 
 LARGEST_EXPONENT = 600  # an absurd length_penalty must not overflow
+SPARE_TOKENS = 256  # that each beam offers besides, where penalties or stop strings may rule its likeliest ones out
 
 
 class Trail(NamedTuple):
     """A beam's output, from its last token back. Beams share what they have in common."""
 
     logprob: float
-    """Of all its tokens."""
+    """Of all its tokens, less their penalties."""
     token: Token | None = None
     before: "Trail | None" = None
+    tail: bytes = b""
+    """As much of its text as could begin a stop string."""
 
     def tokens(self) -> list[Token]:
         tokens, trail = [], self
@@ -33,11 +37,17 @@ class Ranking:
     def __init__(self, new: NewRequest, max_tokens: int) -> None:
         assert new.beams
         self._request_id = new.request_id
-        self._params = new.params
-        self._width, self._length_penalty, self._early_stopping = new.beams
+        self._params = params = new.params
+        self._width, self._length_penalty, self._early_stopping, self._token_bytes = new.beams
         self._stop_token_ids = frozenset(new.stop_token_ids)
         self._max_tokens = max_tokens
         self._useful = self._width + len(self._stop_token_ids)  # one beam may supply all that stop and all that go on
+        self._stops = [stop.encode() for stop in params.stop or ()]
+        self._tail_length = max(map(len, self._stops), default=1) - 1
+        self._penalised = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
+        self._in_prompt = frozenset(new.prompt_token_ids if self._penalised else ())
+        if self._stops or self._penalised:
+            self._useful += SPARE_TOKENS
         self._length = 0
         self._ended: list[tuple[float, Trail]] = []  # best first
 
@@ -53,7 +63,7 @@ class Ranking:
         candidates = [
             (trail.logprob + logprob, parent, place)
             for parent, (trail, offer) in enumerate(zip(trails, offers, strict=True))
-            for place, logprob in enumerate(offer.logprobs[: self._useful])
+            for place, logprob in enumerate(self._after_penalties(trail, offer))
             if offer.token_ids[place] not in barred
         ]
         candidates.sort(key=itemgetter(0), reverse=True)
@@ -61,8 +71,9 @@ class Ranking:
         for order, (logprob, parent, place) in enumerate(candidates):
             if len(running) == self._width or (order == self._width and self._length == self._max_tokens):
                 break
-            token = self._token(offers[parent], place)
-            trail = Trail(logprob, token, trails[parent])
+            tail, stopped = self._spell(trails[parent].tail, offers[parent].token_ids[place])
+            token = self._token(offers[parent], place, stopped)
+            trail = Trail(logprob, token, trails[parent], tail)
             if not token.finish_reason:
                 running.append((parent, trail))
             elif order < self._width:
@@ -74,10 +85,28 @@ class Ranking:
     def hypotheses(self) -> list[Hypothesis]:
         return [Hypothesis(trail.tokens(), score) for score, trail in self._ended]
 
-    def _token(self, offer: TopLogprobs, place: int) -> Token:
+    def _after_penalties(self, trail: Trail, offer: TopLogprobs) -> list[float]:
+        """As in transformers, they apply to the logprobs and not to the logits."""
+        logprobs, params = list(offer.logprobs[: self._useful]), self._params
+        if self._penalised:
+            counts = Counter(token.token_id for token in trail.tokens())
+            for place, token_id in enumerate(offer.token_ids[: self._useful]):
+                if token_id in counts or token_id in self._in_prompt:
+                    logprobs[place] *= params.repetition_penalty
+                if token_id in counts:
+                    logprobs[place] -= params.presence_penalty + params.frequency_penalty * counts[token_id]
+        return logprobs
+
+    def _spell(self, tail: bytes, token_id: int) -> tuple[bytes, bool]:
+        """The tail after this token, and whether the token completes a stop string."""
+        text = tail + (self._token_bytes[token_id] if token_id < len(self._token_bytes) else b"")
+        stopped = any(stop in text[max(len(tail) + 1 - len(stop), 0) :] for stop in self._stops)
+        return text[max(len(text) - self._tail_length, 0) :], stopped and self._length > self._params.min_tokens
+
+    def _token(self, offer: TopLogprobs, place: int, completes_stop: bool) -> Token:
         token_id, count = offer.token_ids[place], self._params.logprobs
         reason: FinishReason | None = None
-        if token_id in self._stop_token_ids:
+        if completes_stop or token_id in self._stop_token_ids:
             reason = "stop"
         elif self._length == self._max_tokens:
             reason = "length"

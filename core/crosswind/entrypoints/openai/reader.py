@@ -62,7 +62,7 @@ class Reader:
             return True
         if isinstance(body, ChatRequest) and (body.tool_choice not in ("auto", "none") or has_strict_tool(body)):
             return True
-        return isinstance(body, GenerationRequest) and bool(body.bad_words or asked_forms(body))
+        return isinstance(body, GenerationRequest) and bool(body.use_beam_search or body.bad_words or asked_forms(body))
 
     def completion(self, body: CompletionRequest) -> list[Job]:
         adapter = self._check_generates(body)
@@ -187,7 +187,7 @@ class Reader:
         given = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         given |= {name: value for name, value in fields.items() if value is not None}
         defaults: dict[str, Any] = {"max_tokens": length, **self._model.intake.model_defaults}
-        if body.use_beam_search:  # it draws nothing, and would refuse a penalty that the client never asked for
+        if body.use_beam_search:  # the model's defaults are meant for drawing
             defaults = {"max_tokens": defaults["max_tokens"]}
         params = SamplingParams(**defaults | given)
         asked = given.get("max_tokens", 0)  # a default is cut to fit, but what was asked for must fit
