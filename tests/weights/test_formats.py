@@ -83,7 +83,7 @@ def test_weights_are_what_the_quantiser_restores_and_near_the_originals(name):
     expected, originals = load_file(FOLDER / name / "expected.safetensors"), original("experts" in name)
     found = matrices(FOLDER / name)
     assert found.keys() - expected.keys() <= {"model.layers.0.self_attn.k_proj.weight"}  # one recipe leaves it dense
-    bound = 0.01 if name == "gptq-8" else 0.03 if "fp8" in name else 0.16
+    bound = 0.01 if name in ("gptq-8", "compressed-int8") else 0.03 if "fp8" in name else 0.16
     for key, weight in found.items():
         assert error(weight, originals[key].float()) < bound
         if key in expected:  # quantisers restore in 16 bits, auto-round's FP8 in bfloat16
@@ -143,6 +143,15 @@ def test_each_rank_has_exactly_its_share_even_of_a_group(name, ranks):
     assert_ranks_hold_their_shares(setup_of(FOLDER / name), ranks)
 
 
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_ranks_share_of_act_order_is_padded_to_whole_groups(ranks):
+    setup = setup_of(FOLDER / "gptq-act-order")
+    for rank in range(ranks):
+        down = projections(replace(setup, rank=rank, ranks=ranks))["down"]
+        assert down.padding and down.group_size % 32 == 0
+        assert len(down.input_order) == down.scales.shape[1] * down.group_size
+
+
 def test_a_family_that_stores_parts_stacked_and_pairs_dimensions_otherwise_may_be_quantised(tmp_path):
     quantised, plain = copy_of("gptq-4", tmp_path), write_original(tmp_path / "dense")
     edit_tensors(plain, matrices(quantised))
@@ -174,6 +183,13 @@ def test_squeezellm_looks_each_code_up_in_its_rows_table(squeezellm):
     edit_tensors(folder, {f"{DOWN}.vals": torch.ones(3)})
     with pytest.raises(ValueError, match="sparse outliers"):
         matrices(folder)
+
+
+def test_squeezellm_is_published_as_one_pickle_with_the_models_name(squeezellm):
+    folder, restored = squeezellm
+    torch.save(load_file(folder / "model.safetensors"), folder / "sq-llama-2-7b-w4-s0.pt")
+    (folder / "model.safetensors").unlink()
+    assert_same(matrices(folder), restored)
 
 
 def test_fp8_made_while_loading_is_torchs_cast_of_each_scaled_row(tmp_path):

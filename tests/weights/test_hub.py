@@ -3,7 +3,7 @@ import json
 import pytest
 
 from crosswind.config import EngineConfig
-from crosswind.weights.hub import ModelFiles
+from crosswind.weights.hub import ModelFiles, weight_entry
 from tests.support.reference import write_config
 
 INDEX = "model.safetensors.index.json"
@@ -32,6 +32,23 @@ def test_a_broken_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         files_of(tmp_path).fetch_weights()
+
+
+@pytest.mark.parametrize(
+    ("present", "load_format", "taken"),
+    [
+        ("gptq_model-4bit-128g.safetensors gptq_model-4bit-128g.bin", "auto", "gptq_model-4bit-128g.safetensors"),
+        ("gptq_model-4bit-128g.safetensors gptq_model-4bit-128g.bin", "pt", "gptq_model-4bit-128g.bin"),
+        ("sq.pt training_args.bin adapter_model.safetensors", "auto", "sq.pt"),
+        ("other.safetensors pytorch_model.bin", "auto", "pytorch_model.bin"),
+        ("act-order.safetensors no-act-order.safetensors other.pt", "auto", None),
+        ("model-00001-of-00002.safetensors", "auto", None),
+    ],
+)
+def test_weights_may_have_any_name_if_no_other_file_could_be_meant(tmp_path, present, load_format, taken):
+    for name in present.split():
+        (tmp_path / name).touch()
+    assert weight_entry(tmp_path, load_format) == (taken and tmp_path / taken)
 
 
 def test_a_folder_needs_a_config(tmp_path):

@@ -98,8 +98,9 @@ def test_a_tied_weight_may_be_stored_under_either_name_or_both(folder, tensors, 
 
 
 @pytest.mark.slow
-def test_stored_rope_frequencies_are_passed_over(tiny, folder, tensors):
-    store(folder, tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)})
+def test_stored_rope_buffers_are_passed_over(tiny, folder, tensors):
+    buffers = ("inv_freq", "cos_cached", "sin_cached")
+    store(folder, tensors | {f"model.layers.0.self_attn.rotary_emb.{name}": torch.ones(32) for name in buffers})
     assert output(folder) == output(tiny())
 
 

@@ -30,6 +30,7 @@ SHARDED = {
     "2.safetensors": "two",
 }
 BIN = {"pytorch_model.bin": "bin"}
+NAMED = {"quant_config.json": '{"wbits": 4}', "sq-w4-s0.pt": "packed"}
 
 FETCH = """
 import json, sys
@@ -46,7 +47,8 @@ from crosswind.weights.hub import ModelFiles
 config = EngineConfig(**json.loads(sys.argv[1]))
 try:
     files = ModelFiles(config)
-    assert not files.quantised and (config.skip_tokenizer_init or Tokenizer.load(config).encode(["yes"]) == [[1]])
+    assert files.quantised == (config.revision == "v1")
+    assert config.skip_tokenizer_init or Tokenizer.load(config).encode(["yes"]) == [[1]]
     found = {path.name: path.read_text() for path in files.fetch_weights().iterdir() if path.name[0] != "."}
 except ValueError as error:
     found = str(error)
@@ -81,7 +83,7 @@ class Handler(BaseHTTPRequestHandler):
 class MockModelScope(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.home, self.revisions = home, {"master": SMALL | SHARDED | BIN, "v1": SMALL | BIN}
+        self.home, self.revisions = home, {"master": SMALL | SHARDED | BIN, "v1": SMALL | NAMED}
 
     def fetch(self, model="team/model", env=None, skip_tokenizer_init=True, **options):
         """The files that end up in the model's folder, or the error's message."""
@@ -124,8 +126,8 @@ def test_one_format_is_downloaded_and_the_next_start_asks_for_nothing(hub):
 @needs_package
 @pytest.mark.slow
 def test_revision_and_download_dir_are_passed_on(hub, tmp_path):
-    assert hub.fetch(revision="v1", download_dir="~/mine") == SMALL | BIN
-    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.bin")] == ["mine"]
+    assert hub.fetch(revision="v1", download_dir="~/mine") == SMALL | NAMED
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.pt")] == ["mine"]
     assert hub.fetch(download_dir="~/mine") == SMALL | SHARDED
 
 

@@ -83,7 +83,7 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
         (GPTQ | {"rotation": "hadamard"}, None, "rotation 'hadamard'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, None, "fmt 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, None, "weight_block_size"),
-        (compressed("int-quantized", num_bits=8), None, "format 'int-quantized'"),
+        (compressed("int-quantized", num_bits=4), None, "num_bits 4"),
         (compressed("nvfp4-pack-quantized", type="float"), None, "format 'nvfp4-pack-quantized'"),
         (compressed(targets="Linear"), None, "targets 'Linear'"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, None, "sparse-24"),

@@ -22,6 +22,7 @@ SHARDED = CONFIG | {
     "1.safetensors": b"one",
     "2.safetensors": b"two",
 }
+NAMED = {"config.json": b'{"quantization_config": {"bits": 4}}', "gptq_model-4bit-128g.safetensors": b"packed"}
 GENERATION = {"generation_config.json": b'{"eos_token_id": 7}'}
 
 FETCH = """
@@ -38,7 +39,7 @@ if os.environ.get("READ_ONLY"):
     sys.addaudithook(refuse_writes)
 try:
     files = ModelFiles(EngineConfig(**json.loads(sys.argv[1])))
-    assert not files.quantised
+    assert files.quantised == ("quantization_config" in files.config)
     folder = files.fetch_weights()
     print(json.dumps({path.name: path.read_text() for path in folder.iterdir()}))
 except ValueError as error:
@@ -57,6 +58,9 @@ class Handler(BaseHTTPRequestHandler):
             return None
         if hub.state == "blocked":
             return self.reply(403)
+        if self.path.startswith(f"/api/models/team/model/tree/{MAIN}"):
+            listed = [{"type": "file", "path": name, "size": 1, "oid": name} for name in hub.commits[MAIN]]
+            return self.reply(200, content=json.dumps(listed).encode())
         if model != "team/model":
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if hub.state == "gated" and self.headers["Authorization"] != "Bearer made-up":
@@ -132,7 +136,7 @@ def test_only_one_format_of_weights_is_downloaded(hub, offered, load_format, tak
     assert hub.fetch(load_format=load_format) == taken
 
 
-@pytest.mark.parametrize("files", [SINGLE | GENERATION, SHARDED, BIN], ids=["single", "sharded", "bin"])
+@pytest.mark.parametrize("files", [SINGLE | GENERATION, SHARDED, BIN, NAMED], ids=["single", "sharded", "bin", "named"])
 def test_a_cached_model_starts_with_the_hub_down_after_one_try(hub, files):
     hub.commits[MAIN] = files
     hub.fetch()

@@ -5,17 +5,16 @@ from pathlib import Path
 
 from torch import Tensor
 
-from crosswind.weights.hub import shards, weight_file_names
+from crosswind.weights.hub import weight_files
 from crosswind.weights.shards import Reader, Shards
 
 
 class Checkpoint:
     def __init__(self, folder: Path, load_format: str) -> None:
         self.folder = folder
-        entry = next(path for name in weight_file_names(load_format) if (path := folder / name).is_file())
         files = Shards()
         self._readers: dict[str, Reader] = {}
-        for shard in shards(entry):
+        for shard in weight_files(folder, load_format):
             self._readers |= files.index(shard)
         self._taken: set[str] = set()
 

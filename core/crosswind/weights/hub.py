@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from crosswind.config import EngineConfig
 from crosswind.log import logger
 from crosswind.weights.overrides import apply_overrides
 from crosswind.weights.quantisation import OLDER_FILES, choose_format
-from crosswind.weights.sources import Unreachable, source_of
+from crosswind.weights.sources import Folder, Unreachable, source_of
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 """By `load_format`, in order of preference. A sharded checkpoint has `<name>.index.json` instead."""
+_SUFFIXES = {"safetensors": (".safetensors",), "pt": (".pt", ".bin")}
+_NOT_THE_MODEL = re.compile(r"\d-of-\d|^(adapter_model|consolidated|optimizer|scheduler|training_args)")
 
 
 class ModelFiles:
@@ -53,7 +56,10 @@ class ModelFiles:
         if self._load_format == "dummy":
             return self.folder
         names = weight_file_names(self._load_format)
-        entry = self._source.find(*names)
+        entry = weight_entry(self.folder, self._load_format) if self.quantised else None
+        entry = entry or self._source.find(*names)
+        if entry is None and self.quantised and (name := _only_file(self._source.names(), self._load_format)):
+            entry = self._source.find(name)
         if entry is None:
             raise ValueError(f"{self._name} has none of these: {', '.join(names)}.")
         for shard in shards(entry):
@@ -90,8 +96,33 @@ def _eos_ids(*configs: dict[str, Any]) -> list[int]:
 
 
 def weight_file_names(load_format: str) -> list[str]:
-    formats = WEIGHT_FILES if load_format == "auto" else [load_format]
-    return [WEIGHT_FILES[name] + suffix for name in formats for suffix in ("", ".index.json")]
+    return [WEIGHT_FILES[name] + suffix for name in _formats(load_format) for suffix in ("", ".index.json")]
+
+
+def weight_entry(folder: Path, load_format: str) -> Path | None:
+    """The file in a folder that holds the weights, or lists their shards."""
+    present = Folder(folder).names()
+    usual = (name for name in weight_file_names(load_format) if name in present)
+    return folder / name if (name := next(usual, None) or _only_file(present, load_format)) else None
+
+
+def weight_files(folder: Path, load_format: str) -> list[Path]:
+    if (entry := weight_entry(folder, load_format)) is None:
+        raise ValueError(f"{folder} has none of these: {', '.join(weight_file_names(load_format))}.")
+    return shards(entry)
+
+
+def _only_file(names: Iterable[str], load_format: str) -> str | None:
+    """Early quantisers named the weights as they liked: `gptq_model-4bit-128g.safetensors`, `sq-llama-7b-w4-s0.pt`."""
+    whole = [name for name in names if not _NOT_THE_MODEL.search(name)]
+    for kind in _formats(load_format):
+        if found := [name for name in whole if name.endswith(_SUFFIXES[kind])]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def _formats(load_format: str) -> list[str]:
+    return list(WEIGHT_FILES) if load_format == "auto" else [load_format]
 
 
 def shards(path: Path) -> list[Path]:

@@ -37,6 +37,15 @@ class ModelScope:
                 return path
         return None
 
+    def names(self) -> list[str]:
+        from modelscope.hub.api import HubApi
+
+        try:
+            listed = HubApi().get_model_files(self._model, self._revision or "master")
+        except Exception as error:
+            raise self._failure(error) from None
+        return [entry["Path"] for entry in listed if "/" not in entry["Path"]]
+
     def location(self) -> Path:
         if self._folder is None:
             self._folder = self._with_small_files()
@@ -44,7 +53,7 @@ class ModelScope:
 
     def _with_small_files(self) -> Path:
         cached = self._cached()
-        if cached and (any(cached.glob("*.safetensors")) or any(cached.glob("*.bin"))):
+        if cached and any(path.suffix in (".safetensors", ".bin", ".pt") for path in cached.iterdir()):
             return cached
         try:
             return self._download(_SMALL, ignored=[_INDEX])
@@ -82,10 +91,13 @@ class ModelScope:
                 )
             )
         except Exception as error:
-            raise ValueError(
-                f"{self._model} is not a folder, and ModelScope did not give it ({' '.join(str(error).split())}). "
-                "Check the name, the revision and the network, and set MODELSCOPE_API_TOKEN if it is private."
-            ) from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> ValueError:
+        return ValueError(
+            f"{self._model} is not a folder, and ModelScope did not give it ({' '.join(str(error).split())}). "
+            "Check the name, the revision and the network, and set MODELSCOPE_API_TOKEN if it is private."
+        )
 
 
 def _offline() -> bool:

@@ -54,11 +54,10 @@ def int_weight(
     scales, zeros = (tensor.to(values.device).index_select(1, source) for tensor in (scales, zeros))
     gaps = pieces * size - counts
     places = torch.arange(len(order)) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)
-    width = int(places[-1]) + 1
-    width += width * grouping.bits % 8 // 4  # up to a whole byte
-    if width == len(order) and torch.equal(order, places):
+    if torch.equal(order, places) and len(order) * grouping.bits % 8 == 0:
         return IntWeight(pack_codes(values, grouping.bits), grouping.bits, size, scales, zeros)
 
+    width = len(source) * size  # the last group is filled up too, since kernels take whole tiles
     input_order = torch.zeros(width, dtype=torch.int32).index_copy_(0, places, order.int())
     values = values.gather(1, input_order.long().to(values.device).expand(len(values), -1))
     fillers = torch.ones(width, dtype=torch.bool).index_fill_(0, places, False).nonzero()[:, 0].to(values.device)

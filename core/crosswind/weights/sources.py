@@ -18,6 +18,9 @@ class Source(Protocol):
     def find(self, *names: str) -> Path | None:
         """One of these files, downloaded if need be. Raises `ValueError` if the source fails."""
 
+    def names(self) -> list[str]:
+        """Of all the model's files, but for those in subfolders."""
+
     def location(self) -> Path | str:
         """What transformers should be given, to find the model's tokenizer."""
 
@@ -31,6 +34,9 @@ class Folder:
     def find(self, *names: str) -> Path | None:
         """The first of these files that exists."""
         return next((path for name in names if (path := self._path / name).is_file()), None)
+
+    def names(self) -> list[str]:
+        return [path.name for path in self._path.iterdir() if path.is_file()]
 
     def location(self) -> Path:
         return self._path
@@ -62,6 +68,16 @@ class Hub:
                 self._revision, self._pinned = path.parents[name.count("/")].name, True
                 return path
         return None
+
+    def names(self) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        try:
+            return [name for name in list_repo_files(self._model, revision=self._revision) if "/" not in name]
+        except Exception as error:
+            raise Unreachable(
+                f"The hub did not list the files of {self._model} ({_one_line(error)}). Pass a folder instead."
+            ) from None
 
     def location(self) -> str:
         return self._model

@@ -11,6 +11,9 @@ from crosswind.weights.checkpoint import Checkpoint
 from crosswind.weights.packed import Packed, Weight, stack, take_rows
 from crosswind.weights.parts import PROJECTIONS, Part, Wanted, parts_of, wanted_modules
 
+ROPE_BUFFERS = (".inv_freq", ".cos_cached", ".sin_cached")
+"""Older checkpoints store these, though they follow from `config.json`."""
+
 
 @dataclass
 class _StoredLinear:
@@ -57,7 +60,7 @@ class StoredWeights:
         return self._upload([part.take_rows(take(f"{part.module}.bias", "float", part.shape[:1])) for part in parts])
 
     def finish(self) -> None:
-        ignored = (".inv_freq", *self._setup.storage.ignored)  # older checkpoints store RoPE's frequencies
+        ignored = (*ROPE_BUFFERS, *self._setup.storage.ignored)
         self._checkpoint.check_all_taken(ignored + (self._format.ignored if self._format else ()))
 
     def _read(self, wanted: Wanted, part: Part) -> Weight:

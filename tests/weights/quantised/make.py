@@ -45,11 +45,11 @@ def gptqmodel(source, target, backend="gptq_torch", **options):
     model.save(str(target))
 
 
-def llmcompressor(source, target, **weights):
+def llmcompressor(source, target, inputs=None, **weights):
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
     from llmcompressor import model_free_ptq
 
-    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**weights))
+    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**weights), input_activations=inputs)
     model_free_ptq(
         source, target, scheme=scheme, ignore=["lm_head", "model.embed_tokens", "re:.*mlp.gate$"], device="cpu"
     )
@@ -116,6 +116,10 @@ RECIPES = {
     "compressed-fp8-channel": (partial(llmcompressor, type="float", strategy="channel"), restore_compressed),
     "compressed-fp8-block": (
         partial(llmcompressor, type="float", strategy="block", block_structure=[32, 64]),
+        restore_compressed,
+    ),
+    "compressed-int8": (
+        partial(llmcompressor, inputs={"strategy": "token", "dynamic": True}, strategy="channel"),
         restore_compressed,
     ),
     "compressed-int4": (partial(llmcompressor, num_bits=4, group_size=64), restore_compressed),

@@ -1,4 +1,4 @@
-"""compressed-tensors, as llmcompressor writes it: packed integers or FP8, with a scheme for each group of modules."""
+"""compressed-tensors, as llmcompressor writes it: integers or FP8, with a scheme for each group of modules."""
 
 import re
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ class _Integers(NamedTuple):
     grouping: Grouping
     symmetric: bool
     act_order: bool
+    in_words: bool
+    """Codes are packed into int32, or else each is an int8."""
 
 
 class _Floats(NamedTuple):
@@ -86,11 +88,11 @@ def _scheme(weights: Any, layout: Any) -> _Integers | _Floats:
     if not isinstance(weights, Mapping):
         raise refusal("weights", weights, "a table")
     if choice(weights, "type", "int", "float") == "int":
-        choice({"format": layout}, "format", "pack-quantized")
+        in_words = choice({"format": layout}, "format", "pack-quantized", "int-quantized") == "pack-quantized"
         size = group_size(weights) if choice(weights, "strategy", "group", "channel") == "group" else -1
-        grouping = Grouping(choice(weights, "num_bits", 4, 8), size)
+        grouping = Grouping(choice(weights, "num_bits", *(4, 8) if in_words else (8,)), size)
         act_order = weights.get("actorder") in ("group", True)
-        return _Integers(grouping, choice(weights, "symmetric", True, False), act_order)
+        return _Integers(grouping, choice(weights, "symmetric", True, False), act_order, in_words)
     choice({"format": layout}, "format", "float-quantized", "naive-quantized")
     choice(weights, "num_bits", 8)
     choice(weights, "symmetric", True)
@@ -99,16 +101,22 @@ def _scheme(weights: Any, layout: Any) -> _Integers | _Floats:
 
 
 def _read_integers(stored: StoredLinear, scheme: _Integers) -> Any:
-    """Codes and zeros are signed, and stored with half their range added. In their difference that cancels."""
+    """Codes and zeros are signed, and in words have half their range added. In their difference that cancels."""
     from crosswind.weights import repack
 
     grouping = scheme.grouping
     bits, groups = grouping.bits, grouping.count(stored.inputs)
-    codes = stored.tensor("weight_packed", "int32", (stored.outputs, grouping.words(stored.inputs)))
-    values = repack.fields(codes[stored.rows], bits, stored.columns, stored.device)
-    if stored.has("weight_zero_point", "int8"):  # as early versions wrote them
-        signed = stored.tensor("weight_zero_point", "int8", (stored.outputs, groups))[stored.rows]
-        zeros = (signed.int() + 2 ** (bits - 1)).byte()
+
+    def from_int8(suffix: str, width: int) -> Any:
+        return stored.tensor(suffix, "int8", (stored.outputs, width))[stored.rows].byte() + 2 ** (bits - 1)
+
+    if scheme.in_words:
+        codes = stored.tensor("weight_packed", "int32", (stored.outputs, grouping.words(stored.inputs)))
+        values = repack.fields(codes[stored.rows], bits, stored.columns, stored.device)
+    else:
+        values = from_int8("weight", stored.inputs)[:, stored.columns].to(stored.device)
+    if stored.has("weight_zero_point", "int8"):  # beside words too, in early versions
+        zeros = from_int8("weight_zero_point", groups)
     elif scheme.symmetric:
         zeros = values.new_full((len(values), groups), 2 ** (bits - 1))
     else:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-ACTIVATION_SCALES = (".input_scale", ".input_zero_point", ".output_scale")
+ACTIVATION_SCALES = (".input_scale", ".act_scale", ".input_zero_point", ".output_scale")
 CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale", ".k_zero_point", ".v_zero_point")
 """Formats here quantise weights alone, and the FP8 KV cache has a scale of 1."""
 
