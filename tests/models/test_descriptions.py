@@ -52,6 +52,11 @@ def test_scaling_that_is_added_by_hand_keeps_the_models_theta():
     assert describe("llama", added | saved) == describe("llama", added | {"rope_theta": 1e6})
 
 
+def test_the_attn_factor_of_deepseeks_qwen3_cancels_yarns_magnitude():
+    scaling = {"rope_type": "yarn", **YARN, "attn_factor": 0.8782488562869419}
+    assert describe("qwen3", SMALL_CONFIG | {"rope_scaling": scaling}).rope.magnitude == pytest.approx(1)
+
+
 @pytest.mark.parametrize(("kind", "reach"), [("linear", 1024), ("dynamic", 256), ("llama3", 256), ("yarn", 1024)])
 def test_how_far_each_scaling_reaches(kind, reach):
     scaling = {"rope_type": kind, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **YARN}
@@ -69,6 +74,7 @@ def test_how_far_each_scaling_reaches(kind, reach):
         ("qwen2", SLIDING | {"max_window_layers": 0}, 64, 8192),
         ("qwen2", SLIDING | {"max_window_layers": 1}, None, 64),
         ("qwen2", SLIDING | {"max_window_layers": 2}, None, 8192),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 512, "local_size": 64}}, None, 512),
         ("qwen3", SLIDING | {"layer_types": ["sliding_attention"] * 2}, 64, 8192),
         ("qwen3_moe", SLIDING | EXPERTS | {"max_window_layers": 2}, 64, 8192),
     ],
@@ -107,6 +113,7 @@ def test_a_window_on_every_layer_slides_and_one_on_some_bounds_the_context(model
         ("chatglm", {"position_encoding_2d": True}, "version 2 and later"),
         ("chatglm", CHATGLM3_6B | {"pre_seq_len": 128}, "pre_seq_len"),
         ("chatglm", CHATGLM3_6B | {"quantization_bit": 4}, "quantization_bit"),
+        ("chatglm", CHATGLM3_6B | {"rope_ratio": 16}, "rope_ratio 16, by which ChatGLM2 divides"),
         ("chatglm", CHATGLM3_6B | {"rmsnorm": False}, "rmsnorm"),
         ("gpt2", GPT2 | {"activation_function": "relu"}, "activation_function"),
         ("gpt2", GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),

@@ -54,6 +54,14 @@ def test_parts_null_content_and_tool_calls_reach_the_template_in_the_form_it_exp
     assert messages[1]["content"] is None and isinstance(call["function"]["arguments"], str)
 
 
+@pytest.mark.parametrize(("known", "role"), [("['system']", "system"), ("['system', 'developer']", "developer")])
+def test_a_developer_speaks_as_the_system_to_a_template_that_would_leave_the_message_out(known, role):
+    template = "{% for m in messages if m.role in " + known + " %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    messages = [{"role": "developer", "content": "Be brief."}]
+    assert render_chat(tokenizer(), messages, chat_template=template).text == f"{role}: Be brief."
+    assert messages[0]["role"] == "developer"
+
+
 def test_the_final_message_can_be_continued():
     prompt = render_chat(tokenizer(), HI, add_generation_prompt=False, continue_final_message=True)
     assert prompt.text == "<s>user: Hi"

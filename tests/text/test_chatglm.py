@@ -122,6 +122,13 @@ def test_a_template_of_the_checkpoints_own_is_kept(folder, pieces, tmp_path):
     assert render_chat(Tokenizer.load(EngineConfig(str(tmp_path))), HI).text == "Q: hi"
 
 
+def test_version_2_is_not_given_roles_that_it_never_saw(folder, pieces, tmp_path):
+    shutil.copy(folder / "tokenizer.model", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "chatglm", "_name_or_path": "THUDM/chatglm2-6b"}')
+    with pytest.raises(InputError, match="no chat template"):
+        render_chat(Tokenizer.load(EngineConfig(str(tmp_path))), HI)
+
+
 @pytest.mark.parametrize("content", [None, b"not a model"])
 def test_a_missing_or_damaged_file_is_named(tmp_path, content):
     (tmp_path / "config.json").write_text('{"model_type": "chatglm"}')

@@ -120,7 +120,7 @@ def _decoder(config: EngineConfig, files: ModelFiles, family: Family, embeds: bo
     try:
         spec, storage = family.describe(files.config), family.storage
     except ValueError as error:
-        raise ValueError(f"{error} If that setting is right, try model_impl='transformers'.") from None
+        raise ValueError(f"{error} If transformers runs the model as it is, try model_impl='transformers'.") from None
     if embeds:  # such a model is often saved without its head, and then also without the prefix of the other names
         trunk = storage.modules["embedding"][0].partition(".")[0] + "."
         heads = tuple(f"{name}.weight" for name in storage.modules.get("head", ()))

@@ -91,7 +91,7 @@ def _yarn_kept(settings: Mapping[str, Any], theta: float, trained: int, turned: 
 
 def _yarn_magnitude(settings: Mapping[str, Any], factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
-    default = 1 + growth
+    default = (1 + growth) * number(settings, "attn_factor", 1)  # vLLM's key, which DeepSeek's Qwen3 relies on
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         default = (1 + growth * number(settings, "mscale")) / (1 + growth * number(settings, "mscale_all_dim"))
     return number(settings, "attention_factor", default)

@@ -53,6 +53,10 @@ def render_chat(
         raise InputError(f"chat_template_kwargs must not set {taken[0]!r}.", "chat_template_kwargs")
 
     conversation = [_plain_message(message, index) for index, message in enumerate(messages)]
+    if "developer" not in str(named or "") + str(chat_template or tokenizer.hf.chat_template):
+        for message in conversation:  # many templates, such as Qwen's, leave out a role that they do not know
+            if message["role"] == "developer":
+                message["role"] = "system"
     options = {
         "tools": tools or None,
         "add_generation_prompt": add_generation_prompt,

@@ -25,7 +25,7 @@ CHAT_TEMPLATE = r"""
     {{- turn('system', '', task ~ '\n' ~ functions | tojson(indent=4)) -}}
 {%- endif -%}
 {%- for message in messages -%}
-    {%- set role = {'tool': 'observation', 'developer': 'system'}.get(message.role, message.role) -%}
+    {%- set role = 'observation' if message.role == 'tool' else message.role -%}
     {%- if role not in ['system', 'user', 'assistant', 'observation'] -%}
         {{- raise_exception('ChatGLM3 has no role ' ~ role) -}}
     {%- endif -%}

@@ -113,7 +113,10 @@ def _open(config: EngineConfig) -> Any:
         with suppress(Unreachable):  # few checkpoints have this file, and a cached one must start without the network
             if path := source.find("chat_template.jinja"):
                 template = path.read_text("utf-8")
-        return ChatGLMTokenizer(pieces, template)
+        hf = ChatGLMTokenizer(pieces, template)
+        if "chatglm2" in str(model.get("_name_or_path")).lower() and not template:
+            hf.chat_template = None  # version 2 has the same pieces, but was never taught the tokens for roles
+        return hf
 
     return AutoTokenizer.from_pretrained(
         source.location(),

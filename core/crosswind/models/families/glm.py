@@ -20,6 +20,8 @@ _DEFAULTS = {
     "partial_rotary_factor": 0.5,
     "attention_bias": True,
 }
+_SMALLEST_THETA_RATIO = 50
+"""That of ChatGLM3-6B-32K. Nothing else in `config.json` tells version 2 from version 3."""
 
 
 def describe_glm(config: Mapping[str, Any]) -> DecoderSpec:
@@ -32,9 +34,16 @@ def describe_chatglm(config: Mapping[str, Any]) -> DecoderSpec:
         raise ValueError("config.json lacks multi_query_attention. Of ChatGLM, Crosswind runs version 2 and later.")
     require(config, rmsnorm=[True], post_layer_norm=[True], apply_residual_connection_post_layernorm=[False])
     require(config, original_rope=[True], pre_seq_len=[0], quantization_bit=[0], vision_config=[None])
+    ratio = number(config, "rope_ratio", 1)
+    if 1 < ratio < _SMALLEST_THETA_RATIO:
+        raise ValueError(
+            f"config.json has rope_ratio {ratio}, by which ChatGLM2 divides positions, and later versions multiply "
+            "theta. Say which is meant: pass hf_overrides={'rope_ratio': 1}, and either "
+            f"rope_scaling={{'rope_type': 'linear', 'factor': {ratio}}} or rope_theta={10_000 * ratio}."
+        )
     biased = bool(config.get("add_bias_linear"))
     as_glm = {
-        "rope_theta": 10_000 * number(config, "rope_ratio", 1),
+        "rope_theta": 10_000 * ratio,
         **config,
         "vocab_size": count(config, "padded_vocab_size"),
         "intermediate_size": count(config, "ffn_hidden_size"),

@@ -7,7 +7,7 @@ from typing import Any
 from crosswind.backend import DecoderSpec, Family, Storage
 from crosswind.models.families import llama
 from crosswind.models.families.variations import STACKED_EXPERTS, with_experts, with_window
-from crosswind.models.settings import count, require
+from crosswind.models.settings import count, require, section
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 
@@ -15,6 +15,8 @@ _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_wind
 def _describe(config: Mapping[str, Any]) -> DecoderSpec:
     config = {**_DEFAULTS, **config}
     spec = replace(llama.describe(config), mlp_bias=False)
+    if chunks := section(config, "dual_chunk_attention_config"):  # within one chunk, that is plain attention
+        spec = replace(spec, max_positions=min(spec.max_positions, count(chunks, "chunk_size")))
     if not config.get("use_sliding_window"):
         return spec
     full_layers = count(config, "max_window_layers") if config["max_window_layers"] else 0
