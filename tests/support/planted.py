@@ -334,8 +334,9 @@ class ProcessesACopy(TorchExecutor):
 
 
 class LosesTheLastNewToken(TorchExecutor):
-    def write_tokens(self, new_tokens):
-        super().write_tokens([(row, position, [*tokens[:-1], 1]) for row, position, tokens in new_tokens])
+    def submit(self, step):
+        spoilt = [(row, position, [*tokens[:-1], 1]) for row, position, tokens in step.new_tokens]
+        return super().submit(replace(step, new_tokens=spoilt))
 
 
 class ReversesItsEmbeddings(TorchModelRunner):
