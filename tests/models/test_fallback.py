@@ -1,5 +1,8 @@
 """Models with no family. Each either matches transformers or is refused by name."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -208,6 +211,16 @@ def with_own_code(tmp_path, monkeypatch):
         return model
 
     return write
+
+
+def test_the_code_of_a_model_from_modelscope_comes_from_there_too(tmp_path, with_own_code, monkeypatch):
+    with_own_code("states")
+    cache = SimpleNamespace(snapshot_download=lambda *_, **__: str(tmp_path))
+    monkeypatch.setitem(sys.modules, "modelscope.hub.snapshot_download", cache)
+    monkeypatch.setenv("CROSSWIND_USE_MODELSCOPE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    decide("team/model", trust_remote_code=True)
+    assert (tmp_path / "ran").exists()
 
 
 def test_a_repositorys_code_runs_only_if_it_is_trusted(tmp_path, with_own_code):

@@ -130,7 +130,9 @@ def test_a_decoder_made_to_look_both_ways_is_refused(tmp_path):
 
 
 def test_a_model_that_embeds_with_code_of_its_own_is_not_taken_for_its_family(tmp_path):
-    write_recipe(write_config(tmp_path, auto_map={"AutoModel": "own.Model"}), "Transformer", "Pooling", Pooling={})
+    with pytest.raises(ValueError, match="code of its own"):
+        decide(write_config(tmp_path, auto_map={"AutoModel": "own.Model"}), load_format="dummy", runner="pooling")
+    write_recipe(tmp_path, "Transformer", "Pooling", Pooling={})
     with pytest.raises(ValueError, match="code of its own"):
         decide(tmp_path, load_format="dummy")
     assert decide(tmp_path, load_format="dummy", hf_overrides={"auto_map": None}).setup.pooling

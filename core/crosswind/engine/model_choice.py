@@ -51,7 +51,7 @@ def choose_model(config: EngineConfig, registry: Registry) -> Model:
     recipe = config.embeds is not False and has_recipe(files, must_know=is_encoder or bool(config.embeds))
     embeds = bool(config.embeds) or recipe
     is_native = is_encoder or (model_type in registry.families and config.model_impl != "transformers")
-    if recipe and is_native and "AutoModel" in section(files.config, "auto_map"):
+    if (embeds or is_encoder) and is_native and _has_own_trunk(files):
         raise ValueError(
             f"{config.model} embeds with code of its own, which may differ from a plain {model_type}, often by "
             "attending both ways. If it does not, pass hf_overrides={'auto_map': None}."
@@ -100,6 +100,12 @@ def _tokens_differ(*models: ModelFiles) -> bool:
         return False
     vocabularies = [section(read_json(path), "model").get("vocab") for path in paths if path]
     return any(vocabulary != vocabularies[0] for vocabulary in vocabularies)
+
+
+def _has_own_trunk(files: ModelFiles) -> bool:
+    """ChatGLM names its causal model as `AutoModel` too, and that one its family reproduces."""
+    classes = section(files.config, "auto_map")
+    return classes.get("AutoModel") not in (None, classes.get("AutoModelForCausalLM"))
 
 
 def _encoder(config: EngineConfig, files: ModelFiles) -> Model:

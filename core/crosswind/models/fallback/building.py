@@ -12,8 +12,10 @@ from crosswind.backend import Setup
 from crosswind.config import EngineConfig
 from crosswind.models.fallback.interface import IMPLEMENTATION
 from crosswind.weights.checkpoint import Checkpoint
+from crosswind.weights.sources import source_of
+from crosswind.weights.stored import ROPE_BUFFERS
 
-NO_WEIGHTS = (".inv_freq", ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions stored
+NO_WEIGHTS = (*ROPE_BUFFERS, ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions stored
 
 
 def find_class(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> tuple[Any, Any]:
@@ -79,7 +81,7 @@ def _remote_class(options: EngineConfig, reference: str) -> Any:
         raise ValueError("it needs code from its repository. If you trust that code, pass trust_remote_code=True")
     return get_class_from_dynamic_module(
         reference,
-        options.model,
+        source_of(options.model, options.revision, options.download_dir).location(),
         cache_dir=options.download_dir,
         revision=options.revision,
         code_revision=options.code_revision,
