@@ -1,0 +1,56 @@
+"""Soak a real server with a small cache in seeded mixed traffic, and judge how it held.
+
+    python -m benchmarks.soak [--model MODEL] [--minutes 15] [--seed 0] [flags of crosswind serve]
+
+Without a model it writes a small random one, and needs no network.
+"""
+
+import argparse
+import asyncio
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.soak.clients import soak
+from benchmarks.soak.evidence import Evidence
+from benchmarks.soak.reference import Reference, write_random_model
+from benchmarks.soak.server import Server, serve_command
+from benchmarks.soak.verdict import judge, report
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--model", help="A name or a folder.")
+    parser.add_argument("--minutes", type=float, default=15, help="Of traffic, after a warm-up.")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--sample", type=int, default=500, help="How many answers transformers judges.")
+    parser.add_argument("--patience", type=float, default=180, help="Seconds after which a request has hung.")
+    args, server_flags = parser.parse_known_args()
+
+    folder = Path(tempfile.mkdtemp(prefix="crosswind-soak-"))
+    model = args.model or write_random_model(folder / "model")
+    reference = Reference(model)
+    adapters = reference.write_adapters(folder / "adapters")
+    evidence = Evidence(args.sample, args.seed)
+    with Server([*serve_command(model, adapters), *server_flags], folder / "server.log", args.patience) as server:
+        asyncio.run(soak(server, reference.tokenizer, adapters, evidence, args.minutes * 60, args.clients, args.seed))
+        server.stop(evidence)
+    for request, choice in evidence.sample:
+        reference.judge(request, choice, evidence)
+
+    findings = judge(evidence)
+    print(report(evidence, findings))
+    if all(finding.passed for finding in findings):
+        shutil.rmtree(folder)
+        return 0
+    evidence.write_faults(folder / "faults.jsonl")
+    print(f"The server's log, the adapters and the requests that failed are in {folder}.")
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

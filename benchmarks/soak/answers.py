@@ -1,0 +1,106 @@
+"""Reads an answer, streamed or whole, and checks all that can be checked without the model."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from benchmarks.soak.evidence import Check, Choice, Fault, Json, Request
+
+
+def read_answer(request: Request, status: int, data: bytes, tokenizer: Any) -> list[Choice]:
+    """The choices, if the request generates. Raises `Fault`."""
+    if status != request.status:
+        raise Fault(Check.SERVER_ERRORS if status >= 500 else Check.ANSWERS, f"Status {status}: {data!r:.300}")
+    try:
+        if status != 200:
+            _require(json.loads(data)["error"]["code"] == status, "The error's code is not its status.")
+        elif isinstance(request.body, dict) and request.path.endswith("completions"):
+            choices = _choices(request.body, _chunks(data) if request.body.get("stream") else [json.loads(data)])
+            for choice in choices:
+                _check_tokens(request.body, choice)
+                _check_text(request.body, choice, tokenizer)
+                _check_form(request, choice)
+            return choices
+    except (ValueError, LookupError, TypeError) as error:
+        raise Fault(Check.ANSWERS, f"The answer cannot be read ({error!r}): {data!r:.300}") from None
+    return []
+
+
+def _chunks(data: bytes) -> list[Json]:
+    *events, done, end = data.split(b"\n\n")
+    _require((done, end) == (b"data: [DONE]", b""), "The stream does not end with [DONE].")
+    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
+    if "error" in chunks[-1]:
+        raise Fault(Check.SERVER_ERRORS, f"The stream ends in an error: {chunks[-1]['error']}")
+    return chunks
+
+
+def _choices(body: Json, chunks: list[Json]) -> list[Choice]:
+    choices: dict[int, Choice] = defaultdict(lambda: Choice(list(chunks[0].get("prompt_token_ids") or ())))
+    for chunk in chunks:
+        for part in chunk["choices"]:
+            _extend(choices[part["index"]], part)
+    prompt = body.get("prompt")
+    prompts = len(prompt) if isinstance(prompt, list) and isinstance(prompt[0], str) else 1
+    _require(sorted(choices) == list(range(prompts * body.get("n", 1))), f"The choices are {sorted(choices)}.")
+    counted, sent = chunks[-1]["usage"]["completion_tokens"], sum(len(each.token_ids) for each in choices.values())
+    _require(counted == sent, f"usage counts {counted} tokens, but {sent} came.")
+    return list(choices.values())
+
+
+def _extend(choice: Choice, part: Json) -> None:
+    _require(choice.finish_reason is None, "A choice goes on after its end.")
+    choice.finish_reason, choice.stop_reason = part["finish_reason"], part.get("stop_reason")
+    choice.prompt_ids += part.get("prompt_token_ids") or ()
+    choice.token_ids += part.get("token_ids") or ()
+    message = part.get("message") or part.get("delta") or {}
+    choice.text += part.get("text") or message.get("content") or ""
+    choice.reasoning += message.get("reasoning") or ""
+    for call in message.get("tool_calls") or ():
+        if "id" in call:
+            choice.calls.append({"name": call["function"]["name"], "arguments": ""})
+        choice.calls[call.get("index", -1)]["arguments"] += call["function"]["arguments"]
+    if scores := part["logprobs"]:
+        choice.logprobs += scores.get("token_logprobs") or [entry["logprob"] for entry in scores.get("content", ())]
+
+
+def _check_tokens(body: Json, choice: Choice) -> None:
+    count, reason = len(choice.token_ids), choice.finish_reason
+    _require(reason in ("stop", "length", "tool_calls"), f"finish_reason is {reason}.")
+    right = count == body["max_tokens"] if reason == "length" else 0 < count <= body["max_tokens"]
+    _require(right, f"It has {count} tokens of {body['max_tokens']}, and finish_reason is {reason}.")
+    stops = set(body.get("stop_token_ids", ()))
+    _require(stops.isdisjoint(choice.token_ids[:-1]), "It goes on after a stop token.")
+    if allowed := body.get("allowed_token_ids"):
+        _require(set(choice.token_ids) <= set(allowed), "It has a token that is not allowed.")
+    if "logprobs" in body:
+        wanted = count + (len(choice.prompt_ids) if body.get("echo") else 0)
+        _require(len(choice.logprobs) == wanted, f"It has {len(choice.logprobs)} logprobs for {wanted} tokens.")
+
+
+def _check_text(body: Json, choice: Choice, tokenizer: Any) -> None:
+    """Only a completion's text is simply that of its tokens. A leading space depends on what came before."""
+    if "prompt" not in body or body.get("echo"):
+        return
+    keeps_stop = body.get("include_stop_str_in_output")
+    by_string = isinstance(choice.stop_reason, str)
+    drops_last = choice.finish_reason == "stop" and not by_string and not keeps_stop
+    token_ids = choice.token_ids[:-1] if drops_last else choice.token_ids
+    decoded = tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).lstrip()
+    text = choice.text.lstrip()
+    _require(decoded.startswith(text) if by_string else decoded == text, f"The text is {text!r}, not {decoded!r}.")
+    if not keeps_stop and "min_tokens" not in body:
+        _require(not any(stop in choice.text for stop in body.get("stop", ())), f"{text!r} holds a stop string.")
+
+
+def _check_form(request: Request, choice: Choice) -> None:
+    if request.form and choice.finish_reason != "length":
+        try:
+            request.form(choice)
+        except ValueError as error:
+            raise Fault(Check.FORMS, f"{choice.calls or choice.text!r}: {error}") from None
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise Fault(Check.ANSWERS, complaint)

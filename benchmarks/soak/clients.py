@@ -1,0 +1,131 @@
+"""The run: rounds in which every client floods the server, a few trickle on, and then all leave."""
+
+import asyncio
+import dataclasses
+import random
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import h11
+
+from benchmarks.soak.answers import read_answer
+from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, Request
+from benchmarks.soak.forms import FORMS, TOOL_FORMS
+from benchmarks.soak.refusals import REFUSALS
+from benchmarks.soak.server import Server
+from benchmarks.soak.traffic import KINDS, Traffic
+from benchmarks.soak.wire import LEAVING, SLOW, Connection, Left
+
+EVERY_KIND = (*KINDS, *REFUSALS, *SLOW, *LEAVING, "side routes", "adapter loaded at run time")
+SIDE_ROUTES = [
+    Request("/health"),
+    Request("/metrics"),
+    Request("/v1/models"),
+    Request("/tokenize", {"prompt": "hello there"}),
+    Request("/detokenize", {"tokens": [70, 71]}),
+]
+LEAST_ROUNDS, LONGEST_ROUND = 6, 30
+FLOOD_SHARE = 0.65
+TRICKLING_CLIENTS = 3  # only small batches get drafts
+
+
+async def soak(
+    server: Server, tokenizer: Any, adapters: dict[str, Path], evidence: Evidence, seconds: float, count: int, seed: int
+) -> None:
+    """The first round is a warm-up, in which kernels are compiled, and its time does not count."""
+    traffic = Traffic(tokenizer, list(adapters), seed)
+    length, end = min(seconds / LEAST_ROUNDS, LONGEST_ROUND), None
+    while end is None or time.monotonic() < end or len(evidence.rests) < LEAST_ROUNDS:
+        names = [f"{seed}-{len(evidence.rests)}-{index}" for index in range(count)]
+        clients = [Client(name, server, traffic, tokenizer, adapters, evidence) for name in names]
+        await asyncio.gather(*(client.run(length * FLOOD_SHARE) for client in clients))
+        trickle = length * (1 - FLOOD_SHARE)
+        await asyncio.gather(*(client.run(trickle, trickling=True) for client in clients[:TRICKLING_CLIENTS]))
+        try:
+            evidence.rests.append(await server.rest())
+        except (OSError, h11.ProtocolError, asyncio.TimeoutError) as error:
+            evidence.blame(Fault(Check.HANGS, f"The server gives no metrics: {error!r}"))
+        if evidence.fault_counts[Check.HANGS]:
+            return
+        end = end or time.monotonic() + seconds
+        memory = ", ".join(f"{name} {size:.0f} MiB" for name, size in evidence.rests[-1].memory.items())
+        faults = evidence.fault_counts.total()
+        print(
+            f"Round {len(evidence.rests)}: {evidence.requests:,} requests, {faults} faults, {memory}", file=sys.stderr
+        )
+
+
+class Client:
+    """Its name is its seed."""
+
+    def __init__(
+        self, name: str, server: Server, traffic: Traffic, tokenizer: Any, adapters: dict[str, Path], evidence: Evidence
+    ) -> None:
+        self._name = name
+        self._server = server
+        self._traffic = traffic
+        self._tokenizer = tokenizer
+        self._adapters = adapters
+        self._evidence = evidence
+        self._random = random.Random(name)
+        self._connection = Connection(server.port, random.Random(f"{name} timing"))
+        self._earlier: list[int] = []
+
+    async def run(self, seconds: float, trickling: bool = False) -> None:
+        end = time.monotonic() + seconds
+        with closing(self._connection):
+            while time.monotonic() < end and self._server.alive:
+                await self._act(trickling)
+
+    async def ask(self, request: Request, manner: str = "") -> list[Choice]:
+        evidence = self._evidence
+        evidence.requests += 1
+        try:
+            status, data = await asyncio.wait_for(self._connection.exchange(request, manner), self._server.patience)
+            choices = read_answer(request, status, data, self._tokenizer)
+        except Left:
+            evidence.exercised[manner] += 1
+        except asyncio.TimeoutError:
+            evidence.blame(Fault(Check.HANGS, f"There was no whole answer in {self._server.patience:g} s."), request)
+        except (OSError, h11.ProtocolError) as error:
+            evidence.blame(Fault(Check.SERVER_ERRORS, f"The connection broke: {error!r}"), request)
+        except Fault as fault:
+            evidence.blame(fault, request)
+        else:
+            finished = any(choice.finish_reason != "length" for choice in choices)
+            evidence.exercised.update(request.kinds if finished else request.kinds.difference(FORMS, TOOL_FORMS))
+            evidence.exercised.update({manner}.intersection(SLOW))
+            return choices
+        return []
+
+    async def _act(self, trickling: bool) -> None:
+        rng = self._random
+        luck = rng.random()
+        if luck < 0.08:
+            kind = rng.choice(list(REFUSALS))
+            await self.ask(dataclasses.replace(rng.choice(REFUSALS[kind]), kinds={kind}))
+        elif luck < 0.1:
+            await self.ask(dataclasses.replace(rng.choice(SIDE_ROUTES), kinds={"side routes"}))
+        else:
+            request = self._traffic.request(rng, self._earlier, repetitive=trickling and rng.random() < 0.5)
+            manners = ("leaves in mid-stream",) if trickling else (*SLOW, *LEAVING)
+            manner = rng.choice(manners) if rng.random() < 0.25 else ""
+            as_guest = request.adapter and rng.random() < 0.1
+            for choice in await (self._ask_as_guest if as_guest else self.ask)(request, manner):
+                self._earlier = choice.prompt_ids + choice.token_ids
+                if choice.logprobs or "greedy" in request.kinds:
+                    self._evidence.offer(request, choice)
+
+    async def _ask_as_guest(self, request: Request, manner: str) -> list[Choice]:
+        """With its adapter under a name that exists only for this request."""
+        assert request.adapter and isinstance(request.body, dict)
+        name = request.body["model"] = f"guest-{self._name}"
+        request.kinds.add("adapter loaded at run time")
+        path = str(self._adapters[request.adapter])
+        await self.ask(Request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}))
+        choices = await self.ask(request, manner)
+        await self.ask(Request("/v1/unload_lora_adapter", {"lora_name": name}))
+        return choices

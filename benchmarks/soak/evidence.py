@@ -1,0 +1,104 @@
+"""What is sent, what comes back, and what a run keeps of the two."""
+
+import enum
+import json
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+FAULTS_KEPT = 50  # of each check
+
+
+class Check(enum.Enum):
+    SERVER_ERRORS = "no 5xx"
+    HANGS = "no hang"
+    BLOCKS = "no leaked block"
+    MEMORY = "flat memory"
+    FORMS = "valid structured output"
+    ANSWERS = "right statuses and shapes"
+    REFERENCE = "follows transformers"
+    PROCESS = "clean log and exit"
+    COVERAGE = "everything exercised"
+
+
+class Fault(Exception):
+    def __init__(self, check: Check, message: str) -> None:
+        super().__init__(message)
+        self.check = check
+
+
+@dataclass
+class Request:
+    path: str
+    body: Json | bytes | None = None
+    """None makes it a GET."""
+    kinds: set[str] = field(default_factory=set)
+    """What a right answer shows to have been exercised."""
+    status: int = 200
+    adapter: str | None = None
+    form: Callable[["Choice"], object] | None = None
+    """Raises `ValueError` unless a finished choice has the form that was asked for."""
+    chunked: bool = False
+
+
+@dataclass
+class Choice:
+    """The same for both routes, streamed or whole."""
+
+    prompt_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Json] = field(default_factory=list)
+    logprobs: list[float | None] = field(default_factory=list)
+    """Of the output's tokens, and before them of an echoed prompt's."""
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+
+@dataclass
+class Rest:
+    """The server after a round, once every client has gone."""
+
+    metrics: dict[str, float]
+    memory: dict[str, float]
+    """Resident MiB, by process."""
+
+
+class Evidence:
+    def __init__(self, sample_size: int = 0, seed: int = 0) -> None:
+        self.requests = 0
+        self.exercised: Counter[str] = Counter()
+        self.rests: list[Rest] = []
+        self.fault_counts: Counter[Check] = Counter()
+        self.faults: list[tuple[Fault, Request | None]] = []
+        self.sample: list[tuple[Request, Choice]] = []
+        self.worst_gap = 0.0
+        self._sample_size = sample_size
+        self._offered = 0
+        self._random = random.Random(seed)
+
+    def blame(self, fault: Fault, request: Request | None = None) -> None:
+        self.fault_counts[fault.check] += 1
+        if self.fault_counts[fault.check] <= FAULTS_KEPT:
+            self.faults.append((fault, request))
+
+    def offer(self, request: Request, choice: Choice) -> None:
+        """Every choice of the run has the same chance to end up in the sample."""
+        self._offered += 1
+        if len(self.sample) < self._sample_size:
+            self.sample.append((request, choice))
+        elif (place := self._random.randrange(self._offered)) < self._sample_size:
+            self.sample[place] = (request, choice)
+
+    def write_faults(self, path: Path) -> None:
+        with path.open("w") as file:
+            for fault, request in self.faults:
+                entry: Json = {"check": fault.check.value, "fault": str(fault)}
+                if request:
+                    entry |= {"path": request.path, "body": request.body, "kinds": sorted(request.kinds)}
+                print(json.dumps(entry, default=lambda data: f"{data!r:.500}"), file=file)

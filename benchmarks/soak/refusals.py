@@ -1,0 +1,65 @@
+"""Malformed and oversized requests, each with the status that it must get."""
+
+from benchmarks.soak.evidence import Json, Request
+from benchmarks.soak.server import CONTEXT, MAX_BODY_BYTES
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+TOO_LARGE = b'{"prompt": "%b"}' % (b"a" * MAX_BODY_BYTES)
+
+
+def _completion(status: int = 400, **fields: object) -> Request:
+    return Request(COMPLETIONS, {"prompt": "hello", **fields}, status=status)
+
+
+def _chat(**fields: object) -> Request:
+    body: Json = {"messages": [{"role": "user", "content": "hello"}], **fields}
+    return Request(CHAT, body, status=400)
+
+
+MALFORMED = [
+    Request(COMPLETIONS, b"", status=400),
+    Request(COMPLETIONS, b'{"prompt": "hel', status=400),
+    Request(COMPLETIONS, b'{"prompt": "\xff\xfe"}', status=400),
+    Request(COMPLETIONS, b'{"prompt": "\\ud800"}', status=400),
+    Request(COMPLETIONS, b'{"prompt": "a", "temperature": NaN}', status=400),
+    Request(CHAT, b"[1, 2]", status=400),
+    Request(COMPLETIONS, status=405),
+    Request("/v1/nothing", {}, status=404),
+    Request("/v1/embeddings", {"input": "hello"}, status=400),
+    Request("/detokenize", {"tokens": [-1]}, status=400),
+    Request("/v1/unload_lora_adapter", {"lora_name": "nobody"}, status=404),
+    _completion(404, model="nobody"),
+    _completion(prompt=[]),
+    _completion(prompt=[1, 10**9]),
+    _completion(prompt=["fine", [-1]], stream=True),
+    _completion(temperature=-1),
+    _completion(max_tokens="many"),
+    _completion(min_tokens=9, max_tokens=3),
+    _completion(n=3, best_of=2),
+    _completion(stop=[""]),
+    _completion(logit_bias={"999999999": 1}),
+    _completion(allowed_token_ids=[]),
+    _completion(guided_regex="(unclosed", stream=True),
+    _completion(guided_grammar="start: missing"),
+    _completion(guided_json={"type": "array", "uniqueItems": True}),
+    _completion(guided_regex="a", guided_choice=["a"]),
+    _completion(guided_regex="a", use_beam_search=True, best_of=2),
+    _chat(messages=[]),
+    _chat(messages=[{"content": 5}]),
+    _chat(tool_choice="required"),
+    _chat(tools=[{"type": "function"}]),
+]
+OVERSIZED = [
+    Request(COMPLETIONS, TOO_LARGE, status=413),
+    Request(COMPLETIONS, TOO_LARGE, status=413, chunked=True),
+    Request(COMPLETIONS, b'{"prompt": %b}' % (b"[" * 5000 + b"]" * 5000), status=400),
+    _completion(prompt=[5] * (CONTEXT + 1)),
+    _completion(prompt="many words " * 2000),
+    _completion(prompt=["a"] * 5000),
+    _completion(max_tokens=CONTEXT),
+    _completion(n=10**6),
+    _completion(logprobs=1000),
+    _completion(stop=["a"] * 1000),
+    _chat(messages=[{"role": "user", "content": "again"}] * 1000),
+]
+REFUSALS = {"malformed": MALFORMED, "oversized": OVERSIZED}

@@ -1,0 +1,88 @@
+"""From a run's evidence to a finding for each check."""
+
+import textwrap
+from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.soak.clients import EVERY_KIND, LEAST_ROUNDS
+from benchmarks.soak.evidence import Check, Evidence
+from benchmarks.soak.server import LOAD
+
+MOST_GROWTH_MIB = 16
+COUNTERS = {
+    "preemptions": "num_preemptions_total",
+    "prefix hits": "prefix_cache_hits_total",
+    "drafted tokens": "spec_decode_num_draft_tokens_total",
+    "accepted drafts": "spec_decode_num_accepted_tokens_total",
+    "aborted sequences": "request_success_total:abort",
+}
+FAILURE_COUNTERS = ("http_requests_total:5xx", "request_success_total:error")
+JUDGED = [f"{kind} judged {on}" for kind in ("greedy tokens", "logprobs") for on in ("on the base", "with an adapter")]
+COMPLAINTS_SHOWN = 3
+
+
+class Finding(NamedTuple):
+    check: Check
+    complaints: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.complaints
+
+
+def judge(evidence: Evidence) -> list[Finding]:
+    complaints: dict[Check, list[str]] = {check: [] for check in Check}
+    for fault, _ in evidence.faults:
+        complaints[fault.check].append(str(fault))
+    for check, complaint in _audit(evidence):
+        complaints[check].append(complaint)
+    return [Finding(*entry) for entry in complaints.items()]
+
+
+def report(evidence: Evidence, findings: list[Finding]) -> str:
+    counts = ", ".join(f"{kind} {count:,}" for kind, count in _exercised(evidence).items())
+    growth = ", ".join(f"{name} {size:+.1f} MiB" for name, size in _growth(evidence).items())
+    lines = [
+        textwrap.fill(f"Exercised: {counts}.", 120),
+        f"Memory: {growth or 'not measured'}. Farthest from transformers: {evidence.worst_gap:.1e}.",
+    ]
+    for finding in findings:
+        lines.append(f"{'ok  ' if finding.passed else 'FAIL'} {finding.check.value}")
+        lines += [f"       {complaint:.300}" for complaint in finding.complaints[:COMPLAINTS_SHOWN]]
+    outcome = "PASSED" if all(finding.passed for finding in findings) else "FAILED"
+    return "\n".join([*lines, f"{outcome} after {evidence.requests:,} requests in {len(evidence.rests)} rounds."])
+
+
+def _audit(evidence: Evidence) -> Iterator[tuple[Check, str]]:
+    for number, rest in enumerate(evidence.rests, 1):
+        if held := {name: rest.metrics[name] for name in LOAD if rest.metrics[name]}:
+            yield Check.BLOCKS, f"After round {number}, with no client left: {held}."
+    for name in FAILURE_COUNTERS:  # these include the failures that no client stayed to see
+        if count := _total(evidence, name):
+            yield Check.SERVER_ERRORS, f"The server's own {name} is {count}."
+    if len(evidence.rests) < LEAST_ROUNDS:
+        yield Check.MEMORY, "There were too few rounds to tell."
+    for name, size in _growth(evidence).items():
+        if size > MOST_GROWTH_MIB:
+            yield Check.MEMORY, f"The {name} grew by {size:.0f} MiB from the middle third of the run to the last."
+    if missing := [kind for kind, count in _exercised(evidence).items() if not count]:
+        yield Check.COVERAGE, f"Never seen: {', '.join(missing)}."
+
+
+def _growth(evidence: Evidence) -> dict[str, float]:
+    """Caches fill in the first third. Medians pass over a single high reading."""
+    rests, third = evidence.rests, len(evidence.rests) // 3
+    if len(rests) < LEAST_ROUNDS:
+        return {}
+    sizes = {name: [rest.memory[name] for rest in rests] for name in rests[0].memory}
+    return {name: median(each[-third:]) - median(each[-2 * third : -third]) for name, each in sizes.items()}
+
+
+def _exercised(evidence: Evidence) -> dict[str, int]:
+    counters = {kind: _total(evidence, name) for kind, name in COUNTERS.items()}
+    return counters | {kind: evidence.exercised[kind] for kind in (*EVERY_KIND, *JUDGED)}
+
+
+def _total(evidence: Evidence, counter: str) -> int:
+    return int(evidence.rests[-1].metrics.get(counter, 0)) if evidence.rests else 0
