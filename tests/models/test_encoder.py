@@ -95,6 +95,7 @@ def test_what_an_encoder_cannot_do_is_refused_by_name(tmp_path, changed, options
         decide(tmp_path, **options)
 
 
+@pytest.mark.slow
 def test_random_weights_need_only_a_config(tmp_path):
     write_encoder(tmp_path, "roberta")
     (tmp_path / "model.safetensors").unlink()

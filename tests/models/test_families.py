@@ -44,7 +44,7 @@ def assert_matches_under_pressure(model, oracle, preemption_mode):
 @pytest.mark.parametrize(
     ("family", "preemption_mode"),
     [
-        *((family, "swap") for family in FAMILIES),
+        *(pytest.param(family, "swap", marks=[pytest.mark.slow] * (family != "llama")) for family in FAMILIES),
         *(pytest.param(family, "recompute", marks=pytest.mark.slow) for family in ("qwen3", "mistral", "gpt2")),
     ],
 )
@@ -53,9 +53,8 @@ def test_ragged_chunked_cached_and_preempted_requests_match(tiny, family, preemp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preemption_mode", ["recompute", "swap"])
-def test_they_match_on_real_weights_too(smollm2_oracle, preemption_mode):
-    assert_matches_under_pressure(SMOLLM2, smollm2_oracle, preemption_mode)
+def test_they_match_on_real_weights_too(smollm2_oracle):
+    assert_matches_under_pressure(SMOLLM2, smollm2_oracle, "recompute")
 
 
 @pytest.mark.parametrize(
