@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from crosswind.weights.adapter_files import CONFIG_FILE, WEIGHT_FILES
-from crosswind.weights.hub import shards, weight_file_names
+from crosswind.weights.hub import weight_files
 
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
@@ -36,7 +36,7 @@ def model_digest(folder: Path, load_format: str) -> str:
     """Of its two configs, and of evenly spaced samples of each file of weights: all of them would take minutes."""
     paths = [path for name in ("config.json", "generation_config.json") if (path := folder / name).is_file()]
     if load_format != "dummy":
-        paths += shards(next(path for name in weight_file_names(load_format) if (path := folder / name).is_file()))
+        paths += weight_files(folder, load_format)
     digest = hashlib.sha256()
     for path in paths:
         size = path.stat().st_size
