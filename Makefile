@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Most tests use one core. torch's idle threads would spin on the other worker's.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test quick outside lint constraints
 
@@ -10,12 +12,12 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/offline_inference.py
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest
+	$(PYTEST)
 	tests/ascend/run.sh $(BIN)/python
 	plugins/run_tests.sh $(BIN)/python
 
 quick: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # lm-eval and schemathesis against a real server. They get an environment of their own, pinned for Python 3.11.
 outside: $(VENV)/installed-dev

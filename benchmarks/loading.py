@@ -11,7 +11,7 @@ from pathlib import Path
 
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
-from crosswind.weights.hub import shards, weight_file_names
+from crosswind.weights.hub import weight_files
 from crosswind.weights.loader import load_modules
 
 MIB = 1 << 20
@@ -23,14 +23,13 @@ def status_mib(key: str) -> float:
 
 def main(model: str, quantization: str | None = None) -> None:
     setup = prepare(EngineConfig.from_options(model=model, device="cpu", quantization=quantization)).setup
-    entry = next(path for name in weight_file_names("auto") if (path := setup.folder / name).is_file())
     before, began = status_mib("VmRSS"), time.perf_counter()
     modules = list(load_modules(setup))
     figures = {
         "seconds": time.perf_counter() - began,
         "peak_mib": status_mib("VmHWM") - before,
         "weights_mib": sum(module.weight.nbytes for module in modules) / MIB,
-        "largest_shard_mib": max(shard.stat().st_size for shard in shards(entry)) / MIB,
+        "largest_shard_mib": max(shard.stat().st_size for shard in weight_files(setup.folder, "auto")) / MIB,
     }
     print(json.dumps({name: round(value, 1) for name, value in figures.items()}))
 

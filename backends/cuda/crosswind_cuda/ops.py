@@ -58,7 +58,7 @@ class CudaOps(Ops):
         return self._apply(hidden, norm, head, None, "store")
 
     def _row_norm(self, norm: Norm | None) -> RowNorm | None:
-        return norm and RowNorm(norm.weight, norm.bias, self.spec.norm_eps)
+        return None if norm is None else RowNorm(norm.weight, norm.bias, self.spec.norm_eps)
 
     def _apply(
         self,

@@ -15,7 +15,7 @@ from crosswind.entrypoints.flags import engine_options
 from crosswind.llm.offline import LLM
 from crosswind.log import logger
 from crosswind.sampling_params import SamplingParams
-from crosswind.weights.hub import weight_file_names
+from crosswind.weights.hub import weight_entry
 
 IMPORTED = time.perf_counter()
 
@@ -24,7 +24,7 @@ def time_offline(args: argparse.Namespace) -> None:
     params = SamplingParams(temperature=args.temperature, top_p=args.top_p, ignore_eos=True, detokenize=False)
     options: dict[str, Any] = {"skip_tokenizer_init": True} | engine_options(args)
     folder = Path(args.model).expanduser()
-    if folder.is_dir() and not any((folder / name).is_file() for name in weight_file_names("auto")):
+    if folder.is_dir() and weight_entry(folder, "auto") is None:
         options.setdefault("load_format", "dummy")
 
     with LLM(**options) as llm:
