@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import transformers
+
 from benchmarks.soak.clients import soak
 from benchmarks.soak.evidence import Evidence
 from benchmarks.soak.reference import Reference, write_random_model
@@ -31,6 +33,7 @@ def main() -> int:
     parser.add_argument("--patience", type=float, default=180, help="Seconds after which a request has hung.")
     args, server_flags = parser.parse_known_args()
 
+    transformers.logging.disable_progress_bar()
     folder = Path(tempfile.mkdtemp(prefix="crosswind-soak-"))
     model = args.model or write_random_model(folder / "model")
     reference = Reference(model)

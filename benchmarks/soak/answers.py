@@ -1,10 +1,13 @@
 """Reads an answer, streamed or whole, and checks all that can be checked without the model."""
 
 import json
+import re
 from collections import defaultdict
 from typing import Any
 
 from benchmarks.soak.evidence import Check, Choice, Fault, Json, Request
+
+BEFORE_ASCII = re.compile(r"^[^!-~]+")
 
 
 def read_answer(request: Request, status: int, data: bytes, tokenizer: Any) -> list[Choice]:
@@ -79,15 +82,15 @@ def _check_tokens(body: Json, choice: Choice) -> None:
 
 
 def _check_text(body: Json, choice: Choice, tokenizer: Any) -> None:
-    """Only a completion's text is simply that of its tokens. A leading space depends on what came before."""
+    """Only a completion's text is simply that of its tokens. How it begins depends on how the prompt ends."""
     if "prompt" not in body or body.get("echo"):
         return
     keeps_stop = body.get("include_stop_str_in_output")
     by_string = isinstance(choice.stop_reason, str)
     drops_last = choice.finish_reason == "stop" and not by_string and not keeps_stop
     token_ids = choice.token_ids[:-1] if drops_last else choice.token_ids
-    decoded = tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).lstrip()
-    text = choice.text.lstrip()
+    decoded = tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    decoded, text = BEFORE_ASCII.sub("", decoded), BEFORE_ASCII.sub("", choice.text)
     _require(decoded.startswith(text) if by_string else decoded == text, f"The text is {text!r}, not {decoded!r}.")
     if not keeps_stop and "min_tokens" not in body:
         _require(not any(stop in choice.text for stop in body.get("stop", ())), f"{text!r} holds a stop string.")

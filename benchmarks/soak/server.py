@@ -24,7 +24,7 @@ LOAD = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "
 TEMPLATE = (
     "{% for tool in tools or [] %}tool: {{ tool.function.name }}\n{% endfor %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
-    "assistant:{% if think %}<think>{% endif %}"
+    "assistant:{{ opening }}"
 )
 
 

@@ -90,6 +90,8 @@ class Traffic:
         fields, request.form = forms[kind](rng)
         request.body |= fields | {"max_tokens": rng.choice([8, 120, 120, 160])}
         request.kinds.add(kind)
+        if request.path == CHAT and rng.random() < 0.8:  # or a random model would mostly think until its tokens ran out
+            request.body["chat_template_kwargs"] = {"opening": "<think></think>"}
         if kind in ("JSON object", "required tool"):  # nothing else would bring a random model to an end
             request.body["logit_bias"] = self._closers
         if kind == "strict tool":
@@ -157,7 +159,7 @@ class Traffic:
                 return {"truncate_prompt_tokens": rng.randint(1, 40)}
             case "reasoning":
                 nudge = {} if "use_beam_search" in body else {"logit_bias": {str(self._end_of_thought[0]): 5} | biases}
-                return {"chat_template_kwargs": {"think": True}, **nudge}
+                return {"chat_template_kwargs": {"opening": "<think>"}, **nudge}
         raise ValueError(feature)
 
     def _text(self, rng: random.Random, words: int) -> str:
