@@ -56,9 +56,8 @@ class KernelMatrix(Matrix):
         if tokens == 1 and codes.kind == "dense":
             return matvec(x, norm, codes.values, bias, out(), ending, matvec_tile(codes.inputs, ending))
         if tokens == 1 and codes.kind != "table":
-            return packed_matvec(
-                x, norm, codes, bias, out(), ending, packed_matvec_tile(codes.inputs, codes.kind == "int4")
-            )
+            runs = packed_matvec_tile(codes.inputs, codes.kind == "int4")
+            return packed_matvec(x, norm, codes, bias, out(), ending, runs)
         if codes.kind == "fp8" and not codes.group and (tile := fp8_tile(*shape)):
             (x8, x_scales), weight = normalise_to_fp8(x, norm), codes.values.view(torch.float8_e4m3fn)
             return matmul(x8, weight, bias, out(), ending, tile, (x_scales, codes.scales))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,7 @@ from numpy.typing import NDArray
 from crosswind.backend.adapter import Adapter
 from crosswind.backend.batch import Array, Batch, Layout, Sampled, Sampling
 from crosswind.backend.setup import Setup
-from crosswind.backend.step import BlockPairs, Step, StepResult
-
-if TYPE_CHECKING:
-    from crosswind.backend.step import Guidance
+from crosswind.backend.step import BlockPairs, Guidance, Step, StepResult
 
 CONTRACT_VERSION = 1
 
@@ -187,7 +184,7 @@ class Executor(ABC, Generic[Array]):
     def submit(self, step: Step) -> Future:
         """Start a step. Steps run in order, and one may be submitted before the last one's result is read."""
 
-    def guide(self, guidance: "Guidance") -> None:
+    def guide(self, guidance: Guidance) -> None:
         """Sample the guided step that was submitted last, of which `submit` started only the forward pass."""
         raise NotImplementedError(f"{type(self).__name__} does not support {Feature.GUIDANCE.value}.")
 

@@ -33,7 +33,7 @@ class StoredLinear(Protocol):
 class WeightFormat(ABC):
     """A way to store quantised weights. A plugin offers the class, and an instance holds one checkpoint's settings.
 
-    The methods return a `crosswind.weights.packed.Packed`. Import it, and torch, inside them.
+    The methods return a `crosswind.runtime.Packed`. Import it, and torch, inside them.
     """
 
     name: ClassVar[str]

@@ -31,7 +31,7 @@ from crosswind.runtime.memory import largest_step
 from crosswind.runtime.model_runner import TorchModelRunner
 
 HOST_CACHE_BYTES = 4 << 30
-SHORT_RUN = 2048
+SHORT_RUN = 2048  # tokens
 HEADROOM_BYTES = 512 << 20  # for what the largest step does not show: blocks on the move, and fragmentation
 
 Part_co = TypeVar("Part_co", covariant=True)
@@ -172,7 +172,5 @@ class TorchExecutor(Executor[Tensor]):
             else:
                 short.append((np.arange(first, first + len(tokens)), tokens))
         if short:
-            places, tokens_there = self.to_device(
-                np.array([np.concatenate(column) for column in zip(*short, strict=True)])
-            )
-            self.history.view(-1).scatter_(0, places, tokens_there.int())
+            places, values = self.to_device(np.hstack(short))
+            self.history.view(-1).scatter_(0, places, values.int())
