@@ -18,11 +18,19 @@ from crosswind.weights.adapter_catalogue import AdapterCatalogue
 from tests.support.adapters import save, with_adapter
 from tests.support.front_end import cpu_llm, greedy
 from tests.support.oracle import Oracle
-from tests.support.ranks import FlawedBackend, assert_only_loopback, install_flawed, wait_until_gone, workers
+from tests.support.ranks import (
+    FlawedBackend,
+    assert_only_loopback,
+    descendants,
+    install_flawed,
+    wait_until_gone,
+    workers,
+)
 from tests.support.reference import GREEDY, generate, ids, running
 from tests.support.server import PATIENCE, Server
 
 pytestmark = pytest.mark.slow
+MIB = 1 << 20
 TWO_RANKS = {"tensor_parallel_size": 2, "skip_tokenizer_init": True}
 SCRIPT = """
 import os, sys, time
@@ -43,7 +51,10 @@ def flawed(tiny, tmp_path, monkeypatch):
     return functools.partial(running, tiny(), FlawedBackend(), device="flawed", tensor_parallel_size=2)
 
 
-def test_close_and_del_each_give_back_processes_threads_and_descriptors(tiny):
+def test_close_and_del_each_give_back_processes_threads_descriptors_and_memory(tiny):
+    def memory():
+        return sum(process.memory_info().rss for process in (psutil.Process(), *descendants()))
+
     def holdings():
         gc.collect()
         return workers(), threading.active_count(), psutil.Process().num_fds()
@@ -54,12 +65,14 @@ def test_close_and_del_each_give_back_processes_threads_and_descriptors(tiny):
     assert_only_loopback(workers())
     llm.close()
     llm.close()
-    after_close = holdings()
+    after_close, memory_after_close = holdings(), memory()
 
     llm = cpu_llm(tiny(), **TWO_RANKS)
+    assert memory() > memory_after_close + 100 * MIB
     assert llm.generate([[5, 6]], greedy())[0].outputs[0].token_ids == kept[0].outputs[0].token_ids
     del llm
     assert holdings() == after_close and not workers()
+    assert memory() < memory_after_close + 10 * MIB
 
 
 def test_a_script_needs_no_guard_and_its_workers_die_when_it_is_killed(tiny, tmp_path):

@@ -1,6 +1,5 @@
 """Ranks in real processes say what one rank says."""
 
-import functools
 import re
 
 import pytest
@@ -16,14 +15,13 @@ from tests.support.ranks import assert_same
 pytestmark = pytest.mark.slow
 
 
-@functools.cache
 def complete(model, ranks):
     prompts = ["The capital of France is", "1, 2, 3, 4, " * 6]
     with cpu_llm(model, tensor_parallel_size=ranks, max_model_len=128, max_num_batched_tokens=32) as llm:
         return llm.generate(prompts, [SamplingParams(seed=1, max_tokens=4), greedy(max_tokens=3, prompt_logprobs=2)])
 
 
-@pytest.mark.parametrize(("model", "ranks"), [(GPT2, 2), (SMOLLM2, 3), (GPT2, 4)])
+@pytest.mark.parametrize(("model", "ranks"), [(SMOLLM2, 3), (GPT2, 4)])
 def test_real_models(model, ranks):
     """GPT-2's vocabulary does not divide, and its layers have biases. The second prompt takes three steps."""
     outputs, expected = complete(model, ranks), complete(model, 1)

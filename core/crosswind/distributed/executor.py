@@ -103,7 +103,8 @@ class RemoteExecutor(Executor[NDArray[Any]]):
         return array
 
     def _open(self, setups: list[Setup]) -> None:
-        self._ranks.send([Call("open", (self._model, self._device, setup)) for setup in setups])
+        """Waits here, where no time-out runs, since a node may have to download the model."""
+        self._ranks.values(self._ranks.send([Call("open", (self._model, self._device, setup)) for setup in setups]))
 
     def _load(self) -> None:
         self._weight_bytes, self._bytes_per_block = max(self._ranks.values(self._send("load")))

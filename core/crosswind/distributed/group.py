@@ -2,11 +2,15 @@
 
 import os
 import socket
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 Meeting = Path | tuple[str, int]
 """On one node a file in a private folder, which needs no socket; across nodes, the address of rank 0's store."""
+
+PATIENCE = timedelta(minutes=30)
+"""How long a rank waits for the others. It first does so after reading its weights, which may take them far longer."""
 
 _hosted: list[Any] = []  # a store serves only as long as it is referred to
 
@@ -32,4 +36,5 @@ def join(meeting: Meeting, collectives: str, rank: int, ranks: int) -> None:
         store = FileStore(str(meeting), ranks)
     else:
         store = _hosted[0] if rank == 0 else TCPStore(*meeting, ranks)
-    init_process_group(collectives, store=store, rank=rank, world_size=ranks)
+    store.set_timeout(PATIENCE)  # NCCL's ranks meet at their first collective, under the store's own time-out
+    init_process_group(collectives, store=store, rank=rank, world_size=ranks, timeout=PATIENCE)
