@@ -36,7 +36,7 @@ from crosswind.entrypoints.batch.survey import survey
 from crosswind.entrypoints.bench.workloads import workload
 from crosswind.entrypoints.flags import Parser, add_engine_flags, engine_options
 from crosswind.llm.offline import LaunchedLLM
-from crosswind.weights.hub import weight_file_names
+from crosswind.weights.hub import weight_entry
 
 MIXED = "requests=2048,prompt=100-1024,output=100-1024"  # long enough that a job must refill the engine as it goes
 SAMPLING: dict[str, Any] = {"temperature": 0.6, "ignore_eos": True}
@@ -124,7 +124,7 @@ def measure_memory(args: argparse.Namespace, scratch: Path) -> None:
 def stand_ins(model: Path, scratch: Path) -> dict[str, Any]:
     """The engine options that make up for what the folder lacks."""
     options: dict[str, Any] = {}
-    if not any((model / name).is_file() for name in weight_file_names("auto")):
+    if weight_entry(model, "auto") is None:
         options["load_format"] = "dummy"
     if not (model / "tokenizer_config.json").is_file():
         write_tokenizer(scratch, json.loads((model / "config.json").read_text())["vocab_size"])

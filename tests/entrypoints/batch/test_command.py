@@ -4,6 +4,7 @@ import pty
 import random
 import resource
 import shutil
+import signal
 import struct
 import subprocess
 import sys
@@ -77,6 +78,7 @@ def test_it_resumes_with_other_resources_but_not_as_another_job(model, tmp_path,
         "template": (model, source, output, "--template", "{text}"),
         "chat template": (model, source, output, "--chat-template", "chatml"),
         "sampling": (model, source, output, "--temperature", 0.5),
+        "generation config": (model, source, output, "--generation-config", "vllm"),
         "seed": (model, source, output, "--seed", 1),
     }.items():
         assert batch(*arguments) == 1
@@ -149,11 +151,16 @@ def test_on_a_terminal_one_line_is_redrawn_and_ctrl_c_says_how_to_resume(model, 
     source, output = write_rows(tmp_path / "in.jsonl", [{"prompt": "a"}] * 50_000), tmp_path / "out.jsonl"
     keyboard, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 50, 0, 0))
+
+    def take_terminal():
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job would pass on that it ignores Ctrl-C
+
     job = subprocess.Popen(
         [sys.executable, "-m", "crosswind", *words(model, source, output, "--max-tokens", 4, "--cpu-threads", 1)],
         stderr=terminal,
         start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(terminal, termios.TIOCSCTTY, 0),
+        preexec_fn=take_terminal,
     )
     os.close(terminal)
     screen = b""

@@ -1,6 +1,11 @@
 """The loop and the store, with a stand-in for the model."""
 
+import errno
+import fcntl
+import io
 import itertools
+import os
+import sys
 from contextlib import closing
 
 import pytest
@@ -21,7 +26,7 @@ class Folder:
         self.source, self.output, self.retry = (path / name for name in ("in", "out", "out.retry"))
         self.source.touch()
 
-    def run(self, failing=(), retry=False, crash_after=None):
+    def run(self, failing=(), retry=False, crash_after=None, rows=ROWS):
         """Returns the numbers of the rows that were answered."""
         answered = []
 
@@ -34,7 +39,7 @@ class Folder:
 
         with closing(Store(self.output, self.source)) as store:
             store.begin({"seed": 0})
-            Job(ROWS, len(ROWS), Columns(Prompting(), [], Defaults({}, 0)), store, retry).run(answer)
+            Job(rows, len(ROWS), Columns(Prompting(), [], Defaults({}, 0)), store, retry).run(answer)
         return answered
 
 
@@ -97,6 +102,27 @@ def test_an_edited_output_is_refused_and_left_as_it_is(folder, edit, line):
     with pytest.raises(ValueError, match=f"Line {line} of"):
         folder.run()
     assert folder.output.read_bytes() == edited
+
+
+def test_an_input_that_shrinks_under_the_job_is_no_success(folder):
+    with pytest.raises(ValueError, match="it had 6 rows, and then 4"):
+        folder.run(rows=ROWS[:4])
+
+
+def test_a_job_goes_on_when_nobody_reads_its_log(folder, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as log, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", log)
+        assert len(folder.run()) == 6
+
+
+def test_a_job_runs_on_a_file_system_without_locks(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert len(folder.run()) == 6
 
 
 def test_two_jobs_cannot_share_an_output_even_under_two_names(folder, tmp_path):

@@ -16,6 +16,7 @@ BRIEF = {"role": "system", "content": "Be brief."}
         ({}, {"Prompt": "Hi"}, "Hi"),
         ({}, {"prompt": None, "messages": HI}, HI),
         ({}, {"prompt": "", "messages": json.dumps(HI)}, HI),
+        ({}, {"prompt": float("nan"), "messages": str(HI)}, HI),
         ({"column": "chat"}, {"prompt": "no", "chat": HI}, HI),
         ({"chat": True}, {"prompt": "Hi"}, HI),
         ({"system": "Be brief."}, {"prompt": "Hi"}, [BRIEF, *HI]),
@@ -54,6 +55,12 @@ def test_sampling_fields_are_read_from_text_too():
     fields = {"max_tokens": 5, "top_p": 0.5, "min_p": 0.1, "ignore_eos": True, "stop": ["7"]}
     assert Prompting().sampling_fields(cells) == fields
     assert Prompting().sampling_fields({"stop": '["A"]', "seed": "1,024"}) == {"stop": ["A"], "seed": "1,024"}
+
+
+def test_sampling_fields_are_read_as_pandas_writes_them():
+    cells = {"stop": str(["\n", "it's"]), "logit_bias": str({5: -1.0}), "seed": float("nan"), "bad_words": "['a' 'b']"}
+    fields = {"stop": ["\n", "it's"], "logit_bias": {"5": -1.0}, "bad_words": ["['a' 'b']"]}
+    assert Prompting().sampling_fields(cells) == fields
 
 
 @pytest.mark.parametrize(

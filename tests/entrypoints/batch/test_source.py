@@ -1,10 +1,13 @@
+import bz2
 import csv
 import datetime
 import decimal
 import gzip
 import io
 import json
+import lzma
 import random
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -12,7 +15,8 @@ import pytest
 
 from crosswind.entrypoints.batch.prompting import Prompting
 from crosswind.entrypoints.batch.source import Source
-from crosswind.entrypoints.batch.survey import survey
+from crosswind.entrypoints.batch.survey import check_not_a_table, survey
+from crosswind.log import logger
 
 CLEAN = [{"id": "007", "prompt": "你好, café"}, {"id": "1e3", "prompt": 'two\nlines\u2028"x"'}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CLEAN)
@@ -37,6 +41,7 @@ def read(tmp_path):
     def read(name, content, encoding=None, **prompting):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         source = Source.open(tmp_path / name, None, encoding, Prompting(**prompting).wanted)
+        check_not_a_table(source)
         survey(source, Prompting(**prompting))
         return [f"{row.place}: {row.problem}" if row.problem else row.cells for row in source]
 
@@ -112,9 +117,17 @@ def test_a_bad_row_costs_only_itself_and_tells_its_line(read):
     assert [second, third] == [{"id": "3", "prompt": "c"}, {"id": "5", "prompt": "f"}]
 
 
-def test_a_stray_byte_in_a_large_file_costs_only_its_row(read):
+def test_a_stray_byte_in_a_large_file_costs_only_its_row_and_is_told_of_at_once(read, monkeypatch):
+    monkeypatch.setattr(logger, "warning", lambda text, *values: warned.append(text % values))
+    warned = []
     rows = read("a.txt", b"a\n" * 200 + b"\xff\n" + b"a\n")
     assert rows[200].startswith("Line 201: It has bytes") and rows[201] == {"prompt": "a"}
+    assert re.match("1 of 202 rows cannot be read.* Line 201: .*--encoding", *warned)
+
+
+def test_a_row_too_deep_to_write_back_is_a_bad_row(read):
+    wide, deep = {"prompt": "a", "x": [[]] * 400}, '{"prompt": "a", "x": ' + "[" * 400 + "]" * 400 + "}"
+    assert read("a.jsonl", f"{json.dumps(wide)}\n{deep}") == [wide, "Line 2: It is nested more than 300 deep."]
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16-le"])
@@ -142,7 +155,10 @@ def test_parquet_values_become_what_json_can_hold(read):
         ("a.csv", "id,prompt\n", "no rows"),
         ("a.csv", "id,text\n1,a\n", "'id,text'.*--prompt-column"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns named"),
-        ("a.csv", b"PK\x03\x04....", "workbook"),
+        ("a.xlsx", b"PK\x03\x04....", "workbook"),
+        ("a.csv.bz2", bz2.compress(CSV.encode()), "not with gzip"),
+        ("a.csv.xz", lzma.compress(CSV.encode()), "not with gzip"),
+        ("a.txt", "id\tPrompt\r\n1\ta\r\n".encode("utf-16"), "--format tsv"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "incomplete"),
         ("a.parquet", CSV, "as Parquet"),
         ("a.dat", CSV, "--format"),

@@ -23,7 +23,7 @@ from crosswind.entrypoints.batch.prompting import Prompting
 from crosswind.entrypoints.batch.replicas import replicas
 from crosswind.entrypoints.batch.source import FORMATS, Source
 from crosswind.entrypoints.batch.store import Store
-from crosswind.entrypoints.batch.survey import survey
+from crosswind.entrypoints.batch.survey import check_not_a_table, survey
 from crosswind.entrypoints.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
 from crosswind.entrypoints.openai.chat_templates import read_template
 from crosswind.entrypoints.openai.settings import Settings
@@ -69,6 +69,8 @@ def run(args: argparse.Namespace) -> int:
         # Each setting is checked as soon as it is known, so that a refusal never waits for the weights.
         settings = _settings(args, config, source, defaults) | {"parsers": parsers or None}
         store.check(settings)
+        if store.is_new and not args.format:
+            check_not_a_table(source)
         found = survey(source, prompting)
         layout: Layout | None = _openai_layout(args, defaults, parsers) if found.is_openai else None
         if parsers and not layout:
@@ -141,5 +143,6 @@ def _settings(args: argparse.Namespace, config: EngineConfig, source: Source, de
         "tokenizer": config.tokenizer,
         "seed": config.seed,
         "sampling": defaults.sampling,
+        "generation_config": config.generation_config,
         "overrides": {name: value for name in OVERRIDES if (value := getattr(config, name))} or None,
     }

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any, ClassVar
 
 from crosswind.entrypoints.batch.layout import EVERY_ROW, Answer, Defaults, Verdict, row_seed
-from crosswind.entrypoints.batch.prompting import Prompting, find
+from crosswind.entrypoints.batch.prompting import Prompting, find, is_empty
 from crosswind.entrypoints.batch.rows import Cells, Row, in_groups, listed
 from crosswind.errors import InputError
 from crosswind.llm.offline import PIECE, LaunchedLLM
@@ -69,7 +69,7 @@ class Columns:
     def _adapter(self, row: Row) -> LoRARequest | None:
         adapters = self._defaults.adapters
         names = adapters.keys() - {EVERY_ROW}
-        if not names or (name := find(row.cells, "lora")) in (None, ""):
+        if not names or is_empty(name := find(row.cells, "lora")):
             return adapters.get(EVERY_ROW)
         if str(name) not in names:
             raise InputError(f"There is no adapter {name!r:.80}. --lora-modules names {listed(sorted(names))}.")

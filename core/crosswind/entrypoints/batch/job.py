@@ -42,6 +42,8 @@ class Job:
                 for record in answer(itertools.islice(self._rows, done, None)):
                     write(record)
                     progress.add(self.tally.add(self._layout.verdict(record)))
+        if self.tally.rows != self._total:
+            raise ValueError(f"The input changed under the job: it had {self._total} rows, and then {self.tally.rows}.")
 
     def _retry(self, answer: Answer, written: _Written) -> None:
         """Writes the whole output anew beside the old one, which stands untouched until a rename replaces it."""

@@ -1,9 +1,11 @@
 """Makes a row's prompt, and finds the sampling fields that it carries."""
 
+import ast
 import json
 import re
 import string
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from crosswind.entrypoints.batch.rows import Cells, listed, plain_name
@@ -48,7 +50,7 @@ class Prompting:
         if self._template:
             prompt = "".join(words + (_as_text(cells, name) if name else "") for words, name in self._template)
         else:
-            given = [(name, value) for (name,) in self.wanted if (value := find(cells, name)) not in (None, "")]
+            given = [(name, value) for (name,) in self.wanted if not is_empty(value := find(cells, name))]
             if len(given) > 1:
                 raise InputError("It has both 'prompt' and 'messages'. Choose one with --prompt-column.")
             if not given:
@@ -70,11 +72,15 @@ class Prompting:
         fields = {
             plain_name(column): _as_field(plain_name(column), value)
             for column, value in cells.items()
-            if self.is_sampling_column(column) and value not in (None, "")
+            if self.is_sampling_column(column) and not is_empty(value)
         }
         if not FORM_COLUMNS.isdisjoint(fields):
             fields["structured_outputs"] = _form({name: fields.pop(name) for name in FORM_COLUMNS & fields.keys()})
         return fields
+
+
+def is_empty(value: Any) -> bool:
+    return value in (None, "") or value != value  # NaN is how pandas spells a missing value
 
 
 def find(cells: Cells, name: str) -> Any:
@@ -115,13 +121,13 @@ def _lacks(cells: Cells, names: list[str]) -> InputError:
 
 def _as_text(cells: Cells, name: str) -> str:
     value = find(cells, name)
-    if value is None or value != value:  # NaN is how pandas spells a missing value
+    if value != "" and is_empty(value):
         raise _lacks(cells, [name])
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _messages(name: str, value: Any) -> list[Any]:
-    messages = _from_json(value)
+    messages = _from_text(value)
     if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
         raise InputError(f'{name!r} must be a list such as [{{"role": "user", "content": "Hi"}}], not {value!r:.80}.')
     return messages
@@ -132,10 +138,10 @@ def _as_field(name: str, value: Any) -> Any:
     if not isinstance(value, str) or name in TEXT_COLUMNS:
         return value
     if name in ("stop", "bad_words"):
-        return texts if isinstance(texts := _from_json(value), list) else [value]
+        return texts if isinstance(texts := _from_text(value), list) else [value]
     if name in FORM_COLUMNS:
-        return _from_json(value)
-    if isinstance(parsed := _from_json(value.lower()), str):
+        return _from_text(value)
+    if isinstance(parsed := _from_text(value.lower()), str):
         try:
             return float(DECIMAL_COMMA.sub(".", value))
         except ValueError:
@@ -143,8 +149,15 @@ def _as_field(name: str, value: Any) -> Any:
     return parsed
 
 
-def _from_json(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+def _from_text(value: Any) -> Any:
+    """JSON, or a list or dict as pandas writes it to a table. Anything else stays as it is."""
+    if not isinstance(value, str):
         return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    if value.startswith(("[", "{")):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            plain = json.loads(json.dumps(literal := ast.literal_eval(value)))
+            if repr(literal) == value:  # Python would join the texts of NumPy's ['a' 'b']
+                return plain
+    return value

@@ -31,7 +31,13 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-GZIP, ZIP = b"\x1f\x8b", b"PK\x03\x04"
+GZIP = b"\x1f\x8b"
+UNREADABLE = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is a workbook or a zip archive. Save the sheet as CSV, or unpack it.",
+    rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed, but not with gzip. Unpack it.",
+}
+"""By how the file begins."""
+DEEPEST = 300  # far from Python's limit, so a row that is read can also be written, pickled and read back
 JSON_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")  # how an array, or an indented object, begins
 ENCODING_REMEDY = "Name its encoding, as in --encoding gbk, cp1252 or utf-16-le, or save it as UTF-8."
 PARQUET_ROWS = 64  # turned into Python objects in one go, during which the engine's thread cannot have the GIL
@@ -50,6 +56,11 @@ class Source:
         if not path.is_file():
             why = "is not a regular file, which a job needs to read it again" if path.exists() else "does not exist"
             raise ValueError(f"The input {path} {why}.")
+        with path.open("rb") as file:
+            start = file.read(16)
+        for mark, why in UNREADABLE.items():
+            if re.match(mark, start):
+                raise ValueError(f"{path} {why}")
         try:
             "".encode(encoding := encoding or "utf-8")
         except LookupError:
@@ -96,8 +107,6 @@ class Source:
     def _lines(self, file: Any) -> Iterator[tuple[int, str]]:
         """Only CR and LF end a line. U+2028 and its kin, at which `str.splitlines` breaks, are text."""
         start = file.peek(4096)[:4096]
-        if start.startswith(ZIP):
-            raise ValueError("It is a workbook or a zip archive. Save the sheet as CSV, or unpack it.")
         encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), self.encoding)
         if encoding == "utf-8" and start.count(0) > len(start) // 8:
             raise UnicodeError
@@ -126,8 +135,17 @@ def _read_json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
             yield number, UNDECODABLE
         elif isinstance(value, json.JSONDecodeError):
             yield number, f"It is not JSON: {value.msg.removesuffix(' at')} at character {value.pos + 1}."
+        elif line.count("[") + line.count("{") > DEEPEST and _depth(value) > DEEPEST:
+            yield number, f"It is nested more than {DEEPEST} deep."
         else:
             yield number, value if isinstance(value, dict) else 'It is not a JSON object, such as {"prompt": "Hi"}.'
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)]:
+        depth, level = depth + 1, list(itertools.chain.from_iterable(level))
+    return depth
 
 
 def _read_parquet(file: IO[bytes]) -> Iterator[Entry]:

@@ -3,6 +3,7 @@
 The output's whole lines are the only record of progress, so there is no second one to disagree with after a crash.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -12,9 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from crosswind.entrypoints.batch.rows import Cells
+from crosswind.log import logger
 
 FORMAT_VERSION = 1
 NOT_JSON_LINES = (".csv", ".tsv", ".parquet", ".gz", ".xlsx")
+OPTIONAL = ("generation_config",)
+"""Settings that a job of this version may lack, and then takes any value of."""
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as NFS and Lustre answer, if they are mounted so
 START_OVER = "To start over, delete the output or name another."
 
 
@@ -39,13 +44,21 @@ class Store:
             self._file.close()
             raise
 
+    @property
+    def is_new(self) -> bool:
+        return self._stored is None
+
     def check(self, settings: dict[str, Any]) -> None:
         """Refuse to resume a job in which one of these was otherwise."""
+        if self._stored is None:
+            return
         for name, value in settings.items():
-            if self._stored is not None and (was := self._stored.get(name)) != value:
+            if (was := self._stored.get(name, value if name in OPTIONAL else None)) != value:
                 shown = "" if name.endswith("_digest") else f" ({was!r:.200}, and now {value!r:.200})"
                 what = name.removesuffix("_digest").replace("_", " ")
-                raise ValueError(f"{self.output} was begun with another {what}{shown}. {START_OVER}")
+                raise ValueError(
+                    f"{self.output} was begun with another {what}{shown}. To resume, go back to that. {START_OVER}"
+                )
 
     def begin(self, settings: dict[str, Any]) -> None:
         """Call it before the first row is written."""
@@ -68,6 +81,11 @@ class Store:
             ours = os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())  # a closing job may remove it
         except (BlockingIOError, FileNotFoundError):
             ours = False
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+            logger.warning("This file system has no locks, so nothing stops a second job from writing %s.", self.output)
+            return
         if not ours:
             raise ValueError(f"Another job is writing {self.output}. Wait for it, or name another output.")
 
@@ -106,14 +124,21 @@ def appending(path: Path, end: int) -> Iterator[Callable[[Cells], None]]:
     with path.open("ab", buffering=0) as file:
         file.truncate(end)
         yield lambda record: _write(file, json.dumps(record, ensure_ascii=False) + "\n")
-        os.fsync(file.fileno())
+        with _naming(file):  # NFS may tell of a full disk only now
+            os.fsync(file.fileno())
 
 
 def _write(file: Any, text: str) -> None:
     data = text.encode(errors="backslashreplace")  # half a surrogate pair has no UTF-8, and gets JSON's escape
-    try:
+    with _naming(file):
         while data:
             data = data[file.write(data) :]
+
+
+@contextmanager
+def _naming(file: Any) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise OSError(f"Writing {file.name} failed: {error.strerror}. Mend that, and run the job again.") from None
 

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from crosswind.entrypoints.batch.prompting import Prompting
-from crosswind.entrypoints.batch.rows import UNDECODABLE, Row
+from crosswind.entrypoints.batch.rows import UNDECODABLE, Row, plain_name
 from crosswind.entrypoints.batch.source import ENCODING_REMEDY, Source
 from crosswind.errors import InputError
+from crosswind.log import logger
 
 STRAY_BYTES_SHARE = 0.01  # of the rows; with more, the file is in another encoding
 
@@ -18,13 +19,16 @@ class Survey(NamedTuple):
 
 
 def survey(source: Source, prompting: Prompting) -> Survey:
-    count = undecodable = 0
+    count = unreadable = undecodable = 0
     columns: dict[str, None] = {}
-    first_problem = first_undecodable = None
+    first_problem = first_unreadable = first_undecodable = None
     usable = is_openai = False
     for row in source:
         count += 1
         columns.update(dict.fromkeys(row.cells))
+        if row.problem:
+            unreadable += 1
+            first_unreadable = first_unreadable or f"{row.place}: {row.problem}"
         if row.problem == UNDECODABLE:
             undecodable += 1
             first_undecodable = first_undecodable or row.place
@@ -39,7 +43,18 @@ def survey(source: Source, prompting: Prompting) -> Survey:
         raise ValueError(f"{source.path} has no rows.")
     if not usable:
         raise ValueError(f"No row of {source.path} gives a prompt. {first_problem}")
+    if unreadable:  # said now, since a job that has begun takes neither a mended file nor another encoding
+        remedy = f" {ENCODING_REMEDY}" if undecodable else ""
+        logger.warning("%d of %d rows cannot be read, and will fail. %s%s", unreadable, count, first_unreadable, remedy)
     return Survey(count, columns, is_openai)
+
+
+def check_not_a_table(source: Source) -> None:
+    """Excel saves a table with tabs as .txt, and each of its lines, the header too, would pass for a prompt."""
+    first = next(iter(source), None) if source.format == "lines" else None
+    names = [plain_name(name) for line in (first.cells.values() if first else ()) for name in line.split("\t")]
+    if len(names) > 1 and any(plain_name(column) in names for columns in source.wanted for column in columns):
+        raise ValueError(f"{source.path} begins like a table with tabs. Pass --format tsv, or else --format lines.")
 
 
 def _problem(row: Row, prompting: Prompting) -> str | None:

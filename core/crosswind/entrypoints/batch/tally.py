@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tqdm import tqdm
@@ -62,11 +63,9 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._show()
-        if self._on_terminal:
-            print(file=sys.stderr)
+        self._show(last=True)
 
-    def _show(self) -> None:
+    def _show(self, last: bool = False) -> None:
         self._shown = time.monotonic()
         seconds = self._shown - self._began
         line = tqdm.format_meter(
@@ -78,8 +77,9 @@ class Progress:
             postfix=f"{self._tokens / max(seconds, 1e-9):,.0f} tok/s",
             bar_format="{desc}: {n:,} of {total:,} ({percentage:.0f}%){postfix}, {remaining} left, {elapsed} so far",
         )
-        if self._on_terminal:
-            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80  # a line that wraps cannot be redrawn
-            print(f"\r{line[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
-        else:
-            print(line, file=sys.stderr, flush=True)
+        with suppress(OSError):  # a job outlives its terminal, and the reader of its log
+            if self._on_terminal:
+                width = os.get_terminal_size(sys.stderr.fileno()).columns or 80  # a line that wraps cannot be redrawn
+                print(f"\r{line[: width - 1]}\x1b[K", end="\n" * last, file=sys.stderr, flush=True)
+            else:
+                print(line, file=sys.stderr, flush=True)
