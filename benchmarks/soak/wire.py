@@ -20,7 +20,8 @@ LEAVING = (
     "leaves in mid-stream",
     "leaves unread",
 )
-SMALL_WINDOW = 1024
+SMALL_WINDOW = 4096
+SMALL_SEGMENT = 536  # with loopback's own, the kernel would buffer megabytes, and the server never have to wait
 
 
 class Left(Exception):
@@ -69,6 +70,7 @@ class Connection:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if small_window:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SMALL_WINDOW)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SMALL_SEGMENT)
         await asyncio.get_running_loop().sock_connect(self._socket, ("127.0.0.1", self._port))
 
     async def _send(self, request: Request, manner: str) -> None:
