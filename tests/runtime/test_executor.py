@@ -82,7 +82,8 @@ class PretendAccelerator(TorchDevice):
 
     def __init__(self, free):
         super().__init__("cpu")
-        self.upload, self.download = TorchDevice("cpu").upload, TorchDevice("cpu").download
+        host = TorchDevice("cpu")
+        self.upload, self.upload_into, self.download = host.upload, host.upload_into, host.download
         self.is_host = False
         self.module = SimpleNamespace(
             set_device=lambda index: None,

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from crosswind.backend import Deferred, StepResult, TopLogprobs
+from crosswind.backend import Deferred, Executor, StepResult, TopLogprobs
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import NewRequest
@@ -105,6 +105,8 @@ class FakeExecutor:
             return result
 
         return Deferred(wait)
+
+    mask_memory = Executor.mask_memory
 
     def guide(self, guidance):
         (logits, result), self._unguided = self._unguided, None

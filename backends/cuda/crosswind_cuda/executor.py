@@ -1,7 +1,6 @@
 """Runs steps on the Triton kernels: small ones as graph replays, large ones kernel by kernel."""
 
 import copy
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.backend import Adapter, Future, Ints, Layout, Sampling, Setup, StepResult, logger
@@ -18,11 +18,11 @@ from crosswind_cuda.cache_engine import CudaCacheEngine
 from crosswind_cuda.experts import OddExperts
 from crosswind_cuda.graphs import capture
 from crosswind_cuda.kernels import launch
-from crosswind_cuda.kernels.adjust import adjust
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 from crosswind_cuda.model_runner import CudaModelRunner
 from crosswind_cuda.reference_executor import ReferenceCudaExecutor
-from crosswind_cuda.static_step import StaticStep, Tail, Trunk
+from crosswind_cuda.static_step import StaticStep, Trunk
+from crosswind_cuda.static_tail import MOST_ADJUSTED_ROWS, StaticTail, Tail
 
 
 class CudaExecutor(ReferenceCudaExecutor):
@@ -43,6 +43,7 @@ class CudaExecutor(ReferenceCudaExecutor):
         if self.setup.architecture == "decoder" and not _has_odd_experts(self.runner.decoder):
             self.history[0, 0] = 0  # what a graph's padding reads
             self._static = StaticStep(self.setup, self.runner.attention.planner, self.history)
+            self._tail = StaticTail(self._static, self.history, self.setup.spec.vocab_size, self.device)
             self._uses_graphs = not (self.setup.config.enforce_eager or self.setup.pooling)
             self.cache.allocate(1, 0)
             launch.load(self.compile())
@@ -50,19 +51,17 @@ class CudaExecutor(ReferenceCudaExecutor):
     def compile(self) -> list[Any]:
         """Every kernel that any step can launch, so that no request ever waits for the compiler."""
         decoder = copy.copy(self.runner.decoder)
-        decoder.layers = list({_shapes(layer): layer for layer in decoder.layers}.values())
+        if self.setup.ranks == 1:  # several must meet in the same collectives, which are not rehearsed but run
+            decoder.layers = list({_shapes(layer): layer for layer in decoder.layers}.values())
         self._static.clear()
         with launch.rehearsal() as kernels:
             for half in self._halves(decoder, self.cache.kv_cache[: len(decoder.layers)]).values():
                 half()
-            # What only a step outside a graph has: int64 token ids, and the float32 logits that penalties leave.
+            # What only a step outside a graph has: int64 token ids, and float32 logits whose logprobs nobody reads.
             words = self.history.new_zeros(RECORD_WORDS)
             decoder.ops.embed(words.long(), decoder.embedding)
-            raw = self._static.hidden.new_empty(1, self.setup.spec.vocab_size)
-            adjusted = raw.float()
-            adjust(adjusted, words, self.history)
-            for masks, given in itertools.product((None, words), (None, raw)):
-                draw(adjusted, words, words, self.history, masks, given)
+            for masks in (None, words):
+                draw(words.new_empty((1, self.setup.spec.vocab_size), dtype=torch.float32), words, words, words, masks)
         return kernels
 
     def cache_budget(self) -> int:
@@ -97,23 +96,23 @@ class CudaExecutor(ReferenceCudaExecutor):
     def finish(self, logits: Tensor, sampling: Sampling[Tensor]) -> Future:
         if not self._tail_rows:
             return super().finish(logits, sampling)
-        count, tail = len(sampling.rows), Tail(self._tail_rows, masked=bool(sampling.masks))
-        replayed = sampling.plain and tail in self._graphs
-        if not (count and replayed):
-            logits = self.runner.decoder.logits(self._static.hidden[:count])
-            if not count or sampling.processors or sampling.num_top.max() >= 0:
-                return super().finish(logits, sampling)
-        if sampling.masks:
-            self._static.upload_masks(sampling.masks, tail.rows)
-        if replayed:
+        count, decoder = len(sampling.rows), self.runner.decoder
+        if not self._tail.serves(sampling):
+            return super().finish(decoder.logits(self._static.hidden[:count]), sampling)
+        tail = self._tail.upload(sampling, self._tail_rows)
+        if tail in self._graphs:
             self._graphs[tail]()
-        else:  # a graph for penalties would keep two more copies of the logits for good
-            self._static.draw(tail, self.runner.sampler.adjust(logits, sampling), raw=logits)
-        return self.defer([self._static.results(count)], _read_results)
+        else:
+            self._tail.run(tail, decoder, count)
+        return self.defer([self._tail.results[:count]], _read_results)
+
+    def mask_memory(self, rows: int, words: int) -> NDArray[np.int32]:
+        return torch.empty((rows, words), dtype=torch.int32, pin_memory=not self.device.is_host).numpy()
 
     def close(self) -> None:
         self._graphs = {}
-        vars(self).pop("_static", None)
+        for name in ("_static", "_tail"):
+            vars(self).pop(name, None)
         super().close()
 
     def _capture(self) -> None:
@@ -142,8 +141,8 @@ class CudaExecutor(ReferenceCudaExecutor):
         """Largest first."""
         static = self._static
         halves: dict[Trunk | Tail, Callable[[], None]] = {}
-        for tail in sorted(static.tails(), reverse=True):
-            halves[tail] = partial(static.run_tail, tail, decoder)
+        for tail in sorted(self._tail.worth_graphs(), reverse=True):
+            halves[tail] = partial(self._tail.run, tail, decoder)
         for trunk in sorted(static.trunks(), reverse=True):
             halves[trunk] = partial(static.run_trunk, trunk, decoder, kv_cache)
         return halves
@@ -158,7 +157,9 @@ class CudaExecutor(ReferenceCudaExecutor):
         if self.setup.weight_format and not spec.experts:  # a matrix is unpacked for the larger steps
             head = 0 if self.runner.decoder.head.weight.is_dense else spec.vocab_size
             activations += max(3 * spec.intermediate_size, head) * spec.hidden_size
-        scratch = (activations + static.row_sizes[-1] * spec.vocab_size) * static.hidden.element_size()
+        scratch = (
+            activations + max(static.row_sizes[-1], 5 * MOST_ADJUSTED_ROWS) * spec.vocab_size
+        ) * static.hidden.element_size()
         return scratch + len(static.trunks()) * spec.num_layers * (64 << 10)
 
 

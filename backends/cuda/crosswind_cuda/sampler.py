@@ -27,22 +27,22 @@ def sampling_records(sampling: Sampling[Tensor], rows: int, places: Ints | int) 
     return records.view(np.int32).reshape(rows, RECORD_WORDS)
 
 
-def write_mask_table(masks: Masks, table: Ints) -> None:
-    """As `draw` reads it. `table` has room for an offset for each row of logits, and then for the bits."""
-    rows = len(table) - masks.bits.size
-    table[:rows], table[rows:] = 0, masks.bits.ravel()
-    table[masks.indices] = rows + np.arange(len(masks.indices)) * masks.bits.shape[1]
+def mask_offsets(masks: Masks, rows: int, start: int) -> Ints:
+    """The head of the table that `draw` reads, if the bits follow from `start` on."""
+    offsets = np.zeros(rows, np.int32)
+    offsets[masks.indices] = start + np.arange(len(masks.indices)) * masks.bits.shape[1]
+    return offsets
 
 
-def _adjustments(sampling: Sampling[Tensor]) -> Ints:
-    """The table that `adjust` reads."""
-    rows, biases = len(sampling.rows), np.array(sorted(sampling.bias)).reshape(-1, 3)
-    table = np.empty(rows * ENTRY_WORDS + 2 * len(biases), np.int32)
-    entries, pairs = table[: rows * ENTRY_WORDS].reshape(rows, -1).T, table[rows * ENTRY_WORDS :].reshape(-1, 2).T
+def adjustments(sampling: Sampling[Tensor], rows: int) -> Ints:
+    """The table that `adjust` reads. Rows past the batch are left alone."""
+    count, biases = len(sampling.rows), np.array(sorted(sampling.bias)).reshape(-1, 3)
+    table = np.zeros(rows * ENTRY_WORDS + 2 * len(biases), np.int32)
+    entries, pairs = table[: count * ENTRY_WORDS].reshape(count, -1).T, table[rows * ENTRY_WORDS :].reshape(-1, 2).T
     repetition = sampling.repetition_penalty.clip(1 / LARGEST_REPETITION, LARGEST_REPETITION)
     strengths = np.array([repetition, sampling.frequency_penalty, sampling.presence_penalty], np.float32)
     penalised = (strengths.T != (1, 0, 0)).any(axis=1) & (sampling.positions >= sampling.prompt_lengths)
-    offsets = entries.size + 2 * biases[:, 0].searchsorted(np.arange(rows + 1))
+    offsets = rows * ENTRY_WORDS + 2 * biases[:, 0].searchsorted(np.arange(count + 1))
     entries[:3] = sampling.rows, sampling.prompt_lengths, sampling.positions * penalised
     entries[3:6], entries[6], entries[7] = strengths.view(np.int32), offsets[:-1], offsets[1:]
     pairs[0], pairs[1] = biases[:, 1], biases[:, 2].astype(np.float32).view(np.int32)
@@ -51,17 +51,14 @@ def _adjustments(sampling: Sampling[Tensor]) -> Ints:
 
 class CudaSampler(Sampler):
     def adjust(self, logits: Tensor, sampling: Sampling[Tensor]) -> Tensor:
-        adjusted = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        adjust(adjusted, self.to_device(_adjustments(sampling)), sampling.history)
-        return adjusted
+        return adjust(logits, self.to_device(adjustments(sampling, len(logits))), sampling.history)
 
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
         rows = logits.shape[0]
         records = self.to_device(sampling_records(sampling, rows, -1))
         results, masks = logits.new_empty((rows, 2), dtype=torch.int32), None
         if sampling.masks:
-            table = np.empty(rows + sampling.masks.bits.size, np.int32)
-            write_mask_table(sampling.masks, table)
+            table = np.concatenate([mask_offsets(sampling.masks, rows, start=rows), sampling.masks.bits.ravel()])
             logits, masks = logits.clone(), self.to_device(table)
         draw(logits.contiguous(), records, results, sampling.history, masks)
         return results[:, 0], results[:, 1].view(torch.float32)

@@ -1,7 +1,7 @@
 """A step that reads and writes only fixed buffers, padded to one of a few sizes, so that a graph can replay it.
 
 It has two halves, because a step's tokens and its rows of logits vary apart. The *trunk* reads the tokens and runs the
-layers. The *tail* runs the head, draws, and writes the new tokens; only plain batches can use it.
+layers. The *tail*, in `static_tail.py`, does the rest.
 """
 
 import bisect
@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import NO_ADAPTER, Batch, Ints, Layout, Masks, Sampling, Setup
+from crosswind.backend import NO_ADAPTER, Batch, Ints, Layout, Sampling, Setup
 from crosswind.runtime import Decoder
 from crosswind_cuda.attention import Launches
 from crosswind_cuda.kernels.rowwise import gather_rows
-from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
-from crosswind_cuda.sampler import sampling_records, write_mask_table
+from crosswind_cuda.kernels.sampling import RECORD_WORDS
+from crosswind_cuda.sampler import sampling_records
 from crosswind_cuda.work_list import Planner
 
 SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 2049, 128))
@@ -38,11 +38,6 @@ class Trunk(NamedTuple):
     """Whether any token has a LoRA adapter."""
 
 
-class Tail(NamedTuple):
-    rows: int
-    masked: bool
-
-
 class StaticStep:
     """The inputs are sampling records, which end at a fixed offset; each token's columns; and the work list."""
 
@@ -60,8 +55,6 @@ class StaticStep:
         words = self._work_offset(tokens) + planner.most_words(tokens, setup.max_num_seqs, blocks)
         self._inputs = history.new_zeros(words)
         self.hidden = history.new_zeros((rows, setup.spec.hidden_size), dtype=getattr(torch, setup.dtype))
-        self._masks = history.new_zeros(rows * (1 - -setup.spec.vocab_size // 32))
-        self._results = history.new_zeros(rows, 2)
         stages = [torch.zeros(words, dtype=torch.int32, pin_memory=history.is_cuda) for _ in range(STAGES)]
         self._stages = itertools.cycle([(stage, stage.numpy()) for stage in stages])
 
@@ -69,9 +62,6 @@ class StaticStep:
         shapes = [(tokens, False) for tokens in self.token_sizes if tokens <= self._most_decoding]
         shapes += [(tokens, True) for tokens in self.token_sizes[1:]]
         return [Trunk(*shape, adapted) for shape in shapes for adapted in {False, self._setup.config.enable_lora}]
-
-    def tails(self) -> list[Tail]:
-        return [Tail(rows, masked) for rows in self.row_sizes for masked in (False, True)]
 
     def clear(self) -> None:
         """What one size of step left in the inputs would be wild indices to another."""
@@ -101,11 +91,6 @@ class StaticStep:
         self._inputs[begin:end].copy_(stage[begin:end], non_blocking=True)
         return Trunk(tokens, work.wide_programs > 0, adapted), rows
 
-    def upload_masks(self, masks: Masks, rows: int) -> None:
-        stage = torch.empty(rows + masks.bits.size, dtype=torch.int32, pin_memory=self._masks.is_cuda)
-        write_mask_table(masks, stage.numpy())
-        self._masks[: len(stage)].copy_(stage, non_blocking=True)
-
     def run_trunk(self, trunk: Trunk, decoder: Decoder, kv_cache: Any) -> None:
         work_offset, planner = self._work_offset(trunk.tokens), self._planner
         columns = self._inputs[self._middle : work_offset].view(torch.int64).view(len(PADDING), -1)
@@ -131,17 +116,8 @@ class StaticStep:
         )
         gather_rows(decoder.hidden_states(batch), wanted[: len(self.hidden)], out=self.hidden)
 
-    def run_tail(self, tail: Tail, decoder: Decoder) -> None:
-        self.draw(tail, decoder.logits(self.hidden[: tail.rows]))
-
-    def draw(self, tail: Tail, logits: Tensor, raw: Tensor | None = None) -> None:
-        """The logits may have fewer rows than the tail."""
-        records = self._inputs[self._middle - tail.rows * RECORD_WORDS :]
-        draw(logits, records, self._results, self._history, self._masks if tail.masked else None, raw)
-
-    def results(self, count: int) -> Tensor:
-        """[count, 2]: each token, and the bits of its logprob."""
-        return self._results[:count]
+    def records(self, rows: int) -> Tensor:
+        return self._inputs[self._middle - rows * RECORD_WORDS :]
 
     def _work_offset(self, tokens: int) -> int:
         # Columns of even length keep every array on a 16-byte boundary; Triton would compile anew for one that is not.

@@ -188,6 +188,10 @@ class Executor(ABC, Generic[Array]):
         """Sample the guided step that was submitted last, of which `submit` started only the forward pass."""
         raise NotImplementedError(f"{type(self).__name__} does not support {Feature.GUIDANCE.value}.")
 
+    def mask_memory(self, rows: int, words: int) -> NDArray[np.int32]:
+        """Where the engine builds masks. It writes there again only once it has the guided step's result."""
+        return np.empty((rows, words), np.int32)
+
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """Fill a slot for the steps submitted after this call. A `ValueError` fails only the adapter's requests."""
         self.runner.load_adapter(slot, adapter)

@@ -71,7 +71,7 @@ class Guide:
                 rows.append((request, grammar, last))
             if request.params.logits_processors:
                 processors.append((last, partial(self._process, request)))
-        executor.guide(Guidance(self._masks(rows, plan) if rows else None, processors))
+        executor.guide(Guidance(self._masks(rows, plan, executor) if rows else None, processors))
         for request, reason in self._faults:
             self._scheduler.fail(request, reason, progress)
 
@@ -86,9 +86,9 @@ class Guide:
         else:
             self._scheduler.waiting.push(request)
 
-    def _masks(self, rows: list[_Row], plan: Plan) -> Masks:
+    def _masks(self, rows: list[_Row], plan: Plan, executor: Executor[Any]) -> Masks:
         if len(self._bits) < len(plan.recipients):
-            self._bits = np.empty((2 * len(plan.recipients), self._bits.shape[1]), np.int32)
+            self._bits = executor.mask_memory(2 * len(plan.recipients), self._bits.shape[1])
         if plan.drafts:
             return self._masks_along_drafts(rows, plan.drafts)
         return Masks(np.array(self._fill(rows, 0)), self._bits[: len(rows)])

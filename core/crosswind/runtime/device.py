@@ -25,9 +25,12 @@ class TorchDevice:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         if self.is_host:
             return tensor
-        pinned = torch.empty_like(tensor, pin_memory=True)
-        pinned.numpy()[...] = array  # torch would wake all its threads for a large copy, and leave them spinning
-        return pinned.to(self.torch, non_blocking=True)
+        return _pinned(tensor).to(self.torch, non_blocking=True)
+
+    def upload_into(self, target: Tensor, array: NDArray[Any]) -> None:
+        """Overwrite the start of a flat tensor."""
+        tensor = torch.from_numpy(array)
+        target[: len(array)].copy_(tensor if self.is_host else _pinned(tensor), non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Start copying to the host. The function returned waits for these copies, and for no later work."""
@@ -46,3 +49,9 @@ class TorchDevice:
             return copies
 
         return wait
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    pinned.numpy()[...] = tensor.numpy()  # torch would wake all its threads for a large copy, and leave them spinning
+    return pinned

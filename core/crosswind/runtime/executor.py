@@ -163,12 +163,12 @@ class TorchExecutor(Executor[Tensor]):
             self.device.module.empty_cache()
 
     def _write(self, runs: list[tuple[int, int, Sequence[int]]]) -> None:
-        """Put (row, position, tokens) into the history. Short runs share one copy, which costs more than they do."""
+        """Put (row, position, tokens) into the history. Many short runs share one copy, as a copy is slow to start."""
         short = []
         for row, position, token_ids in runs:
             first, tokens = row * self.setup.max_model_len + position, np.asarray(token_ids, np.int32)
-            if self.device.is_host or len(tokens) > SHORT_RUN:
-                self.history.view(-1)[first : first + len(tokens)] = self.to_device(tokens)
+            if self.device.is_host or len(tokens) > SHORT_RUN or len(runs) < 3:
+                self.device.upload_into(self.history.view(-1)[first:], tokens)
             else:
                 short.append((np.arange(first, first + len(tokens)), tokens))
         if short:

@@ -1,4 +1,4 @@
-"""Biases and penalties, in place on float32 logits. Only the logits of the tokens concerned are touched."""
+"""Biases and penalties. Only the logits of the tokens concerned are touched."""
 
 import torch
 import triton
@@ -57,7 +57,9 @@ def _adjust(
         tl.store(logits + row + tokens, seen, real & (count >= 0))
 
 
-def adjust(logits: Tensor, table: Tensor, history: Tensor) -> None:
-    rows, vocab = logits.shape
-    counts = torch.empty_like(logits, dtype=torch.int32)
-    launch(_adjust, (rows,), logits, table, history, counts, history.shape[1], vocab, SPAN, num_warps=8)
+def adjust(logits: Tensor, table: Tensor, history: Tensor) -> Tensor:
+    """Returns a copy in float32."""
+    (rows, vocab), adjusted = logits.shape, logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    counts = torch.empty_like(adjusted, dtype=torch.int32)
+    launch(_adjust, (rows,), adjusted, table, history, counts, history.shape[1], vocab, SPAN, num_warps=8)
+    return adjusted
