@@ -8,6 +8,7 @@ Without a model it writes a small random one, and needs no network.
 import argparse
 import asyncio
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -33,6 +34,7 @@ def main() -> int:
     parser.add_argument("--patience", type=float, default=180, help="Seconds after which a request has hung.")
     args, server_flags = parser.parse_known_args()
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # or the server would be left running
     transformers.logging.disable_progress_bar()
     folder = Path(tempfile.mkdtemp(prefix="crosswind-soak-"))
     model = args.model or write_random_model(folder / "model")
