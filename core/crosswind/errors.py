@@ -26,3 +26,7 @@ class EngineError(RuntimeError):
 
     outputs: Sequence[Any] = ()
     """From `LLM.generate`: for each prompt its `RequestOutput`, or its own error."""
+
+
+class DeadEnd(EngineError):
+    """The request's own constraints left it no way on, so the fault is not the engine's."""

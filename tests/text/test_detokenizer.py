@@ -40,6 +40,13 @@ def test_a_character_is_held_back_until_it_is_whole(kind):
     assert one_by_one(words, ids[:-4], ids[-4:-1]) == ["", "", "", "\ufffd"]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_form_gets_nothing_of_a_character_that_the_prompt_cut_off(kind):
+    words = tokenizer(kind)
+    prompt, output = words.hf.encode("the🌶")[:-1], words.hf.encode("the,")[-1:]
+    assert "".join(one_by_one(words, prompt, output, structured_outputs={"regex": ","})) == ","
+
+
 def test_the_first_word_keeps_its_space_unless_it_opens_the_text():
     words = tokenizer("sentencepiece")
     _, the, dog = words.hf.encode("the dog")

@@ -74,6 +74,7 @@ class Guide:
         executor.guide(Guidance(self._masks(rows, plan, executor) if rows else None, processors))
         for request, reason in self._faults:
             self._scheduler.fail(request, reason, progress)
+            progress.stuck.append(request.request_id)
 
     def _release(self, request: Request, future: Future[Grammar], progress: Progress) -> None:
         self.num_compiling -= 1

@@ -103,6 +103,8 @@ class Progress:
     searched: list[Searched] = field(default_factory=list)
     embedded: list[Embedded] = field(default_factory=list)
     failed: list[Failed] = field(default_factory=list)
+    stuck: list[int] = field(default_factory=list)
+    """The ids of those in `failed` whose own constraints left them no way on."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from crosswind.engine.messages import Hypothesis, Progress, Token
-from crosswind.errors import EngineError
+from crosswind.errors import DeadEnd, EngineError
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.intake import Job
 from crosswind.text.reply import Choice, Reply, position_logprobs
@@ -66,7 +66,7 @@ class Collector:
                 news[self._retire_whole(request_id, now)] = None
         for request_id, reason in progress.failed:
             if reply := self._replies.get(request_id):
-                reply.error = EngineError(reason)
+                reply.error = DeadEnd(reason) if request_id in progress.stuck else EngineError(reason)
                 unwanted += self._withdraw(reply)
                 news[reply] = None
         for reply in news:

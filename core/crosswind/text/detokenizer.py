@@ -22,8 +22,9 @@ class Detokenizer:
         self._previous = prompt_token_ids[-1]
         self._drop_space = tokenizer.drops_first_space and not any(map(self._bytes.__getitem__, prompt_token_ids))
         self._partial = b""
-        # A prompt of token ids may end within a character, which the output then completes.
-        self._decode(b"".join(map(self._bytes.__getitem__, prompt_token_ids[1 - LONGEST_CHARACTER :])), False)
+        # A prompt of token ids may end within a character, which the output then completes. A form begins afresh.
+        if not params.structure:
+            self._decode(b"".join(map(self._bytes.__getitem__, prompt_token_ids[1 - LONGEST_CHARACTER :])), False)
 
     def feed(self, token_ids: Sequence[int], last: bool = False) -> str:
         """The text that these tokens complete. After the `last`, a character that was cut off becomes U+FFFD."""

@@ -291,3 +291,10 @@ def test_acceptance_shows_in_the_metrics(server, client):
 def test_a_model_that_generates_gives_no_embeddings(client):
     with pytest.raises(openai.BadRequestError, match="--runner pooling"):
         client.embeddings.create(model="smol", input="a")
+
+
+def test_constraints_that_leave_no_token_are_the_mistake_of_the_client(server):
+    body = {"prompt": CAP, "guided_choice": ["yes"], "allowed_token_ids": [500]}
+    answer = server.complete(**body)
+    assert answer.status == 400 and "No token is left" in answer.error["message"]
+    assert server.stream(**body)[-1]["error"]["code"] == 400

@@ -18,7 +18,7 @@ from crosswind.entrypoints.openai.metrics import Metrics
 from crosswind.entrypoints.openai.reader import Reader
 from crosswind.entrypoints.openai.routes import Route
 from crosswind.entrypoints.openai.settings import MIB, Settings
-from crosswind.errors import EngineError
+from crosswind.errors import DeadEnd, EngineError
 from crosswind.llm.engine_client import Call, EngineClient
 from crosswind.log import logger
 from crosswind.sampling_params import RequestOutputKind
@@ -152,6 +152,8 @@ class Service:
         self.client.cancel(call)
 
     def _failure(self, error: EngineError) -> ApiError:
+        if isinstance(error, DeadEnd):
+            return ApiError(400, str(error))
         return ApiError(503 if self.client.ended else 500, str(error))
 
 
