@@ -65,7 +65,9 @@ class CudaExecutor(ReferenceCudaExecutor):
         return kernels
 
     def cache_budget(self) -> int:
-        return super().cache_budget() - (self._graph_bytes() if self._uses_graphs else 0)
+        # Steps of other sizes split the allocator's largest pieces, the float32 logits, and then need one more.
+        fragment = self.setup.max_logit_rows * self.setup.spec.vocab_size * torch.float32.itemsize
+        return super().cache_budget() - fragment - (self._graph_bytes() if self._uses_graphs else 0)
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         self._graphs = {}
