@@ -1,7 +1,8 @@
 """Times the GPU's products under many tiles, for choosing those of `crosswind_cuda.tiles`.
 
 `python benchmarks/sweep_tiles.py int4 fp8 experts adapters` prints, for each shape and number of tokens, the time of
-the present choice and the best few, in microseconds. Each is a graph of chained launches over more weights than L2 holds.
+the present choice and the best few, in microseconds. Each is a graph of chained launches, over more weights than L2
+holds.
 """
 
 import argparse

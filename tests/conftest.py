@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 
@@ -11,6 +12,8 @@ if not HAS_GPU:
 
 from tests.support.checkpoints import SMOLLM2, write_tiny  # noqa: E402
 from tests.support.oracle import Oracle  # noqa: E402
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
 
 
 def pytest_runtest_setup(item):

@@ -39,5 +39,5 @@ def test_a_batch_has_mindies_fields(starts, q_lens, logit_counts, is_prefill, lm
 def test_each_request_is_told_as_many_top_tokens_as_it_asked_for():
     taken = np.array([4, 5, 6]), np.array([-1.0, -2.0, -3.0])
     report = np.array([1, 2, 3]), np.array([[4, 0], [1, 5], [2, 3]]), np.array([[-1.0, -2.0]] * 3)
-    assert Sampled(*taken).result(np.array([-1] * 3)) == ([4, 5, 6], [-1, -2, -3], {})
+    assert Sampled(*taken).result(np.array([-1] * 3)) == ([4, 5, 6], [-1, -2, -3], {}, None)
     assert Sampled(*taken, *report).result(np.array([1, -1, 0])).top == {0: (1, [4], [-1]), 2: (3, [], [])}

@@ -111,7 +111,7 @@ def test_closing_fails_a_running_call_but_keeps_what_it_had_finished(talking):
 
 
 def test_a_request_whose_logits_are_not_numbers_costs_only_itself(tmp_path):
-    write_tiny(tmp_path, "llama", tie_word_embeddings=False)
+    write_tiny(tmp_path, "llama", tie_word_embeddings=False, num_key_value_heads=3)
     weights = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
     weights["model.embed_tokens.weight"][7] = float("nan")
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
@@ -119,6 +119,10 @@ def test_a_request_whose_logits_are_not_numbers_costs_only_itself(tmp_path):
         with pytest.raises(EngineError, match=r"Prompt 1 failed: .*not numbers") as failure:
             llm.generate([[5], [7], [6]], SHORT)
         by_row = llm.generate([[5], [7], [6]], SHORT, return_exceptions=True)
+        block = list(range(10, 26))
+        (sick,) = llm.generate([[*block, 7, 5]], SHORT, return_exceptions=True)
+        (later,) = llm.generate([[*block, 6, 5]], SHORT, return_exceptions=True)
+    assert (type(sick), type(later)) == (EngineError, RequestOutput)
     for outcomes in (failure.value.outputs, by_row):
         assert [type(outcome) for outcome in outcomes] == [RequestOutput, EngineError, RequestOutput]
 

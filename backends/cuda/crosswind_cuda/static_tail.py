@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import Masks, Sampling
+from crosswind.backend import Ints, Masks, Sampling
 from crosswind.runtime import Decoder, TorchDevice
 from crosswind_cuda.kernels.adjust import ENTRY_WORDS, adjust
 from crosswind_cuda.kernels.sampling import draw
@@ -31,7 +31,7 @@ class StaticTail:
         self._step, self._history, self._device = step, history, device
         self._most_rows = rows = step.row_sizes[-1]
         self._masks = history.new_zeros(rows * (1 - -vocab_size // 32))
-        self._offsets = np.zeros(0, np.int32)  # as they stand at the head of the masks
+        self._offsets: Ints = np.zeros(0, np.int32)  # as they stand at the head of the masks
         self._adjustments = history.new_zeros(rows * ENTRY_WORDS + 2 * MOST_BIASES)
         self.results = history.new_zeros(rows, 2)
         """Each token, and the bits of its logprob."""

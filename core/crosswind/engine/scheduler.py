@@ -104,7 +104,7 @@ class Scheduler:
             if request.finished:
                 continue
             if logprob != logprob:  # NaN
-                self.fail(request, NOT_NUMBERS, progress)
+                self._fail_not_numbers(request, progress)
                 continue
             if request.is_beam and request.next_result + 1 >= request.prompt_length:
                 plan.candidates.append((request, result.top[index]))  # it awaits its result until its search chooses
@@ -140,10 +140,15 @@ class Scheduler:
             used_host_blocks=self.blocks.used_host_blocks,
         )
 
+    def _fail_not_numbers(self, request: Request, progress: Progress) -> None:
+        """Attention weighs later tokens by 0, and 0 * NaN is NaN: even the sound start of its prompt may be spoilt."""
+        self.fail(request, NOT_NUMBERS, progress)
+        self.blocks.pool.unpublish_all()
+
     def _deliver_embeddings(self, plan: Plan, embeddings: NDArray[np.float32], progress: Progress) -> None:
         for request, vector in zip(plan.recipients, embeddings, strict=True):
             if not np.isfinite(vector).all():
-                self.fail(request, NOT_NUMBERS, progress)
+                self._fail_not_numbers(request, progress)
             elif not request.finished:
                 progress.embedded.append(Embedded(request.request_id, vector.tobytes()))
                 self.finish(request)
