@@ -36,7 +36,7 @@ from crosswind.entrypoints.batch.survey import survey
 from crosswind.entrypoints.bench.workloads import workload
 from crosswind.entrypoints.flags import Parser, add_engine_flags, engine_options
 from crosswind.llm.offline import LaunchedLLM
-from crosswind.weights.hub import weight_entry
+from crosswind.weights.finding import weight_entry
 
 MIXED = "requests=2048,prompt=100-1024,output=100-1024"  # long enough that a job must refill the engine as it goes
 SAMPLING: dict[str, Any] = {"temperature": 0.6, "ignore_eos": True}

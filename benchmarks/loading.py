@@ -11,7 +11,7 @@ from pathlib import Path
 
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
-from crosswind.weights.hub import weight_files
+from crosswind.weights.finding import weight_files
 from crosswind.weights.loader import load_modules
 
 MIB = 1 << 20

@@ -14,7 +14,7 @@ from crosswind import DeviceError, EngineError
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.scheduler import Scheduler
-from crosswind.weights.adapter_catalogue import AdapterCatalogue
+from crosswind.weights.adapters.catalogue import AdapterCatalogue
 from tests.support.adapters import save, with_adapter
 from tests.support.front_end import cpu_llm, greedy
 from tests.support.oracle import Oracle

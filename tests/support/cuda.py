@@ -8,7 +8,7 @@ import torch
 from crosswind.backend import DecoderSpec, Layout, Rope, Setup
 from crosswind.backend.registry import installed
 from crosswind.config import OPTION_NAMES, EngineConfig
-from crosswind.weights.quantisation import choose_format
+from crosswind.weights.formats.choice import choose_format
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 from crosswind import LoRARequest
 from crosswind.backend.adapter import Target
 from crosswind.config import EngineConfig
-from crosswind.weights import adapter_catalogue
-from crosswind.weights.adapter_catalogue import AdapterCatalogue
+from crosswind.weights.adapters import catalogue as adapter_catalogue
+from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
 MODULE = "model.layers.0.self_attn.q_proj"
 A, B = (f"base_model.model.{MODULE}.lora_{factor}.weight" for factor in "AB")

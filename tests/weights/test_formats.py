@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from crosswind.weights.loader import load_modules
 from crosswind.weights.packed import Fp8Weight, IntWeight, Packed, Stacked, TableWeight, dense
-from crosswind.weights.parts import PROJECTIONS, parts_of
+from crosswind.weights.slicing import PROJECTIONS, parts_of
 from tests.support.quantised import FOLDER, NAMES, PROMPT, original, sketch, write_original
 from tests.support.reference import decide, edit_config, generate, running, write_config
 

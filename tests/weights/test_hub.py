@@ -3,7 +3,7 @@ import json
 import pytest
 
 from crosswind.config import EngineConfig
-from crosswind.weights.hub import ModelFiles, weight_entry
+from crosswind.weights.finding import ModelFiles, weight_entry
 from tests.support.reference import write_config
 
 INDEX = "model.safetensors.index.json"

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from crosswind.weights import loader
 from crosswind.weights.loader import load_modules
-from crosswind.weights.parts import parts_of, wanted_modules
+from crosswind.weights.slicing import parts_of, wanted_modules
 from tests.support.checkpoints import write_tiny
 from tests.support.quantised import original, write_original
 from tests.support.reference import decide, edit_config, generate, random_prompts, running, write_config

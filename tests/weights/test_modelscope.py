@@ -13,8 +13,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 import tokenizers
 
-from crosswind.weights.modelscope import use_modelscope
-from crosswind.weights.sources import source_of
+from crosswind.weights.finding import source_of
+from crosswind.weights.finding.modelscope import use_modelscope
 
 needs_package = pytest.mark.skipif(not importlib.util.find_spec("modelscope"), reason="needs the modelscope extra")
 
@@ -42,7 +42,7 @@ def stay_on_loopback(event, args):
 sys.addaudithook(stay_on_loopback)
 from crosswind.config import EngineConfig
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.weights.hub import ModelFiles
+from crosswind.weights.finding import ModelFiles
 
 config = EngineConfig(**json.loads(sys.argv[1]))
 try:

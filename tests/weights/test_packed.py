@@ -8,7 +8,7 @@ import torch
 
 from crosswind.weights.formats.settings import Grouping
 from crosswind.weights.packed import Fp8Weight, Stacked, decode_fp8, dense, encode_fp8, stack
-from crosswind.weights.repack import int_weight
+from crosswind.weights.repacking import int_weight
 
 
 def regrouped(bits, group_size, inputs, columns, scattered, seed=0):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from crosswind.backend import WeightFormat, hookimpl
 from crosswind.backend.registry import Registry, installed
 from crosswind.config import EngineConfig
-from crosswind.weights.hub import ModelFiles
+from crosswind.weights.finding import ModelFiles
 from crosswind.weights.loader import load_modules
 from crosswind.weights.packed import IntWeight
 from tests.support.quantised import original, write_original

@@ -28,7 +28,7 @@ GENERATION = {"generation_config.json": b'{"eos_token_id": 7}'}
 FETCH = """
 import json, os, sys
 from crosswind.config import EngineConfig
-from crosswind.weights.hub import ModelFiles
+from crosswind.weights.finding import ModelFiles
 
 def refuse_writes(event, args):  # permissions would not stop root
     writes = event in ("os.mkdir", "os.rename") or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))

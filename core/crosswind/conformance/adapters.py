@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 from crosswind.backend import Adapter, Setup
 from crosswind.conformance.generation import PLAIN, Generations
 from crosswind.conformance.trial import Trial
-from crosswind.weights.adapter_files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
-from crosswind.weights.adapter_targets import adapter_targets
+from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
+from crosswind.weights.adapters.targets import adapter_targets
 
 STRENGTH = 0.5
 """The size of an adapter's term beside the layer's own output."""

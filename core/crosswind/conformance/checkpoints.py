@@ -13,7 +13,7 @@ from torch import Tensor
 
 from crosswind.backend import DecoderSpec, Family
 from crosswind.models.encoder.kinds import BERT
-from crosswind.weights.parts import PROJECTIONS
+from crosswind.weights.slicing import PROJECTIONS
 
 MAX_POSITIONS = 2304
 POISON = 0

@@ -27,7 +27,7 @@ from crosswind.distributed.process import outlive
 from crosswind.distributed.seating import apply
 from crosswind.errors import DeviceError
 from crosswind.log import logger, show_log
-from crosswind.weights.hub import ModelFiles
+from crosswind.weights.finding import ModelFiles
 
 
 class Worker:

@@ -14,7 +14,7 @@ from crosswind.engine.speculation.draft_model import DraftModel
 from crosswind.engine.speculation.lookup import Lookup
 from crosswind.engine.speculation.speculator import Drafter, Speculator
 from crosswind.log import logger
-from crosswind.weights.adapter_targets import adapter_targets
+from crosswind.weights.adapters.targets import adapter_targets
 
 GIB = 1 << 30
 DEFAULT_DRAFT_TOKENS = 4

@@ -10,8 +10,7 @@ from crosswind.log import logger
 from crosswind.models.encoder import kinds
 from crosswind.models.sentence_files import Recipe, has_recipe, read_recipe
 from crosswind.models.settings import section
-from crosswind.weights.hub import ModelFiles, read_json
-from crosswind.weights.sources import Unreachable
+from crosswind.weights.finding import ModelFiles, Unreachable, read_json
 
 TASK_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 

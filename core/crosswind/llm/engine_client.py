@@ -18,7 +18,7 @@ from crosswind.text.collector import Collector
 from crosswind.text.intake import Intake, Job
 from crosswind.text.reply import Reply
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.weights.hub import ModelFiles
+from crosswind.weights.finding import ModelFiles
 
 STEP_TIMEOUT = 300.0
 WATCH_SECONDS = 0.25

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from crosswind.backend import Batch, Ints, Layout, Pooling
 from crosswind.backend.pooling import Dense, PoolingMode
-from crosswind.weights.checkpoint import Checkpoint
+from crosswind.weights.reading import Checkpoint
 
 
 class Embedder:

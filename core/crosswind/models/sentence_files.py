@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from crosswind.backend.pooling import Dense, Pooling, PoolingMode
 from crosswind.log import logger
-from crosswind.weights.hub import WEIGHT_FILES, ModelFiles, read_json
-from crosswind.weights.sources import Unreachable
+from crosswind.weights.finding import WEIGHT_FILES, ModelFiles, Unreachable, read_json
 
 OLD_MODE_KEYS: Mapping[str, PoolingMode] = {
     "pooling_mode_cls_token": "cls",

@@ -12,9 +12,9 @@ from crosswind.backend import Setup
 from crosswind.backend.adapter import Adapter
 from crosswind.models.adapters import Adapters
 from crosswind.models.layers import Layer
-from crosswind.weights.adapter_files import AdapterFiles
-from crosswind.weights.adapter_targets import adapted_linears, adapter_targets
-from crosswind.weights.parts import parts_of
+from crosswind.weights.adapters.files import AdapterFiles
+from crosswind.weights.adapters.targets import adapted_linears, adapter_targets
+from crosswind.weights.slicing import parts_of
 
 SMALLEST_RANK = 8
 FIRST_RANK = 16  # when the adapters are to decide

@@ -18,7 +18,7 @@ from crosswind.sampling_params import SamplingParams
 from crosswind.text.prompts import Prompt, Vocabulary
 from crosswind.text.rules import RuleMaker, Rules, model_defaults
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.weights.adapter_catalogue import AdapterCatalogue
+from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
 PROMPTS_AT_ONCE = 1024  # enough for the tokenizer's threads; its encodings take some 100 bytes a token
 SEEDS = 2**63

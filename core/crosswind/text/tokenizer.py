@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from crosswind.config import EngineConfig
-from crosswind.weights.hub import read_json
-from crosswind.weights.sources import Unreachable, source_of
+from crosswind.weights.finding import Unreachable, read_json, source_of
 
 REPLACEMENT = "\ufffd"
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -6,7 +6,7 @@ from torch import Tensor
 from crosswind.backend import Setup
 from crosswind.weights.formats.settings import Grouping
 from crosswind.weights.packed import Fp8Weight, IntWeight, TableWeight, Weight
-from crosswind.weights.parts import PROJECTIONS, Wanted, parts_of
+from crosswind.weights.slicing import PROJECTIONS, Wanted, parts_of
 
 DEVIATION = 0.02
 """It gives activations of a real model's size: a device runs faster on zeros than it would in service."""

@@ -12,8 +12,8 @@ from crosswind.backend import Setup
 from crosswind.log import logger
 from crosswind.weights.dummy import DummyWeights
 from crosswind.weights.packed import Weight
-from crosswind.weights.parts import Wanted, wanted_modules
-from crosswind.weights.stored import StoredWeights
+from crosswind.weights.slicing import Wanted, wanted_modules
+from crosswind.weights.stacking import StoredWeights
 
 QUIET_SECONDS = 1.0
 """A model that loads within this time shows no progress bar."""

@@ -8,8 +8,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from crosswind.weights.adapter_files import CONFIG_FILE, WEIGHT_FILES
-from crosswind.weights.hub import weight_files
+from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES
+from crosswind.weights.finding import weight_files
 
 SAMPLES, SAMPLE_BYTES = 256, 4096
 

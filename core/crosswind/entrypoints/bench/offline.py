@@ -15,7 +15,7 @@ from crosswind.entrypoints.flags import engine_options
 from crosswind.llm.offline import LLM
 from crosswind.log import logger
 from crosswind.sampling_params import SamplingParams
-from crosswind.weights.hub import weight_entry
+from crosswind.weights.finding import weight_entry
 
 IMPORTED = time.perf_counter()
 

@@ -10,7 +10,7 @@ from crosswind.entrypoints.openai.protocol import Body, LoadAdapterRequest, Unlo
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.errors import InputError
 from crosswind.lora.request import LoRARequest
-from crosswind.weights.adapter_catalogue import AdapterCatalogue
+from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
 
 def read_lora_modules(words: Sequence[str]) -> list[LoRARequest]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from crosswind.backend import Setup
 from crosswind.models.encoder.kinds import Kind
 from crosswind.models.layers import Linear, Norm
-from crosswind.weights.checkpoint import Checkpoint
+from crosswind.weights.reading import Checkpoint
 
 TRUNK = ("embeddings.", "encoder.", "transformer.")
 """How the names of the encoder's own tensors start. The rest are heads, such as the pooler, which embeddings skip."""

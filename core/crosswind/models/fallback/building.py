@@ -11,9 +11,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from crosswind.backend import Setup
 from crosswind.config import EngineConfig
 from crosswind.models.fallback.interface import IMPLEMENTATION
-from crosswind.weights.checkpoint import Checkpoint
-from crosswind.weights.sources import source_of
-from crosswind.weights.stored import ROPE_BUFFERS
+from crosswind.weights.finding import source_of
+from crosswind.weights.reading import Checkpoint
+from crosswind.weights.stacking import ROPE_BUFFERS
 
 NO_WEIGHTS = (*ROPE_BUFFERS, ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions stored
 

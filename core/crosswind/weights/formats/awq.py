@@ -24,7 +24,7 @@ class Awq(WeightFormat):
         self._grouping = Grouping(bits, size)
 
     def read(self, stored: StoredLinear) -> Any:
-        from crosswind.weights import repack
+        from crosswind.weights import repacking
 
         if stored.has("weight"):
             return None
@@ -32,9 +32,9 @@ class Awq(WeightFormat):
         groups, words = grouping.count(stored.inputs), grouping.words(stored.outputs)
 
         def by_output(packed: Any) -> Any:
-            return repack.fields(packed, 4, stored.rows, stored.device, _FIELD_OF_OUTPUT).T
+            return repacking.fields(packed, 4, stored.rows, stored.device, _FIELD_OF_OUTPUT).T
 
-        return repack.int_weight(
+        return repacking.int_weight(
             stored,
             grouping,
             values=by_output(stored.tensor("qweight", "int32", (stored.inputs, words))[stored.columns]),

@@ -52,7 +52,7 @@ class CompressedTensors(WeightFormat):
         }
 
     def read(self, stored: StoredLinear) -> Any:
-        from crosswind.weights import repack
+        from crosswind.weights import repacking
 
         if stored.has("weight", "float"):
             return None
@@ -61,7 +61,7 @@ class CompressedTensors(WeightFormat):
         targets = (stored.name, *matching, "Linear", "Embedding")
         match next((self._schemes[target] for target in targets if target in self._schemes), None):
             case _Floats(block):
-                return repack.fp8_weight(stored, "weight_scale", block)
+                return repacking.fp8_weight(stored, "weight_scale", block)
             case _Integers() as scheme:
                 return _read_integers(stored, scheme)
         raise ValueError(f"{stored.name} is not stored dense, yet none of the checkpoint's config_groups targets it.")
@@ -102,7 +102,7 @@ def _scheme(weights: Any, layout: Any) -> _Integers | _Floats:
 
 def _read_integers(stored: StoredLinear, scheme: _Integers) -> Any:
     """Codes and zeros are signed, and in words have half their range added. In their difference that cancels."""
-    from crosswind.weights import repack
+    from crosswind.weights import repacking
 
     grouping = scheme.grouping
     bits, groups = grouping.bits, grouping.count(stored.inputs)
@@ -112,7 +112,7 @@ def _read_integers(stored: StoredLinear, scheme: _Integers) -> Any:
 
     if scheme.in_words:
         codes = stored.tensor("weight_packed", "int32", (stored.outputs, grouping.words(stored.inputs)))
-        values = repack.fields(codes[stored.rows], bits, stored.columns, stored.device)
+        values = repacking.fields(codes[stored.rows], bits, stored.columns, stored.device)
     else:
         values = from_int8("weight", stored.inputs)[:, stored.columns].to(stored.device)
     if stored.has("weight_zero_point", "int8"):  # beside words too, in early versions
@@ -121,7 +121,7 @@ def _read_integers(stored: StoredLinear, scheme: _Integers) -> Any:
         zeros = values.new_full((len(values), groups), 2 ** (bits - 1))
     else:
         words = stored.tensor("weight_zero_point", "int32", (grouping.words(stored.outputs), groups))
-        zeros = repack.fields(words.T, bits, stored.rows, stored.device).T
+        zeros = repacking.fields(words.T, bits, stored.rows, stored.device).T
     scales = stored.tensor("weight_scale", "float", (stored.outputs, groups))[stored.rows]
     group_index = "weight_g_idx" if scheme.act_order or stored.has("weight_g_idx") else None
-    return repack.int_weight(stored, grouping, values, scales, zeros, group_index)
+    return repacking.int_weight(stored, grouping, values, scales, zeros, group_index)

@@ -22,18 +22,18 @@ class Fp8(WeightFormat):
         self._block = block_shape(settings, "weight_block_size")
 
     def read(self, stored: StoredLinear) -> Any:
-        from crosswind.weights import repack
+        from crosswind.weights import repacking
 
         if stored.has("weight", "float"):
             return None
         named_inverse = stored.has("weight_scale_inv") or (self._block and not stored.has("weight_scale"))
-        weight = repack.fp8_weight(stored, "weight_scale_inv" if named_inverse else "weight_scale", self._block)
+        weight = repacking.fp8_weight(stored, "weight_scale_inv" if named_inverse else "weight_scale", self._block)
         return replace(weight, scales=1 / weight.scales) if self._scales_divide else weight
 
     def quantise(self, weight: Any, columns: slice) -> Any:
-        from crosswind.weights import repack
+        from crosswind.weights import repacking
 
-        return repack.quantise_fp8(weight, columns)
+        return repacking.quantise_fp8(weight, columns)
 
     def random(self, outputs: int, inputs: int, generator: Any) -> Any:
         from crosswind.weights.dummy import random_fp8

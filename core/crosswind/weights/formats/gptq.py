@@ -28,7 +28,7 @@ class Gptq(WeightFormat):
         ]
 
     def read(self, stored: StoredLinear) -> Any:
-        from crosswind.weights import repack
+        from crosswind.weights import repacking
 
         if stored.has("weight"):
             return None
@@ -36,10 +36,10 @@ class Gptq(WeightFormat):
         groups = grouping.count(stored.inputs)
         codes = stored.tensor("qweight", "int32", (grouping.words(stored.inputs), stored.outputs))
         scattered = stored.has("g_idx") or (self._act_order and groups > 1)
-        return repack.int_weight(
+        return repacking.int_weight(
             stored,
             grouping,
-            values=repack.fields(codes.T[stored.rows], grouping.bits, stored.columns, stored.device),
+            values=repacking.fields(codes.T[stored.rows], grouping.bits, stored.columns, stored.device),
             scales=stored.tensor("scales", "float", (groups, stored.outputs)).T[stored.rows],
             zeros=self._zeros(stored, grouping).T,
             group_index="g_idx" if scattered else None,
@@ -47,12 +47,12 @@ class Gptq(WeightFormat):
 
     def _zeros(self, stored: StoredLinear, grouping: Grouping) -> Any:
         """Version 1 stores each less 1. GPTQModel subtracts from whole words, so there a 0 borrows from the next."""
-        from crosswind.weights import repack
+        from crosswind.weights import repacking
 
         words = stored.tensor("qzeros", "int32", (grouping.count(stored.inputs), grouping.words(stored.outputs)))
         if self._version_1 and self._by_gptqmodel:
             words = words + (0x11111111 if grouping.bits == 4 else 0x01010101)
-        zeros = repack.fields(words, grouping.bits, stored.rows, stored.device)
+        zeros = repacking.fields(words, grouping.bits, stored.rows, stored.device)
         return (zeros + 1) & (2**grouping.bits - 1) if self._version_1 and not self._by_gptqmodel else zeros
 
     def random(self, outputs: int, inputs: int, generator: Any) -> Any:

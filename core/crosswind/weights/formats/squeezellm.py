@@ -16,7 +16,7 @@ class SqueezeLlm(WeightFormat):
 
     def read(self, stored: StoredLinear) -> Any:
         from crosswind.weights.packed import TableWeight, pack_codes
-        from crosswind.weights.repack import fields
+        from crosswind.weights.repacking import fields
 
         if stored.has("weight"):
             return None

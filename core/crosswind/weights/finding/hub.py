@@ -1,45 +1,8 @@
-"""Where a model's files come from: a folder, or by way of their caches the Hugging Face hub or ModelScope."""
+"""Models from the Hugging Face hub, by way of its cache."""
 
-import os
 from pathlib import Path
-from typing import Protocol
 
-from crosswind.weights.modelscope import ModelScope, use_modelscope
-
-
-class Unreachable(ValueError):
-    """The cache lacks a file, and the hub cannot be asked whether it exists."""
-
-
-class Source(Protocol):
-    offline: bool
-    """Whether `find` has learnt that only what is on this machine can be had."""
-
-    def find(self, *names: str) -> Path | None:
-        """One of these files, downloaded if need be. Raises `ValueError` if the source fails."""
-
-    def names(self) -> list[str]:
-        """Of all the model's files, but for those in subfolders."""
-
-    def location(self) -> Path | str:
-        """What transformers should be given, to find the model's tokenizer."""
-
-
-class Folder:
-    offline = True
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def find(self, *names: str) -> Path | None:
-        """The first of these files that exists."""
-        return next((path for name in names if (path := self._path / name).is_file()), None)
-
-    def names(self) -> list[str]:
-        return [path.name for path in self._path.iterdir() if path.is_file()]
-
-    def location(self) -> Path:
-        return self._path
+from crosswind.weights.finding.source import Unreachable
 
 
 class Hub:
@@ -139,14 +102,6 @@ class Hub:
                 "Check the network and HF_TOKEN, and that download_dir or the Hugging Face cache can be written."
             )
         raise ValueError(problem)
-
-
-def source_of(name: str, revision: str | None, cache_dir: str | None) -> Source:
-    # Unlike pathlib, these two raise nothing for a name that could not be a path, and take "" for no folder.
-    folder = os.path.expanduser(name)  # noqa: PTH111
-    if os.path.isdir(folder):  # noqa: PTH112
-        return Folder(Path(folder))
-    return (ModelScope if use_modelscope() else Hub)(name, revision, cache_dir)
 
 
 def _status(error: BaseException | None) -> int:

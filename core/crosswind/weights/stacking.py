@@ -7,9 +7,9 @@ from torch import Tensor
 
 from crosswind.backend import Setup, Storage
 from crosswind.log import logger
-from crosswind.weights.checkpoint import Checkpoint
 from crosswind.weights.packed import Packed, Weight, stack, take_rows
-from crosswind.weights.parts import PROJECTIONS, Part, Wanted, parts_of, wanted_modules
+from crosswind.weights.reading import Checkpoint
+from crosswind.weights.slicing import PROJECTIONS, Part, Wanted, parts_of, wanted_modules
 
 ROPE_BUFFERS = (".inv_freq", ".cos_cached", ".sin_cached")
 """Older checkpoints store these, though they follow from `config.json`."""

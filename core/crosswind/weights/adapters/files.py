@@ -13,7 +13,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from crosswind.backend.adapter import Target
-from crosswind.weights.adapter_config import MERGE, AdapterConfig
+from crosswind.weights.adapters.config import MERGE, AdapterConfig
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -11,8 +11,8 @@ from crosswind.backend.adapter import Adapter, Target
 from crosswind.config import EngineConfig
 from crosswind.errors import InputError
 from crosswind.lora.request import LoRARequest
-from crosswind.weights.adapter_files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
-from crosswind.weights.sources import source_of
+from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
+from crosswind.weights.finding import source_of
 
 CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems: a file may change twice in so long and keep its times
 

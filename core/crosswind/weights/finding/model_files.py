@@ -1,23 +1,29 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""One model's files, wherever they come from: its settings at once, and its weights when they are asked for."""
 
 import functools
-import json
-import re
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from crosswind.backend import WeightFormat
 from crosswind.config import EngineConfig
 from crosswind.log import logger
-from crosswind.weights.overrides import apply_overrides
-from crosswind.weights.quantisation import OLDER_FILES, choose_format
-from crosswind.weights.sources import Folder, Unreachable, source_of
+from crosswind.weights.finding.hub import Hub
+from crosswind.weights.finding.json_files import read_json
+from crosswind.weights.finding.modelscope import ModelScope, use_modelscope
+from crosswind.weights.finding.overrides import apply_overrides
+from crosswind.weights.finding.shards import only_file, shards, weight_entry, weight_file_names
+from crosswind.weights.finding.source import Folder, Source, Unreachable
+from crosswind.weights.formats.choice import OLDER_FILES, choose_format
 
-WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
-"""By `load_format`, in order of preference. A sharded checkpoint has `<name>.index.json` instead."""
-_SUFFIXES = {"safetensors": (".safetensors",), "pt": (".pt", ".bin")}
-_NOT_THE_MODEL = re.compile(r"\d-of-\d|^(adapter_model|consolidated|optimizer|scheduler|training_args)")
+
+def source_of(name: str, revision: str | None, cache_dir: str | None) -> Source:
+    # Unlike pathlib, these two raise nothing for a name that could not be a path, and take "" for no folder.
+    folder = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        return Folder(Path(folder))
+    return (ModelScope if use_modelscope() else Hub)(name, revision, cache_dir)
 
 
 class ModelFiles:
@@ -58,7 +64,7 @@ class ModelFiles:
         names = weight_file_names(self._load_format)
         entry = weight_entry(self.folder, self._load_format) if self.quantised else None
         entry = entry or self._source.find(*names)
-        if entry is None and self.quantised and (name := _only_file(self._source.names(), self._load_format)):
+        if entry is None and self.quantised and (name := only_file(self._source.names(), self._load_format)):
             entry = self._source.find(name)
         if entry is None:
             raise ValueError(f"{self._name} has none of these: {', '.join(names)}.")
@@ -93,56 +99,3 @@ def _eos_ids(*configs: dict[str, Any]) -> list[int]:
     if any(type(token) is not int for token in ids):
         raise ValueError(f"eos_token_id in generation_config.json and config.json must be token ids, not {ids!r}.")
     return list(dict.fromkeys(ids))
-
-
-def weight_file_names(load_format: str) -> list[str]:
-    return [WEIGHT_FILES[name] + suffix for name in _formats(load_format) for suffix in ("", ".index.json")]
-
-
-def weight_entry(folder: Path, load_format: str) -> Path | None:
-    """The file in a folder that holds the weights, or lists their shards."""
-    present = Folder(folder).names()
-    usual = (name for name in weight_file_names(load_format) if name in present)
-    return folder / name if (name := next(usual, None) or _only_file(present, load_format)) else None
-
-
-def weight_files(folder: Path, load_format: str) -> list[Path]:
-    if (entry := weight_entry(folder, load_format)) is None:
-        raise ValueError(f"{folder} has none of these: {', '.join(weight_file_names(load_format))}.")
-    return shards(entry)
-
-
-def _only_file(names: Iterable[str], load_format: str) -> str | None:
-    """Early quantisers named the weights as they liked: `gptq_model-4bit-128g.safetensors`, `sq-llama-7b-w4-s0.pt`."""
-    whole = [name for name in names if not _NOT_THE_MODEL.search(name)]
-    for kind in _formats(load_format):
-        if found := [name for name in whole if name.endswith(_SUFFIXES[kind])]:
-            return found[0] if len(found) == 1 else None
-    return None
-
-
-def _formats(load_format: str) -> list[str]:
-    return list(WEIGHT_FILES) if load_format == "auto" else [load_format]
-
-
-def shards(path: Path) -> list[Path]:
-    """The files that hold the tensors: those that an index lists, or the file itself."""
-    if path.suffix != ".json":
-        return [path]
-    weight_map = read_json(path).get("weight_map")
-    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
-    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise ValueError(f"{path} must have a weight_map from tensor names to files in the same folder.")
-    return [path.parent / name for name in sorted(set(names))]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object.")
-    return content

@@ -1,0 +1,54 @@
+"""Which of a folder's files hold the weights."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from crosswind.weights.finding.json_files import read_json
+from crosswind.weights.finding.source import Folder
+
+WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+"""By `load_format`, in order of preference. A sharded checkpoint has `<name>.index.json` instead."""
+_SUFFIXES = {"safetensors": (".safetensors",), "pt": (".pt", ".bin")}
+_NOT_THE_MODEL = re.compile(r"\d-of-\d|^(adapter_model|consolidated|optimizer|scheduler|training_args)")
+
+
+def weight_file_names(load_format: str) -> list[str]:
+    return [WEIGHT_FILES[name] + suffix for name in _formats(load_format) for suffix in ("", ".index.json")]
+
+
+def weight_entry(folder: Path, load_format: str) -> Path | None:
+    """The file in a folder that holds the weights, or lists their shards."""
+    present = Folder(folder).names()
+    usual = (name for name in weight_file_names(load_format) if name in present)
+    return folder / name if (name := next(usual, None) or only_file(present, load_format)) else None
+
+
+def weight_files(folder: Path, load_format: str) -> list[Path]:
+    if (entry := weight_entry(folder, load_format)) is None:
+        raise ValueError(f"{folder} has none of these: {', '.join(weight_file_names(load_format))}.")
+    return shards(entry)
+
+
+def only_file(names: Iterable[str], load_format: str) -> str | None:
+    """Early quantisers named the weights as they liked: `gptq_model-4bit-128g.safetensors`, `sq-llama-7b-w4-s0.pt`."""
+    whole = [name for name in names if not _NOT_THE_MODEL.search(name)]
+    for kind in _formats(load_format):
+        if found := [name for name in whole if name.endswith(_SUFFIXES[kind])]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def _formats(load_format: str) -> list[str]:
+    return list(WEIGHT_FILES) if load_format == "auto" else [load_format]
+
+
+def shards(path: Path) -> list[Path]:
+    """The files that hold the tensors: those that an index lists, or the file itself."""
+    if path.suffix != ".json":
+        return [path]
+    weight_map = read_json(path).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise ValueError(f"{path} must have a weight_map from tensor names to files in the same folder.")
+    return [path.parent / name for name in sorted(set(names))]
