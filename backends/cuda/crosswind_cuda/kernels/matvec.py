@@ -14,7 +14,24 @@ from crosswind_cuda.tiles import Ending, MatvecTile
 
 
 @triton.jit
-def store_outputs(result: tl.tensor, out: tl.tensor, OUTPUTS: tl.constexpr, ENDING: tl.constexpr) -> None:
+def finish(
+    result: tl.tensor,
+    squares: tl.tensor,
+    offset: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ENDING: tl.constexpr,
+) -> None:
+    """A norm's divisor is the same for every input, so it can wait until the products are summed."""
+    if squares is not None:
+        result *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
+    if offset is not None:
+        result += offset
+    if residual is not None:
+        result += residual
     if ENDING == "gate":
         result = gate(result.reshape(result.shape[0] // 2, 2))
     places = tl.program_id(0) * result.shape[0] + tl.arange(0, result.shape[0])
@@ -47,12 +64,10 @@ def _matvec(
         weights += (tl.load(places + first, real[:, None] & inside, 0.0, eviction_policy="evict_first"),)
         if norm is not None:
             gains += (tl.load(norm + first + columns, inside, 0.0),)
-    if bias is not None:
-        offset = tl.load(bias + rows, real)
+    offset = None if bias is None else tl.load(bias + rows, real)
     wait_for_previous(CHAINED)
 
-    if ENDING == "add":
-        residual = tl.load(out + rows, real)
+    residual = tl.load(out + rows, real) if ENDING == "add" else None
     products, squares = tl.zeros((ROWS, SPAN), tl.float32), tl.zeros((1, SPAN), tl.float32)
     for first in tl.static_range(0, INPUTS, SPAN):
         vector = tl.load(x + first + columns, columns < INPUTS - first, 0.0).to(tl.float32)
@@ -60,12 +75,7 @@ def _matvec(
             squares += vector * vector
             vector *= gains[first // SPAN]
         products += weights[first // SPAN] * vector
-    result = tl.sum(products, 1)
-    if norm is not None:
-        result *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
-    if bias is not None:
-        result += offset
-    store_outputs(result + residual if ENDING == "add" else result, out, OUTPUTS, ENDING)
+    finish(tl.sum(products, 1), None if norm is None else squares, offset, residual, out, EPS, OUTPUTS, INPUTS, ENDING)
 
 
 def matvec(

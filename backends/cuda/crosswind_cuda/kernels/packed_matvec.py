@@ -12,7 +12,7 @@ from crosswind_cuda import card
 from crosswind_cuda.kernels.codes import Codes, centred, scale_and_zero, scale_places
 from crosswind_cuda.kernels.fp8 import from_fp8
 from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
-from crosswind_cuda.kernels.matvec import store_outputs
+from crosswind_cuda.kernels.matvec import finish
 from crosswind_cuda.kernels.rowwise import RowNorm
 from crosswind_cuda.tiles import Ending, MatvecTile
 
@@ -89,12 +89,10 @@ def _packed_matvec(
         else:
             steps = tl.load(scales + rows[:, None])
         held += ((codes.reshape(ROWS, RUNS, STORED), steps),)
-    if bias is not None:
-        offset = tl.load(bias + rows)
+    offset = None if bias is None else tl.load(bias + rows)
     wait_for_previous(CHAINED)
 
-    if ENDING == "add":
-        residual = tl.load(out + rows)
+    residual = tl.load(out + rows) if ENDING == "add" else None
     products, squares = tl.zeros((ROWS, RUNS), tl.float32), tl.zeros((RUNS, 8), tl.float32)
     for first in tl.static_range(0, INPUTS, SPAN):
         eights = ()  # type: tuple[tl.tensor, ...]
@@ -110,12 +108,7 @@ def _packed_matvec(
             products += _int4_products(codes, steps, eights)
         else:
             products += _byte_products(codes, steps, eights, KIND, NATIVE_FP8)
-    result = tl.sum(products, 1)
-    if norm is not None:
-        result *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
-    if bias is not None:
-        result += offset
-    store_outputs(result + residual if ENDING == "add" else result, out, OUTPUTS, ENDING)
+    finish(tl.sum(products, 1), None if norm is None else squares, offset, residual, out, EPS, OUTPUTS, INPUTS, ENDING)
 
 
 def packed_matvec(
