@@ -17,6 +17,7 @@ from crosswind.runtime import Decoder
 from crosswind_cuda.cache_engine import CudaCacheEngine
 from crosswind_cuda.experts import OddExperts
 from crosswind_cuda.graphs import capture
+from crosswind_cuda.kernel_cache import ensure_writable_cache
 from crosswind_cuda.kernels import launch
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 from crosswind_cuda.model_runner import CudaModelRunner
@@ -38,6 +39,7 @@ class CudaExecutor(ReferenceCudaExecutor):
         self._graphs: dict[Trunk | Tail, Callable[[], None]] = {}
 
     def load(self) -> None:
+        ensure_writable_cache()
         super().load()
         # Other architectures, and experts that the kernel does not take, have steps that depend on host data.
         if self.setup.architecture == "decoder" and not _has_odd_experts(self.runner.decoder):

@@ -1,0 +1,31 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+START = """
+import torch, triton
+from crosswind_cuda.kernel_cache import ensure_writable_cache
+from crosswind_cuda.kernels import launch, rowwise
+from tests.cuda.cross_compile import pretend
+
+pretend(90)
+ensure_writable_cache()
+with launch.rehearsal() as kernels:
+    rowwise.silu_multiply(torch.empty(1, 64))
+assert kernels[0].asm["cubin"]
+print(triton.knobs.cache.dir)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, where not even root can make a file")
+def test_kernels_compile_with_a_warning_when_their_cache_is_read_only():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = "/proc"
+    finished = subprocess.run([sys.executable, "-c", START], env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert "cannot be cached in /proc" in finished.stderr and "Set TRITON_CACHE_DIR" in finished.stderr
+    assert not Path(finished.stdout.strip()).exists()
