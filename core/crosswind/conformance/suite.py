@@ -22,7 +22,7 @@ from crosswind.conformance.packing import FORMATS
 from crosswind.conformance.report import Report, Result
 from crosswind.conformance.sampling import check_sampling
 from crosswind.conformance.trial import Trial
-from crosswind.engine.devices import choose_backend
+from crosswind.engine.startup.devices import choose_backend
 
 MODEL_PARTS: dict[str, Callable[[Trial], None]] = {
     "ops": check_ops,

@@ -12,10 +12,9 @@ import msgspec
 import zmq
 
 from crosswind.config import EngineConfig
-from crosswind.engine.assembly import start
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import Progress
-from crosswind.engine.startup import prepare
+from crosswind.engine.startup import prepare, start
 from crosswind.errors import DeviceError
 from crosswind.llm import link
 from crosswind.log import logger, show_log

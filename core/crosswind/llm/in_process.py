@@ -6,8 +6,8 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 from crosswind.engine.engine import Engine
-from crosswind.engine.launch import Launch
 from crosswind.engine.messages import EngineStats
+from crosswind.engine.startup import Launch
 from crosswind.errors import EngineError, InputError
 from crosswind.llm.arguments import one_each
 from crosswind.llm.engine_thread import EngineThread
@@ -45,8 +45,6 @@ class InProcess(FrontEnd):
 
     def _start(self, launch: Launch) -> None:
         self.config = config = launch.setup.config
-        # As many wait as run, so that even a step that ends every sequence is followed by a full one.
-        self._read_ahead = 2 * launch.setup.max_num_seqs
         self._engine = EngineThread(launch)
         del launch  # as for `self`: see `LLM.__init__`
         self._finalizer = weakref.finalize(self, self._engine.close)

@@ -8,8 +8,7 @@ from typing import Any, Literal, overload
 
 from crosswind.beam_search import BeamSearchOutput, BeamSearchSequence
 from crosswind.config import EngineConfig
-from crosswind.engine.launch import Launch
-from crosswind.engine.startup import prepare
+from crosswind.engine.startup import Launch, prepare
 from crosswind.errors import EngineError, InputError
 from crosswind.inputs import PromptType
 from crosswind.llm.arguments import each_of, is_conversation, listed, one_each
@@ -117,7 +116,7 @@ class LLM(InProcess):
         self._engine.check_open()
         params = each_of("sampling_params", self._for_sampling(sampling_params))
         rows = zip(prompts, params, each_of("lora_request", lora_request), strict=False)
-        return in_order(self._engine, self._read_lazily(rows, template_options), self._read_ahead)
+        return in_order(self._engine, self._read_lazily(rows, template_options))
 
     def stream(
         self,
@@ -225,4 +224,4 @@ class LaunchedLLM(LLM):
 
     def run_in_order(self, pieces: Iterator[Piece]) -> Generator[Outcome, None, None]:
         """`generate_iter` for jobs from `intake`."""
-        return in_order(self._engine, pieces, self._read_ahead)
+        return in_order(self._engine, pieces)

@@ -1,23 +1,35 @@
-"""From what the user asked for to a running engine: `prepare` decides everything, then `start` touches the device."""
+"""Decides everything about an engine before it touches the device: backend, model, dtype and limits."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from crosswind.backend import Executor, Setup
+from crosswind.backend import Capabilities, Executor, Setup
 from crosswind.backend.registry import Registry, installed
 from crosswind.config import DTYPE_ALIASES, EngineConfig
 from crosswind.distributed import ShardedExecutor, check_divides
-from crosswind.engine.assembly import start
-from crosswind.engine.devices import Choice, choose_backend
-from crosswind.engine.features import check_features
-from crosswind.engine.launch import Launch
-from crosswind.engine.model_choice import Model, choose_draft, choose_model
+from crosswind.engine.startup.devices import Choice, check_features, choose_backend
+from crosswind.engine.startup.model_choice import Model, choose_draft, choose_model
 from crosswind.log import logger, show_log
 
-__all__ = ["Launch", "prepare", "start"]
-
 MIN_LOGIT_ROWS = 256  # so that scoring a prompt is not slow where few requests run at once
+
+
+@dataclass(frozen=True)
+class Launch:
+    """An engine that is decided on but not started."""
+
+    device: str
+    setup: Setup
+    capabilities: Capabilities
+    executor: Executor[Any]
+    """It has not yet touched the device."""
+    prefix_caching: bool
+    chunked_prefill: bool
+    generation_config: dict[str, Any]
+    began: float
+    draft: "Launch | None" = None
+    """The draft model, on the same device and with the same blocks and limits."""
 
 
 def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallback: bool = True) -> Launch:
@@ -88,8 +100,8 @@ def _executor(setup: Setup, choice: Choice) -> Executor[Any]:
 def _with_draft(launch: Launch, draft: Model, choice: Choice) -> Launch:
     """A draft model is never sharded: beside a sharded one, it runs whole in the first rank's process."""
     setup = replace(launch.setup, **_fetched(draft))
-    target: Any = launch.executor
-    executor = target.beside(setup) if launch.setup.ranks > 1 else choice.backend.executor(setup)
+    target = launch.executor
+    executor = target.beside(setup) if isinstance(target, ShardedExecutor) else choice.backend.executor(setup)
     return replace(launch, draft=replace(launch, setup=setup, executor=executor))
 
 

@@ -6,13 +6,13 @@ from crosswind.backend import Setup
 from crosswind.config import NGRAM
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.engine import Engine
-from crosswind.engine.launch import Launch
 from crosswind.engine.messages import EngineInfo
 from crosswind.engine.plan import Limits
 from crosswind.engine.scheduler import Scheduler
 from crosswind.engine.speculation.draft_model import DraftModel
 from crosswind.engine.speculation.lookup import Lookup
 from crosswind.engine.speculation.speculator import Drafter, Speculator
+from crosswind.engine.startup.launch import Launch
 from crosswind.log import logger
 from crosswind.weights.adapters.targets import adapter_targets
 
