@@ -19,9 +19,9 @@ from crosswind import LLM
 WORDS = "the of and to in is that for on with as by at from this have not are but they which one all there"
 
 
-def make_texts(count: int) -> list[str]:
+def make_texts(count: int, seed: int = 0) -> list[str]:
     """Lengths are log-normal around 35 words, as in a mix of queries and passages."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     lengths = [min(1 + int(rng.lognormvariate(3.5, 0.8)), 200) for _ in range(count)]
     return [" ".join(rng.choices(WORDS.split(), k=length)) for length in lengths]
 
@@ -36,18 +36,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="The two take turns, and each one's best counts.")
     args = parser.parse_args()
 
-    texts = make_texts(args.texts)
     peer = SentenceTransformer(args.model, device=args.device).to(getattr(torch, args.dtype))
     with LLM(args.model, device=args.device, dtype=args.dtype, enable_prefix_caching=False) as llm:
-        runs: dict[str, Callable[[], Any]] = {
-            "crosswind": lambda: [output.outputs.embedding for output in llm.embed(texts, use_tqdm=False)],
-            "sentence_transformers": lambda: peer.encode(texts, batch_size=args.batch_size),
+        runs: dict[str, Callable[[list[str]], Any]] = {
+            "crosswind": lambda texts: [output.outputs.embedding for output in llm.embed(texts, use_tqdm=False)],
+            "sentence_transformers": lambda texts: peer.encode(texts, batch_size=args.batch_size),
         }
         rates, vectors = dict.fromkeys(runs, 0), {}
-        for _ in range(args.rounds):
+        for seed in range(args.rounds):
+            texts = make_texts(args.texts, seed)  # new lengths, or a kernel that is planned for each shape looks free
             for name, run in runs.items():
                 began = time.perf_counter()
-                vectors[name] = run()
+                vectors[name] = run(texts)
                 rates[name] = max(rates[name], round(len(texts) / (time.perf_counter() - began)))
     ours, theirs = (np.asarray(each, np.float32) for each in vectors.values())
     print(json.dumps({"texts_per_s": rates, "largest_difference": float(np.abs(ours - theirs).max())}))

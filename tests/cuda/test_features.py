@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.profiler import ProfilerActivity
 
 from crosswind import LLM, SamplingParams
 from tests.support import quantised
@@ -99,6 +100,19 @@ def test_an_encoder_and_a_decoder_embed(tiny, tmp_path, dtype, tolerance):
         ) as llm:
             vectors = [output.outputs.embedding for output in llm.embed(given, use_tqdm=False)]
         np.testing.assert_allclose(vectors, unit_states(model, given, index), atol=tolerance)
+
+
+def test_an_encoder_plans_no_cudnn_attention_and_leaves_the_application_its_choice(tmp_path):
+    write_encoder(tmp_path)
+    options = {"dtype": "float16", "skip_tokenizer_init": True, "gpu_memory_utilization": 0.05}
+    with (
+        LLM(tmp_path, device="cuda", **options) as llm,
+        torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile,
+    ):
+        llm.embed([[5] * 16, [6] * 16], use_tqdm=False)
+    attention = {event.key for event in profile.key_averages() if "_scaled_dot_product" in event.key}
+    assert attention and not any("cudnn" in name for name in attention)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize(

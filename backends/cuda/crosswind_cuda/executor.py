@@ -67,7 +67,7 @@ class CudaExecutor(ReferenceCudaExecutor):
         return kernels
 
     def cache_budget(self) -> int:
-        # Steps of other sizes split the allocator's largest pieces, the float32 logits, and then need one more.
+        # Steps of other sizes split the allocator's largest pieces, the float32 logits, so that it needs one more.
         fragment = self.setup.max_logit_rows * self.setup.spec.vocab_size * torch.float32.itemsize
         return super().cache_budget() - fragment - (self._graph_bytes() if self._uses_graphs else 0)
 

@@ -4,9 +4,14 @@ import weakref
 from typing import ClassVar
 
 import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from crosswind.backend import Setup
+from crosswind.backend import Ints, Layout, Sampling, Setup
 from crosswind.runtime import TorchExecutor
+
+READY_MADE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which torch prefers on Hopper: it takes some 100 ms to plan each new shape, and most steps bring one."""
 
 
 class ReferenceCudaExecutor(TorchExecutor):
@@ -19,6 +24,10 @@ class ReferenceCudaExecutor(TorchExecutor):
     def __init__(self, setup: Setup, device: str = "cuda") -> None:
         super().__init__(setup, device)
         self._open.add(self)
+
+    def forward(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Tensor:
+        with sdpa_kernel(READY_MADE_ATTENTION):
+            return super().forward(token_rows, layout, sampling)
 
     def close(self) -> None:
         """torch keeps cuBLAS's workspaces and pinned memory for ever, and has only private ways to let them go."""
