@@ -40,3 +40,22 @@ Tokenizer.load(EngineConfig({SMOLLM2!r}))
 assert "transformers.models.llama.configuration_llama" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "meddling", [{}, {"truncation": True, "max_length": 2}, {"padding": True}, {"split_special_tokens": True}]
+)
+def test_a_users_own_call_of_the_tokenizer_changes_no_prompt(meddling):
+    hf = small_tokenizer("byte-level", pad_token="<unk>")
+    tokenizer, expected = Tokenizer(hf), hf(TEXTS, add_special_tokens=False)["input_ids"]
+    hf(TEXTS, **meddling)
+    assert tokenizer.encode(TEXTS, add_special_tokens=False) == expected
+
+
+def test_a_tokenizer_class_with_steps_of_its_own_keeps_them():
+    class Lowering(transformers.PreTrainedTokenizerFast):
+        def __call__(self, text, **options):
+            return super().__call__([each.lower() for each in text], **options)
+
+    hf = Lowering(tokenizer_object=small_tokenizer("byte-level").backend_tokenizer)
+    assert Tokenizer(hf).encode(["THE DOG"]) == [hf.encode("the dog")]

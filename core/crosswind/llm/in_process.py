@@ -1,8 +1,9 @@
 """The part of `LLM` that owns the engine: it starts it, runs jobs on it, and gives it back."""
 
+import gc
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from crosswind.engine.engine import Engine
@@ -19,6 +20,26 @@ from crosswind.text.intake import Intake, Job
 from crosswind.text.tokenizer import Tokenizer
 
 Self = TypeVar("Self", bound="InProcess")
+
+YOUNG_OBJECTS = 20_000
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Raises the garbage collector's threshold for a while, unless the application or another call already has.
+
+    A request is some twenty objects. At Python's usual threshold every few thousand requests set off a walk of the
+    whole heap, torch's included, which for short prompts took half of the time spent in Python.
+    """
+    usual = gc.get_threshold()
+    raised = 0 < usual[0] < YOUNG_OBJECTS
+    try:
+        if raised:
+            gc.set_threshold(YOUNG_OBJECTS)
+        yield
+    finally:
+        if raised:
+            gc.set_threshold(*usual)
 
 
 class InProcess(FrontEnd):
@@ -67,6 +88,7 @@ class InProcess(FrontEnd):
         priorities = None if priority is None else one_each("priority", priority, prompts)
         return self._intake.read(prompts, params, priorities, one_each("lora_request", lora_request, prompts))
 
+    @_collecting_rarely()
     def _run(
         self, read: Iterable[Job | InputError], use_tqdm: bool | Callable[..., Any], return_exceptions: bool
     ) -> list[Any]:

@@ -64,9 +64,9 @@ class Collector:
                 reply.vector = vector
                 reply.choices[0].finish_reason = "stop"
                 news[self._retire_whole(request_id, now)] = None
-        for request_id, reason in progress.failed:
+        for request_id, reason, dead_end in progress.failed:
             if reply := self._replies.get(request_id):
-                reply.error = DeadEnd(reason) if request_id in progress.stuck else EngineError(reason)
+                reply.error = DeadEnd(reason) if dead_end else EngineError(reason)
                 unwanted += self._withdraw(reply)
                 news[reply] = None
         for reply in news:

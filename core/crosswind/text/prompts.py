@@ -51,16 +51,18 @@ class Vocabulary:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._list_of_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=size)]]
+        list_of_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=size)]]
+        # msgspec reads a Struct's types once, and any other type anew at each call.
+        self._holder: Any = msgspec.defstruct("Holder", [("token_ids", list_of_ids)], array_like=True)
 
     def check(self, token_ids: Any, name: str) -> list[int]:
         """A new list of plain ints. msgspec checks and copies in one pass of C; only odd input is read in Python."""
         if hasattr(token_ids, "tolist"):
             token_ids = token_ids.tolist()
-        if not isinstance(token_ids, list | tuple | range):
+        if not isinstance(token_ids, (list, tuple, range)):
             raise InputError(f"{name} must be a list of token ids, not {token_ids!r:.80}.", name)
         try:
-            return msgspec.convert(token_ids, self._list_of_ids)
+            return msgspec.convert((token_ids,), self._holder).token_ids
         except msgspec.ValidationError:
             return [self._check_one(token_id, name) for token_id in token_ids]
 

@@ -43,6 +43,7 @@ class Tokenizer:
         if not plain or self.special_ids.issuperset(plain):
             raise ValueError("it has no vocabulary")
         self._opening: list[int] = dressed[: dressed.index(plain[0])]  # BOS, where the tokenizer adds one
+        self._rust = _bare_encoder(hf)
         self.decode = _decoder(hf)
         """A whole text, with its special tokens."""
         self.token_bytes = ByteTable(partial(_token_bytes, hf, self.decode, plain[0], self.decode(plain[:1])))
@@ -67,13 +68,7 @@ class Tokenizer:
         """A text that already starts with BOS gets no second one."""
         if not texts:
             return []
-        encoded: list[list[int]] = self.hf(
-            list(texts),
-            add_special_tokens=add_special_tokens,
-            return_attention_mask=False,
-            return_token_type_ids=False,
-            verbose=False,
-        )["input_ids"]
+        encoded = self._encode(list(texts), add_special_tokens)
         if add_special_tokens and (count := len(self._opening)):
             for token_ids in encoded:
                 if token_ids[count : 2 * count] == self._opening:
@@ -87,6 +82,21 @@ class Tokenizer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        """Straight through the Rust tokenizer if transformers would add nothing: it spends a third on wrapping.
+
+        Truncation and padding, from the files or from a user's call of `hf`, stay set until `hf` is called without.
+        """
+        hf, rust = self.hf, self._rust
+        if (
+            rust is not None
+            and not (rust.truncation or rust.padding)
+            and rust.encode_special_tokens == hf.split_special_tokens
+        ):
+            return [each.ids for each in rust.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+        wanted = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+        return hf(texts, add_special_tokens=add_special_tokens, **wanted)["input_ids"]
 
 
 def _open(config: EngineConfig) -> Any:
@@ -140,6 +150,15 @@ def _bare_config(name: str, model: dict[str, Any], settings: dict[str, Any]) -> 
     if "model_type" not in model or not settings.get("tokenizer_class") or "auto_map" in settings:
         return None
     return PretrainedConfig(name_or_path=name, model_type=model["model_type"], model_name=model.get("model_name"))
+
+
+def _bare_encoder(hf: Any) -> Any:
+    """The Rust tokenizer behind `hf`. None if there is none, or if the class has steps of its own around it."""
+    from transformers import PreTrainedTokenizerFast
+
+    steps = ("__call__", "_encode_plus", "_batch_encode_plus")
+    same = all(getattr(type(hf), step, None) is getattr(PreTrainedTokenizerFast, step, None) for step in steps)
+    return hf.backend_tokenizer if same and isinstance(hf, PreTrainedTokenizerFast) else None
 
 
 def _decoder(hf: Any) -> Callable[[list[int]], str]:
