@@ -75,9 +75,9 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, changed, error):
 @pytest.mark.parametrize(
     ("changed", "options", "error"),
     [
-        ({"position_embedding_type": "relative_key"}, {}, "position_embedding_type='relative_key'"),
-        ({"is_decoder": True}, {}, "is_decoder=True"),
-        ({"hidden_act": "swish"}, {}, "hidden_act='swish'"),
+        ({"position_embedding_type": "relative_key"}, {}, "position_embedding_type 'relative_key'"),
+        ({"is_decoder": True}, {}, "is_decoder True"),
+        ({"hidden_act": "swish"}, {}, "hidden_act 'swish'"),
         ({"architectures": ["BertForSequenceClassification"]}, {}, "neither classifies nor ranks"),
         ({}, {"runner": "generate"}, "cannot generate"),
         ({}, {"enable_lora": True}, "is an encoder, and so cannot have LoRA"),

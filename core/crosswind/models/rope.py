@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.backend import Rope
-from crosswind.models.settings import count, number, section
+from crosswind.models.settings import MOST, count, flag, number, section
 
 
 def rope_table(rope: Rope, num_positions: int) -> NDArray[np.float32]:
@@ -48,28 +48,31 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     scaling = old or new
     if any(isinstance(value, Mapping) for value in scaling.values()):
         raise ValueError("config.json gives rope_parameters by the kind of layer, and this family has only one kind.")
-    return {**config, **new, **old, "rope_type": scaling.get("rope_type") or scaling.get("type") or "default"}
+    kind = scaling.get("rope_type") or scaling.get("type")
+    if not kind and scaling.get("factor") not in (None, 1):
+        raise ValueError("config.json gives a factor for RoPE scaling, but no rope_type.")
+    return {**config, **new, **old, "rope_type": kind or "default"}
 
 
 def _scaled(settings: Mapping[str, Any], turned: int) -> tuple[Rope, int]:
     """`turned` is how many of a head's dimensions turn."""
-    kind, theta = settings["rope_type"], number(settings, "rope_theta", 10_000)
+    kind, theta = settings["rope_type"], number(settings, "rope_theta", 10_000, least=1)
     frequencies = theta ** (-np.arange(0, turned, 2) / turned)
     max_positions = count(settings, "max_position_embeddings", 2048)
     if kind in ("default", "dynamic"):  # dynamic scaling changes nothing until past `max_positions`
         return Rope(tuple(frequencies.tolist())), max_positions
     if kind not in ("linear", "llama3", "yarn"):
-        raise ValueError(f"config.json has RoPE scaling {kind!r}. Crosswind knows dynamic, linear, llama3 and yarn.")
+        raise ValueError(f"config.json has RoPE scaling {kind!r:.80}, not dynamic, linear, llama3 or yarn.")
 
     # Each kind slows the low frequencies by `factor`, and they differ in how much of the high ones they keep.
-    factor = number(settings, "factor")
+    factor = number(settings, "factor", least=1e-3)
     trained = count(settings, "original_max_position_embeddings", max_positions)
     kept, magnitude = np.zeros_like(frequencies), 1.0
     if kind == "llama3":
         low, high = number(settings, "low_freq_factor"), number(settings, "high_freq_factor")
         kept = np.clip((trained * frequencies / math.tau - low) / max(high - low, 1e-9), 0, 1)
     else:
-        max_positions = max(max_positions, int(trained * factor))
+        max_positions = max(max_positions, min(int(trained * factor), MOST))
     if kind == "yarn":
         kept, magnitude = _yarn_kept(settings, theta, trained, turned), _yarn_magnitude(settings, factor)
     return Rope(tuple((frequencies * (kept + (1 - kept) / factor)).tolist()), magnitude), max_positions
@@ -83,7 +86,7 @@ def _yarn_kept(settings: Mapping[str, Any], theta: float, trained: int, turned: 
         return turned / 2 * math.log(trained / (times * math.tau), theta)
 
     first, last = pair_that_turns(number(settings, "beta_fast", 32)), pair_that_turns(number(settings, "beta_slow", 1))
-    if settings.get("truncate", True):
+    if flag(settings, "truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, turned - 1)
     return 1 - np.clip((np.arange(turned // 2) - first) / max(last - first, 1e-3), 0, 1)
@@ -94,4 +97,4 @@ def _yarn_magnitude(settings: Mapping[str, Any], factor: float) -> float:
     default = (1 + growth) * number(settings, "attn_factor", 1)  # vLLM's key, which DeepSeek's Qwen3 relies on
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         default = (1 + growth * number(settings, "mscale")) / (1 + growth * number(settings, "mscale_all_dim"))
-    return number(settings, "attention_factor", default)
+    return number(settings, "attention_factor", default, most=100)  # more would overflow float16

@@ -1,12 +1,14 @@
 """Reads how a model embeds from the files that sentence-transformers saves beside it."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
 
+import msgspec
+
 from crosswind.backend.pooling import Dense, Pooling, PoolingMode
 from crosswind.log import logger
-from crosswind.weights.finding import WEIGHT_FILES, ModelFiles, Unreachable, read_json
+from crosswind.models.settings import MOST
+from crosswind.weights.finding import WEIGHT_FILES, ModelFiles, Unreachable, read_any_json, read_json
 
 OLD_MODE_KEYS: Mapping[str, PoolingMode] = {
     "pooling_mode_cls_token": "cls",
@@ -44,6 +46,11 @@ class Recipe(NamedTuple):
     """The most tokens that the model is meant to see, which may be fewer than it has positions for."""
 
 
+class _Module(msgspec.Struct):
+    type: str
+    path: str
+
+
 def has_recipe(files: ModelFiles, must_know: bool) -> bool:
     """Without `must_know`, a file that is out of reach counts as absent: a cached model generates with no network."""
     try:
@@ -69,7 +76,7 @@ def read_recipe(files: ModelFiles, hidden_size: int) -> Recipe:
         raise ValueError(f"The modules.json in {files.folder} has the Transformer in a subfolder. Save the model anew.")
 
     settings = _read(files, "sentence_bert_config.json", TRANSFORMER_SETTINGS)
-    if "message" in (settings.get("modality_config") or ()):
+    if "message" in _typed(settings, "modality_config", dict, {}):
         raise ValueError(f"The model in {files.folder} embeds through a chat template, which Crosswind does not do.")
     _warn_of_default_prompt(_read(files, "config_sentence_transformers.json", {"truncate_dim": None}))
     modes = _modes(_read(files, f"{modules[1][1]}/config.json", {}, required=True))
@@ -77,11 +84,20 @@ def read_recipe(files: ModelFiles, hidden_size: int) -> Recipe:
     for folder in dense_folders:
         layers.append(_dense(files, folder, width))
         width = layers[-1].outputs
-    pooling = Pooling(
-        width, modes, tuple(layers), normalise, modes != ("lasttoken",), bool(settings.get("do_lower_case"))
-    )
-    limit = settings.get("max_seq_length") or _read(files, "tokenizer_config.json", {}).get("model_max_length")
-    return Recipe(pooling, int(limit) if isinstance(limit, int | float) and limit >= 2 else None)
+    lower_case = _typed(settings, "do_lower_case", bool, False)
+    pooling = Pooling(width, modes, tuple(layers), normalise, modes != ("lasttoken",), lower_case)
+    return Recipe(pooling, _max_length(files, settings))
+
+
+def _max_length(files: ModelFiles, settings: Mapping[str, Any]) -> int | None:
+    key = "max_seq_length"
+    if settings.get(key) is None:
+        key, settings = "model_max_length", _read(files, "tokenizer_config.json", {})
+    if (limit := settings.get(key)) is None:
+        return None
+    if type(limit) not in (int, float) or not limit >= 2:
+        raise ValueError(f"The model in {files.folder} must give {key} as a number of tokens, not {limit!r:.80}.")
+    return int(min(limit, MOST))  # transformers writes 1e30 for no limit
 
 
 def _modules(files: ModelFiles) -> list[tuple[str, str]]:
@@ -89,8 +105,8 @@ def _modules(files: ModelFiles) -> list[tuple[str, str]]:
     path = files.find("modules.json")
     assert path is not None
     try:
-        modules = [(module["type"] + "", module["path"] + "") for module in json.loads(path.read_bytes())]
-    except (ValueError, TypeError, KeyError, OSError):
+        modules = [(module.type, module.path) for module in msgspec.convert(read_any_json(path), list[_Module])]
+    except msgspec.ValidationError:
         raise ValueError(f"{path} must be a JSON list of objects, each with a type and a path.") from None
     if strays := [folder for _, folder in modules if "/" in folder or "\\" in folder or folder == ".."]:
         raise ValueError(f"{path} must keep each module in a folder beside itself, not in {strays[0]!r}.")
@@ -107,8 +123,17 @@ def _read(files: ModelFiles, name: str, fixed: Mapping[str, Any], required: bool
     settings = read_json(path) if path else {}
     for key, value in fixed.items():
         if settings.get(key) not in (None, value):
-            raise ValueError(f"{path} has {key}={settings[key]!r}, which Crosswind does not reproduce.")
+            raise ValueError(f"{path} has {key}={settings[key]!r:.80}, which Crosswind does not reproduce.")
     return settings
+
+
+def _typed(settings: Mapping[str, Any], key: str, kind: type, default: Any) -> Any:
+    value = default if settings.get(key) is None else settings[key]
+    if not isinstance(value, kind):
+        raise ValueError(
+            f"The model's sentence-transformers files must give {key} as a {kind.__name__}, not {value!r:.80}."
+        )
+    return value
 
 
 def _warn_of_default_prompt(settings: Mapping[str, Any]) -> None:
@@ -118,10 +143,13 @@ def _warn_of_default_prompt(settings: Mapping[str, Any]) -> None:
 
 
 def _modes(settings: Mapping[str, Any]) -> tuple[PoolingMode, ...]:
-    given = settings.get("pooling_mode") or [mode for key, mode in OLD_MODE_KEYS.items() if settings.get(key)] or "mean"
+    switched_on = [mode for key, mode in OLD_MODE_KEYS.items() if _typed(settings, key, bool, False)]
+    given = settings.get("pooling_mode") or switched_on or "mean"
     modes = tuple(given) if isinstance(given, list) else (given,)
     if unknown := [mode for mode in modes if mode not in get_args(PoolingMode)]:
-        raise ValueError(f"The model's pooling_mode is {unknown[0]!r}, not one of {', '.join(get_args(PoolingMode))}.")
+        raise ValueError(
+            f"The model's pooling_mode is {unknown[0]!r:.80}, not one of {', '.join(get_args(PoolingMode))}."
+        )
     if settings.get("include_prompt") is False and not set(modes) <= {"lasttoken"}:
         logger.warning("This model leaves an instruction out of its pooling. Crosswind pools all that it is given.")
     return modes
@@ -135,8 +163,8 @@ def _dense(files: ModelFiles, folder: str, inputs: int) -> Dense:
     if not function.startswith("torch.nn.") or activation not in DENSE_ACTIVATIONS:
         raise ValueError(f"{name} has the activation {function}. Crosswind has {', '.join(DENSE_ACTIVATIONS)}.")
     if type(outputs) is not int or outputs < 1:
-        raise ValueError(f"{name} must give out_features as a positive whole number, not {outputs!r}.")
+        raise ValueError(f"{name} must give out_features as a positive whole number, not {outputs!r:.80}.")
     weights = files.find(f"{folder}/{WEIGHT_FILES['safetensors']}") or files.find(f"{folder}/{WEIGHT_FILES['pt']}")
     if weights is None:
         raise ValueError(f"{files.folder} lacks the weights of {folder}. Download it again.")
-    return Dense(weights.parent, inputs, outputs, bool(settings.get("bias", True)), activation)
+    return Dense(weights.parent, inputs, outputs, _typed(settings, "bias", bool, True), activation)

@@ -1,4 +1,4 @@
-"""The one loader. It streams a rank's share of the model out module by module, whatever the family and format."""
+"""The one loader. It streams a rank's share of the model, module by module, whatever the family and format."""
 
 import logging
 import sys

@@ -51,7 +51,7 @@ class _Rowwise(Packed):
     codes: Tensor
     """uint8, [outputs, bytes]. At 4 bits, the even column is in the low half of a byte."""
 
-    by_row: ClassVar[tuple[str, ...]]
+    _by_row: ClassVar[tuple[str, ...]]
     """The fields that have a row for each output."""
 
     @property
@@ -59,22 +59,22 @@ class _Rowwise(Packed):
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
     def rows(self: _Kind, index: slice | Tensor) -> _Kind:
-        return self.map_rows(lambda name: getattr(self, name)[index])
+        return self._map_rows(lambda name: getattr(self, name)[index])
 
     def to(self: _Kind, device: torch.device | str) -> _Kind:
         moved: dict[str, Any] = {name: tensor.to(device).contiguous() for name, tensor in self._tensors().items()}
         return replace(self, **moved)
 
-    def map_rows(self: _Kind, make: Callable[[str], Any]) -> _Kind:
-        """The same layout, with `make(name)` in each of the fields `by_row`."""
-        return replace(self, **{name: make(name) for name in self.by_row})
+    def _map_rows(self: _Kind, make: Callable[[str], Any]) -> _Kind:
+        """The same layout, with `make(name)` in each of the fields `_by_row`."""
+        return replace(self, **{name: make(name) for name in self._by_row})
 
-    def stacks_with(self, other: Weight) -> bool:
+    def _stacks_with(self, other: Weight) -> bool:
         """Whether the two differ only in their rows."""
 
         def same(name: str) -> bool:
             ours, theirs = getattr(self, name), getattr(other, name)
-            if name in self.by_row:
+            if name in self._by_row:
                 return ours.shape[1:] == theirs.shape[1:]
             if isinstance(ours, Tensor) or isinstance(theirs, Tensor):
                 return type(ours) is type(theirs) and torch.equal(ours, theirs)
@@ -103,7 +103,7 @@ class IntWeight(_Rowwise):
     padding: int = 0
     """How many more columns there are than inputs. They fill up groups, are worth 0, and need an `input_order`."""
 
-    by_row = ("codes", "scales", "zeros")
+    _by_row = ("codes", "scales", "zeros")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -125,7 +125,7 @@ class TableWeight(_Rowwise):
     table: Tensor
     """[outputs, 16], in any float dtype."""
 
-    by_row = ("codes", "table")
+    _by_row = ("codes", "table")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -144,7 +144,7 @@ class Fp8Weight(_Rowwise):
     group_size: int
     """The last group may be short. With a scale for each tensor or each channel, there is one group."""
 
-    by_row = ("codes", "scales")
+    _by_row = ("codes", "scales")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -219,13 +219,13 @@ def stack(parts: Sequence[Weight]) -> Weight:
 
 def _stacks(first: Weight, second: Weight) -> bool:
     if isinstance(first, _Rowwise):
-        return first.stacks_with(second)
+        return first._stacks_with(second)
     return isinstance(first, Tensor) and isinstance(second, Tensor)
 
 
 def _merge(run: list[Any]) -> Weight:
     if isinstance(run[0], _Rowwise):
-        return run[0].map_rows(lambda name: torch.cat([getattr(part, name) for part in run]))
+        return run[0]._map_rows(lambda name: torch.cat([getattr(part, name) for part in run]))
     return torch.cat(run) if isinstance(run[0], Tensor) else run[0]
 
 

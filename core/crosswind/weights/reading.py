@@ -1,20 +1,22 @@
-"""A checkpoint's tensors by name."""
+"""A checkpoint's tensors by name, from safetensors or pickles. Both are mapped, so only what is used is read."""
 
 import functools
 import math
-import os
 import pickle
 import zipfile
 from collections.abc import Callable, Collection, KeysView
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import torch
 from torch import Tensor
 
-from crosswind.weights.finding import weight_files
+from crosswind.weights.finding import damaged, unreadable, weight_files
 
 Reader = Callable[[], Tensor]
+
+LONGEST_HEADER = 100_000_000  # the limit of the safetensors format
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -33,12 +35,14 @@ _DTYPES = {
 
 
 class Checkpoint:
+    """Each tensor is checked as it is taken, and in the end none may be left over."""
+
     def __init__(self, folder: Path, load_format: str) -> None:
         self.folder = folder
-        files = Shards()
-        self._readers: dict[str, Reader] = {}
-        for shard in weight_files(folder, load_format):
-            self._readers |= files.index(shard)
+        self.shards = weight_files(folder, load_format)
+        # A pickled shard is mapped as a whole, and its pages stay while it does. So only the latest is kept.
+        unpickle = functools.lru_cache(maxsize=1)(_unpickle)
+        self._readers = {name: reader for shard in self.shards for name, reader in _index(shard, unpickle).items()}
         self._taken: set[str] = set()
 
     def names(self) -> KeysView[str]:
@@ -90,49 +94,38 @@ def _is_of_kind(tensor: Tensor, kind: str) -> bool:
     return not tensor.is_floating_point() if kind == "integer" else str(tensor.dtype) == f"torch.{kind}"
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: list[int]
-    data_offsets: tuple[int, int]
-
-
-class Shards:
-    def __init__(self) -> None:
-        # A pickled shard is mapped as a whole, and its pages stay while it does. So only the latest is kept.
-        self._unpickle = functools.lru_cache(maxsize=1)(_unpickle)
-
-    def index(self, shard: Path) -> dict[str, Reader]:
-        """For each tensor in the file, the function that reads it."""
-        if _is_lfs_pointer(shard):
-            raise ValueError(f"{shard} only points to the weights. Fetch them with `git lfs pull` in that folder.")
-        try:
-            if shard.suffix == ".safetensors":
-                return _index_safetensors(shard)
-            return {name: functools.partial(self._read_pickled, shard, name) for name in self._unpickle(shard)}
-        except PermissionError as error:
-            raise ValueError(f"{shard} cannot be read: {error.strerror}.") from None
-        except pickle.UnpicklingError:
-            raise ValueError(
-                f"{shard} is damaged, or holds code as well as tensors, which Crosswind never runs. "
-                "Download it again, or use the model's safetensors."
-            ) from None
-        except Exception as error:  # unpickling damaged bytes can raise anything
-            reason = str(error).partition("\n")[0] or type(error).__name__
-            raise ValueError(f"{shard} is damaged or incomplete ({reason}). Download it again.") from None
-
-    def _read_pickled(self, shard: Path, name: str) -> Tensor:
-        return self._unpickle(shard)[name]
-
-
-def _is_lfs_pointer(shard: Path) -> bool:
-    return shard.stat().st_size < 1024 and os.access(shard, os.R_OK) and b"git-lfs" in shard.read_bytes()
+def _index(shard: Path, unpickle: Callable[[Path], dict[str, Tensor]]) -> dict[str, Reader]:
+    """For each tensor in the file, the function that reads it."""
+    try:
+        if shard.suffix == ".safetensors":
+            return _index_safetensors(shard)
+        return {name: functools.partial(lambda name: unpickle(shard)[name], name) for name in unpickle(shard)}
+    except PermissionError as error:
+        raise unreadable(shard, error) from None
+    except pickle.UnpicklingError:
+        raise damaged(shard, "is damaged, or holds code as well as tensors, which Crosswind never runs") from None
+    except Exception as error:  # unpickling damaged bytes can raise anything
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise damaged(shard, f"is damaged or incomplete ({reason:.300})") from None
 
 
 def _unpickle(shard: Path) -> dict[str, Tensor]:
     tensors = torch.load(shard, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise TypeError("it is not a table of tensors")
+    if not isinstance(tensors, dict) or not all(type(name) is str and _is_plain(tensors[name]) for name in tensors):
+        raise TypeError("it is not a table of dense tensors")
     return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def _is_plain(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta
+
+
+class _Entry(msgspec.Struct):
+    """What a safetensors header says of one tensor."""
+
+    dtype: str
+    shape: Annotated[list[Annotated[int, msgspec.Meta(ge=0, lt=2**40)]], msgspec.Meta(max_length=16)]
+    data_offsets: tuple[int, int]
 
 
 def _index_safetensors(shard: Path) -> dict[str, Reader]:
@@ -140,24 +133,29 @@ def _index_safetensors(shard: Path) -> dict[str, Reader]:
     size = shard.stat().st_size
     with shard.open("rb") as file:
         data_start = 8 + int.from_bytes(file.read(8), "little")
-        if data_start > size:
-            raise EOFError("it ends within its header")
+        if data_start > min(size, LONGEST_HEADER):
+            raise EOFError("it has no whole header")
         header = msgspec.json.decode(file.read(data_start - 8), type=dict[str, object])
     header.pop("__metadata__", None)
     entries = {name: msgspec.convert(entry, _Entry) for name, entry in header.items()}
     readers: dict[str, Reader] = {}
+    reached = data_start
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         start, end = (data_start + offset for offset in entry.data_offsets)
+        if not reached == start <= end:
+            raise ValueError(f"the tensor {name} does not start where the one before it ends")
         if end > size:
             raise EOFError(f"the tensor {name} is cut short")
-        readers[name] = functools.partial(_map, shard, name, entry, start, end)
+        readers[name], reached = functools.partial(_map, shard, name, entry, start, end), end
+    if reached < size:  # a download that was resumed at the wrong place has its surplus in the middle
+        raise ValueError(f"it is {size - reached} bytes longer than its tensors")
     return readers
 
 
 def _map(shard: Path, name: str, entry: _Entry, start: int, end: int) -> Tensor:
     """Each tensor has a mapping of its own, so that its pages go when it does."""
     dtype = _DTYPES.get(entry.dtype)
-    if dtype is None or end - start != math.prod(entry.shape) * dtype.itemsize:
+    if dtype is None or not 0 < end - start == math.prod(entry.shape) * dtype.itemsize:
         raise ValueError(
             f"The tensor {name} in {shard} cannot be read: it has {end - start} bytes for {entry.dtype} {entry.shape}."
         )

@@ -1,6 +1,7 @@
-"""Reads the decoder's modules out of a checkpoint: slice each part, unpack or quantise it, and stack the parts."""
+"""Makes each of the decoder's modules: reads the slice of each part, repacks it if quantised, and concatenates."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from crosswind.weights.slicing import PROJECTIONS, Part, Wanted, parts_of, wante
 
 ROPE_BUFFERS = (".inv_freq", ".cos_cached", ".sin_cached")
 """Older checkpoints store these, though they follow from `config.json`."""
+MOST_MISSING = 10_000
+"""The search for missing tensors ends here: a wrong `config.json` may call for millions."""
 
 
 @dataclass
@@ -35,6 +38,8 @@ class _StoredLinear:
 
 
 class StoredWeights:
+    """A checkpoint, seen as the decoder's modules. `dummy.DummyWeights` has the same three methods."""
+
     def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
         self._checkpoint = Checkpoint(setup.folder, setup.config.load_format)
         self._setup = replace(setup, storage=_as_stored(setup.storage, self._modules()))
@@ -111,9 +116,9 @@ class StoredWeights:
     def _check_modules(self) -> None:
         """Most faults show in the names alone, before minutes go into reading."""
         setup, stored = self._setup, self._modules()
-        parts = [part for name, layer, _ in wanted_modules(setup.spec) for part in parts_of(setup, name, layer)]
-        missing = {part.module + ".weight" * (part.expert is None) for part in parts if part.module not in stored}
-        if missing:
+        parts = (part for name, layer, _ in wanted_modules(setup.spec) for part in parts_of(setup, name, layer))
+        absent = (part.module + ".weight" * (part.expert is None) for part in parts if part.module not in stored)
+        if missing := set(islice(absent, MOST_MISSING)):
             raise self._checkpoint.mismatch("lacks", missing)
         if self._format and self._format.settings:
             return
@@ -133,8 +138,8 @@ class StoredWeights:
         if not checkpoint.has(embedding):
             checkpoint.rename(head, embedding)
             return
-        # Training moves every row of a head, so a few rows tell, and the rest need not be read.
-        same = torch.equal(*(checkpoint.read(name)[:64].float() for name in (embedding, head)))
+        # Training moves every row of a head, so the first few tell, and the rest need not be read.
+        same = torch.equal(*(checkpoint.read(name).flatten()[: 1 << 18].float() for name in (embedding, head)))
         if not same and self._setup.pooling is None:
             logger.warning(
                 f"{head} differs from {embedding}, and is ignored because config.json ties the two. "

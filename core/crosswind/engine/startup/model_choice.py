@@ -9,7 +9,7 @@ from crosswind.config import NGRAM, EngineConfig
 from crosswind.log import logger
 from crosswind.models.encoder import kinds
 from crosswind.models.sentence_files import Recipe, has_recipe, read_recipe
-from crosswind.models.settings import section
+from crosswind.models.settings import names, section
 from crosswind.weights.finding import ModelFiles, Unreachable, read_json
 
 TASK_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
@@ -112,7 +112,7 @@ def _encoder(config: EngineConfig, files: ModelFiles) -> Model:
         raise ValueError(f"{config.model} is an encoder: it embeds text, and cannot generate any.")
     if config.model_impl == "transformers":
         raise ValueError(f"{config.model} is an encoder, and model_impl='transformers' is for causal models.")
-    heads = [name for name in map(str, files.config.get("architectures") or ()) if name.endswith(TASK_HEADS)]
+    heads = [name for name in names(files.config, "architectures") if name.endswith(TASK_HEADS)]
     if heads and not config.embeds:
         raise ValueError(
             f"{config.model} is a {heads[0]}, and Crosswind neither classifies nor ranks. "

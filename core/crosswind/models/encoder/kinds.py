@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from crosswind.backend import DecoderSpec, Rope
-from crosswind.models.settings import count, number
+from crosswind.models.settings import LARGEST_HEAD, MOST_LAYERS, count, number, require
 
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 
@@ -97,20 +97,16 @@ def describe_encoder(config: Mapping[str, Any]) -> EncoderSpec:
     def key(name: str) -> str:
         return kind.keys.get(name, name)
 
-    for name, allowed in {
-        key("hidden_act"): ACTIVATIONS,
-        "position_embedding_type": ("absolute",),
-        "is_decoder": (False,),
-        "add_cross_attention": (False,),
-        "relative_attention_num_buckets": (32,),
-    }.items():
-        if config.get(name) not in (None, *allowed):
-            choices = " or ".join(map(repr, allowed))
-            raise ValueError(f"config.json has {name}={config[name]!r}. Crosswind runs encoders with {choices}.")
+    require(config, **{key("hidden_act"): ACTIVATIONS}, position_embedding_type=["absolute"])
+    require(config, is_decoder=[False], add_cross_attention=[False], relative_attention_num_buckets=[32])
     hidden, heads = count(config, key("hidden_size")), count(config, key("num_attention_heads"))
-    if hidden % heads:
-        raise ValueError(f"In config.json, {heads} attention heads do not divide the hidden size of {hidden}.")
-    padding_id = _padding_id(config) if kind.after_padding else None
+    if hidden % heads or hidden // heads > LARGEST_HEAD:
+        raise ValueError(
+            f"In config.json, {key('hidden_size')} must be {key('num_attention_heads')} times "
+            f"a whole number up to {LARGEST_HEAD}."
+        )
+    padding_id = count(config, "pad_token_id", 1, least=0) if kind.after_padding else None
+    skipped = 0 if padding_id is None else padding_id + 1
     sizes = DecoderSpec(
         vocab_size=count(config, "vocab_size"),
         hidden_size=hidden,
@@ -119,17 +115,11 @@ def describe_encoder(config: Mapping[str, Any]) -> EncoderSpec:
         num_heads=heads,
         num_kv_heads=heads,
         head_size=hidden // heads,
-        max_positions=count(config, "max_position_embeddings") - (0 if padding_id is None else padding_id + 1),
+        max_positions=count(config, "max_position_embeddings", least=skipped + 1) - skipped,
         norm_eps=number(config, "layer_norm_eps", 1e-12),
         rope=Rope((0.0,) * (hidden // heads // 2)),
     )
-    num_layers, activation = count(config, key("num_hidden_layers")), config.get(key("hidden_act")) or "gelu"
+    num_layers = count(config, key("num_hidden_layers"), most=MOST_LAYERS)
+    activation = config.get(key("hidden_act")) or "gelu"
     token_types = count(config, "type_vocab_size", 2) if kind.token_types else 0
     return EncoderSpec(kind, sizes, num_layers, activation, token_types, padding_id)
-
-
-def _padding_id(config: Mapping[str, Any]) -> int:
-    padding_id = config.get("pad_token_id", 1)
-    if type(padding_id) is not int or padding_id < 0:
-        raise ValueError(f"config.json must give pad_token_id as a token id, not {padding_id!r}.")
-    return padding_id

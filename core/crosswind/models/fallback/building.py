@@ -1,11 +1,13 @@
 """Has transformers make the model, from its own classes or, if trusted, from the repository's."""
 
+import copy
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from crosswind.backend import Setup
@@ -21,10 +23,8 @@ NO_WEIGHTS = (*ROPE_BUFFERS, ".masked_bias", "attention.bias", "attn.bias")  # b
 def find_class(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> tuple[Any, Any]:
     """The model's class and its configuration. One that embeds has no head."""
     auto_class = "AutoModel" if embeds else "AutoModelForCausalLM"
-    model_type, entries = (
-        model_config.get("model_type"),
-        json.loads(json.dumps(model_config), object_hook=_special_float),
-    )
+    model_type = model_config.get("model_type")
+    entries = json.loads(json.dumps(model_config), object_hook=_special_float)
     known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     remote = model_config.get("auto_map") or {}
     # Many repositories keep code that transformers has since taken in. Its copy is the one that fits its version.
@@ -51,14 +51,18 @@ def load_model(setup: Setup, device: torch.device) -> Any:
         with device:
             return model_class._from_config(config, **settings).eval()
     checkpoint = Checkpoint(setup.folder, load_format)  # it names a damaged file, as transformers would not
-    model, report = model_class.from_pretrained(
-        setup.folder,
-        config=config,
-        use_safetensors={"safetensors": True, "pt": False}.get(load_format),
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        **settings,
-    )
+    _check_size(model_class, config, checkpoint)
+    try:
+        model, report = model_class.from_pretrained(
+            setup.folder,
+            config=config,
+            use_safetensors={"safetensors": True, "pt": False}.get(load_format),
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **settings,
+        )
+    except (LookupError, TypeError, AttributeError, OSError, SafetensorError) as error:  # it reads more than we do
+        raise ValueError(f"transformers could not load the files in {setup.folder}: {error!r:.300}.") from error
     # transformers fills in what is missing or misshapen with random numbers, and carries on.
     ignored = (*NO_WEIGHTS, "lm_head.weight", "lm_head.bias", "embed_out.weight") if setup.pooling else NO_WEIGHTS
     for problem, names in {
@@ -69,6 +73,18 @@ def load_model(setup: Setup, device: torch.device) -> Any:
         if names:
             raise checkpoint.mismatch(problem, names)
     return model.to(device).eval()
+
+
+def _check_size(model_class: Any, config: Any, checkpoint: Checkpoint) -> None:
+    """transformers would first make all the weights that a wrong `config.json` calls for, and only then report it."""
+    with torch.device("meta"):
+        parameters = model_class._from_config(copy.deepcopy(config), attn_implementation=IMPLEMENTATION).parameters()
+    wanted, stored = sum(each.numel() for each in parameters), sum(path.stat().st_size for path in checkpoint.shards)
+    if wanted > stored:
+        raise ValueError(
+            f"config.json calls for {wanted:,} weights, but the checkpoint in {checkpoint.folder} has only "
+            f"{stored:,} bytes. Check that config.json belongs with these weights."
+        )
 
 
 def _special_float(entry: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,10 +18,17 @@ from crosswind.config import EngineConfig
 from crosswind.log import logger
 from crosswind.models.fallback.building import find_class
 from crosswind.models.fallback.interface import attending, attention
+from crosswind.models.settings import MOST, MOST_EXPERTS, MOST_LAYERS
 
 IMPLEMENTATION = "crosswind_survey"
 OLDEST_TRANSFORMERS = (5, 6)  # in 5.0, rotary embeddings still fail on the meta device
 TOKENS = 4099  # a prime, so that no other axis is mistaken for it; and more than some models have positions for
+COUNTS = {
+    r"layers$|^n_layer$": MOST_LAYERS,
+    r"experts$": MOST_EXPERTS,
+    r"^(max_position_embeddings|n_positions|sliding_window|hidden_size|n_embd|head_dim)$": MOST,
+}
+"""The ways in which models spell a count in `config.json`, and its limit."""
 
 OWN_ATTENTION = "it computes attention in its own code, not through transformers' attention interface"
 LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
@@ -63,14 +71,16 @@ def survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool)
         return _survey(options, model_config, embeds)
     except Exception as error:  # the code is not ours, and may raise anything
         reason = " ".join(str(error).split()).rstrip(".")
-        reason = reason if type(error) is ValueError else f"a dry run raised {type(error).__name__}: {reason:.300}"
+        reason = (
+            f"{reason:.600}" if type(error) is ValueError else f"a dry run raised {type(error).__name__}: {reason:.300}"
+        )
         model_type = model_config.get("model_type")
         raise ValueError(f"Crosswind cannot run {options.model}, of model_type {model_type!r}: {reason}.") from error
 
 
 def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Survey:
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
-        raise ValueError("a model with no native family needs transformers {}.{} or later".format(*OLDEST_TRANSFORMERS))
+    _check_version()
+    _check_counts(model_config)
     model_class, config = find_class(options, model_config, embeds)
     text_config = config.get_text_config()
     _check_kind(model_class, text_config)
@@ -98,6 +108,26 @@ def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool
         rope=Rope((0.0,) * (head_size // 2)),
     )
     return Survey(spec, tuple(call.window for call in calls))
+
+
+def _check_version() -> None:
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
+        oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
+        raise ValueError(
+            f"running a model through transformers' modules needs transformers {oldest} or later, "
+            f"and this is {transformers.__version__}. Run `pip install 'transformers>={oldest},<6'`"
+        )
+
+
+def _check_counts(config: Mapping[str, Any]) -> None:
+    """Even without weights, transformers makes a module for each layer and expert, however many there are."""
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            _check_counts(value)
+        elif isinstance(value, int | float):
+            for spelling, most in COUNTS.items():
+                if re.search(spelling, key) and value > most:
+                    raise ValueError(f"its {key} is {value!r:.80}, and can be at most {most}")
 
 
 def _check_kind(model_class: Any, config: Any) -> None:

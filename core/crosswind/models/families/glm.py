@@ -10,7 +10,7 @@ from typing import Any
 from crosswind.backend import DecoderSpec, Family, Storage
 from crosswind.models.families import llama
 from crosswind.models.rope import read_adjacent_rope
-from crosswind.models.settings import count, number, require
+from crosswind.models.settings import LARGEST_HEAD, MOST_LAYERS, count, flag, number, require
 
 _DEFAULTS = {
     "num_key_value_heads": 2,
@@ -30,29 +30,29 @@ def describe_glm(config: Mapping[str, Any]) -> DecoderSpec:
 
 
 def describe_chatglm(config: Mapping[str, Any]) -> DecoderSpec:
-    if not config.get("multi_query_attention"):  # without it, Q, K and V are stored head by head
+    if not flag(config, "multi_query_attention"):  # without it, Q, K and V are stored head by head
         raise ValueError("config.json lacks multi_query_attention. Of ChatGLM, Crosswind runs version 2 and later.")
     require(config, rmsnorm=[True], post_layer_norm=[True], apply_residual_connection_post_layernorm=[False])
     require(config, original_rope=[True], pre_seq_len=[0], quantization_bit=[0], vision_config=[None])
-    ratio = number(config, "rope_ratio", 1)
+    ratio = number(config, "rope_ratio", 1, least=1e-3, most=1e20)
     if 1 < ratio < _SMALLEST_THETA_RATIO:
         raise ValueError(
-            f"config.json has rope_ratio {ratio}, by which ChatGLM2 divides positions, and later versions multiply "
+            f"config.json has rope_ratio {ratio:g}, by which ChatGLM2 divides positions, and later versions multiply "
             "theta. Say which is meant: pass hf_overrides={'rope_ratio': 1}, and either "
-            f"rope_scaling={{'rope_type': 'linear', 'factor': {ratio}}} or rope_theta={10_000 * ratio}."
+            f"rope_scaling={{'rope_type': 'linear', 'factor': {ratio:g}}} or rope_theta={10_000 * ratio:g}."
         )
-    biased = bool(config.get("add_bias_linear"))
+    biased = flag(config, "add_bias_linear")
     as_glm = {
         "rope_theta": 10_000 * ratio,
         **config,
         "vocab_size": count(config, "padded_vocab_size"),
         "intermediate_size": count(config, "ffn_hidden_size"),
-        "num_hidden_layers": count(config, "num_layers"),
+        "num_hidden_layers": count(config, "num_layers", most=MOST_LAYERS),
         "num_key_value_heads": count(config, "multi_query_group_num"),
-        "head_dim": count(config, "kv_channels"),
+        "head_dim": count(config, "kv_channels", most=LARGEST_HEAD),
         "max_position_embeddings": count(config, "seq_length"),
         "rms_norm_eps": number(config, "layernorm_epsilon"),
-        "attention_bias": biased or bool(config.get("add_qkv_bias")),
+        "attention_bias": flag(config, "add_qkv_bias") or biased,
     }
     return replace(describe_glm(as_glm), attention_out_bias=biased, mlp_bias=biased)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from crosswind.backend import DecoderSpec, Family, Rope, Storage
-from crosswind.models.settings import count, number, require
+from crosswind.models.settings import LARGEST_HEAD, MOST_LAYERS, count, flag, number, require
 
 
 def describe(config: Mapping[str, Any]) -> DecoderSpec:
@@ -12,21 +12,21 @@ def describe(config: Mapping[str, Any]) -> DecoderSpec:
     require(config, scale_attn_weights=[True], scale_attn_by_inverse_layer_idx=[False])
     require(config, rope_theta=[None], rope_scaling=[None], rope_parameters=[None])
     hidden_size, num_heads = count(config, "n_embd"), count(config, "n_head")
-    if hidden_size % (2 * num_heads):
-        raise ValueError("In config.json, n_embd must be an even multiple of n_head.")
     head_size = hidden_size // num_heads
+    if hidden_size % (2 * num_heads) or head_size > LARGEST_HEAD:
+        raise ValueError(f"In config.json, n_embd must be n_head times an even number up to {LARGEST_HEAD}.")
     return DecoderSpec(
         vocab_size=count(config, "vocab_size"),
         hidden_size=hidden_size,
         intermediate_size=count(config, "n_inner", 4 * hidden_size),
-        num_layers=count(config, "n_layer"),
+        num_layers=count(config, "n_layer", most=MOST_LAYERS),
         num_heads=num_heads,
         num_kv_heads=num_heads,
         head_size=head_size,
         max_positions=count(config, "n_positions", 1024),
         norm_eps=number(config, "layer_norm_epsilon", 1e-5),
         rope=Rope((0.0,) * (head_size // 2)),
-        tied_head=bool(config.get("tie_word_embeddings", True)),
+        tied_head=flag(config, "tie_word_embeddings", True),
         qkv_bias=True,
         attention_out_bias=True,
         mlp_bias=True,

@@ -5,7 +5,7 @@ from typing import Any
 
 from crosswind.backend import DecoderSpec, Family, Rope, Storage
 from crosswind.models.rope import read_rope
-from crosswind.models.settings import count, number, require
+from crosswind.models.settings import LARGEST_HEAD, MOST_LAYERS, count, flag, number, require
 
 MODULES = {
     "embedding": ("model.embed_tokens",),
@@ -28,23 +28,23 @@ def describe(
     num_kv_heads = count(config, "num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
         raise ValueError("In config.json, num_attention_heads must be a multiple of num_key_value_heads.")
-    head_size = count(config, "head_dim", hidden_size // num_heads)
+    head_size = count(config, "head_dim", hidden_size // num_heads, most=LARGEST_HEAD)
     rope, max_positions = read_rope(config, head_size)
     return DecoderSpec(
         vocab_size=count(config, "vocab_size"),
         hidden_size=hidden_size,
         intermediate_size=count(config, "intermediate_size"),
-        num_layers=count(config, "num_hidden_layers"),
+        num_layers=count(config, "num_hidden_layers", most=MOST_LAYERS),
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_size=head_size,
         max_positions=max_positions,
         norm_eps=number(config, "rms_norm_eps", 1e-6),
         rope=rope,
-        tied_head=bool(config.get("tie_word_embeddings")),
-        qkv_bias=bool(config.get("attention_bias")),
-        attention_out_bias=bool(config.get("attention_bias")),
-        mlp_bias=bool(config.get("mlp_bias")),
+        tied_head=flag(config, "tie_word_embeddings"),
+        qkv_bias=flag(config, "attention_bias"),
+        attention_out_bias=flag(config, "attention_bias"),
+        mlp_bias=flag(config, "mlp_bias"),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from crosswind.backend import DecoderSpec, Family, Storage
 from crosswind.models.families import llama
 from crosswind.models.families.variations import STACKED_EXPERTS, with_experts, with_window
-from crosswind.models.settings import count, require, section
+from crosswind.models.settings import count, flag, require, section
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 
@@ -17,9 +17,9 @@ def _describe(config: Mapping[str, Any]) -> DecoderSpec:
     spec = replace(llama.describe(config), mlp_bias=False)
     if chunks := section(config, "dual_chunk_attention_config"):  # within one chunk, that is plain attention
         spec = replace(spec, max_positions=min(spec.max_positions, count(chunks, "chunk_size")))
-    if not config.get("use_sliding_window"):
+    if not flag(config, "use_sliding_window"):
         return spec
-    full_layers = count(config, "max_window_layers") if config["max_window_layers"] else 0
+    full_layers = count(config, "max_window_layers", 0, least=0)
     return with_window(spec, config, [layer >= full_layers for layer in range(spec.num_layers)])
 
 
@@ -36,7 +36,7 @@ def describe_qwen3_moe(config: Mapping[str, Any]) -> DecoderSpec:
     # In this model, a window covers every layer, whatever else the config says.
     own = {"intermediate_size": count(config, "moe_intermediate_size"), "max_window_layers": 0, "layer_types": None}
     spec = replace(_describe({"num_key_value_heads": 4, **config, **own}), qk_norm=True)
-    return with_experts(spec, config, normalise=bool(config.get("norm_topk_prob")))
+    return with_experts(spec, config, normalise=flag(config, "norm_topk_prob"))
 
 
 _QWEN3_MODULES = llama.MODULES | {

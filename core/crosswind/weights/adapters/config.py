@@ -2,10 +2,11 @@
 
 import json
 import math
-import re
 from typing import Any
 
-HONOURED = frozenset(("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"))
+from crosswind.weights.patterns import Pattern
+
+HONOURED = frozenset(("r", "lora_alpha", "rank_pattern", "alpha_pattern"))
 NO_BEARING = frozenset(
     (
         # The tensors show which modules are adapted, and A and B have the same shapes whatever the base's layout.
@@ -20,6 +21,7 @@ NO_BEARING = frozenset(
 ALLOWED_VALUES = {
     "peft_type": ("LORA",),
     "bias": ("none",),
+    "use_rslora": (True, False),
     # The other ways to start (PiSSA, OLoRA, LoftQ and more) change the base weights, and the adapter relies on that.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
@@ -39,7 +41,7 @@ class AdapterConfig:
         options = {name: value for name, value in options.items() if value is not None}
         for name, value in options.items():
             if not _is_supported(name, value):
-                raise ValueError(f"sets {name}={value!r:.80}, which Crosswind does not support. {MERGE}")
+                raise ValueError(f"sets {name:.80}={value!r:.80}, which Crosswind does not support. {MERGE}")
         self._rank = _ByModule(options, "r", "rank_pattern")
         self._alpha = _ByModule(options, "lora_alpha", "alpha_pattern")
         self._stabilised = bool(options.get("use_rslora"))
@@ -60,16 +62,13 @@ class _ByModule:
         patterns = options.get(patterns_name, {})
         if not isinstance(patterns, dict):
             raise ValueError(f"has a {patterns_name} that is not a table from patterns to numbers.")
-        try:
-            self._exceptions = [
-                (re.compile(rf"(.*\.)?({pattern})$"), _number(patterns_name, value))
-                for pattern, value in patterns.items()
-            ]
-        except re.error as error:
-            raise ValueError(f"has a key in {patterns_name} that is no regular expression ({error}).") from None
+        self._exceptions = [
+            (Pattern(rf"(.*\.)?({pattern})$", f"has, in {patterns_name},"), _number(patterns_name, value))
+            for pattern, value in patterns.items()
+        ]
 
     def of(self, module: str) -> float:
-        return next((value for pattern, value in self._exceptions if pattern.match(module)), self._usual)
+        return next((value for pattern, value in self._exceptions if pattern.matches(module)), self._usual)
 
 
 def _is_supported(name: str, value: Any) -> bool:

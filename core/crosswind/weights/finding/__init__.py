@@ -1,8 +1,19 @@
 """The first step: from a model's name to its files on this machine. Needs no torch."""
 
-from crosswind.weights.finding.json_files import read_json
+from crosswind.weights.finding.files import damaged, read_any_json, read_json, unreadable
 from crosswind.weights.finding.model_files import ModelFiles, source_of
 from crosswind.weights.finding.shards import WEIGHT_FILES, weight_entry, weight_files
 from crosswind.weights.finding.source import Unreachable
 
-__all__ = ["WEIGHT_FILES", "ModelFiles", "Unreachable", "read_json", "source_of", "weight_entry", "weight_files"]
+__all__ = [
+    "WEIGHT_FILES",
+    "ModelFiles",
+    "Unreachable",
+    "damaged",
+    "read_any_json",
+    "read_json",
+    "source_of",
+    "unreadable",
+    "weight_entry",
+    "weight_files",
+]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from crosswind.weights.finding.json_files import read_json
+from crosswind.weights.finding.files import read_json
 from crosswind.weights.finding.source import Folder
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}

@@ -3,14 +3,17 @@
 from pathlib import Path
 from typing import Protocol
 
+from crosswind.weights.finding.files import unreadable
+
 
 class Unreachable(ValueError):
     """The cache lacks a file, and the hub cannot be asked whether it exists."""
 
 
 class Source(Protocol):
-    offline: bool
-    """Whether `find` has learnt that only what is on this machine can be had."""
+    @property
+    def offline(self) -> bool:
+        """Whether `find` has learnt that only what is on this machine can be had."""
 
     def find(self, *names: str) -> Path | None:
         """One of these files, downloaded if need be. Raises `ValueError` if the source fails."""
@@ -30,10 +33,24 @@ class Folder:
 
     def find(self, *names: str) -> Path | None:
         """The first of these files that exists."""
-        return next((path for name in names if (path := self._path / name).is_file()), None)
+        for path in (self._path / name for name in names):
+            try:
+                if path.is_file():
+                    return path
+                if path.is_symlink():  # as in a folder of the hub's cache that was copied without its blobs
+                    raise ValueError(
+                        f"{path} is a link to {path.readlink()}, which is missing. "
+                        "Download the model again, or copy it with the files that its links lead to (cp -rL)."
+                    )
+            except OSError as error:
+                raise unreadable(path, error) from None
+        return None
 
     def names(self) -> list[str]:
-        return [path.name for path in self._path.iterdir() if path.is_file()]
+        try:
+            return [path.name for path in self._path.iterdir() if path.is_file()]
+        except OSError as error:
+            raise unreadable(self._path, error) from None
 
     def location(self) -> Path:
         return self._path

@@ -35,7 +35,7 @@ def choose_format(
         raise ValueError(f"{config.model} is quantised, but does not say how. Set quantization to one of {known}.")
     if not stored:
         raise ValueError(
-            f"{config.model} is quantised with {method!r}. Crosswind reads {known}. "
+            f"{config.model} is quantised with {method!r:.80}. Crosswind reads {known}. "
             "Use a checkpoint in one of those, or the dense original."
         )
     if asked and stored[0] not in asked:

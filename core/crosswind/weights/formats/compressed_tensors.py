@@ -1,6 +1,5 @@
 """compressed-tensors, as llmcompressor writes it: integers or FP8, with a scheme for each group of modules."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -47,7 +46,7 @@ class CompressedTensors(WeightFormat):
             if group.get("weights")
             for target in _targets(group)
         }
-        self._patterns: dict[re.Pattern[str], str] = {
+        self._patterns = {
             pattern("targets", target[3:]): target for target in sorted(self._schemes) if target.startswith("re:")
         }
 
@@ -57,7 +56,7 @@ class CompressedTensors(WeightFormat):
         if stored.has("weight", "float"):
             return None
         # The most specific target wins: a module's name, then a pattern, then its class.
-        matching = (target for modules, target in self._patterns.items() if modules.match(stored.name))
+        matching = (target for modules, target in self._patterns.items() if modules.matches(stored.name))
         targets = (stored.name, *matching, "Linear", "Embedding")
         match next((self._schemes[target] for target in targets if target in self._schemes), None):
             case _Floats(block):

@@ -19,7 +19,9 @@ class Gptq(WeightFormat):
         choice(settings, "pack_dtype", "int32")
         choice(settings, "rotation", None)
         self._by_gptqmodel = "gptqmodel" in str(settings.get("meta"))
-        self._act_order = bool(settings.get("desc_act")) and not settings.get("static_groups")
+        self._act_order = choice(settings, "desc_act", False, True) and not choice(
+            settings, "static_groups", False, True
+        )
         self._grouping = _grouping(settings)
         self._exceptions = [
             (pattern("dynamic", modules.removeprefix("+:")), _grouping({**settings, **changes}))
@@ -32,7 +34,7 @@ class Gptq(WeightFormat):
 
         if stored.has("weight"):
             return None
-        grouping = next((own for modules, own in self._exceptions if modules.match(stored.name)), self._grouping)
+        grouping = next((own for modules, own in self._exceptions if modules.matches(stored.name)), self._grouping)
         groups = grouping.count(stored.inputs)
         codes = stored.tensor("qweight", "int32", (grouping.words(stored.inputs), stored.outputs))
         scattered = stored.has("g_idx") or (self._act_order and groups > 1)

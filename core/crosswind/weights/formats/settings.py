@@ -1,8 +1,9 @@
 """Reads a checkpoint's quantisation settings, naming the key when one cannot be honoured."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from crosswind.weights.patterns import Pattern
 
 ACTIVATION_SCALES = (".input_scale", ".act_scale", ".input_zero_point", ".output_scale")
 CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale", ".k_zero_point", ".v_zero_point")
@@ -29,7 +30,7 @@ class Grouping(NamedTuple):
 
 def refusal(key: str, value: object, wanted: str) -> ValueError:
     return ValueError(
-        f"The checkpoint's quantisation settings have {key} {value!r}, and Crosswind reads only {wanted}. "
+        f"The checkpoint's quantisation settings have {key} {value!r:.80}, and Crosswind reads only {wanted}. "
         "Use another quantisation of the model."
     )
 
@@ -53,7 +54,7 @@ def block_shape(settings: Mapping[str, Any], key: str) -> tuple[int, int] | None
     match settings.get(key):
         case None:
             return None
-        case [int(height), int(width)] if height > 0 and width > 0:
+        case [height, width] if all(type(size) is int and 0 < size < 2**31 for size in (height, width)):
             return height, width
     raise refusal(key, settings[key], "two positive whole numbers")
 
@@ -65,8 +66,5 @@ def tables(settings: Mapping[str, Any], key: str) -> Mapping[str, Mapping[str, A
     return value
 
 
-def pattern(key: str, text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error:
-        raise refusal(key, text, "valid regular expressions") from None
+def pattern(key: str, text: str) -> Pattern:
+    return Pattern(text, f"The checkpoint's quantisation settings have, in {key},")

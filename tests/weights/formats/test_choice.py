@@ -77,7 +77,7 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
         (AWQ | {"bits": 8}, None, "bits 8"),
         (GPTQ | {"bits": 3}, None, "bits 3, and Crosswind reads only 4 or 8"),
         (GPTQ | {"dynamic": {"+:.*": {"bits": 2}}}, None, "bits 2"),
-        (GPTQ | {"dynamic": {"+:(": {}}}, None, "regular expressions"),
+        (GPTQ | {"dynamic": {"+:(": {}}}, None, "in dynamic, the pattern .* no valid regular expression"),
         (GPTQ | {"group_size": 0}, None, "group_size 0"),
         (GPTQ | {"checkpoint_format": "marlin"}, None, "checkpoint_format 'marlin'"),
         (GPTQ | {"rotation": "hadamard"}, None, "rotation 'hadamard'"),

@@ -51,9 +51,12 @@ def test_weights_may_have_any_name_if_no_other_file_could_be_meant(tmp_path, pre
     assert weight_entry(tmp_path, load_format) == (taken and tmp_path / taken)
 
 
-def test_a_folder_needs_a_config(tmp_path):
-    with pytest.raises(ValueError, match=r"has no config\.json"):
+def test_a_model_is_a_folder_with_a_config_and_not_a_gguf_file(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(ValueError, match=r"has no config\.json.* not GGUF"):
         files_of(tmp_path)
+    with pytest.raises(ValueError, match=r"is one file.* not GGUF"):
+        files_of(tmp_path / "model.gguf")
 
 
 @pytest.mark.parametrize(
