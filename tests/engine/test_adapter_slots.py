@@ -95,7 +95,7 @@ def test_an_adapter_that_does_not_load_fails_only_its_own_requests(name):
     device = Device(1)
     broken, sound = device.add(name), device.add("a")
     device.step()
-    ((request_id, reason),) = device.failed
+    ((request_id, reason, _),) = device.failed
     assert request_id == broken and "It is broken." in reason and list(device.running) == [sound]
 
 

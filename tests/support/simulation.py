@@ -17,7 +17,7 @@ from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.plan import Limits
-from crosswind.engine.scheduler import Scheduler
+from crosswind.engine.scheduler import NOT_NUMBERS, Scheduler
 from crosswind.engine.speculation.draft_model import DraftModel
 from crosswind.engine.speculation.lookup import Lookup
 from crosswind.engine.speculation.speculator import Speculator
@@ -53,6 +53,7 @@ class Row:
     adapter_slot: int
     blocks: list = field(default_factory=list)
     drafted_from: float = math.inf
+    spoilt: bool = False
 
 
 class FakeExecutor:
@@ -68,7 +69,7 @@ class FakeExecutor:
         self.steps, self.seeds = [], []  # each step, and the seeds of its sequences
         self.waited_for = 0
         self.borrowed = set()  # (reader, writer) of each slot read
-        self.not_numbers = set()  # (seed, position) where the logits are NaN
+        self.not_numbers = set()  # (seed, position) where the logits are NaN. Others that read its slots get NaN too.
         self.fail_in = None  # "submit" or "result", once
         self.lost = False
 
@@ -179,11 +180,12 @@ class FakeExecutor:
                 written.add(slot)
                 self.cache[block][offset] = chain[position], row.seed
 
-        logits = []
+        logits, sick = [], {seed for seed, _ in self.not_numbers}
         for row, chain, count in zip(rows, chains, step.logit_counts, strict=True):
             slots = [slot for block in row.blocks for slot in self.cache[block]][: len(chain)]
             require([slot and slot[0] for slot in slots] == chain, f"request {row.seed} reads a wrong slot")
             self.borrowed.update((row.seed, writer) for _, writer in slots)
+            row.spoilt = any(writer != row.seed and writer in sick for _, writer in slots)
             logits += [(row, last + 1, chain[last]) for last in range(len(chain) - count, len(chain))]
         return logits
 
@@ -205,7 +207,9 @@ class FakeExecutor:
                     logprobs, token_ids = zip(*likeliest(digest)[: row.params.logprobs], strict=True)
                     result.top[index] = TopLogprobs(position, list(token_ids), list(logprobs))
             result.token_ids.append(token_id)
-            result.logprobs.append(math.nan if (row.seed, position) in self.not_numbers else score(digest))
+            result.logprobs.append(
+                math.nan if row.spoilt or (row.seed, position) in self.not_numbers else score(digest)
+            )
         for row, _, _ in logits:
             row.drafted_from = math.inf
 
@@ -242,9 +246,9 @@ class Simulation:
             "lookup": Lookup(1, 3),
             "model": DraftModel(self.draft_device, 0.05, self.scheduler.blocks, self.limits.max_tokens),
         }
-        speculator = drafts and Speculator(drafters[drafts], self.scheduler, most_drafts=4, largest_batch=8)
+        amendments = [Speculator(drafters[drafts], self.scheduler, most_drafts=4, largest_batch=8)] if drafts else []
         info = SimpleNamespace(vocab_size=VOCABULARY, max_model_len=self.limits.max_model_len)
-        self.engine = Engine(info, self.scheduler, self.device, in_flight, max_adapters=2, speculator=speculator)
+        self.engine = Engine(info, self.scheduler, self.device, in_flight, max_adapters=2, amendments=amendments)
         self.grammars = self.engine.grammars = ToyGrammars()
         self.requests = []
         self.hypotheses = {}
@@ -288,9 +292,10 @@ class Simulation:
             assert request_id in self.cached_tokens and request_id not in self.endings
             self.hypotheses[request_id] = [[token.token_id for token in tokens] for tokens, _ in hypotheses]
             self.endings[request_id] = "stop"
-        for request_id, reason in progress.failed:
+        for request_id, reason, _ in progress.failed:
             assert request_id >= 0 and request_id not in self.endings
             assert any(own in reason for own in FAILURES) or (failed_now and "injected" in reason), reason
+            assert reason != NOT_NUMBERS or request_id in dict(self.device.not_numbers), "NaN is catching"
             self.endings[request_id] = reason
         self._audit_blocks()
 

@@ -3,7 +3,6 @@
 from crosswind.backend.adapter import NO_ADAPTER, Adapter
 from crosswind.backend.batch import Batch, Ints, Layout, Sampled, Sampling
 from crosswind.backend.contract import (
-    CONTRACT_VERSION,
     Attention,
     Backend,
     CacheEngine,
@@ -24,13 +23,12 @@ from crosswind.backend.rows import RowTable
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import Admission, BlockPairs, Guidance, Masks, Step, StepResult, TopLogprobs
 from crosswind.backend.tool_parser import Arguments, CallReader, CallStart, ToolParser
-from crosswind.config import option
 from crosswind.errors import DeviceError
 from crosswind.log import logger
+from crosswind.options import option
 from crosswind.sampling_params import SamplingParams
 
 __all__ = [
-    "CONTRACT_VERSION",
     "NO_ADAPTER",
     "Adapter",
     "Admission",

@@ -227,7 +227,7 @@ class Backend(ABC):
     name: ClassVar[str]
     """What users pass as `device`."""
     contract_version: ClassVar[int]
-    """The `CONTRACT_VERSION` that it was written against, as a literal."""
+    """The version of this contract that it was written against, as a literal."""
     accelerator: ClassVar[bool] = True
     """`device="auto"` tries accelerators first, and `dtype="auto"` never gives them float32."""
     automatic: ClassVar[bool] = True

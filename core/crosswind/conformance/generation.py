@@ -117,7 +117,7 @@ class Generations:
         failures: dict[int, str] = {}
         while self.engine.busy:
             progress = self.engine.step()
-            failures |= dict(progress.failed)
+            failures |= {failure.request_id: failure.reason for failure in progress.failed}
             for token in progress.tokens:
                 outputs[token.request_id].append(token)
 

@@ -33,13 +33,13 @@ class AdapterSlots:
     """
 
     def __init__(self, count: int, load: Callable[[int, Adapter], None]) -> None:
+        self.changed = False  # whether `seat` could seat anybody that it could not last time
         self._load = load
         self._empty = [_Slot(index) for index in reversed(range(count))]
         self._loaded: OrderedDict[bytes, _Slot] = OrderedDict()  # by digest, least recently used first
         self._queues: dict[bytes, _Queue] = {}  # oldest first
         self._waiting: dict[int, bytes] = {}  # the digest, by request id
         self._seated: dict[int, bytes] = {}
-        self._changed = False
 
     @property
     def num_waiting(self) -> int:
@@ -51,25 +51,23 @@ class AdapterSlots:
         queue.priority = min(queue.priority, request.priority)
         queue.requests[request.request_id] = request
         self._waiting[request.request_id] = adapter.digest
-        self._changed = True
+        self.changed = True
 
     def remove(self, request_id: int) -> None:
         """The request has ended, seated or not. One that has no adapter is passed over."""
         if digest := self._seated.pop(request_id, None):
             self._loaded[digest].users -= 1
             self._loaded.move_to_end(digest)
-            self._changed |= not self._loaded[digest].users
+            self.changed |= not self._loaded[digest].users
         elif digest := self._waiting.pop(request_id, None):
             del self._queues[digest].requests[request_id]
             if not self._queues[digest].requests:
                 del self._queues[digest]
-                self._changed = True
+                self.changed = True
 
     def seat(self, progress: Progress) -> Iterator[tuple[NewRequest, int]]:
         """Load what can be loaded, between steps, and give the requests that may now run, each with its slot."""
-        if not self._changed:
-            return
-        self._changed = False
+        self.changed = False
         closed: set[bytes] = set()
         for queue in sorted(self._queues.values(), key=lambda queue: queue.priority):
             digest = queue.adapter.digest

@@ -66,13 +66,27 @@ class BlockManager:
         self._vacate(request)
         request.blocks = match.shared + own
         request.computed, request.published = match.tokens, len(match.shared)
+        request.writable = len(request.blocks) * self.block_size
         step.new_blocks.append((row, 0, request.blocks.copy()))
 
-    def grow(self, request: Request, row: int, step: Step) -> None:
-        """One more block. The caller has seen that one is free."""
-        block = self.pool.take()
-        step.new_blocks.append((row, len(request.blocks), [block]))
-        request.blocks.append(block)
+    def grow(self, request: Request, row: int, step: Step) -> bool:
+        """Make room past `request.writable`. False if that takes a free block, and there is none.
+
+        Nobody writes into a block that others hold, so a last block that `follow` has shared is copied first.
+        """
+        blocks = request.blocks
+        is_full = request.writable == len(blocks) * self.block_size
+        if is_full or self.pool.holders[blocks[-1]] > 1:
+            if not self.pool.num_free:
+                return False
+            block = self.pool.take()
+            if not is_full:
+                self._copy_sources.append(shared := blocks.pop())
+                step.copies.append((shared, block))
+            step.new_blocks.append((row, len(blocks), [block]))
+            blocks.append(block)
+        request.writable = len(blocks) * self.block_size
+        return True
 
     def follow(self, heir: Request, parent: Request) -> int:
         """Have a request share another's blocks in place of its own, as many. Returns how many stay as they were."""
@@ -84,17 +98,8 @@ class BlockManager:
         heir.blocks[common:] = parent.blocks[common:]
         heir.digests[common:] = parent.digests[common:] if len(heir.digests) >= common else []
         heir.published = min(heir.published, common)
+        heir.writable = parent.writable = parent.computed
         return common
-
-    def shares_last(self, request: Request) -> bool:
-        return self.pool.holders[request.blocks[-1]] > 1
-
-    def copy_last(self, request: Request, row: int, step: Step) -> None:
-        """Nobody writes into a block that others hold. The caller has seen that one is free."""
-        shared = request.blocks.pop()
-        self._copy_sources.append(shared)
-        self.grow(request, row, step)
-        step.copies.append((shared, request.blocks[-1]))
 
     def publish(self, request: Request, in_this_step: bool) -> None:
         """Offer the prefix cache each full block that is computed, or sure to be, and whose tokens the host knows."""

@@ -1,26 +1,37 @@
-"""The step loop."""
+"""The step loop: plan a step, submit it, and take in the result of the oldest."""
 
+import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from crosswind.backend import NO_ADAPTER, Executor, Future
+from crosswind.backend import Executor, Future
 from crosswind.engine.adapter_slots import AdapterSlots
+from crosswind.engine.amendment import Amendment
 from crosswind.engine.beams.searches import Searches
 from crosswind.engine.grammar import Grammars
 from crosswind.engine.guide import Guide
+from crosswind.engine.lobby import Lobby
 from crosswind.engine.messages import EngineInfo, EngineStats, NewRequest, Progress
 from crosswind.engine.plan import Plan
 from crosswind.engine.scheduler import Scheduler
-from crosswind.engine.speculation.speculator import Speculator
 from crosswind.errors import DeviceError
 from crosswind.log import logger
+
+# Each library has its own error for it, some only a message, and a worker's arrives as text.
+OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory", re.IGNORECASE)
+MEMORY_REMEDY = (
+    "Memory ran out. Close whatever else uses the device, or start the engine with a lower gpu_memory_utilization, "
+    "max_num_batched_tokens or max_num_seqs."
+)
 
 
 class Engine:
     """Token ids in, token ids out. The thread that started it makes every call.
 
-    The scheduler plans each step and takes in its result. Beams, drafts and guidance each amend the one or the other.
+    Features meet the loop in three places. The `Lobby` holds a request until it can run, an `Amendment` adds to a step
+    and takes from its result, and the `Guide` comes between a step's forward pass and its draw.
     """
 
     def __init__(
@@ -29,23 +40,22 @@ class Engine:
         scheduler: Scheduler,
         executor: Executor[Any],
         steps_in_flight: int,
-        max_adapters: int = 1,
-        speculator: Speculator | None = None,
+        max_adapters: int,
+        amendments: Sequence[Amendment],
     ) -> None:
         self.info = info
         self._scheduler = scheduler
         self._executor = executor
         self._steps_in_flight = steps_in_flight
-        self._in_flight: deque[tuple[Plan, Future]] = deque()
-        self._adapters = AdapterSlots(max_adapters, executor.load_adapter)
+        self._in_flight: deque[tuple[Plan, Future]] = deque()  # oldest first
+        searches = Searches(scheduler, info.max_model_len)
+        self._amendments = (searches, *amendments)
         self._guide = Guide(scheduler, info.vocab_size)
-        self._searches = Searches(scheduler, info.max_model_len)
-        self._speculator = speculator
-        scheduler.on_finish = self._adapters.remove
+        self._lobby = Lobby(scheduler, AdapterSlots(max_adapters, executor.load_adapter), self._guide, searches)
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.requests or self._in_flight or self._adapters.num_waiting)
+        return bool(self._scheduler.requests or self._in_flight or self._lobby.num_unregistered)
 
     @property
     def grammars(self) -> Grammars | None:
@@ -57,30 +67,18 @@ class Engine:
         self._guide.grammars = grammars
 
     def add(self, request: NewRequest) -> None:
-        if request.adapter:
-            self._adapters.add(request, request.adapter)
-        else:
-            self._enter(request, NO_ADAPTER)
+        self._lobby.add(request)
 
     def abort(self, request_ids: Iterable[int]) -> None:
         """Nothing more is heard of these requests. Those that have already ended are passed over."""
         for request_id in request_ids:
-            self._searches.abort(request_id)
-            if request := self._scheduler.requests.get(request_id):
-                self._scheduler.finish(request)
-            self._adapters.remove(request_id)
+            self._lobby.abort(request_id)
 
     def step(self) -> Progress:
         """Give the device work for later, then wait for its oldest. Raises `DeviceError` if the device is lost."""
         progress = Progress()
         try:
-            if self._adapters.num_waiting:
-                for request, slot in self._adapters.seat(progress):
-                    self._enter(request, slot)
-            if self._guide.num_compiling:
-                scheduler = self._scheduler
-                idle = not (self._in_flight or scheduler.running or scheduler.swapped or scheduler.waiting)
-                self._guide.release_compiled(progress, idle)
+            self._lobby.let_in(progress, not self._in_flight)
             self._feed(progress)
             if self._in_flight:
                 self._receive(progress)
@@ -88,7 +86,7 @@ class Engine:
                     self._feed(progress)  # the device waited for that result, and need not wait for our caller too
         except Exception as error:
             logger.exception("A step failed, and with it the requests that were running.")
-            self._recover(f"A step failed with {type(error).__name__}: {error}", progress)
+            self._recover(_with_remedy(f"A step failed with {type(error).__name__}: {error}"), progress)
         return progress
 
     def check_device(self) -> None:
@@ -96,56 +94,43 @@ class Engine:
         try:
             self._executor.check()
         except Exception as error:
-            raise DeviceError(f"The device no longer answers, and the engine must be restarted: {error}") from error
+            reason = f"The device no longer answers, and the engine must be restarted: {error}"
+            raise DeviceError(_with_remedy(reason)) from error
 
     def reset_prefix_cache(self) -> None:
         self._scheduler.blocks.pool.unpublish_all()
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()
-        stats.waiting += self._adapters.num_waiting
+        stats.waiting += self._lobby.num_unregistered
         return stats
 
     def close(self) -> None:
         self._in_flight.clear()
-        try:
-            if self._speculator:
-                self._speculator.close()
-        finally:
-            self._executor.close()
-
-    def _enter(self, new: NewRequest, adapter_slot: int) -> None:
-        if new.beams:
-            self._searches.begin(new, adapter_slot)
-        elif new.constraint is not None:
-            self._guide.compile(self._scheduler.register(new, adapter_slot), new)
-        else:
-            self._scheduler.waiting.push(self._scheduler.register(new, adapter_slot))
+        with ExitStack() as stack:  # each is closed, whichever raises
+            for part in (self._executor, *self._amendments):
+                stack.callback(part.close)
 
     def _feed(self, progress: Progress) -> None:
+        """Submit steps until enough are in flight, or the next cannot be planned without a result."""
         in_flight = self._in_flight
         while len(in_flight) < self._steps_in_flight and not (in_flight and in_flight[-1][0].awaited):
             plan = self._scheduler.schedule(progress)
             if plan is None:
                 return
-            self._submit(plan, progress)
-
-    def _submit(self, plan: Plan, progress: Progress) -> None:
-        if self._searches.by_beam:
-            self._searches.tell(plan)
-        if self._speculator:
-            self._speculator.extend(plan)
-        self._in_flight.append((plan, self._executor.submit(plan.step)))
-        self._guide_if_oldest(progress)
+            for amendment in self._amendments:
+                amendment.amend(plan)
+            in_flight.append((plan, self._executor.submit(plan.step)))
+            self._guide_if_oldest(progress)
 
     def _receive(self, progress: Progress) -> None:
         plan, future = self._in_flight.popleft()
         result = future.result()
-        if plan.drafts and self._speculator:
-            result = self._speculator.settle(plan, result)
+        for amendment in self._amendments:
+            result = amendment.sift(plan, result, progress)
         self._scheduler.update(plan, result, progress)
-        if self._searches.by_beam:
-            self._searches.advance(plan, progress)
+        for amendment in self._amendments:
+            amendment.follow_up(progress)
         self._guide_if_oldest(progress)
 
     def _guide_if_oldest(self, progress: Progress) -> None:
@@ -157,6 +142,9 @@ class Engine:
         self.check_device()
         self._in_flight.clear()
         self._scheduler.recover(reason, progress)
-        self._searches.recover(progress)
-        if self._speculator:
-            self._speculator.drafter.forget()
+        for amendment in self._amendments:
+            amendment.recover(progress)
+
+
+def _with_remedy(reason: str) -> str:
+    return f"{reason}\n{MEMORY_REMEDY}" if OUT_OF_MEMORY.search(reason) else reason

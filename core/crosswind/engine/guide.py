@@ -48,7 +48,9 @@ class Guide:
         self.num_compiling += 1
         future.add_done_callback(lambda done: self._compiled.put((request, done)))
 
-    def release_compiled(self, progress: Progress, idle: bool) -> None:
+    def release_compiled(self, progress: Progress, device_idle: bool) -> None:
+        scheduler = self._scheduler
+        idle = device_idle and not (scheduler.running or scheduler.swapped or scheduler.waiting)
         with suppress(Empty):
             self._release(*self._compiled.get(block=idle, timeout=IDLE_WAIT_SECONDS), progress)
             while True:
@@ -73,8 +75,7 @@ class Guide:
                 processors.append((last, partial(self._process, request)))
         executor.guide(Guidance(self._masks(rows, plan, executor) if rows else None, processors))
         for request, reason in self._faults:
-            self._scheduler.fail(request, reason, progress)
-            progress.stuck.append(request.request_id)
+            self._scheduler.fail(request, reason, progress, dead_end=True)
 
     def _release(self, request: Request, future: Future[Grammar], progress: Progress) -> None:
         self.num_compiling -= 1

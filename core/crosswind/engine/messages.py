@@ -92,6 +92,8 @@ class Embedded(NamedTuple):
 class Failed(NamedTuple):
     request_id: int
     reason: str
+    dead_end: bool = False
+    """Its own constraints left it no way on, so the fault is not the engine's."""
 
 
 @dataclass(slots=True)
@@ -103,8 +105,6 @@ class Progress:
     searched: list[Searched] = field(default_factory=list)
     embedded: list[Embedded] = field(default_factory=list)
     failed: list[Failed] = field(default_factory=list)
-    stuck: list[int] = field(default_factory=list)
-    """The ids of those in `failed` whose own constraints left them no way on."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """A step while it is being filled: what it holds so far, and what still fits."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
-from crosswind.backend.step import Step, TopLogprobs
+from crosswind.backend.step import Step, StepResult
 from crosswind.engine.request import Request
 
 
@@ -19,13 +19,14 @@ class Limits:
 
 
 class Plan:
+    """The host's side of a step: the `Step` for the executor, and who is to get each of its results."""
+
     def __init__(self, limits: Limits) -> None:
         self.step = Step()
         self.recipients: list[Request] = []  # of each row of logits
         self.only_prompts: bool | None = None  # True or False where prompts and decoding cannot mix
         self.awaited = False  # whether the next step must wait for this one's result
         self.drafts: dict[Request, list[int]] = {}  # each request's last rows of logits verify these
-        self.candidates: list[tuple[Request, TopLogprobs]] = []  # what the result offers its beams
         self._chunked = limits.chunked_prefill
         self._tokens_left = limits.max_tokens
         self._logits_left = limits.max_logit_rows
@@ -63,6 +64,16 @@ class Plan:
         request.next_logit += logits
         if end == request.length and end + 1 < request.max_length:  # nothing needs the very last token's KV
             request.length += 1
+
+    def strike(self, result: StepResult, indices: Container[int]) -> StepResult:
+        """The result without these rows of logits, whose recipients are struck off too."""
+        kept = [index for index in range(len(self.recipients)) if index not in indices]
+        self.recipients = [self.recipients[index] for index in kept]
+        return StepResult(
+            [result.token_ids[index] for index in kept],
+            [result.logprobs[index] for index in kept],
+            {place: result.top[index] for place, index in enumerate(kept) if index in result.top},
+        )
 
     def decoding(self) -> Iterator[Request]:
         """The requests that compute one token, and draw one that is not their last."""

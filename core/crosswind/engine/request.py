@@ -1,5 +1,6 @@
 """One sequence, as the scheduler and the block manager see it."""
 
+import copy
 from array import array
 
 from crosswind.backend.step import Admission
@@ -24,14 +25,14 @@ class Request:
         self.stop_token_ids = frozenset(new.stop_token_ids)
         self.rank = rank
         self.adapter_slot = adapter_slot
-        self.is_beam = new.beams is not None
         self.guided = new.constraint is not None or bool(new.params.logits_processors)
         self.token_ids = array("I", new.prompt_token_ids)  # unsigned, which fills three times as fast
         self.prompt_length = self.length = len(self.token_ids)
         self.max_length = min(self.prompt_length + new.max_tokens, max_model_len)
         self.computed = 0
 
-        # The logits at a position give the token after it. Those before these two have been asked for, and have come.
+        # The logits at a position give the token after it. Those before `next_logit` have been asked for or are not
+        # wanted, and the results of those before `next_result` have come.
         self.next_logit = self.next_result = self.prompt_length - 1 if new.params.prompt_logprobs is None else 0
 
         self.grammar: Grammar | None = None
@@ -41,6 +42,7 @@ class Request:
         self.finished = False
         self.row: int | None = None
         self.blocks: list[int] = []
+        self.writable = 0  # it may compute up to here without asking the block manager
         self.host_blocks: list[int] = []
         self.salt = salt  # starts the hash chain; None keeps the request out of the prefix cache
         self.digests: list[bytes] = []
@@ -78,3 +80,11 @@ class Request:
 
     def forget_results_in_flight(self) -> None:
         self.length, self.next_logit = len(self.token_ids), self.next_result
+
+    def successor(self) -> "Request":
+        """The same request, but outside the prefix cache. This one ends, so its results in flight are dropped."""
+        successor = copy.copy(self)
+        successor.salt = None
+        successor.forget_results_in_flight()
+        self.finished = True
+        return successor

@@ -1,21 +1,19 @@
 """Decides which requests compute how many tokens in each step, and who gives way when the cache is full."""
 
+import bisect
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from hashlib import sha256
 from operator import attrgetter
-
-import numpy as np
-from numpy.typing import NDArray
 
 from crosswind.backend.adapter import NO_ADAPTER
 from crosswind.backend.step import StepResult
 from crosswind.engine.block_manager import BlockManager, Match
-from crosswind.engine.messages import Embedded, EngineStats, Failed, NewRequest, Progress, Started, Token
+from crosswind.engine.messages import EngineStats, Failed, NewRequest, Progress, Started, Token
 from crosswind.engine.plan import Limits, Plan
-from crosswind.engine.request import Request
+from crosswind.engine.request import Rank, Request
 from crosswind.engine.request_queue import RequestQueue
 
 NOT_NUMBERS = "The model's results were not numbers. If dtype is float16, try bfloat16 or float32."
@@ -50,39 +48,10 @@ class Scheduler:
         self.requests[new.request_id] = request
         return request
 
-    def withdraw(self, request: Request) -> None:
-        """Take its row, its blocks and its place in a queue."""
-        if request.row is not None:
-            self._leave_row(request)
-        self.swapped.discard(request)
-        self.waiting.discard(request)
-        self.blocks.release(request)
-
-    def finish(self, request: Request) -> None:
-        """Steps in flight still run, and their results for this request are dropped."""
-        request.finished = True
-        del self.requests[request.request_id]
-        self.withdraw(request)
-        self.on_finish(request.request_id)
-
-    def fail(self, request: Request, reason: str, progress: Progress) -> None:
-        if not request.finished:
-            progress.failed.append(Failed(request.request_id, reason))
-            self.finish(request)
-
-    def put_behind_siblings(self, requests: Iterable[Request]) -> None:
-        """Rank each last among those of its priority and arrival."""
-        for request in requests:
-            queue = self.swapped if request.host_blocks else self.waiting
-            queue.discard(request)
-            request.rank = (*request.rank[:2], next(self._arrivals))
-            if request.row is None:
-                queue.push(request)
-        self.running.sort(key=attrgetter("rank"))
-
     def schedule(self, progress: Progress) -> Plan | None:
         """The next step, which the caller must submit. None if nothing can run until a result arrives."""
         plan = self._plan
+        # A backend that cannot mix gets a step of prompts if there are any, and otherwise one that decodes.
         for only_prompts in (None,) if self._limits.mixed_batches else (True, False):
             plan.only_prompts = only_prompts
             self._fill(progress)
@@ -96,26 +65,63 @@ class Scheduler:
 
     def update(self, plan: Plan, result: StepResult, progress: Progress) -> None:
         """Take in the result of the oldest step in flight."""
-        if result.embeddings is not None:
-            self._deliver_embeddings(plan, result.embeddings, progress)
-            return
         results = zip(plan.recipients, result.token_ids, result.logprobs, strict=True)
         for index, (request, token_id, logprob) in enumerate(results):
             if request.finished:
                 continue
             if logprob != logprob:  # NaN
-                self._fail_not_numbers(request, progress)
-                continue
-            if request.is_beam and request.next_result + 1 >= request.prompt_length:
-                plan.candidates.append((request, result.top[index]))  # it awaits its result until its search chooses
+                self.retry_uncached(request, progress)
                 continue
             request.next_result += 1
             finish_reason = None
-            if request.next_result >= request.prompt_length:
+            if request.next_result >= request.prompt_length:  # or it is a token of the prompt, and was only scored
                 finish_reason = request.append(token_id)
             progress.tokens.append(Token(request.request_id, token_id, logprob, result.top.get(index), finish_reason))
             if finish_reason:
                 self.finish(request)
+
+    def finish(self, request: Request) -> None:
+        """Steps in flight still run, and their results for this request are dropped."""
+        request.finished = True
+        del self.requests[request.request_id]
+        self.withdraw(request)
+        self.on_finish(request.request_id)
+
+    def fail(self, request: Request, reason: str, progress: Progress, dead_end: bool = False) -> None:
+        if not request.finished:
+            progress.failed.append(Failed(request.request_id, reason, dead_end))
+            self.finish(request)
+
+    def withdraw(self, request: Request) -> None:
+        """Take its row, its blocks and its place in a queue."""
+        if request.row is not None:
+            self._leave_row(request)
+        self.swapped.discard(request)
+        self.waiting.discard(request)
+        self.blocks.release(request)
+
+    def rerank(self, request: Request, rank: Rank) -> None:
+        if request.row is None:
+            self._queue_for(request).discard(request)
+            request.rank = rank
+            self._queue_for(request).push(request)
+        else:
+            self.running.remove(request)
+            request.rank = rank
+            bisect.insort(self.running, request, key=attrgetter("rank"))
+
+    def retry_uncached(self, request: Request, progress: Progress) -> None:
+        """Its result was not numbers. It fails only if that happens again on blocks that are all its own.
+
+        Attention weighs later tokens by 0, and 0 * NaN is NaN, so one request can spoil the prefix that others share.
+        """
+        if request.salt is None:
+            self.fail(request, NOT_NUMBERS, progress)
+        else:
+            self.withdraw(request)
+            self.requests[request.request_id] = successor = request.successor()
+            self.waiting.push(successor)
+        self.blocks.pool.unpublish_all()
 
     def recover(self, reason: str, progress: Progress) -> None:
         """After a failed step nothing in the cache can be trusted. Running requests fail; the rest start afresh."""
@@ -140,19 +146,6 @@ class Scheduler:
             used_host_blocks=self.blocks.used_host_blocks,
         )
 
-    def _fail_not_numbers(self, request: Request, progress: Progress) -> None:
-        """Attention weighs later tokens by 0, and 0 * NaN is NaN: even the sound start of its prompt may be spoilt."""
-        self.fail(request, NOT_NUMBERS, progress)
-        self.blocks.pool.unpublish_all()
-
-    def _deliver_embeddings(self, plan: Plan, embeddings: NDArray[np.float32], progress: Progress) -> None:
-        for request, vector in zip(plan.recipients, embeddings, strict=True):
-            if not np.isfinite(vector).all():
-                self._fail_not_numbers(request, progress)
-            elif not request.finished:
-                progress.embedded.append(Embedded(request.request_id, vector.tobytes()))
-                self.finish(request)
-
     def _fill(self, progress: Progress) -> None:
         """Merge the running list with the queues. `running[:served]` have had their turn; the rest may be victims."""
         served, admitting = 0, True
@@ -168,25 +161,18 @@ class Scheduler:
             admitting = preemptions == self.totals.preemptions and self._admit(queued, served, progress)
 
     def _advance(self, request: Request) -> None:
+        """Put as many of a running request's tokens into the step as fit. For a block, others give way, or else it."""
         count = self._plan.room_for(request, request.computed)
         if not count:
             return
         row = request.row
         assert row is not None
-        crosses_block = request.computed + count > len(request.blocks) * self.blocks.block_size
-        if crosses_block:
-            while not self.blocks.pool.num_free:
-                if self._preempt_least_urgent() is request:
-                    return
-            self.blocks.grow(request, row, self._plan.step)
-        elif request.is_beam:
-            while self.blocks.shares_last(request):
-                if self.blocks.pool.num_free:
-                    self.blocks.copy_last(request, row, self._plan.step)
-                elif self._preempt_least_urgent() is request:
-                    return
+        needs_block = request.computed + count > request.writable
+        while needs_block and not self.blocks.grow(request, row, self._plan.step):
+            if self._preempt_least_urgent() is request:
+                return
         self._plan.add(request, row, count)
-        if crosses_block or count > 1:
+        if needs_block or count > 1:  # while it decodes, once a block is often enough
             self.blocks.publish(request, in_this_step=True)
 
     def _admit(self, request: Request, position: int, progress: Progress) -> bool:
@@ -230,7 +216,7 @@ class Scheduler:
         victim = self.running[-1]
         self._leave_row(victim)
         self.blocks.evict(victim, self._plan.step)
-        (self.swapped if victim.host_blocks else self.waiting).push(victim)
+        self._queue_for(victim).push(victim)
         self.totals.preemptions += 1
         return victim
 
@@ -240,6 +226,9 @@ class Scheduler:
         self._free_rows.append(request.row)
         request.row = None
 
+    def _queue_for(self, request: Request) -> RequestQueue:
+        return self.swapped if request.host_blocks else self.waiting
+
     def _most_urgent_queued(self) -> Request | None:
         swapped, waiting = self.swapped.peek(), self.waiting.peek()
         if swapped and waiting:
@@ -247,6 +236,7 @@ class Scheduler:
         return swapped or waiting
 
     def _salt(self, new: NewRequest) -> bytes | None:
+        """Requests share cached blocks only if their salts are equal, and with None they share none."""
         weights = new.adapter.digest if new.adapter else b""
         if self._prefix_caching:
             return sha256(ascii((weights, new.cache_salt)).encode()).digest()

@@ -99,6 +99,7 @@ class Collector:
         choice.cumulative_logprob += logprob
         if entries and choice.logprobs is not None:
             choice.logprobs.append(entries)
+        reply.changed[choice.index] = choice
         metrics = reply.metrics
         metrics.last_token_time = now
         if metrics.first_token_time is None:

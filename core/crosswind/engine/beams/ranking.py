@@ -1,7 +1,6 @@
 """The arithmetic of a beam search, which is that of transformers."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
@@ -49,6 +48,7 @@ class Ranking:
         if self._stops or self._penalised:
             self._useful += SPARE_TOKENS
         self._length = 0
+        self._counts: list[dict[int, int]] = [{}]  # of each running beam's tokens, if there are penalties
         self._ended: list[tuple[float, Trail]] = []  # best first
 
     @property
@@ -63,7 +63,7 @@ class Ranking:
         candidates = [
             (trail.logprob + logprob, parent, place)
             for parent, (trail, offer) in enumerate(zip(trails, offers, strict=True))
-            for place, logprob in enumerate(self._after_penalties(trail, offer))
+            for place, logprob in enumerate(self._after_penalties(parent, offer))
             if offer.token_ids[place] not in barred
         ]
         candidates.sort(key=itemgetter(0), reverse=True)
@@ -78,6 +78,8 @@ class Ranking:
                 running.append((parent, trail))
             elif order < self._width:
                 self._ended.append((self._score(logprob, self._length), trail))
+        if self._penalised:
+            self._counts = [self._counted(parent, trail) for parent, trail in running]
         self._ended.sort(key=itemgetter(0), reverse=True)
         del self._ended[self._width :]
         return running if running and self._may_improve(running[0][1]) else []
@@ -85,11 +87,16 @@ class Ranking:
     def hypotheses(self) -> list[Hypothesis]:
         return [Hypothesis(trail.tokens(), score) for score, trail in self._ended]
 
-    def _after_penalties(self, trail: Trail, offer: TopLogprobs) -> list[float]:
+    def _counted(self, parent: int, trail: Trail) -> dict[int, int]:
+        assert trail.token
+        counts, token_id = self._counts[parent], trail.token.token_id
+        return counts | {token_id: counts.get(token_id, 0) + 1}
+
+    def _after_penalties(self, parent: int, offer: TopLogprobs) -> list[float]:
         """As in transformers, they apply to the logprobs and not to the logits."""
         logprobs, params = list(offer.logprobs[: self._useful]), self._params
         if self._penalised:
-            counts = Counter(token.token_id for token in trail.tokens())
+            counts = self._counts[parent]
             for place, token_id in enumerate(offer.token_ids[: self._useful]):
                 if token_id in counts or token_id in self._in_prompt:
                     logprobs[place] *= params.repetition_penalty

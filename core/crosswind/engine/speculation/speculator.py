@@ -8,6 +8,8 @@ import time
 from typing import Protocol
 
 from crosswind.backend import StepResult
+from crosswind.engine.amendment import Amendment
+from crosswind.engine.messages import Progress
 from crosswind.engine.plan import Plan
 from crosswind.engine.request import Request
 from crosswind.engine.scheduler import Scheduler
@@ -37,11 +39,11 @@ class Drafter(Protocol):
     def close(self) -> None: ...
 
 
-class Speculator:
+class Speculator(Amendment):
     """Drafts take only the tokens and blocks that a step leaves over, and never preempt a request."""
 
     def __init__(self, drafter: Drafter, scheduler: Scheduler, most_drafts: int, largest_batch: int) -> None:
-        self.drafter = drafter
+        self._drafter = drafter
         self._blocks = scheduler.blocks
         self._totals = scheduler.totals
         self._most_drafts = most_drafts
@@ -49,22 +51,24 @@ class Speculator:
         self._logged = (0, 0, 0)
         self._log_at = time.monotonic() + LOG_SECONDS
 
-    def extend(self, plan: Plan) -> None:
+    def amend(self, plan: Plan) -> None:
         room, counts = plan.room_for_drafts, {}
         for request, wish in self._wishes(plan).items():
-            if self.drafter.needs_last_token:
+            if self._drafter.needs_last_token:
                 plan.awaited = True
                 if len(request.token_ids) < request.computed:
                     continue
             if count := self._reserve(request, min(wish, room), plan):
                 counts[request] = count
                 room -= count
-        if counts and (drafts := self.drafter.draft(counts)):
+        if counts and (drafts := self._drafter.draft(counts)):
             plan.add_drafts(drafts)
             self._totals.computed_tokens += sum(map(len, drafts.values()))
 
-    def settle(self, plan: Plan, result: StepResult) -> StepResult:
+    def sift(self, plan: Plan, result: StepResult, progress: Progress) -> StepResult:
         """Leave in the plan and its result what plain steps would have yielded."""
+        if not plan.drafts:
+            return result
         rejected: set[int] = set()
         for request, drafts in plan.drafts.items():
             if request.finished:
@@ -74,25 +78,20 @@ class Speculator:
                 accepted += 1
             rejected.update(range(first + accepted + 1, first + len(drafts) + 1))
             request.stretch(accepted - len(drafts))
-            self.drafter.learn(request, len(drafts), accepted)
+            self._drafter.learn(request, len(drafts), accepted)
             self._totals.drafts += 1
             self._totals.draft_tokens += len(drafts)
             self._totals.accepted_tokens += accepted
         if time.monotonic() > self._log_at:
             self._log()
-        if not rejected:
-            return result
-        kept = [index for index in range(len(plan.recipients)) if index not in rejected]
-        plan.recipients = [plan.recipients[index] for index in kept]
-        return StepResult(
-            [result.token_ids[index] for index in kept],
-            [result.logprobs[index] for index in kept],
-            {place: result.top[index] for place, index in enumerate(kept) if index in result.top},
-        )
+        return plan.strike(result, rejected) if rejected else result
+
+    def recover(self, progress: Progress) -> None:
+        self._drafter.forget()
 
     def close(self) -> None:
         self._log()
-        self.drafter.close()
+        self._drafter.close()
 
     def _wishes(self, plan: Plan) -> dict[Request, int]:
         """How many drafts are worth verifying, for each request that has any."""
@@ -104,17 +103,16 @@ class Speculator:
         for request in plan.decoding():
             if not request.params.logits_processors:  # they may keep state, and so must never see a wrong guess
                 most = min(self._most_drafts, room, request.max_length - request.length)
-                if count := self.drafter.worth_drafting(request, most, price):
+                if count := self._drafter.worth_drafting(request, most, price):
                     wishes[request] = count
         return wishes if sum(wishes.values()) >= batch * LEAST_DRAFTS_PER_SEQUENCE else {}
 
     def _reserve(self, request: Request, count: int, plan: Plan) -> int:
         """Blocks for so many drafts, or for as many as there are free blocks for."""
         assert request.row is not None
-        blocks = self._blocks
-        while (space := len(request.blocks) * blocks.block_size - request.computed) < count and blocks.pool.num_free:
-            blocks.grow(request, request.row, plan.step)
-        return min(count, space)
+        while request.writable < request.computed + count and self._blocks.grow(request, request.row, plan.step):
+            pass
+        return min(count, request.writable - request.computed)
 
     def _log(self) -> None:
         totals = (self._totals.drafts, self._totals.draft_tokens, self._totals.accepted_tokens)

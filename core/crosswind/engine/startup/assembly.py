@@ -3,8 +3,9 @@
 import time
 
 from crosswind.backend import Setup
-from crosswind.config import NGRAM
+from crosswind.engine.amendment import Amendment
 from crosswind.engine.block_manager import BlockManager
+from crosswind.engine.embeddings import Embeddings
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import EngineInfo
 from crosswind.engine.plan import Limits
@@ -14,6 +15,7 @@ from crosswind.engine.speculation.lookup import Lookup
 from crosswind.engine.speculation.speculator import Drafter, Speculator
 from crosswind.engine.startup.launch import Launch
 from crosswind.log import logger
+from crosswind.vllm_options import NGRAM
 from crosswind.weights.adapters.targets import adapter_targets
 
 GIB = 1 << 30
@@ -32,7 +34,26 @@ def start(launch: Launch) -> Engine:
 
 
 def _start(launch: Launch) -> Engine:
-    setup, config, executor, capabilities = launch.setup, launch.setup.config, launch.executor, launch.capabilities
+    setup, config, capabilities = launch.setup, launch.setup.config, launch.capabilities
+    info = _load_and_allocate(launch)
+    limits = Limits(
+        max_model_len=info.max_model_len,
+        max_num_seqs=setup.max_num_seqs,
+        max_tokens=setup.max_num_batched_tokens,
+        max_logit_rows=setup.max_logit_rows,
+        chunked_prefill=launch.chunked_prefill,
+        mixed_batches=capabilities.mixed_batches,
+        paged_prefill=capabilities.paged_prefill,
+    )
+    blocks = BlockManager(info.block_size, info.num_blocks, info.num_host_blocks)
+    scheduler = Scheduler(limits, blocks, config.scheduling_policy == "priority", launch.prefix_caching)
+    steps_in_flight = {None: min(capabilities.steps_in_flight, 2), True: 2, False: 1}[config.async_scheduling]
+    logger.info("The engine is ready after %.1f s.", time.perf_counter() - launch.began)
+    return Engine(info, scheduler, launch.executor, steps_in_flight, config.max_loras, _amendments(launch, scheduler))
+
+
+def _load_and_allocate(launch: Launch) -> EngineInfo:
+    setup, config, executor = launch.setup, launch.setup.config, launch.executor
     executor.load()
     weight_bytes, block_bytes = executor.weight_bytes, executor.bytes_per_block
     if draft := launch.draft and launch.draft.executor:
@@ -49,18 +70,14 @@ def _start(launch: Launch) -> Engine:
     if draft:
         draft.allocate(num_blocks, 0)
 
-    limits = Limits(
-        max_model_len=max_model_len,
-        max_num_seqs=setup.max_num_seqs,
-        max_tokens=setup.max_num_batched_tokens,
-        max_logit_rows=setup.max_logit_rows,
-        chunked_prefill=launch.chunked_prefill,
-        mixed_batches=capabilities.mixed_batches,
-        paged_prefill=capabilities.paged_prefill,
-    )
-    blocks = BlockManager(setup.block_size, num_blocks, num_host_blocks)
-    scheduler = Scheduler(limits, blocks, config.scheduling_policy == "priority", launch.prefix_caching)
-    info = EngineInfo(
+    logger.info("%s on %s in %s: %.2f GiB of weights.", config.model, launch.device, setup.dtype, weight_bytes / GIB)
+    if block_bytes:
+        logger.info(
+            f"KV cache: {num_blocks * block_bytes / GIB:.2f} GiB, in {num_blocks:,} device blocks of "
+            f"{setup.block_size} tokens, and {num_host_blocks:,} host blocks. Maximum concurrency at "
+            f"{max_model_len:,} tokens a request: {num_blocks * setup.block_size / max_model_len:.1f}."
+        )
+    return EngineInfo(
         device=launch.device,
         dtype=setup.dtype,
         vocab_size=setup.spec.vocab_size,
@@ -69,38 +86,28 @@ def _start(launch: Launch) -> Engine:
         num_blocks=num_blocks,
         num_host_blocks=num_host_blocks,
         prefix_caching=launch.prefix_caching,
-        scores_prompts=capabilities.paged_prefill,
+        scores_prompts=launch.capabilities.paged_prefill,
         generation_config=launch.generation_config,
-        features=capabilities.features,
+        features=launch.capabilities.features,
         pooling=setup.pooling,
         adapter_targets=adapter_targets(setup.whole, setup.storage) if config.enable_lora else {},
     )
-    logger.info("%s on %s in %s: %.2f GiB of weights.", config.model, info.device, info.dtype, weight_bytes / GIB)
-    if block_bytes:
-        logger.info(
-            f"KV cache: {num_blocks * block_bytes / GIB:.2f} GiB, in {num_blocks:,} device blocks of "
-            f"{setup.block_size} tokens, and {num_host_blocks:,} host blocks. Maximum concurrency at "
-            f"{max_model_len:,} tokens a request: {num_blocks * setup.block_size / max_model_len:.1f}."
-        )
-    logger.info("The engine is ready after %.1f s.", time.perf_counter() - launch.began)
-    steps_in_flight = {None: min(capabilities.steps_in_flight, 2), True: 2, False: 1}[config.async_scheduling]
-    return Engine(info, scheduler, executor, steps_in_flight, config.max_loras, _speculator(launch, scheduler))
 
 
-def _speculator(launch: Launch, scheduler: Scheduler) -> Speculator | None:
-    config = launch.setup.config
+def _amendments(launch: Launch, scheduler: Scheduler) -> list[Amendment]:
+    setup, config = launch.setup, launch.setup.config
+    if setup.pooling:
+        return [Embeddings(scheduler)]
     drafter: Drafter
     if launch.draft:
         relative_size = launch.draft.executor.weight_bytes / max(launch.executor.weight_bytes, 1)
-        drafter = DraftModel(
-            launch.draft.executor, relative_size, scheduler.blocks, launch.setup.max_num_batched_tokens
-        )
+        drafter = DraftModel(launch.draft.executor, relative_size, scheduler.blocks, setup.max_num_batched_tokens)
     elif config.speculative_model == NGRAM:
         drafter = Lookup(config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max)
     else:
-        return None
+        return []
     most = config.num_speculative_tokens or DEFAULT_DRAFT_TOKENS
-    return Speculator(drafter, scheduler, most, launch.capabilities.max_speculating_seqs)
+    return [Speculator(drafter, scheduler, most, launch.capabilities.max_speculating_seqs)]
 
 
 def _count_blocks(launch: Launch, block_bytes: int) -> int:

@@ -1,0 +1,27 @@
+"""In an engine that pools, a request's one result is a vector."""
+
+import numpy as np
+
+from crosswind.backend import StepResult
+from crosswind.engine.amendment import Amendment
+from crosswind.engine.messages import Embedded, Progress
+from crosswind.engine.plan import Plan
+from crosswind.engine.scheduler import Scheduler
+
+
+class Embeddings(Amendment):
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def sift(self, plan: Plan, result: StepResult, progress: Progress) -> StepResult:
+        if result.embeddings is None:  # no prompt reached its end
+            return result
+        for request, vector in zip(plan.recipients, result.embeddings, strict=True):
+            if request.finished:
+                continue
+            if np.isfinite(vector).all():
+                progress.embedded.append(Embedded(request.request_id, vector.tobytes()))
+                self._scheduler.finish(request)
+            else:
+                self._scheduler.retry_uncached(request, progress)
+        return plan.strike(result, range(len(plan.recipients)))
