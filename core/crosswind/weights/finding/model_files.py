@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,16 @@ class ModelFiles:
             logger.warning("generation_config.json of %s is out of reach, if it has one. Going without.", self._name)
             return {}
         return read_json(path) if path else {}
+
+
+def check_tokenizer_files(source: Source) -> None:
+    """For when a tokenizer has not loaded: transformers does not say which of its files is damaged or out of reach."""
+    if path := source.find("tokenizer.json"):
+        read_json(path)
+    for name in ("vocab.json", "special_tokens_map.json", "added_tokens.json"):
+        with suppress(Unreachable):  # most tokenizers have no such file
+            if path := source.find(name):
+                read_json(path)
 
 
 def _eos_ids(*configs: dict[str, Any]) -> list[int]:
