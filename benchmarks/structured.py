@@ -56,7 +56,7 @@ def rate(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> float:
     outputs = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - began
     assert {len(output.outputs[0].token_ids) for output in outputs} == {params.max_tokens}
-    assert not params.structure or all('"orders"' in output.outputs[0].text[:30] for output in outputs)
+    assert not params.structured_outputs or all('"orders"' in output.outputs[0].text[:30] for output in outputs)
     return len(prompts) * len(outputs[0].outputs[0].token_ids) / seconds
 
 

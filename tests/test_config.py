@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, EngineConfig, check_options, option
+from crosswind.config import OPTION_NAMES, EngineConfig
+from crosswind.options import check_options, option
+from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 
 DEFAULT = EngineConfig("m")
 
@@ -119,6 +121,8 @@ def test_there_are_three_ways_to_ask_for_embeddings(options, embeds):
         ({"task": "classify"}, "task must be one of"),
         ({"tensor_parallel_size": 2, "distributed_executor_backend": "uni"}, "runs one device"),
         ({"max_loras": 3, "max_cpu_loras": 2}, "at least max_loras"),
+        ({"override_generation_config": {"max_tokens": 5}}, "max_new_tokens; not 'max_tokens'"),
+        ({"override_generation_config": {"top_p": 2}}, "top_p must be"),
         ({"hf_overrides": print}, "hf_overrides must be a dict"),
         ({"num_speculative_tokens": 3}, "needs speculative_model"),
         ({"speculative_model": "small", "ngram_prompt_lookup_max": 3}, r"need speculative_model='\[ngram\]'"),

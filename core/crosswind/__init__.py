@@ -41,6 +41,7 @@ __all__ = [
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineError",
+    "EngineStats",
     "GuidedDecodingParams",
     "InputError",
     "LoRARequest",
@@ -63,10 +64,12 @@ _LAZY = {
     "AsyncEngineArgs": "crosswind.llm.async_llm",
     "AsyncLLM": "crosswind.llm.async_llm",
     "AsyncLLMEngine": "crosswind.llm.async_llm",
+    "EngineStats": "crosswind.engine.messages",
 }
 """Names whose modules load on first use, so that a backend or a worker imports only the layers below it."""
 
 if TYPE_CHECKING:
+    from crosswind.engine.messages import EngineStats
     from crosswind.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from crosswind.llm.offline import LLM
 else:

@@ -5,7 +5,7 @@ import difflib
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from crosswind.errors import InputError
@@ -34,7 +34,7 @@ def screening_keywords(**unsupported: tuple[Any, ...]) -> Callable[[Class], Clas
                     guesses = difflib.get_close_matches(name, known, n=1)
                     hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
                     raise InputError(f"{cls.__name__} has no field {name!r}.{hint}", name)
-                if value is not None and value not in unsupported[name]:
+                if value is not None and not is_among(value, unsupported[name]):
                     raise InputError(f"Crosswind does not support {name}={value!r:.80}. Leave it out.", name)
             fill(self, *arguments, **given)
 
@@ -79,9 +79,14 @@ def positive(name: str, value: Any, high: float) -> float:
 
 
 def switch(name: str, value: Any) -> bool:
-    if getattr(value, "ndim", 0) or value not in (True, False):
+    if not is_among(value, (True, False)):
         raise wrong(name, "True or False", value)
     return bool(value)
+
+
+def is_among(value: Any, choices: Collection[Any]) -> bool:
+    """`in`, even for an array, which would compare itself item by item."""
+    return (value.tolist() if hasattr(value, "tolist") else value) in choices
 
 
 def items(name: str, value: Any) -> Iterable[Any]:
@@ -92,6 +97,8 @@ def items(name: str, value: Any) -> Iterable[Any]:
         return ()
     if isinstance(value, Mapping | bytes):
         raise wrong(name, "a list", value)
+    if hasattr(value, "tolist"):  # an array, perhaps of no dimensions
+        value = value.tolist()
     return value if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
@@ -99,7 +106,10 @@ def real(value: Any) -> float:
     """A built-in number. What is no number becomes NaN, which fails every comparison."""
     if type(value) in (float, int):
         return value
-    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    try:
+        return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        return math.nan
 
 
 def wrong(name: str, wanted: str, value: Any) -> InputError:

@@ -1,20 +1,13 @@
 """The engine's options. One dataclass gives `LLM`'s arguments, the command-line flags and the reference page."""
 
 import difflib
-import math
-import numbers
-import operator
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal
 
-from crosswind.log import logger
-
-
-def option(default: Any, help: str, *, at_least: float | None = None) -> Any:
-    """Declare a field of `EngineConfig`, or of a backend's own options."""
-    return field(default=default, metadata={"help": help, "at_least": at_least})
+from crosswind.options import check_options, option
+from crosswind.sampling_params import MODEL_DEFAULTS, model_default
+from crosswind.vllm_options import IGNORED_OPTIONS, NGRAM, UNSUPPORTED_OPTIONS, sort_out, speculation_options
 
 
 @dataclass(frozen=True)
@@ -61,6 +54,9 @@ class EngineConfig:
     seed: int | None = option(0, "Seeds the requests that bring no seed of their own. None differs on every run.")
     generation_config: Literal["auto", "vllm"] = option(
         "auto", "'vllm' takes no sampling defaults from the model's generation_config.json. Its EOS ids still count."
+    )
+    override_generation_config: Mapping[str, Any] | None = option(
+        None, "Sampling defaults that replace the model's, under the names of generation_config.json."
     )
     gpu_memory_utilization: float = option(0.9, "The share of an accelerator's memory that this engine may fill.")
     kv_cache_memory_bytes: int | None = option(
@@ -110,6 +106,11 @@ class EngineConfig:
         if self.speculative_config is not None:
             self._spell_out_speculation(self.speculative_config)
         self._check_combinations()
+        for name, value in (self.override_generation_config or {}).items():
+            if name not in MODEL_DEFAULTS:
+                raise ValueError(f"override_generation_config takes {', '.join(MODEL_DEFAULTS)}; not {name!r}.")
+            if value is not None:
+                model_default(name, value)
 
     @property
     def fp8_kv_cache(self) -> bool:
@@ -131,7 +132,7 @@ class EngineConfig:
         return EngineConfig(**shared)
 
     def _spell_out_speculation(self, entries: Mapping[str, Any]) -> None:
-        for name, value in _speculation_options(entries).items():
+        for name, value in speculation_options(entries).items():
             if getattr(self, name) not in (None, value):
                 raise ValueError(f"speculative_config contradicts {name}. Give only one of them.")
             object.__setattr__(self, name, value)
@@ -153,32 +154,16 @@ class EngineConfig:
             raise ValueError(f"num_speculative_tokens needs speculative_model: a draft model, or {NGRAM!r}.")
         shortest, longest = self.ngram_prompt_lookup_min, self.ngram_prompt_lookup_max
         if (shortest or longest) and self.speculative_model != NGRAM:
-            raise ValueError(f"ngram_prompt_lookup_min and _max need speculative_model={NGRAM!r}.")
+            raise ValueError(f"ngram_prompt_lookup_min and ngram_prompt_lookup_max need speculative_model={NGRAM!r}.")
         if shortest and longest and shortest > longest:
-            raise ValueError(f"ngram_prompt_lookup_min ({shortest}) must not be above its _max ({longest}).")
+            raise ValueError(f"ngram_prompt_lookup_min ({shortest}) must not be above the maximum ({longest}).")
 
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
         """Read options as a vLLM user writes them."""
-        ours, others = {}, {}
-        for name, value in options.items():
-            if name in OPTION_NAMES:
-                if not _means_default(name, value):
-                    ours[name] = _plain(name, value)
-            elif name in IGNORED_OPTIONS:
-                logger.debug("%s means nothing to Crosswind and is ignored.", name)
-            elif name == "hf_token":
-                if not (value is None or value is True):  # never repeat the value: it is a secret
-                    raise ValueError("Crosswind does not take hf_token. Set HF_TOKEN in the environment.")
-            elif name not in UNSUPPORTED_OPTIONS:
-                others[name] = value
-            elif value is not None and value not in UNSUPPORTED_OPTIONS[name]:
-                raise ValueError(f"Crosswind does not support {name}={value!r}. Leave the option out.")
+        ours, others = sort_out(options, OPTION_NAMES)
         return cls(**ours, backend_options=others)
 
-
-NGRAM = "[ngram]"
-"""The `speculative_model` that is no model."""
 
 TARGET_OPTIONS = frozenset(
     """
@@ -192,123 +177,8 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 OPTION_NAMES = tuple(option.name for option in fields(EngineConfig) if option.metadata)
 
-IGNORED_OPTIONS = frozenset(
-    """
-    attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
-    disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_log_requests disable_log_stats
-    disable_logprobs_during_spec_decoding disable_mm_preprocessor_cache enable_expert_parallel enable_log_requests
-    fully_sharded_loras guided_decoding_backend long_prefill_token_threshold lora_extra_vocab_size
-    max_context_len_to_capture max_cudagraph_capture_size max_long_partial_prefills
-    max_num_partial_prefills max_parallel_loading_workers multi_step_stream_outputs num_scheduler_steps
-    optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor
-    speculative_disable_by_batch_size speculative_draft_tensor_parallel_size speculative_max_model_len
-    tokenizer_pool_size use_tqdm_on_load use_v2_block_manager worker_use_ray
-    """.split()  # noqa: SIM905
-)
-"""vLLM's tuning options that bear on neither results nor security."""
-
-UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
-    "calculate_kv_scales": (False,),
-    "config_format": ("auto", "hf"),
-    "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
-    "disable_sliding_window": (False,),
-    "enable_prompt_embeds": (False,),
-    "enable_sleep_mode": (False,),
-    "limit_mm_per_prompt": ({},),
-    "logits_processors": ([],),
-    "logprobs_mode": ("raw_logprobs",),
-    "lora_dtype": ("auto",),
-    "mm_processor_kwargs": ({},),
-    "override_generation_config": ({},),
-    "override_pooler_config": ({},),
-    "pipeline_parallel_size": (1,),
-    "pooler_config": ({},),
-    "spec_decoding_acceptance_method": ("rejection_sampler",),
-    "structured_outputs_config": ({}, *({"backend": name} for name in ("auto", "guidance", "outlines", "xgrammar"))),
-}
-"""vLLM's options for features that Crosswind lacks, each with the values that ask for nothing."""
-
 
 def unknown_option(name: str, backend_options: Iterable[str]) -> ValueError:
     known = [*OPTION_NAMES, *backend_options, *IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS]
     guesses = difflib.get_close_matches(name, known, n=1)
     return ValueError(f"There is no option {name!r}." + (f" Did you mean {guesses[0]!r}?" if guesses else ""))
-
-
-def check_options(options: Any) -> None:
-    """Hold each `option` of a dataclass to its annotation and its lower bound."""
-    hints = get_type_hints(type(options))
-    for declared in fields(options):
-        if not declared.metadata:
-            continue
-        name, value, at_least = declared.name, getattr(options, declared.name), declared.metadata["at_least"]
-        if not _fits(value, hints[name]):
-            raise ValueError(f"{name} must be {_describe(hints[name])}, not {value!r:.80}.")
-        if at_least is not None and value is not None and value < at_least:
-            raise ValueError(f"{name} must be at least {at_least}, not {value}.")
-
-
-def _speculation_options(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that a `speculative_config` stands for."""
-    names = {
-        "model": "speculative_model",
-        "num_speculative_tokens": "num_speculative_tokens",
-        "prompt_lookup_max": "ngram_prompt_lookup_max",
-        "prompt_lookup_min": "ngram_prompt_lookup_min",
-    }
-    tuning = ("disable_by_batch_size", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
-    given = {key: value for key, value in entries.items() if value is not None and key not in tuning}
-    method = given.pop("method", None)
-    if method == "ngram":
-        given.setdefault("model", NGRAM)
-    elif method not in (None, "draft_model"):
-        raise ValueError(f"The method of speculative_config must be 'ngram' or 'draft_model', not {method!r}.")
-    if unknown := given.keys() - names.keys():
-        raise ValueError(f"speculative_config takes method, {', '.join(names)}; not {unknown.pop()!r}.")
-    return {names[key]: _plain(names[key], value) for key, value in given.items()}
-
-
-def _means_default(name: str, value: Any) -> bool:
-    """As in vLLM: None for most options, and -1 or "auto" for `max_model_len`."""
-    if value is None:
-        return name not in ("model", "seed")
-    return name == "max_model_len" and value in (-1, "auto")
-
-
-def _plain(name: str, value: Any) -> Any:
-    """Paths, torch dtypes and numpy numbers, as the built-in values that they stand for."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return dict(value) or None
-    if name == "speculative_model" and value == "ngram":
-        return NGRAM
-    if name in ("dtype", "device"):
-        return str(value).removeprefix("torch.")
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = operator.index(value) if isinstance(value, numbers.Integral) else float(value)
-        return int(number) if number % 1 == 0 else number
-    return value
-
-
-def _fits(value: Any, hint: Any) -> bool:
-    if get_origin(hint) is Literal:
-        return value in get_args(hint)
-    if get_origin(hint) is Mapping:
-        return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
-    if get_args(hint):
-        return any(_fits(value, member) for member in get_args(hint))
-    if hint is float:
-        return type(value) in (int, float) and math.isfinite(value)
-    return type(value) is hint
-
-
-def _describe(hint: Any) -> str:
-    if get_origin(hint) is Literal:
-        return "one of " + ", ".join(map(repr, get_args(hint)))
-    if get_origin(hint) is Mapping:
-        return "a dict (a JSON object, as a flag)"
-    if get_args(hint):
-        return _describe(get_args(hint)[0])
-    return {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}.get(hint, str(hint))

@@ -12,9 +12,10 @@ class InputError(ValueError):
         self.param = param
         self.index = index
 
-    def copy(self, index: int | None = None) -> "InputError":
-        """One to keep as a value. An error that was raised holds its callers' frames, and so their `LLM`, alive."""
-        return InputError(str(self), self.param, index)
+
+def detached(error: InputError, index: int | None = None) -> InputError:
+    """A copy to keep as a value. An error that was raised holds its callers' frames, and so their `LLM`, alive."""
+    return InputError(str(error), error.param, index)
 
 
 class DeviceError(RuntimeError):

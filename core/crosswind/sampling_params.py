@@ -9,25 +9,31 @@ from typing import Any, Literal
 
 from crosswind.checks import (
     HUGE,
+    is_among,
     items,
     number,
     positive,
     real,
     screening_keywords,
     switch,
+    text,
     truncation,
     whole_number,
     wrong,
 )
-from crosswind.checks import text as text
 from crosswind.errors import InputError
-from crosswind.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+from crosswind.structured_outputs import GuidedDecodingParams, StructuredOutputsParams, read_structure
 
 __all__ = ["BeamSearchParams", "GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 MAX_CHOICES = 16384
 MIN_TEMPERATURE = 0.01
 MAX_LENGTH_PENALTY = 32  # any length to this power is still a finite float
+
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+MODEL_DEFAULTS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", *PENALTIES)}
+MODEL_DEFAULTS["max_new_tokens"] = "max_tokens"
+"""The fields that a `generation_config.json` may set, by their names there."""
 
 
 class RequestOutputKind(enum.Enum):
@@ -118,16 +124,6 @@ class SamplingParams:
         """A checked copy that shares nothing with this one. An attribute set under a wrong name is refused here."""
         return type(self)(**vars(self))
 
-    @property
-    def structure(self) -> StructuredOutputsParams | None:
-        """Under whichever name it was given."""
-        return self.structured_outputs or self.guided_decoding
-
-    @property
-    def sequences(self) -> int:
-        """How many the engine runs for one prompt."""
-        return self.best_of or self.n
-
     def _check_draw(self) -> None:
         temperature = number("temperature", self.temperature, 0, 2)
         self.temperature = temperature and max(temperature, MIN_TEMPERATURE)
@@ -178,7 +174,7 @@ class SamplingParams:
     def _check_guidance(self) -> None:
         for name in ("structured_outputs", "guided_decoding"):
             if (given := getattr(self, name)) is not None:
-                setattr(self, name, StructuredOutputsParams.read(given, name))
+                setattr(self, name, read_structure(given, name))
         if self.structured_outputs and self.guided_decoding:
             raise InputError("Give either structured_outputs or guided_decoding, its older name.", "guided_decoding")
         if self.allowed_token_ids is not None:
@@ -200,7 +196,7 @@ class SamplingParams:
             if self.best_of < self.n:
                 raise InputError(f"best_of ({self.best_of}) must be at least n ({self.n}).", "best_of")
         self.use_beam_search = switch("use_beam_search", self.use_beam_search)
-        if self.sequences > self.n and not (self.temperature or self.use_beam_search):
+        if (self.best_of or self.n) > self.n and not (self.temperature or self.use_beam_search):
             raise InputError("best_of needs a temperature above 0, or use_beam_search=True.", "best_of")
         self.length_penalty = number("length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY)
         self.early_stopping = _early_stopping(self.early_stopping, self.early_terminating)
@@ -226,12 +222,21 @@ class BeamSearchParams:
     early_terminating: Literal["high", "low"] | None = None
 
     def __post_init__(self) -> None:
-        self.to_sampling_params()
+        for_beams(self)
 
-    def to_sampling_params(self) -> SamplingParams:
-        fields = dict(vars(self))
-        width = whole_number("beam_width", fields.pop("beam_width"), 1, MAX_CHOICES)
-        return SamplingParams(width, use_beam_search=True, **fields)
+
+def for_beams(given: Any) -> SamplingParams:
+    """What a `BeamSearchParams` stands for. A beam always reports its tokens' logprobs."""
+    if not isinstance(given, BeamSearchParams):
+        raise wrong("params", "a BeamSearchParams", given)
+    fields = dict(vars(given))
+    width = whole_number("beam_width", fields.pop("beam_width"), 1, MAX_CHOICES)
+    return SamplingParams(width, use_beam_search=True, logprobs=0, **fields)
+
+
+def model_default(name: str, value: Any) -> Any:
+    """An entry of a `generation_config.json`, checked as the field that it sets."""
+    return getattr(SamplingParams(**{MODEL_DEFAULTS[name]: value}), MODEL_DEFAULTS[name])
 
 
 def _early_stopping(given: Any, early_terminating: Any) -> bool | Literal["never"]:
@@ -240,7 +245,7 @@ def _early_stopping(given: Any, early_terminating: Any) -> bool | Literal["never
     stopping: bool | Literal["never"] = "never" if isinstance(given, str) else switch("early_stopping", given)
     if early_terminating is None:
         return stopping
-    if early_terminating not in ("high", "low"):
+    if not is_among(early_terminating, ("high", "low")):
         raise wrong("early_terminating", '"high" or "low"', early_terminating)
     meant: bool | Literal["never"] = True if early_terminating == "high" else "never"
     if stopping not in (False, meant):

@@ -43,8 +43,7 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         if self.json_object is not None:
             self.json_object = switch("json_object", self.json_object) or None
-        given = [kind for kind in KINDS if getattr(self, kind) is not None]
-        if len(given) != 1:
+        if len(given := kinds_of(self)) != 1:
             message = (
                 f"Structured output takes exactly one of {', '.join(KINDS)}, but got {' and '.join(given) or 'none'}."
             )
@@ -65,28 +64,28 @@ class StructuredOutputsParams:
                 raise wrong("reasoning", "an opening and a closing marker", self.reasoning)
             self.reasoning = markers[0], markers[1]
 
-    @property
-    def kind(self) -> str:
-        """The one of `KINDS` that was given."""
-        return next(kind for kind in KINDS if getattr(self, kind) is not None)
-
     @classmethod
     def from_optional(cls, **fields: Any) -> "StructuredOutputsParams | None":
         """None if the fields ask for no form."""
         given = {name: value for name, value in fields.items() if value is not None}
         return cls(**given) if any(given.get(kind, False) is not False for kind in KINDS) else None
 
-    @classmethod
-    def read(cls, given: Any, name: str) -> "StructuredOutputsParams":
-        """A checked copy of one of these, or of a dict of its fields."""
-        fields = vars(given) if isinstance(given, cls) else given
-        if not (isinstance(fields, Mapping) and all(isinstance(key, str) for key in fields)):
-            raise wrong(name, "a StructuredOutputsParams", given)
-        return cls(**fields)
-
 
 GuidedDecodingParams = StructuredOutputsParams
 """Its older name in vLLM."""
+
+
+def kinds_of(params: StructuredOutputsParams) -> list[str]:
+    """Those of `KINDS` that are given."""
+    return [kind for kind in KINDS if getattr(params, kind) is not None]
+
+
+def read_structure(given: Any, name: str) -> StructuredOutputsParams:
+    """A checked copy of a `StructuredOutputsParams`, or of a dict of its fields."""
+    fields = vars(given) if isinstance(given, StructuredOutputsParams) else given
+    if not (isinstance(fields, Mapping) and all(isinstance(key, str) for key in fields)):
+        raise wrong(name, "a StructuredOutputsParams", given)
+    return StructuredOutputsParams(**fields)
 
 
 def _schema_text(schema: Any) -> str:

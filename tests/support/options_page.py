@@ -5,8 +5,9 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from crosswind.config import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, EngineConfig
+from crosswind.config import EngineConfig
 from crosswind.entrypoints.flags import declared_options
+from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 
 PAGE = Path(__file__).parents[2] / "docs" / "options.md"
 LAYOUT = """\

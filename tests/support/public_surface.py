@@ -22,12 +22,13 @@ from prometheus_client.parser import text_string_to_metric_families
 import crosswind
 from crosswind.backend import hooks
 from crosswind.backend.registry import installed
-from crosswind.config import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, EngineConfig
+from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo, EngineStats
 from crosswind.entrypoints import cli
 from crosswind.entrypoints.flags import Parser, add_engine_flags, declared_options
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.vllm_flags import UNSUPPORTED as REFUSED_FLAGS
+from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 from tests.support.server import CONFIG, Server
 
 ROOT = Path(__file__).parents[2]

@@ -84,11 +84,17 @@ def test_a_text_that_starts_with_bos_gets_no_second_one(kind):
     assert plain.count(BOS) == opened.count(BOS) == 1
 
 
-def test_truncation_that_the_user_left_switched_on_does_not_cut_a_prompt():
-    words = Tokenizer(small_tokenizer("byte-level"))
-    expected = words.encode(["the quick brown fox"])
-    words.hf("the quick brown fox", truncation=True, max_length=2)
-    assert words.encode(["the quick brown fox"]) == expected
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.integers(0, 400), max_size=5), max_size=6), st.booleans())
+def test_any_ids_in_any_groups_give_the_text_of_all_their_bytes(kind, groups, skip):
+    words = tokenizer(kind)
+    detokenizer = Detokenizer(words, SamplingParams(skip_special_tokens=skip), words.hf.encode("the"))
+    text = "".join([*map(detokenizer.feed, groups), detokenizer.feed([], last=True)])
+    ids = [token for group in groups for token in group if not (skip and token <= EOS)]
+    assert text == b"".join(words.token_bytes[token] for token in ids).decode(errors="replace")
+    if kind == "byte-level":  # the other kind's decoder gives up on a whole run of bytes if one of them is wrong
+        assert text == words.hf.decode(ids)
 
 
 @pytest.mark.slow

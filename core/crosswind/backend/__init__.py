@@ -18,7 +18,7 @@ from crosswind.backend.family import Family, Storage
 from crosswind.backend.formats import StoredLinear, WeightFormat
 from crosswind.backend.hooks import hookimpl
 from crosswind.backend.model import DecoderSpec, Experts, Rope
-from crosswind.backend.pooling import Pooling
+from crosswind.backend.pooling import Dense, Pooling
 from crosswind.backend.rows import RowTable
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import Admission, BlockPairs, Guidance, Masks, Step, StepResult, TopLogprobs
@@ -43,6 +43,7 @@ __all__ = [
     "Capabilities",
     "DecoderSpec",
     "Deferred",
+    "Dense",
     "DeviceError",
     "Executor",
     "Experts",

@@ -14,7 +14,9 @@ from crosswind.backend.contract import CONTRACT_VERSION, Backend, Unusable
 from crosswind.backend.family import Family
 from crosswind.backend.formats import WeightFormat
 from crosswind.backend.tool_parser import ToolParser
-from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, check_options
+from crosswind.config import OPTION_NAMES
+from crosswind.options import check_options
+from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 
 
 class Rejected(NamedTuple):

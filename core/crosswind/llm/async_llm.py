@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
-from crosswind.errors import InputError
+from crosswind.errors import InputError, detached
 from crosswind.inputs import PromptType
 from crosswind.llm.engine_client import STEP_TIMEOUT, Call, EngineClient
-from crosswind.llm.front_end import FrontEnd, for_beams, for_pooling
+from crosswind.llm.front_end import FrontEnd, for_pooling
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
 from crosswind.pooling_params import PoolingParams
-from crosswind.sampling_params import BeamSearchParams, SamplingParams
+from crosswind.sampling_params import BeamSearchParams, SamplingParams, for_beams
 from crosswind.text.reply import Reply
 
 T = TypeVar("T")
@@ -37,8 +37,7 @@ class AsyncLLM(FrontEnd):
     """
 
     def __init__(self, model: str | os.PathLike[str], *, step_timeout: float = STEP_TIMEOUT, **options: Any) -> None:
-        self.config = EngineConfig.from_options(model=model, **options)
-        self._client = EngineClient(self.config, step_timeout=step_timeout)
+        self._client = EngineClient(EngineConfig.from_options(model=model, **options), step_timeout=step_timeout)
         self.info, self._intake, self._tokenizer = self._client.info, self._client.intake, self._client.tokenizer
         # Checking a grammar may take seconds, which other requests must not queue behind.
         self._grammar_threads = ThreadPoolExecutor(thread_name_prefix="crosswind-reader")
@@ -131,11 +130,12 @@ class AsyncLLM(FrontEnd):
         self._client.attach()
         self._calls[name] = call = None
         try:
-            threads = self._grammar_threads if getattr(params, "structure", None) else None
+            has_grammar = isinstance(params, SamplingParams) and (params.structured_outputs or params.guided_decoding)
+            threads = self._grammar_threads if has_grammar else None
             jobs = self._intake.read([prompt], [params], [priority], [lora_request])
             job = await asyncio.get_running_loop().run_in_executor(threads, jobs.__next__)
             if isinstance(job, InputError):
-                raise job.copy()
+                raise detached(job)
             job.request_id = name
             self._calls[name] = call = self._client.submit([job], job.params.output_kind)
             if name in self._aborted_early:

@@ -4,7 +4,6 @@ import gc
 import os
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -24,7 +23,6 @@ from crosswind.text.intake import Job
 from crosswind.text.reply import Reply
 
 THREAD_NAME = "crosswind-engine"
-LEAST_READ_AHEAD = 1024
 
 T = TypeVar("T")
 Result = tuple[int, Any]
@@ -41,9 +39,6 @@ class Call:
     """One caller's jobs. The public methods are the caller's; the others run on the engine's thread.
 
     With `at_once`, results wait until no job runs: a caller that wakes takes the GIL from the engine.
-
-    Jobs beyond the thread's `read_ahead` enter the engine as others leave. The first step then starts at once, and the
-    garbage collector does not walk the whole heap over and over for the sake of objects that only wait.
     """
 
     def __init__(self, thread: "EngineThread", kind: RequestOutputKind, at_once: bool = False) -> None:
@@ -52,7 +47,6 @@ class Call:
         self._kind = kind
         self._at_once = at_once
         self._inbox: SimpleQueue[Any] = SimpleQueue()
-        self._backlog: deque[tuple[int, Job]] = deque()
         self._running: dict[Reply, int] = {}
         self._unsent: list[Result] = []
 
@@ -78,32 +72,19 @@ class Call:
                 self._thread.send(self._cancel, self._inbox)
 
     def _begin(self, jobs: Sequence[tuple[int, Job]], engine: Engine) -> None:
-        listener = partial(self._hear, engine)
-        # The engine must see every request if it is to order them by priority, or to gather them by adapter.
-        in_turn = not any(job.requests[0].priority or job.lora_request for _, job in jobs)
-        count = max(self._thread.read_ahead, LEAST_READ_AHEAD) if in_turn else len(jobs)
-        self._backlog += jobs[count:]
-        for index, job in jobs[:count]:
-            self._start(index, job, engine, listener)
-
-    def _start(self, index: int, job: Job, engine: Engine, listener: Callable[[Reply], None]) -> None:
-        self._running[self._thread.collector.add(job, self._kind, listener)] = index
-        for request in job.requests:
-            engine.add(request)
+        collector, listener = self._thread.collector, self._hear
+        for index, job in jobs:
+            self._running[collector.add(job, self._kind, listener)] = index
+            for request in job.requests:
+                engine.add(request)
 
     def _cancel(self, engine: Engine) -> None:
-        self._backlog.clear()
         for reply in list(self._running):
             engine.abort(self._thread.collector.abort(reply))
 
-    def _hear(self, engine: Engine, reply: Reply) -> None:
-        index = self._running[reply] if reply.running else self._running.pop(reply)
+    def _hear(self, reply: Reply) -> None:
+        index = self._running.pop(reply) if reply.finished else self._running[reply]
         self._unsent.append((index, reply.error or (reply.take_embedding() if reply.vector else reply.take())))
-        if self._backlog and self._thread.ended:
-            self._unsent += [(place, reply.error) for place, _ in self._backlog]
-            self._backlog.clear()
-        elif self._backlog and not reply.running:
-            self._start(*self._backlog.popleft(), engine, reply.listener)
         if not self._running or not self._at_once:
             self._inbox.put(self._unsent)
             self._unsent = []
@@ -120,11 +101,10 @@ class EngineThread:
         self.collector = Collector(None)
         self.read_ahead = 2 * launch.setup.max_num_seqs
         """As many wait as run, so that even a step that ends every sequence is followed by a full one."""
-        self.ended: Callable[[], Exception] | None = None
-        """Makes the error that callers get from then on."""
         self._commands: SimpleQueue[_Command | None] = SimpleQueue()  # None asks it to close
         self._inboxes: WeakSet[SimpleQueue[Any]] = WeakSet()  # of the callers that may still be waiting
         self._started: SimpleQueue[EngineInfo | BaseException] = SimpleQueue()
+        self._ended: Callable[[], Exception] | None = None  # makes the error that callers get from then on
         self._guides: Guides | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(launch,), name=THREAD_NAME, daemon=True)
@@ -148,8 +128,8 @@ class EngineThread:
     def check_open(self) -> None:
         if os.getpid() != self._pid:
             raise EngineError("An LLM cannot be used after a fork. Make one in the process that uses it.")
-        if self.ended:
-            raise self.ended()
+        if self._ended:
+            raise self._ended()
 
     def ask(self, question: Callable[[Engine], T]) -> T:
         """Call it between two steps."""
@@ -174,7 +154,7 @@ class EngineThread:
         """Have it called between two steps. If the engine ends, then or later, the error is put into `inbox`."""
         self.check_open()
         self._commands.put(_Command(action, inbox))
-        self.check_open()  # the thread sets `ended` before its last look at the queue, so one of us sees the other
+        self.check_open()  # the thread sets `_ended` before its last look at the queue, so one of us sees the other
 
     def _run(self, launch: Launch) -> None:
         try:
@@ -216,7 +196,7 @@ class EngineThread:
 
     def _turn_away(self, ended: Callable[[], Exception]) -> None:
         """Nobody may be left waiting. A call first gets the outputs that it has earned."""
-        self.ended = ended
+        self._ended = ended
         try:
             self.collector.fail_all(str(ended()))
         finally:

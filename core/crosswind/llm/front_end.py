@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo
 from crosswind.errors import InputError
 from crosswind.pooling_params import PoolingParams
-from crosswind.sampling_params import BeamSearchParams, SamplingParams
+from crosswind.sampling_params import SamplingParams
 from crosswind.text.intake import Intake
 from crosswind.text.tokenizer import Tokenizer
 
 
 class FrontEnd:
-    config: EngineConfig
     info: EngineInfo
+    """What was decided at start-up."""
     _intake: Intake
     _tokenizer: Tokenizer | None
 
@@ -41,11 +40,3 @@ def for_pooling(given: Any, truncate_prompt_tokens: int | None) -> PoolingParams
     if truncate_prompt_tokens is None:
         return params
     return PoolingParams(dimensions=params.dimensions, truncate_prompt_tokens=truncate_prompt_tokens)
-
-
-def for_beams(given: Any) -> SamplingParams:
-    if not isinstance(given, BeamSearchParams):
-        raise InputError(f"params must be a BeamSearchParams, not {given!r:.80}.", "params")
-    params = given.to_sampling_params()
-    params.logprobs = 0
-    return params

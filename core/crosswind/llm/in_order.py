@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 
-from crosswind.errors import EngineError, InputError
+from crosswind.errors import EngineError, InputError, detached
 from crosswind.llm.engine_thread import Call, EngineThread
 from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
 from crosswind.sampling_params import RequestOutputKind
@@ -18,10 +18,10 @@ OUTCOME_TOKENS = 64  # an outcome's own objects, and a logprob's, in the same me
 LOGPROB_TOKENS = 5
 
 
-def in_order(engine: EngineThread, pieces: Iterator[Piece], sequences: int) -> Generator[Outcome, None, None]:
-    """Keeps about this many sequences in the engine. If `pieces` raises, the prompts before that finish first."""
+def in_order(engine: EngineThread, pieces: Iterator[Piece]) -> Generator[Outcome, None, None]:
+    """Keeps about `engine.read_ahead` sequences running. If `pieces` raises, the prompts before that finish first."""
     call = Call(engine, RequestOutputKind.FINAL_ONLY)
-    window, exhausted = _Window(call, sequences), False
+    window, exhausted = _Window(call, engine.read_ahead), False
     failures: deque[Exception] = deque()  # popped to be raised, so that the error and this frame form no cycle
     try:
         while window or not exhausted:
@@ -84,7 +84,7 @@ class _Window:
                 self._choices[self._end] = len(job.requests)
                 self.running += len(job.requests)
             else:
-                self._hold(self._end, job.copy(self._end))
+                self._hold(self._end, detached(job, self._end))
             self._end += 1
         if jobs:
             self._call.submit(jobs)

@@ -65,7 +65,7 @@ class InProcess(FrontEnd):
         self.close()
 
     def _start(self, launch: Launch) -> None:
-        self.config = config = launch.setup.config
+        config = launch.setup.config
         self._engine = EngineThread(launch)
         del launch  # as for `self`: see `LLM.__init__`
         self._finalizer = weakref.finalize(self, self._engine.close)

@@ -9,16 +9,16 @@ from typing import Any, Literal, overload
 from crosswind.beam_search import BeamSearchOutput, BeamSearchSequence
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import Launch, prepare
-from crosswind.errors import EngineError, InputError
+from crosswind.errors import EngineError, InputError, detached
 from crosswind.inputs import PromptType
 from crosswind.llm.arguments import each_of, is_conversation, listed, one_each
-from crosswind.llm.front_end import for_beams, for_pooling
+from crosswind.llm.front_end import for_pooling
 from crosswind.llm.in_order import Outcome, Piece, in_order
 from crosswind.llm.in_process import InProcess
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from crosswind.pooling_params import PoolingParams
-from crosswind.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from crosswind.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, for_beams
 from crosswind.text.chat import Message, render_chat
 from crosswind.text.intake import Job
 from crosswind.text.prompts import Prompt
@@ -84,17 +84,25 @@ class LLM(InProcess):
         sampling_params: Params = None,
         use_tqdm: ShowProgress = True,
         *,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",  # content always reaches the template as a string
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
         lora_request: Adapters = None,
         return_exceptions: bool = False,
-        **template_options: Any,
+        **unknown: Any,  # refused, with the advice that a template's variables go in `chat_template_kwargs`
     ) -> list[Any]:
-        """`generate` for one conversation or many.
-
-        `template_options` are `chat_template`, `add_generation_prompt`, `continue_final_message`, `tools` and
-        `chat_template_kwargs`.
-        """
-        template_options.pop("chat_template_content_format", None)  # content always reaches the template as a string
+        """`generate` for one conversation or many."""
+        template_options = unknown | {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
         many = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages[:1])
         prompts = [self._render(each, template_options) for each in (messages if many else [messages])]
         return self._run(self._jobs(prompts, sampling_params, priority, lora_request), use_tqdm, return_exceptions)
@@ -110,6 +118,7 @@ class LLM(InProcess):
         """For each prompt or conversation, in order, its output or its own error. Memory is bounded, however many.
 
         The iterables are read lazily, some way ahead. Dropping the iterator aborts what still runs.
+        `template_options`, here and in `stream`, are the keywords of `chat` that concern the template.
         """
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InputError("generate_iter takes an iterable of prompts. Put a single one in a list.", "prompt")
@@ -133,7 +142,7 @@ class LLM(InProcess):
         given = self._render(prompt, template_options) if is_chat else prompt
         (job,) = self._jobs([given], sampling_params, None, lora_request)
         if isinstance(job, InputError):
-            raise job.copy()
+            raise detached(job)
         if job.params.n > 1 or not (job.params.detokenize and self._tokenizer):
             raise InputError("stream gives one text, so it needs a tokenizer, n=1 and detokenize=True.")
         return self._pieces(job)
@@ -188,7 +197,7 @@ class LLM(InProcess):
         try:
             return render_chat(self._tokenizer, messages, **template_options)
         except InputError as error:
-            return error.copy()
+            return detached(error)
 
     def _read_lazily(self, rows: Iterator[tuple[Any, Any, Any]], template_options: dict[str, Any]) -> Iterator[Piece]:
         while True:
@@ -219,6 +228,7 @@ class LaunchedLLM(LLM):
 
     def __init__(self, launch: Launch) -> None:
         self._start(launch)
+        self.config = launch.setup.config
         self.tokenizer = self._tokenizer
         self.intake = self._intake
 

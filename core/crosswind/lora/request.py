@@ -3,7 +3,9 @@
 import os
 from dataclasses import dataclass
 
-from crosswind.errors import InputError
+from crosswind.checks import text, whole_number, wrong
+
+LARGEST_ID = 2**256  # scripts make ids from hashes
 
 
 @dataclass(frozen=True, init=False)
@@ -25,18 +27,16 @@ class LoRARequest:
         base_model_name: str | None = None,
         load_inplace: bool = False,  # changed files are always noticed
     ) -> None:
-        path = lora_path or lora_local_path
+        path = lora_path if lora_local_path is None else lora_local_path
         if not isinstance(lora_name, str) or not lora_name:
-            raise InputError(f"lora_name must be a string that is not empty, not {lora_name!r:.80}.", "lora_name")
-        if not hasattr(lora_int_id, "__index__") or lora_int_id < 1:
-            raise InputError(f"lora_int_id must be a whole number from 1 up, not {lora_int_id!r:.80}.", "lora_int_id")
+            raise wrong("lora_name", "a string that is not empty", lora_name)
         if not isinstance(path, str | os.PathLike) or not path:
-            raise InputError(f"lora_path must be the adapter's folder or hub name, not {path!r:.80}.", "lora_path")
+            raise wrong("lora_path", "the adapter's folder or hub name", path)
         vars(self).update(
             lora_name=lora_name,
-            lora_int_id=int(lora_int_id),
+            lora_int_id=whole_number("lora_int_id", lora_int_id, 1, LARGEST_ID),
             lora_path=os.fspath(path),
-            base_model_name=base_model_name,
+            base_model_name=None if base_model_name is None else text("base_model_name", base_model_name),
         )
 
     @property

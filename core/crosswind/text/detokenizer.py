@@ -23,7 +23,7 @@ class Detokenizer:
         self._drop_space = tokenizer.drops_first_space and not any(map(self._bytes.__getitem__, prompt_token_ids))
         self._partial = b""
         # A prompt of token ids may end within a character, which the output then completes. A form begins afresh.
-        if not params.structure:
+        if not params.structured_outputs:
             self._decode(b"".join(map(self._bytes.__getitem__, prompt_token_ids[1 - LONGEST_CHARACTER :])), False)
 
     def feed(self, token_ids: Sequence[int], last: bool = False) -> str:

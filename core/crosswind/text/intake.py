@@ -11,7 +11,7 @@ from crosswind.backend.adapter import Adapter
 from crosswind.checks import INT64_MAX, whole_number
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo, NewRequest
-from crosswind.errors import InputError
+from crosswind.errors import InputError, detached
 from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
@@ -52,7 +52,7 @@ class Intake:
     def __init__(
         self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer | None, in_process: bool = False
     ) -> None:
-        self.model_defaults = model_defaults(info.generation_config)
+        self.model_defaults = model_defaults(info.generation_config, config.override_generation_config)
         self.adapters = AdapterCatalogue(info.adapter_targets, config)
         self._rule_maker = RuleMaker(config, info, tokenizer, in_process)
         self.eos_ids = self._rule_maker.eos_ids
@@ -84,7 +84,7 @@ class Intake:
         for index, prompt in enumerate(self._encoded(prompts)):
             try:
                 if isinstance(prompt, InputError):
-                    raise prompt.copy()
+                    raise detached(prompt)
                 if rules is None or params[index] is not given:
                     rules, given = self._rule_maker.make(params[index]), params[index]
                 priority = self._priority(priorities[index]) if priorities else 0
@@ -94,7 +94,7 @@ class Intake:
                 job.lora_request = lora_request
                 outcome: Job | InputError = job
             except InputError as error:
-                outcome = error.copy(index)
+                outcome = detached(error, index)
             yield outcome
 
     def close(self) -> None:
@@ -106,9 +106,8 @@ class Intake:
         for start in range(0, len(prompts), PROMPTS_AT_ONCE):
             batch = [_read_prompt(given) for given in prompts[start : start + PROMPTS_AT_ONCE]]
             if self._tokenizer:
-                _encode(
-                    [p for p in batch if isinstance(p, Prompt) and p.token_ids is None], self._tokenizer, lower_case
-                )
+                texts = [prompt for prompt in batch if isinstance(prompt, Prompt) and prompt.token_ids is None]
+                _encode(texts, self._tokenizer, lower_case)
             yield from batch
 
     def _priority(self, given: int) -> int:
@@ -130,7 +129,7 @@ class Intake:
         room = max(self._info.max_model_len - len(token_ids), 1)
         constraint = rules.constraint(token_ids) if rules.constraint else None
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-        job_id, count = next(self._job_ids), 1 if rules.beams else params.sequences
+        job_id, count = next(self._job_ids), 1 if rules.beams else params.best_of or params.n
         requests = [
             NewRequest(
                 request_id=next(self._request_ids),
@@ -161,9 +160,8 @@ class Intake:
         if keep := (rules.pooling or rules.params).truncate_prompt_tokens:
             keep = longest if keep == -1 else keep
             if rules.pooling:
-                closing = (
-                    min(self._closing_tokens, keep) if prompt.text is not None and prompt.add_special_tokens else 0
-                )
+                is_dressed = prompt.text is not None and prompt.add_special_tokens
+                closing = min(self._closing_tokens, keep) if is_dressed else 0
                 del token_ids[keep - closing : len(token_ids) - closing]
             else:
                 del token_ids[:-keep]
@@ -183,7 +181,7 @@ def _read_prompt(given: Any) -> Prompt | InputError:
     try:
         return given if isinstance(given, InputError) else Prompt.read(given)
     except InputError as error:
-        return error.copy()
+        return detached(error)
 
 
 def _encode(prompts: list[Prompt], tokenizer: Tokenizer, lower_case: bool) -> None:

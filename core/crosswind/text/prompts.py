@@ -63,7 +63,7 @@ class Vocabulary:
             raise InputError(f"{name} must be a list of token ids, not {token_ids!r:.80}.", name)
         try:
             return msgspec.convert((token_ids,), self._holder).token_ids
-        except msgspec.ValidationError:
+        except ValueError:
             return [self._check_one(token_id, name) for token_id in token_ids]
 
     def _check_one(self, token_id: Any, name: str) -> int:

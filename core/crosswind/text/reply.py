@@ -25,8 +25,8 @@ from crosswind.text.tokenizer import Tokenizer
 class Reply:
     """Its listener is told when there is something to `take`, and may leave it to pile up and take it in one piece."""
 
-    __slots__ = ("choices", "error", "job", "kind", "listener", "metrics", "num_cached_tokens", "prompt_logprobs",
-                 "running", "streamed", "tokenizer", "vector")  # fmt: skip
+    __slots__ = ("changed", "choices", "error", "job", "kind", "listener", "metrics", "num_cached_tokens",
+                 "prompt_logprobs", "running", "streamed", "tokenizer", "vector")  # fmt: skip
 
     def __init__(
         self, job: Job, kind: RequestOutputKind, tokenizer: Tokenizer | None, listener: Callable[["Reply"], None]
@@ -41,6 +41,8 @@ class Reply:
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[Logprobs | None] | None = None if job.params.prompt_logprobs is None else [None]
         self.choices = [Choice(job, index, self.tokenizer) for index in range(max(len(job.requests), job.params.n))]
+        self.changed: dict[int, Choice] = {}
+        """Since the last delta, by index. Of thousands of choices, only those that run have news."""
         self.running = len(job.requests)
         self.vector: bytes | None = None
         """An embedding, as the engine gave it."""
@@ -62,7 +64,8 @@ class Reply:
         if len(self.choices) > job.params.n:
             outputs = self._best()
         elif self.kind is RequestOutputKind.DELTA:
-            outputs = [choice.take_new() for choice in self.choices if choice.has_news]
+            changed = map(self.changed.pop, sorted(self.changed)) if self.running else self.choices
+            outputs = [choice.take_new() for choice in changed if choice.has_news]
             self.prompt_logprobs = None
         else:
             outputs = [choice.take_all() for choice in self.choices]

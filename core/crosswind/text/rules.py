@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -13,14 +13,12 @@ from crosswind.engine.messages import Beams, EngineInfo
 from crosswind.errors import InputError
 from crosswind.log import logger
 from crosswind.pooling_params import PoolingParams
-from crosswind.sampling_params import SamplingParams
+from crosswind.sampling_params import MODEL_DEFAULTS, SamplingParams, model_default
 from crosswind.text.grammar.constraint import CONSTRAINING, Constraint, Constraints
 from crosswind.text.prompts import Vocabulary
 from crosswind.text.tokenizer import Tokenizer
 
 MAX_BEAMS = 1024
-PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", *PENALTIES)
 NOT_WITH_BEAMS = (*CONSTRAINING, "logit_bias", "logits_processors")
 NEED_A_TOKENIZER = ("stop", "bad_words", "structured_outputs", "guided_decoding")
 FEATURES = dict.fromkeys(CONSTRAINING, Feature.GUIDANCE) | {"logits_processors": Feature.LOGITS_PROCESSORS}
@@ -31,7 +29,7 @@ class Rules:
     """Worked out once for all the prompts that share their parameters."""
 
     params: SamplingParams
-    """A checked copy of what the caller gave."""
+    """A checked copy of what the caller gave, with `guided_decoding` under its newer name."""
     first_params: SamplingParams
     """What the engine needs of that, for a prompt's first sequence."""
     sibling_params: SamplingParams
@@ -89,6 +87,7 @@ class RuleMaker:
         params.logprobs = self._logprob_count("logprobs", params.logprobs)
         params.prompt_logprobs = self._logprob_count("prompt_logprobs", params.prompt_logprobs)
         beams = self._beams(params, len(stops)) if params.use_beam_search else None
+        params.structured_outputs, params.guided_decoding = params.structured_outputs or params.guided_decoding, None
         constraint = self._constraints.make(params)
 
         first = sibling = params
@@ -127,10 +126,11 @@ class RuleMaker:
         for name in NOT_WITH_BEAMS:
             if getattr(params, name):
                 raise InputError(f"Beam search cannot be combined with {name}. Leave one of them out.", name)
-        if params.sequences > (limit := min(MAX_BEAMS, self._vocabulary.size - stop_tokens)):
-            raise InputError(f"A beam search may be at most {limit} wide, not {params.sequences}.", "best_of")
+        width = params.best_of or params.n
+        if width > (limit := min(MAX_BEAMS, self._vocabulary.size - stop_tokens)):
+            raise InputError(f"A beam search may be at most {limit} wide, not {width}.", "best_of")
         stopping: bool | Literal["never"] = "never" if isinstance(params.early_stopping, str) else params.early_stopping
-        return Beams(params.sequences, params.length_penalty, stopping, self.token_table() if params.stop else ())
+        return Beams(width, params.length_penalty, stopping, self.token_table() if params.stop else ())
 
 
 def _taking_the_prompt(processor: Callable[..., Any]) -> Callable[..., Any]:
@@ -159,18 +159,17 @@ def _without_the_prompt(processor: Callable[..., Any], prompt_ids: Any, output_i
     return processor(output_ids, logits)
 
 
-def model_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `SamplingParams` that the model's `generation_config.json` sets."""
-    offered = {name: generation_config.get(name) for name in MODEL_DEFAULTS}
-    offered["max_tokens"] = generation_config.get("max_new_tokens")
-    defaults = {}
-    for name, value in offered.items():
-        if value is not None:
+def model_defaults(generation_config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The fields of `SamplingParams` that the model's `generation_config.json` sets, or the user in its place."""
+    offered, defaults = {**generation_config, **(overrides or {})}, {}
+    for name, field in MODEL_DEFAULTS.items():
+        if offered.get(name) is not None:
             try:
-                defaults[name] = getattr(SamplingParams(**{name: value}), name)
+                defaults[field] = model_default(name, offered[name])
             except InputError as error:
                 logger.warning("A value in the model's generation_config.json is passed over: %s", error)
     if defaults:
         listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
-        logger.info("Sampling defaults from the model's generation_config.json: %s.", listed)
+        amended = " and override_generation_config" if overrides else ""
+        logger.info("Sampling defaults from the model's generation_config.json%s: %s.", amended, listed)
     return defaults

@@ -2,14 +2,17 @@
 
 import itertools
 import json
-import random
+import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from crosswind.text.tools.forced import ListedCalls, NamedCall
 from crosswind.text.tools.message import MessageReader
 from crosswind.text.tools.parsers import Hermes, Llama3Json
 from crosswind.text.tools.reasoning import Thinking
+from crosswind.text.tools.scanner import Scanner
 
 READERS = {
     "hermes": lambda: Hermes().reader(["f", "g"]),
@@ -20,6 +23,17 @@ READERS = {
 }
 AWKWARD = r'{"s": "</tool_call> } \" \\", "deep": [{"a": {}}, -1.5e3, "你🌶"]}'
 F, G = ("f", '{"id":42}'), ("g", "{}")
+FRAGMENTS = st.sampled_from(
+    [
+        *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", '{"name": "f", "arguments": '),
+        *('{"name":"g"', '{"arguments":', '"parameters":', '"name"', "{}", "word" * 70, r"\ud800", *'{}[]",:;\\< \n'),
+    ]
+)
+STRINGS = FRAGMENTS | st.text(max_size=4)
+VALUES = st.recursive(
+    st.none() | st.integers() | STRINGS, lambda inner: st.lists(inner) | st.dictionaries(STRINGS, inner), max_leaves=5
+)
+CUTS = st.lists(st.integers(0, 2000), max_size=20)
 
 
 def tagged(name, arguments):
@@ -92,20 +106,39 @@ def test_a_call_that_is_cut_off_loses_nothing():
         assert reader.has_whole_calls == (end >= opening + len(AWKWARD))
 
 
+def split(text, cuts):
+    places = sorted(cut % (len(text) + 1) for cut in cuts)
+    return [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
+
+
 @pytest.mark.parametrize("kind", READERS)
-def test_a_jumble_of_fragments_reads_the_same_under_random_splits(kind):
-    rng = random.Random(0)
-    fragments = [
-        *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", '{"name": "f", "arguments": '),
-        *('{"name":"g"', '"parameters":', '"name"', "{}", "word", r"\ud800", *'{}[]",:;\\< \n'),
-    ]
-    for _ in range(400):
-        text, thinking = "".join(rng.choices(fragments, k=rng.randint(1, 14))), rng.choice(list(Thinking))
-        cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 12))), len(text)]
-        whole = read(kind, [text], thinking)
-        assert read(kind, [text[a:b] for a, b in itertools.pairwise(cuts)], thinking) == whole, text
-        if not whole[2] and thinking is Thinking.OVER and kind in ("hermes", "llama", "none"):
-            assert whole[:2] == ("", text)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.lists(FRAGMENTS | st.text(max_size=2), max_size=24).map("".join), CUTS, st.sampled_from(Thinking))
+def test_any_jumble_reads_the_same_however_it_is_split_and_loses_no_text(kind, text, cuts, thinking):
+    reasoning, content, calls = read(kind, [text], thinking)
+    assert read(kind, split(text, cuts), thinking) == (reasoning, content, calls)
+    if not calls and kind in ("hermes", "llama", "none"):
+        assert thinking is not Thinking.OVER or content == text
+        before, after = (re.sub(r"</?think>|\s", "", each) for each in (text, f"{reasoning}</think>{content}"))
+        assert before == after
+
+
+@pytest.mark.parametrize(("kind", "write"), [("hermes", tagged), ("llama", bare)])
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.dictionaries(STRINGS, VALUES, max_size=3), min_size=1, max_size=3), st.booleans(), CUTS)
+def test_any_arguments_arrive_as_they_were_written(kind, write, objects, ensure_ascii, cuts):
+    calls = [("f", json.dumps(arguments, ensure_ascii=ensure_ascii)) for arguments in objects]
+    text = "Well.\n" + "\n".join(write(*call) for call in calls)
+    assert read(kind, split(text, cuts)) == ("", "Well.", calls)
+
+
+@pytest.mark.parametrize(("kind", "opening"), [("llama", '{"type":'), ("hermes", '<tool_call>{"id":{"\\"')])
+def test_an_opening_that_is_repeated_without_end_is_not_read_over_and_over(kind, opening, monkeypatch):
+    looks, peek = itertools.count(), Scanner.peek
+    monkeypatch.setattr(Scanner, "peek", lambda scanner: (next(looks), peek(scanner))[1])
+    text = opening * 300
+    assert read(kind, [text]) == ("", text, [])
+    assert next(looks) < 3 * len(text)
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():

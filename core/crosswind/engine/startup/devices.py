@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from crosswind.backend import Backend, Capabilities, Feature, Unusable
 from crosswind.backend.registry import Registry
-from crosswind.config import EngineConfig, check_options, unknown_option
+from crosswind.config import EngineConfig, unknown_option
 from crosswind.engine.startup.model_choice import Model
 from crosswind.errors import DeviceError
 from crosswind.log import logger
+from crosswind.options import check_options
 
 DECODER_ONLY = (Feature.QUANTISATION, Feature.LORA, Feature.TENSOR_PARALLELISM)
 

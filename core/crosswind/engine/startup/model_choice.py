@@ -5,14 +5,16 @@ from dataclasses import dataclass, field, replace
 from crosswind.backend import DecoderSpec, Family, Pooling, Storage, WeightFormat
 from crosswind.backend.registry import Registry
 from crosswind.backend.setup import Architecture
-from crosswind.config import NGRAM, EngineConfig
+from crosswind.config import EngineConfig
 from crosswind.log import logger
 from crosswind.models.encoder import kinds
 from crosswind.models.sentence_files import Recipe, has_recipe, read_recipe
 from crosswind.models.settings import names, section
+from crosswind.vllm_options import NGRAM
 from crosswind.weights.finding import ModelFiles, Unreachable, read_json
 
 TASK_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
+LONGEST_DEFAULT = 1 << 20  # rows and rotary tables are made for max_model_len before the cache is sized
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Model:
 
     @property
     def default_length(self) -> int:
-        return min(self.max_length or self.spec.max_positions, self.spec.max_positions)
+        return min(self.max_length or LONGEST_DEFAULT, self.spec.max_positions)
 
     def within(self, length: int) -> "Model":
         """A window that holds the whole context is as good as none, and asks nothing of the backend."""

@@ -34,7 +34,7 @@ def time_offline(args: argparse.Namespace) -> None:
             "model": folder.resolve().name if folder.is_dir() else args.model,
             "device": llm.info.device,
             "dtype": llm.info.dtype,
-            "random_weights": llm.config.load_format == "dummy",
+            "random_weights": options.get("load_format") == "dummy",
             "startup_s": round(_process_age(), 2),
         }
         if not args.workloads:

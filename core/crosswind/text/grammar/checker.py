@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from crosswind.errors import InputError
-from crosswind.structured_outputs import StructuredOutputsParams
+from crosswind.structured_outputs import StructuredOutputsParams, kinds_of
 from crosswind.text.interpreter import fresh_interpreter
 
 MAX_CHARACTERS = 1 << 20
@@ -57,7 +57,8 @@ class Checker:
             with verdict.lock:
                 outcome = verdict.outcome = verdict.outcome or self._try(question)
         if isinstance(outcome, str):
-            message = f"The {NAMES.get(params.kind, params.kind)} cannot be used: {outcome.rstrip('.'):.600}."
+            (kind,) = kinds_of(params)
+            message = f"The {NAMES.get(kind, kind)} cannot be used: {outcome.rstrip('.'):.600}."
             raise InputError(message, "structured_outputs")
         return outcome
 

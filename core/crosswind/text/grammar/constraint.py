@@ -39,7 +39,7 @@ class Constraints:
 
     def make(self, params: SamplingParams) -> Callable[[list[int]], Constraint] | None:
         """A function from a prompt to its constraint, or None if the parameters constrain nothing."""
-        structure, allowed = params.structure, params.allowed_token_ids
+        structure, allowed = params.structured_outputs, params.allowed_token_ids
         if not (structure or allowed or params.bad_words):
             return None
         if structure and not self._eos_ids:

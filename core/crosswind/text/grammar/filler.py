@@ -36,9 +36,8 @@ class Filler:
             fill_next_token_bitmask_par(self._pool, rows, masks)
         else:
             _fill_here(rows, masks)
-        self._seconds[pooled] = MEMORY * self._seconds[pooled] + (1 - MEMORY) * (time.perf_counter() - began) / len(
-            rows
-        )
+        seconds = (time.perf_counter() - began) / len(rows)
+        self._seconds[pooled] = MEMORY * self._seconds[pooled] + (1 - MEMORY) * seconds
 
     def close(self) -> None:
         self._pool = None

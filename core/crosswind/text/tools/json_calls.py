@@ -9,6 +9,7 @@ from crosswind.text.tools.scanner import Reading, Scanner
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
+LONGEST_RETREAT = 256  # characters
 
 
 class JsonCalls(Scanner[Piece]):
@@ -41,6 +42,15 @@ class JsonCalls(Scanner[Piece]):
         self.found += CallStart(members["name"]), Arguments(_encodable(json.dumps(arguments, ensure_ascii=False)))
         self.settle()
         return True
+
+    def retreat(self, marker: str) -> None:
+        """What began with `marker` is no call, but content. One may begin within it, so it is read again if short.
+
+        A model that repeats a call's opening without end would otherwise cost the square of its length.
+        """
+        if self.position <= LONGEST_RETREAT:
+            self.position = len(marker)
+        self.content(self.settle())
 
     def skip(self, word: str) -> Reading[None]:
         """Drop a part of the envelope, if it comes next."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from crosswind.backend.tool_parser import CallReader, CallStart, Piece
 from crosswind.text.tools.reasoning import ReasoningReader, Thinking, Thought
+from crosswind.text.tools.scanner import SpaceHolder
 
 
 @dataclass(slots=True)
@@ -32,7 +33,7 @@ class MessageReader:
         self._calls = calls
         self._parallel = parallel
         self._arguments: list[list[str]] = []  # of each call so far
-        self._space = ""  # held back until it is known what follows
+        self._space = SpaceHolder()
         self._after_call = False
 
     @property
@@ -52,26 +53,27 @@ class MessageReader:
         if self._calls is None:
             delta.content = answer
             return delta
-        for piece in self._calls.read(answer, last):
-            self._add(piece, delta)
+        delta.content = "".join([self._add(piece, delta.calls) for piece in self._calls.read(answer, last)])
         if last and not self._after_call:
-            delta.content += self._space
+            delta.content += self._space.release()
         if not self._parallel:
             delta.calls = [call for call in delta.calls if call.index == 0]
         return delta
 
-    def _add(self, piece: Piece, delta: Delta) -> None:
+    def _add(self, piece: Piece, calls: list[CallDelta]) -> str:
+        """Returns the content that may now be shown."""
         if isinstance(piece, str):
-            text = self._space + piece
-            words = text.rstrip()
-            delta.content += words
-            self._space, self._after_call = text[len(words) :], self._after_call and not words
-        elif isinstance(piece, CallStart):
-            delta.calls.append(CallDelta(len(self._arguments), piece.name))
+            words = self._space.feed(piece)
+            self._after_call &= not words
+            return words
+        if isinstance(piece, CallStart):
+            calls.append(CallDelta(len(self._arguments), piece.name))
             self._arguments.append([])
-            self._space, self._after_call = "", True
+            self._space.release()
+            self._after_call = True
         else:
-            if not delta.calls:
-                delta.calls.append(CallDelta(len(self._arguments) - 1, None))
-            delta.calls[-1].arguments += piece.text
+            if not calls:
+                calls.append(CallDelta(len(self._arguments) - 1, None))
+            calls[-1].arguments += piece.text
             self._arguments[-1].append(piece.text)
+        return ""

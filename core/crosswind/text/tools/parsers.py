@@ -43,8 +43,7 @@ class _TaggedCalls(JsonCalls):
             if (yield from self.call(None)):
                 yield from self.skip(CLOSING)
             else:
-                self.position = len(OPENING)
-                self.content(self.settle())
+                self.retreat(OPENING)
 
 
 class _BareCalls(JsonCalls):
@@ -58,5 +57,4 @@ class _BareCalls(JsonCalls):
             if (yield from self.call(self._names)):
                 yield from self.skip(";")
             else:
-                self.position = len(marker)
-                self.content(self.settle())
+                self.retreat(marker)

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from crosswind.text.tools.scanner import Reading, Scanner
+from crosswind.text.tools.scanner import Reading, Scanner, SpaceHolder
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -33,7 +33,7 @@ class ReasoningReader(Scanner[Thought | str]):
     def __init__(self, thinking: Thinking) -> None:
         super().__init__()
         self._thinking = thinking
-        self._space = ""
+        self._space = SpaceHolder()
 
     def parse(self) -> Reading[None]:
         if self._thinking is not Thinking.OVER and (
@@ -48,8 +48,5 @@ class ReasoningReader(Scanner[Thought | str]):
         yield from self.pass_on(lambda text: self.found.append(text))
 
     def _think(self, text: str) -> None:
-        text = self._space + text
-        words = text.rstrip()
-        self._space = text[len(words) :]
-        if words:
+        if words := self._space.feed(text):
             self.found.append(Thought(words))

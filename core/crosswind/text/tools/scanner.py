@@ -8,6 +8,8 @@ T = TypeVar("T")
 Found = TypeVar("Found")
 Reading = Generator[None, None, T]
 
+AT_ONCE = 1024  # characters: settling and searching each take time for all that is not yet settled
+
 
 class Scanner(ABC, Generic[Found]):
     """No method here decides anything on a part of what it needs, so how the text was split cannot matter."""
@@ -25,9 +27,11 @@ class Scanner(ABC, Generic[Found]):
         """Go through the whole text, and add to `found`."""
 
     def read(self, text: str, last: bool) -> list[Found]:
-        self.text += text
-        self._ended = last
-        next(self._parser, None)
+        for start in range(0, len(text) or 1, AT_ONCE):
+            held, self.text = self.text, ""
+            held += text[start : start + AT_ONCE]  # CPython extends a string in place if only a local holds it
+            self.text, self._ended = held, last and start + AT_ONCE >= len(text)
+            next(self._parser, None)
         found, self.found = self.found, []
         return found
 
@@ -74,6 +78,24 @@ class Scanner(ABC, Generic[Found]):
             if marker or self._ended:
                 return marker
             yield
+
+
+class SpaceHolder:
+    """Holds back the white space at the end of a text, until it is known what follows."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+
+    def feed(self, text: str) -> str:
+        """Up to its last word, with what was held before it."""
+        words = text.rstrip()
+        shown = self.release() + words if words else ""
+        self._held.append(text[len(words) :])
+        return shown
+
+    def release(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)
 
 
 def _overlap(text: str, marker: str) -> int:
