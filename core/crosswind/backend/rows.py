@@ -28,8 +28,8 @@ class RowTable:
 
     def apply(self, step: Step, history: Array) -> tuple[Ints, Layout, Sampling[Array]]:
         """Take in the step's changes. Returns each new token's row, the batch's layout, and how to sample it."""
-        for admission in step.admitted:
-            self._admit(admission)
+        if step.admitted:
+            self._admit(step.admitted)
         for row, index, blocks in step.new_blocks:
             self._block_tables[row, index : index + len(blocks)] = blocks
         rows, starts, q_lens, logit_counts = np.array([step.rows, step.starts, step.q_lens, step.logit_counts])
@@ -40,20 +40,26 @@ class RowTable:
             layout.adapter_slots = self._adapter_slots[token_rows]
         return token_rows, layout, self._sampling(history, token_rows[wanted], layout.position_ids[wanted] + 1)
 
-    def _admit(self, admission: Admission) -> None:
-        row, params = admission.row, admission.params
-        penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
-        reports = [-1 if count is None else count for count in (params.prompt_logprobs, params.logprobs)]
-        top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
-        filters = (top_k, params.top_p, params.min_p) if params.temperature else (0, 1, 0)
-        self._integers[:, row] = (admission.prompt_length, admission.seed, filters[0], *reports)
-        self._floats[:, row] = (params.temperature, *filters[1:], *penalties)
+    def _admit(self, admissions: list[Admission]) -> None:
+        """Each table is written once for them all, since a call of NumPy costs more than a row does."""
+        rows, integers, floats = [], [], []
+        for admission in admissions:
+            params = admission.params
+            penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+            prompt_top = -1 if params.prompt_logprobs is None else params.prompt_logprobs
+            output_top = -1 if params.logprobs is None else params.logprobs
+            top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
+            top_k, top_p, min_p = (top_k, params.top_p, params.min_p) if params.temperature else (0, 1, 0)
+            rows.append(admission.row)
+            integers.append((admission.prompt_length, admission.seed, top_k, prompt_top, output_top))
+            floats.append((params.temperature, top_p, min_p, *penalties))
+            if penalties != (1, 0, 0) or prompt_top >= 0 or output_top >= 0 or params.logit_bias or params.min_tokens:
+                self._special[admission.row] = admission
+            else:
+                self._special.pop(admission.row, None)
+        self._integers.T[rows], self._floats.T[rows] = integers, floats
         if self._adapter_slots is not None:
-            self._adapter_slots[row] = admission.adapter_slot
-        if penalties != (1, 0, 0) or max(reports) >= 0 or params.logit_bias or params.min_tokens:
-            self._special[row] = admission
-        else:
-            self._special.pop(row, None)
+            self._adapter_slots[rows] = [admission.adapter_slot for admission in admissions]
 
     def _sampling(self, history: Array, rows: Ints, positions: Ints) -> Sampling[Array]:
         prompt_lengths, seeds, top_k, prompt_top, output_top = self._integers.take(rows, axis=1)

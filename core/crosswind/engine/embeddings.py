@@ -16,10 +16,11 @@ class Embeddings(Amendment):
     def sift(self, plan: Plan, result: StepResult, progress: Progress) -> StepResult:
         if result.embeddings is None:  # no prompt reached its end
             return result
-        for request, vector in zip(plan.recipients, result.embeddings, strict=True):
+        finite = np.isfinite(result.embeddings).all(axis=1).tolist()
+        for request, vector, is_finite in zip(plan.recipients, result.embeddings, finite, strict=True):
             if request.finished:
                 continue
-            if np.isfinite(vector).all():
+            if is_finite:
                 progress.embedded.append(Embedded(request.request_id, vector.tobytes()))
                 self._scheduler.finish(request)
             else:

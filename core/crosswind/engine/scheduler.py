@@ -94,10 +94,10 @@ class Scheduler:
 
     def withdraw(self, request: Request) -> None:
         """Take its row, its blocks and its place in a queue."""
-        if request.row is not None:
+        if request.row is None:
+            self._queue_for(request).discard(request)
+        else:
             self._leave_row(request)
-        self.swapped.discard(request)
-        self.waiting.discard(request)
         self.blocks.release(request)
 
     def rerank(self, request: Request, rank: Rank) -> None:
@@ -180,8 +180,7 @@ class Scheduler:
         match = self._make_room(request, position)
         if match is None:
             return False
-        self.swapped.discard(request)
-        self.waiting.discard(request)
+        self._queue_for(request).discard(request)
         self.running.insert(position, request)
         request.row = row = self._free_rows.pop()
         self.blocks.admit(request, row, match, self._plan.step)

@@ -12,13 +12,19 @@ from torch import Tensor
 class TorchDevice:
     """Serves the CPU, and any accelerator whose module (`torch.cuda`, `torch.npu`, ...) has streams and events."""
 
+    torch: torch.device
+    is_host: bool
+    """Whether it is the CPU."""
+    module: Any
+    """`torch.cuda`, or its like for this device."""
+
     def __init__(self, name: str, index: int = 0) -> None:
         """`index` counts on from the device that is named. There is only one host."""
         self.torch = torch.device(name)
         self.is_host = self.torch.type == "cpu"
         if index and not self.is_host:
             self.torch = torch.device(self.torch.type, (self.torch.index or 0) + index)
-        self.module: Any = torch.get_device_module(self.torch)
+        self.module = torch.get_device_module(self.torch)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """On the CPU the result shares the array's memory."""

@@ -1,6 +1,7 @@
 """Runs steps on one torch device."""
 
 import gc
+from array import array as typed_array
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -47,10 +48,13 @@ class TorchExecutor(Executor[Tensor]):
     runner_class: ClassVar[Maker[ModelRunner[Tensor]]] = TorchModelRunner
     cache_class: ClassVar[Maker[CacheEngine]] = TorchCacheEngine
 
+    history: Tensor
+    """[max_num_seqs, max_model_len] int32: the tokens of each row. `load` makes it."""
+
     def __init__(self, setup: Setup, device: str) -> None:
         self.setup = setup
         self.device = TorchDevice(device, setup.device_index)
-        self.rows = RowTable(setup)
+        self._rows = RowTable(setup)
         self._unguided: tuple[Tensor, Sampling[Tensor], list[Future]] | None = None
 
     def load(self) -> None:
@@ -82,7 +86,7 @@ class TorchExecutor(Executor[Tensor]):
             self.submit(step).result()
         except torch.OutOfMemoryError:
             return 0
-        self.rows = RowTable(self.setup)  # the real cache may lack some of that step's blocks
+        self._rows = RowTable(self.setup)  # the real cache may lack some of that step's blocks
         # The allocator keeps what the step took, so what it now holds is the peak, fragmentation included.
         free, total = module.mem_get_info()
         ours = module.memory_reserved() - self._reserved_by_others
@@ -107,7 +111,7 @@ class TorchExecutor(Executor[Tensor]):
             self._write([(admission.row, 0, admission.token_ids) for admission in step.admitted])
         if step.new_tokens:
             self._write(step.new_tokens)
-        token_rows, layout, sampling = self.rows.apply(step, self.history)
+        token_rows, layout, sampling = self._rows.apply(step, self.history)
         if not step.guided:
             return self.launch(token_rows, layout, sampling)
         sampled: list[Future] = []
@@ -144,6 +148,7 @@ class TorchExecutor(Executor[Tensor]):
         return self.defer(sampled.arrays(), lambda arrays: Sampled(*arrays).result(sampling.num_top))
 
     def defer(self, tensors: Sequence[Tensor], read: Callable[[Sequence[Tensor]], StepResult]) -> Future:
+        """Start copying the tensors to the host. The result is what `read` makes of the copies."""
         wait = self.device.download(tensors)
         return Deferred(lambda: read(wait()))
 
@@ -164,13 +169,16 @@ class TorchExecutor(Executor[Tensor]):
 
     def _write(self, runs: list[tuple[int, int, Sequence[int]]]) -> None:
         """Put (row, position, tokens) into the history. Many short runs share one copy, as a copy is slow to start."""
-        short = []
+        history, shifts, lengths, tokens = self.history.view(-1), [], [], typed_array("I")
         for row, position, token_ids in runs:
-            first, tokens = row * self.setup.max_model_len + position, np.asarray(token_ids, np.int32)
-            if self.device.is_host or len(tokens) > SHORT_RUN or len(runs) < 3:
-                self.device.upload_into(self.history.view(-1)[first:], tokens)
+            first = row * self.setup.max_model_len + position
+            if len(token_ids) > SHORT_RUN or len(runs) < 3:
+                self.device.upload_into(history[first:], np.asarray(token_ids, np.int32))
             else:
-                short.append((np.arange(first, first + len(tokens)), tokens))
-        if short:
-            places, values = self.to_device(np.hstack(short))
-            self.history.view(-1).scatter_(0, places, values.int())
+                shifts.append(first - len(tokens))
+                lengths.append(len(token_ids))
+                tokens.extend(token_ids)
+        if tokens:
+            places = np.repeat(shifts, lengths) + np.arange(len(tokens))
+            on_device, values = self.to_device(np.stack([places, np.asarray(tokens)]))
+            history.scatter_(0, on_device, values.int())

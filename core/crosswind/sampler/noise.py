@@ -13,6 +13,7 @@ from crosswind.backend.batch import Ints
 TOKEN_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 """Odd, well mixing, and below 2**31, so that a product with a 32-bit word fits in a signed 64-bit one."""
 LARGEST_UNIFORM = 1 - 2**-24
+"""The last float32 below 1. A uniform that rounds to 1 would give infinite noise."""
 
 _GOLDEN, _SPLITMIX = np.uint64(0x9E3779B97F4A7C15), (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
 

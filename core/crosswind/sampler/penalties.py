@@ -10,7 +10,8 @@ from torch import Tensor
 
 from crosswind.backend import Ints, Sampling
 
-LARGEST_REPETITION = 1e30  # beyond it, or its inverse, float32 logits turn infinite and their differences NaN
+LARGEST_REPETITION = 1e30
+"""A repetition penalty is clamped to this and its inverse, or logits would turn infinite and their differences NaN."""
 MAX_BYTES_AT_ONCE = 192 << 20  # or one very long history would pad a thousand short ones to gigabytes
 
 ToDevice = Callable[[NDArray[Any]], Tensor]
