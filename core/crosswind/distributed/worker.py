@@ -1,4 +1,7 @@
-"""One rank's process: `python -m crosswind.distributed.worker`, as `WorkerProcess` starts it."""
+"""One rank's process: `python -m crosswind.distributed.worker`, as `WorkerProcess` starts it.
+
+It imports torch only after `Worker.configure`, since torch reads the environment once.
+"""
 
 import gc
 import json
@@ -6,6 +9,7 @@ import os
 import pickle
 import shutil
 import signal
+import socket
 import sys
 import threading
 import traceback
@@ -13,6 +17,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,13 +26,18 @@ from typing import Any, NoReturn
 
 from crosswind.backend import Executor, Future, Guidance, Masks, Setup, Step, StepResult
 from crosswind.backend.registry import installed
-from crosswind.distributed import group
 from crosswind.distributed.messages import Answer, Call, Done, Failed, Place, Question
 from crosswind.distributed.process import outlive
 from crosswind.distributed.seating import apply
 from crosswind.errors import DeviceError
 from crosswind.log import logger, show_log
 from crosswind.weights.finding import ModelFiles
+
+Meeting = Path | tuple[str, int]
+"""How ranks find each other: on one node a file in a private folder, and across nodes the address of rank 0's store."""
+
+PATIENCE = timedelta(minutes=30)
+"""How long a rank waits for the others. It first does so after reading its weights, which may take them far longer."""
 
 
 class Worker:
@@ -37,6 +47,7 @@ class Worker:
         self._connection, self._folder, self._place = connection, folder, place
         self._calls: SimpleQueue[Call] = SimpleQueue()
         self._answers: SimpleQueue[Answer] = SimpleQueue()
+        self._store: Any = None  # it serves only as long as it is referred to
         self._executors: dict[int, Executor[Any]] = {}
         self._in_flight: dict[int, deque[tuple[int, Future]]] = {}
 
@@ -66,8 +77,16 @@ class Worker:
         logger.setLevel(log_level)
         show_log()
 
-    def host_meeting(self, ranks: int, across_nodes: bool) -> group.Meeting:
-        return group.host(ranks, self._place.address) if across_nodes else self._folder / "store"
+    def host_meeting(self, ranks: int, across_nodes: bool) -> Meeting:
+        if not across_nodes:
+            return self._folder / "store"
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        address = self._place.address  # left to itself, torch's store would listen on every interface
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._store = TCPStore(address, port, ranks, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return address, port
 
     def open(self, model: int, device: str, setup: Setup) -> None:
         if device not in installed().backends:
@@ -75,8 +94,16 @@ class Worker:
         self._executors[model] = installed().backends[device].executor(replace(setup, folder=_fetch(setup)))
         self._in_flight[model] = deque()
 
-    def join(self, meeting: group.Meeting, collectives: str, rank: int, ranks: int) -> None:
-        group.join(meeting, collectives, rank, ranks)
+    def join(self, meeting: Meeting, collectives: str, rank: int, ranks: int) -> None:
+        import torch
+        from torch.distributed import FileStore, TCPStore, init_process_group  # type: ignore[attr-defined]
+
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
+        if self._store is None:
+            self._store = FileStore(str(meeting), ranks) if isinstance(meeting, Path) else TCPStore(*meeting, ranks)
+        self._store.set_timeout(PATIENCE)  # NCCL's ranks meet at their first collective, under the store's own time-out
+        init_process_group(collectives, store=self._store, rank=rank, world_size=ranks, timeout=PATIENCE)
 
     def load(self, model: int) -> tuple[int, int]:
         executor = self._executors[model]
