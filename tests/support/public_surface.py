@@ -1,19 +1,13 @@
-"""Writes docs/public.txt, the list of what is public, from the code: `python -m tests.support.public_surface`.
-
-It prints no annotation and no help text, so rewording changes no line, and neither does the version of Python.
-"""
+"""Writes docs/public.txt, the list of what is public, from the code: `python -m tests.support.public_surface`."""
 
 import argparse
 import ast
 import dataclasses
-import enum
 import inspect
 import json
 import re
 import sys
 import tempfile
-import textwrap
-from functools import cached_property
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -23,13 +17,14 @@ import crosswind
 from crosswind.backend import hooks
 from crosswind.backend.registry import installed
 from crosswind.config import EngineConfig
-from crosswind.engine.messages import EngineInfo, EngineStats
+from crosswind.engine.messages import EngineInfo
 from crosswind.entrypoints import cli
 from crosswind.entrypoints.flags import Parser, add_engine_flags, declared_options
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.vllm_flags import UNSUPPORTED as REFUSED_FLAGS
 from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 from tests.support.server import CONFIG, Server
+from tests.support.signatures import exports, signature, value
 
 ROOT = Path(__file__).parents[2]
 FILE = ROOT / "docs" / "public.txt"
@@ -38,18 +33,8 @@ What is public in Crosswind. Every line is a promise, and so is the order of par
 What is not here is internal, whatever its name. CONTRIBUTING.md says how this file is written and checked.
 """
 VLLM_MODULES = ("beam_search", "inputs", "lora", "lora.request", "outputs", "pooling_params", "sampling_params")
-INFO = (
-    "device",
-    "dtype",
-    "vocab_size",
-    "max_model_len",
-    "block_size",
-    "num_blocks",
-    "num_host_blocks",
-    "prefix_caching",
-)
+INFO = "device dtype vocab_size max_model_len block_size num_blocks num_host_blocks prefix_caching"
 BUILT_IN_BACKENDS = ("cpu", "cuda", "npu")
-PROTOCOL_METHODS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
 UNDESCRIBED_ROUTES = (("HEAD", "/health"), ("GET", "/docs"), ("GET", "/redoc"), ("GET", "/openapi.json"))
 
 
@@ -58,7 +43,7 @@ def render():
     sections = {
         "Python": exports("crosswind"),
         "The same names at vLLM's import paths": vllm_paths(),
-        "What `info` and `stats()` hold": reports(),
+        "What `LLM.info` and `AsyncLLM.info` hold": info(),
         "Engine options": engine_options(),
         "Commands": commands(),
         "HTTP routes": routes,
@@ -71,118 +56,6 @@ def render():
         "Its conformance suite": exports("crosswind.conformance"),
     }
     return HEADER + "".join(f"\n# {title}\n" + "\n".join(lines) + "\n" for title, lines in sections.items())
-
-
-def exports(module_name):
-    module = import_module(module_name)
-    for name in sorted(module.__all__):
-        path, thing = f"{module_name}.{name}", getattr(module, name)
-        if inspect.isfunction(thing):
-            yield path + signature(thing)
-        elif not is_ours(thing):
-            yield f"{path} = {value(thing)}" if isinstance(thing, int | float | tuple | frozenset) else path
-        elif module is not crosswind and name in crosswind.__all__:
-            yield f"{path} is crosswind.{name}"
-        elif name != thing.__name__ and thing.__name__ in module.__all__:
-            yield f"{path} is {module_name}.{thing.__name__}"
-        else:
-            yield from a_class(path, thing)
-
-
-def a_class(path, kind):
-    bases = [base.__name__ for base in kind.__mro__[1:] if is_exported(base) or base.__name__.endswith("Error")]
-    yield f"class {path}" + (f"({', '.join(bases)})" if bases else "")
-    if issubclass(kind, enum.Enum):
-        yield from (f"{path}.{member.name}" for member in kind)
-    else:
-        yield from members(path, kind)
-
-
-def members(path, kind):
-    """Its fields in order, and then the rest by name. What a public base class gives it stands there."""
-    fields = dict(fields_of(kind))
-    yield from (f"{path}.{name}{note}" for name, note in fields.items() if not name.startswith("_"))
-    found = {}
-    for owner in reversed([base for base in kind.__mro__ if base is kind or (is_ours(base) and not is_exported(base))]):
-        node = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
-        found |= dict.fromkeys([*inspect.get_annotations(owner), *attributes_set_on_self(node)], "")
-        found |= {name: a_member(vars(owner)[name]) for name in names_defined(node) if name in vars(owner)}
-    inherited = {name for base in kind.__mro__[1:] if is_exported(base) for name in dir(base)} - {"__init__"}
-    for name, note in sorted(found.items()):
-        is_public = not name.startswith("_") or name in ("__init__", *PROTOCOL_METHODS)
-        if is_public and name not in fields and not (name in inherited and note.startswith("(")):
-            yield f"{path}.{name}{note}"
-
-
-def fields_of(kind):
-    if dataclasses.is_dataclass(kind):
-        for field in dataclasses.fields(kind):
-            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-            note = "" if default is dataclasses.MISSING else f" = {value(default)}"
-            yield field.name, note + ("  [field, by keyword]" if field.kw_only else "  [field]")
-    for name in getattr(kind, "_fields", ()):
-        note = f" = {value(kind._field_defaults[name])}" if name in kind._field_defaults else ""
-        yield name, f"{note}  [field of a tuple]"
-
-
-def names_defined(node):
-    for statement in node.body:
-        match statement:
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
-                yield name
-            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
-                yield name
-
-
-def attributes_set_on_self(node):
-    for inner in ast.walk(node):
-        match inner:
-            case ast.Attribute(ast.Name("self"), name, ast.Store()):
-                yield name
-
-
-def a_member(member):
-    if isinstance(member, property | cached_property):
-        return ""
-    function = getattr(member, "__func__", member)
-    if not inspect.isfunction(function):
-        return f" = {value(member)}"
-    notes = {
-        "abstract": getattr(member, "__isabstractmethod__", False),
-        "async": inspect.iscoroutinefunction(function),
-        "on the class": isinstance(member, classmethod | staticmethod),
-    }
-    return signature(function) + "".join(f"  [{note}]" for note, holds in notes.items() if holds)
-
-
-def signature(function):
-    words = []
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.name not in ("self", "cls"):
-            default = parameter.empty if parameter.default is parameter.empty else Shown(value(parameter.default))
-            words.append(parameter.replace(annotation=parameter.empty, default=default))
-    return str(inspect.Signature(words))
-
-
-class Shown(str):
-    __repr__ = str.__str__
-
-
-def value(thing):
-    if isinstance(thing, enum.Enum):
-        return f"{type(thing).__name__}.{thing.name}"
-    if isinstance(thing, set | frozenset):
-        return "{" + ", ".join(sorted(map(value, thing))) + "}"
-    return getattr(thing, "__name__", None) or repr(thing)
-
-
-def is_ours(thing):
-    return isinstance(thing, type) and thing.__module__.startswith("crosswind.") and not hasattr(thing, "__origin__")
-
-
-def is_exported(kind):
-    modules = (crosswind, import_module("crosswind.backend"), import_module("crosswind.runtime"))
-    return any(getattr(module, name) is kind for module in modules for name in module.__all__)
 
 
 def vllm_paths():
@@ -200,9 +73,9 @@ def targets(assignment):
     return (node for target in assignment.targets for node in ast.walk(target) if isinstance(node, ast.Name))
 
 
-def reports():
-    yield from (f"info.{name}" for name, _ in fields_of(EngineInfo) if name in INFO)
-    yield from (f"stats().{name}" for name, _ in fields_of(EngineStats))
+def info():
+    """Its other fields are for Crosswind's own front ends."""
+    return [f"info.{field.name}" for field in dataclasses.fields(EngineInfo) if field.name in INFO.split()]
 
 
 def option_classes():
