@@ -5,9 +5,9 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Generator, Iterator
-from pathlib import Path
 from typing import Any
 
+from crosswind.entrypoints.chat_templates import read_template
 from crosswind.entrypoints.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
 from crosswind.errors import InputError
 from crosswind.llm.offline import LLM
@@ -17,7 +17,7 @@ from crosswind.sampling_params import SamplingParams
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="A Hugging Face model name, or a local folder.")
     parser.add_argument("--system-prompt", metavar="TEXT", help="A system message to open the conversation.")
-    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="A Jinja template, if not the model's own.")
+    parser.add_argument("--chat-template", metavar="FILE", help="A Jinja template, chatml or llama2.")
     add_sampling_flags(parser)
     add_engine_flags(parser)
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     given: dict[str, Any] = {"max_tokens": None} | sampling_options(args)
     SamplingParams(**given)  # a bad value is refused before the model loads
-    template = args.chat_template.read_text(encoding="utf-8") if args.chat_template else None
+    template = read_template(args.chat_template) if args.chat_template else None
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     with LLM(**engine_options(args)) as llm:
         if not (template or llm.get_tokenizer().chat_template):

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from crosswind.backend.registry import installed
-from crosswind.config import IGNORED_OPTIONS, OPTION_NAMES, UNSUPPORTED_OPTIONS, EngineConfig
+from crosswind.config import OPTION_NAMES, EngineConfig
+from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 
 VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS, "hf_token")
 VLLM_SWITCHES = ("enable_", "disable_", "use_", "worker_use_", "multi_step_")  # by these they take no value
@@ -51,34 +52,40 @@ class Parser(argparse.ArgumentParser):
             finder.add_argument("--config", type=Path)
             if path := finder.parse_known_args(words)[0].config:
                 words = [*self._config_flags(path), f"--config={path}", *words]  # which also ends a list's values
-        for word in words:
-            if (match := FLAG_NAME.match(word)) and match[0] not in self._option_string_actions:
-                guesses = difflib.get_close_matches(match[0], self._option_string_actions, n=1)
-                self.error(f"There is no flag {match[0]}." + (f" Did you mean {guesses[0]}?" if guesses else ""))
+        for match in filter(None, map(FLAG_NAME.match, words)):
+            self._action(match[0])
         return self.parse_args([*words, *argv[end:]]) if argv[end:] else self.parse_intermixed_args(words)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")  # without the usage, which is a page long
 
+    def _action(self, flag: str) -> argparse.Action:
+        if flag not in self._option_string_actions:
+            guesses = difflib.get_close_matches(flag, self._option_string_actions, n=1)
+            self.error(f"There is no flag {flag}." + (f" Did you mean {guesses[0]}?" if guesses else ""))
+        return self._option_string_actions[flag]
+
     def _config_flags(self, path: Path) -> list[str]:
         words: list[str] = []
-        for key, value in _read_yaml(path).items():
-            flag = _flag(str(key))
-            action = self._option_string_actions.get(flag)
-            if value is None:
-                continue
+        for key, value, written in _read_yaml(path):
             if key == "model" and (positionals := [a for a in self._get_positional_actions() if a.dest == key]):
-                positionals[0].nargs, positionals[0].required, positionals[0].default = "?", False, str(value)
-            elif action and action.nargs == 0:
+                positionals[0].nargs, positionals[0].required, positionals[0].default = "?", False, str(written)
+                continue
+            action = self._action(flag := _flag(key))
+            if action.dest in ("config", "help"):
+                self.error(f"{key} cannot be given in {path}.")
+            if action.type in (None, str) and action.nargs != 0:
+                value = written  # YAML would make 7 of an api-key 007, and false of a stop string no
+            if action.nargs == 0:
                 if not isinstance(value, bool):
                     self.error(f"{key} in {path} must be true or false, not {value!r}.")
                 words += [flag] if value else action.option_strings[1:2] if _has_no_form(action) else []
-            elif action and action.nargs in ("+", "*") and isinstance(value, list):
-                words += [flag, *map(str, value)]
-            elif action and isinstance(action, argparse._AppendAction) and isinstance(value, list):
-                words += [f"{flag}={item}" for item in value]
+            elif action.nargs in ("+", "*") and isinstance(value, list):
+                words += [flag, *map(_word, value)]
+            elif isinstance(action, argparse._AppendAction) and isinstance(value, list):
+                words += [f"{flag}={_word(item)}" for item in value]
             else:
-                words.append(f"{flag}={value if isinstance(value, str) else json.dumps(value, default=str)}")
+                words.append(f"{flag}={_word(value)}")
         return words
 
 
@@ -176,13 +183,20 @@ def _json_or_text(word: str) -> Any:
         return word
 
 
-def _read_yaml(path: Path) -> dict[Any, Any]:
+def _word(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _read_yaml(path: Path) -> list[tuple[str, Any, Any]]:
+    """Each key that has a value, that value, and the same with its scalars left as they were written."""
     import yaml
 
     try:
-        content = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        data = path.read_bytes()
+        content, written = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
+        _word(content)  # a flag is text, so this refuses what JSON cannot hold
+    except (OSError, yaml.YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
         raise ValueError(f"The config file {path} cannot be read: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict | None):
         raise ValueError(f"The config file {path} must hold lines such as `max-model-len: 4096`.")
-    return content or {}
+    return [(str(key), value, written.get(key, value)) for key, value in (content or {}).items() if value is not None]

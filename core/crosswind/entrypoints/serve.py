@@ -9,8 +9,8 @@ from contextlib import closing
 from dataclasses import fields
 
 from crosswind.config import EngineConfig
+from crosswind.entrypoints.chat_templates import read_template, try_template
 from crosswind.entrypoints.flags import add_engine_flags, add_options, engine_options
-from crosswind.entrypoints.openai.chat_templates import read_template, try_template
 from crosswind.entrypoints.openai.listener import reserve_port, try_certificates
 from crosswind.entrypoints.openai.served_models import read_lora_modules
 from crosswind.entrypoints.openai.server import Server

@@ -26,20 +26,23 @@ class Folder:
         self.source, self.output, self.retry = (path / name for name in ("in", "out", "out.retry"))
         self.source.touch()
 
-    def run(self, failing=(), retry=False, crash_after=None, rows=ROWS):
+    def run(self, failing=(), retry=False, crash_after=None, rows=ROWS, alone=False, crash=InterruptedError):
         """Returns the numbers of the rows that were answered."""
         answered = []
 
         def answer(rows):
             for row in rows:
+                if row.problem:
+                    yield row.cells | {"error": row.problem}
+                    continue
                 if len(answered) == crash_after:
-                    raise InterruptedError
+                    raise crash
                 answered.append(row.number)
                 yield row.cells | ({"error": "no"} if row.number in failing else {"completion": "你好"})
 
         with closing(Store(self.output, self.source)) as store:
             store.begin({"seed": 0})
-            Job(rows, len(ROWS), Columns(Prompting(), [], Defaults({}, 0)), store, retry).run(answer)
+            Job(rows, len(ROWS), Columns(Prompting(), [], Defaults({}, 0)), store, retry, alone).run(answer)
         return answered
 
 
@@ -83,6 +86,17 @@ def test_a_retry_leaves_the_output_alone_until_it_is_whole_and_then_the_job_goes
     assert folder.run(failing=(2,), retry=True) == [2, 4, 5]
     assert ["error" in row for row in read_rows(folder.output)] == [number == 2 for number in range(6)]
     assert folder.output.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("retry", [False, True])
+@pytest.mark.parametrize(("end", "blamed"), [(InterruptedError, [2]), (KeyboardInterrupt, [])])
+def test_a_row_that_runs_alone_is_blamed_for_a_crash_but_not_for_ctrl_c(folder, retry, end, blamed):
+    if retry:
+        folder.run(failing=range(6))
+    with pytest.raises(end):
+        folder.run(retry=retry, crash_after=2, alone=True, crash=end)
+    assert folder.run() == list(range(2 + len(blamed), 6))
+    assert [row["id"] for row in read_rows(folder.output) if "error" in row] == blamed
 
 
 def test_deleting_the_output_starts_over_and_forgets_a_retry(folder):

@@ -6,7 +6,6 @@ Exits with 0 when every row is done, with 3 when some of them failed, and with 1
 import argparse
 import sys
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from crosswind.config import EngineConfig
@@ -15,45 +14,27 @@ from crosswind.engine.startup import Launch, prepare
 from crosswind.entrypoints.batch.answerer import Answerer, Task
 from crosswind.entrypoints.batch.columns import DEFAULTS, Columns, EmbeddingColumns
 from crosswind.entrypoints.batch.digests import file_digest, model_digest
-from crosswind.entrypoints.batch.extras import add_extra_flags, read_adapters, read_form, read_parsers
+from crosswind.entrypoints.batch.flags import add_arguments, read_adapters, read_form, read_parsers
 from crosswind.entrypoints.batch.job import Job
 from crosswind.entrypoints.batch.layout import Defaults, Layout
 from crosswind.entrypoints.batch.openai_files import OpenAIFiles
 from crosswind.entrypoints.batch.prompting import Prompting
 from crosswind.entrypoints.batch.replicas import replicas
-from crosswind.entrypoints.batch.source import FORMATS, Source
+from crosswind.entrypoints.batch.source import Source
 from crosswind.entrypoints.batch.store import Store
 from crosswind.entrypoints.batch.survey import check_not_a_table, survey
-from crosswind.entrypoints.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
-from crosswind.entrypoints.openai.chat_templates import read_template
+from crosswind.entrypoints.chat_templates import read_template
+from crosswind.entrypoints.flags import engine_options, sampling_options
 from crosswind.entrypoints.openai.settings import Settings
+from crosswind.errors import DeviceError, EngineError
 from crosswind.log import show_log
 from crosswind.sampling_params import SamplingParams
 
+__all__ = ["add_arguments", "run"]
+
 SOME_ROWS_FAILED = 3
-OVERRIDES = ("hf_overrides", "rope_scaling", "rope_theta")
+OVERRIDES = ("hf_overrides", "override_generation_config", "rope_scaling", "rope_theta")
 """The options that make another model of the same files."""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", nargs="?", help="A Hugging Face model name, or a local folder.")
-    add("--model", dest="model_flag", metavar="MODEL", help=argparse.SUPPRESS)  # as vLLM's run-batch takes it
-    add("-i", "--input-file", "--input", type=Path, required=True, metavar="FILE", help="The rows. May be gzipped.")
-    add("-o", "--output-file", "--output", type=Path, required=True, metavar="FILE", help="Written as JSON Lines.")
-    add("--format", choices=FORMATS, help="The input's format, if its name does not tell.")
-    add("--encoding", metavar="NAME", help="The input's encoding, if it is not UTF-8 and has no byte order mark.")
-    add("--prompt-column", metavar="NAME", help="The column with the prompt, if not `prompt` or `messages`.")
-    add("--template", metavar="TEXT", help='Build the prompt from columns, as in "Summarise: {text}".')
-    add("--chat", action="store_true", default=None, help="Send the prompt as a user's message.")
-    add("--system-prompt", metavar="TEXT", help="Open each conversation with this. Implies --chat.")
-    add("--chat-template", metavar="FILE", help="A Jinja template, or chatml or llama2, if not the model's own.")
-    add("--retry-failed", action="store_true", help="Redo the rows that have an error.")
-    add("--truncate-prompt-tokens", type=int, metavar="N", help="Cut each prompt to so many tokens; -1 to what fits.")
-    add("-dp", "--data-parallel-size", dest="engines", type=int, default=1, metavar="N", help="Run N engines, on Ray.")
-    add_sampling_flags(parser)
-    add_extra_flags(parser)
-    add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -84,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         store.check(settings)
 
         layout = layout or (EmbeddingColumns if embeds else Columns)(prompting, found.columns, defaults)
-        job = Job(source, found.rows, layout, store, args.retry_failed)
+        job = Job(source, found.rows, layout, store, args.retry_failed, args.one_at_a_time)
         if not job.finished:
             task = Task(layout, defaults, needs_chat_template=bool(args.chat) or args.system_prompt is not None)
             _work(job, store, settings, launch, task, args.engines)
@@ -100,6 +81,9 @@ def _work(job: Job, store: Store, settings: dict[str, Any], launch: Launch, task
         except KeyboardInterrupt:
             print("Interrupted. Run the same command to resume.", file=sys.stderr)
             raise
+        except (DeviceError, EngineError) as error:
+            remedy = "Run the same command to resume. If it stops at the same row again, add --one-at-a-time."
+            raise EngineError(f"{error} {remedy}") from error
 
 
 def _defaults(args: argparse.Namespace, config: EngineConfig) -> Defaults:

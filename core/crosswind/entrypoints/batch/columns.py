@@ -8,10 +8,10 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, ClassVar
 
-from crosswind.entrypoints.batch.layout import EVERY_ROW, Answer, Defaults, Verdict, row_seed
+from crosswind.entrypoints.batch.layout import EVERY_ROW, AnswerRows, Defaults, Verdict, row_seed
 from crosswind.entrypoints.batch.prompting import Prompting, find, is_empty
 from crosswind.entrypoints.batch.rows import Cells, Row, in_groups, listed
-from crosswind.errors import InputError
+from crosswind.errors import InputError, detached
 from crosswind.llm.offline import PIECE, LaunchedLLM
 from crosswind.log import logger
 from crosswind.lora.request import LoRARequest
@@ -38,7 +38,7 @@ class Columns:
                 logger.warning("The input has a column %r, so the job's own is called %r.", name, free)
         self._remark_on(columns)
 
-    def answerer(self, llm: LaunchedLLM) -> Answer:
+    def answerer(self, llm: LaunchedLLM) -> AnswerRows:
         return partial(self._answer, llm)
 
     def belongs(self, record: Cells, row: Row) -> bool:
@@ -64,7 +64,7 @@ class Columns:
         try:
             return self._prompting.prompt(row.cells), self._params(row, fields), self._adapter(row)
         except InputError as error:
-            return error.copy(), None, None
+            return detached(error), None, None
 
     def _adapter(self, row: Row) -> LoRARequest | None:
         adapters = self._defaults.adapters

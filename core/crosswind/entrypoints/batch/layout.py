@@ -21,7 +21,7 @@ class Defaults(NamedTuple):
     """By the name that a row gives. `EVERY_ROW` is for those that give none."""
 
 
-Answer = Callable[[Iterable[Row]], Iterator[Cells]]
+AnswerRows = Callable[[Iterable[Row]], Iterator[Cells]]
 """Turns rows into output rows, in order, reading as far ahead as it likes. One engine or many may be behind it."""
 
 
@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
 
 
 class Layout(Protocol):
-    def answerer(self, llm: LaunchedLLM) -> Answer:
+    def answerer(self, llm: LaunchedLLM) -> AnswerRows:
         """Raises `ValueError` if this model could answer no row.
 
         An output row depends on its input row alone, so any engine may take any share, on several threads at once.

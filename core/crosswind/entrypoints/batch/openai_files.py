@@ -8,18 +8,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from crosswind.entrypoints.batch import layout
-from crosswind.entrypoints.batch.layout import EVERY_ROW, Defaults, Verdict, row_seed
+from crosswind.entrypoints.batch.layout import EVERY_ROW, AnswerRows, Defaults, Verdict, row_seed
 from crosswind.entrypoints.batch.prompting import FORM_COLUMNS
 from crosswind.entrypoints.batch.rows import Cells, Row
 from crosswind.entrypoints.openai.answers import Answer
 from crosswind.entrypoints.openai.body import parse
-from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.errors import ApiError, failure
 from crosswind.entrypoints.openai.reader import Reader
 from crosswind.entrypoints.openai.routes import EMBEDDINGS, ROUTES, Route
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import choose_tool_parser
-from crosswind.errors import InputError
+from crosswind.errors import EngineError, InputError
 from crosswind.llm.offline import LaunchedLLM
 
 
@@ -28,7 +27,7 @@ class OpenAIFiles:
         self._defaults = defaults
         self._settings = settings
 
-    def answerer(self, llm: LaunchedLLM) -> layout.Answer:
+    def answerer(self, llm: LaunchedLLM) -> AnswerRows:
         settings = replace(
             self._settings,
             chat_template=self._defaults.chat_template,
@@ -44,8 +43,10 @@ class OpenAIFiles:
                 route = _route(row)
                 body = parse(self._body(row, route), route.body, settings.max_json_depth)
                 return route.answer(body, route.jobs(reader, body), str(row.number), settings, llm.tokenizer)
-            except (InputError, ApiError) as error:
-                return ApiError(getattr(error, "status", 400), str(error), error.param)
+            except InputError as error:
+                return failure(error)
+            except ApiError as error:  # a copy, without the traceback that holds the row's frames
+                return ApiError(error.status, str(error), error.param)
 
         requests, ahead = itertools.tee((row, read(row)) for row in rows)
         # A refused request keeps a place in the queue too, or a long run of them would be read without bound.
@@ -100,8 +101,8 @@ def _route(row: Row) -> Route:
 
 def _response(answer: Answer, outcomes: list[Any]) -> Cells | ApiError:
     for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            return ApiError(500, str(outcome))
+        if isinstance(outcome, EngineError):
+            return failure(outcome)
     return json.loads(answer.whole(outcomes))
 
 

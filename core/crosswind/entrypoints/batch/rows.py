@@ -18,7 +18,7 @@ class Row(NamedTuple):
     cells: Cells
     """Values that JSON can hold, under the file's own column names."""
     problem: str | None = None
-    """Why it could not be read. Then it has no cells."""
+    """Why it fails without being run. One that could not be read has no cells."""
 
 
 Entry = tuple[int, Cells | str]

@@ -7,8 +7,9 @@ import errno
 import fcntl
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +95,9 @@ class Store:
             self._file.seek(0)
             content = json.loads(self._file.read())
             version = content["format_version"]
-            if version == FORMAT_VERSION:
+            if version <= FORMAT_VERSION:
                 return dict(content["settings"])
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             raise ValueError(f"{self._path} is damaged. {START_OVER}") from None
         raise ValueError(f"{self._path} has format version {version}, which needs a newer Crosswind.")
 
@@ -113,17 +114,39 @@ def read_records(path: Path) -> Iterator[tuple[Cells | None, int]]:
             end += len(line)
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 record = None
             yield record if isinstance(record, dict) else None, end
 
 
+class Writer:
+    """Nothing waits in a buffer for a kill to lose."""
+
+    def __init__(self, file: FileIO) -> None:
+        self._file = file
+
+    def write(self, record: Cells) -> None:
+        _write(self._file, json.dumps(record, ensure_ascii=False) + "\n")
+
+    @contextmanager
+    def in_case_of_a_crash(self, record: Cells) -> Iterator[None]:
+        """The record stays in the file only if the block fails, or the process dies in it. Ctrl-C is neither."""
+        end = self._file.seek(0, os.SEEK_END)
+        try:
+            self.write(record)
+            yield
+        except KeyboardInterrupt:
+            self._file.truncate(end)
+            raise
+        self._file.truncate(end)
+
+
 @contextmanager
-def appending(path: Path, end: int) -> Iterator[Callable[[Cells], None]]:
-    """Gives a function that writes a record, from this offset on. Nothing waits in a buffer for a kill to lose."""
+def appending(path: Path, end: int) -> Iterator[Writer]:
+    """Whatever lies past the offset `end` is dropped."""
     with path.open("ab", buffering=0) as file:
         file.truncate(end)
-        yield lambda record: _write(file, json.dumps(record, ensure_ascii=False) + "\n")
+        yield Writer(file)
         with _naming(file):  # NFS may tell of a full disk only now
             os.fsync(file.fileno())
 

@@ -11,7 +11,7 @@ from crosswind.entrypoints.batch.rows import UNDECODABLE, Cells, Entry, is_undec
 Line = tuple[int, str]
 
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
+NO_DELIMITER = "\ud800"  # in no decoded text; for a table of one column, whose commas are text
 HEADER_WITHIN_LINES = 100
 LONGEST_CELL = 1 << 24  # characters; also how far an unclosed quote is followed
 
@@ -57,6 +57,8 @@ class _Feed:
         return self
 
     def __next__(self) -> str:
+        if self._again and self.taken:  # within a quote on a line that was put back, it would fail as the last one did
+            raise StopIteration
         line = self._again.popleft() if self._again else next(self._lines)
         self.taken.append(line)
         return line[1]
@@ -68,7 +70,7 @@ class _Feed:
 def _find_header(lines: list[str], wanted: Sequence[Sequence[str]]) -> tuple[int, dict[str, Any]]:
     """The first line that has the wanted columns under some delimiter, and how to read it. A title may come before."""
     needs = [set(map(plain_name, columns)) for columns in wanted]
-    for index, line in enumerate(lines):
+    for index in range(len(lines)):
         for delimiter in DELIMITERS:
             try:
                 names = next(csv.reader(lines[index:], delimiter=delimiter, skipinitialspace=True))
@@ -77,7 +79,8 @@ def _find_header(lines: list[str], wanted: Sequence[Sequence[str]]) -> tuple[int
             if any(need.issubset(map(plain_name, names)) for need in needs):
                 if len(names) == 1:
                     return index, {"delimiter": NO_DELIMITER}
-                return index, {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+                is_padded = names != next(csv.reader(lines[index:], delimiter=delimiter))
+                return index, {"delimiter": delimiter, "skipinitialspace": is_padded}
     if any(map(is_undecodable, lines)):
         raise UnicodeError
     first = next(line.strip() for line in lines if line.strip())

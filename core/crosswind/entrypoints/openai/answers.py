@@ -96,7 +96,8 @@ class GenerationAnswer(Answer):
         self.completion_tokens = 0
         self._params = self.jobs[0].params
         self._logprobs = LogprobWriter(self._tokenizer, body.return_tokens_as_token_ids)
-        self._cached_tokens: dict[int, int] = {}
+        self._cached_tokens = 0
+        self._seen: set[int] = set()  # the places that have had an output
         self._prompt_scores: dict[int, list[Logprobs | None]] = {}
         self._begun: set[int] = set()  # the choices that have had a chunk
         options = body.stream_options or StreamOptions()
@@ -132,7 +133,7 @@ class GenerationAnswer(Answer):
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
     @abstractmethod
@@ -144,7 +145,9 @@ class GenerationAnswer(Answer):
         return {}
 
     def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
-        self._cached_tokens[place] = output.num_cached_tokens
+        if place not in self._seen:
+            self._seen.add(place)
+            self._cached_tokens += output.num_cached_tokens
         if output.prompt_logprobs:
             self._prompt_scores[place] = output.prompt_logprobs
         for choice in output.outputs:

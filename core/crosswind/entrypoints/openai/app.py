@@ -44,6 +44,7 @@ def build_app(service: Service) -> FastAPI:
         version=__version__,
         root_path=settings.root_path.rstrip("/"),
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        swagger_ui_oauth2_redirect_url=None,
         telemetry={"auto_configure": False},  # older versions of FastAPI have none, and ignore this
         exception_handlers=dict.fromkeys((ApiError, InputError, HTTPException, Exception), error_response),
     )

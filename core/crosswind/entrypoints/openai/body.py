@@ -13,7 +13,9 @@ from crosswind.entrypoints.openai.protocol import UNSUPPORTED, Body
 B = TypeVar("B", bound=Body)
 
 FIELD_IN_MESSAGE = re.compile(r"`\$\.(\w+)|^Object missing required field `(\w+)`$")
-NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+MOST_PARTS = 300_000
+"""Of lists, objects and keys. The parser holds the GIL, and millions of these would stop every stream for seconds."""
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
@@ -32,8 +34,8 @@ async def read_bytes(request: Request, limit: int) -> bytes:
 
 
 def parse(data: bytes, kind: type[B], max_depth: int) -> B:
-    if data.count(b"[") + data.count(b"{") > max_depth and _depth(data) > max_depth:
-        raise _malformed(f"The JSON is nested more than {max_depth} deep (--max-json-depth).")
+    if len(data) > MOST_PARTS or data.count(b"[") + data.count(b"{") > max_depth:
+        _check_structure(data, max_depth)
     try:
         given = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -55,14 +57,18 @@ def _refuse_unsupported(fields: dict[str, Any], kind: type[Body]) -> None:
             raise ApiError(400, f"Crosswind does not support {feature}. Leave {name:.80} out.", name[:80])
 
 
-def _depth(data: bytes) -> int:
-    """Found without parsing, which would recurse."""
+def _check_structure(data: bytes, max_depth: int) -> None:
+    """Without parsing, from the brackets and colons that stand outside strings."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    opening = (brackets == ord("[")) | (brackets == ord("{"))
-    return int(np.cumsum(opening.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0))
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    closing = (marks == ord("]")) | (marks == ord("}"))
+    if np.count_nonzero(~closing) > MOST_PARTS:
+        raise _malformed(f"The JSON has more than {MOST_PARTS:,} lists, objects and keys. Send smaller requests.")
+    depths = np.cumsum(np.where(closing, np.int8(-1), marks != ord(":")), dtype=np.int32)
+    if depths.max(initial=0) > max_depth:
+        raise _malformed(f"The JSON is nested more than {max_depth} deep (--max-json-depth).")
 
 
 def _malformed(message: str, field: str | None = None) -> ApiError:

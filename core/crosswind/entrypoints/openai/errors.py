@@ -7,7 +7,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from crosswind.errors import InputError
+from crosswind.errors import DeadEnd, EngineError, InputError
 
 CLIENT_LEFT = 499  # as nginx has it; only the metrics see it
 KINDS = {
@@ -45,12 +45,19 @@ class ApiError(Exception):
         return JsonResponse(self.body(), self.status, headers or HEADERS.get(self.status))
 
 
+def failure(error: EngineError | InputError) -> ApiError:
+    """A mistake, and constraints that leave no token, are the client's fault. Anything else is the model's."""
+    if isinstance(error, InputError):
+        return ApiError(400, str(error), error.param)
+    return ApiError(400 if isinstance(error, DeadEnd) else 500, str(error))
+
+
 async def error_response(_: object, error: Exception) -> Response:
     match error:
         case ApiError():
             return error.response()
         case InputError():
-            return ApiError(400, str(error), error.param).response()
+            return failure(error).response()
         case HTTPException():
             return ApiError(error.status_code, error.detail).response(error.headers)
     return ApiError(500, "The server has a fault. Its log says more.").response()

@@ -13,12 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from crosswind.entrypoints.openai.answers import DONE, Answer, GenerationAnswer, event
 from crosswind.entrypoints.openai.body import B, parse, read_bytes
-from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError, JsonResponse
+from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError, JsonResponse, failure
 from crosswind.entrypoints.openai.metrics import Metrics
 from crosswind.entrypoints.openai.reader import Reader
 from crosswind.entrypoints.openai.routes import Route
 from crosswind.entrypoints.openai.settings import MIB, Settings
-from crosswind.errors import DeadEnd, EngineError
+from crosswind.errors import EngineError
 from crosswind.llm.engine_client import Call, EngineClient
 from crosswind.log import logger
 from crosswind.sampling_params import RequestOutputKind
@@ -152,9 +152,7 @@ class Service:
         self.client.cancel(call)
 
     def _failure(self, error: EngineError) -> ApiError:
-        if isinstance(error, DeadEnd):
-            return ApiError(400, str(error))
-        return ApiError(503 if self.client.ended else 500, str(error))
+        return ApiError(503, str(error)) if self.client.ended else failure(error)
 
 
 class _Deferred(Response):

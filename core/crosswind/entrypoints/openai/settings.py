@@ -4,15 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from crosswind.config import check_options, option
 from crosswind.llm.engine_client import STEP_TIMEOUT
 from crosswind.lora.request import LoRARequest
+from crosswind.options import check_options, option
 
 MIB = 1 << 20
 
 
 @dataclass(frozen=True)
-class Settings:
+class ParserSettings:
+    """These apply to OpenAI batch files too."""
+
+    enable_auto_tool_choice: bool = option(False, "Refuse to start unless there is a parser for the model's own calls.")
+    tool_call_parser: str | None = option(None, "hermes, llama3_json or a plugin's. Unset: from the chat template.")
+    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = option(None, "Set <think> text apart from the answer.")
+
+
+@dataclass(frozen=True)
+class Settings(ParserSettings):
     host: str | None = option(None, "The address to listen on. Unset: 127.0.0.1, which only this machine can reach.")
     port: int = option(8000, "0 takes any free port.", at_least=0)
     root_path: str = option("", "The path under which a proxy offers the server.")
@@ -25,9 +34,6 @@ class Settings:
     ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
     ssl_cert_reqs: Literal[0, 1, 2] = option(0, "A client's certificate is: 0 not asked for, 1 optional, 2 required.")
 
-    enable_auto_tool_choice: bool = option(False, "Refuse to start unless there is a parser for the model's own calls.")
-    tool_call_parser: str | None = option(None, "hermes, llama3_json or a plugin's. Unset: from the chat template.")
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = option(None, "Set <think> text apart from the answer.")
     allow_runtime_lora_updating: bool = option(False, "Let clients load adapters from any path, and unload them.")
 
     max_body_bytes: int = option(16 * MIB, "A larger request gets a 413.", at_least=1)

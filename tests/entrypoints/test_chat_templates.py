@@ -1,6 +1,6 @@
 import pytest
 
-from crosswind.entrypoints.openai.chat_templates import read_template, try_template
+from crosswind.entrypoints.chat_templates import read_template, try_template
 from crosswind.text.chat import render_chat
 from tests.support.front_end import tokenizer
 
