@@ -38,7 +38,9 @@ GROUP = 256
 """Of bfloat16 weights, and of codes that have one scale for a whole row."""
 LENGTH = 46300  # the root of 2 ** 31, less what rounding can add
 LARGEST_GROUP = 1024  # in a longer one, inputs would keep too few bits
-PREFETCH_WORDS = 16
+PREFETCH_WORDS, PAIRED_PREFETCH_WORDS = 16, 4
+"""How far ahead a lone tile fetches. With `PAIRED_ROWS` or fewer it keeps pace with memory, and fetching as far ahead
+as a taller one made decode 6% slower on two cores of Zen 3, and 14% on one."""
 _PER_LENGTH, _PER_PEAK = np.float32(LENGTH**-2), np.float32(32767**-2)
 
 
@@ -179,10 +181,10 @@ def fixed_point_linear(
     size = columns * bits_of(weights) // 32 * pitch
     panel, scales, zeros = weights + pair * size, scales + at, zeros + at
     first_row, block_rows, tiles = tiles_of(block, rows)
-    sums = stack_floats(TWO_TILES)
+    sums, lead = stack_floats(TWO_TILES), PAIRED_PREFETCH_WORDS if block_rows <= PAIRED_ROWS else PREFETCH_WORDS
     for tile in range(tiles):
         start, end = first_row + block_rows * tile // tiles, first_row + block_rows * (tile + 1) // tiles
-        ahead = panel + (PREFETCH_WORDS * pitch if tiles == 1 else size + size * tile // tiles)
+        ahead = panel + (lead * pitch if tiles == 1 else size + size * tile // tiles)
         operands = x + start * columns, totals + 2 * start * groups, columns, group, pairs, panel, scales, zeros
         _multiply(end - start, sums, ahead, -(-pitch // tiles), *operands)
         finish(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, ending)
