@@ -1,5 +1,6 @@
 """The cache of compiled kernels, on a copy of the package in fresh processes."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -12,10 +13,13 @@ import crosswind_cpu
 
 pytestmark = pytest.mark.slow
 
+PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 SCRIPT = """
-import logging, torch
+import logging, os, torch
+from crosswind_cpu import kernels
 from crosswind_cpu.kernels.rowwise import rms_norm
 from crosswind_cpu.team import Team
+assert not os.access(kernels.__path__[0], os.W_OK)
 logging.basicConfig(level="INFO")
 x = torch.full((16,), 3.0)
 Team(1).launch(rms_norm, 1, x, x, torch.ones(16), 16, torch.zeros(1))
@@ -25,26 +29,33 @@ print(round(x[0].item(), 2))
 
 @pytest.fixture
 def kernels(tmp_path):
-    """The copy's folder of kernels. A file stands where its cache would go, which stops even root from writing."""
+    """The copy's folder of kernels, in which nothing can be created."""
     source = Path(crosswind_cpu.__file__).parent
     folder = shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("__pycache__")) / "kernels"
-    (folder / "__pycache__").touch()
-    return folder
+    folder.chmod(0o555)
+    yield folder
+    folder.chmod(0o755)
 
 
-def run(root):
-    environment = {
-        name: value for name, value in os.environ.items() if name not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")
-    }
-    environment["HOME"] = str(root / "home")
-    done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=root, env=environment, capture_output=True, text=True)
+def heed_permissions():
+    """Root gives up its right to write everywhere, for the program that this process is about to become."""
+    if os.geteuid() == 0:
+        ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)
+
+
+def run(root, **variables):
+    inherited = {name: value for name, value in os.environ.items() if name not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
+    environment, command = inherited | {"HOME": str(root / "home")} | variables, [sys.executable, "-c", SCRIPT]
+    done = subprocess.run(
+        command, cwd=root, env=environment, preexec_fn=heed_permissions, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return float(done.stdout), done.stderr
 
 
 def test_a_read_only_package_compiles_once_and_again_when_a_helper_changes(kernels, tmp_path):
     result, log = run(tmp_path)
-    assert (result, log.count("Compiling the CPU kernels")) == (1, 1)
+    assert (result, log.count("Compiling the CPU kernels"), log.count("happens once")) == (1, 1, 1)
     assert run(tmp_path) == (1, "")
 
     for index in (tmp_path / "home").rglob("rowwise*.nbi"):
@@ -52,12 +63,13 @@ def test_a_read_only_package_compiles_once_and_again_when_a_helper_changes(kerne
     result, log = run(tmp_path)
     assert result == 1 and "NUMBA_CACHE_DIR" in log
 
-    helpers = kernels / "vectors.py"
-    helpers.write_text(helpers.read_text().replace("return x[0] + x[1]", "return (x[0] + x[1]) * 4"))
-    assert run(tmp_path)[0] == 0.5
+    helpers = kernels / "intrinsics" / "arithmetic.py"
+    helpers.write_text(helpers.read_text().replace('"fma", *args)', '"fma", *args[:2], args[0])'))
+    assert run(tmp_path)[0] == round(3 / (3 * 3 + 3) ** 0.5, 2)
 
 
-def test_with_nowhere_to_write_the_kernels_still_run_and_warn_once(kernels, tmp_path):
-    (tmp_path / "home").touch()
-    result, log = run(tmp_path)
-    assert (result, log.count("Set NUMBA_CACHE_DIR")) == (1, 1)
+def test_with_every_cache_folder_read_only_the_kernels_still_run_and_warn_once(kernels, tmp_path):
+    for name in ("home", "cache"):
+        (tmp_path / name).mkdir(mode=0o555)
+    result, log = run(tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache"))
+    assert (result, log.count("Set NUMBA_CACHE_DIR"), log.count("happens at every start")) == (1, 1, 1)

@@ -1,1 +1,1 @@
-"""The kernels: Python that numba compiles for this processor. `intrinsics` is the only file that speaks LLVM."""
+"""The kernels: Python that numba compiles for this processor. Only `intrinsics` speaks LLVM."""

@@ -27,7 +27,7 @@ helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
 """Marks a helper that belongs in its caller's inner loop."""
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 _compiling = threading.Lock()
 
 
@@ -71,7 +71,8 @@ class _Notice(event.Listener):  # type: ignore[misc]
     def on_start(self, _: Any) -> None:
         if not self.compiling:
             self.compiling = True
-            logger.info("Compiling the CPU kernels for this machine. That takes some seconds, and happens once.")
+            often = "at every start" if self.uncached else "once"
+            logger.info("Compiling the CPU kernels for this machine. That takes some seconds, and happens %s.", often)
 
     def on_end(self, _: Any) -> None:
         pass
@@ -79,7 +80,9 @@ class _Notice(event.Listener):  # type: ignore[misc]
     def cannot_cache(self, error: Exception) -> None:
         if not self.uncached:
             self.uncached = True
-            logger.warning("The CPU kernels cannot be cached (%s). Set NUMBA_CACHE_DIR to an empty folder.", error)
+            logger.warning(
+                "The CPU kernels cannot be cached. Set NUMBA_CACHE_DIR to an empty, writable folder. (%s)", error
+            )
 
 
 _notice = _Notice()

@@ -45,11 +45,11 @@ def pack(panel: int, out: Pointer, weight: Pointer, outputs: int, inputs: int) -
 
 @for_any_height(PANEL)
 def _multiply(
-    zeros: Tile, out: Pointer, x: Pointer, inputs: int, panel: Pointer, half: int, ahead: Pointer, pace: int
+    blank: Tile, out: Pointer, x: Pointer, inputs: int, panel: Pointer, half: int, ahead: Pointer, pace: int
 ) -> None:
     """A tile of `x` times a pair of panels, `half` weights apart. Meanwhile it fetches from `ahead` at that pace."""
-    if len(zeros) <= PAIRED_ROWS:
-        first = second = zeros
+    if len(blank) <= PAIRED_ROWS:
+        first = second = blank
         for k in range(inputs):
             prefetch(ahead + k * pace)
             prefetch(ahead + (half + k * pace))
@@ -59,7 +59,7 @@ def _multiply(
         store_tile(out + TILE, PANEL, second)
     else:
         for side in range(2):
-            sums = zeros
+            sums = blank
             for k in range(inputs):
                 prefetch(ahead + (side * half + k * pace))
                 sums = add_outer(sums, x + k, inputs, load(panel + (side * half + k * PANEL), PANEL))
