@@ -1,11 +1,20 @@
 import asyncio
+import os
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from crosswind import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, EngineError, InputError, RequestOutputKind
+from crosswind import (
+    AsyncEngineArgs,
+    AsyncLLM,
+    AsyncLLMEngine,
+    EngineError,
+    InputError,
+    RequestOutputKind,
+    SamplingParams,
+)
 from tests.support.front_end import cpu_llm, greedy
 from tests.support.paced import environment
 from tests.support.server import PATIENCE, is_gone, paced_model
@@ -80,16 +89,68 @@ def test_errors_are_those_of_llm(engine, tiny):
         AsyncLLM(tiny(), max_model_length=5, **OPTIONS)
 
 
-@pytest.mark.parametrize("ending", ["shutdown", "del"])
-def test_the_process_ends_with_its_owner(tmp_path, monkeypatch, ending):
+def test_seeded_choices_differ_repeat_and_each_end_once_however_early_the_first_ends(engine):
+    async def run(**fields):
+        params = SamplingParams(n=4, seed=7, max_tokens=12, output_kind=RequestOutputKind.DELTA, **fields)
+        deltas = [choice for output in await collect(engine.generate([5], params)) for choice in output.outputs]
+        assert sorted(delta.index for delta in deltas if delta.finish_reason) == [0, 1, 2, 3]
+        return [[token for delta in deltas if delta.index == index for token in delta.token_ids] for index in range(4)]
+
+    whole = asyncio.run(run(ignore_eos=True))
+    stop = whole[0][0]
+    cut = asyncio.run(run(ignore_eos=True, stop_token_ids=[stop]))
+    assert len(set(map(tuple, whole))) == 4 and max(map(len, cut)) == 12
+    assert cut == [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in whole]
+
+
+@pytest.fixture
+def start_paced(tmp_path, monkeypatch):
+    """Makes an `AsyncLLM` with no model, and returns it with its process."""
     environment(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("crosswind.llm.engine_client.installed", lambda: None)  # or this process would keep the plugin
-    others = psutil.Process().children()
 
-    async def run():
-        engine = AsyncLLM(paced_model(tmp_path)[0], device="paced", load_format="dummy", skip_tokenizer_init=True)
+    def start(**options):
+        others, (model, *_) = psutil.Process().children(), paced_model(tmp_path)
+        engine = AsyncLLM(model, device="paced", load_format="dummy", skip_tokenizer_init=True, **options)
         (process,) = set(psutil.Process().children()) - set(others)
+        return engine, process
+
+    return start
+
+
+def test_a_killed_engine_fails_running_queued_and_later_requests_with_the_cause(start_paced):
+    async def run():
+        engine, process = start_paced(max_num_seqs=1, paced_step_ms=100)
+        running = engine.generate([200], LONG)
+        await anext(running)
+        queued = asyncio.create_task(collect(engine.generate([201], LONG)))
+        while not engine.stats().waiting:
+            await asyncio.sleep(0.01)
+        process.kill()
+        not_yet_noticed = asyncio.create_task(collect(engine.generate([202], LONG)))
+        later = collect(engine.generate([203], LONG))
+        for waiting in (collect(running), queued, not_yet_noticed, later, engine.check_health()):
+            with pytest.raises(EngineError, match=r"ended by signal 9 .* out of memory"):
+                await waiting
+        await engine.abort("anything")
+        engine.shutdown()
+
+    asyncio.run(asyncio.wait_for(run(), PATIENCE))
+
+
+def test_an_engine_that_was_killed_between_two_event_loops_fails_the_health_check(start_paced):
+    engine, process = start_paced()
+    process.kill()
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    with pytest.raises(EngineError, match="ended by signal 9"):
+        asyncio.run(engine.check_health())
+
+
+@pytest.mark.parametrize("ending", ["shutdown", "del"])
+def test_the_process_ends_with_its_owner(start_paced, ending):
+    async def run():
+        engine, process = start_paced()
         outputs = engine.generate([200], LONG)
         await anext(outputs)
         if ending == "shutdown":

@@ -1,6 +1,7 @@
 """`LLM` on a tiny random model."""
 
 import copy
+import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,6 +101,14 @@ def test_a_bad_prompt_is_named_and_nothing_runs(llm):
         llm.generate(["the", " dog" * 200, "the"])
     assert (refusal.value.index, refusal.value.param, llm.stats().steps) == (1, "prompt", steps)
     assert len(llm.generate(["the"])) == 1
+
+
+def test_the_garbage_collector_runs_more_rarely_only_during_a_call(llm):
+    usual, during = gc.get_threshold(), []
+    llm.generate("the", greedy(max_tokens=1, logits_processors=[lambda _, x: during.append(gc.get_threshold()) or x]))
+    with pytest.raises(InputError):
+        llm.generate([-1])
+    assert during[0][0] > usual[0] and gc.get_threshold() == usual
 
 
 def test_errors_can_be_had_by_row(llm):

@@ -114,11 +114,8 @@ def test_chat_takes_parts_and_null_content_and_ends_at_eos(llm):
     answered, odd = llm.chat([[{"role": "user", "content": parts}], history], [greedy(), greedy(max_tokens=1)])
     assert "Hi.\nWhat is" in answered.prompt and "tool\n4" in odd.prompt
     (choice,) = answered.outputs
-    assert "Paris" in choice.text and (choice.token_ids[-1], choice.finish_reason, choice.stop_reason) == (
-        2,
-        "stop",
-        None,
-    )
+    assert "Paris" in choice.text
+    assert (choice.token_ids[-1], choice.finish_reason, choice.stop_reason) == (2, "stop", None)
 
 
 def test_mistaken_requests_do_not_disturb_a_stream(llm):
@@ -144,9 +141,12 @@ def test_generation_config_adds_stop_tokens_and_applies_when_no_parameters_are_p
     caplog.set_level(logging.INFO, "crosswind")
     with cpu_llm(smollm2_copy(tmp_path, generation_config=config)) as llm:
         assert "generation_config.json: top_k=1, max_tokens=3" in caplog.text
-        stopped, endless = llm.generate([COUNTING] * 2, [greedy(), greedy(max_tokens=6, ignore_eos=True)])
+        params = [greedy(max_tokens=12), greedy(max_tokens=12, ignore_eos=True)]
+        stopped, endless = llm.generate([COUNTING] * 2, params)
+        assert params == [greedy(max_tokens=12), greedy(max_tokens=12, ignore_eos=True)]
         assert (stopped.outputs[0].text, stopped.outputs[0].finish_reason) == (" 5", "stop")
-        assert endless.outputs[0].text == " 5, 6,"
+        assert endless.outputs[0].text == " 5, 6, 7, 8,"
         assert {output.outputs[0].text for output in llm.generate([CAPITAL] * 4)} == {" Paris. Paris"}
-        (free,) = llm.generate(CAPITAL, SamplingParams(temperature=1.5, n=4, max_tokens=3))
-        assert len({choice.text for choice in free.outputs}) > 1
+        free = [SamplingParams(temperature=1.5, n=4, max_tokens=3, **top_k) for top_k in ({}, {"top_k": -1})]
+        for output in llm.generate([CAPITAL] * 2, free):
+            assert len({choice.text for choice in output.outputs}) > 1

@@ -104,10 +104,11 @@ def test_streamed_text_is_sentencepieces_and_padding_ids_add_nothing(words, piec
     assert words.token_text(999) == ""
 
 
-def test_damaged_settings_do_not_let_the_checkpoints_code_run(folder, words, tmp_path):
+def test_damaged_settings_do_not_let_the_checkpoints_code_run(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / "tokenizer_config.json").write_text("{")
-    assert chat_ids(Tokenizer.load(EngineConfig(str(tmp_path), trust_remote_code=True)), HI) == chat_ids(words, HI)
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json is not valid JSON"):
+        Tokenizer.load(EngineConfig(str(tmp_path), trust_remote_code=True))
 
 
 def test_a_saved_tokenizer_loads_again(words, tmp_path):

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,6 +8,7 @@ from crosswind import EngineError, RequestOutputKind, SamplingParams
 from crosswind.backend.step import TopLogprobs
 from crosswind.engine.messages import Failed, Progress, Started, Token
 from crosswind.text.collector import Collector
+from crosswind.text.reply import Choice
 from tests.support.front_end import EOS, intake, tokenizer
 
 CUMULATIVE, DELTA, FINAL_ONLY = RequestOutputKind
@@ -83,6 +86,16 @@ def test_a_listener_that_waits_gets_everything_in_one_delta():
     run.say(" the dog")
     assert [(c.index, c.text, c.finish_reason) for c in run.reply.take().outputs] == [(0, " the dog", "length")]
     assert run.reply.take().outputs == []
+
+
+def test_a_delta_looks_only_at_the_choices_that_have_news(monkeypatch):
+    looks, has_news = itertools.count(), Choice.has_news.fget
+    monkeypatch.setattr(Choice, "has_news", property(lambda choice: (next(looks), has_news(choice))[1]))
+    run = Scripted(DELTA, n=100)
+    for index in range(100):
+        run.send(90, "length", choice=index)
+    assert [[choice.index for choice in output.outputs] for output in run.heard] == [[index] for index in range(100)]
+    assert next(looks) <= 200
 
 
 def test_the_first_output_waits_for_the_whole_prompts_scores():

@@ -108,6 +108,12 @@ def test_the_models_defaults_are_read_and_an_impossible_one_is_passed_over():
     assert intake(generation_config=config).model_defaults == {"top_k": 20, "max_tokens": 99}
 
 
+def test_the_user_may_replace_or_remove_each_of_the_models_defaults():
+    config, overrides = {"top_k": 20, "top_p": 0.5, "min_p": 0.1}, {"top_k": 5, "top_p": None, "max_new_tokens": 9}
+    defaults = intake(generation_config=config, override_generation_config=overrides).model_defaults
+    assert defaults == {"top_k": 5, "min_p": 0.1, "max_tokens": 9}
+
+
 @pytest.mark.parametrize(
     "fields", [{"guided_decoding": {"regex": "a"}}, {"bad_words": ["a"]}, {"allowed_token_ids": [5]}], ids=str
 )

@@ -102,7 +102,7 @@ class AsyncLLM(FrontEnd):
 
     async def check_health(self) -> None:
         """Raises `EngineError` if the engine has ended."""
-        self._client.attach()
+        self._client.check_health()
 
     def stats(self) -> EngineStats:
         """The queues and the cache after the last step, and totals since the start."""

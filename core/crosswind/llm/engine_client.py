@@ -122,6 +122,13 @@ class EngineClient:
         self._detach = weakref.finalize(self, _remove_reader, loop, self._process.descriptor)
         loop.call_soon(_weakly(self._watch), loop)
 
+    def check_health(self) -> None:
+        """Raises if the engine has ended, even if the loop has not yet had a turn to notice."""
+        self.attach()
+        self._inspect()
+        if self.ended:
+            raise EngineError(self.ended)
+
     def close(self, reason: str = "The engine has been shut down.") -> None:
         """Open requests fail with this reason, and the process is gone on return."""
         if not self.ended:
@@ -173,6 +180,9 @@ class EngineClient:
         if self.ended or loop is not self._loop:
             return
         loop.call_later(WATCH_SECONDS, _weakly(self._watch), loop)
+        self._inspect()
+
+    def _inspect(self) -> None:
         death = self._process.cause_of_death()
         self._read()  # its last word says more, and a loop that was blocked has not yet seen the reports
         if death:

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from crosswind.config import EngineConfig
-from crosswind.weights.finding import Unreachable, read_json, source_of
+from crosswind.weights.finding import Unreachable, check_tokenizer_files, read_json, source_of
+from crosswind.weights.finding.source import Source
 
 REPLACEMENT = "\ufffd"
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -109,34 +110,41 @@ def _open(config: EngineConfig) -> Any:
     def read(file: str) -> dict[str, Any]:
         try:
             return read_json(path) if (path := source.find(file)) else {}
-        except ValueError:  # transformers may do without the file, and otherwise says what is wrong
+        except Unreachable:  # transformers may do without the file
             return {}
 
     model, settings = read("config.json"), read("tokenizer_config.json")
     if (settings.get("tokenizer_class") or model.get("model_type")) in ("ChatGLMTokenizer", "chatglm"):
-        from crosswind.text.chatglm import ChatGLMTokenizer
+        return _open_chatglm(source, model, settings)
+    try:
+        return AutoTokenizer.from_pretrained(
+            source.location(),
+            config=_bare_config(name, model, settings),
+            revision=revision,
+            code_revision=config.code_revision,
+            cache_dir=config.download_dir,
+            local_files_only=source.offline,
+            trust_remote_code=config.trust_remote_code,
+            use_fast=config.tokenizer_mode != "slow",
+        )
+    except Exception:
+        check_tokenizer_files(source)  # transformers does not say which file is damaged
+        raise
 
-        if (pieces := source.find("tokenizer.model")) is None:
-            raise ValueError("it has no tokenizer.model")
-        template = settings.get("chat_template")
-        with suppress(Unreachable):  # few checkpoints have this file, and a cached one must start without the network
-            if path := source.find("chat_template.jinja"):
-                template = path.read_text("utf-8")
-        hf = ChatGLMTokenizer(pieces, template)
-        if "chatglm2" in str(model.get("_name_or_path")).lower() and not template:
-            hf.chat_template = None  # version 2 has the same pieces, but was never taught the tokens for roles
-        return hf
 
-    return AutoTokenizer.from_pretrained(
-        source.location(),
-        config=_bare_config(name, model, settings),
-        revision=revision,
-        code_revision=config.code_revision,
-        cache_dir=config.download_dir,
-        local_files_only=source.offline,
-        trust_remote_code=config.trust_remote_code,
-        use_fast=config.tokenizer_mode != "slow",
-    )
+def _open_chatglm(source: Source, model: dict[str, Any], settings: dict[str, Any]) -> Any:
+    from crosswind.text.chatglm import ChatGLMTokenizer
+
+    if (pieces := source.find("tokenizer.model")) is None:
+        raise ValueError("it has no tokenizer.model")
+    template = settings.get("chat_template")
+    with suppress(Unreachable):  # few checkpoints have this file, and a cached one must start without the network
+        if path := source.find("chat_template.jinja"):
+            template = path.read_text("utf-8")
+    hf = ChatGLMTokenizer(pieces, template)
+    if "chatglm2" in str(model.get("_name_or_path")).lower() and not template:
+        hf.chat_template = None  # version 2 has the same pieces, but was never taught the tokens for roles
+    return hf
 
 
 def _bare_config(name: str, model: dict[str, Any], settings: dict[str, Any]) -> Any:
