@@ -11,16 +11,16 @@ from typing import Any
 from crosswind.backend import Backend
 from crosswind.backend.registry import Registry, installed
 from crosswind.config import DTYPE_ALIASES, OPTION_NAMES, EngineConfig
-from crosswind.conformance.batches import check_forward
-from crosswind.conformance.cache import check_cache
 from crosswind.conformance.checkpoints import MODELS, write_checkpoint
 from crosswind.conformance.features import FEATURE_CHECKS, FeatureCheck
-from crosswind.conformance.generation import check_generation
-from crosswind.conformance.memory import check_memory
-from crosswind.conformance.ops import check_ops
-from crosswind.conformance.packing import FORMATS
+from crosswind.conformance.features.packing import FORMATS
+from crosswind.conformance.parts.cache import check_cache
+from crosswind.conformance.parts.forward_tensor import check_forward
+from crosswind.conformance.parts.generation import check_generation
+from crosswind.conformance.parts.memory import check_memory
+from crosswind.conformance.parts.ops import check_ops
+from crosswind.conformance.parts.sample import check_sampling
 from crosswind.conformance.report import Report, Result
-from crosswind.conformance.sampling import check_sampling
 from crosswind.conformance.trial import Trial
 from crosswind.engine.startup.devices import choose_backend
 

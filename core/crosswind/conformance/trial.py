@@ -65,6 +65,10 @@ class Trial:
     def bound(self) -> float:
         return BOUNDS[self.dtype] + self.leeway
 
+    def slack(self, logits: NDArray[Any]) -> float:
+        """How far from the reference's row the backend's own logits may be."""
+        return self.bound * _root_mean_square(logits).item()
+
     def prepare(self, **options: Any) -> Launch:
         defaults = {
             "dtype": self.dtype,
@@ -134,7 +138,7 @@ def expect(condition: object, complaint: str) -> None:
 def expect_close(actual: NDArray[Any], expected: NDArray[Any], bound: float, what: str) -> None:
     """Both are [rows, columns]."""
     expect(actual.shape == expected.shape, f"{what} has shape {actual.shape}, not {expected.shape}.")
-    errors = np.abs(actual - expected) / root_mean_square(expected)
+    errors = np.abs(actual - expected) / _root_mean_square(expected)
     if not (errors <= bound).all():
         row, column = np.unravel_index(errors.argmax(), errors.shape)  # a NaN counts as the largest
         raise Mismatch(
@@ -143,7 +147,7 @@ def expect_close(actual: NDArray[Any], expected: NDArray[Any], bound: float, wha
         )
 
 
-def root_mean_square(rows: NDArray[Any]) -> NDArray[Any]:
+def _root_mean_square(rows: NDArray[Any]) -> NDArray[Any]:
     return np.sqrt(np.square(rows).mean(-1, keepdims=True))
 
 

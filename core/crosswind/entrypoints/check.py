@@ -6,7 +6,8 @@
 import argparse
 import logging
 
-from crosswind.conformance import MODELS, PARTS, Report, Result
+from crosswind.conformance import PARTS, Report, Result
+from crosswind.conformance.checkpoints import MODELS
 from crosswind.conformance.features import FEATURE_CHECKS
 from crosswind.conformance.suite import OPEN_OPTIONS, run_trials
 from crosswind.entrypoints.flags import add_engine_flags, engine_options

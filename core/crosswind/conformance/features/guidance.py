@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosswind.conformance.asks import PLAIN, SPECIAL, Generations, Rule
 from crosswind.conformance.checkpoints import POISON
-from crosswind.conformance.generation import PLAIN, SPECIAL, Generations, Rule
 from crosswind.conformance.trial import Trial
 from crosswind.engine.grammar import Grammar
 from crosswind.engine.messages import NewRequest
@@ -23,10 +23,10 @@ def check_masks(trial: Trial) -> None:
     with trial.start() as running:
         run, vocab_size = Generations(trial, running), running.setup.spec.vocab_size
         running.engine.grammars = _Grammars()
-        few, one = partial(_scattered, vocab_size), partial(_edges, vocab_size)
+        scattered, edges = partial(_scattered, vocab_size), partial(_edges, vocab_size)
         for name, settings in (("plain draws", PLAIN), ("with penalties, bias and logprobs", SPECIAL)):
             with trial.case(name):
-                for rules in ([few], [None, few, one, few, None, few, few]):
+                for rules in ([scattered], [None, scattered, edges, scattered, None, scattered, scattered]):
                     asks = run.asks(range(5, 5 + len(rules)), settings)
                     run.generate(
                         [ask._replace(rule=rule, masked=bool(rule)) for ask, rule in zip(asks, rules, strict=True)]

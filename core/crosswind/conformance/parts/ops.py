@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.backend import Layout
-from crosswind.conformance.batches import scenarios
 from crosswind.conformance.checkpoints import MAX_POSITIONS, preferences
+from crosswind.conformance.parts.forward_tensor import scenarios
 from crosswind.conformance.sequences import Feed, Lockstep, Sequence
 from crosswind.conformance.trial import Running, Skip, Trial, arrays_in, expect, expect_close
 from crosswind.runtime import Decoder, TorchModelRunner

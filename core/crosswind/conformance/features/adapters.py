@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from crosswind.backend import Adapter, Setup
-from crosswind.conformance.generation import PLAIN, Generations
+from crosswind.conformance.asks import PLAIN, Generations
 from crosswind.conformance.trial import Trial
 from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
 from crosswind.weights.adapters.targets import adapter_targets

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from crosswind.backend import Admission, RowTable, Sampled, Step, StepResult
-from crosswind.conformance.batches import LONG_CONTEXT
 from crosswind.conformance.draws import Draw
+from crosswind.conformance.parts.forward_tensor import LONG_CONTEXT
 from crosswind.conformance.sequences import Feed, Lockstep, Sequence
 from crosswind.conformance.trial import MAX_SEQUENCES, Running, Trial, expect
 

@@ -8,10 +8,10 @@ from typing import Any, cast
 import numpy as np
 
 from crosswind.backend import Admission, Executor, Setup, Step
+from crosswind.conformance.asks import GREEDY
 from crosswind.conformance.draws import Draw
-from crosswind.conformance.generation import GREEDY
 from crosswind.conformance.reference import Context, Reference
-from crosswind.conformance.trial import Trial, arrays_in, expect, root_mean_square
+from crosswind.conformance.trial import Trial, arrays_in, expect
 from crosswind.engine.messages import NewRequest
 from crosswind.runtime import TorchExecutor
 from crosswind.sampling_params import SamplingParams
@@ -58,7 +58,7 @@ def _first_steps(trial: Trial, executor: Executor[Any], setup: Setup) -> None:
     logits = Reference(setup).forward(Context(), np.array(tokens[:-1]), len(results))
     for position, (row, result) in enumerate(zip(logits, results, strict=True), len(prompt)):
         draw = Draw(row, GREEDY, 0, tokens, len(prompt), position)
-        draw.check_report(tokens[position], result.logprobs[0], None, trial.bound * root_mean_square(row).item())
+        draw.check_report(tokens[position], result.logprobs[0], None, trial.slack(row))
 
 
 def _left_after_a_round(trial: Trial) -> dict[str, int]:

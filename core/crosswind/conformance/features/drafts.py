@@ -1,4 +1,4 @@
-"""`Step.new_tokens`: tokens that the host chooses. Every backend needs them for beams, and some for drafts."""
+"""Steps that verify drafts, made by hand, so that drafts are both accepted and replaced."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,30 +6,14 @@ from typing import Any
 import numpy as np
 
 from crosswind.backend import Admission, Step, StepResult
-from crosswind.conformance.generation import GREEDY, PLAIN, SPECIAL, Ask, Generations
+from crosswind.conformance.asks import PLAIN, SPECIAL, Ask, Generations
 from crosswind.conformance.reference import Context
-from crosswind.conformance.trial import Trial, expect
-from crosswind.engine.messages import Beams, NewRequest, Token
+from crosswind.conformance.trial import Trial
+from crosswind.engine.messages import Token
 from crosswind.sampling_params import SamplingParams
 
-WIDTH, DEPTH = 4, 6
 DRAFTS = ((4,), (4, 0, 2, 1), (1, 4, 0, 3), (0, 0, 0, 0))
 """For each step, how many drafts each of the first rows has."""
-
-
-def check_beams(trial: Trial) -> None:
-    with trial.start() as running, trial.case("beams that fork across the end of a block"):
-        run, engine = Generations(trial, running), running.engine
-        prompt = trial.tokens(max(trial.block_size - 2, 2), running.setup).tolist()
-        engine.add(NewRequest(0, prompt, SamplingParams(**GREEDY), 0, DEPTH, beams=Beams(WIDTH)))
-        hypotheses = []
-        while engine.busy:
-            progress = engine.step()
-            expect(not progress.failed, f"the search fails: {progress.failed}")
-            hypotheses += [hypothesis for searched in progress.searched for hypothesis in searched.hypotheses]
-        expect(len(hypotheses) == WIDTH, f"a search of width {WIDTH} ends with {len(hypotheses)} hypotheses.")
-        for hypothesis in hypotheses:
-            run.judge(Ask(prompt, GREEDY, DEPTH), hypothesis.tokens, Context(), drawn=False)
 
 
 @dataclass

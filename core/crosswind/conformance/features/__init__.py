@@ -1,0 +1,66 @@
+"""A trial for each feature that a backend may claim: the model and options that need it, and what is then checked."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from crosswind.backend import Feature
+from crosswind.conformance.features.adapters import check_adapters
+from crosswind.conformance.features.beams import check_beams
+from crosswind.conformance.features.drafts import check_drafts
+from crosswind.conformance.features.embeddings import check_embeddings
+from crosswind.conformance.features.guidance import check_masks, check_processors
+from crosswind.conformance.features.variants import check_fp8_cache, check_layers, check_ranks, check_transformers
+from crosswind.conformance.trial import Trial
+
+FP8_INPUTS, FP8_CACHE, FP8_SATURATED = 1.4, 1.1, 0.4
+"""Leeways, each about twice the worst that a sound backend reaches.
+
+With FP8 weights that have one scale a row, a product's inputs may be rounded to FP8 as well. In an FP8 cache, the least
+difference in a key or a value can round it to the next code.
+"""
+
+
+class FeatureCheck(NamedTuple):
+    needs: tuple[Feature, ...]
+    run: Callable[[Trial], None]
+    model: str = "plain"
+    options: Mapping[str, Any] = MappingProxyType({})
+    leeway: float = 0
+    """Added to the dtype's bound."""
+
+
+def _packed(quantization: str, leeway: float = 0) -> FeatureCheck:
+    return FeatureCheck((Feature.QUANTISATION,), check_layers, "plain", {"quantization": quantization}, leeway)
+
+
+_INT4, _FP8, _LORA = {"quantization": "int4"}, {"kv_cache_dtype": "fp8"}, {"enable_lora": True, "max_loras": 2}
+_WINDOWED = ("prompts, then decoding", "chunks", "a mixed batch", "a long shared prefix")
+
+FEATURE_CHECKS = {
+    "int4": _packed("int4"),
+    "int8": _packed("int8"),
+    "act-order": _packed("act-order"),
+    "tables": _packed("tables"),
+    "fp8-rows": _packed("fp8-rows", FP8_INPUTS),
+    "fp8-groups": _packed("fp8-groups"),
+    "stacked": _packed("stacked"),
+    "experts": FeatureCheck((Feature.EXPERTS,), check_layers, "qwen3_moe"),
+    "experts-normalised": FeatureCheck((Feature.EXPERTS,), check_layers, "mixtral"),
+    "experts-int4": FeatureCheck((Feature.EXPERTS, Feature.QUANTISATION), check_layers, "mixtral", _INT4),
+    "gpt2": FeatureCheck((Feature.GPT2_LAYERS,), check_layers, "gpt2"),
+    "window": FeatureCheck((Feature.SLIDING_WINDOW,), partial(check_layers, batches=_WINDOWED), "mistral"),
+    "fp8-cache": FeatureCheck((Feature.FP8_KV_CACHE,), check_fp8_cache, "plain", _FP8, FP8_CACHE),
+    "fp8-saturation": FeatureCheck((Feature.FP8_KV_CACHE,), check_layers, "loud", _FP8, FP8_SATURATED),
+    "adapters": FeatureCheck((Feature.LORA,), check_adapters, "plain", _LORA),
+    "adapters-int4": FeatureCheck((Feature.LORA, Feature.QUANTISATION), check_adapters, "plain", _LORA | _INT4),
+    "masks": FeatureCheck((Feature.GUIDANCE,), check_masks),
+    "processors": FeatureCheck((Feature.LOGITS_PROCESSORS,), check_processors),
+    "beams": FeatureCheck((), check_beams),
+    "drafts": FeatureCheck((Feature.DRAFTS,), check_drafts),
+    "pooling": FeatureCheck((Feature.EMBEDDINGS,), check_embeddings, "plain", {"runner": "pooling"}),
+    "encoder": FeatureCheck((Feature.EMBEDDINGS,), check_embeddings, "bert"),
+    "transformers": FeatureCheck((Feature.TRANSFORMERS,), check_transformers),
+    "ranks": FeatureCheck((Feature.TENSOR_PARALLELISM,), check_ranks),
+}

@@ -1,0 +1,24 @@
+"""Beam search, through the engine. Every backend needs `Step.new_tokens` for it, and copies of blocks."""
+
+from crosswind.conformance.asks import GREEDY, Ask, Generations
+from crosswind.conformance.reference import Context
+from crosswind.conformance.trial import Trial, expect
+from crosswind.engine.messages import Beams, NewRequest
+from crosswind.sampling_params import SamplingParams
+
+WIDTH, DEPTH = 4, 6
+
+
+def check_beams(trial: Trial) -> None:
+    with trial.start() as running, trial.case("beams that fork across the end of a block"):
+        run, engine = Generations(trial, running), running.engine
+        prompt = trial.tokens(max(trial.block_size - 2, 2), running.setup).tolist()
+        engine.add(NewRequest(0, prompt, SamplingParams(**GREEDY), 0, DEPTH, beams=Beams(WIDTH)))
+        hypotheses = []
+        while engine.busy:
+            progress = engine.step()
+            expect(not progress.failed, f"the search fails: {progress.failed}")
+            hypotheses += [hypothesis for searched in progress.searched for hypothesis in searched.hypotheses]
+        expect(len(hypotheses) == WIDTH, f"a search of width {WIDTH} ends with {len(hypotheses)} hypotheses.")
+        for hypothesis in hypotheses:
+            run.judge(Ask(prompt, GREEDY, DEPTH), hypothesis.tokens, Context(), drawn=False)
