@@ -8,10 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from crosswind.backend import Sampled, Sampling
-from crosswind.runtime import LARGEST_UNIFORM, TOKEN_MULTIPLIERS, noise_keys
+from crosswind.runtime import LARGEST_REPETITION, LARGEST_UNIFORM, TOKEN_MULTIPLIERS, noise_keys
 from crosswind_jax.padded import Padded, bucket, pad
-
-LARGEST_REPETITION = 1e30  # keeps penalised logits finite
 
 
 def sample(logits: Padded, sampling: Sampling[Padded]) -> Sampled[Padded]:
