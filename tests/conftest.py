@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 
@@ -14,6 +15,12 @@ from tests.support.checkpoints import SMOLLM2, write_tiny  # noqa: E402
 from tests.support.oracle import Oracle  # noqa: E402
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
+
+
+def pytest_collection_finish():
+    """Closing an engine collects garbage, which would walk all of torch and transformers each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
