@@ -19,6 +19,7 @@ from tests.support.adapters import save, with_adapter
 from tests.support.front_end import cpu_llm, greedy
 from tests.support.oracle import Oracle
 from tests.support.ranks import (
+    HUNGRY,
     FlawedBackend,
     assert_only_loopback,
     descendants,
@@ -90,7 +91,15 @@ def test_a_script_needs_no_guard_and_its_workers_die_when_it_is_killed(tiny, tmp
             fork.kill()
 
 
-def test_a_worker_that_dies_in_a_step_is_an_error_even_if_the_other_never_notices(tiny):
+@pytest.mark.parametrize("source", ["-c", "-"], ids=["argument", "stdin"])
+def test_nor_does_a_script_that_has_no_file(tiny, source):
+    script = SCRIPT[: SCRIPT.index("if os.fork()")] + "print(length)"
+    command = [sys.executable, source, *([script] if source == "-c" else []), tiny()]
+    result = subprocess.run(command, input=script, capture_output=True, text=True, timeout=PATIENCE)
+    assert (result.returncode, result.stdout) == (0, "begun\n16\n")
+
+
+def test_a_worker_that_dies_in_a_step_is_an_error_even_if_the_other_never_notices(tiny, caplog):
     with cpu_llm(tiny(), **TWO_RANKS) as llm:
         stuck, dying = workers()
         stuck.suspend()  # as a rank in NCCL would wait
@@ -98,8 +107,9 @@ def test_a_worker_that_dies_in_a_step_is_an_error_even_if_the_other_never_notice
         with pytest.raises((EngineError, DeviceError), match=r"worker of rank \d was ended by signal 9"):
             llm.generate([[5, 6]])
         assert not workers()
-        with pytest.raises(DeviceError, match="signal 9"):
+        with pytest.raises(DeviceError, match=r"signal 9.*host memory is short\.$"):
             llm.generate([[5, 6]])
+    assert "Traceback" not in caplog.text
 
 
 def test_a_rank_that_fails_to_load_gives_its_own_error(flawed):
@@ -116,7 +126,7 @@ def test_a_rank_with_no_room_for_a_cache_leaves_nobody_waiting(flawed):
 
 def test_of_all_failures_only_that_of_a_rank_in_a_step_ends_the_engine(flawed, tiny, tmp_path, monkeypatch):
     request = save(with_adapter(Oracle(tiny())), tmp_path / "adapter")
-    with flawed(flawed_call="load_adapter submit", enable_lora=True) as engine:
+    with flawed(flawed_call="load_adapter", enable_lora=True) as engine:
         adapter = AdapterCatalogue(engine.info.adapter_targets, EngineConfig(tiny())).find(request)
         engine.add(NewRequest(0, [5, 6], GREEDY, 0, 3, adapter=adapter))
         assert "This node lacks the adapter" in str(engine.step().failed)
@@ -128,8 +138,8 @@ def test_of_all_failures_only_that_of_a_rank_in_a_step_ends_the_engine(flawed, t
             assert engine.step().failed
         assert ids(generate(engine, [[5, 6]], max_tokens=3)[0]) == ids(expected[0])
 
-        with pytest.raises(DeviceError, match="Rank 1 failed: IndexError: A kernel went wrong"):
-            generate(engine, [[5, 6]], max_tokens=20)
+        with pytest.raises(DeviceError, match=r"(?s)restarted: Rank 1 failed: OutOfMemoryError.*lower gpu_memory"):
+            generate(engine, [[5, HUNGRY]])
         assert not workers()
 
 

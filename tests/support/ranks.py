@@ -13,6 +13,9 @@ from crosswind.backend import Backend, Capabilities, hookimpl, option
 from crosswind.runtime import FEATURES, TorchExecutor
 from tests.support.server import is_gone, wait_for
 
+HUNGRY = 99
+"""A prompt that ends with it runs the last rank of the device `flawed` out of memory."""
+
 
 def descendants(pid=None):
     return [process for process in psutil.Process(pid).children(recursive=True) if not is_gone(process)]
@@ -97,8 +100,9 @@ class FlawedExecutor(TorchExecutor):
         return super().cache_budget()
 
     def submit(self, step):
-        if self._fails("submit") and step.starts[0] > 5:
-            raise IndexError("A kernel went wrong.")
+        is_last = self.setup.rank == self.setup.ranks - 1
+        if is_last and any(new.token_ids[new.prompt_length - 1] == HUNGRY for new in step.admitted):
+            raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB.")
         return super().submit(step)
 
     def load_adapter(self, slot, adapter):

@@ -90,8 +90,8 @@ class RemoteExecutor(Executor[NDArray[Any]]):
             self._ask_for(self._latest)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        call = Call("call", (self._model, "load_adapter", slot, adapter))
-        self._ranks.values(self._ranks.send([call] * self.setup.ranks, in_lockstep=False))
+        call = Call("call", (self._model, "load_adapter", slot, adapter), in_lockstep=False)
+        self._ranks.values(self._ranks.send([call] * self.setup.ranks))
 
     def check(self) -> None:
         self._ranks.values(self._send("call", "check"))

@@ -11,6 +11,8 @@ class Call(NamedTuple):
 
     method: str
     arguments: tuple[Any, ...] = ()
+    in_lockstep: bool = True
+    """Whether it may have collectives. If so, its failure on any rank is the end of them all."""
 
 
 class Done(NamedTuple):

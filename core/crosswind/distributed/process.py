@@ -57,7 +57,7 @@ class WorkerProcess:
             return "has hung up."
         if status >= 0:
             return f"exited with status {status}."
-        hint = " The host may be out of memory." if -status == signal.SIGKILL else ""
+        hint = " The system does that when host memory is short." if -status == signal.SIGKILL else ""
         return f"was ended by signal {-status} ({signal.strsignal(-status)}).{hint}"
 
     def kill(self) -> None:

@@ -36,12 +36,12 @@ class Ranks:
         self._unanswered: list[list[Pending]] = [[] for _ in launcher.sockets]
         self._ended: str | None = None
 
-    def send(self, calls: Sequence[Call], in_lockstep: bool = True) -> Pending:
+    def send(self, calls: Sequence[Call]) -> Pending:
         """One call for each of the first ranks."""
         if self._ended:
             raise DeviceError(self._ended)
         pickled = {key: pickle.dumps(call) for key, call in {id(call): call for call in calls}.items()}
-        pending = Pending(len(calls), in_lockstep)
+        pending = Pending(len(calls), calls[0].in_lockstep)
         for rank, call in enumerate(calls):
             self._unanswered[rank].append(pending)
             self._write(rank, pickled[id(call)])

@@ -66,6 +66,8 @@ class Worker:
             except Exception as error:
                 reply = Failed(_portable(error), traceback.format_exc())
             self._connection.send(reply)
+            if isinstance(reply, Failed) and call.in_lockstep:
+                threading.Event().wait()  # to be ended, as its next collective would meet an earlier one of its peers
 
     # The calls
 

@@ -85,7 +85,8 @@ class Engine:
                 if not self._in_flight and self._steps_in_flight > 1:
                     self._feed(progress)  # the device waited for that result, and need not wait for our caller too
         except Exception as error:
-            logger.exception("A step failed, and with it the requests that were running.")
+            if not isinstance(error, DeviceError):  # whose message says it all
+                logger.exception("A step failed, and with it the requests that were running.")
             self._recover(_with_remedy(f"A step failed with {type(error).__name__}: {error}"), progress)
         return progress
 
