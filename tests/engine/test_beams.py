@@ -41,6 +41,19 @@ def test_a_search_ends_where_only_one_beam_fits_at_a_time(room, host_blocks):
     assert len(sim.hypotheses[request_id]) == 4
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_beams_that_stop_strings_leave_no_way_on_are_given_back(seed):
+    """Tokens are letters, and only three pairs of them are no stop string, so the search narrows."""
+    letters = "abcdefghijkl"
+    stops = [first + second for first in letters for second in letters if first + second not in ("aa", "ab", "ba")]
+    beams = Beams(len(letters), early_stopping="never", token_bytes=[letter.encode() for letter in letters])
+    sim, found = Simulation(), {}
+    sim.add([seed], max_tokens=6, params=SamplingParams(stop=stops), beams=beams)
+    for _ in range(30):
+        found |= sim.engine.step().searched
+    assert len(found[0]) == len(letters) and not sim.engine.busy and sim.engine.stats().used_blocks == 0
+
+
 @pytest.fixture(scope="module")
 def engine_and_oracle(tiny):
     with running(tiny(), block_size=8, num_gpu_blocks_override=12, max_model_len=64, async_scheduling=True) as engine:

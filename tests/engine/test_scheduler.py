@@ -209,12 +209,13 @@ def test_a_lost_device_ends_the_engine():
         sim.step()
 
 
-def test_logits_that_are_not_numbers_fail_one_request():
-    sim = Simulation(in_flight=2)
-    healthy, sick = sim.add([1, 2]), sim.add([1, 2])
-    sim.device.not_numbers.add((sick, 3))
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_logits_that_are_not_numbers_fail_one_request_though_another_shares_its_blocks(in_flight):
+    sim = Simulation(in_flight=in_flight)
+    sick, healthy = sim.add(range(9)), sim.add(range(9))
+    sim.device.not_numbers.add((sick, 10))
     sim.run()
-    assert sim.endings[healthy] == "length"
+    assert (sim.cached_tokens[healthy], sim.endings[healthy]) == (8, "length")
     assert "not numbers" in sim.endings[sick]
     assert len(sim.results[sick]) == 1
 

@@ -1,5 +1,6 @@
 import math
 import weakref
+from array import array
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,6 +53,14 @@ def test_a_guided_step_draws_within_the_mask_that_comes_later(executor):
     future = executor.submit(step)
     executor.guide(Guidance(Masks(np.array([0]), np.array([[0, 1 << 9, 0, 0]], np.int32))))
     assert future.result().token_ids == [41] == executor.history[2, 2:3].tolist()
+
+
+def test_the_tokens_of_many_rows_reach_their_places_together(executor):
+    step = prompt_step([5, 6])
+    step.new_tokens = [(3, 4, [7, 8]), (0, 0, array("I", [9])), (2, 1, []), (1, 2, array("I", [1, 2, 3]))]
+    executor.submit(step).result()
+    for row, position, token_ids in [*step.new_tokens, (2, 0, [5, 6])]:
+        assert executor.history[row, position : position + len(token_ids)].tolist() == list(token_ids)
 
 
 def test_a_step_may_have_no_result(executor):

@@ -106,6 +106,12 @@ def test_the_defaults_yield_to_the_backend(launch):
     assert not start(decided).info.scores_prompts
 
 
+def test_a_context_of_millions_has_to_be_asked_for(launch):
+    endless = {"max_position_embeddings": 1 << 24}
+    assert launch(config=endless).setup.max_model_len == 1 << 20
+    assert launch(config=endless, max_model_len=1 << 22).setup.max_model_len == 1 << 22
+
+
 def test_every_running_request_fits_in_a_step(launch):
     setup = launch(max_num_seqs=500, max_num_batched_tokens=300).setup
     assert setup.max_num_seqs == setup.max_logit_rows == 300
