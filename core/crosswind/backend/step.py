@@ -90,7 +90,7 @@ class StepResult(NamedTuple):
 
     token_ids: list[int]
     logprobs: list[float]
-    """NaN where the logits were not numbers. That fails the one request."""
+    """NaN where the logits were not numbers. No other row may suffer from it."""
     top: dict[int, TopLogprobs]
     """By index into the lists above, for the requests that asked."""
     embeddings: NDArray[np.float32] | None = None

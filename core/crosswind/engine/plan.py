@@ -39,7 +39,7 @@ class Plan:
         """How many tokens the request may compute, from `start` on."""
         gap = request.length - start
         if self.only_prompts is not None and self.only_prompts != (gap > 1 or start == 0):
-            return 0
+            return 0  # it is not this step's kind
         if gap > self._tokens_left:
             gap = self._tokens_left if self._chunked else 0
         room = request.next_logit - start + self._logits_left  # every token from `next_logit` on takes a row of logits
@@ -62,7 +62,8 @@ class Plan:
         self._logits_left -= logits
         request.computed = end
         request.next_logit += logits
-        if end == request.length and end + 1 < request.max_length:  # nothing needs the very last token's KV
+        # The token that this step draws is the next to compute, unless it is the last, whose KV nothing needs.
+        if end == request.length and end + 1 < request.max_length:
             request.length += 1
 
     def strike(self, result: StepResult, indices: Container[int]) -> StepResult:

@@ -74,7 +74,7 @@ class Scheduler:
                 continue
             request.next_result += 1
             finish_reason = None
-            if request.next_result >= request.prompt_length:  # or it is a token of the prompt, and was only scored
+            if request.next_result >= request.prompt_length:  # an earlier one is the prompt's, and was only scored
                 finish_reason = request.append(token_id)
             progress.tokens.append(Token(request.request_id, token_id, logprob, result.top.get(index), finish_reason))
             if finish_reason:
