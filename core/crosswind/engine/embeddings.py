@@ -16,7 +16,7 @@ class Embeddings(Amendment):
     def sift(self, plan: Plan, result: StepResult, progress: Progress) -> StepResult:
         if result.embeddings is None:  # no prompt reached its end
             return result
-        finite = np.isfinite(result.embeddings).all(axis=1).tolist()
+        finite = np.all(np.isfinite(result.embeddings), axis=1).tolist()
         for request, vector, is_finite in zip(plan.recipients, result.embeddings, finite, strict=True):
             if request.finished:
                 continue

@@ -109,8 +109,9 @@ class Engine:
     def close(self) -> None:
         self._in_flight.clear()
         with ExitStack() as stack:  # each is closed, whichever raises
-            for part in (self._executor, *self._amendments):
-                stack.callback(part.close)
+            stack.callback(self._executor.close)
+            for amendment in self._amendments:
+                stack.callback(amendment.close)
 
     def _feed(self, progress: Progress) -> None:
         """Submit steps until enough are in flight, or the next cannot be planned without a result."""
