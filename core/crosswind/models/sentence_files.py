@@ -106,7 +106,7 @@ def _modules(files: ModelFiles) -> list[tuple[str, str]]:
     assert path is not None
     try:
         modules = [(module.type, module.path) for module in msgspec.convert(read_any_json(path), list[_Module])]
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeError):
         raise ValueError(f"{path} must be a JSON list of objects, each with a type and a path.") from None
     if strays := [folder for _, folder in modules if "/" in folder or "\\" in folder or folder == ".."]:
         raise ValueError(f"{path} must keep each module in a folder beside itself, not in {strays[0]!r}.")

@@ -9,7 +9,7 @@ from typing import Any
 MOST = 1 << 24
 """Of any size. For positions it is a true limit: RoPE's angles are float32, which tells no more of them apart."""
 MOST_LAYERS = 1024
-MOST_EXPERTS = 4096
+MOST_EXPERTS = 16384
 LARGEST_HEAD = 1024
 
 

@@ -1,1 +1,1 @@
-"""BERT-style encoders. `kinds` describes them without torch, and `model` runs them."""
+"""BERT-style encoders. `kinds` describes them without torch, `weights` loads them, and `model` is their mathematics."""

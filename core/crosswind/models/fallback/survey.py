@@ -18,7 +18,7 @@ from crosswind.config import EngineConfig
 from crosswind.log import logger
 from crosswind.models.fallback.building import find_class
 from crosswind.models.fallback.interface import attending, attention
-from crosswind.models.settings import MOST, MOST_EXPERTS, MOST_LAYERS
+from crosswind.models.settings import LARGEST_HEAD, MOST, MOST_EXPERTS, MOST_LAYERS
 
 IMPLEMENTATION = "crosswind_survey"
 OLDEST_TRANSFORMERS = (5, 6)  # in 5.0, rotary embeddings still fail on the meta device
@@ -26,7 +26,7 @@ TOKENS = 4099  # a prime, so that no other axis is mistaken for it; and more tha
 COUNTS = {
     r"layers$|^n_layer$": MOST_LAYERS,
     r"experts$": MOST_EXPERTS,
-    r"^(max_position_embeddings|n_positions|sliding_window|hidden_size|n_embd|head_dim)$": MOST,
+    r"^(max_position_embeddings|n_positions|sliding_window|hidden_size|n_embd)$": MOST,
 }
 """The ways in which models spell a count in `config.json`, and its limit."""
 
@@ -207,7 +207,10 @@ def _read_call(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
         raise ValueError("it attends to something other than its tokens")
     if key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1]:
         raise ValueError("its query heads do not fall into equal groups that share a key and a value")
-    return _Call(query.shape[1], key.shape[1], max(key.shape[3], value.shape[3]), mask.window)
+    head_size, scaling = max(key.shape[3], value.shape[3]), settings.get("scaling")
+    if head_size > LARGEST_HEAD or isinstance(scaling, complex):
+        raise ValueError(f"its config.json gives heads of size {head_size} and scale {scaling}, which make no sense")
+    return _Call(query.shape[1], key.shape[1], head_size, mask.window)
 
 
 class _Mask(NamedTuple):

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from crosswind.backend import WeightFormat
 from crosswind.config import EngineConfig
 from crosswind.log import logger
@@ -49,6 +51,7 @@ class ModelFiles:
         generation_config = self._read_generation_config()
         defaults = generation_config if engine_config.generation_config == "auto" else {}
         self.generation_config = defaults | {"eos_token_id": _eos_ids(generation_config, self.config)}
+        _check_portable(self.generation_config)
 
     def find(self, name: str) -> Path | None:
         """One of the model's files, which may be in a subfolder."""
@@ -106,6 +109,17 @@ def check_tokenizer_files(source: Source) -> None:
         with suppress(Unreachable):  # most tokenizers have no such file
             if path := source.find(name):
                 read_json(path)
+
+
+def _check_portable(generation_config: dict[str, Any]) -> None:
+    """An engine's process sends these on as MessagePack, which holds less than JSON does."""
+    for key, value in generation_config.items():
+        try:
+            msgspec.msgpack.encode((key, value))
+        except (OverflowError, UnicodeError, RecursionError):
+            raise ValueError(
+                f"The model's {key!a:.80}, in generation_config.json or config.json, is out of range or is not Unicode."
+            ) from None
 
 
 def _eos_ids(*configs: dict[str, Any]) -> list[int]:
