@@ -123,28 +123,15 @@ def test_a_tensor_that_does_not_fit_is_named(folder, tensors, changes, message):
         load(folder)
 
 
-@pytest.mark.parametrize("kept", [0, 0.0001, 0.5, 0.9999])
-@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
-def test_a_truncated_file_is_named(folder, tensors, name, kept):
-    if name.endswith(".bin"):
-        store_bin(folder, tensors)
-    content = (folder / name).read_bytes()
-    (folder / name).write_bytes(content[: int(kept * len(content))])
-    with pytest.raises(ValueError, match=f"{name} is damaged"):
-        load(folder)
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
-def test_a_clone_made_without_git_lfs_is_told_so(folder, name):
-    (folder / "model.safetensors").unlink()
-    (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
-    with pytest.raises(ValueError, match="git lfs pull"):
-        load(folder)
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
-    [({KEY: Fraction(1, 2)}, "never runs"), ([1], "not a table"), ({"state_dict": {}}, "not a table")],
+    [
+        ({KEY: Fraction(1, 2)}, "never runs"),
+        ([1], "not a table"),
+        ({"state_dict": {}}, "not a table"),
+        ({1: torch.ones(1)}, "not a table"),
+        ({KEY: torch.ones(1, device="meta")}, "not a table"),
+    ],
 )
 def test_a_bin_file_may_hold_only_tensors(folder, content, message):
     store_bin(folder, content)

@@ -1,19 +1,18 @@
-"""Downloads, from a hub of our own on loopback. huggingface_hub reads its settings on import, hence the processes."""
+"""Downloads, and `LLM` on a cache that is incomplete, damaged, read-only or cut off from the hub."""
 
-import hashlib
-import json
 import os
 import shutil
 import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
+from tests.support.checkpoints import write_tiny
+from tests.support.front_end import small_tokenizer
+from tests.support.hub import MAIN, OTHER, MockHub, User
+
 pytestmark = pytest.mark.slow
 
-MAIN, OLDER = "a" * 40, "b" * 40
 CONFIG = {"config.json": b"{}"}
 SINGLE = CONFIG | {"model.safetensors": b"safe"}
 BIN = CONFIG | {"pytorch_model.bin": b"bin"}
@@ -25,101 +24,45 @@ SHARDED = CONFIG | {
 NAMED = {"config.json": b'{"quantization_config": {"bits": 4}}', "gptq_model-4bit-128g.safetensors": b"packed"}
 GENERATION = {"generation_config.json": b'{"eos_token_id": 7}'}
 
-FETCH = """
-import json, os, sys
-from crosswind.config import EngineConfig
-from crosswind.weights.finding import ModelFiles
 
-def refuse_writes(event, args):  # permissions would not stop root
-    writes = event in ("os.mkdir", "os.rename") or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))
-    if writes and str(args[0]).startswith(os.environ["HF_HOME"]):
-        raise OSError(30, "Read-only file system", str(args[0]))
-
-if os.environ.get("READ_ONLY"):
-    sys.addaudithook(refuse_writes)
-try:
-    files = ModelFiles(EngineConfig(**json.loads(sys.argv[1])))
-    assert files.quantised == ("quantization_config" in files.config)
-    folder = files.fetch_weights()
-    print(json.dumps({path.name: path.read_text() for path in folder.iterdir()}))
-except ValueError as error:
-    print(json.dumps(str(error)))
-"""
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        hub = self.server
-        model, _, rest = self.path[1:].partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        commit = {"main": MAIN, "v1": OLDER}.get(revision, revision)
-        hub.asked.append(name)
-        if hub.state == "down":
-            return None
-        if hub.state == "blocked":
-            return self.reply(403)
-        if self.path.startswith(f"/api/models/team/model/tree/{MAIN}"):
-            listed = [{"type": "file", "path": name, "size": 1, "oid": name} for name in hub.commits[MAIN]]
-            return self.reply(200, content=json.dumps(listed).encode())
-        if model != "team/model":
-            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        if hub.state == "gated" and self.headers["Authorization"] != "Bearer made-up":
-            return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        if commit not in hub.commits:
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        if name not in hub.commits[commit] and hub.state == "mirror":
-            return self.reply(404)
-        if name not in hub.commits[commit]:
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        content = hub.commits[commit][name]
-        return self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}, content)
-
-    do_GET = do_HEAD
-
-    def reply(self, status, headers=None, content=b""):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(content)
-
-    def log_message(self, *args):
-        pass
-
-
-class MockHub(ThreadingHTTPServer):
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.home, self.commits, self.state = home, {MAIN: SINGLE}, "up"
-
-    def fetch(self, model="team/model", env=None, **options):
-        """The files that end up in the model's folder, or the error's message."""
-        self.asked = []
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.upper().startswith(("HF_", "HUGGING", "TRANSFORMERS_")) and not name.upper().endswith("_PROXY")
-        }
-        ours = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
-            "HF_HOME": str(self.home),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DISABLE_XET": "1",
-        }
-        command = [sys.executable, "-c", FETCH, json.dumps({"model": model, **options})]
-        done = subprocess.run(command, env=inherited | ours | (env or {}), capture_output=True, text=True, timeout=90)
-        assert done.returncode == 0, done.stderr
-        self.log, found = done.stderr, json.loads(done.stdout)
-        return found if isinstance(found, str) else {name: text.encode() for name, text in found.items()}
+@pytest.fixture(scope="module")
+def lasting_user(tmp_path_factory):
+    with MockHub() as hub, User(hub, tmp_path_factory.mktemp("home")) as user:
+        yield user
 
 
 @pytest.fixture
-def hub(tmp_path):
-    with MockHub(tmp_path / "home") as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+def user(lasting_user):
+    """With an empty cache."""
+    shutil.rmtree(lasting_user.home / "hub", ignore_errors=True)
+    return lasting_user
+
+
+@pytest.fixture
+def hub(user):
+    user.hub.reset(SINGLE)
+    return user.hub
+
+
+@pytest.fixture(scope="module")
+def model(lasting_user, tmp_path_factory):
+    """A whole model's files, with the weights in shards, and the tokens that it gives from a folder."""
+    folder = Path(write_tiny(tmp_path_factory.mktemp("model"), "llama", max_shard_size="2MB"))
+    small_tokenizer("byte-level").save_pretrained(folder)
+    tokens = lasting_user.generate(str(folder))
+    assert len(tokens) == 4
+    return {path.name: path.read_bytes() for path in folder.iterdir()}, tokens
+
+
+@pytest.fixture
+def tokens(hub, model):
+    """What the whole model gives, which the hub now has."""
+    hub.commits[MAIN], tokens = model
+    return tokens
+
+
+def cached(user, pattern):
+    return max(user.home.glob(f"hub/*/snapshots/{MAIN}/{pattern}"))
 
 
 @pytest.mark.parametrize(
@@ -131,78 +74,131 @@ def hub(tmp_path):
         (SINGLE | BIN, "dummy", CONFIG),
     ],
 )
-def test_only_one_format_of_weights_is_downloaded(hub, offered, load_format, taken):
+def test_only_one_format_of_weights_is_downloaded(hub, user, offered, load_format, taken):
     hub.commits[MAIN] = offered
-    assert hub.fetch(load_format=load_format) == taken
+    assert user.fetch(load_format=load_format) == taken
 
 
 @pytest.mark.parametrize("files", [SINGLE | GENERATION, SHARDED, BIN, NAMED], ids=["single", "sharded", "bin", "named"])
-def test_a_cached_model_starts_with_the_hub_down_after_one_try(hub, files):
+def test_a_cached_model_starts_with_the_hub_down_after_one_try(hub, user, files):
     hub.commits[MAIN] = files
-    hub.fetch()
+    user.fetch()
     hub.state = "down"
-    assert hub.fetch() == files
+    assert user.fetch() == files
     assert hub.asked == ["config.json"]
-    assert "generation_config.json" not in hub.log
+    assert "generation_config.json" not in user.log
 
 
-def test_so_does_one_that_another_tool_cached_without_noting_what_it_lacks(hub):
+def test_so_does_one_that_another_tool_cached_without_noting_what_it_lacks(hub, user):
     hub.commits[MAIN] = SHARDED
-    hub.fetch()
-    shutil.rmtree(next(hub.home.glob("hub/*/.no_exist")))
+    user.fetch()
+    shutil.rmtree(next(user.home.glob("hub/*/.no_exist")))
     hub.state = "blocked"
-    assert hub.fetch() == SHARDED
-    assert "generation_config.json of team/model is out of reach" in hub.log
+    assert user.fetch() == SHARDED
+    assert "generation_config.json of team/model is out of reach" in user.log
 
 
-def test_so_does_one_from_a_mirror_whose_404_says_nothing_more(hub):
+def test_so_does_one_from_a_mirror_whose_404_says_nothing_more(hub, user):
     hub.commits[MAIN], hub.state = SHARDED, "mirror"
-    assert hub.fetch() == SHARDED
-    assert "generation_config.json" not in hub.log
+    assert user.fetch() == SHARDED
+    assert "generation_config.json" not in user.log
     hub.state = "down"
-    assert hub.fetch() == SHARDED
+    assert user.fetch() == SHARDED
     assert hub.asked == ["config.json"]
 
 
-def test_offline_the_hub_is_never_asked(hub):
-    offline = {"HF_HUB_OFFLINE": "1"}
-    assert "config.json of team/model is not in the cache, and HF_HUB_OFFLINE is set" in hub.fetch(env=offline)
-    assert hub.asked == []
-    hub.fetch(load_format="dummy")
-    assert "model.safetensors of team/model is not in the cache, and HF_HUB_OFFLINE" in hub.fetch(env=offline)
-    hub.fetch()
-    assert hub.fetch(env=offline) == SINGLE
-    assert hub.asked == []
+def test_offline_the_hub_is_never_asked(hub, user):
+    with User(hub, user.home, HF_HUB_OFFLINE="1") as offline:
+        assert "config.json of team/model is not in the cache, and HF_HUB_OFFLINE is set" in offline.fetch()
+        assert hub.asked == []
+        user.fetch(load_format="dummy")
+        assert "model.safetensors of team/model is not in the cache, and HF_HUB_OFFLINE" in offline.fetch()
+        user.fetch()
+        assert offline.fetch() == SINGLE
+        assert hub.asked == []
 
 
-def test_a_gated_model_asks_for_the_token_and_uses_it(hub):
+def test_a_gated_model_asks_for_the_token_and_uses_it(hub, user):
     hub.state = "gated"
-    message = hub.fetch()
+    message = user.fetch()
     assert "is gated" in message and "HF_TOKEN" in message
-    assert hub.fetch(env={"HF_TOKEN": "made-up"}) == SINGLE
+    with User(hub, user.home, HF_TOKEN="made-up") as admitted:
+        assert admitted.fetch() == SINGLE
 
 
-def test_what_cannot_be_found_is_named(hub):
-    assert "team/modle is neither a folder nor on the hub" in hub.fetch("team/modle")
-    assert "neither a folder nor a model name" in hub.fetch("./models/mine/")
-    assert "has no revision 'v2'" in hub.fetch(revision="v2")
+def test_what_cannot_be_found_is_named(hub, user):
+    assert "team/modle is neither a folder nor on the hub" in user.fetch("team/modle")
+    assert "neither a folder nor a model name" in user.fetch("./models/mine/")
+    assert "has no revision 'v2'" in user.fetch(revision="v2")
     hub.state = "blocked"
-    assert "the hub did not give it (403" in hub.fetch()
+    assert "the hub did not give it (403" in user.fetch()
 
 
-def test_every_file_comes_from_the_revision_asked_for(hub):
-    hub.commits[OLDER] = BIN
-    assert hub.fetch() == SINGLE
-    assert hub.fetch(revision="v1") == BIN
+def test_every_file_comes_from_the_revision_asked_for(hub, user):
+    hub.commits[OTHER] = BIN
+    assert user.fetch() == SINGLE
+    assert user.fetch(revision="v1") == BIN
 
 
-def test_download_dir_replaces_the_cache(hub, tmp_path):
-    assert hub.fetch(download_dir=str(tmp_path / "mine")) == SINGLE
+def test_download_dir_replaces_the_cache(hub, user, tmp_path):
+    assert user.fetch(download_dir=str(tmp_path / "mine")) == SINGLE
     assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("model.safetensors")] == ["mine"]
 
 
-def test_a_read_only_cache_serves_what_it_has_and_is_named_for_what_it_lacks(hub):
-    assert "cache can be written" in hub.fetch(env={"READ_ONLY": "1"})
-    hub.fetch()
-    shutil.rmtree(next(hub.home.glob("hub/*/.no_exist")))
-    assert hub.fetch(env={"READ_ONLY": "1"}) == SINGLE
+def test_with_no_network_a_model_starts_if_it_is_cached_and_is_refused_at_once_if_not(hub, user, tokens):
+    with hub.unplugged():
+        message = user.generate()
+    assert "config.json of team/model is not in the cache, and the hub does not answer" in message
+    assert "refused" in message and "Check the network" in message and "Retrying" not in user.log
+    assert user.generate() == tokens
+    with hub.unplugged():
+        assert user.generate() == tokens
+    assert "Retrying" not in user.log
+    hub.state = "down"
+    assert user.generate() == tokens
+    assert hub.asked == ["config.json"] * 2  # for the model, and for its tokenizer
+
+
+@pytest.mark.parametrize(
+    ("pattern", "left"), [("model-*", "half a blob"), ("model-*", "a dangling link"), ("tokenizer.json", "nothing")]
+)
+def test_a_broken_off_download_is_named_with_no_network_and_finished_with_one(hub, user, tokens, pattern, left):
+    user.generate()
+    link = cached(user, pattern)
+    blob = link.resolve()
+    if left == "half a blob":
+        blob.with_suffix(".incomplete").write_bytes(blob.read_bytes()[:100_000])
+    if left != "a dangling link":
+        link.unlink()
+    blob.unlink()
+    with hub.unplugged():
+        assert f"{link.name} of team/model is not in the cache, and the hub does not answer" in user.generate()
+    assert "Retrying" not in user.log
+    assert user.generate() == tokens
+
+
+def test_the_remedy_for_a_damaged_file_in_the_cache_works(user, tokens):
+    user.generate()
+    blob = cached(user, "model-*").resolve()
+    os.truncate(blob, 100_000)
+    assert f"is cut short). Delete {blob}, and download it again." in user.generate()
+    blob.unlink()
+    assert user.generate() == tokens
+
+
+def test_a_read_only_cache_serves_what_it_has_and_is_named_for_what_it_lacks(hub, user, tokens):
+    # Permissions would not stop root, so one user sees the folder through a read-only mount of their own.
+    mount = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && ! touch "$0/test" 2>/dev/null && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(user.home)]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    with User(hub, user.home, prefix) as reader:
+        message = reader.generate()
+        assert "Read-only file system" in message and "give a download_dir" in message
+        user.generate()
+        assert reader.generate() == tokens
+        shutil.rmtree(next(user.home.glob("hub/*/.no_exist")))
+        assert reader.generate() == tokens
+        hub.commits[OTHER], hub.main = hub.commits[MAIN], OTHER
+        assert reader.generate() == tokens
+        assert "has changed on the hub, but the cached version is used" in reader.log

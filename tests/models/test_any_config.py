@@ -1,0 +1,175 @@
+"""Whatever a model's settings hold, they give a sound description or a `ValueError` that says where the fault is."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+from crosswind.models.encoder.kinds import KINDS
+from crosswind.models.families import crosswind_families
+from crosswind.models.rope import rope_table
+from tests.support.any_input import fuzz
+from tests.support.architectures import tiny_config, write_architecture
+from tests.support.reference import SMALL_CONFIG, decide, running, write_config
+from tests.support.spoiling import assert_names_a_cause, spoilt
+
+pytestmark = pytest.mark.slow
+
+OPTIONAL = """
+    head_dim hidden_act rms_norm_eps tie_word_embeddings attention_bias mlp_bias rope_theta rope_scaling
+    rope_parameters partial_rotary_factor dtype torch_dtype eos_token_id architectures auto_map is_causal
+"""
+LLAMA = SMALL_CONFIG | dict.fromkeys(OPTIONAL.split())
+WINDOW = {"sliding_window": 64, "layer_types": ["sliding_attention"] * 2}
+QWEN = LLAMA | WINDOW | {"use_sliding_window": True, "max_window_layers": 0}
+QWEN |= {"dual_chunk_attention_config": {"chunk_size": 128}}
+BERT = SMALL_CONFIG | {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2, "pad_token_id": 1}
+BERT |= dict.fromkeys(["architectures", "auto_map", "is_decoder", "position_embedding_type"])
+CONFIGS = {
+    "llama": LLAMA,
+    "qwen2": QWEN,
+    "qwen3": QWEN,
+    "qwen3_moe": QWEN
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
+    | {"decoder_sparse_step": 1, "mlp_only_layers": []},
+    "mistral": LLAMA | WINDOW,
+    "mixtral": LLAMA | WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm": LLAMA | {"partial_rotary_factor": 0.5},
+    "chatglm": {"hidden_size": 32, "ffn_hidden_size": 48, "num_layers": 2, "padded_vocab_size": 100, "seq_length": 64}
+    | {"num_attention_heads": 4, "multi_query_attention": True, "multi_query_group_num": 2, "kv_channels": 8}
+    | {"layernorm_epsilon": 1e-5, "rope_ratio": 1, "add_qkv_bias": True, "add_bias_linear": False, "rmsnorm": True},
+    "gpt2": {"vocab_size": 100, "n_embd": 32, "n_head": 4, "n_layer": 2, "n_inner": None, "n_positions": 64}
+    | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True, "activation_function": "gelu_new"},
+    **dict.fromkeys(KINDS, BERT),
+    "distilbert": BERT | {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "activation": "gelu"},
+}
+SCALING = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+ROPES = [
+    SCALING | {"type": "linear"},
+    SCALING | {"rope_type": "dynamic"},
+    SCALING | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    SCALING | {"rope_type": "yarn", "beta_fast": 32, "beta_slow": 1, "truncate": True, "attn_factor": 1},
+    SCALING | {"rope_type": "yarn", "mscale": 1, "mscale_all_dim": 0.7, "attention_factor": None},
+]
+RECIPE = {
+    "modules.json": [
+        {"type": f"sentence_transformers.models.{kind}", "path": path}
+        for kind, path in {"Transformer": "", "Pooling": "pool", "Dense": "dense", "Normalize": "norm"}.items()
+    ],
+    "sentence_bert_config.json": {"max_seq_length": 40, "do_lower_case": False, "modality_config": {"text": {}}},
+    "tokenizer_config.json": {"model_max_length": 1e30},
+    "config_sentence_transformers.json": {"prompts": {"a": ""}, "default_prompt_name": "a", "truncate_dim": None},
+    "pool/config.json": {"pooling_mode": ["mean"], "pooling_mode_mean_tokens": True, "include_prompt": True},
+    "dense/config.json": {"in_features": 32, "out_features": 8, "bias": False, "activation_function": "torch.nn.Tanh"},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+def described(folder, config, **options):
+    """None if it is refused."""
+    (folder / "config.json").write_text(json.dumps(config))
+    try:
+        spec = decide(folder, load_format="dummy", **options).setup.whole
+    except ValueError as error:
+        assert_names_a_cause(error, "config.json", "partial_rotary_factor", str(folder))
+        return None
+    sizes = [spec.vocab_size, spec.hidden_size, spec.intermediate_size, spec.num_kv_heads, spec.max_positions]
+    assert all(type(size) is int and 0 < size <= 2**24 for size in (*sizes, spec.head_size, spec.window or 1))
+    assert spec.num_heads % spec.num_kv_heads == 0 and len(spec.rope.frequencies) == spec.head_size // 2
+    assert np.abs(rope_table(spec.rope, 64)).max(initial=0) <= 100
+    return spec
+
+
+def test_each_family_is_tried_from_a_config_that_is_sound(folder):
+    assert CONFIGS.keys() == {family.model_type for family in crosswind_families()} | KINDS.keys()
+    assert all(described(folder, config | {"model_type": name}) for name, config in CONFIGS.items())
+    assert all(described(folder, LLAMA | {"rope_scaling": rope}) for rope in ROPES)
+
+
+@settings(fuzz, max_examples=200)
+@given(st.one_of([spoilt(config | {"model_type": name}) for name, config in CONFIGS.items()]))
+@example(LLAMA | {"tie_word_embeddings": "false"})
+@example(LLAMA | {"rope_theta": 10**400})
+@example(LLAMA | {"head_dim": 2**63})
+@example(BERT | {"model_type": "bert", "architectures": 1})
+@example(BERT | {"model_type": "roberta", "pad_token_id": 256})
+def test_any_config(folder, config):
+    spec = described(folder, config, model_impl="native")
+    if spec and config["model_type"] == "llama":
+        assert (spec.num_layers, spec.tied_head) == (
+            config["num_hidden_layers"],
+            config.get("tie_word_embeddings") == 1,
+        )
+
+
+@fuzz
+@given(
+    st.sampled_from(["llama", "glm"]),
+    st.sampled_from(["rope_scaling", "rope_parameters"]),
+    st.one_of([spoilt(rope) for rope in ROPES]),
+)
+def test_any_rope_settings(folder, model_type, spelling, rope):
+    described(folder, CONFIGS[model_type] | {"model_type": model_type, spelling: rope})
+
+
+@fuzz
+@given(files=spoilt(RECIPE))
+@example(files=RECIPE | {"modules.json": [{"a\ud800": None}]})
+@example(files=RECIPE | {"sentence_bert_config.json": {"max_seq_length": math.inf}})
+@example(files=RECIPE | {"sentence_bert_config.json": {"modality_config": 1}})
+def test_any_sentence_transformers_files(tmp_path_factory, files):
+    folder = write_config(tmp_path_factory.mktemp("recipe"))
+    for name in ("pool", "dense"):
+        (folder / name).mkdir()
+    save_file({"linear.weight": torch.ones(8, 32)}, folder / "dense/model.safetensors")
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    try:
+        setup = decide(folder, load_format="dummy").setup
+    except ValueError as error:
+        assert_names_a_cause(error, str(folder), "config.json", "pooling_mode", "sentence-transformers files")
+    else:
+        assert (setup.pooling is not None) == ("modules.json" in files)
+        if setup.pooling and (limit := files.get("sentence_bert_config.json", {}).get("max_seq_length")):
+            assert setup.max_model_len == int(min(limit, 256))
+
+
+@settings(fuzz, max_examples=8)
+@given(st.one_of([spoilt(json.loads(tiny_config(name).to_json_string())) for name in ("phi", "olmoe", "gemma3_text")]))
+def test_any_config_of_a_model_that_runs_through_transformers(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    try:
+        setup = decide(folder, load_format="dummy").setup
+    except ValueError as error:
+        assert_names_a_cause(error, "config.json", str(folder))
+    else:
+        assert setup.whole.num_layers == len(setup.windows) > 0 and 0 < setup.max_model_len <= 2**24
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "message"),
+    [
+        ("mixtral", {"num_hidden_layers": 10**9}, "num_hidden_layers as a whole number from 1 to 1024"),
+        ("mixtral", {"num_hidden_layers": 1024, "num_local_experts": 16384}, "lacks the tensor"),
+        ("mixtral", {"vocab_size": 2**24, "hidden_size": 2**24}, r"embed_tokens\.weight .* \[16777216, 16777216\]"),
+        ("phi", {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, and can be at most 1024"),
+        ("phi", {"hidden_size": 2**24}, "heads of size 4194304"),
+        ("phi", {"vocab_size": 2**40}, "calls for .* weights, but the checkpoint"),
+    ],
+    ids=str,
+)
+def test_a_huge_model_is_refused_before_it_is_made(tiny, tmp_path, model_type, changes, message):
+    folder = tiny("mixtral") if model_type == "mixtral" else tmp_path
+    if model_type == "phi":
+        write_architecture(folder, "phi")
+    with pytest.raises(ValueError, match=message):
+        running(folder, hf_overrides=changes)
