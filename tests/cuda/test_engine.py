@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from crosswind import LLM, SamplingParams
+from crosswind import LLM, EngineError, SamplingParams
 from crosswind.backend import Capabilities
 from crosswind.runtime import FEATURES
 from crosswind_cuda import CudaBackend, card, executor
@@ -96,6 +96,24 @@ def test_closing_gives_the_memory_back(wide_model):
         gc.collect()
         assert torch.cuda.memory_reserved() < 100 << 20
     assert blocks[0] == blocks[1]
+
+
+@pytest.mark.gpu
+def test_a_step_that_runs_out_of_memory_fails_with_the_remedy_and_the_engine_goes_on(wide_model):
+    with LLM(
+        wide_model, device="cuda", dtype="bfloat16", skip_tokenizer_init=True, kv_cache_memory_bytes=1 << 30
+    ) as llm:
+        (before,) = llm.generate([[7] * 8000], greedy(4), use_tqdm=False)
+        llm.reset_prefix_cache()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
+        try:
+            with pytest.raises(EngineError, match=r"(?s)OutOfMemoryError.*gpu_memory_utilization"):
+                llm.generate([[7] * 8000], greedy(4), use_tqdm=False)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        (after,) = llm.generate([[7] * 8000], greedy(4), use_tqdm=False)
+    assert after.outputs[0].token_ids == before.outputs[0].token_ids
 
 
 @pytest.mark.gpu
