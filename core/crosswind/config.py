@@ -71,7 +71,9 @@ class EngineConfig:
     enforce_eager: bool = option(False, "Capture no device graphs.")
     max_seq_len_to_capture: int | None = option(None, "Steps with a longer context run without graphs.", at_least=1)
     max_model_len: int | None = option(
-        None, "The most tokens in prompt plus output. Unset: the model's limit, or what the cache holds.", at_least=2
+        None,
+        "The most tokens in prompt plus output. Unset: the model's limit up to 2**20, or what the cache holds.",
+        at_least=2,
     )
     max_num_seqs: int | None = option(None, "The most requests that run at once.", at_least=1)
     max_num_batched_tokens: int | None = option(None, "The most tokens computed in one step.", at_least=1)
