@@ -161,6 +161,7 @@ def test_an_output_without_its_form_fails(kind):
         ({"n": 2}, {}),
         ({"stream": True}, {}),
         ({"logprobs": True}, {}),
+        ({"prompt": [5], "echo": True}, {}),
         ({"stop_token_ids": [7]}, {}),
         ({"allowed_token_ids": [8]}, {}),
     ],

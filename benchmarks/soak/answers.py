@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from benchmarks.soak.evidence import Check, Choice, Fault, Json, Request
+from benchmarks.soak.server import TEMPLATE
 
 BEFORE_ASCII = re.compile(r"^[^!-~]+")
 
@@ -19,7 +20,8 @@ def read_answer(request: Request, status: int, data: bytes, tokenizer: Any) -> l
             _require(json.loads(data)["error"]["code"] == status, "The error's code is not its status.")
         elif isinstance(request.body, dict) and request.path.endswith("completions"):
             choices = _choices(request.body, _chunks(data) if request.body.get("stream") else [json.loads(data)])
-            for choice in choices:
+            for index, choice in enumerate(choices):
+                _check_prompt(request.body, index, choice, tokenizer)
                 _check_tokens(request.body, choice)
                 _check_text(request.body, choice, tokenizer)
                 _check_form(request, choice)
@@ -39,22 +41,28 @@ def _chunks(data: bytes) -> list[Json]:
 
 
 def _choices(body: Json, chunks: list[Json]) -> list[Choice]:
-    choices: dict[int, Choice] = defaultdict(lambda: Choice(list(chunks[0].get("prompt_token_ids") or ())))
+    choices: dict[int, Choice] = defaultdict(lambda: _with_prompt(Choice(), chunks[0]))
     for chunk in chunks:
         for part in chunk["choices"]:
             _extend(choices[part["index"]], part)
-    prompt = body.get("prompt")
-    prompts = len(prompt) if isinstance(prompt, list) and isinstance(prompt[0], str) else 1
+    prompts = len(body["prompt"]) if _has_several_prompts(body) else 1
     _require(sorted(choices) == list(range(prompts * body.get("n", 1))), f"The choices are {sorted(choices)}.")
     counted, sent = chunks[-1]["usage"]["completion_tokens"], sum(len(each.token_ids) for each in choices.values())
     _require(counted == sent, f"usage counts {counted} tokens, but {sent} came.")
-    return list(choices.values())
+    return [choices[index] for index in sorted(choices)]
+
+
+def _with_prompt(choice: Choice, part: Json) -> Choice:
+    """A chat tells of its prompt once, and a completion with each choice."""
+    choice.prompt_ids += part.get("prompt_token_ids") or ()
+    choice.scored_prompt += [int(next(iter(position))) for position in part.get("prompt_logprobs") or () if position]
+    return choice
 
 
 def _extend(choice: Choice, part: Json) -> None:
     _require(choice.finish_reason is None, "A choice goes on after its end.")
     choice.finish_reason, choice.stop_reason = part["finish_reason"], part.get("stop_reason")
-    choice.prompt_ids += part.get("prompt_token_ids") or ()
+    _with_prompt(choice, part)
     choice.token_ids += part.get("token_ids") or ()
     message = part.get("message") or part.get("delta") or {}
     choice.text += part.get("text") or message.get("content") or ""
@@ -67,6 +75,24 @@ def _extend(choice: Choice, part: Json) -> None:
         choice.logprobs += scores.get("token_logprobs") or [entry["logprob"] for entry in scores.get("content", ())]
 
 
+def _check_prompt(body: Json, index: int, choice: Choice, tokenizer: Any) -> None:
+    """The reference goes on from the prompt that the server reports, which must therefore be the one that was sent."""
+    if "messages" in body:
+        variables = {"chat_template": TEMPLATE, "tools": body.get("tools"), **body.get("chat_template_kwargs", {})}
+        sent = tokenizer.apply_chat_template(body["messages"], return_dict=False, **variables)
+    elif prompt := body.get("prompt"):
+        sent = prompt[index // body.get("n", 1)] if _has_several_prompts(body) else prompt
+        sent = tokenizer.encode(sent) if isinstance(sent, str) else sent
+    else:
+        return
+    sent = sent[-body.get("truncate_prompt_tokens", 0) :]
+    _require(choice.prompt_ids == sent, f"It answers the prompt {choice.prompt_ids}, not {sent}.")
+
+
+def _has_several_prompts(body: Json) -> bool:
+    return isinstance(prompt := body.get("prompt"), list) and isinstance(prompt[0], str)
+
+
 def _check_tokens(body: Json, choice: Choice) -> None:
     count, reason = len(choice.token_ids), choice.finish_reason
     _require(reason in ("stop", "length", "tool_calls"), f"finish_reason is {reason}.")
@@ -76,6 +102,8 @@ def _check_tokens(body: Json, choice: Choice) -> None:
     _require(stops.isdisjoint(choice.token_ids[:-1]), "It goes on after a stop token.")
     if allowed := body.get("allowed_token_ids"):
         _require(set(choice.token_ids) <= set(allowed), "It has a token that is not allowed.")
+    if "prompt_logprobs" in body:
+        _require(choice.scored_prompt == choice.prompt_ids[1:], "prompt_logprobs are not those of the prompt's tokens.")
     if "logprobs" in body:
         wanted = count + (len(choice.prompt_ids) if body.get("echo") else 0)
         _require(len(choice.logprobs) == wanted, f"It has {len(choice.logprobs)} logprobs for {wanted} tokens.")

@@ -122,6 +122,7 @@ class Client:
     async def _ask_as_guest(self, request: Request, manner: str) -> list[Choice]:
         """With its adapter under a name that exists only for this request."""
         assert request.adapter and isinstance(request.body, dict)
+        request.body.pop("lora_name", None)
         name = request.body["model"] = f"guest-{self._name}"
         request.kinds.add("adapter loaded at run time")
         path = str(self._adapters[request.adapter])

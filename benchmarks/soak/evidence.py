@@ -56,6 +56,8 @@ class Choice:
     calls: list[Json] = field(default_factory=list)
     logprobs: list[float | None] = field(default_factory=list)
     """Of the output's tokens, and before them of an echoed prompt's."""
+    scored_prompt: list[int] = field(default_factory=list)
+    """The tokens that `prompt_logprobs` score."""
     finish_reason: str | None = None
     stop_reason: int | str | None = None
 

@@ -78,7 +78,7 @@ class Traffic:
         if rng.random() < 0.4:
             request.adapter = rng.choice(self._adapters)
             request.kinds.add("adapter")
-        body["model"] = request.adapter or BASE
+        body[rng.choice(["model", "lora_name"]) if request.adapter else "model"] = request.adapter or BASE
         for feature in sorted(features):
             body |= self._feature(rng, feature, body)
         request.kinds |= features | ({"whole"} if "streamed" not in features else set())
@@ -126,7 +126,10 @@ class Traffic:
         biases = body.get("logit_bias", {})
         match feature:
             case "streamed":
-                return {"stream": True, "stream_options": {"include_usage": True}}
+                return {
+                    "stream": True,
+                    "stream_options": {"include_usage": True, "continuous_usage_stats": rng.random() < 0.2},
+                }
             case "logprobs":
                 count = rng.choice([0, 1, 5, 20])
                 return {"logprobs": True, "top_logprobs": count} if "messages" in body else {"logprobs": count}
