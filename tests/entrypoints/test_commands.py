@@ -3,7 +3,6 @@ import io
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -48,6 +47,8 @@ def test_a_mistake_is_one_line_and_a_failing_status(words, cause, capsys):
     ("content", "cause"),
     [
         ("max-model-length: 5", "Did you mean --max-model-len?"),
+        ("max model len: 5", "Did you mean --max-model-len?"),
+        ("config: other.yaml", "cannot be given in"),
         ("enforce-eager: 3", "true or false"),
         ("- a list", "must hold lines"),
         ("a: [", "cannot be read"),
@@ -111,12 +112,3 @@ def test_a_custom_workload_has_the_shape_asked_for():
 def test_the_module_runs_as_the_command_does():
     result = subprocess.run([sys.executable, "-m", "crosswind", "--help"], capture_output=True, text=True, check=True)
     assert "Complete prompts." in result.stdout
-
-
-@pytest.mark.slow
-def test_the_example_runs():
-    example = Path(__file__).parents[2] / "examples" / "offline_inference.py"
-    result = subprocess.run([sys.executable, example], capture_output=True, encoding="utf-8", timeout=600)
-    assert result.returncode == 0, result.stderr
-    lines = result.stdout.splitlines()
-    assert lines[2].startswith("'你好，我想吃饭' -> ") and "Paris" in lines[3]

@@ -1,11 +1,16 @@
 import dataclasses
+import json
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from crosswind.backend.registry import Registry
-from crosswind.config import OPTION_NAMES, EngineConfig, option
-from crosswind.entrypoints import flags, generate
+from crosswind.config import OPTION_NAMES, EngineConfig
+from crosswind.entrypoints import flags, generate, serve
+from crosswind.options import option
 from tests.support import options_page
+from tests.support.any_input import fuzz, json_values, spliced
 from tests.support.reference import ReferenceBackend
 
 
@@ -91,5 +96,40 @@ def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path):
     assert parse("other", "prompt", "--config", path).model == "other"
 
 
+def test_texts_in_a_config_file_stay_as_they_were_written(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("model: 1.10\nrevision: 0123456\nstop: [no, 12:30]\nseed: 0x10")
+    args = parse("--config", path, "prompt")
+    assert (args.model, args.revision, args.stop, args.seed) == ("1.10", "0123456", ["no", "12:30"], 16)
+
+
 def test_the_options_page_is_current():
     assert options_page.PAGE.read_text(encoding="utf-8") == options_page.render(), options_page.__doc__
+
+
+KEYS = ["model", "config", "help", "stop", "dtype", "seed", "max-model-len", "hf_overrides", "enforce-eager", "api-key"]
+KEYS += ["port", "lora-modules", "allowed-origins", "chat-template", "enable-reasoning", "swap-space", "", "a b", "é"]
+YAML = ("- ", ": ", "\n", "  ", "[", "]", "{", "}", ", ", "&a ", "*a", "!!binary ", "!!set ", "!!int ", "-x")
+
+
+@pytest.mark.slow
+@fuzz
+@given(
+    text=st.dictionaries(st.sampled_from(KEYS), json_values(), max_size=2).map(json.dumps)
+    | st.tuples(st.sampled_from(KEYS), spliced(*YAML, "2020-01-02", "2020-13-01", "seed", "1", "no", ".inf")).map(
+        ": ".join
+    )
+)
+@example("hf_overrides: &a [*a]")
+@example("hf_overrides: {2020-01-02: 1}")
+@example("seed:\n" + "- " * 2000)
+def test_any_config_file_gives_settings_or_a_refusal(tmp_path_factory, text):
+    (path := tmp_path_factory.getbasetemp() / "any.yaml").write_text(text, encoding="utf-8")
+    parser = flags.Parser(prog="test")
+    serve.add_arguments(parser)
+    try:
+        args = parser.read(["--model", "m", "--config", str(path)])
+        serve.read_settings(args), EngineConfig.from_options(**flags.engine_options(args))
+    except SystemExit as exit:
+        assert exit.code == 2
+    except ValueError:
+        pass

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,8 @@ from crosswind.backend import Backend, Capabilities, Executor, hookimpl, option
 from crosswind.backend.contract import Deferred
 from crosswind.backend.step import StepResult, TopLogprobs
 
-HANG, NOT_A_NUMBER, IMPOSSIBLE = 3, 4, 5
-"""A prompt that starts with one of these hangs its step, gets NaN logits, or gets logprobs of minus infinity."""
+HANG, NOT_A_NUMBER, IMPOSSIBLE, FATAL = 3, 4, 5, 6
+"""A prompt that starts with one hangs its step, gets NaN logits or logprobs of minus infinity, or kills the process."""
 FIRST_ORDINARY = 100
 
 
@@ -50,6 +51,8 @@ class PacedExecutor(Executor):
         for row, start, new, count in zip(step.rows, step.starts, step.q_lens, step.logit_counts, strict=True):
             request = self._rows[row]
             opening = request.token_ids[0]
+            if opening == FATAL:
+                signal.raise_signal(signal.SIGKILL)
             done_at += 3600 * (opening == HANG)
             logprob = math.nan if opening == NOT_A_NUMBER else -math.inf if opening == IMPOSSIBLE else -1.0
             for position in range(start + new - count + 1, start + new + 1):

@@ -24,7 +24,7 @@ CONFIG = {
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 1,
-    "num_attention_heads": 1,
+    "num_attention_heads": 2,
     "max_position_embeddings": 32768,
     "eos_token_id": 2,
 }

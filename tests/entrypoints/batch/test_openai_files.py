@@ -21,6 +21,7 @@ def test_requests_are_answered_in_openais_format_and_resume(model, tmp_path):
         request("route", "/v1/images/generations", prompt="a"),
         request("value", "/v1/completions", prompt="a", top_p=7),
         request("stream", "/v1/completions", prompt="a", stream=True),
+        request("stuck", "/v1/completions", prompt="a", guided_choice=["a"], allowed_token_ids=[9]),
         request("last", "/v1/completions", prompt="a"),
     ]
     source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
@@ -28,8 +29,8 @@ def test_requests_are_answered_in_openais_format_and_resume(model, tmp_path):
     assert batch(model, source, output, *flags) == 3
     records = read_rows(output)
     assert [record["custom_id"] for record in records] == [None, *(row["custom_id"] for row in rows[1:])]
-    assert [record["response"]["status_code"] for record in records] == [400, 200, 200, 404, 400, 400, 200]
-    assert [record["error"] is None for record in records] == [False, True, True, False, False, False, True]
+    assert [record["response"]["status_code"] for record in records] == [400, 200, 200, 404, 400, 400, 400, 200]
+    assert [record["error"] is None for record in records] == [False, True, True, False, False, False, False, True]
     assert records[4]["error"]["message"].startswith("Line 5: top_p")
     assert records[4]["response"]["body"]["error"]["param"] == "top_p"
 

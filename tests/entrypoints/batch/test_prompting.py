@@ -55,6 +55,7 @@ def test_sampling_fields_are_read_from_text_too():
     fields = {"max_tokens": 5, "top_p": 0.5, "min_p": 0.1, "ignore_eos": True, "stop": ["7"]}
     assert Prompting().sampling_fields(cells) == fields
     assert Prompting().sampling_fields({"stop": '["A"]', "seed": "1,024"}) == {"stop": ["A"], "seed": "1,024"}
+    assert Prompting().sampling_fields({"max_tokens": "2.000", "top_p": "NaN"}) == {"max_tokens": "2.000"}
 
 
 def test_sampling_fields_are_read_as_pandas_writes_them():

@@ -117,6 +117,11 @@ def test_a_bad_row_costs_only_itself_and_tells_its_line(read):
     assert [second, third] == [{"id": "3", "prompt": "c"}, {"id": "5", "prompt": "f"}]
 
 
+def test_the_quirks_of_json_lines_may_all_meet_in_one_file(read):
+    first, broken, last = read("a.jsonl", '\ufeff{"prompt": "a\u2028b"}\r\n\r\n{"prompt": \r\n{"prompt": "c"}')
+    assert [first, last] == [{"prompt": "a\u2028b"}, {"prompt": "c"}] and broken.startswith("Line 3: It is not JSON")
+
+
 def test_a_stray_byte_in_a_large_file_costs_only_its_row_and_is_told_of_at_once(read, monkeypatch):
     monkeypatch.setattr(logger, "warning", lambda text, *values: warned.append(text % values))
     warned = []

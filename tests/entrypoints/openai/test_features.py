@@ -157,7 +157,7 @@ def test_the_client_parses_an_answer_into_its_class(client):
 
 def test_white_space_under_a_schema_is_bounded(client):
     fields = {"response_format": OK_FORMAT, "logit_bias": {"198": 20, "216": 20}}
-    for choice in chat(client, n=3, temperature=1, seed=1, **fields).choices:
+    for choice in chat(client, **fields).choices + chat(client, n=3, temperature=1, seed=1, **fields).choices:
         jsonschema.validate(json.loads(choice.message.content), OK)
         assert choice.finish_reason == "stop"
     assert chat(client, max_tokens=3, **fields).choices[0].finish_reason == "length"

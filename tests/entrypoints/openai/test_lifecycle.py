@@ -5,12 +5,13 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from crosswind.entrypoints.cli import main
 from tests.support.paced import HANG, environment
+from tests.support.ranks import descendants, wait_until_gone, workers
 from tests.support.server import PATIENCE, SERVE, Server, events, is_gone, paced_model, wait_for
 
 COMPLETIONS = "/v1/completions"
@@ -91,7 +92,21 @@ def test_without_its_engine_the_server_fails_its_requests_and_exits(tmp_path, fa
             server.engine.kill()
         assert fate in events(streamed.getresponse())[-1]["error"]["message"]
         assert waiting.getresponse().status == 503
+        with suppress(ConnectionError):  # the port may be closed already
+            assert server.ask("/health").status == 503
         assert server.process.wait(PATIENCE) == 1 and is_gone(server.engine)
+
+
+@pytest.mark.slow
+def test_without_a_worker_the_server_ends_its_streams_with_the_cause_and_exits(tmp_path):
+    with serve(tmp_path, "--device", "cpu", "--num-gpu-blocks-override", 2048, "-tp", 2) as server:
+        response = server.send(COMPLETIONS, ENDLESS | {"stream": True, "ignore_eos": True}).getresponse()
+        server.wait_for_load(1)
+        started = descendants(server.process.pid)
+        workers(server.process.pid)[-1].kill()
+        assert "signal 9" in events(response)[-1]["error"]["message"]
+        assert server.process.wait(PATIENCE) == 1
+        wait_until_gone(started)
 
 
 @pytest.mark.slow

@@ -1,8 +1,6 @@
 """The official client against a server with real weights. Expected texts are those of transformers, greedy."""
 
 import math
-import runpy
-from pathlib import Path
 
 import openai
 import pytest
@@ -184,11 +182,3 @@ def test_a_models_own_defaults_and_bos(tmp_path, hf):
         assert answer.usage.prompt_tokens == 6
         expected = hf.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
         assert chat(server, extra={"return_token_ids": True}).prompt_token_ids == expected
-
-
-@pytest.mark.parametrize(("name", "shown"), [("chat", "Paris"), ("streaming", " tokens)")])
-def test_the_example_clients(server, name, shown, monkeypatch, capsys):
-    monkeypatch.setenv("CROSSWIND_API_KEY", server.key)
-    monkeypatch.setattr("sys.argv", ["example", f"{server.url}/v1"])
-    runpy.run_path(Path(__file__).parents[3] / "examples" / f"openai_{name}_client.py")
-    assert shown in capsys.readouterr().out

@@ -56,6 +56,8 @@ MISTAKES = [
     ({"stop": "a" * 1025}, "stop"),
     ({"stream": False, "stream_options": {"include_usage": True}}, "stream_options"),
     ({"unknown": json.loads("[" * 70 + "]" * 70)}, "body"),
+    ({"unknown": [[]] * 300_000}, "body"),
+    ({"unknown": dict.fromkeys(range(300_000), 0)}, "body"),
     ({"tools": [{"type": "function"}]}, "tools"),
     ({"response_format": {"type": "json_object"}}, "response_format"),  # which this backend cannot give
     ({"response_format": {"type": "json_schema"}}, "response_format"),
@@ -91,7 +93,7 @@ def test_a_body_that_is_no_json_object(server, data):
 
 def test_what_asks_for_nothing_is_accepted(server):
     idle = {"tools": [], "best_of": 1, "guided_json": None, "response_format": {"type": "text"}, "user": "me"}
-    answer = server.complete(prompt='\\"' + "[" * 100, max_tokens=2.0, temperature=None, model="b", **idle).json
+    answer = server.complete(prompt='\\"' + "[:" * 100, max_tokens=2.0, temperature=None, model="b", **idle).json
     assert (answer["model"], answer["usage"]["completion_tokens"]) == ("b", 2)
 
 

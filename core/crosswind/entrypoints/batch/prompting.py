@@ -27,6 +27,7 @@ SAMPLING_COLUMNS = frozenset(
 FORM_COLUMNS = frozenset((*GUIDED_FIELDS, "structured_outputs", "response_format"))
 TEXT_COLUMNS = ("guided_regex", "guided_grammar", "guided_json")
 DECIMAL_COMMA = re.compile(r",(?=\d\d?$)|(?<=^0),")  # 1,024 could be a thousand, and is refused
+THOUSANDS_POINT = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # so could 2.000 tokens
 
 
 class Prompting:
@@ -74,6 +75,7 @@ class Prompting:
             for column, value in cells.items()
             if self.is_sampling_column(column) and not is_empty(value)
         }
+        fields = {name: value for name, value in fields.items() if not is_empty(value)}  # the text NaN
         if not FORM_COLUMNS.isdisjoint(fields):
             fields["structured_outputs"] = _form({name: fields.pop(name) for name in FORM_COLUMNS & fields.keys()})
         return fields
@@ -141,6 +143,8 @@ def _as_field(name: str, value: Any) -> Any:
         return texts if isinstance(texts := _from_text(value), list) else [value]
     if name in FORM_COLUMNS:
         return _from_text(value)
+    if name.endswith("_tokens") and THOUSANDS_POINT.fullmatch(value.strip()):
+        return value
     if isinstance(parsed := _from_text(value.lower()), str):
         try:
             return float(DECIMAL_COMMA.sub(".", value))
