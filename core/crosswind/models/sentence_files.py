@@ -144,7 +144,7 @@ def _warn_of_default_prompt(settings: Mapping[str, Any]) -> None:
 
 def _modes(settings: Mapping[str, Any]) -> tuple[PoolingMode, ...]:
     switched_on = [mode for key, mode in OLD_MODE_KEYS.items() if _typed(settings, key, bool, False)]
-    given = settings.get("pooling_mode") or switched_on or "mean"
+    given: Any = settings.get("pooling_mode") or switched_on or "mean"
     modes = tuple(given) if isinstance(given, list) else (given,)
     if unknown := [mode for mode in modes if mode not in get_args(PoolingMode)]:
         raise ValueError(

@@ -38,7 +38,7 @@ class ModelFiles:
         self._engine_config = engine_config
         self._name = engine_config.model
         self._load_format = engine_config.load_format
-        if self._name.lower().endswith((".gguf", ".safetensors")):
+        if self._name.endswith((".gguf", ".safetensors")) and os.path.isfile(self._name):  # noqa: PTH113
             raise ValueError(f"{self._name} is one file, and a model is a folder or a name on the hub. {_ONLY_FORMAT}")
         self._source = source_of(engine_config.model, engine_config.revision, engine_config.download_dir)
         path = self._source.find("config.json")
