@@ -37,14 +37,14 @@ unset ASCEND_HOME_PATH ASCEND_RT_VISIBLE_DEVICES
 # A process has one chip for life. The three run side by side, and their reports follow one another.
 pytest=("$venv/bin/python" -m pytest -q -p no:cacheprovider "$@")
 tests=tests/ascend/simulated
-apart=("$tests"/test_{features,processes,ranks}.py)
+longest=$tests/test_native.py
 SIMULATED_CHIP=Ascend310P3 "${pytest[@]}" $tests/test_mindie.py >"$venv/310p.log" 2>&1 &
 on_310p=$!
-SIMULATED_CHIP=Ascend910B3 "${pytest[@]}" "${apart[@]}" >"$venv/processes.log" 2>&1 &
-in_processes=$!
+SIMULATED_CHIP=Ascend910B3 "${pytest[@]}" $longest >"$venv/native.log" 2>&1 &
+native=$!
 status=0
-SIMULATED_CHIP=Ascend910B3 "${pytest[@]}" $tests "${apart[@]/#/--ignore=}" || status=$?
+SIMULATED_CHIP=Ascend910B3 "${pytest[@]}" $tests --ignore=$longest || status=$?
 wait $on_310p || status=$?
-wait $in_processes || status=$?
-tail -n +1 "$venv"/{310p,processes}.log
+wait $native || status=$?
+tail -n +1 "$venv"/{310p,native}.log
 exit $status

@@ -1,8 +1,16 @@
+import gc
+
 import pytest
 import torch_npu  # noqa: F401  # brings the simulated kernels with it
 
 from crosswind.log import logger
 from tests.ascend.simulator import device
+
+
+def pytest_collection_finish():
+    """Closing an engine collects garbage, and would each time walk all of torch-npu and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import warnings
 
 import torch
 
-from tests.ascend.simulator.fused_ops import BODIES, FLOATS, INDICES, require
+from tests.ascend.simulator.fused_ops import BODIES, FLOATS, HALVES, INDICES, require
 
 calls = collections.Counter()
 """How often each of Huawei's fused ops has run."""
@@ -18,6 +18,7 @@ calls = collections.Counter()
 _STORAGE_OPS = {"contiguous", "is_pinned", "is_set_to", "_pin_memory", "record_stream", "_to_copy", "_lazy_clone"}
 _STORAGE_OPS |= {"set_", "resize_", "resize_as_", "as_strided_"}
 _ACROSS_DEVICES = {"aten::copy_", "aten::index.Tensor", "aten::index_put_", "aten::_index_put_impl_"}
+_PRODUCTS = {"aten::mm", "aten::addmm", "aten::matmul"}
 _ATTENTION = "aten::scaled_dot_product_attention"
 _DTYPES = {*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8, torch.bool, torch.complex64}
 _COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -93,8 +94,18 @@ def _run_fused(name, real_kernel, keys, *args, **kwargs):
     return results
 
 
+def _product(op, *operands):
+    """Sums in float32 either way. But for more than a few rows, a CPU is five times faster on widened operands."""
+    dtype, *others = {operand.dtype for operand in operands}
+    if others or dtype not in HALVES or min(map(len, operands)) <= 4:
+        return op(*operands)
+    return op(*(operand.float() for operand in operands)).to(dtype)
+
+
 def _run_aten(name, keys, *args, **kwargs):
     op = _aten(name)
+    if name in _PRODUCTS and not kwargs:
+        return to_npu(_call_on_host(name, functools.partial(_product, op), args, kwargs))
     if "out" in kwargs and not kwargs["out"].numel():  # the op is to give it a size, which an alias cannot take
         out, grown = kwargs["out"], torch.empty(0, dtype=kwargs["out"].dtype)
         _call_on_host(name, functools.partial(op, out=grown), args, {k: v for k, v in kwargs.items() if k != "out"})

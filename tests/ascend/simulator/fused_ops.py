@@ -7,6 +7,7 @@ import itertools
 import math
 
 import torch
+from torch.nn import functional
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
@@ -25,12 +26,13 @@ def require(condition, rule):
 
 def causal_attention(query, keys, values, scale, pre_tokens=math.inf):
     """The queries [new tokens, heads, size] are the last of the sequence whose keys and values these are."""
-    group = query.shape[1] // keys.shape[1]
-    keys, values = (tensor.float().repeat_interleave(group, dim=1) for tensor in (keys, values))
-    scores = torch.einsum("qhd,khd->hqk", query.float(), keys) * scale
-    distances = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
-    hidden = (distances < 0) | (distances > pre_tokens)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -math.inf).softmax(-1), values).to(query.dtype)
+    mask = {"is_causal": True}  # which spares the largest calls half of their work
+    if len(query) < len(keys) or pre_tokens < len(keys):
+        distances = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
+        mask = {"attn_mask": (distances >= 0) & (distances <= pre_tokens)}
+    by_head = (tensor.float().transpose(0, 1)[None] for tensor in (query, keys, values))
+    output = functional.scaled_dot_product_attention(*by_head, **mask, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1).to(query.dtype)
 
 
 def fused_infer_attention_score(
