@@ -71,17 +71,32 @@ def test_so_it_does_in_an_engine_process(tiny, tmp_path, monkeypatch, pytestconf
         asyncio.run(run(llm))
 
 
-def test_nan_in_one_request_does_not_fail_those_that_share_its_prefix(tmp_path):
+@pytest.fixture
+def poisoned(tmp_path):
+    """A model in which one token's embedding is NaN."""
     write_tiny(tmp_path, "llama", tie_word_embeddings=False)
     weights = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
     weights["model.embed_tokens.weight"][POISON] = math.nan
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    return tmp_path
+
+
+def test_nan_in_one_request_does_not_fail_those_that_share_its_prefix(poisoned):
     prompts = [[*PREFIX, 5], [*PREFIX, 6], [*PREFIX, 8]]
     params = [SHORT, SamplingParams(seed=1, n=2, max_tokens=4), greedy(use_beam_search=True, n=2, max_tokens=4)]
-    with LLM(tmp_path, **OPTIONS) as llm:
+    with LLM(poisoned, **OPTIONS) as llm:
         sick, *sound = llm.generate([[*PREFIX, POISON, 5], *prompts], [SHORT, *params], return_exceptions=True)
         assert llm.stats().used_blocks == 0
         alone = llm.generate(prompts, params)
     assert isinstance(sick, EngineError) and "not numbers" in str(sick) and "try bfloat16" in str(sick)
     assert [output.num_cached_tokens for output in sound] == [len(PREFIX)] * 3
     assert list(map(tokens, sound)) == list(map(tokens, alone))
+
+
+def test_nan_that_a_logits_processor_meets_does_not_stay_in_the_prefix_cache(poisoned):
+    processed = greedy(max_tokens=4, ignore_eos=True, logits_processors=[lambda output, logits: logits])
+    with LLM(poisoned, **OPTIONS) as llm:
+        with pytest.raises(EngineError, match="not numbers"):
+            llm.generate([[*PREFIX, POISON, 5]], processed)
+        sound, plain = llm.generate([[*PREFIX, 5]] * 2, [processed, SHORT])
+    assert tokens(sound) == tokens(plain)

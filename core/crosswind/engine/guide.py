@@ -35,6 +35,7 @@ class Guide:
         self._compiled: SimpleQueue[tuple[Request, Future[Grammar]]] = SimpleQueue()
         self._bits = np.empty((0, -(-vocab_size // 32)), np.int32)
         self._faults: list[tuple[Request, str]] = []
+        self._met_nan = False  # whether one of those faults came with logits that are not numbers
 
     def compile(self, request: Request, new: NewRequest) -> None:
         """The request keeps its rank, and joins the queue when its grammar is ready."""
@@ -76,6 +77,9 @@ class Guide:
         executor.guide(Guidance(self._masks(rows, plan, executor) if rows else None, processors))
         for request, reason in self._faults:
             self._scheduler.fail(request, reason, progress, dead_end=True)
+        if self._met_nan:  # its blocks may be spoilt: see `Scheduler.retry_uncached`
+            self._scheduler.blocks.pool.unpublish_all()
+            self._met_nan = False
 
     def _release(self, request: Request, future: Future[Grammar], progress: Progress) -> None:
         self.num_compiling -= 1
@@ -140,3 +144,4 @@ class Guide:
                 raise ValueError("It left no token to draw, or logits that are not numbers.")
         except BaseException as error:
             self._faults.append((request, f"A logits processor failed with {type(error).__name__}: {error}"))
+            self._met_nan |= bool((logits != logits).any())
