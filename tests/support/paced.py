@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from crosswind.backend import Backend, Capabilities, Executor, hookimpl, option
+from crosswind.backend import Backend, Capabilities, Executor, Feature, hookimpl, option
 from crosswind.backend.contract import Deferred
 from crosswind.backend.step import StepResult, TopLogprobs
 
@@ -80,7 +80,7 @@ class PacedBackend(Backend):
         return None
 
     def capabilities(self, options):
-        return Capabilities(steps_in_flight=2)
+        return Capabilities(steps_in_flight=2, features=frozenset({Feature.LORA}))  # for the server's adapter routes
 
     def executor(self, setup):
         return PacedExecutor(setup)

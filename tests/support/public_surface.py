@@ -23,7 +23,7 @@ from crosswind.entrypoints.flags import Parser, add_engine_flags, declared_optio
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.vllm_flags import UNSUPPORTED as REFUSED_FLAGS
 from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
-from tests.support.server import CONFIG, Server
+from tests.support.server import Server, paced_model
 from tests.support.signatures import exports, signature, value
 
 ROOT = Path(__file__).parents[2]
@@ -135,9 +135,8 @@ def takes(action, word):
 def http():
     """Routes, bodies and metrics, as a real server gives them."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        options = ("--device", "cpu", "--load-format", "dummy", "--skip-tokenizer-init", "--max-model-len", 64)
-        with Server(folder, folder, *options, "--allow-runtime-lora-updating", key="key") as server:
+        options = [*paced_model(folder), "--skip-tokenizer-init", "--allow-runtime-lora-updating"]
+        with Server(folder, *options, key="key") as server:
             described = server.ask("/openapi.json").json
             routes = [
                 (method.upper(), path, re.findall(r"schemas/(\w+)", json.dumps(operation.get("requestBody"))))
