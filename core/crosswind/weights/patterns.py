@@ -29,7 +29,7 @@ class Pattern:
 
     def matches(self, name: str) -> bool:
         """From the start of the name."""
-        try:
-            return self._compiled.match(name, timeout=SECONDS) is not None
+        try:  # holding the GIL, or a wait to get it back would count against the pattern
+            return self._compiled.match(name, timeout=SECONDS, concurrent=False) is not None
         except TimeoutError:
             raise ValueError(f"{self._named}, which takes too long to match {name}. Simplify it.") from None

@@ -19,9 +19,8 @@ class Gptq(WeightFormat):
         choice(settings, "pack_dtype", "int32")
         choice(settings, "rotation", None)
         self._by_gptqmodel = "gptqmodel" in str(settings.get("meta"))
-        self._act_order = choice(settings, "desc_act", False, True) and not choice(
-            settings, "static_groups", False, True
-        )
+        static_groups = choice(settings, "static_groups", False, True)
+        self._act_order = choice(settings, "desc_act", False, True) and not static_groups
         self._grouping = _grouping(settings)
         self._exceptions = [
             (pattern("dynamic", modules.removeprefix("+:")), _grouping({**settings, **changes}))
