@@ -23,9 +23,11 @@ cd "$root"
     --constraint plugins/constraints.txt plugins/template plugins/jax
 "$python" -m crosswind backends
 
-# The check of JAX is mostly XLA compiling on one core, so the rest runs beside it.
+# The check of JAX is mostly XLA compiling on one core, so the rest runs beside it. These flags halve that compiling,
+# and the other tests run XLA as a user does.
 export OMP_NUM_THREADS=1
-"$python" -m pytest -q plugins/jax/tests -k test_conforms &
+XLA_FLAGS="--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1" \
+    "$python" -m pytest -q plugins/jax/tests -k test_conforms &
 jax_check=$!
 status=0
 "$python" -m pytest -q plugins/template/tests plugins/jax/tests \
