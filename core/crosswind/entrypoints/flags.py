@@ -79,7 +79,8 @@ class Parser(argparse.ArgumentParser):
             if action.nargs == 0:
                 if not isinstance(value, bool):
                     self.error(f"{key} in {path} must be true or false, not {value!r}.")
-                words += [flag] if value else action.option_strings[1:2] if _has_no_form(action) else []
+                if value or isinstance(action, argparse.BooleanOptionalAction):
+                    words.append(flag if value else action.option_strings[1])  # the second is --no-FLAG
             elif action.nargs in ("+", "*") and isinstance(value, list):
                 words += [flag, *map(_word, value)]
             elif isinstance(action, argparse._AppendAction) and isinstance(value, list):
@@ -170,10 +171,6 @@ def size(word: str) -> int:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _has_no_form(action: argparse.Action) -> bool:
-    return isinstance(action, argparse.BooleanOptionalAction)
 
 
 def _json_or_text(word: str) -> Any:
