@@ -89,7 +89,7 @@ def run_job(llm: LaunchedLLM, path: Path) -> int:
         store.begin({"input_digest": file_digest(path)})
         found = survey(source, prompting)
         layout = Columns(prompting, found.columns, Defaults(SAMPLING, seed=0))
-        job = Job(source, found.rows, layout, store, retry_failed=False)
+        job = Job(source, found.rows, layout, store, retry_failed=False, one_at_a_time=False)
         job.run(layout.answerer(llm))
     return job.tally.completion_tokens
 
