@@ -107,11 +107,11 @@ def test_an_encoder_plans_no_cudnn_attention_and_leaves_the_application_its_choi
     options = {"dtype": "float16", "skip_tokenizer_init": True, "gpu_memory_utilization": 0.05}
     with (
         LLM(tmp_path, device="cuda", **options) as llm,
-        torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile,
+        torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profile,
     ):
         llm.embed([[5] * 16, [6] * 16], use_tqdm=False)
-    attention = {event.key for event in profile.key_averages() if "_scaled_dot_product" in event.key}
-    assert attention and not any("cudnn" in name for name in attention)
+    kernels = [event.key for event in profile.key_averages()]
+    assert kernels and not any("cudnn" in name for name in kernels)
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
