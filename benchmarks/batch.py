@@ -103,7 +103,8 @@ def measure_memory(args: argparse.Namespace, scratch: Path) -> None:
     flags = [f"--{name}={value}" for name, value in options.items()]
     start_up = 0.0
     for count in (1, args.rows // 10, args.rows):
-        source = write_rows(scratch / f"{count}.jsonl", ({"id": i, "prompt": f"Row {i} says"} for i in range(count)))
+        rows = ({"id": i, "prompt": f"Row {i:07} says"} for i in range(count))  # as many tokens in either job
+        source = write_rows(scratch / f"{count}.jsonl", rows)
         output = source.with_suffix(".out")
         command = [sys.executable, "-m", "crosswind", "batch", str(model), f"-i{source}", f"-o{output}", *flags]
         _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)

@@ -8,6 +8,7 @@ written for the run gives text for every one of them.
 
 import argparse
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -62,7 +63,8 @@ def server(folder: Path, engine_flags: list[str]) -> Iterator[str]:
     log = folder.parent / "server.log"
     with log.open("w") as output:
         command = [*CROSSWIND, "serve", str(folder), "--port", "0", *engine_flags]
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        environment = os.environ | {"CROSSWIND_LOGGING_LEVEL": "INFO"}  # the log tells the port
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
     try:
         deadline = time.monotonic() + START_SECONDS
         while not (found := re.search(r" at (http://\S+)\n", log.read_text())):
