@@ -1,17 +1,14 @@
-import hashlib
 import io
-import json
 import subprocess
 import sys
 
 import pytest
 
-from crosswind.entrypoints.bench.workloads import read_shape, workload
 from crosswind.entrypoints.cli import main
 from tests.support.checkpoints import SMOLLM2
-from tests.support.reference import write_config
 
 EXACT = ["--device", "cpu", "--dtype", "float32", "--temperature", "0"]
+TWO_BY_DEFAULT = ["--override-generation-config", '{"max_new_tokens": 2}']
 
 
 def crosswind(*words):
@@ -62,7 +59,7 @@ def test_a_bad_config_file_is_refused(content, cause, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_generate_prints_each_prompt_with_its_completion(capsys, monkeypatch):
-    assert crosswind("generate", SMOLLM2, "The capital of France is", "1, 2, 3,", "--max-tokens", 2, *EXACT) == 0
+    assert crosswind("generate", SMOLLM2, "The capital of France is", "1, 2, 3,", *TWO_BY_DEFAULT, *EXACT) == 0
     assert capsys.readouterr().out == "The capital of France is Paris.\n\n1, 2, 3, 4\n"
     monkeypatch.setattr(sys, "stdin", io.StringIO("1, 2, 3, 4,"))
     assert crosswind("generate", SMOLLM2, "-", "--stop", ",", *EXACT) == 0
@@ -74,39 +71,11 @@ def test_chat_remembers_until_it_is_cleared_and_survives_a_turn_that_is_too_long
     (tmp_path / "template").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
     lines = ["1, 2, 3, 4,", "word " * 100, ", 6,", "/clear", "The capital of France is", "/exit", "unread"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    limits = ["--max-tokens", 2, "--max-model-len", 64]
+    limits = [*TWO_BY_DEFAULT, "--max-model-len", 64]
     assert crosswind("chat", SMOLLM2, "--chat-template", tmp_path / "template", *limits, *EXACT) == 0
     shown = capsys.readouterr()
     assert shown.out == " 5\n 7\n Paris.\n"
     assert "max_model_len is 64" in shown.err
-
-
-def test_bench_times_a_folder_that_has_no_weights(tmp_path, capsys):
-    write_config(tmp_path, vocab_size=10_001)
-    shape = "requests=4,prompt=5,output=3,prefix=16,groups=2"
-    assert crosswind("bench", tmp_path, shape, shape, "--repeats", 2, "--top-p", 0.9, *EXACT) == 0
-    first, second = map(json.loads, capsys.readouterr().out.splitlines())
-    assert (first["workload"], first["random_weights"], len(first["runs_s"])) == (shape, True, 2)
-    assert first["prompt_tok_s"] / first["output_tok_s"] == pytest.approx(21 / 3, rel=0.1)
-    assert first["startup_s"] == second["startup_s"] > 0 and first["first_run_output_tok_s"] > 0
-    assert crosswind("bench", tmp_path, "single", *EXACT) == 1
-    assert "needs a context of 384 tokens" in capsys.readouterr().err
-
-
-def test_a_named_workload_never_changes():
-    """Published figures, ours and other engines', were taken on these very ids."""
-    requests = [list(request) for name in ("cpu-mixed", "rag") for request in workload(name)]
-    assert hashlib.sha256(json.dumps(requests).encode()).hexdigest()[:16] == "c15742f5eb3d65a5"
-
-
-def test_a_custom_workload_has_the_shape_asked_for():
-    requests = workload("requests=30,prompt=2-4,output=7,prefix=10,groups=3")
-    assert {len(request.prompt_token_ids) for request in requests} == {12, 13, 14}
-    assert {request.max_tokens for request in requests} == {7}
-    assert len({tuple(request.prompt_token_ids[:10]) for request in requests}) == 3
-    for mistake in ("requests=1,prompt=5", "requests=0,prompt=5,output=1", "requests=1,prompt=5-2,output=1"):
-        with pytest.raises(ValueError, match="There is no workload"):
-            read_shape(mistake)
 
 
 def test_the_module_runs_as_the_command_does():

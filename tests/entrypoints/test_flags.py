@@ -78,6 +78,15 @@ def test_vllms_flags_are_ignored_or_refused_as_its_options_are():
         EngineConfig.from_options(model="m", **options("-pp", 2))
 
 
+def test_vllms_switches_take_no_value_and_its_context_may_be_auto():
+    given = options("--fully-sharded-loras", "--no-calculate-kv-scales", "--max-model-len", "auto")
+    assert EngineConfig.from_options(model="m", **given) == EngineConfig("m")
+    with pytest.raises(ValueError, match="calculate_kv_scales=True"):
+        EngineConfig.from_options(model="m", **options("--calculate-kv-scales"))
+    with pytest.raises(ValueError, match="max_num_seqs must be a whole number, not 'auto'"):
+        EngineConfig.from_options(model="m", **options("--max-num-seqs", "auto"))
+
+
 def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path):
     path = tmp_path / "config.yaml"
     path.write_text(

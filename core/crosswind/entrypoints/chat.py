@@ -8,7 +8,13 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from crosswind.entrypoints.chat_templates import read_template
-from crosswind.entrypoints.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
+from crosswind.entrypoints.flags import (
+    add_engine_flags,
+    add_sampling_flags,
+    engine_options,
+    overridden_length,
+    sampling_options,
+)
 from crosswind.errors import InputError
 from crosswind.llm.offline import LLM
 from crosswind.sampling_params import SamplingParams
@@ -23,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given: dict[str, Any] = {"max_tokens": None} | sampling_options(args)
+    given: dict[str, Any] = {"max_tokens": overridden_length(args)} | sampling_options(args)
     SamplingParams(**given)  # a bad value is refused before the model loads
     template = read_template(args.chat_template) if args.chat_template else None
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []

@@ -14,7 +14,8 @@ from crosswind.config import OPTION_NAMES, EngineConfig
 from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 
 VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS, "hf_token")
-VLLM_SWITCHES = ("enable_", "disable_", "use_", "worker_use_", "multi_step_")  # by these they take no value
+VLLM_SWITCHES = ("calculate_", "disable_", "enable_", "fully_", "multi_step_", "use_", "worker_use_")
+"""How the names of those begin that take no value."""
 SHORT_FLAGS = {
     "data_parallel_size": ("-dp",),
     "optimization_level": ("-O",),
@@ -128,6 +129,12 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
+def overridden_length(args: argparse.Namespace) -> int | None:
+    """`max_new_tokens` of `--override-generation-config`. A command takes no length from the model's own file."""
+    overrides = getattr(args, "override_generation_config", None)
+    return overrides.get("max_new_tokens") if isinstance(overrides, dict) else None
+
+
 def declared_options(options: type) -> list[tuple[Field[Any], Any]]:
     """Each option of a dataclass, and its type without `| None`."""
     hints = get_type_hints(options)
@@ -162,11 +169,11 @@ def add_options(
         group.add_argument(*flags, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **form)
 
 
-def size(word: str) -> int:
-    """A whole number. As in vLLM, 32k is 32,000 and 32K is 32,768."""
+def size(word: str) -> int | str:
+    """A whole number. As in vLLM, 32k is 32,000 and 32K is 32,768. The option itself judges the word auto."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", word):
         return round(float(match[1]) * SIZE_SUFFIXES[match[2]])
-    return int(word)
+    return word if word == "auto" else int(word)
 
 
 def _flag(name: str) -> str:

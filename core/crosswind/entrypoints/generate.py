@@ -5,7 +5,13 @@ import dataclasses
 import sys
 from typing import Any
 
-from crosswind.entrypoints.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_options
+from crosswind.entrypoints.flags import (
+    add_engine_flags,
+    add_sampling_flags,
+    engine_options,
+    overridden_length,
+    sampling_options,
+)
 from crosswind.llm.offline import LLM
 from crosswind.sampling_params import SamplingParams
 
@@ -20,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given: dict[str, Any] = {"max_tokens": max(DEFAULT_MAX_TOKENS, args.min_tokens or 0)} | sampling_options(args)
+    length = overridden_length(args) or max(DEFAULT_MAX_TOKENS, args.min_tokens or 0)
+    given: dict[str, Any] = {"max_tokens": length} | sampling_options(args)
     SamplingParams(**given)  # a bad value is refused before the model loads
     prompts = [sys.stdin.read() if prompt == "-" else prompt for prompt in args.prompts]
     with LLM(**engine_options(args)) as llm:

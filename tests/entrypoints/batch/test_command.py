@@ -52,6 +52,18 @@ def test_rows_get_what_generate_gives_them_or_their_own_error(model, tmp_path, c
     assert "5 rows: 3 failed, 2 cut at the length limit" in capsys.readouterr().err
 
 
+def test_an_overridden_length_is_the_default_but_the_models_own_is_not(model, tmp_path):
+    model = Path(shutil.copytree(model, tmp_path / "model"))
+    (model / "generation_config.json").write_text('{"max_new_tokens": 2}')
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "你好"}, {"prompt": "你好", "max_tokens": 5}])
+    for name, flags, length in (
+        ("own", [], 64 - 7),
+        ("set", ["--override-generation-config", '{"max_new_tokens": 3}'], 3),
+    ):
+        assert batch(model, source, tmp_path / name, "--ignore-eos", *flags) == 0
+        assert [row["completion_tokens"] for row in read_rows(tmp_path / name)] == [length, 5]
+
+
 def test_an_input_column_is_never_overwritten_nor_taken_for_a_failure(model, tmp_path):
     source, output = tmp_path / "in.csv", tmp_path / "out.jsonl"
     source.write_text("Text;completion;error;output_error\nthe dog;gold;none;x\n")

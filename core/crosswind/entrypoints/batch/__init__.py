@@ -12,7 +12,7 @@ from crosswind.config import EngineConfig
 from crosswind.distributed.launchers import require_ray
 from crosswind.engine.startup import Launch, prepare
 from crosswind.entrypoints.batch.answerer import Answerer, Task
-from crosswind.entrypoints.batch.columns import DEFAULTS, Columns, EmbeddingColumns
+from crosswind.entrypoints.batch.columns import Columns, EmbeddingColumns
 from crosswind.entrypoints.batch.digests import file_digest, model_digest
 from crosswind.entrypoints.batch.flags import add_arguments, read_adapters, read_form, read_parsers
 from crosswind.entrypoints.batch.job import Job
@@ -89,7 +89,7 @@ def _work(job: Job, store: Store, settings: dict[str, Any], launch: Launch, task
 def _defaults(args: argparse.Namespace, config: EngineConfig) -> Defaults:
     more = {"structured_outputs": read_form(args), "truncate_prompt_tokens": args.truncate_prompt_tokens}
     sampling = sampling_options(args) | {name: value for name, value in more.items() if value is not None}
-    SamplingParams(**DEFAULTS | sampling)  # a bad value is refused before the model loads
+    SamplingParams(**{"max_tokens": None} | sampling)  # a bad value is refused before the model loads
     chat_template = read_template(args.chat_template) if args.chat_template else None
     return Defaults(sampling, config.seed or 0, chat_template, read_adapters(args))
 

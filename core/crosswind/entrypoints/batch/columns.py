@@ -18,7 +18,6 @@ from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 
-DEFAULTS: dict[str, Any] = {"max_tokens": None}  # the room left
 NOT_SAMPLING = ("n", "best_of", "logprobs", "prompt_logprobs")
 
 Request = tuple[Any, Any, LoRARequest | None]
@@ -51,7 +50,8 @@ class Columns:
         return Verdict(own["error"], cut, own["prompt_tokens"] or 0, own.get("completion_tokens") or 0)
 
     def _answer(self, llm: LaunchedLLM, rows: Iterable[Row]) -> Iterator[Cells]:
-        fields = llm.intake.model_defaults | DEFAULTS | self._defaults.sampling
+        length = (llm.config.override_generation_config or {}).get("max_new_tokens")  # None is the room left
+        fields = llm.intake.model_defaults | {"max_tokens": length} | self._defaults.sampling
         rows, ahead = itertools.tee(rows)
         with closing(self._run(llm, (self._request(row, fields) for row in ahead))) as outcomes:
             for outcome, row in zip(outcomes, rows, strict=True):

@@ -1,4 +1,4 @@
-"""The flags of vLLM's server that have no counterpart here. Its engine's are in `crosswind.config`."""
+"""The flags of vLLM's server that have no counterpart here. Its engine's are in `crosswind.vllm_options`."""
 
 import argparse
 
