@@ -89,7 +89,8 @@ def _work(job: Job, store: Store, settings: dict[str, Any], launch: Launch, task
 def _defaults(args: argparse.Namespace, config: EngineConfig) -> Defaults:
     more = {"structured_outputs": read_form(args), "truncate_prompt_tokens": args.truncate_prompt_tokens}
     sampling = sampling_options(args) | {name: value for name, value in more.items() if value is not None}
-    SamplingParams(**{"max_tokens": None} | sampling)  # a bad value is refused before the model loads
+    room_left: dict[str, Any] = {"max_tokens": None}
+    SamplingParams(**room_left | sampling)  # a bad value is refused before the model loads
     chat_template = read_template(args.chat_template) if args.chat_template else None
     return Defaults(sampling, config.seed or 0, chat_template, read_adapters(args))
 
