@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -229,11 +230,13 @@ def lines_run_by(function):
         return count
 
     before = sys.gettrace()
+    gc.disable()  # a collection would add the lines of others' finalisers and callbacks
     sys.settrace(count)
     try:
         function()
     finally:
         sys.settrace(before)
+        gc.enable()
     return lines
 
 
