@@ -129,9 +129,9 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def overridden_length(args: argparse.Namespace) -> int | None:
+def overridden_length(options: argparse.Namespace | EngineConfig) -> int | None:
     """`max_new_tokens` of `--override-generation-config`. A command takes no length from the model's own file."""
-    overrides = getattr(args, "override_generation_config", None)
+    overrides = getattr(options, "override_generation_config", None)
     return overrides.get("max_new_tokens") if isinstance(overrides, dict) else None
 
 

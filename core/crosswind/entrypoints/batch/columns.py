@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from crosswind.entrypoints.batch.layout import EVERY_ROW, AnswerRows, Defaults, Verdict, row_seed
 from crosswind.entrypoints.batch.prompting import Prompting, find, is_empty
 from crosswind.entrypoints.batch.rows import Cells, Row, in_groups, listed
+from crosswind.entrypoints.flags import overridden_length
 from crosswind.errors import InputError, detached
 from crosswind.llm.offline import PIECE, LaunchedLLM
 from crosswind.log import logger
@@ -50,7 +51,7 @@ class Columns:
         return Verdict(own["error"], cut, own["prompt_tokens"] or 0, own.get("completion_tokens") or 0)
 
     def _answer(self, llm: LaunchedLLM, rows: Iterable[Row]) -> Iterator[Cells]:
-        length = (llm.config.override_generation_config or {}).get("max_new_tokens")  # None is the room left
+        length = overridden_length(llm.config)  # None is the room left
         fields = llm.intake.model_defaults | {"max_tokens": length} | self._defaults.sampling
         rows, ahead = itertools.tee(rows)
         with closing(self._run(llm, (self._request(row, fields) for row in ahead))) as outcomes:
