@@ -1,0 +1,1 @@
+crosswind serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
