@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from crosswind import InputError, LoRARequest, PoolingParams, SamplingParams
 from crosswind.config import OPTION_NAMES, EngineConfig
 from crosswind.vllm_options import UNSUPPORTED_OPTIONS
-from tests.support.front_end import intake, tokenizer
+from tests.support.front_end import input_processor, tokenizer
 from tests.support.junk import JUNK, keywords
 
 quickly = settings(max_examples=50, derandomize=True, deadline=None, database=None)
@@ -55,7 +55,7 @@ def test_adapters(fields):
 @example(["\ud800"])
 @example([Fraction(10**400)])
 def test_prompts(prompt):
-    (job,) = intake(tokenizer()).read([prompt], [SamplingParams()])
+    (job,) = input_processor(tokenizer()).read([prompt], [SamplingParams()])
     assert isinstance(job, InputError) or {type(token) for token in job.prompt_token_ids} == {int}
 
 

@@ -6,7 +6,7 @@ import pytest
 from crosswind import SamplingParams
 from crosswind.backend.adapter import Adapter
 from crosswind.engine.adapter_slots import AdapterSlots
-from crosswind.engine.messages import NewRequest, Progress
+from crosswind.engine.messages import EngineOutputs, NewRequest
 
 PARAMS = SamplingParams()
 
@@ -31,7 +31,7 @@ class Device:
         self.slots.remove(request_id)
 
     def step(self):
-        progress = Progress()
+        progress = EngineOutputs()
         for request, slot in self.slots.seat(progress):
             assert self._held[slot] == request.adapter.name
             self.running[request.request_id] = slot

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from crosswind.engine.messages import Beams, NewRequest
+from crosswind.engine.messages import BeamSearchConfig, NewRequest
 from crosswind.sampling_params import SamplingParams
 from tests.support.oracle import Oracle
 from tests.support.reference import ids, random_prompts, running
@@ -13,7 +13,7 @@ LONG_PROMPT = [*range(10)] * 8
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_beams_compute_and_hold_the_prompt_once(prefix_caching):
     sim, most_blocks = Simulation(prefix_caching=prefix_caching), 0
-    sim.add(LONG_PROMPT, max_tokens=8, beams=Beams(4))
+    sim.add(LONG_PROMPT, max_tokens=8, beams=BeamSearchConfig(4))
     while sim.engine.busy:
         sim.step()
         most_blocks = max(most_blocks, sim.engine.stats().used_blocks)
@@ -24,7 +24,7 @@ def test_beams_compute_and_hold_the_prompt_once(prefix_caching):
 
 def test_a_fork_tells_the_device_only_where_the_beams_differ():
     sim = Simulation()
-    sim.add(LONG_PROMPT, max_tokens=12, beams=Beams(4))
+    sim.add(LONG_PROMPT, max_tokens=12, beams=BeamSearchConfig(4))
     sim.run()
     later = sim.device.steps[2:]
     assert any(step.copies for step in later) and not any(step.admitted for step in later)
@@ -36,7 +36,7 @@ def test_a_fork_tells_the_device_only_where_the_beams_differ():
 @pytest.mark.parametrize("room", [{"max_num_seqs": 1}, {"blocks": 4}, {"max_tokens": 1}], ids=str)
 def test_a_search_ends_where_only_one_beam_fits_at_a_time(room, host_blocks):
     sim = Simulation(in_flight=2, host_blocks=host_blocks, **room)
-    request_id = sim.add([1, 2, 3, 4, 5, 6], max_tokens=10, beams=Beams(4))
+    request_id = sim.add([1, 2, 3, 4, 5, 6], max_tokens=10, beams=BeamSearchConfig(4))
     sim.run()
     assert len(sim.hypotheses[request_id]) == 4
 
@@ -46,7 +46,7 @@ def test_beams_that_stop_strings_leave_no_way_on_are_given_back(seed):
     """Tokens are letters, and only three pairs of them are no stop string, so the search narrows."""
     letters = "abcdefghijkl"
     stops = [first + second for first in letters for second in letters if first + second not in ("aa", "ab", "ba")]
-    beams = Beams(len(letters), early_stopping="never", token_bytes=[letter.encode() for letter in letters])
+    beams = BeamSearchConfig(len(letters), early_stopping="never", token_bytes=[letter.encode() for letter in letters])
     sim, found = Simulation(), {}
     sim.add([seed], max_tokens=6, params=SamplingParams(stop=stops), beams=beams)
     for _ in range(30):
@@ -67,7 +67,10 @@ def test_hypotheses_are_those_of_transformers(engine_and_oracle, length_penalty,
     """One token in eight stops a beam, so that hypotheses end at all lengths. The searches crowd each other out."""
     engine, oracle = engine_and_oracle
     prompts, stops = random_prompts(5, 16, 21), tuple(range(0, 1000, 8))
-    params, beams = SamplingParams(min_tokens=min_tokens, logprobs=1), Beams(3, length_penalty, early_stopping)
+    params, beams = (
+        SamplingParams(min_tokens=min_tokens, logprobs=1),
+        BeamSearchConfig(3, length_penalty, early_stopping),
+    )
     preemptions, found = engine.stats().preemptions, {}
     for index, prompt in enumerate(prompts):
         engine.add(NewRequest(index, prompt, params, 0, 14, stops, beams=beams))

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from crosswind.backend import Adapter, SamplingParams
-from crosswind.engine.messages import Beams
+from crosswind.engine.messages import BeamSearchConfig
 from tests.support.simulation import Simulation
 from tests.support.toy_model import LOOPING, PLAIN, SCORING, VOCABULARY, ToyGrammars, ban_by_length
 
@@ -133,7 +133,9 @@ class VariedTraffic(Traffic):
         rng = self.random
         fields["adapter"] = rng.choice([None, None, None, *ADAPTERS])
         if rng.random() < 0.25:
-            fields["beams"] = Beams(rng.randint(1, 4), rng.choice([1, 0, 2.5, -1]), rng.choice([False, True, "never"]))
+            fields["beams"] = BeamSearchConfig(
+                rng.randint(1, 4), rng.choice([1, 0, 2.5, -1]), rng.choice([False, True, "never"])
+            )
             fields["max_tokens"] = rng.choice([1, 3, 9])
             return
         processors = [[ban_by_length], [ban_by_length, give_up]]

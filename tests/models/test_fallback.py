@@ -10,7 +10,7 @@ import transformers
 from crosswind import SamplingParams
 from crosswind.backend import Feature
 from crosswind.backend.registry import installed
-from crosswind.models.fallback import survey
+from crosswind.models.fallback import inspection
 from crosswind.runtime import FEATURES
 from tests.support.architectures import VOCAB_SIZE, randomise, tiny_config, write_architecture
 from tests.support.reference import ReferenceBackend, decide, edit_config, generate, ids, random_prompts, running
@@ -131,7 +131,7 @@ def test_attention_or_state_of_another_kind_is_refused_before_any_weights_are_re
 
 def test_an_older_transformers_is_told_to_upgrade(tmp_path, monkeypatch):
     tiny_config("phi").save_pretrained(tmp_path)
-    monkeypatch.setattr(survey.transformers, "__version__", "4.57.1")
+    monkeypatch.setattr(inspection.transformers, "__version__", "4.57.1")
     with pytest.raises(ValueError, match=r"needs transformers 5\.6 or later, and this is 4\.57\.1\. Run `pip install"):
         decide(tmp_path)
 

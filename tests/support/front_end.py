@@ -13,7 +13,7 @@ from crosswind import LLM, SamplingParams
 from crosswind.backend import Feature
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo
-from crosswind.text.intake import Intake
+from crosswind.text.input_processor import InputProcessor
 from crosswind.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM2
 
@@ -60,7 +60,7 @@ def tokenizer(kind="byte-level"):
     return Tokenizer(small_tokenizer(kind))
 
 
-def intake(tokenizer=None, generation_config=None, scores_prompts=True, features=tuple(Feature), **options):
+def input_processor(tokenizer=None, generation_config=None, scores_prompts=True, features=tuple(Feature), **options):
     """For a model with 1,000 token ids and a context of 200."""
     info = EngineInfo(
         device="test",
@@ -75,7 +75,7 @@ def intake(tokenizer=None, generation_config=None, scores_prompts=True, features
         generation_config={"eos_token_id": [EOS]} | (generation_config or {}),
         features=frozenset(features),
     )
-    return Intake(EngineConfig("test", **options), info, tokenizer)
+    return InputProcessor(EngineConfig("test", **options), info, tokenizer)
 
 
 def greedy(**fields):

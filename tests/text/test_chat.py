@@ -9,15 +9,15 @@ from crosswind.config import EngineConfig
 from crosswind.text.chat import render_chat
 from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
-from tests.support.front_end import BOS, EOS, intake, small_tokenizer, smollm2_copy, tokenizer
+from tests.support.front_end import BOS, EOS, input_processor, small_tokenizer, smollm2_copy, tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 ADDS_BOS = json.loads(processors.TemplateProcessing("<|im_start|> $A", None, [("<|im_start|>", BOS)]).__getstate__())
 
 
 def chat_ids(words, messages):
-    (job,) = intake(words).read([render_chat(words, messages)], [SamplingParams()])
-    return job.prompt_token_ids
+    (prepared,) = input_processor(words).read([render_chat(words, messages)], [SamplingParams()])
+    return prepared.prompt_token_ids
 
 
 def test_chat_ids_are_those_of_transformers_with_one_bos():

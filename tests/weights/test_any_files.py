@@ -22,7 +22,7 @@ from crosswind.weights.finding import ModelFiles
 from crosswind.weights.loader import load_modules
 from crosswind.weights.reading import Checkpoint
 from tests.support.any_input import fuzz, spliced
-from tests.support.front_end import intake
+from tests.support.front_end import input_processor
 from tests.support.quantised import FOLDER, NAMES
 from tests.support.reference import decide, edit_config, write_config
 from tests.support.spoiling import assert_names_a_cause, changed, spoilt, values
@@ -116,7 +116,7 @@ def test_any_generation_config(folder, content):
         assert_names_a_cause(error, "in generation_config.json")
     else:
         msgspec.msgpack.encode(read)
-        way_in = intake(generation_config=read)
+        way_in = input_processor(generation_config=read)
         assert all(type(token) is int and 0 <= token < 1000 for token in way_in.eos_ids)
         assert all(math.isfinite(value) for value in way_in.model_defaults.values())
 

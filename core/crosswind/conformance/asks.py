@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from crosswind.backend import Adapter
 from crosswind.conformance.draws import Draw
+from crosswind.conformance.harness import Harness, Running, expect
 from crosswind.conformance.reference import Context, Reference
-from crosswind.conformance.trial import Running, Trial, expect
 from crosswind.engine.messages import NewRequest, Token
 from crosswind.sampling_params import SamplingParams
 
@@ -37,7 +37,7 @@ class Ask(NamedTuple):
 
 
 class Generations:
-    def __init__(self, trial: Trial, running: Running) -> None:
+    def __init__(self, trial: Harness, running: Running) -> None:
         self.trial = trial
         self.engine, _, self.setup, reference = running
         self.references: dict[Adapter | None, Reference] = {None: reference}

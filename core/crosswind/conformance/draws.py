@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from crosswind.backend import TopLogprobs
-from crosswind.conformance.trial import expect
+from crosswind.conformance.harness import expect
 from crosswind.sampler.noise import noise_keys, token_noise
 from crosswind.sampling_params import SamplingParams
 

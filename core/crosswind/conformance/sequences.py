@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from crosswind.backend import Batch, Ints, Layout
 from crosswind.conformance.checkpoints import POISON
+from crosswind.conformance.harness import Harness, Running, expect, expect_close
 from crosswind.conformance.reference import Context
-from crosswind.conformance.trial import Running, Trial, expect, expect_close
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Feed(NamedTuple):
 class Lockstep:
     """Compares `forward_tensor`. It starts on a cache full of NaN, and hands out blocks in no order."""
 
-    def __init__(self, trial: Trial, running: Running) -> None:
+    def __init__(self, trial: Harness, running: Running) -> None:
         self.trial = trial
         self.block_size = trial.block_size
         self.engine, self.executor, self.setup, self.reference = running

@@ -14,6 +14,7 @@ from crosswind.config import DTYPE_ALIASES, OPTION_NAMES, EngineConfig
 from crosswind.conformance.checkpoints import MODELS, write_checkpoint
 from crosswind.conformance.features import FEATURE_CHECKS, FeatureCheck
 from crosswind.conformance.features.packing import FORMATS
+from crosswind.conformance.harness import Harness
 from crosswind.conformance.parts.cache import check_cache
 from crosswind.conformance.parts.forward_tensor import check_forward
 from crosswind.conformance.parts.generation import check_generation
@@ -21,10 +22,9 @@ from crosswind.conformance.parts.memory import check_memory
 from crosswind.conformance.parts.ops import check_ops
 from crosswind.conformance.parts.sample import check_sampling
 from crosswind.conformance.report import Report, Result
-from crosswind.conformance.trial import Trial
 from crosswind.engine.startup.devices import choose_backend
 
-MODEL_PARTS: dict[str, Callable[[Trial], None]] = {
+MODEL_PARTS: dict[str, Callable[[Harness], None]] = {
     "ops": check_ops,
     "forward_tensor": check_forward,
     "cache": check_cache,
@@ -92,7 +92,7 @@ def run_trials(
             yield trial.results
 
 
-def _run(trial: Trial, part: str, run: Callable[[Trial], None]) -> None:
+def _run(trial: Harness, part: str, run: Callable[[Harness], None]) -> None:
     trial.part = part
     try:
         run(trial)
@@ -111,27 +111,27 @@ class _Trials:
         self.dtypes = self.capabilities.dtypes if asked == "auto" else (asked,)
         self.block_sizes = (config.block_size,) if config.block_size else self.capabilities.block_sizes
 
-    def of_models(self, models: Sequence[str]) -> Iterator[Trial]:
+    def of_models(self, models: Sequence[str]) -> Iterator[Harness]:
         """Each model, dtype and block size at least once. All combinations would cost a compiling backend too much."""
         choices = (models, self.dtypes, self.block_sizes)
         combinations = zip(range(max(map(len, choices))), *map(itertools.cycle, choices), strict=False)
         for index, model, dtype, block_size in combinations:
             yield self._trial(model, model, dtype, block_size, thorough=index < max(len(self.dtypes), 2))
 
-    def of_feature(self, name: str) -> Trial:
+    def of_feature(self, name: str) -> Harness:
         """In float16 if it can be: that reaches a backend's 16-bit kernels, under the tighter of their two bounds."""
         dtype = "float16" if "float16" in self.dtypes else self.dtypes[0]
         return self._trial(name, "plain", dtype, self.block_sizes[0], thorough=True)
 
-    def run_feature(self, feature: FeatureCheck, trial: Trial) -> None:
+    def run_feature(self, feature: FeatureCheck, trial: Harness) -> None:
         trial.require_features(*feature.needs)
         trial.options |= {"model": self._folder(feature.model, trial.dtype), **feature.options}
         trial.leeway = feature.leeway
         feature.run(trial)
 
-    def _trial(self, name: str, model: str, dtype: str, block_size: int, thorough: bool) -> Trial:
+    def _trial(self, name: str, model: str, dtype: str, block_size: int, thorough: bool) -> Harness:
         options = self.options | {"model": self._folder(model, dtype)}
-        trial = Trial(name, dtype, block_size, thorough, self.capabilities, self.registry, options)
+        trial = Harness(name, dtype, block_size, thorough, self.capabilities, self.registry, options)
         trial.prepare().executor.close()  # an option that the backend refuses is the caller's mistake
         return trial
 

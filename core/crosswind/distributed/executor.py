@@ -23,8 +23,8 @@ from crosswind.backend import (
 )
 from crosswind.distributed.launchers import Launcher, LocalWorkers, RayWorkers
 from crosswind.distributed.messages import Call
+from crosswind.distributed.placement import seat
 from crosswind.distributed.ranks import Pending, Ranks
-from crosswind.distributed.seating import seat
 from crosswind.log import logger
 
 TARGET, DRAFT = 0, 1

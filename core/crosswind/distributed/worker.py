@@ -27,8 +27,8 @@ from typing import Any, NoReturn
 from crosswind.backend import Executor, Future, Guidance, Masks, Setup, Step, StepResult
 from crosswind.backend.registry import installed
 from crosswind.distributed.messages import Answer, Call, Done, Failed, Place, Question
+from crosswind.distributed.placement import apply
 from crosswind.distributed.process import outlive
-from crosswind.distributed.seating import apply
 from crosswind.errors import DeviceError
 from crosswind.log import logger, show_log
 from crosswind.weights.finding import ModelFiles

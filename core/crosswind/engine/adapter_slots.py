@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from crosswind.backend.adapter import Adapter
-from crosswind.engine.messages import Failed, NewRequest, Progress
+from crosswind.engine.messages import EngineOutputs, NewRequest, RequestFailure
 from crosswind.errors import DeviceError
 from crosswind.log import logger
 
@@ -65,7 +65,7 @@ class AdapterSlots:
                 del self._queues[digest]
                 self.changed = True
 
-    def seat(self, progress: Progress) -> Iterator[tuple[NewRequest, int]]:
+    def seat(self, progress: EngineOutputs) -> Iterator[tuple[NewRequest, int]]:
         """Load what can be loaded, between steps, and give the requests that may now run, each with its slot."""
         self.changed = False
         closed: set[bytes] = set()
@@ -80,7 +80,7 @@ class AdapterSlots:
                     closed.update(sorted(still_open, key=lambda other: self._loaded[other].users)[:1])
                     continue
                 if failure := self._fill(slot, queue.adapter):
-                    progress.failed += [Failed(request.request_id, failure) for request in self._take(digest)]
+                    progress.failed += [RequestFailure(request.request_id, failure) for request in self._take(digest)]
                     continue
             slot = self._loaded[digest]
             for request in self._take(digest):

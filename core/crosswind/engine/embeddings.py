@@ -4,7 +4,7 @@ import numpy as np
 
 from crosswind.backend import StepResult
 from crosswind.engine.amendment import Amendment
-from crosswind.engine.messages import Embedded, Progress
+from crosswind.engine.messages import EmbeddingResult, EngineOutputs
 from crosswind.engine.plan import Plan
 from crosswind.engine.scheduler import Scheduler
 
@@ -13,7 +13,7 @@ class Embeddings(Amendment):
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
-    def sift(self, plan: Plan, result: StepResult, progress: Progress) -> StepResult:
+    def sift(self, plan: Plan, result: StepResult, progress: EngineOutputs) -> StepResult:
         if result.embeddings is None:  # no prompt reached its end
             return result
         finite = np.all(np.isfinite(result.embeddings), axis=1).tolist()
@@ -21,7 +21,7 @@ class Embeddings(Amendment):
             if request.finished:
                 continue
             if is_finite:
-                progress.embedded.append(Embedded(request.request_id, vector.tobytes()))
+                progress.embedded.append(EmbeddingResult(request.request_id, vector.tobytes()))
                 self._scheduler.finish(request)
             else:
                 self._scheduler.retry_uncached(request, progress)

@@ -13,7 +13,7 @@ from crosswind.engine.beams.searches import Searches
 from crosswind.engine.grammar import Grammars
 from crosswind.engine.guide import Guide
 from crosswind.engine.lobby import Lobby
-from crosswind.engine.messages import EngineInfo, EngineStats, NewRequest, Progress
+from crosswind.engine.messages import EngineInfo, EngineOutputs, EngineStats, NewRequest
 from crosswind.engine.plan import Plan
 from crosswind.engine.scheduler import Scheduler
 from crosswind.errors import DeviceError
@@ -74,9 +74,9 @@ class Engine:
         for request_id in request_ids:
             self._lobby.abort(request_id)
 
-    def step(self) -> Progress:
+    def step(self) -> EngineOutputs:
         """Give the device work for later, then wait for its oldest. Raises `DeviceError` if the device is lost."""
-        progress = Progress()
+        progress = EngineOutputs()
         try:
             self._lobby.let_in(progress, not self._in_flight)
             self._feed(progress)
@@ -113,7 +113,7 @@ class Engine:
             for amendment in self._amendments:
                 stack.callback(amendment.close)
 
-    def _feed(self, progress: Progress) -> None:
+    def _feed(self, progress: EngineOutputs) -> None:
         """Submit steps until enough are in flight, or the next cannot be planned without a result."""
         in_flight = self._in_flight
         while len(in_flight) < self._steps_in_flight and not (in_flight and in_flight[-1][0].awaited):
@@ -125,7 +125,7 @@ class Engine:
             in_flight.append((plan, self._executor.submit(plan.step)))
             self._guide_if_oldest(progress)
 
-    def _receive(self, progress: Progress) -> None:
+    def _receive(self, progress: EngineOutputs) -> None:
         plan, future = self._in_flight.popleft()
         result = future.result()
         for amendment in self._amendments:
@@ -135,12 +135,12 @@ class Engine:
             amendment.follow_up(progress)
         self._guide_if_oldest(progress)
 
-    def _guide_if_oldest(self, progress: Progress) -> None:
+    def _guide_if_oldest(self, progress: EngineOutputs) -> None:
         """Masks need the tokens of the step before. With at most two in flight, no step is submitted meanwhile."""
         if len(self._in_flight) == 1 and (plan := self._in_flight[0][0]).step.guided:
             self._guide.guide(plan, self._executor, progress)
 
-    def _recover(self, reason: str, progress: Progress) -> None:
+    def _recover(self, reason: str, progress: EngineOutputs) -> None:
         self.check_device()
         self._in_flight.clear()
         self._scheduler.recover(reason, progress)

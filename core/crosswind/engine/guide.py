@@ -13,7 +13,7 @@ import numpy as np
 
 from crosswind.backend import Executor, Guidance, Masks
 from crosswind.engine.grammar import Grammar, Grammars
-from crosswind.engine.messages import NewRequest, Progress
+from crosswind.engine.messages import EngineOutputs, NewRequest
 from crosswind.engine.plan import Plan
 from crosswind.engine.request import Request
 from crosswind.engine.scheduler import Scheduler
@@ -49,7 +49,7 @@ class Guide:
         self.num_compiling += 1
         future.add_done_callback(lambda done: self._compiled.put((request, done)))
 
-    def release_compiled(self, progress: Progress, device_idle: bool) -> None:
+    def release_compiled(self, progress: EngineOutputs, device_idle: bool) -> None:
         scheduler = self._scheduler
         idle = device_idle and not (scheduler.running or scheduler.swapped or scheduler.waiting)
         with suppress(Empty):
@@ -57,7 +57,7 @@ class Guide:
             while True:
                 self._release(*self._compiled.get_nowait(), progress)
 
-    def guide(self, plan: Plan, executor: Executor[Any], progress: Progress) -> None:
+    def guide(self, plan: Plan, executor: Executor[Any], progress: EngineOutputs) -> None:
         """Let the device sample the one step in flight. The results of all earlier steps have been taken in."""
         last_rows = {request: index for index, request in enumerate(plan.recipients) if request.guided}
         rows: list[_Row] = []
@@ -81,7 +81,7 @@ class Guide:
             self._scheduler.blocks.pool.unpublish_all()
             self._met_nan = False
 
-    def _release(self, request: Request, future: Future[Grammar], progress: Progress) -> None:
+    def _release(self, request: Request, future: Future[Grammar], progress: EngineOutputs) -> None:
         self.num_compiling -= 1
         if request.finished:
             return

@@ -4,7 +4,7 @@ from crosswind.backend import NO_ADAPTER
 from crosswind.engine.adapter_slots import AdapterSlots
 from crosswind.engine.beams.searches import Searches
 from crosswind.engine.guide import Guide
-from crosswind.engine.messages import NewRequest, Progress
+from crosswind.engine.messages import EngineOutputs, NewRequest
 from crosswind.engine.scheduler import Scheduler
 
 
@@ -34,7 +34,7 @@ class Lobby:
             self._scheduler.finish(request)
         self._adapters.remove(request_id)
 
-    def let_in(self, progress: Progress, device_idle: bool) -> None:
+    def let_in(self, progress: EngineOutputs, device_idle: bool) -> None:
         """Between steps, pass on those whose wait is over."""
         if self._adapters.changed:
             for new, adapter_slot in self._adapters.seat(progress):

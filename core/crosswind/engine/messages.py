@@ -13,7 +13,7 @@ from crosswind.sampling_params import SamplingParams
 FinishReason = Literal["stop", "length"]
 
 
-class Beams(NamedTuple):
+class BeamSearchConfig(NamedTuple):
     """A beam search. A hypothesis scores its logprob divided by its length to the power of `length_penalty`."""
 
     width: int
@@ -45,11 +45,11 @@ class NewRequest:
     adapter: Adapter | None = None
     constraint: Any = None
     """Plain data that says which tokens may be drawn. Only the engine's `Grammars` read it."""
-    beams: Beams | None = None
-    """It then yields a `Searched` in place of its output's tokens. The search itself applies penalties and stops."""
+    beams: BeamSearchConfig | None = None
+    """The request then yields a `BeamSearchResult` in place of tokens. The search applies penalties and stops."""
 
 
-class Started(NamedTuple):
+class RequestStarted(NamedTuple):
     """A request was scheduled for the first time."""
 
     request_id: int
@@ -73,7 +73,7 @@ class Hypothesis(NamedTuple):
     score: float
 
 
-class Searched(NamedTuple):
+class BeamSearchResult(NamedTuple):
     """A beam search has ended."""
 
     request_id: int
@@ -81,7 +81,7 @@ class Searched(NamedTuple):
     """Best first, and as many as the search was wide."""
 
 
-class Embedded(NamedTuple):
+class EmbeddingResult(NamedTuple):
     """All that a request yields from an engine that pools."""
 
     request_id: int
@@ -89,7 +89,7 @@ class Embedded(NamedTuple):
     """float32"""
 
 
-class Failed(NamedTuple):
+class RequestFailure(NamedTuple):
     request_id: int
     reason: str
     dead_end: bool = False
@@ -97,14 +97,14 @@ class Failed(NamedTuple):
 
 
 @dataclass(slots=True)
-class Progress:
+class EngineOutputs:
     """What one turn of the step loop brought, to be read in the order of these fields."""
 
-    started: list[Started] = field(default_factory=list)
+    started: list[RequestStarted] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
-    searched: list[Searched] = field(default_factory=list)
-    embedded: list[Embedded] = field(default_factory=list)
-    failed: list[Failed] = field(default_factory=list)
+    searched: list[BeamSearchResult] = field(default_factory=list)
+    embedded: list[EmbeddingResult] = field(default_factory=list)
+    failed: list[RequestFailure] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

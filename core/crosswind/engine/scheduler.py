@@ -11,7 +11,7 @@ from operator import attrgetter
 from crosswind.backend.adapter import NO_ADAPTER
 from crosswind.backend.step import StepResult
 from crosswind.engine.block_manager import BlockManager, Match
-from crosswind.engine.messages import EngineStats, Failed, NewRequest, Progress, Started, Token
+from crosswind.engine.messages import EngineOutputs, EngineStats, NewRequest, RequestFailure, RequestStarted, Token
 from crosswind.engine.plan import Limits, Plan
 from crosswind.engine.request import Rank, Request
 from crosswind.engine.request_queue import RequestQueue
@@ -48,7 +48,7 @@ class Scheduler:
         self.requests[new.request_id] = request
         return request
 
-    def schedule(self, progress: Progress) -> Plan | None:
+    def schedule(self, progress: EngineOutputs) -> Plan | None:
         """The next step, which the caller must submit. None if nothing can run until a result arrives."""
         plan = self._plan
         # A backend that cannot mix gets a step of prompts if there are any, and otherwise one that decodes.
@@ -63,7 +63,7 @@ class Scheduler:
                 return plan
         return None  # swaps already planned go with the next step
 
-    def update(self, plan: Plan, result: StepResult, progress: Progress) -> None:
+    def update(self, plan: Plan, result: StepResult, progress: EngineOutputs) -> None:
         """Take in the result of the oldest step in flight."""
         results = zip(plan.recipients, result.token_ids, result.logprobs, strict=True)
         for index, (request, token_id, logprob) in enumerate(results):
@@ -87,9 +87,9 @@ class Scheduler:
         self.withdraw(request)
         self.on_finish(request.request_id)
 
-    def fail(self, request: Request, reason: str, progress: Progress, dead_end: bool = False) -> None:
+    def fail(self, request: Request, reason: str, progress: EngineOutputs, dead_end: bool = False) -> None:
         if not request.finished:
-            progress.failed.append(Failed(request.request_id, reason, dead_end))
+            progress.failed.append(RequestFailure(request.request_id, reason, dead_end))
             self.finish(request)
 
     def withdraw(self, request: Request) -> None:
@@ -110,7 +110,7 @@ class Scheduler:
             request.rank = rank
             bisect.insort(self.running, request, key=attrgetter("rank"))
 
-    def retry_uncached(self, request: Request, progress: Progress) -> None:
+    def retry_uncached(self, request: Request, progress: EngineOutputs) -> None:
         """Its result was not numbers. It fails only if that happens again on blocks that are all its own.
 
         Attention weighs later tokens by 0, and 0 * NaN is NaN, so one request can spoil the prefix that others share.
@@ -123,7 +123,7 @@ class Scheduler:
             self.waiting.push(successor)
         self.blocks.pool.unpublish_all()
 
-    def recover(self, reason: str, progress: Progress) -> None:
+    def recover(self, reason: str, progress: EngineOutputs) -> None:
         """After a failed step nothing in the cache can be trusted. Running requests fail; the rest start afresh."""
         for request in self.running.copy():
             self.fail(request, reason, progress)
@@ -146,7 +146,7 @@ class Scheduler:
             used_host_blocks=self.blocks.used_host_blocks,
         )
 
-    def _fill(self, progress: Progress) -> None:
+    def _fill(self, progress: EngineOutputs) -> None:
         """Merge the running list with the queues. `running[:served]` have had their turn; the rest may be victims."""
         served, admitting = 0, True
         while True:
@@ -175,7 +175,7 @@ class Scheduler:
         if needs_block or count > 1:  # while it decodes, once a block is often enough
             self.blocks.publish(request, in_this_step=True)
 
-    def _admit(self, request: Request, position: int, progress: Progress) -> bool:
+    def _admit(self, request: Request, position: int, progress: EngineOutputs) -> bool:
         """Put a queued request at `running[position]`, if it can compute something in this step."""
         match = self._make_room(request, position)
         if match is None:
@@ -187,7 +187,7 @@ class Scheduler:
         self._plan.step.admitted.append(request.admission())
         request.admissions += 1
         if request.admissions == 1:
-            progress.started.append(Started(request.request_id, time.time(), match.tokens))
+            progress.started.append(RequestStarted(request.request_id, time.time(), match.tokens))
             self.totals.prefix_queries += request.prompt_length
             self.totals.prefix_hits += match.tokens
         return True

@@ -12,7 +12,7 @@ from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
 from crosswind.errors import InputError, detached
 from crosswind.inputs import PromptType
-from crosswind.llm.engine_client import STEP_TIMEOUT, Call, EngineClient
+from crosswind.llm.engine_client import STEP_TIMEOUT, EngineClient, Submission
 from crosswind.llm.front_end import FrontEnd, for_pooling
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
@@ -38,10 +38,14 @@ class AsyncLLM(FrontEnd):
 
     def __init__(self, model: str | os.PathLike[str], *, step_timeout: float = STEP_TIMEOUT, **options: Any) -> None:
         self._client = EngineClient(EngineConfig.from_options(model=model, **options), step_timeout=step_timeout)
-        self.info, self._intake, self._tokenizer = self._client.info, self._client.intake, self._client.tokenizer
+        self.info, self._input_processor, self._tokenizer = (
+            self._client.info,
+            self._client.input_processor,
+            self._client.tokenizer,
+        )
         # Checking a grammar may take seconds, which other requests must not queue behind.
         self._grammar_threads = ThreadPoolExecutor(thread_name_prefix="crosswind-reader")
-        self._calls: dict[str, Call | None] = {}  # None while the prompt is being read
+        self._calls: dict[str, Submission | None] = {}  # None while the prompt is being read
         self._aborted_early: set[str] = set()
 
     @classmethod
@@ -132,12 +136,12 @@ class AsyncLLM(FrontEnd):
         try:
             has_grammar = isinstance(params, SamplingParams) and (params.structured_outputs or params.guided_decoding)
             threads = self._grammar_threads if has_grammar else None
-            jobs = self._intake.read([prompt], [params], [priority], [lora_request])
-            job = await asyncio.get_running_loop().run_in_executor(threads, jobs.__next__)
-            if isinstance(job, InputError):
-                raise detached(job)
-            job.request_id = name
-            self._calls[name] = call = self._client.submit([job], job.params.output_kind)
+            prepared_prompts = self._input_processor.read([prompt], [params], [priority], [lora_request])
+            prepared = await asyncio.get_running_loop().run_in_executor(threads, prepared_prompts.__next__)
+            if isinstance(prepared, InputError):
+                raise detached(prepared)
+            prepared.request_id = name
+            self._calls[name] = call = self._client.submit([prepared], prepared.params.output_kind)
             if name in self._aborted_early:
                 self._client.cancel(call)
             while call.unfinished:

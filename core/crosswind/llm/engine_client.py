@@ -14,8 +14,8 @@ from crosswind.llm import link
 from crosswind.llm.engine_process import EngineProcess
 from crosswind.log import logger
 from crosswind.sampling_params import RequestOutputKind
-from crosswind.text.collector import Collector
-from crosswind.text.intake import Intake, Job
+from crosswind.text.input_processor import InputProcessor, PreparedPrompt
+from crosswind.text.output_processor import OutputProcessor
 from crosswind.text.reply import Reply
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.weights.finding import ModelFiles
@@ -25,7 +25,7 @@ WATCH_SECONDS = 0.25
 REPORTS_AT_ONCE = 64  # then the loop's other work gets a turn
 
 
-class Call:
+class Submission:
     """The replies to jobs that were submitted together."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Call:
 class EngineClient:
     """Making one blocks until the engine is ready. From then on it belongs to one event loop at a time.
 
-    `intake` and `tokenizer` may be used from any thread.
+    `input_processor` and `tokenizer` may be used from any thread.
     """
 
     def __init__(self, config: EngineConfig, allow_fallback: bool = True, step_timeout: float = STEP_TIMEOUT) -> None:
@@ -64,7 +64,7 @@ class EngineClient:
             installed()  # a backend may have to prepare for torch, which transformers imports
             self.tokenizer = None if config.skip_tokenizer_init else self._load_tokenizer()
             self.info = self._process.wait_until_ready()
-            self.intake = Intake(config, self.info, self.tokenizer)
+            self.input_processor = InputProcessor(config, self.info, self.tokenizer)
         except BaseException:
             self._process.close()
             raise
@@ -72,8 +72,8 @@ class EngineClient:
         """As of the last step."""
         self.ended: str | None = None
         """Why the engine no longer runs."""
-        self.on_report: Callable[[link.Report], None] | None = None
-        self._collector = Collector(self.tokenizer)
+        self.on_report: Callable[[link.StepReport], None] | None = None
+        self._output_processor = OutputProcessor(self.tokenizer)
         self._step_timeout = step_timeout
         self._sent = 0
         self._silent_since: float | None = None  # while a report is due
@@ -83,23 +83,26 @@ class EngineClient:
 
     @property
     def open_sequences(self) -> int:
-        return self._collector.open_sequences
+        return self._output_processor.open_sequences
 
-    def submit(self, jobs: Sequence[Job], kind: RequestOutputKind) -> Call:
+    def submit(self, prepared_prompts: Sequence[PreparedPrompt], kind: RequestOutputKind) -> Submission:
         """The caller must `cancel` a call that it does not see to its end."""
         self.attach()
-        call = Call()
-        call.replies = {self._collector.add(job, kind, call.hear): place for place, job in enumerate(jobs)}
-        call.unfinished = len(jobs)
-        requests = [request for job in jobs for request in job.requests]
+        call = Submission()
+        call.replies = {
+            self._output_processor.add(prepared, kind, call.hear): place
+            for place, prepared in enumerate(prepared_prompts)
+        }
+        call.unfinished = len(prepared_prompts)
+        requests = [request for prepared in prepared_prompts for request in prepared.requests]
         if constraints := [request.constraint for request in requests if request.constraint]:
             self._share_vocabulary(with_table=any(constraint.source for constraint in constraints))
         self._send(link.Add.pack(requests))
         return call
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: Submission) -> None:
         """What still runs ends with the reason `abort`."""
-        if request_ids := [request_id for reply in call.replies for request_id in self._collector.abort(reply)]:
+        if request_ids := [request_id for reply in call.replies for request_id in self._output_processor.abort(reply)]:
             self._send(link.Abort(request_ids))
 
     def reset_prefix_cache(self) -> None:
@@ -135,9 +138,9 @@ class EngineClient:
             self.ended = reason
             self._detach()
             self._process.close()
-            self.intake.close()
+            self.input_processor.close()
             if not (self._loop and self._loop.is_closed()):
-                self._collector.fail_all(reason)
+                self._output_processor.fail_all(reason)
 
     def _load_tokenizer(self) -> Tokenizer:
         try:
@@ -148,7 +151,9 @@ class EngineClient:
 
     def _share_vocabulary(self, with_table: bool) -> None:
         if self._vocabulary is None or (with_table and not self._vocabulary.table):
-            self._vocabulary = link.UseVocabulary(self.intake.token_table() if with_table else [], self.intake.eos_ids)
+            self._vocabulary = link.UseVocabulary(
+                self.input_processor.token_table() if with_table else [], self.input_processor.eos_ids
+            )
             self._send(self._vocabulary)
 
     def _send(self, command: link.Command) -> None:
@@ -160,7 +165,7 @@ class EngineClient:
     def _read(self) -> None:
         for _ in range(REPORTS_AT_ONCE):
             event = None if self.ended else self._process.receive()
-            if isinstance(event, link.Report):
+            if isinstance(event, link.StepReport):
                 self._take(event)
             elif isinstance(event, link.Stopped):
                 self._fail(event.reason)
@@ -168,12 +173,12 @@ class EngineClient:
                 return
         asyncio.get_running_loop().call_soon(self._read)
 
-    def _take(self, report: link.Report) -> None:
+    def _take(self, report: link.StepReport) -> None:
         self.stats = report.stats
         self._silent_since = time.monotonic() if report.busy or report.obeyed < self._sent else None
         if self.on_report:
             self.on_report(report)
-        if unwanted := self._collector.read(report.progress):
+        if unwanted := self._output_processor.read(report.progress):
             self._send(link.Abort(unwanted))
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:

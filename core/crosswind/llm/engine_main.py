@@ -13,12 +13,12 @@ import zmq
 
 from crosswind.config import EngineConfig
 from crosswind.engine.engine import Engine
-from crosswind.engine.messages import Progress
+from crosswind.engine.messages import EngineOutputs
 from crosswind.engine.startup import prepare, start
 from crosswind.errors import DeviceError
 from crosswind.llm import link
 from crosswind.log import logger, show_log
-from crosswind.text.grammar.guides import Guides
+from crosswind.text.grammar.matchers import GrammarMatchers
 
 PARENT_CHECK_SECONDS = 0.5
 LAST_WORD_MS = 5000
@@ -59,8 +59,8 @@ def _serve(engine: Engine, commands: zmq.Socket[bytes], events: zmq.Socket[bytes
         while (message := link.receive(commands)) is not None:
             _obey(engine, decode(message))
             obeyed += 1
-        progress = engine.step() if engine.busy else Progress()
-        events.send(encode(link.Report(progress, engine.stats(), time.monotonic(), obeyed, engine.busy)))
+        progress = engine.step() if engine.busy else EngineOutputs()
+        events.send(encode(link.StepReport(progress, engine.stats(), time.monotonic(), obeyed, engine.busy)))
 
 
 def _obey(engine: Engine, command: link.Command) -> None:
@@ -69,7 +69,7 @@ def _obey(engine: Engine, command: link.Command) -> None:
             for request in command.unpack():
                 engine.add(request)
         case link.UseVocabulary(table, eos_ids):
-            engine.grammars = Guides(engine.info.vocab_size, eos_ids, lambda: table)
+            engine.grammars = GrammarMatchers(engine.info.vocab_size, eos_ids, lambda: table)
         case link.Abort():
             engine.abort(command.request_ids)
         case link.ResetPrefixCache():

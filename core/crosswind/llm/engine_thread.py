@@ -17,9 +17,9 @@ from crosswind.engine.startup import Launch, start
 from crosswind.errors import DeviceError, EngineError
 from crosswind.log import logger
 from crosswind.sampling_params import RequestOutputKind
-from crosswind.text.collector import Collector
-from crosswind.text.grammar.guides import Guides
-from crosswind.text.intake import Job
+from crosswind.text.grammar.matchers import GrammarMatchers
+from crosswind.text.input_processor import PreparedPrompt
+from crosswind.text.output_processor import OutputProcessor
 from crosswind.text.reply import Reply
 
 THREAD_NAME = "crosswind-engine"
@@ -54,10 +54,10 @@ class Call:
     def has_results(self) -> bool:
         return not self._inbox.empty()
 
-    def submit(self, jobs: Sequence[tuple[int, Job]]) -> None:
+    def submit(self, prepared_prompts: Sequence[tuple[int, PreparedPrompt]]) -> None:
         """Each job comes with the number that its results will carry."""
-        self.unfinished += len(jobs)
-        self._thread.send(partial(self._begin, jobs), self._inbox)
+        self.unfinished += len(prepared_prompts)
+        self._thread.send(partial(self._begin, prepared_prompts), self._inbox)
 
     def receive(self) -> list[Result]:
         """Waits for at least one."""
@@ -71,16 +71,16 @@ class Call:
             with suppress(EngineError, DeviceError):  # the engine has ended, and the jobs with it
                 self._thread.send(self._cancel, self._inbox)
 
-    def _begin(self, jobs: Sequence[tuple[int, Job]], engine: Engine) -> None:
-        collector, listener = self._thread.collector, self._hear
-        for index, job in jobs:
-            self._running[collector.add(job, self._kind, listener)] = index
-            for request in job.requests:
+    def _begin(self, prepared_prompts: Sequence[tuple[int, PreparedPrompt]], engine: Engine) -> None:
+        output_processor, listener = self._thread.output_processor, self._hear
+        for index, prepared in prepared_prompts:
+            self._running[output_processor.add(prepared, self._kind, listener)] = index
+            for request in prepared.requests:
                 engine.add(request)
 
     def _cancel(self, engine: Engine) -> None:
         for reply in list(self._running):
-            engine.abort(self._thread.collector.abort(reply))
+            engine.abort(self._thread.output_processor.abort(reply))
 
     def _hear(self, reply: Reply) -> None:
         index = self._running.pop(reply) if reply.finished else self._running[reply]
@@ -98,14 +98,14 @@ class EngineThread:
     """
 
     def __init__(self, launch: Launch) -> None:
-        self.collector = Collector(None)
+        self.output_processor = OutputProcessor(None)
         self.read_ahead = 2 * launch.setup.max_num_seqs
         """As many wait as run, so that even a step that ends every sequence is followed by a full one."""
         self._commands: SimpleQueue[_Command | None] = SimpleQueue()  # None asks it to close
         self._inboxes: WeakSet[SimpleQueue[Any]] = WeakSet()  # of the callers that may still be waiting
         self._started: SimpleQueue[EngineInfo | BaseException] = SimpleQueue()
         self._ended: Callable[[], Exception] | None = None  # makes the error that callers get from then on
-        self._guides: Guides | None = None
+        self._guides: GrammarMatchers | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(launch,), name=THREAD_NAME, daemon=True)
 
@@ -121,7 +121,7 @@ class EngineThread:
         """What grammars need. It is not read until one comes."""
 
         def hand_over(engine: Engine) -> None:
-            engine.grammars = self._guides = Guides(engine.info.vocab_size, eos_ids, table)
+            engine.grammars = self._guides = GrammarMatchers(engine.info.vocab_size, eos_ids, table)
 
         self.ask(hand_over)
 
@@ -137,10 +137,12 @@ class EngineThread:
         self.send(lambda engine: inbox.put(question(engine)), inbox)
         return _receive(inbox)
 
-    def run(self, jobs: Sequence[Job], kind: RequestOutputKind, at_once: bool = False) -> Generator[Result, None, None]:
+    def run(
+        self, prepared_prompts: Sequence[PreparedPrompt], kind: RequestOutputKind, at_once: bool = False
+    ) -> Generator[Result, None, None]:
         """Results as they come, or with `at_once` all at the end. Closing the iterator aborts whatever still runs."""
         with closing(Call(self, kind, at_once)) as call:
-            call.submit(list(enumerate(jobs)))
+            call.submit(list(enumerate(prepared_prompts)))
             while call.unfinished:
                 yield from call.receive()
 
@@ -182,7 +184,7 @@ class EngineThread:
     def _serve(self, engine: Engine) -> None:
         while True:
             if engine.busy and self._commands.empty():
-                engine.abort(self.collector.read(engine.step()))
+                engine.abort(self.output_processor.read(engine.step()))
             elif not self._obey(engine):
                 return
 
@@ -198,7 +200,7 @@ class EngineThread:
         """Nobody may be left waiting. A call first gets the outputs that it has earned."""
         self._ended = ended
         try:
-            self.collector.fail_all(str(ended()))
+            self.output_processor.fail_all(str(ended()))
         finally:
             while not self._commands.empty():
                 if command := self._commands.get():

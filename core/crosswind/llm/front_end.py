@@ -6,14 +6,14 @@ from crosswind.engine.messages import EngineInfo
 from crosswind.errors import InputError
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
-from crosswind.text.intake import Intake
+from crosswind.text.input_processor import InputProcessor
 from crosswind.text.tokenizer import Tokenizer
 
 
 class FrontEnd:
     info: EngineInfo
     """What was decided at start-up."""
-    _intake: Intake
+    _input_processor: InputProcessor
     _tokenizer: Tokenizer | None
 
     def get_tokenizer(self) -> Any:
@@ -24,10 +24,10 @@ class FrontEnd:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What applies when none are passed: the values of the model's `generation_config.json`."""
-        return SamplingParams(**self._intake.model_defaults)
+        return SamplingParams(**self._input_processor.model_defaults)
 
     def _for_sampling(self, given: Any) -> Any:
-        """`Intake` tells by the kind of parameters what a job is, so each method must pass only its own kind."""
+        """`InputProcessor` tells generation from pooling by the parameters, so each method passes only its own kind."""
         if isinstance(given, PoolingParams):
             raise InputError("PoolingParams are for embeddings. To generate, pass SamplingParams.", "sampling_params")
         return self.get_default_sampling_params() if given is None else given

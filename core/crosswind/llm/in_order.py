@@ -7,10 +7,10 @@ from crosswind.errors import EngineError, InputError, detached
 from crosswind.llm.engine_thread import Call, EngineThread
 from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
 from crosswind.sampling_params import RequestOutputKind
-from crosswind.text.intake import Job
+from crosswind.text.input_processor import PreparedPrompt
 
 Outcome = RequestOutput | InputError | EngineError
-Piece = Iterable[Job | InputError]
+Piece = Iterable[PreparedPrompt | InputError]
 
 HELD_TOKENS = 1 << 23
 """How much may wait behind a slow prompt. A token in a list takes 40 bytes, so this is about 300 MB."""
@@ -77,17 +77,17 @@ class _Window:
         return self.running < self._sequences and self._held_tokens < HELD_TOKENS and not caller_lags
 
     def submit(self, piece: Piece) -> None:
-        jobs = []
-        for job in piece:
-            if isinstance(job, Job):
-                jobs.append((self._end, job))
-                self._choices[self._end] = len(job.requests)
-                self.running += len(job.requests)
+        prepared_prompts = []
+        for prepared in piece:
+            if isinstance(prepared, PreparedPrompt):
+                prepared_prompts.append((self._end, prepared))
+                self._choices[self._end] = len(prepared.requests)
+                self.running += len(prepared.requests)
             else:
-                self._hold(self._end, detached(job, self._end))
+                self._hold(self._end, detached(prepared, self._end))
             self._end += 1
-        if jobs:
-            self._call.submit(jobs)
+        if prepared_prompts:
+            self._call.submit(prepared_prompts)
 
     def receive(self) -> None:
         for place, outcome in self._call.receive():

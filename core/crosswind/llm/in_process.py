@@ -16,7 +16,7 @@ from crosswind.llm.front_end import FrontEnd
 from crosswind.llm.in_order import Outcome
 from crosswind.llm.progress import with_progress
 from crosswind.sampling_params import RequestOutputKind
-from crosswind.text.intake import Intake, Job
+from crosswind.text.input_processor import InputProcessor, PreparedPrompt
 from crosswind.text.tokenizer import Tokenizer
 
 Self = TypeVar("Self", bound="InProcess")
@@ -56,7 +56,7 @@ class InProcess(FrontEnd):
         """Give back the weights, the cache and the thread. Calls that are still running raise `EngineError`."""
         self._engine.close()
         self._finalizer.detach()
-        self._intake.close()
+        self._input_processor.close()
 
     def __enter__(self: Self) -> Self:
         return self
@@ -72,10 +72,10 @@ class InProcess(FrontEnd):
         try:
             self._engine.start()
             self._tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)  # while the weights load
-            self._engine.collector.tokenizer = self._tokenizer
+            self._engine.output_processor.tokenizer = self._tokenizer
             self.info = self._engine.wait_until_ready()
-            self._intake = Intake(config, self.info, self._tokenizer, in_process=True)
-            self._engine.use_vocabulary(self._intake.token_table, self._intake.eos_ids)
+            self._input_processor = InputProcessor(config, self.info, self._tokenizer, in_process=True)
+            self._engine.use_vocabulary(self._input_processor.token_table, self._input_processor.eos_ids)
         except BaseException:
             self._finalizer()
             raise
@@ -83,24 +83,24 @@ class InProcess(FrontEnd):
 
     def _read(
         self, prompts: list[Any], params: Sequence[Any], priority: Any, lora_request: Any
-    ) -> Iterable[Job | InputError]:
+    ) -> Iterable[PreparedPrompt | InputError]:
         self._engine.check_open()
         priorities = None if priority is None else one_each("priority", priority, prompts)
-        return self._intake.read(prompts, params, priorities, one_each("lora_request", lora_request, prompts))
+        return self._input_processor.read(prompts, params, priorities, one_each("lora_request", lora_request, prompts))
 
     @_collecting_rarely()
     def _run(
-        self, read: Iterable[Job | InputError], use_tqdm: bool | Callable[..., Any], return_exceptions: bool
+        self, read: Iterable[PreparedPrompt | InputError], use_tqdm: bool | Callable[..., Any], return_exceptions: bool
     ) -> list[Any]:
         outcomes: list[Any] = []  # a job keeps its prompt's place until its output takes it
-        for job in read:
-            if isinstance(job, InputError) and not return_exceptions:
-                raise InputError(f"Prompt {job.index}: {job}", job.param, job.index)
-            outcomes.append(job)
-        places = [place for place, job in enumerate(outcomes) if isinstance(job, Job)]
-        jobs = [outcomes[place] for place in places]
-        with closing(self._engine.run(jobs, RequestOutputKind.FINAL_ONLY, at_once=not use_tqdm)) as results:
-            for index, outcome in with_progress(results, len(jobs), use_tqdm) if use_tqdm else results:
+        for prepared in read:
+            if isinstance(prepared, InputError) and not return_exceptions:
+                raise InputError(f"Prompt {prepared.index}: {prepared}", prepared.param, prepared.index)
+            outcomes.append(prepared)
+        places = [place for place, prepared in enumerate(outcomes) if isinstance(prepared, PreparedPrompt)]
+        prepared_prompts = [outcomes[place] for place in places]
+        with closing(self._engine.run(prepared_prompts, RequestOutputKind.FINAL_ONLY, at_once=not use_tqdm)) as results:
+            for index, outcome in with_progress(results, len(prepared_prompts), use_tqdm) if use_tqdm else results:
                 outcomes[places[index]] = outcome
         if not return_exceptions and any(isinstance(outcome, EngineError) for outcome in outcomes):
             raise _failure(outcomes)

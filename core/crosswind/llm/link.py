@@ -8,7 +8,7 @@ import msgspec
 import zmq
 
 from crosswind.backend.adapter import Adapter
-from crosswind.engine.messages import Beams, EngineInfo, EngineStats, NewRequest, Progress
+from crosswind.engine.messages import BeamSearchConfig, EngineInfo, EngineOutputs, EngineStats, NewRequest
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.grammar.constraint import Constraint
 
@@ -34,7 +34,7 @@ class _Shared(msgspec.Struct):
     cache_salt: list[str | None]
     adapter: list[Adapter | None]
     constraint: list[Constraint | None]
-    beams: list[Beams | None]
+    beams: list[BeamSearchConfig | None]
 
 
 SHARED = _Shared.__struct_fields__
@@ -85,10 +85,10 @@ class Ready(msgspec.Struct, tag=True):
     info: EngineInfo
 
 
-class Report(msgspec.Struct, tag=True):
+class StepReport(msgspec.Struct, tag=True):
     """Sent after every step, and after commands that left nothing to run."""
 
-    progress: Progress
+    progress: EngineOutputs
     stats: EngineStats
     time: float
     obeyed: int
@@ -104,7 +104,7 @@ class Stopped(msgspec.Struct, tag=True):
     reason: str
 
 
-Event = Ready | Report | Stopped
+Event = Ready | StepReport | Stopped
 
 
 def open_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:

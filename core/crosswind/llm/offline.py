@@ -20,7 +20,7 @@ from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, RequestO
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, for_beams
 from crosswind.text.chat import Message, render_chat
-from crosswind.text.intake import Job
+from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.prompts import Prompt
 
 Prompts = PromptType | Iterable[PromptType] | None
@@ -76,7 +76,9 @@ class LLM(InProcess):
         if (prompts is None) == (prompt_token_ids is None):
             raise InputError("Pass either prompts or prompt_token_ids.", "prompt")
         given = listed(prompt_token_ids if prompts is None else prompts)
-        return self._run(self._jobs(given, sampling_params, priority, lora_request), use_tqdm, return_exceptions)
+        return self._run(
+            self._prepare_prompts(given, sampling_params, priority, lora_request), use_tqdm, return_exceptions
+        )
 
     def chat(
         self,
@@ -105,7 +107,9 @@ class LLM(InProcess):
         }
         many = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages[:1])
         prompts = [self._render(each, template_options) for each in (messages if many else [messages])]
-        return self._run(self._jobs(prompts, sampling_params, priority, lora_request), use_tqdm, return_exceptions)
+        return self._run(
+            self._prepare_prompts(prompts, sampling_params, priority, lora_request), use_tqdm, return_exceptions
+        )
 
     def generate_iter(
         self,
@@ -140,12 +144,12 @@ class LLM(InProcess):
         if template_options and not is_chat:
             raise InputError(f"{next(iter(template_options))} applies only to a list of messages.")
         given = self._render(prompt, template_options) if is_chat else prompt
-        (job,) = self._jobs([given], sampling_params, None, lora_request)
-        if isinstance(job, InputError):
-            raise detached(job)
-        if job.params.n > 1 or not (job.params.detokenize and self._tokenizer):
+        (prepared,) = self._prepare_prompts([given], sampling_params, None, lora_request)
+        if isinstance(prepared, InputError):
+            raise detached(prepared)
+        if prepared.params.n > 1 or not (prepared.params.detokenize and self._tokenizer):
             raise InputError("stream gives one text, so it needs a tokenizer, n=1 and detokenize=True.")
-        return self._pieces(job)
+        return self._pieces(prepared)
 
     def beam_search(
         self,
@@ -156,7 +160,9 @@ class LLM(InProcess):
         concurrency_limit: int | None = None,  # the scheduler runs as many searches as fit
     ) -> list[BeamSearchOutput]:
         """For each prompt, its `params.beam_width` best continuations."""
-        outputs = self._run(self._jobs(listed(prompts), for_beams(params), None, lora_request), use_tqdm, False)
+        outputs = self._run(
+            self._prepare_prompts(listed(prompts), for_beams(params), None, lora_request), use_tqdm, False
+        )
         return [
             BeamSearchOutput([self._beam(output, choice, params) for choice in output.outputs]) for output in outputs
         ]
@@ -182,7 +188,9 @@ class LLM(InProcess):
 
     encode = embed
 
-    def _jobs(self, prompts: list[Any], params: Params, priority: Any, adapters: Any) -> Iterable[Job | InputError]:
+    def _prepare_prompts(
+        self, prompts: list[Any], params: Params, priority: Any, adapters: Any
+    ) -> Iterable[PreparedPrompt | InputError]:
         return self._read(prompts, one_each("sampling_params", params, prompts, self._for_sampling), priority, adapters)
 
     def _beam(self, output: RequestOutput, choice: CompletionOutput, params: BeamSearchParams) -> BeamSearchSequence:
@@ -208,14 +216,16 @@ class LLM(InProcess):
                     params.append(each)
                     adapters.append(adapter)
             except Exception:
-                yield self._intake.read(prompts, params, None, adapters)  # what came before the failure still runs
+                yield self._input_processor.read(
+                    prompts, params, None, adapters
+                )  # what came before the failure still runs
                 raise
             if not prompts:
                 return
-            yield self._intake.read(prompts, params, None, adapters)
+            yield self._input_processor.read(prompts, params, None, adapters)
 
-    def _pieces(self, job: Job) -> Generator[str, None, None]:
-        with closing(self._engine.run([job], RequestOutputKind.DELTA)) as results:
+    def _pieces(self, prepared: PreparedPrompt) -> Generator[str, None, None]:
+        with closing(self._engine.run([prepared], RequestOutputKind.DELTA)) as results:
             for _, output in results:
                 if isinstance(output, EngineError):
                     raise EngineError(str(output))
@@ -230,8 +240,8 @@ class LaunchedLLM(LLM):
         self._start(launch)
         self.config = launch.setup.config
         self.tokenizer = self._tokenizer
-        self.intake = self._intake
+        self.input_processor = self._input_processor
 
     def run_in_order(self, pieces: Iterator[Piece]) -> Generator[Outcome, None, None]:
-        """`generate_iter` for jobs from `intake`."""
+        """`generate_iter` for jobs from `input_processor`."""
         return in_order(self._engine, pieces)

@@ -14,7 +14,7 @@ KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
 @dataclass(slots=True)
 class Prompt:
-    """`Intake` takes one of these too, as it is: its maker has checked its strings with `text`."""
+    """`InputProcessor` takes one of these too, as it is: its maker has checked its strings with `text`."""
 
     text: str | None
     token_ids: Any = None

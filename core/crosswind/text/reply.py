@@ -17,7 +17,7 @@ from crosswind.outputs import (
 )
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.detokenizer import Detokenizer
-from crosswind.text.intake import Job
+from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.stop_strings import StopStrings
 from crosswind.text.tokenizer import Tokenizer
 
@@ -25,25 +25,44 @@ from crosswind.text.tokenizer import Tokenizer
 class Reply:
     """Its listener is told when there is something to `take`, and may leave it to pile up and take it in one piece."""
 
-    __slots__ = ("changed", "choices", "error", "job", "kind", "listener", "metrics", "num_cached_tokens",
-                 "prompt_logprobs", "running", "streamed", "tokenizer", "vector")  # fmt: skip
+    __slots__ = (
+        "changed",
+        "choices",
+        "error",
+        "kind",
+        "listener",
+        "metrics",
+        "num_cached_tokens",
+        "prepared",
+        "prompt_logprobs",
+        "running",
+        "streamed",
+        "tokenizer",
+        "vector",
+    )  # fmt: skip
 
     def __init__(
-        self, job: Job, kind: RequestOutputKind, tokenizer: Tokenizer | None, listener: Callable[["Reply"], None]
+        self,
+        prepared: PreparedPrompt,
+        kind: RequestOutputKind,
+        tokenizer: Tokenizer | None,
+        listener: Callable[["Reply"], None],
     ) -> None:
-        self.job = job
+        self.prepared = prepared
         self.kind = kind
-        ranked = job.params.use_beam_search or len(job.requests) > job.params.n
+        ranked = prepared.params.use_beam_search or len(prepared.requests) > prepared.params.n
         self.streamed = kind is not RequestOutputKind.FINAL_ONLY and not ranked
-        self.tokenizer = tokenizer if job.params.detokenize else None
+        self.tokenizer = tokenizer if prepared.params.detokenize else None
         self.listener = listener
-        self.metrics = RequestMetrics(job.arrival_time)
+        self.metrics = RequestMetrics(prepared.arrival_time)
         self.num_cached_tokens = 0
-        self.prompt_logprobs: list[Logprobs | None] | None = None if job.params.prompt_logprobs is None else [None]
-        self.choices = [Choice(job, index, self.tokenizer) for index in range(max(len(job.requests), job.params.n))]
+        self.prompt_logprobs: list[Logprobs | None] | None = None if prepared.params.prompt_logprobs is None else [None]
+        self.choices = [
+            Choice(prepared, index, self.tokenizer) for index in range(max(len(prepared.requests), prepared.params.n))
+        ]
         self.changed: dict[int, Choice] = {}
         """Since the last delta, by index. Of thousands of choices, only those that run have news."""
-        self.running = len(job.requests)
+        self.running = len(prepared.requests)
         self.vector: bytes | None = None
         """An embedding, as the engine gave it."""
         self.error: EngineError | None = None
@@ -54,14 +73,14 @@ class Reply:
 
     @property
     def prompt_is_scored(self) -> bool:
-        return self.prompt_logprobs is None or len(self.prompt_logprobs) == len(self.job.prompt_token_ids)
+        return self.prompt_logprobs is None or len(self.prompt_logprobs) == len(self.prepared.prompt_token_ids)
 
     def take(self) -> RequestOutput:
         """The next output. A delta has only the choices with news, and only the first has `prompt_logprobs`."""
         if self.error:
             raise self.error
-        job, prompt_logprobs = self.job, self.prompt_logprobs
-        if len(self.choices) > job.params.n:
+        prepared, prompt_logprobs = self.prepared, self.prompt_logprobs
+        if len(self.choices) > prepared.params.n:
             outputs = self._best()
         elif self.kind is RequestOutputKind.DELTA:
             changed = map(self.changed.pop, sorted(self.changed)) if self.running else self.choices
@@ -70,32 +89,32 @@ class Reply:
         else:
             outputs = [choice.take_all() for choice in self.choices]
         return RequestOutput(
-            request_id=job.request_id,
-            prompt=job.prompt,
-            prompt_token_ids=job.prompt_token_ids,
+            request_id=prepared.request_id,
+            prompt=prepared.prompt,
+            prompt_token_ids=prepared.prompt_token_ids,
             prompt_logprobs=prompt_logprobs,
             outputs=outputs,
             finished=not self.running,
             metrics=self.metrics,
             num_cached_tokens=self.num_cached_tokens,
-            lora_request=job.lora_request,
+            lora_request=prepared.lora_request,
         )
 
     def take_embedding(self) -> EmbeddingRequestOutput:
         """In place of `take`, for a job that embeds."""
         if self.error or self.vector is None:
             raise self.error or EngineError("The request was aborted.")
-        job, vector = self.job, np.frombuffer(self.vector, np.float32)
-        if job.dimensions:
-            vector = vector[: job.dimensions]
-            if job.normalised:
+        prepared, vector = self.prepared, np.frombuffer(self.vector, np.float32)
+        if prepared.dimensions:
+            vector = vector[: prepared.dimensions]
+            if prepared.normalised:
                 vector = vector / (np.linalg.norm(vector) or 1)
         output = EmbeddingOutput(vector.tolist())
-        return EmbeddingRequestOutput(job.request_id, output, job.prompt_token_ids, self.num_cached_tokens)
+        return EmbeddingRequestOutput(prepared.request_id, output, prepared.prompt_token_ids, self.num_cached_tokens)
 
     def _best(self) -> list[CompletionOutput]:
         ranked = sorted(self.choices, key=lambda choice: -choice.cumulative_logprob)
-        outputs = [choice.take_all() for choice in ranked[: self.job.params.n]]
+        outputs = [choice.take_all() for choice in ranked[: self.prepared.params.n]]
         for index, output in enumerate(outputs):
             output.index = index
         return outputs
@@ -104,12 +123,26 @@ class Reply:
 class Choice:
     """One sequence. Its text is decoded only when it is taken, unless stop strings need it token by token."""
 
-    __slots__ = ("_decoded", "_detokenizer", "_end_taken", "_job", "_pieces", "_taken", "_tokenizer",
-                 "cumulative_logprob", "finish_reason", "index", "logprobs", "stop_reason", "stops", "token_ids",
-                 "watched")  # fmt: skip
+    __slots__ = (
+        "_decoded",
+        "_detokenizer",
+        "_end_taken",
+        "_pieces",
+        "_prepared",
+        "_taken",
+        "_tokenizer",
+        "cumulative_logprob",
+        "finish_reason",
+        "index",
+        "logprobs",
+        "stop_reason",
+        "stops",
+        "token_ids",
+        "watched",
+    )  # fmt: skip
 
-    def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
-        params = job.params
+    def __init__(self, prepared: PreparedPrompt, index: int, tokenizer: Tokenizer | None) -> None:
+        params = prepared.params
         self.index = index
         self.token_ids: list[int] = []
         self.cumulative_logprob = 0.0
@@ -119,7 +152,7 @@ class Choice:
         self.stops = StopStrings(params.stop, params.include_stop_str_in_output) if params.stop else None
         self.watched = True
         """Whether the next token needs more than to be appended."""
-        self._job = job
+        self._prepared = prepared
         self._tokenizer = tokenizer
         self._detokenizer: Detokenizer | None = None
         self._pieces: list[str] = []  # text that is fit to show
@@ -139,12 +172,12 @@ class Choice:
         count, stop_token = len(self.token_ids), None
         if finish_reason == "stop":
             stop_token = self.token_ids[-1]
-            count -= not self._job.params.include_stop_str_in_output
+            count -= not self._prepared.params.include_stop_str_in_output
         self._decode(count, last=True)
         self._decoded = len(self.token_ids)
         if self.finish_reason is None:
             self.finish_reason = finish_reason
-            self.stop_reason = None if stop_token == self._job.eos_token_id else stop_token
+            self.stop_reason = None if stop_token == self._prepared.eos_token_id else stop_token
             if self.stops:
                 self._pieces.append(self.stops.flush())
 
@@ -177,11 +210,11 @@ class Choice:
         if self._tokenizer is None:
             return
         if self._detokenizer is None:
-            self._detokenizer = Detokenizer(self._tokenizer, self._job.params, self._job.prompt_token_ids)
+            self._detokenizer = Detokenizer(self._tokenizer, self._prepared.params, self._prepared.prompt_token_ids)
         text = self._detokenizer.feed(self.token_ids[self._decoded : count], last)
         self._decoded = count
         if self.stops:
-            text, self.stop_reason = self.stops.feed(text, armed=count > self._job.params.min_tokens)
+            text, self.stop_reason = self.stops.feed(text, armed=count > self._prepared.params.min_tokens)
             if self.stop_reason:
                 self.finish_reason = "stop"
         self._pieces.append(text)

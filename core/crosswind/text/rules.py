@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from crosswind.backend import Feature
 from crosswind.config import EngineConfig
-from crosswind.engine.messages import Beams, EngineInfo
+from crosswind.engine.messages import BeamSearchConfig, EngineInfo
 from crosswind.errors import InputError
 from crosswind.log import logger
 from crosswind.pooling_params import PoolingParams
@@ -36,7 +36,7 @@ class Rules:
     stop_token_ids: tuple[int, ...] = ()
     constraint: Callable[[list[int]], Constraint] | None = None
     """For a prompt."""
-    beams: Beams | None = None
+    beams: BeamSearchConfig | None = None
     pooling: PoolingParams | None = None
 
 
@@ -122,7 +122,7 @@ class RuleMaker:
             raise InputError(f"{name} asks for {count} tokens, but max_logprobs is {limit}.", name)
         return min(count, self._vocabulary.size)
 
-    def _beams(self, params: SamplingParams, stop_tokens: int) -> Beams:
+    def _beams(self, params: SamplingParams, stop_tokens: int) -> BeamSearchConfig:
         for name in NOT_WITH_BEAMS:
             if getattr(params, name):
                 raise InputError(f"Beam search cannot be combined with {name}. Leave one of them out.", name)
@@ -130,7 +130,7 @@ class RuleMaker:
         if width > (limit := min(MAX_BEAMS, self._vocabulary.size - stop_tokens)):
             raise InputError(f"A beam search may be at most {limit} wide, not {width}.", "best_of")
         stopping: bool | Literal["never"] = "never" if isinstance(params.early_stopping, str) else params.early_stopping
-        return Beams(width, params.length_penalty, stopping, self.token_table() if params.stop else ())
+        return BeamSearchConfig(width, params.length_penalty, stopping, self.token_table() if params.stop else ())
 
 
 def _taking_the_prompt(processor: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,9 @@ from crosswind.entrypoints.openai.settings import Settings
 def test_bodies_that_wait_for_a_thread_hold_bounded_memory():
     data = json.dumps({"prompt": "a" * 10_000}).encode()
     info = SimpleNamespace(max_model_len=8, vocab_size=8)
-    client = SimpleNamespace(info=info, tokenizer=None, intake=SimpleNamespace(adapters=None), stats=EngineStats())
+    client = SimpleNamespace(
+        info=info, tokenizer=None, input_processor=SimpleNamespace(adapters=None), stats=EngineStats()
+    )
     service = Service(client, Settings(max_body_bytes=len(data), served_model_name=["a"]))
     go_on = threading.Event()
 

@@ -44,7 +44,7 @@ def ask(llm, script, **fields):
         "repetition_penalty": 1000,
     }
     body = msgspec.convert(given | fields, CHAT.body)
-    jobs = CHAT.jobs(Reader(llm, SETTINGS), body)
+    jobs = CHAT.prepared_prompts(Reader(llm, SETTINGS), body)
     answer = CHAT.answer(body, jobs, "1", SETTINGS, llm.tokenizer).whole(llm.run_in_order(iter([jobs])))
     message = json.loads(answer)["choices"][0]["message"]
     calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]

@@ -12,7 +12,7 @@ from crosswind.conformance.features.drafts import check_drafts
 from crosswind.conformance.features.embeddings import check_embeddings
 from crosswind.conformance.features.guidance import check_masks, check_processors
 from crosswind.conformance.features.variants import check_fp8_cache, check_layers, check_ranks, check_transformers
-from crosswind.conformance.trial import Trial
+from crosswind.conformance.harness import Harness
 
 FP8_INPUTS, FP8_CACHE, FP8_SATURATED = 1.4, 1.1, 0.4
 """Leeways, each about twice the worst that a sound backend reaches.
@@ -24,7 +24,7 @@ difference in a key or a value can round it to the next code.
 
 class FeatureCheck(NamedTuple):
     needs: tuple[Feature, ...]
-    run: Callable[[Trial], None]
+    run: Callable[[Harness], None]
     model: str = "plain"
     options: Mapping[str, Any] = MappingProxyType({})
     leeway: float = 0

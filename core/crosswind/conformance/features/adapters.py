@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from crosswind.backend import Adapter, Setup
 from crosswind.conformance.asks import PLAIN, Generations
-from crosswind.conformance.trial import Trial
+from crosswind.conformance.harness import Harness
 from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
 from crosswind.weights.adapters.targets import adapter_targets
 
@@ -17,7 +17,7 @@ STRENGTH = 0.5
 """The size of an adapter's term beside the layer's own output."""
 
 
-def check_adapters(trial: Trial) -> None:
+def check_adapters(trial: Harness) -> None:
     with trial.start() as running, tempfile.TemporaryDirectory(prefix="crosswind-check-") as root:
         run = Generations(trial, running)
         full = _write_adapter(Path(root, "full"), running.setup, rank=16)

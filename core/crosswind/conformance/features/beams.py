@@ -1,19 +1,19 @@
 """Beam search, through the engine. Every backend needs `Step.new_tokens` for it, and copies of blocks."""
 
 from crosswind.conformance.asks import GREEDY, Ask, Generations
+from crosswind.conformance.harness import Harness, expect
 from crosswind.conformance.reference import Context
-from crosswind.conformance.trial import Trial, expect
-from crosswind.engine.messages import Beams, NewRequest
+from crosswind.engine.messages import BeamSearchConfig, NewRequest
 from crosswind.sampling_params import SamplingParams
 
 WIDTH, DEPTH = 4, 6
 
 
-def check_beams(trial: Trial) -> None:
+def check_beams(trial: Harness) -> None:
     with trial.start() as running, trial.case("beams that fork across the end of a block"):
         run, engine = Generations(trial, running), running.engine
         prompt = trial.tokens(max(trial.block_size - 2, 2), running.setup).tolist()
-        engine.add(NewRequest(0, prompt, SamplingParams(**GREEDY), 0, DEPTH, beams=Beams(WIDTH)))
+        engine.add(NewRequest(0, prompt, SamplingParams(**GREEDY), 0, DEPTH, beams=BeamSearchConfig(WIDTH)))
         hypotheses = []
         while engine.busy:
             progress = engine.step()

@@ -7,8 +7,8 @@ import numpy as np
 
 from crosswind.backend import Admission, Step, StepResult
 from crosswind.conformance.asks import PLAIN, SPECIAL, Ask, Generations
+from crosswind.conformance.harness import Harness
 from crosswind.conformance.reference import Context
-from crosswind.conformance.trial import Trial
 from crosswind.engine.messages import Token
 from crosswind.sampling_params import SamplingParams
 
@@ -30,7 +30,7 @@ class _Row:
         return len(self.prompt) + len(self.output)
 
 
-def check_drafts(trial: Trial) -> None:
+def check_drafts(trial: Harness) -> None:
     with trial.start() as running, trial.case("drafts that are accepted, and drafts that are replaced"):
         trial.require("paged_prefill", "mixed_batches")
         run, setup = Generations(trial, running), running.setup
@@ -46,7 +46,7 @@ def check_drafts(trial: Trial) -> None:
             _settle(run, drafted, running.executor.submit(_verify(drafted)).result())
 
 
-def _prefill(trial: Trial, rows: list[_Row]) -> Step:
+def _prefill(trial: Harness, rows: list[_Row]) -> Step:
     lengths = [len(row.prompt) for row in rows]
     step = Step([row.number for row in rows], [0] * len(rows), lengths, [1] * len(rows))
     width = -(-(max(lengths) + 5 * len(DRAFTS)) // trial.block_size)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.backend import Admission, Setup, Step
-from crosswind.conformance.trial import Trial, expect, expect_close
+from crosswind.conformance.harness import Harness, expect, expect_close
 from crosswind.engine.messages import NewRequest
 from crosswind.runtime import TorchExecutor
 from crosswind.sampling_params import SamplingParams
@@ -16,7 +16,7 @@ STEP_TOKENS = 300
 BATCHES = {"one prompt": (13,), "prompts that take several steps": (5, 1, 200, 33, STEP_TOKENS, 2, 70)}
 
 
-def check_embeddings(trial: Trial) -> None:
+def check_embeddings(trial: Harness) -> None:
     with trial.launch(max_model_len=STEP_TOKENS, max_num_batched_tokens=STEP_TOKENS) as (engine, launch):
         for name, lengths in BATCHES.items():
             with trial.case(name):

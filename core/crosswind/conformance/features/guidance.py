@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from crosswind.conformance.asks import PLAIN, SPECIAL, Generations, Rule
 from crosswind.conformance.checkpoints import POISON
-from crosswind.conformance.trial import Trial
+from crosswind.conformance.harness import Harness
 from crosswind.engine.grammar import Grammar
 from crosswind.engine.messages import NewRequest
 
@@ -19,7 +19,7 @@ SPAN = 50
 """How many neighbouring tokens the processor leaves."""
 
 
-def check_masks(trial: Trial) -> None:
+def check_masks(trial: Harness) -> None:
     with trial.start() as running:
         run, vocab_size = Generations(trial, running), running.setup.spec.vocab_size
         running.engine.grammars = _Grammars()
@@ -33,7 +33,7 @@ def check_masks(trial: Trial) -> None:
                     )
 
 
-def check_processors(trial: Trial) -> None:
+def check_processors(trial: Harness) -> None:
     with trial.start() as running, trial.case("in a batch"):
         run, rule = Generations(trial, running), partial(_within_span, running.setup.spec.vocab_size)
         asks = run.asks([4, 9, 30, 1, 6, 2], (*PLAIN, *SPECIAL))

@@ -6,21 +6,21 @@ import torch
 
 from crosswind.backend.registry import installed
 from crosswind.conformance.asks import PLAIN, Generations
+from crosswind.conformance.harness import Harness, Running, Skip, expect
 from crosswind.conformance.parts.cache import check_moves
 from crosswind.conformance.parts.forward_tensor import scenarios
 from crosswind.conformance.parts.ops import check_wide_ops
 from crosswind.conformance.reference import Reference
 from crosswind.conformance.sequences import Lockstep
-from crosswind.conformance.trial import Running, Skip, Trial, expect
 from crosswind.runtime import TorchModelRunner
 
 
-def check_layers(trial: Trial, batches: Sequence[str] = ("prompts, then decoding",)) -> None:
+def check_layers(trial: Harness, batches: Sequence[str] = ("prompts, then decoding",)) -> None:
     with trial.start() as running:
         _layer_cases(trial, running, batches)
 
 
-def _layer_cases(trial: Trial, running: Running, batches: Sequence[str]) -> None:
+def _layer_cases(trial: Harness, running: Running, batches: Sequence[str]) -> None:
     _whole_steps(trial, running)
     chosen = {name: scenarios(trial)[name] for name in batches}
     with torch.inference_mode():
@@ -32,14 +32,14 @@ def _layer_cases(trial: Trial, running: Running, batches: Sequence[str]) -> None
                     scenario(Lockstep(trial, running))
 
 
-def _whole_steps(trial: Trial, running: Running) -> None:
+def _whole_steps(trial: Harness, running: Running) -> None:
     run = Generations(trial, running)
     with trial.case("generation"):
         run.generate(run.asks([13], PLAIN, max_tokens=4))
         run.generate(run.asks([3, 150, 1, 40, 9], PLAIN, max_tokens=4))
 
 
-def check_fp8_cache(trial: Trial) -> None:
+def check_fp8_cache(trial: Harness) -> None:
     with trial.start_with_swap() as running:
         spec, size = running.setup.spec, running.executor.bytes_per_block
         with trial.case("bytes_per_block"):
@@ -50,13 +50,13 @@ def check_fp8_cache(trial: Trial) -> None:
             check_moves(trial, running)
 
 
-def check_transformers(trial: Trial) -> None:
+def check_transformers(trial: Harness) -> None:
     native = Reference(trial.prepare().setup)
     with trial.launch(model_impl="transformers") as (engine, launch):
         _whole_steps(trial, Running(engine, launch.executor, launch.setup, native))
 
 
-def check_ranks(trial: Trial) -> None:
+def check_ranks(trial: Harness) -> None:
     if trial.capabilities.devices == 1:
         raise Skip("two ranks need two devices, and one is visible.")
     if trial.options["device"] not in installed().backends:

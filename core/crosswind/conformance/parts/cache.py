@@ -3,20 +3,20 @@
 import torch
 
 from crosswind.backend import Step
+from crosswind.conformance.harness import Harness, Running, Skip, arrays_in, expect
 from crosswind.conformance.sequences import Lockstep, Sequence
-from crosswind.conformance.trial import Running, Skip, Trial, arrays_in, expect
 
 SPARE_BLOCKS = 2  # a backend may keep some beyond those that the core hands out, for padding
 
 
-def check_cache(trial: Trial) -> None:
+def check_cache(trial: Harness) -> None:
     with trial.start_with_swap() as running, torch.inference_mode():
         with trial.case("bytes_per_block"):
             _size(running)
         check_moves(trial, running)
 
 
-def check_moves(trial: Trial, running: Running) -> None:
+def check_moves(trial: Harness, running: Running) -> None:
     with trial.case("copy"):
         _copy(Lockstep(trial, running))
     with trial.case("swap out, then in"):

@@ -4,21 +4,21 @@ from collections.abc import Callable
 
 import torch
 
+from crosswind.conformance.harness import MAX_SEQUENCES, Harness
 from crosswind.conformance.sequences import Feed, Lockstep, Sequence
-from crosswind.conformance.trial import MAX_SEQUENCES, Trial
 
 LONG_CONTEXT = 2100
 SHARED_PREFIX = 1280
 
 
-def check_forward(trial: Trial) -> None:
+def check_forward(trial: Harness) -> None:
     with trial.start() as running, torch.inference_mode():
         for name, scenario in scenarios(trial).items():
             with trial.case(name):
                 scenario(Lockstep(trial, running))
 
 
-def scenarios(trial: Trial) -> dict[str, Callable[[Lockstep], None]]:
+def scenarios(trial: Harness) -> dict[str, Callable[[Lockstep], None]]:
     costly = {"a long context": _long_context, "a long shared prefix": _long_shared_prefix}
     return {
         "one sequence": _one_sequence,

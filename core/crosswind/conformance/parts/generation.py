@@ -2,11 +2,11 @@
 
 from crosswind.conformance.asks import PLAIN, SPECIAL, Ask, Generations
 from crosswind.conformance.checkpoints import POISON
+from crosswind.conformance.harness import MAX_SEQUENCES, Harness, expect
 from crosswind.conformance.parts.forward_tensor import LONG_CONTEXT, SHARED_PREFIX
-from crosswind.conformance.trial import MAX_SEQUENCES, Trial, expect
 
 
-def check_generation(trial: Trial) -> None:
+def check_generation(trial: Harness) -> None:
     with trial.start() as running:
         run = Generations(trial, running)
         with trial.case("one request at a time"):
@@ -31,7 +31,7 @@ def check_generation(trial: Trial) -> None:
             _preemption(trial, mode)
 
 
-def _chunks_and_hits(trial: Trial) -> None:
+def _chunks_and_hits(trial: Harness) -> None:
     trial.require("paged_prefill")
     with trial.start(max_num_batched_tokens=37, max_num_seqs=4) as running:
         run = Generations(trial, running)
@@ -41,7 +41,7 @@ def _chunks_and_hits(trial: Trial) -> None:
         expect(running.engine.stats().prefix_hits, "no request hit the prefix cache, so that went untested.")
 
 
-def _preemption(trial: Trial, mode: str) -> None:
+def _preemption(trial: Harness, mode: str) -> None:
     """Four requests all but fill the cache, and then each needs another block. Two steps are in flight."""
     if mode == "swap":
         trial.require("swap")

@@ -10,14 +10,14 @@ import numpy as np
 from crosswind.backend import Admission, Executor, Setup, Step
 from crosswind.conformance.asks import GREEDY
 from crosswind.conformance.draws import Draw
+from crosswind.conformance.harness import Harness, arrays_in, expect
 from crosswind.conformance.reference import Context, Reference
-from crosswind.conformance.trial import Trial, arrays_in, expect
 from crosswind.engine.messages import NewRequest
 from crosswind.runtime import TorchExecutor
 from crosswind.sampling_params import SamplingParams
 
 
-def check_memory(trial: Trial) -> None:
+def check_memory(trial: Harness) -> None:
     with trial.case("close before load, and twice"):
         executor = trial.prepare().executor
         executor.close()
@@ -31,7 +31,7 @@ def check_memory(trial: Trial) -> None:
             expect(count <= first[what], f"one engine leaves {first[what]} {what}, and a second {count}.")
 
 
-def _budget(trial: Trial) -> None:
+def _budget(trial: Harness) -> None:
     """The other parts set the cache's size. By default it is measured, and that must leave nothing behind."""
     launch = trial.prepare()
     executor = launch.executor
@@ -45,7 +45,7 @@ def _budget(trial: Trial) -> None:
         executor.close()
 
 
-def _first_steps(trial: Trial, executor: Executor[Any], setup: Setup) -> None:
+def _first_steps(trial: Harness, executor: Executor[Any], setup: Setup) -> None:
     """A prompt and one decode, in the last block of a new cache."""
     num_blocks = cast(int, setup.config.num_gpu_blocks_override)
     executor.allocate(num_blocks, 0)
@@ -61,7 +61,7 @@ def _first_steps(trial: Trial, executor: Executor[Any], setup: Setup) -> None:
         draw.check_report(tokens[position], result.logprobs[0], None, trial.slack(row))
 
 
-def _left_after_a_round(trial: Trial) -> dict[str, int]:
+def _left_after_a_round(trial: Harness) -> dict[str, int]:
     """The engine is closed with work in flight, and the executor itself is still held."""
     with trial.start(async_scheduling=True) as (engine, executor, _, _):
         engine.add(NewRequest(0, [1, 2, 3], SamplingParams(), seed=0, max_tokens=8))

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from crosswind.backend import Layout
 from crosswind.conformance.checkpoints import MAX_POSITIONS, preferences
+from crosswind.conformance.harness import Harness, Running, Skip, arrays_in, expect, expect_close
 from crosswind.conformance.parts.forward_tensor import scenarios
 from crosswind.conformance.sequences import Feed, Lockstep, Sequence
-from crosswind.conformance.trial import Running, Skip, Trial, arrays_in, expect, expect_close
 from crosswind.runtime import Decoder, TorchModelRunner
 
 TOKEN_COUNTS = (1, 2, 3, 8, 17, 65, 300)
@@ -25,14 +25,14 @@ MASSIVE = 300
 Op = Callable[..., Tensor]
 
 
-def check_ops(trial: Trial) -> None:
+def check_ops(trial: Harness) -> None:
     with trial.start() as running, torch.inference_mode():
         if not isinstance(running.executor.runner, TorchModelRunner):
             raise Skip("the runner is not a TorchModelRunner, so it has no ops to call one by one.")
         check_wide_ops(trial, running, scenarios(trial))
 
 
-def check_wide_ops(trial: Trial, running: Running, batches: Mapping[str, Callable[[Lockstep], None]]) -> None:
+def check_wide_ops(trial: Harness, running: Running, batches: Mapping[str, Callable[[Lockstep], None]]) -> None:
     """Those that the model uses. `attend` goes through each of the batches."""
     spec, inputs = running.setup.spec, _Inputs(trial, running)
     hidden, attended = spec.hidden_size, spec.num_heads * spec.head_size
@@ -85,7 +85,7 @@ def _head(decoder: Decoder, hidden: Tensor) -> Tensor:
 class _Inputs:
     """Makes activations, in the dtype that the backend's `embed` gives them, and puts them on the device."""
 
-    def __init__(self, trial: Trial, running: Running) -> None:
+    def __init__(self, trial: Harness, running: Running) -> None:
         self.trial, self.running, self.executor = trial, running, running.executor
         self.runner = cast(TorchModelRunner, self.executor.runner)
         self.decoder = self.runner.decoder

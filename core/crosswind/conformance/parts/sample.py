@@ -9,9 +9,9 @@ import torch
 
 from crosswind.backend import Admission, RowTable, Sampled, Step, StepResult
 from crosswind.conformance.draws import Draw
+from crosswind.conformance.harness import MAX_SEQUENCES, Harness, Running, expect
 from crosswind.conformance.parts.forward_tensor import LONG_CONTEXT
 from crosswind.conformance.sequences import Feed, Lockstep, Sequence
-from crosswind.conformance.trial import MAX_SEQUENCES, Running, Trial, expect
 
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "greedy": [{"temperature": 0}],
@@ -36,7 +36,7 @@ DISTRIBUTION_BATCHES = 25
 SMALL_VOCABULARY = 2048  # judging a draw sorts its row, so larger vocabularies get fewer draws
 
 
-def check_sampling(trial: Trial) -> None:
+def check_sampling(trial: Harness) -> None:
     with trial.start() as running, torch.inference_mode():
         sampler = _Sampler(trial, running)
         small = running.setup.spec.vocab_size <= SMALL_VOCABULARY
@@ -54,7 +54,7 @@ def check_sampling(trial: Trial) -> None:
 
 
 class _Sampler:
-    def __init__(self, trial: Trial, running: Running) -> None:
+    def __init__(self, trial: Harness, running: Running) -> None:
         self.trial, self.executor, self.setup = trial, running.executor, running.setup
         # `sample` gets logits in the dtype that `forward_tensor` gives them, where torch can say which that is.
         run = Lockstep(trial, running)

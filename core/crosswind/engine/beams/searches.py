@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from crosswind.backend import SamplingParams, StepResult, TopLogprobs
 from crosswind.engine.amendment import Amendment
 from crosswind.engine.beams.ranking import Ranking, Trail
-from crosswind.engine.messages import NewRequest, Progress, Searched
+from crosswind.engine.messages import BeamSearchResult, EngineOutputs, NewRequest
 from crosswind.engine.plan import Plan
 from crosswind.engine.request import Rank, Request
 from crosswind.engine.scheduler import Scheduler
@@ -61,7 +61,7 @@ class Searches(Amendment):
                 plan.step.new_tokens.append((beam.row, position, beam.token_ids[position:]))
                 plan.step.new_blocks.append((beam.row, index, beam.blocks[index:]))
 
-    def sift(self, plan: Plan, result: StepResult, progress: Progress) -> StepResult:
+    def sift(self, plan: Plan, result: StepResult, progress: EngineOutputs) -> StepResult:
         """The scheduler never sees a beam's draw, and so has the beam await it until its search has chosen."""
         if not self._by_beam:
             return result
@@ -75,7 +75,7 @@ class Searches(Amendment):
                     taken.add(index)
         return plan.strike(result, taken) if taken else result
 
-    def follow_up(self, progress: Progress) -> None:
+    def follow_up(self, progress: EngineOutputs) -> None:
         if not self._by_beam:
             return
         self._spread_failures(progress)
@@ -93,18 +93,18 @@ class Searches(Amendment):
                 for beam in beams:
                     self._scheduler.rerank(beam, self._last_beside(beam))
 
-    def recover(self, progress: Progress) -> None:
+    def recover(self, progress: EngineOutputs) -> None:
         """The beams of a search that was not running all report again."""
         self._spread_failures(progress)
         self._offers.clear()
         for search in self._by_beam.values():
             search.offers.clear()
 
-    def _choose(self, search: _Search, progress: Progress) -> None:
+    def _choose(self, search: _Search, progress: EngineOutputs) -> None:
         requests, ids = self._scheduler.requests, list(search.trails)
         chosen = search.ranking.advance(list(search.trails.values()), [search.offers.pop(beam) for beam in ids])
         if not chosen:
-            progress.searched.append(Searched(search.new.request_id, search.ranking.hypotheses()))
+            progress.searched.append(BeamSearchResult(search.new.request_id, search.ranking.hypotheses()))
             self._end(search)
             return
         parents = {ids[index] for index, _ in chosen}
@@ -149,7 +149,7 @@ class Searches(Amendment):
         heir.token_ids, heir.digests = parent.token_ids[:], parent.digests.copy()
         scheduler.waiting.push(heir)
 
-    def _spread_failures(self, progress: Progress) -> None:
+    def _spread_failures(self, progress: EngineOutputs) -> None:
         """A search fails with any of its beams, once, and under its own id."""
         searches = [self._by_beam.get(failure.request_id) for failure in progress.failed]
         failures, progress.failed = progress.failed, []

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from crosswind.backend import StepResult
 from crosswind.engine.amendment import Amendment
-from crosswind.engine.messages import Progress
+from crosswind.engine.messages import EngineOutputs
 from crosswind.engine.plan import Plan
 from crosswind.engine.request import Request
 from crosswind.engine.scheduler import Scheduler
@@ -65,7 +65,7 @@ class Speculator(Amendment):
             plan.add_drafts(drafts)
             self._totals.computed_tokens += sum(map(len, drafts.values()))
 
-    def sift(self, plan: Plan, result: StepResult, progress: Progress) -> StepResult:
+    def sift(self, plan: Plan, result: StepResult, progress: EngineOutputs) -> StepResult:
         """Leave in the plan and its result what plain steps would have yielded."""
         if not plan.drafts:
             return result
@@ -86,7 +86,7 @@ class Speculator(Amendment):
             self._log()
         return plan.strike(result, rejected) if rejected else result
 
-    def recover(self, progress: Progress) -> None:
+    def recover(self, progress: EngineOutputs) -> None:
         self._drafter.forget()
 
     def close(self) -> None:

@@ -143,10 +143,10 @@ def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Reg
         raise ValueError(
             f"{config.model} is of model_type {model_type!r}, for which Crosswind has no family. {natives}"
         )
-    from crosswind.models.fallback.survey import survey  # it imports transformers and torch
+    from crosswind.models.fallback.inspection import inspect_model  # it imports transformers and torch
 
     try:
-        spec, windows = survey(config, files.config, embeds)
+        spec, windows = inspect_model(config, files.config, embeds)
     except ValueError as error:
         raise ValueError(f"{error} {natives}") from error.__cause__
     logger.info("%s runs through transformers' modules, more slowly than a native family would.", config.model)

@@ -27,7 +27,7 @@ class Answerer:
                 raise ValueError(f"{llm.config.model} has no chat template. Give one with --chat-template.")
             if form := task.defaults.sampling.get("structured_outputs"):
                 _check_form(llm, form)
-            adapters = {name: llm.intake.adapters.find(each) for name, each in task.defaults.adapters.items()}
+            adapters = {name: llm.input_processor.adapters.find(each) for name, each in task.defaults.adapters.items()}
             self.answer = task.layout.answerer(llm)
             digests = {name: adapter_digest(Path(adapter.folder)) for name, adapter in adapters.items()}
             self.facts = {
@@ -45,6 +45,6 @@ class Answerer:
 
 
 def _check_form(llm: LaunchedLLM, form: Any) -> None:
-    (job,) = llm.intake.read([[0]], [SamplingParams(structured_outputs=form)])
+    (job,) = llm.input_processor.read([[0]], [SamplingParams(structured_outputs=form)])
     if isinstance(job, InputError):
         raise job

@@ -52,7 +52,7 @@ class Columns:
 
     def _answer(self, llm: LaunchedLLM, rows: Iterable[Row]) -> Iterator[Cells]:
         length = overridden_length(llm.config)  # None is the room left
-        fields = llm.intake.model_defaults | {"max_tokens": length} | self._defaults.sampling
+        fields = llm.input_processor.model_defaults | {"max_tokens": length} | self._defaults.sampling
         rows, ahead = itertools.tee(rows)
         with closing(self._run(llm, (self._request(row, fields) for row in ahead))) as outcomes:
             for outcome, row in zip(outcomes, rows, strict=True):
@@ -116,7 +116,9 @@ class EmbeddingColumns(Columns):
 
     def _run(self, llm: LaunchedLLM, requests: Iterator[Request]) -> Generator[Any, None, None]:
         pieces = (zip(*piece, strict=True) for piece in in_groups(requests, PIECE))
-        return llm.run_in_order(llm.intake.read(texts, params, None, adapters) for texts, params, adapters in pieces)
+        return llm.run_in_order(
+            llm.input_processor.read(texts, params, None, adapters) for texts, params, adapters in pieces
+        )
 
     def _cells(self, output: Any) -> Cells:
         return {"embedding": output.outputs.embedding, "prompt_tokens": len(output.prompt_token_ids)}

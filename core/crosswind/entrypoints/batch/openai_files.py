@@ -42,7 +42,9 @@ class OpenAIFiles:
             try:
                 route = _route(row)
                 body = parse(self._body(row, route), route.body, settings.max_json_depth)
-                return route.answer(body, route.jobs(reader, body), str(row.number), settings, llm.tokenizer)
+                return route.answer(
+                    body, route.prepared_prompts(reader, body), str(row.number), settings, llm.tokenizer
+                )
             except InputError as error:
                 return failure(error)
             except ApiError as error:  # a copy, without the traceback that holds the row's frames
@@ -50,11 +52,11 @@ class OpenAIFiles:
 
         requests, ahead = itertools.tee((row, read(row)) for row in rows)
         # A refused request keeps a place in the queue too, or a long run of them would be read without bound.
-        pieces = (request.jobs if isinstance(request, Answer) else [InputError("")] for _, request in ahead)
+        pieces = (request.prepared_prompts if isinstance(request, Answer) else [InputError("")] for _, request in ahead)
         with closing(llm.run_in_order(pieces)) as outcomes:
             for row, request in requests:
                 if isinstance(request, Answer):
-                    yield _record(row, _response(request, [next(outcomes) for _ in request.jobs]))
+                    yield _record(row, _response(request, [next(outcomes) for _ in request.prepared_prompts]))
                 else:
                     next(outcomes)
                     yield _record(row, request)

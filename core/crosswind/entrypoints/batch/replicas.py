@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from crosswind.backend.registry import installed
 from crosswind.config import EngineConfig
 from crosswind.distributed.cluster import connect, reserve
-from crosswind.distributed.seating import apply, share_of_cores
+from crosswind.distributed.placement import apply, share_of_cores
 from crosswind.engine.startup import Launch, prepare
 from crosswind.entrypoints.batch.answerer import Answerer, Task
 from crosswind.entrypoints.batch.rows import Cells, Row, in_groups

@@ -19,7 +19,7 @@ from crosswind.entrypoints.openai.protocol import (
 )
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, Logprobs, RequestOutput
-from crosswind.text.intake import Job
+from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -40,11 +40,16 @@ class Answer(ABC):
     id_prefix: ClassVar[str]
 
     def __init__(
-        self, body: Body, jobs: Sequence[Job], request_id: str, settings: Settings, tokenizer: Tokenizer | None
+        self,
+        body: Body,
+        prepared_prompts: Sequence[PreparedPrompt],
+        request_id: str,
+        settings: Settings,
+        tokenizer: Tokenizer | None,
     ) -> None:
         self.id = f"{self.id_prefix}-{request_id}"
-        self.jobs = jobs
-        self.prompt_tokens = sum(len(job.prompt_token_ids) for job in jobs)
+        self.prepared_prompts = prepared_prompts
+        self.prompt_tokens = sum(len(prepared.prompt_token_ids) for prepared in prepared_prompts)
         self._body = body
         self._settings = settings
         self._tokenizer = tokenizer
@@ -67,7 +72,7 @@ class EmbeddingAnswer(Answer):
 
     @property
     def is_large(self) -> bool:
-        return len(self.jobs) > FEW_EMBEDDINGS
+        return len(self.prepared_prompts) > FEW_EMBEDDINGS
 
     def whole(self, outputs: Iterable[EmbeddingRequestOutput]) -> bytes:
         data = [
@@ -94,7 +99,7 @@ class GenerationAnswer(Answer):
         body = self._body
         self.streamed = body.stream
         self.completion_tokens = 0
-        self._params = self.jobs[0].params
+        self._params = self.prepared_prompts[0].params
         self._logprobs = LogprobWriter(self._tokenizer, body.return_tokens_as_token_ids)
         self._cached_tokens = 0
         self._seen: set[int] = set()  # the places that have had an output
@@ -169,7 +174,7 @@ class GenerationAnswer(Answer):
     def _about_prompt(self, place: int) -> Json:
         scored = self._body.prompt_logprobs is not None
         return {
-            "prompt_token_ids": self.jobs[place].prompt_token_ids if self._body.return_token_ids else None,
+            "prompt_token_ids": self.prepared_prompts[place].prompt_token_ids if self._body.return_token_ids else None,
             "prompt_logprobs": self._logprobs.for_prompt(self._prompt_scores[place]) if scored else None,
         }
 
@@ -181,7 +186,7 @@ class CompletionAnswer(GenerationAnswer):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._echoes = [self._prompt_text(job) if self._body.echo else "" for job in self.jobs]
+        self._echoes = [self._prompt_text(prepared) if self._body.echo else "" for prepared in self.prepared_prompts]
         self._text_lengths: dict[int, int] = {}
 
     def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
@@ -196,7 +201,7 @@ class CompletionAnswer(GenerationAnswer):
     def _scores(
         self, place: int, index: int, token_ids: list[int], positions: Sequence[Logprobs | None], first: bool
     ) -> Json:
-        tokenizer, echo, prompt = self._tokenizer, self._echoes[place], self.jobs[place].prompt_token_ids
+        tokenizer, echo, prompt = self._tokenizer, self._echoes[place], self.prepared_prompts[place].prompt_token_ids
         pieces = [b""] * len(token_ids)
         if tokenizer:
             table = tokenizer.visible_bytes if self._params.skip_special_tokens else tokenizer.token_bytes
@@ -208,7 +213,7 @@ class CompletionAnswer(GenerationAnswer):
             token_ids, positions = prompt + token_ids, [*self._prompt_scores[place], *positions]
         return self._logprobs.for_completion(token_ids, positions, offsets)
 
-    def _prompt_text(self, job: Job) -> str:
-        if job.prompt is not None and len(job.prompt_token_ids) != job.params.truncate_prompt_tokens:
-            return job.prompt
-        return self._tokenizer.decode(job.prompt_token_ids) if self._tokenizer else ""
+    def _prompt_text(self, prepared: PreparedPrompt) -> str:
+        if prepared.prompt is not None and len(prepared.prompt_token_ids) != prepared.params.truncate_prompt_tokens:
+            return prepared.prompt
+        return self._tokenizer.decode(prepared.prompt_token_ids) if self._tokenizer else ""

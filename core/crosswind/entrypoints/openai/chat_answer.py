@@ -24,7 +24,7 @@ class ChatAnswer(GenerationAnswer):
         self._role = last["role"] if continues else self._settings.response_role
         self._echo = content_text(last, 0) if self._body.echo and last["role"] == self._role else ""
         self._tool_use = ToolUse(self._body, self._settings)
-        self._readers = self._tool_use.message_readers(self.jobs[0].prompt, self._params.n)
+        self._readers = self._tool_use.message_readers(self.prepared_prompts[0].prompt, self._params.n)
 
     def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
         if self.streamed and first:

@@ -14,8 +14,8 @@ import prometheus_client as prometheus
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from crosswind.llm.engine_client import Call, EngineClient
-from crosswind.llm.link import Report
+from crosswind.llm.engine_client import EngineClient, Submission
+from crosswind.llm.link import StepReport
 from crosswind.log import logger
 from crosswind.text.reply import Reply
 
@@ -77,8 +77,8 @@ class Metrics(Collector):
 
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
-        for collector in (prometheus.ProcessCollector, prometheus.PlatformCollector, prometheus.GCCollector):
-            collector(registry=self.registry)
+        for output_processor in (prometheus.ProcessCollector, prometheus.PlatformCollector, prometheus.GCCollector):
+            output_processor(registry=self.registry)
         self.http_requests = prometheus.Counter(
             "http_requests", "HTTP requests answered.", ("handler", "method", "status"), registry=self.registry
         )
@@ -86,17 +86,17 @@ class Metrics(Collector):
             "http_request_duration_seconds", "Time to answer.", ("handler", "method"), registry=self.registry
         )
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: Submission) -> None:
         self._open.update(call.replies)
         self._awaiting_first_token.update(call.replies)
-        self._last_token_time |= {new.request_id: None for reply in call.replies for new in reply.job.requests}
+        self._last_token_time |= {new.request_id: None for reply in call.replies for new in reply.prepared.requests}
 
-    def end(self, call: Call) -> None:
+    def end(self, call: Submission) -> None:
         for reply in call.replies:
             self._note_first_token(reply)
             self._open.remove(reply)
             self._awaiting_first_token.discard(reply)
-            for new in reply.job.requests:
+            for new in reply.prepared.requests:
                 del self._last_token_time[new.request_id]
             self._endings.update("error" if reply.error else str(choice.finish_reason) for choice in reply.choices)
             self._ended_tokens += sum(len(choice.token_ids) for choice in reply.choices)
@@ -157,7 +157,7 @@ class Metrics(Collector):
         running: set[str] = set()
         waiting: set[str] = set()
         for reply in self._open:
-            if adapter := reply.job.lora_request:
+            if adapter := reply.prepared.lora_request:
                 (running if reply.metrics.first_scheduled_time else waiting).add(adapter.lora_name)
         return {
             "max_lora": self._client.config.max_loras,
@@ -205,7 +205,7 @@ class Metrics(Collector):
         stats, info = self._stats, self._client.info
         return stats.used_blocks / info.num_blocks, stats.used_host_blocks / (info.num_host_blocks or 1)
 
-    def _step(self, report: Report) -> None:
+    def _step(self, report: StepReport) -> None:
         before, self._stats = self._stats, report.stats
         if steps := report.stats.steps - before.steps:
             computed = report.stats.computed_tokens - before.computed_tokens
@@ -228,7 +228,7 @@ class Metrics(Collector):
 
 def _measures(reply: Reply) -> dict[str, float]:
     """What one prompt adds to the histograms. Nothing, if it ended before its first token."""
-    times, job = reply.metrics, reply.job
+    times, prepared = reply.metrics, reply.prepared
     scheduled, first, end = times.first_scheduled_time, times.first_token_time, times.finished_time
     if not (scheduled and first and end):
         return {}
@@ -239,12 +239,12 @@ def _measures(reply: Reply) -> dict[str, float]:
         "request_inference_time_seconds": end - scheduled,
         "request_prefill_time_seconds": first - scheduled,
         "request_decode_time_seconds": end - first,
-        "request_prompt_tokens": len(job.prompt_token_ids),
-        "request_prefill_kv_computed_tokens": len(job.prompt_token_ids) - reply.num_cached_tokens,
+        "request_prompt_tokens": len(prepared.prompt_token_ids),
+        "request_prefill_kv_computed_tokens": len(prepared.prompt_token_ids) - reply.num_cached_tokens,
         "request_generation_tokens": sum(lengths),
         "request_max_num_generation_tokens": max(lengths),
-        "request_params_n": job.params.n,
-        "request_params_max_tokens": job.requests[0].max_tokens,
+        "request_params_n": prepared.params.n,
+        "request_params_max_tokens": prepared.requests[0].max_tokens,
     }
     if max(lengths) > 1:
         measures["request_time_per_output_token_seconds"] = (end - first) / (max(lengths) - 1)

@@ -1,4 +1,4 @@
-"""The bodies of requests. Only types are checked here: `SamplingParams` and `Intake` judge the values."""
+"""The bodies of requests. Only types are checked here: `SamplingParams` and `InputProcessor` judge the values."""
 
 from typing import Any, Literal
 

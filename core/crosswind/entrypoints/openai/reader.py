@@ -25,7 +25,7 @@ from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.chat import render_chat
-from crosswind.text.intake import Intake, Job
+from crosswind.text.input_processor import InputProcessor, PreparedPrompt
 from crosswind.text.prompts import Prompt, Vocabulary
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.text.tools.reasoning import END_THINK, THINK, Thinking
@@ -39,12 +39,12 @@ class Model(Protocol):
 
     info: EngineInfo
     tokenizer: Tokenizer | None
-    intake: Intake
+    input_processor: InputProcessor
 
 
 class Reader:
     def __init__(self, model: Model, settings: Settings) -> None:
-        self.models = ServedModels(settings, model.intake.adapters)
+        self.models = ServedModels(settings, model.input_processor.adapters)
         self._model = model
         self._settings = settings
         self._context = model.info.max_model_len
@@ -52,7 +52,7 @@ class Reader:
         self._vocabulary = Vocabulary(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
         added = {token: text.decode() for token, text in tokenizer.added_tokens.items()} if tokenizer else {}
         self._special_tokens = {text for token, text in added.items() if tokenizer and token in tokenizer.special_ids}
-        special_ids = tokenizer.special_ids.difference(model.intake.eos_ids) if tokenizer else ()
+        special_ids = tokenizer.special_ids.difference(model.input_processor.eos_ids) if tokenizer else ()
         self._special_ids = [token for token in special_ids if token < model.info.vocab_size]
         self._has_think_token = THINK in added.values()
 
@@ -64,7 +64,7 @@ class Reader:
             return True
         return isinstance(body, GenerationRequest) and bool(body.use_beam_search or body.bad_words or asked_forms(body))
 
-    def completion(self, body: CompletionRequest) -> list[Job]:
+    def completion(self, body: CompletionRequest) -> list[PreparedPrompt]:
         adapter = self._check_generates(body)
         prompts, forms = self._prompts(body.prompt, "prompt"), asked_forms(body)
         fields = {"logprobs": body.logprobs, "structured_outputs": read_form(body, forms)}
@@ -73,16 +73,18 @@ class Reader:
         if body.echo and body.max_tokens == 0:
             fields["max_tokens"] = 1  # the engine always draws a token, and the answer leaves it out
         with _named(form_names(forms)):
-            jobs = self._generation(body, prompts, adapter, fields, DEFAULT_COMPLETION_TOKENS)
-        params = jobs[0].params
+            prepared_prompts = self._generation(body, prompts, adapter, fields, DEFAULT_COMPLETION_TOKENS)
+        params = prepared_prompts[0].params
         if body.echo or body.return_token_ids or params.prompt_logprobs is not None:
             # Every choice repeats its prompt, so a small request could ask for gigabytes that cost the engine nothing.
-            entries = sum(len(job.prompt_token_ids) for job in jobs) * (1 + (params.prompt_logprobs or 0))
+            entries = sum(len(prepared.prompt_token_ids) for prepared in prepared_prompts) * (
+                1 + (params.prompt_logprobs or 0)
+            )
             limit, what = self._settings.max_body_bytes // 4, "repeated prompt tokens and logprobs"
             check_limit("n", what, entries * (params.n - 1), limit, "a quarter of --max-body-bytes")
-        return jobs
+        return prepared_prompts
 
-    def chat(self, body: ChatRequest) -> list[Job]:
+    def chat(self, body: ChatRequest) -> list[PreparedPrompt]:
         adapter = self._check_generates(body)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -106,14 +108,14 @@ class Reader:
         with _named(names):
             return self._generation(body, [prompt], adapter, fields, None)
 
-    def embedding(self, body: EmbeddingRequest) -> list[Job]:
+    def embedding(self, body: EmbeddingRequest) -> list[PreparedPrompt]:
         adapter = self.models.adapter_for(body)
         if self._model.info.pooling is None:
             message = "This model is served to generate, and gives no embeddings. Serve it with --runner pooling."
             raise InputError(message, "model")
         params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=body.truncate_prompt_tokens)
         with _named({"prompt": "input"}):
-            return self._jobs(body, self._prompts(body.input, "input"), params, adapter)
+            return self._prepare_prompts(body, self._prompts(body.input, "input"), params, adapter)
 
     def tokenize(self, body: TokenizeRequest) -> dict[str, Any]:
         tokenizer = self._tokenizer(body)
@@ -181,44 +183,47 @@ class Reader:
         adapter: LoRARequest | None,
         fields: dict[str, Any],
         length: int | None,
-    ) -> list[Job]:
+    ) -> list[PreparedPrompt]:
         """`fields` replace the body's own where they are not None. `length` is the route's default `max_tokens`."""
         check_generation(body, len(prompts), self._settings)
         given = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         given |= {name: value for name, value in fields.items() if value is not None}
-        defaults: dict[str, Any] = {"max_tokens": length, **self._model.intake.model_defaults}
+        defaults: dict[str, Any] = {"max_tokens": length, **self._model.input_processor.model_defaults}
         if body.use_beam_search:  # the model's defaults are meant for drawing
             defaults = {"max_tokens": defaults["max_tokens"]}
         params = SamplingParams(**defaults | given)
         asked = given.get("max_tokens", 0)  # a default is cut to fit, but what was asked for must fit
         if params.truncate_prompt_tokens == -1 and asked:
             params.truncate_prompt_tokens = max(self._context - asked, 1)
-        return self._jobs(body, prompts, params, adapter, asked)
+        return self._prepare_prompts(body, prompts, params, adapter, asked)
 
-    def _jobs(
+    def _prepare_prompts(
         self,
         body: CompletionRequest | ChatRequest | EmbeddingRequest,
         prompts: list[Prompt],
         params: SamplingParams | PoolingParams,
         adapter: LoRARequest | None,
         asked: int = 0,
-    ) -> list[Job]:
+    ) -> list[PreparedPrompt]:
         """`asked` tokens must fit after each prompt."""
         for prompt in prompts:
             prompt.cache_salt, prompt.add_special_tokens = body.cache_salt, body.add_special_tokens
-        jobs, size = [], len(prompts)
-        read = self._model.intake.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
-        for index, job in enumerate(read):
-            if isinstance(job, Job) and (count := len(job.prompt_token_ids)) + asked > self._context:
-                job = InputError(
+        prepared_prompts, size = [], len(prompts)
+        read = self._model.input_processor.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
+        for index, prepared in enumerate(read):
+            if (
+                isinstance(prepared, PreparedPrompt)
+                and (count := len(prepared.prompt_token_ids)) + asked > self._context
+            ):
+                prepared = InputError(
                     f"max_tokens is {asked} and the prompt has {count} tokens, but the model's maximum context length "
                     f"is {self._context} tokens. Ask for at most {self._context - count}, or shorten the prompt.",
                     "max_tokens",
                 )
-            if isinstance(job, InputError):
-                raise InputError(f"Prompt {index}: {job}" if size > 1 else str(job), job.param)
-            jobs.append(job)
-        return jobs
+            if isinstance(prepared, InputError):
+                raise InputError(f"Prompt {index}: {prepared}" if size > 1 else str(prepared), prepared.param)
+            prepared_prompts.append(prepared)
+        return prepared_prompts
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from crosswind.entrypoints.openai.answers import Answer, CompletionAnswer, Embed
 from crosswind.entrypoints.openai.chat_answer import ChatAnswer
 from crosswind.entrypoints.openai.protocol import Body, ChatRequest, CompletionRequest, EmbeddingRequest
 from crosswind.entrypoints.openai.reader import Reader
-from crosswind.text.intake import Job
+from crosswind.text.input_processor import PreparedPrompt
 
 
 class Route(NamedTuple):
     body: type[Body]
-    jobs: Callable[[Reader, Any], list[Job]]
+    prepared_prompts: Callable[[Reader, Any], list[PreparedPrompt]]
     answer: type[Answer]
 
 

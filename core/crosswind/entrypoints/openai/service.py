@@ -19,7 +19,7 @@ from crosswind.entrypoints.openai.reader import Reader
 from crosswind.entrypoints.openai.routes import Route
 from crosswind.entrypoints.openai.settings import MIB, Settings
 from crosswind.errors import EngineError
-from crosswind.llm.engine_client import Call, EngineClient
+from crosswind.llm.engine_client import EngineClient, Submission
 from crosswind.log import logger
 from crosswind.sampling_params import RequestOutputKind
 
@@ -62,8 +62,8 @@ class Service:
 
     async def answer(self, request: Request, route: Route) -> Response:
         def prepare(body: Any) -> Answer:
-            jobs = route.jobs(self.reader, body)
-            return route.answer(body, jobs, request.state.request_id, self.settings, self.client.tokenizer)
+            prepared_prompts = route.prepared_prompts(self.reader, body)
+            return route.answer(body, prepared_prompts, request.state.request_id, self.settings, self.client.tokenizer)
 
         self._check_queue()
         return _Deferred(partial(self._run, await self.read(request, route.body, prepare)))
@@ -91,11 +91,15 @@ class Service:
     async def _run(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
         self._check_queue()  # again, since others may have come while the body was read
         if self.settings.log_prompts:
-            logger.info("%s asks: %r", answer.id, [job.prompt or job.prompt_token_ids for job in answer.jobs])
+            logger.info(
+                "%s asks: %r",
+                answer.id,
+                [prepared.prompt or prepared.prompt_token_ids for prepared in answer.prepared_prompts],
+            )
         streamed = answer if isinstance(answer, GenerationAnswer) and answer.streamed else None
         kind = RequestOutputKind.DELTA if streamed else RequestOutputKind.FINAL_ONLY
         try:
-            call = self.client.submit(answer.jobs, kind)
+            call = self.client.submit(answer.prepared_prompts, kind)
         except EngineError as error:
             raise self._failure(error) from None
         self.metrics.begin(call)
@@ -112,7 +116,9 @@ class Service:
             if not self.settings.disable_log_requests:
                 _log(answer, call)
 
-    async def _stream(self, answer: GenerationAnswer, call: Call, leaving: asyncio.Task[None], send: Send) -> None:
+    async def _stream(
+        self, answer: GenerationAnswer, call: Submission, leaving: asyncio.Task[None], send: Send
+    ) -> None:
         """`send` waits while the client does not read. Tokens then pile up in their replies, and leave as one chunk."""
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
@@ -134,7 +140,7 @@ class Service:
             if not more:
                 return
 
-    async def _whole(self, answer: Answer, call: Call, leaving: asyncio.Task[None]) -> bytes:
+    async def _whole(self, answer: Answer, call: Submission, leaving: asyncio.Task[None]) -> bytes:
         while call.unfinished:
             for reply in await call.news():
                 if reply.error:
@@ -146,7 +152,7 @@ class Service:
             return answer.whole(outputs)
         return await asyncio.get_running_loop().run_in_executor(self._threads, answer.whole, outputs)
 
-    async def _cancel_on_leaving(self, call: Call, receive: Receive) -> None:
+    async def _cancel_on_leaving(self, call: Submission, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.client.cancel(call)
@@ -166,13 +172,13 @@ class _Deferred(Response):
         await self._respond(scope, receive, send)
 
 
-def _log(answer: Answer, call: Call) -> None:
+def _log(answer: Answer, call: Submission) -> None:
     reasons = {"error" if reply.error else choice.finish_reason for reply in call.replies for choice in reply.choices}
     logger.info(
         "%s: %d prompt and %d output tokens in %.2f s (%s).",
         answer.id,
         answer.prompt_tokens,
         sum(len(choice.token_ids) for reply in call.replies for choice in reply.choices),
-        time.time() - answer.jobs[0].arrival_time,
+        time.time() - answer.prepared_prompts[0].arrival_time,
         ", ".join(sorted(map(str, reasons))),
     )

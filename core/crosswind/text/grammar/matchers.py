@@ -20,7 +20,7 @@ MAX_THREADS = 16
 DEAD_END = "No token is left to draw: the grammar, allowed_token_ids and bad_words together rule out every one."
 
 
-class Guide:
+class GrammarMatcher:
     """One request's place."""
 
     __slots__ = ("__weakref__", "eos_ids", "filter", "lane", "matcher", "other_stops", "output")
@@ -61,7 +61,7 @@ class Guide:
         return bool(mask.any())
 
 
-class Guides:
+class GrammarMatchers:
     """`table` gives the bytes of the tokens. It is called once, on another thread, when a grammar first needs it."""
 
     def __init__(self, vocab_size: int, eos_ids: Sequence[int], table: Callable[[], Sequence[bytes]]) -> None:
@@ -76,7 +76,7 @@ class Guides:
 
     def start(self, request: NewRequest) -> Future[Grammar]:
         constraint: Constraint = request.constraint
-        guide = Guide(self._eos_ids, self._filter(constraint))
+        guide = GrammarMatcher(self._eos_ids, self._filter(constraint))
         ready: Future[Grammar] = Future()
         if constraint.source is None:
             ready.set_result(guide)
@@ -90,7 +90,7 @@ class Guides:
         return ready
 
     def fill(self, grammars: Sequence[Any], masks: Mask) -> Mapping[int, str]:
-        guides: Sequence[Guide] = grammars
+        guides: Sequence[GrammarMatcher] = grammars
         rows = [(guide.matcher, row) for row, guide in enumerate(guides) if guide.matcher]
         rows.sort(key=lambda pair: id(guides[pair[1]].lane))  # so that those that share a lexer share a thread
         self._filler.fill(rows, masks)
@@ -117,7 +117,7 @@ class Guides:
         return self._last_filter
 
 
-def _begin(waiting: list[tuple[Guide, Future[Grammar]]], compiled: Future[LLMatcher]) -> None:
+def _begin(waiting: list[tuple[GrammarMatcher, Future[Grammar]]], compiled: Future[LLMatcher]) -> None:
     guide, ready = waiting.pop()  # a future keeps its callbacks for good, and this one must not keep the guide
     if ready.set_running_or_notify_cancel():
         try:

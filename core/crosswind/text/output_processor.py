@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable
 
-from crosswind.engine.messages import Hypothesis, Progress, Token
+from crosswind.engine.messages import EngineOutputs, Hypothesis, Token
 from crosswind.errors import DeadEnd, EngineError
 from crosswind.sampling_params import RequestOutputKind
-from crosswind.text.intake import Job
+from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.reply import Choice, Reply, position_logprobs
 from crosswind.text.tokenizer import Tokenizer
 
 
-class Collector:
+class OutputProcessor:
     """One thread makes every call. Where request ids are returned, the caller must abort them in the engine."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
@@ -24,15 +24,15 @@ class Collector:
     def open_sequences(self) -> int:
         return len(self._choices)
 
-    def add(self, job: Job, kind: RequestOutputKind, listener: Callable[[Reply], None]) -> Reply:
+    def add(self, prepared: PreparedPrompt, kind: RequestOutputKind, listener: Callable[[Reply], None]) -> Reply:
         """`listener` hears of news at most once for each `read`, and for the last time when the reply has finished."""
-        reply = Reply(job, kind, self.tokenizer, listener)
-        for request, choice in zip(job.requests, reply.choices, strict=False):  # a beam search is one request
+        reply = Reply(prepared, kind, self.tokenizer, listener)
+        for request, choice in zip(prepared.requests, reply.choices, strict=False):  # a beam search is one request
             self._choices[request.request_id] = choice
             self._replies[request.request_id] = reply
         return reply
 
-    def read(self, progress: Progress) -> list[int]:
+    def read(self, progress: EngineOutputs) -> list[int]:
         """Returns the requests that the engine still runs in vain: after a stop string, or a sibling's failure."""
         now = time.time()
         unwanted: list[int] = []
@@ -119,7 +119,7 @@ class Collector:
         return reply if not reply.running or (reply.streamed and reply.prompt_is_scored) else None
 
     def _withdraw(self, reply: Reply) -> list[int]:
-        request_ids = [request.request_id for request in reply.job.requests if request.request_id in self._choices]
+        request_ids = [request.request_id for request in reply.prepared.requests if request.request_id in self._choices]
         for choice in reply.choices:
             if not choice.finish_reason:
                 choice.end("abort")
@@ -144,7 +144,7 @@ class Collector:
 
 def _fill_from_beams(reply: Reply, hypotheses: list[Hypothesis]) -> None:
     del reply.choices[len(hypotheses) :]
-    stop_token_ids = reply.job.requests[0].stop_token_ids
+    stop_token_ids = reply.prepared.requests[0].stop_token_ids
     for choice, hypothesis in zip(reply.choices, hypotheses, strict=False):
         for _, token_id, logprob, top, finish_reason in hypothesis.tokens:
             choice.token_ids.append(token_id)

@@ -43,7 +43,7 @@ class Running(NamedTuple):
 
 
 @dataclass
-class Trial:
+class Harness:
     name: str
     """Of the model, or of the feature."""
     dtype: str

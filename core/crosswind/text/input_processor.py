@@ -25,7 +25,7 @@ SEEDS = 2**63
 
 
 @dataclass(slots=True)
-class Job:
+class PreparedPrompt:
     """One prompt, checked and ready to run."""
 
     request_id: str
@@ -46,7 +46,7 @@ class Job:
     """Whether it must have length 1."""
 
 
-class Intake:
+class InputProcessor:
     """Several threads may call it at once. `in_process` says that the engine can call the caller's functions."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Intake:
         params: Sequence[SamplingParams | PoolingParams],
         priorities: Sequence[int] | None = None,
         lora_requests: Sequence[LoRARequest | None] | None = None,
-    ) -> Iterator[Job | InputError]:
+    ) -> Iterator[PreparedPrompt | InputError]:
         """For each prompt its job, or why it is refused. An `InputError` in place of a prompt is passed along.
 
         It may have to wait for a grammar to be checked, or for an adapter to be read.
@@ -90,9 +90,9 @@ class Intake:
                 priority = self._priority(priorities[index]) if priorities else 0
                 lora_request = lora_requests[index] if lora_requests else None
                 adapter = None if lora_request is None else self._adapter(lora_request, adapters)
-                job = self._job(prompt, rules, priority, adapter, arrival_time)
-                job.lora_request = lora_request
-                outcome: Job | InputError = job
+                prepared = self._prepare_prompt(prompt, rules, priority, adapter, arrival_time)
+                prepared.lora_request = lora_request
+                outcome: PreparedPrompt | InputError = prepared
             except InputError as error:
                 outcome = detached(error, index)
             yield outcome
@@ -121,7 +121,9 @@ class Intake:
             found[request] = self.adapters.find(request)
         return found[request]
 
-    def _job(self, prompt: Prompt, rules: Rules, priority: int, adapter: Adapter | None, arrival_time: float) -> Job:
+    def _prepare_prompt(
+        self, prompt: Prompt, rules: Rules, priority: int, adapter: Adapter | None, arrival_time: float
+    ) -> PreparedPrompt:
         if prompt.token_ids is None:
             raise InputError("skip_tokenizer_init is set, so a prompt must be token ids and not text.", "prompt")
         params = rules.params
@@ -148,10 +150,10 @@ class Intake:
             for choice in range(count)
         ]
         eos_token_id = self.eos_ids[0] if self.eos_ids and not params.ignore_eos else None
-        job = Job(str(job_id), prompt.text, token_ids, params, requests, eos_token_id, arrival_time)
+        prepared = PreparedPrompt(str(job_id), prompt.text, token_ids, params, requests, eos_token_id, arrival_time)
         if rules.pooling and self._info.pooling:
-            job.dimensions, job.normalised = rules.pooling.dimensions, self._info.pooling.normalise
-        return job
+            prepared.dimensions, prepared.normalised = rules.pooling.dimensions, self._info.pooling.normalise
+        return prepared
 
     def _fit(self, prompt: Prompt, rules: Rules) -> list[int]:
         """Generation goes on from a prompt's end, and needs room. An embedding needs none, and keeps the beginning."""

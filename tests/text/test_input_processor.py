@@ -5,12 +5,12 @@ import torch
 
 from crosswind import InputError, LoRARequest, PoolingParams, SamplingParams, TextPrompt, TokensPrompt
 from crosswind.engine.messages import NewRequest
-from crosswind.text.intake import PROMPTS_AT_ONCE
-from tests.support.front_end import EOS, intake, tokenizer
+from crosswind.text.input_processor import PROMPTS_AT_ONCE
+from tests.support.front_end import EOS, input_processor, tokenizer
 
 
 def read(prompt=(5, 6), way_in=None, **fields):
-    (outcome,) = (way_in or intake(tokenizer())).read([prompt], [SamplingParams(**fields)])
+    (outcome,) = (way_in or input_processor(tokenizer())).read([prompt], [SamplingParams(**fields)])
     return outcome
 
 
@@ -47,7 +47,7 @@ def test_every_form_of_a_prompt_gives_the_same_plain_ids():
 )
 def test_a_bad_prompt_is_refused_in_its_place_and_its_neighbours_pass(prompt, fields, param, cause):
     params = [SamplingParams(), SamplingParams(**fields), SamplingParams()]
-    before, refusal, after = intake(tokenizer()).read(["the", prompt, "dog"], params)
+    before, refusal, after = input_processor(tokenizer()).read(["the", prompt, "dog"], params)
     assert (before.prompt, after.prompt) == ("the", "dog")
     assert (refusal.index, refusal.param) == (1, param)
     with pytest.raises(ValueError, match=cause):
@@ -55,17 +55,17 @@ def test_a_bad_prompt_is_refused_in_its_place_and_its_neighbours_pass(prompt, fi
 
 
 def test_what_the_engine_was_started_without_is_refused():
-    assert "skip_tokenizer_init" in str(read("the dog", intake()))
-    assert read(way_in=intake(), stop="a").param == "stop"
-    assert read(way_in=intake(scores_prompts=False), prompt_logprobs=1).param == "prompt_logprobs"
-    (refusal,) = intake().read([[5]], [SamplingParams()], [1])
+    assert "skip_tokenizer_init" in str(read("the dog", input_processor()))
+    assert read(way_in=input_processor(), stop="a").param == "stop"
+    assert read(way_in=input_processor(scores_prompts=False), prompt_logprobs=1).param == "prompt_logprobs"
+    (refusal,) = input_processor().read([[5]], [SamplingParams()], [1])
     assert isinstance(refusal, InputError) and "scheduling_policy" in str(refusal)
 
 
 def test_texts_keep_their_order_across_batches():
     texts = [str(number) for number in range(PROMPTS_AT_ONCE + 5)]
-    jobs = intake(tokenizer()).read(texts, [SamplingParams()] * len(texts))
-    assert [job.prompt_token_ids for job in jobs] == tokenizer().hf(texts)["input_ids"]
+    prepared_prompts = input_processor(tokenizer()).read(texts, [SamplingParams()] * len(texts))
+    assert [prepared.prompt_token_ids for prepared in prepared_prompts] == tokenizer().hf(texts)["input_ids"]
 
 
 def test_truncation_keeps_the_last_tokens_and_leaves_the_callers_list_alone():
@@ -90,7 +90,10 @@ def test_choices_take_consecutive_seeds_and_only_the_first_scores_the_prompt():
 
 def test_unseeded_requests_differ_and_follow_the_engines_seed():
     def seeds(seed):
-        return [job.requests[0].seed for job in intake(seed=seed).read([[5], [5]], [SamplingParams()] * 2)]
+        return [
+            prepared.requests[0].seed
+            for prepared in input_processor(seed=seed).read([[5], [5]], [SamplingParams()] * 2)
+        ]
 
     assert seeds(1) == seeds(1) != seeds(2)
     assert seeds(None) != seeds(None)
@@ -98,19 +101,19 @@ def test_unseeded_requests_differ_and_follow_the_engines_seed():
 
 
 def test_ignore_eos_turns_off_the_models_stop_ids_but_not_the_users():
-    way_in = intake(tokenizer(), {"eos_token_id": [28, 5000]})
+    way_in = input_processor(tokenizer(), {"eos_token_id": [28, 5000]})
     assert set(read(way_in=way_in, stop_token_ids=[7]).requests[0].stop_token_ids) == {EOS, 28, 7}
     assert read(way_in=way_in, stop_token_ids=[7], ignore_eos=True).requests[0].stop_token_ids == (7,)
 
 
 def test_the_models_defaults_are_read_and_an_impossible_one_is_passed_over():
     config = {"top_k": 20, "temperature": 7, "top_p": None, "max_new_tokens": 99, "do_sample": True}
-    assert intake(generation_config=config).model_defaults == {"top_k": 20, "max_tokens": 99}
+    assert input_processor(generation_config=config).model_defaults == {"top_k": 20, "max_tokens": 99}
 
 
 def test_the_user_may_replace_or_remove_each_of_the_models_defaults():
     config, overrides = {"top_k": 20, "top_p": 0.5, "min_p": 0.1}, {"top_k": 5, "top_p": None, "max_new_tokens": 9}
-    defaults = intake(generation_config=config, override_generation_config=overrides).model_defaults
+    defaults = input_processor(generation_config=config, override_generation_config=overrides).model_defaults
     assert defaults == {"top_k": 5, "min_p": 0.1, "max_tokens": 9}
 
 
@@ -119,16 +122,20 @@ def test_the_user_may_replace_or_remove_each_of_the_models_defaults():
 )
 def test_a_constraint_is_refused_by_name_on_a_backend_without_masks_and_with_beams(fields):
     (name,) = fields
-    assert f"test backend does not support {name}" in str(read(way_in=intake(tokenizer(), features=()), **fields))
+    assert f"test backend does not support {name}" in str(
+        read(way_in=input_processor(tokenizer(), features=()), **fields)
+    )
     assert f"cannot be combined with {name}" in str(read(use_beam_search=True, best_of=2, **fields))
 
 
 def test_what_this_engine_cannot_do_is_refused_by_name():
     assert "Use LLM" in str(read(logits_processors=[lambda output_ids, logits: logits]))
-    assert read(way_in=intake(), bad_words=["a"]).param == "bad_words"
-    assert read(way_in=intake(), structured_outputs={"regex": "a"}).param == "structured_outputs"
+    assert read(way_in=input_processor(), bad_words=["a"]).param == "bad_words"
+    assert read(way_in=input_processor(), structured_outputs={"regex": "a"}).param == "structured_outputs"
     assert read(allowed_token_ids=[1000]).param == "allowed_token_ids"
     assert "at most 999 wide" in str(read(use_beam_search=True, best_of=1000))
     assert read(use_beam_search=True, logit_bias={5: 1}).param == "logit_bias"
-    assert "enable_lora" in str(*intake().read([[5]], [SamplingParams()], None, [LoRARequest("a", 1, "folder")]))
-    assert "runner='pooling'" in str(*intake().read([[5]], [PoolingParams()]))
+    assert "enable_lora" in str(
+        *input_processor().read([[5]], [SamplingParams()], None, [LoRARequest("a", 1, "folder")])
+    )
+    assert "runner='pooling'" in str(*input_processor().read([[5]], [PoolingParams()]))

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from crosswind import EngineError, RequestOutputKind, SamplingParams
 from crosswind.backend.step import TopLogprobs
-from crosswind.engine.messages import Failed, Progress, Started, Token
-from crosswind.text.collector import Collector
+from crosswind.engine.messages import EngineOutputs, RequestFailure, RequestStarted, Token
+from crosswind.text.output_processor import OutputProcessor
 from crosswind.text.reply import Choice
-from tests.support.front_end import EOS, intake, tokenizer
+from tests.support.front_end import EOS, input_processor, tokenizer
 
 CUMULATIVE, DELTA, FINAL_ONLY = RequestOutputKind
 TOP = TopLogprobs(3, [70, 71], [-0.1, -0.2])
@@ -19,12 +19,14 @@ class Scripted:
     """One prompt, whose choices have the request ids 0, 1 and so on. The test plays the engine."""
 
     def __init__(self, kind=FINAL_ONLY, **fields):
-        (self.job,) = intake(tokenizer()).read([[80, 81, 82]], [SamplingParams(**fields)])
-        self.collector, self.heard = Collector(tokenizer()), []
-        self.reply = self.collector.add(self.job, kind, lambda reply: self.heard.append(reply.error or reply.take()))
+        (self.prepared,) = input_processor(tokenizer()).read([[80, 81, 82]], [SamplingParams(**fields)])
+        self.output_processor, self.heard = OutputProcessor(tokenizer()), []
+        self.reply = self.output_processor.add(
+            self.prepared, kind, lambda reply: self.heard.append(reply.error or reply.take())
+        )
 
     def send(self, token_id, finish_reason=None, choice=0, top=None):
-        return self.collector.read(Progress(tokens=[Token(choice, token_id, -0.5, top, finish_reason)]))
+        return self.output_processor.read(EngineOutputs(tokens=[Token(choice, token_id, -0.5, top, finish_reason)]))
 
     def say(self, text, ending="length", top=None):
         ids = tokenizer().hf.encode(text, add_special_tokens=False)
@@ -115,7 +117,7 @@ def test_the_first_output_waits_for_the_whole_prompts_scores():
 
 def test_metrics_follow_the_request():
     run = Scripted()
-    run.collector.read(Progress(started=[Started(0, run.job.arrival_time + 2, 16)]))
+    run.output_processor.read(EngineOutputs(started=[RequestStarted(0, run.prepared.arrival_time + 2, 16)]))
     run.say(" the dog sleeps")
     (output,) = run.heard
     metrics = output.metrics
@@ -126,7 +128,9 @@ def test_metrics_follow_the_request():
 def test_one_choice_failing_fails_the_prompt_and_frees_its_siblings():
     run = Scripted(n=3)
     run.send(90, "length", choice=2)
-    assert 1 in run.collector.read(Progress(failed=[Failed(0, "no numbers"), Failed(0, "again")]))
+    assert 1 in run.output_processor.read(
+        EngineOutputs(failed=[RequestFailure(0, "no numbers"), RequestFailure(0, "again")])
+    )
     assert [str(error) for error in run.heard] == ["no numbers"]
     with pytest.raises(EngineError, match="no numbers"):
         run.reply.take()
@@ -135,7 +139,7 @@ def test_one_choice_failing_fails_the_prompt_and_frees_its_siblings():
 def test_an_abort_gives_what_there_is_once():
     run = Scripted(stop="dog!")
     run.say(" the dog", ending=None)
-    assert [run.collector.abort(run.reply) for _ in range(2)] == [[0], []]
+    assert [run.output_processor.abort(run.reply) for _ in range(2)] == [[0], []]
     assert [(output.outputs[0].text, output.outputs[0].finish_reason) for output in run.heard] == [
         (" the dog", "abort")
     ]

@@ -20,7 +20,7 @@ from crosswind.models.fallback.building import find_class
 from crosswind.models.fallback.interface import attending, attention
 from crosswind.models.settings import LARGEST_HEAD, MOST, MOST_EXPERTS, MOST_LAYERS
 
-IMPLEMENTATION = "crosswind_survey"
+IMPLEMENTATION = "crosswind_inspect_model"
 OLDEST_TRANSFORMERS = (5, 6)  # in 5.0, rotary embeddings still fail on the meta device
 TOKENS = 4099  # a prime, so that no other axis is mistaken for it; and more than some models have positions for
 COUNTS = {
@@ -52,7 +52,7 @@ PLAIN_ARGUMENTS = {
 }
 
 
-class Survey(NamedTuple):
+class Inspection(NamedTuple):
     spec: DecoderSpec
     """It has a layer for each call of attention, with room in it for the keys and values of any of them."""
     windows: tuple[int | None, ...]
@@ -65,10 +65,10 @@ class _Call(NamedTuple):
     window: int | None
 
 
-def survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Survey:
+def inspect_model(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Inspection:
     """Raises `ValueError`, with the reason, for a model that the paged attention would not reproduce."""
     try:
-        return _survey(options, model_config, embeds)
+        return _inspect_model(options, model_config, embeds)
     except Exception as error:  # the code is not ours, and may raise anything
         reason = " ".join(str(error).split()).rstrip(".")
         reason = (
@@ -78,7 +78,7 @@ def survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool)
         raise ValueError(f"Crosswind cannot run {options.model}, of model_type {model_type!r}: {reason}.") from error
 
 
-def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Survey:
+def _inspect_model(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Inspection:
     _check_version()
     _check_counts(model_config)
     model_class, config = find_class(options, model_config, embeds)
@@ -107,7 +107,7 @@ def _survey(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool
         norm_eps=1e-5,
         rope=Rope((0.0,) * (head_size // 2)),
     )
-    return Survey(spec, tuple(call.window for call in calls))
+    return Inspection(spec, tuple(call.window for call in calls))
 
 
 def _check_version() -> None:

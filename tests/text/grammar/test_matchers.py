@@ -12,12 +12,12 @@ import pytest
 from crosswind import SamplingParams
 from crosswind.config import EngineConfig
 from crosswind.text.grammar import compiler
-from crosswind.text.grammar.guides import Guides
+from crosswind.text.grammar.matchers import GrammarMatchers
 from crosswind.text.grammar.token_table import token_table
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.text.tools.strict import strict_grammar
 from tests.support.chatglm import write_tokenizer
-from tests.support.front_end import BOS, EOS, KINDS, UNK, intake, tokenizer
+from tests.support.front_end import BOS, EOS, KINDS, UNK, input_processor, tokenizer
 
 VOCABULARY = 1000  # the model's, which is padded
 THINK = ("<think>", "</think>")
@@ -29,13 +29,13 @@ STRICT = {"grammar": strict_grammar({"f": HAS_A, 'g"': None}, [BOS])}
 class Bench:
     def __init__(self, words):
         self.words = words
-        self.intake = intake(words)
-        self.guides = Guides(VOCABULARY, self.intake.eos_ids, lambda: token_table(words))
+        self.input_processor = input_processor(words)
+        self.guides = GrammarMatchers(VOCABULARY, self.input_processor.eos_ids, lambda: token_table(words))
         self.single_bytes = {words.token_bytes[token]: token for token in range(len(words.hf))}
 
     def start(self, prompt="the", **fields):
-        (job,) = self.intake.read([prompt], [SamplingParams(**fields)])
-        return self.guides.start(job.requests[0]).result()
+        (prepared,) = self.input_processor.read([prompt], [SamplingParams(**fields)])
+        return self.guides.start(prepared.requests[0]).result()
 
     def allowed(self, *guides):
         masks = np.full((len(guides), 32), 0x55, np.int32)
@@ -55,7 +55,7 @@ class Bench:
         draw, running = random.Random(0), [self.start(structured_outputs=structure) for _ in range(count)]
         while running:
             for guide, allowed in list(zip(running, self.allowed(*running), strict=True)):
-                if (token := draw.choice(allowed)) in self.intake.eos_ids:
+                if (token := draw.choice(allowed)) in self.input_processor.eos_ids:
                     running.remove(guide)
                     yield b"".join(map(self.words.visible_bytes.__getitem__, guide.output)).decode()
                 else:
@@ -63,7 +63,7 @@ class Bench:
 
     def close(self):
         self.guides.close()
-        self.intake.close()
+        self.input_processor.close()
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from crosswind.distributed.messages import Place
-from crosswind.distributed.seating import seat
+from crosswind.distributed.placement import seat
 from tests.support.reference import ReferenceBackend, decide, write_config
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
