@@ -19,8 +19,10 @@ def check(checker, **fields):
     return checker.check(StructuredOutputsParams(**fields), False)
 
 
-def trials():
-    return {child for child in psutil.Process().children() if "crosswind.text.grammar.trial" in child.cmdline()}
+def checker_processes():
+    return {
+        child for child in psutil.Process().children() if "crosswind.text.grammar.checker_process" in child.cmdline()
+    }
 
 
 @pytest.mark.parametrize(
@@ -64,13 +66,13 @@ def test_a_grammar_that_crashes_the_compiler_or_never_ends_harms_nothing(monkeyp
 
 @pytest.mark.slow
 def test_its_process_starts_on_demand_is_replaced_if_killed_and_ends_with_it():
-    before, checker = trials(), Checker(1000, {})
-    assert trials() == before
+    before, checker = checker_processes(), Checker(1000, {})
+    assert checker_processes() == before
     first = check(checker, regex="a")
-    (process,) = trials() - before
+    (process,) = checker_processes() - before
     process.kill()
     process.wait()
-    assert check(checker, regex="a") is first and trials() == before
-    assert check(checker, regex="b") and len(trials() - before) == 1
+    assert check(checker, regex="a") is first and checker_processes() == before
+    assert check(checker, regex="b") and len(checker_processes() - before) == 1
     del checker
-    assert trials() == before
+    assert checker_processes() == before

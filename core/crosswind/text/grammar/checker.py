@@ -1,7 +1,7 @@
 """Finds out whether a grammar can be used, before the engine sees it.
 
-The compiler is native code. Some grammars overflow its stack and others keep it busy for minutes, and a thread could
-neither survive the one nor be stopped in the other. So each new grammar is first tried in a small process.
+The compiler is native code. Some grammars overflow its stack, which would crash this process. Others keep it busy for
+minutes, and a thread cannot be stopped. So each new grammar is first compiled in a child process.
 """
 
 import contextlib
@@ -9,19 +9,19 @@ import functools
 import json
 import os
 import signal
-import subprocess
 import threading
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from multiprocessing.connection import Connection
+from typing import NamedTuple
 
+from crosswind.child_process import KILL_SECONDS, ChildProcess
 from crosswind.errors import InputError
 from crosswind.structured_outputs import StructuredOutputsParams, kinds_of
-from crosswind.text.interpreter import fresh_interpreter
 
 MAX_CHARACTERS = 1 << 20
 MAX_SECONDS = 3.0
-REMEMBERED = 128
+CACHED_GRAMMARS = 128
 IDLE_PROCESSES = 2
 NAMES = {"json": "JSON schema", "json_object": "JSON layout"}
 
@@ -32,101 +32,76 @@ class Source(NamedTuple):
     text: str
     """As llguidance reads it."""
     seconds: float
-    """How long that takes."""
+    """How long it takes to compile."""
 
 
 @dataclass
-class _Verdict:
+class _CachedCheck:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    outcome: Source | str | None = None
+    result: Source | str | None = None
+    """A string is the reason why the grammar is refused."""
 
 
 class Checker:
-    """Several threads may call it at once. None waits for another, unless they bring the same grammar."""
+    """Several threads may call it at once. A thread waits for another only if both check the same grammar."""
 
     def __init__(self, vocab_size: int, special_tokens: dict[str, int]) -> None:
-        self._greeting = json.dumps([vocab_size, special_tokens, MAX_SECONDS])
-        self._verdict = functools.lru_cache(REMEMBERED)(lambda question: _Verdict())
-        self._idle: list[_Trial] = []
+        self._start_process = functools.partial(_CheckerProcess, vocab_size, special_tokens)
+        self._cached_check = functools.lru_cache(CACHED_GRAMMARS)(lambda request: _CachedCheck())
+        self._idle: list[_CheckerProcess] = []
 
     def check(self, params: StructuredOutputsParams, is_reasoning: bool) -> Source:
-        question = json.dumps([vars(params), is_reasoning], ensure_ascii=False)
-        outcome: Source | str = f"it has {len(question):,} characters, and the limit is {MAX_CHARACTERS:,}"
-        if len(question) <= MAX_CHARACTERS:
-            verdict = self._verdict(question)
-            with verdict.lock:
-                outcome = verdict.outcome = verdict.outcome or self._try(question)
-        if isinstance(outcome, str):
+        request = json.dumps([vars(params), is_reasoning], ensure_ascii=False)
+        result: Source | str = f"it has {len(request):,} characters, and the limit is {MAX_CHARACTERS:,}"
+        if len(request) <= MAX_CHARACTERS:
+            cached = self._cached_check(request)
+            with cached.lock:
+                result = cached.result = cached.result or self._compile(request)
+        if isinstance(result, str):
             (kind,) = kinds_of(params)
-            message = f"The {NAMES.get(kind, kind)} cannot be used: {outcome.rstrip('.'):.600}."
+            message = f"The {NAMES.get(kind, kind)} cannot be used: {result.rstrip('.'):.600}."
             raise InputError(message, "structured_outputs")
-        return outcome
+        return result
 
     def close(self) -> None:
         self._idle.clear()
 
-    def _try(self, question: str) -> Source | str:
-        trial = self._take_trial()
+    def _compile(self, request: str) -> Source | str:
+        process = self._take_process()
         try:
-            answer = trial.ask(question)
+            process.connection.send(request)
+            result = process.connection.recv()
+        except (EOFError, OSError):
+            return _refusal_after_crash(process.child.exit_status(KILL_SECONDS))
         except BaseException:
-            trial.end()
+            process.close()
             raise
-        if answer is None:
-            return _cause_of_death(trial.end())
         if len(self._idle) < IDLE_PROCESSES:
-            self._idle.append(trial)
-        return answer if isinstance(answer, str) else Source(*answer)
+            self._idle.append(process)
+        return result if isinstance(result, str) else Source(*result)
 
-    def _take_trial(self) -> "_Trial":
+    def _take_process(self) -> "_CheckerProcess":
         with contextlib.suppress(IndexError):
-            while not (trial := self._idle.pop()).alive:
+            while (process := self._idle.pop()).child.exit_status() is not None:
                 pass
-            return trial
-        return _Trial(self._greeting)
+            return process
+        return self._start_process()
 
 
-class _Trial:
-    """The process ends when this is dropped."""
+class _CheckerProcess:
+    """The process ends when this object is dropped."""
 
-    def __init__(self, greeting: str) -> None:
-        # In a session of its own, so that Ctrl-C does not reach it.
-        self._process = fresh_interpreter(
-            "crosswind.text.grammar.trial", stdout=subprocess.PIPE, start_new_session=True
-        )
-        self.end = weakref.finalize(self, _end, self._process, os.getpid())
-        self._tell(greeting)
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, question: str) -> Any:
-        """None if it died of it."""
-        assert self._process.stdout
-        self._tell(question)
-        line = self._process.stdout.readline()
-        return json.loads(line) if line.endswith(b"\n") else None
-
-    def _tell(self, line: str) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(line.encode() + b"\n")
-            self._process.stdin.flush()
+    def __init__(self, vocab_size: int, special_tokens: dict[str, int]) -> None:
+        module = "crosswind.text.grammar.checker_process"
+        self.child = ChildProcess(module, vocab_size, special_tokens, MAX_SECONDS, num_sockets=1)
+        self.close = weakref.finalize(self, self.child.close)
+        self.connection = Connection(os.dup(self.child.sockets[0].fileno()))
 
 
-def _end(process: subprocess.Popen[bytes], owner: int) -> int | None:
-    if os.getpid() != owner:  # a fork of the owner is exiting
-        return None
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()
-    return process.wait()
-
-
-def _cause_of_death(status: int | None) -> str:
+def _refusal_after_crash(status: int | None) -> str:
     if status == -signal.SIGPROF:
         return f"it is too large or too intricate to compile within {MAX_SECONDS:g} s"
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
         return "its definitions are nested too deeply"
-    # This says nothing about the grammar, so it must not be remembered as a verdict.
+    # Any other status says nothing about the grammar, so it must not be cached as the result.
     raise InputError(f"The process that checks grammars ended with status {status}. Try again.", "structured_outputs")
