@@ -53,12 +53,16 @@ def run(root, **variables):
     return float(done.stdout), done.stderr
 
 
-def test_a_read_only_package_compiles_once_and_again_when_a_helper_changes(kernels, tmp_path):
+def test_all_installations_compile_once_and_again_only_when_a_helper_changes(kernels, tmp_path):
     result, log = run(tmp_path)
     assert (result, log.count("Compiling the CPU kernels"), log.count("happens once")) == (1, 1, 1)
-    assert run(tmp_path) == (1, "")
+    elsewhere = tmp_path / "elsewhere"
+    shutil.copytree(kernels.parent, elsewhere / "crosswind_cpu", copy_function=shutil.copy)
+    with (elsewhere / "crosswind_cpu/kernels/sampling.py").open("a") as unrelated:
+        unrelated.write("UNUSED = 1\n")
+    assert run(elsewhere, HOME=str(tmp_path / "home")) == (1, "")
 
-    for index in (tmp_path / "home").rglob("rowwise*.nbi"):
+    for index in (tmp_path / "home").rglob("*rms_norm*.nbi"):
         index.write_bytes(index.read_bytes()[:40])
     result, log = run(tmp_path)
     assert result == 1 and "NUMBA_CACHE_DIR" in log

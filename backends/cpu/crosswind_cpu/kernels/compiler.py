@@ -1,5 +1,8 @@
-"""Compiles a kernel for the types of its arguments, once for each machine."""
+"""Compiles a kernel for the types of its arguments, and caches the machine code on disk."""
 
+import ast
+import contextlib
+import functools
 import hashlib
 import pickle
 import threading
@@ -11,6 +14,7 @@ from typing import Any
 import numba
 import torch
 from numba.core import event
+from numba.misc.appdirs import user_cache_dir
 from torch import Tensor
 
 from crosswind.backend import logger
@@ -25,10 +29,9 @@ _OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}  # no e
 helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 """Marks a function that kernels call."""
 inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
-"""Marks a helper that belongs in its caller's inner loop."""
+"""Marks a helper that is inlined into its caller."""
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-_compiling = threading.Lock()
+_compile_lock = threading.Lock()
 
 
 class Kernel:
@@ -37,32 +40,61 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         self.variants: dict[tuple[torch.dtype | None, ...], Any] = {}
+        self._source_digest = _source_digest(Path(function.__code__.co_filename))
 
     def address(self, arguments: Sequence[Argument]) -> int:
         dtypes = tuple([argument.dtype if isinstance(argument, Tensor) else None for argument in arguments])
         if dtypes not in self.variants:
-            with _compiling, event.install_listener("numba:run_pass", _notice):
+            with _compile_lock, event.install_listener("numba:run_pass", _compile_log):
                 if dtypes not in self.variants:
                     self.variants[dtypes] = self.compile(dtypes)
         return self.variants[dtypes].address
 
     def compile(self, dtypes: Sequence[torch.dtype | None], cache: bool = True) -> Any:
         kinds = [PointerType(str(dtype).removeprefix("torch.")) if dtype else numba.int64 for dtype in dtypes]
-        # numba's cache watches only the file that defines a function, and would miss a change to a helper.
-        # It names its files after the function, so the name takes in all that the code depends on.
-        digest = hashlib.sha256(_SOURCES + repr((dtypes, target.PANEL)).encode()).hexdigest()[:16]
-        function = FunctionType(self.function.__code__, self.function.__globals__)
-        function.__qualname__ = f"{self.function.__name__}_{digest}"
+        # numba's cache would miss a change to a helper in another file. It names its files after the function,
+        # so the function is renamed to include a digest of everything that the machine code depends on.
+        key = (self._source_digest, dtypes, numba.__version__, sorted(target.FEATURES), target.PANEL)
+        code = self.function.__code__
+        with contextlib.suppress(OSError):  # then numba caches beside the real source file, if it can
+            code = code.replace(co_filename=_cache_anchor())
+        function = FunctionType(code, self.function.__globals__)
+        function.__qualname__ = f"{self.function.__name__}_{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
         try:
             return numba.cfunc(numba.void(*kinds), cache=cache, **_OPTIONS)(function)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
             if not cache:
                 raise
-            _notice.cannot_cache(error)
+            _compile_log.cannot_cache(error)
             return self.compile(dtypes, cache=False)
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
+@functools.cache
+def _source_digest(path: Path) -> str:
+    """A hash of a source file and of every module of this package that it imports, directly or not."""
+    source, root = path.read_bytes(), Path(__file__).parents[2]
+    digest = hashlib.sha256(source)
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith(__package__):
+            module = root.joinpath(*node.module.split("."))
+            submodules = [module / f"{alias.name}.py" for alias in node.names]
+            for file in filter(Path.exists, [module.with_suffix(".py"), module / "__init__.py", *submodules]):
+                digest.update(_source_digest(file).encode())
+    return digest.hexdigest()
+
+
+def _cache_anchor() -> str:
+    """An empty file in the user's cache folder, which is given to numba as every kernel's source file.
+
+    numba chooses the cache's place from the source file's path, so all installations then share one cache.
+    """
+    path = Path(numba.config.CACHE_DIR or user_cache_dir("numba")) / "crosswind" / "kernels.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.open("a").close()
+    return str(path)
+
+
+class _CompileLog(event.Listener):  # type: ignore[misc]
     """Tells the user why the start is slow. numba runs no compiler pass for code that it finds in its cache."""
 
     def __init__(self) -> None:
@@ -85,4 +117,4 @@ class _Notice(event.Listener):  # type: ignore[misc]
             )
 
 
-_notice = _Notice()
+_compile_log = _CompileLog()

@@ -6,13 +6,13 @@ import platform
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-_FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
+FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
 
 IS_ARM = platform.machine() in ("aarch64", "arm64")
 
 LANES = 16
 """Floats in a vector, which LLVM spreads over as many registers as it takes."""
-PANEL = 32 if "+avx512f" in _FEATURES else 16
+PANEL = 32 if "+avx512f" in FEATURES else 16
 """Outputs that a linear layer computes side by side."""
 TILE_ROWS = 6
 """Rows that share one read of a panel. Their sums fill 12 registers on x86, and 24 on Arm."""
@@ -26,6 +26,6 @@ def obstacle() -> str | None:
         return "NUMBA_DISABLE_JIT is set"
     if os.name != "posix":
         return "the kernels need Linux or macOS"
-    if not IS_ARM and not {"+avx2", "+fma", "+f16c"} <= _FEATURES:
+    if not IS_ARM and not {"+avx2", "+fma", "+f16c"} <= FEATURES:
         return "the kernels need a 64-bit Arm processor, or an x86 one with AVX2"
     return None
