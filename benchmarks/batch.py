@@ -25,14 +25,14 @@ from synthetic_tokenizer import write_tokenizer
 from crosswind import LLM, SamplingParams
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
-from crosswind.entrypoints.batch.columns import Columns
+from crosswind.entrypoints.batch.columns import ColumnHandler
 from crosswind.entrypoints.batch.digests import file_digest
+from crosswind.entrypoints.batch.handler import RowDefaults
+from crosswind.entrypoints.batch.input_file import InputFile
 from crosswind.entrypoints.batch.job import Job
-from crosswind.entrypoints.batch.layout import Defaults
-from crosswind.entrypoints.batch.prompting import Prompting
-from crosswind.entrypoints.batch.source import Source
-from crosswind.entrypoints.batch.store import Store
-from crosswind.entrypoints.batch.survey import survey
+from crosswind.entrypoints.batch.prompts import PromptBuilder
+from crosswind.entrypoints.batch.scan import scan_input
+from crosswind.entrypoints.batch.store import JobStore
 from crosswind.entrypoints.bench.workloads import workload
 from crosswind.entrypoints.flags import Parser, add_engine_flags, engine_options
 from crosswind.llm.offline import LaunchedLLM
@@ -82,16 +82,16 @@ def generate(llm: LLM, rows: list[dict[str, Any]]) -> int:
 
 def run_job(llm: LaunchedLLM, path: Path) -> int:
     """What the command does, but for loading the model."""
-    prompting, output = Prompting(), path.with_suffix(".out")
-    source = Source.open(path, None, None, prompting.wanted)
+    prompts, output = PromptBuilder(), path.with_suffix(".out")
+    source = InputFile(path, None, None, prompts.required_columns)
     output.unlink(missing_ok=True)
-    with closing(Store(output, path)) as store:
+    with closing(JobStore(output, path)) as store:
         store.begin({"input_digest": file_digest(path)})
-        found = survey(source, prompting)
-        layout = Columns(prompting, found.columns, Defaults(SAMPLING, seed=0))
-        job = Job(source, found.rows, layout, store, retry_failed=False, one_at_a_time=False)
-        job.run(layout.answerer(llm))
-    return job.tally.completion_tokens
+        num_rows, columns, _ = scan_input(source, prompts)
+        handler = ColumnHandler(prompts, columns, RowDefaults(SAMPLING, seed=0))
+        job = Job(source, num_rows, handler, store, retry=False, serial=False)
+        job.run(handler.bind(llm))
+    return job.stats.completion_tokens
 
 
 def measure_memory(args: argparse.Namespace, scratch: Path) -> None:

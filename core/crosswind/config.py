@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from crosswind.options import check_options, option
 from crosswind.sampling_params import MODEL_DEFAULTS, model_default
-from crosswind.vllm_options import IGNORED_OPTIONS, NGRAM, UNSUPPORTED_OPTIONS, sort_out, speculation_options
+from crosswind.vllm_options import IGNORED_OPTIONS, NGRAM, UNSUPPORTED_OPTIONS, speculation_options, split_options
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class EngineConfig:
     rope_scaling: Mapping[str, Any] | None = option(None, "Replaces the model's RoPE scaling.")
     rope_theta: float | None = option(None, "Replaces the base of the model's RoPE.", at_least=1)
     model_impl: Literal["auto", "native", "vllm", "transformers"] = option(
-        "auto", "'auto' turns to transformers' modules where no native family fits. 'vllm' means 'native'."
+        "auto", "'auto' falls back to transformers if no native family fits. 'vllm' means 'native'."
     )
     runner: Literal["auto", "generate", "pooling"] = option(
-        "auto", "'pooling' embeds. 'auto' does so for encoders and for sentence-transformers models."
+        "auto", "'pooling' returns embeddings. 'auto' chooses it for encoders and sentence-transformers models."
     )
     convert: Literal["auto", "none", "embed"] = option("auto", "'embed' means runner='pooling'.")
     task: Literal["auto", "generate", "embed", "embedding"] = option("auto", "An older spelling of `runner`.")
@@ -49,9 +49,9 @@ class EngineConfig:
         "mp", "What runs those devices' workers: local processes, or Ray actors. 'uni' allows only one device."
     )
     distributed_collectives: Literal["auto", "gloo"] = option(
-        "auto", "'gloo' joins the workers through host memory: slow, but they may then share a device."
+        "auto", "'gloo' communicates through host memory. It is slow, but workers may then share a device."
     )
-    seed: int | None = option(0, "Seeds the requests that bring no seed of their own. None differs on every run.")
+    seed: int | None = option(0, "Seeds the requests that have no seed of their own. None differs on every run.")
     generation_config: Literal["auto", "vllm"] = option(
         "auto", "'vllm' takes no sampling defaults from the model's generation_config.json. Its EOS ids still count."
     )
@@ -79,11 +79,9 @@ class EngineConfig:
     max_num_batched_tokens: int | None = option(None, "The most tokens computed in one step.", at_least=1)
     enable_prefix_caching: bool | None = option(None, "Reuse the KV cache of a prefix seen before. On if unset.")
     enable_chunked_prefill: bool | None = option(None, "Spread a long prompt over several steps. On if unset.")
-    async_scheduling: bool | None = option(
-        None, "Prepare a step while the last one runs. On for accelerators if unset."
-    )
+    async_scheduling: bool | None = option(None, "Plan a step while the last one runs. On for accelerators if unset.")
     preemption_mode: Literal["recompute", "swap"] = option(
-        "recompute", "Whether a request that has to give up its cache computes it again, or swaps it to the host."
+        "recompute", "Whether a preempted request's KV cache is computed again, or swapped to host memory."
     )
     scheduling_policy: Literal["fcfs", "priority"] = option(
         "fcfs", "Serve by arrival, or by each request's priority (lower is more urgent) and then arrival."
@@ -106,7 +104,7 @@ class EngineConfig:
     def __post_init__(self) -> None:
         check_options(self)
         if self.speculative_config is not None:
-            self._spell_out_speculation(self.speculative_config)
+            self._expand_speculative_config(self.speculative_config)
         self._check_combinations()
         for name, value in (self.override_generation_config or {}).items():
             if name not in MODEL_DEFAULTS:
@@ -128,12 +126,12 @@ class EngineConfig:
         return "generate" in (self.runner, self.task)
 
     def for_draft(self) -> "EngineConfig":
-        """The options of the draft model: the same, less those that speak of the target's checkpoint and features."""
+        """The draft model's options: the same, except those that describe the target's checkpoint and features."""
         shared = {name: value for name, value in vars(self).items() if name not in TARGET_OPTIONS}
         shared.update(model=self.speculative_model, runner="generate")
         return EngineConfig(**shared)
 
-    def _spell_out_speculation(self, entries: Mapping[str, Any]) -> None:
+    def _expand_speculative_config(self, entries: Mapping[str, Any]) -> None:
         for name, value in speculation_options(entries).items():
             if getattr(self, name) not in (None, value):
                 raise ValueError(f"speculative_config contradicts {name}. Give only one of them.")
@@ -142,10 +140,8 @@ class EngineConfig:
         check_options(self)
 
     def _check_combinations(self) -> None:
-        if not 0 < self.gpu_memory_utilization <= 1:
-            raise ValueError(
-                f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
-            )
+        if not 0 < (fraction := self.gpu_memory_utilization) <= 1:
+            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {fraction}.")
         if self._generates and (self.runner == "pooling" or "embed" in self.task or self.convert == "embed"):
             raise ValueError("runner, task and convert ask both to generate and to embed. Give only one of them.")
         if self.distributed_executor_backend == "uni" and self.tensor_parallel_size > 1:
@@ -163,8 +159,8 @@ class EngineConfig:
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
         """Read options as a vLLM user writes them."""
-        ours, others = sort_out(options, OPTION_NAMES)
-        return cls(**ours, backend_options=others)
+        known, others = split_options(options, OPTION_NAMES)
+        return cls(**known, backend_options=others)
 
 
 TARGET_OPTIONS = frozenset(
@@ -173,7 +169,7 @@ TARGET_OPTIONS = frozenset(
     num_speculative_tokens quantization revision rope_scaling rope_theta speculative_model task tensor_parallel_size
     """.split()  # noqa: SIM905
 )
-"""Those that a draft model does not inherit."""
+"""The options that a draft model does not inherit."""
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 

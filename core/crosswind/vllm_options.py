@@ -10,7 +10,7 @@ from crosswind.checks import is_among, real
 from crosswind.log import logger
 
 NGRAM = "[ngram]"
-"""The `speculative_model` that is no model."""
+"""The `speculative_model` that drafts by n-gram lookup."""
 
 IGNORED_OPTIONS = frozenset(
     """
@@ -25,7 +25,7 @@ IGNORED_OPTIONS = frozenset(
     tokenizer_pool_size use_tqdm_on_load use_v2_block_manager worker_use_ray
     """.split()  # noqa: SIM905
 )
-"""vLLM's tuning options that bear on neither results nor security."""
+"""vLLM's tuning options that affect neither results nor security."""
 
 UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
     "calculate_kv_scales": (False,),
@@ -46,26 +46,26 @@ UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
     "spec_decoding_acceptance_method": ("rejection_sampler",),
     "structured_outputs_config": ({}, *({"backend": name} for name in ("auto", "guidance", "outlines", "xgrammar"))),
 }
-"""vLLM's options for features that Crosswind lacks, each with the values that ask for nothing."""
+"""vLLM's options for features that Crosswind lacks, each with the values that leave the feature off."""
 
 
-def sort_out(options: Mapping[str, Any], known: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `known` options as plain values, and those that only a backend can know."""
-    ours, others = {}, {}
+def split_options(options: Mapping[str, Any], known: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the `known` options as built-in values, and the remaining ones, which a backend may claim."""
+    recognised, others = {}, {}
     for name, value in options.items():
         if name in known:
             if not _means_default(name, value):
-                ours[name] = _plain(name, value)
+                recognised[name] = _to_builtin(name, value)
         elif name in IGNORED_OPTIONS:
-            logger.debug("%s means nothing to Crosswind and is ignored.", name)
+            logger.debug("%s has no effect in Crosswind, and is ignored.", name)
         elif name == "hf_token":
-            if not (value is None or value is True):  # never repeat the value: it is a secret
+            if not (value is None or value is True):  # never print the value: it is a secret
                 raise ValueError("Crosswind does not take hf_token. Set HF_TOKEN in the environment.")
         elif name not in UNSUPPORTED_OPTIONS:
             others[name] = value
         elif value is not None and not is_among(value, UNSUPPORTED_OPTIONS[name]):
             raise ValueError(f"Crosswind does not support {name}={value!r}. Leave the option out.")
-    return ours, others
+    return recognised, others
 
 
 def speculation_options(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def speculation_options(entries: Mapping[str, Any]) -> dict[str, Any]:
         given.setdefault("model", NGRAM)
     if unknown := given.keys() - names.keys():
         raise ValueError(f"speculative_config takes method, {', '.join(names)}; not {unknown.pop()!r}.")
-    return {names[key]: _plain(names[key], value) for key, value in given.items()}
+    return {names[key]: _to_builtin(names[key], value) for key, value in given.items()}
 
 
 def _means_default(name: str, value: Any) -> bool:
@@ -95,8 +95,8 @@ def _means_default(name: str, value: Any) -> bool:
     return name == "max_model_len" and is_among(value, (-1, "auto"))
 
 
-def _plain(name: str, value: Any) -> Any:
-    """Paths, torch dtypes and numpy numbers, as the built-in values that they stand for."""
+def _to_builtin(name: str, value: Any) -> Any:
+    """Converts paths, torch dtypes and numpy numbers to built-in values."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):

@@ -37,10 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # otherwise the flush at exit fails too
         return BROKEN_PIPE
     except (ValueError, OSError, DeviceError, EngineError) as error:
-        logger.debug("The error arose here:", exc_info=True)
+        logger.debug("The error's traceback:", exc_info=True)
         print(f"crosswind {name}: error: {error}", file=sys.stderr)
         return 1
 

@@ -4,18 +4,21 @@ import argparse
 import difflib
 import json
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import Field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from crosswind.backend.registry import installed
 from crosswind.config import OPTION_NAMES, EngineConfig
+from crosswind.sampling_params import SamplingParams
 from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 
 VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS, "hf_token")
 VLLM_SWITCHES = ("calculate_", "disable_", "enable_", "fully_", "multi_step_", "use_", "worker_use_")
-"""How the names of those begin that take no value."""
+"""A vLLM option whose name has one of these prefixes takes no value."""
 SHORT_FLAGS = {
     "data_parallel_size": ("-dp",),
     "optimization_level": ("-O",),
@@ -24,6 +27,7 @@ SHORT_FLAGS = {
     "tensor_parallel_size": ("-tp",),
 }
 SIZE_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+NO_LENGTH_LIMIT: dict[str, Any] = {"max_tokens": None}
 FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 
 SAMPLING_FLAGS = {
@@ -43,40 +47,59 @@ class Parser(argparse.ArgumentParser):
     """Reads `_` in a flag as `-`, and `--config FILE.yaml` as flags that come before all the others."""
 
     def __init__(self, **settings: Any) -> None:
+        self.actions: dict[str, argparse.Action] = {}
+        """By each spelling of a flag, or by a positional argument's name. argparse keeps its own list private."""
+        self.repeatable: set[str] = set()
         super().__init__(allow_abbrev=False, **settings)
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        return self._add_and_record(super().add_argument, *names, **settings)
+
+    def add_argument_group(self, *arguments: Any, **settings: Any) -> Any:
+        group: Any = super().add_argument_group(*arguments, **settings)
+        group.add_argument = partial(self._add_and_record, group.add_argument)
+        return group
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         end = argv.index("--") if "--" in argv else len(argv)
         words = [FLAG_NAME.sub(lambda match: match[0].replace("_", "-"), word) for word in argv[:end]]
-        if "--config" in self._option_string_actions:
+        if "--config" in self.actions:
             finder = Parser(prog=self.prog, add_help=False)
             finder.add_argument("--config", type=Path)
             if path := finder.parse_known_args(words)[0].config:
-                words = [*self._config_flags(path), f"--config={path}", *words]  # which also ends a list's values
+                # The flag between them ends a list of values, which would otherwise take in a positional argument.
+                words = [*self._config_flags(path), f"--config={path}", *words]
         for match in filter(None, map(FLAG_NAME.match, words)):
-            self._action(match[0])
+            self._find_flag(match[0])
         return self.parse_args([*words, *argv[end:]]) if argv[end:] else self.parse_intermixed_args(words)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")  # without the usage, which is a page long
 
-    def _action(self, flag: str) -> argparse.Action:
-        if flag not in self._option_string_actions:
-            guesses = difflib.get_close_matches(flag, self._option_string_actions, n=1)
+    def _add_and_record(self, add: Callable[..., argparse.Action], *names: str, **settings: Any) -> argparse.Action:
+        action = add(*names, **settings)
+        self.actions.update(dict.fromkeys(action.option_strings or names, action))
+        if settings.get("action") == "append":
+            self.repeatable.update(names)
+        return action
+
+    def _find_flag(self, flag: str) -> argparse.Action:
+        if flag not in self.actions:
+            guesses = difflib.get_close_matches(flag, [name for name in self.actions if name.startswith("-")], n=1)
             self.error(f"There is no flag {flag}." + (f" Did you mean {guesses[0]}?" if guesses else ""))
-        return self._option_string_actions[flag]
+        return self.actions[flag]
 
     def _config_flags(self, path: Path) -> list[str]:
         words: list[str] = []
-        for key, value, written in _read_yaml(path):
-            if key == "model" and (positionals := [a for a in self._get_positional_actions() if a.dest == key]):
-                positionals[0].nargs, positionals[0].required, positionals[0].default = "?", False, str(written)
+        for key, value, raw_value in _read_yaml(path):
+            if key == "model" and (positional := self.actions.get(key)):
+                positional.nargs, positional.required, positional.default = "?", False, str(raw_value)
                 continue
-            action = self._action(flag := _flag(key))
+            action = self._find_flag(flag := _flag(key))
             if action.dest in ("config", "help"):
                 self.error(f"{key} cannot be given in {path}.")
             if action.type in (None, str) and action.nargs != 0:
-                value = written  # YAML would make 7 of an api-key 007, and false of a stop string no
+                value = raw_value  # YAML would read the api-key 007 as 7, and the stop string no as false
             if action.nargs == 0:
                 if not isinstance(value, bool):
                     self.error(f"{key} in {path} must be true or false, not {value!r}.")
@@ -84,15 +107,14 @@ class Parser(argparse.ArgumentParser):
                     words.append(flag if value else action.option_strings[1])  # the second is --no-FLAG
             elif action.nargs in ("+", "*") and isinstance(value, list):
                 words += [flag, *map(_word, value)]
-            elif isinstance(action, argparse._AppendAction) and isinstance(value, list):
-                words += [f"{flag}={_word(item)}" for item in value]
             else:
-                words.append(f"{flag}={_word(value)}")
+                values = value if flag in self.repeatable and isinstance(value, list) else [value]
+                words += [f"{flag}={_word(item)}" for item in values]
         return words
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, listed: Container[str] | None = None) -> None:
-    """Every option but `model`, which each command takes in its own way. Call it after adding the command's own.
+    """Adds every option but `model`. Call it after adding the command's own flags, which take precedence.
 
     With `listed`, the help shows only those of the engine's options.
     """
@@ -101,12 +123,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, listed: Container[str] | N
     for name, backend in installed().backends.items():
         add_options(parser, f"options of the {name} backend", backend.options)
     for name in VLLM_OPTIONS:
-        if _flag(name) not in parser._option_string_actions:
-            form: dict[str, Any] = {"type": _json_or_text}
-            if name.startswith(VLLM_SWITCHES):
-                form = {"action": argparse.BooleanOptionalAction}
-            flags = [_flag(name), *SHORT_FLAGS.get(name, ())]
-            parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **form)
+        kind = bool if name.startswith(VLLM_SWITCHES) else Mapping[str, Any]
+        _add_option(parser, name, kind, argparse.SUPPRESS)
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -123,14 +141,16 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--ignore-eos", action="store_true", default=None, help="Go on past the end-of-sequence token.")
 
 
-def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of `SamplingParams` that were given."""
-    given = {name: getattr(args, name) for name in (*SAMPLING_FLAGS, "stop", "ignore_eos")}
-    return {name: value for name, value in given.items() if value is not None}
+def sampling_options(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:
+    """The fields of `SamplingParams` that are set. A bad value is refused here, before the model loads."""
+    flags = {name: getattr(args, name) for name in (*SAMPLING_FLAGS, "stop", "ignore_eos")}
+    given = {name: value for name, value in (*defaults.items(), *flags.items()) if value is not None}
+    SamplingParams(**NO_LENGTH_LIMIT | given)
+    return given
 
 
-def overridden_length(options: argparse.Namespace | EngineConfig) -> int | None:
-    """`max_new_tokens` of `--override-generation-config`. A command takes no length from the model's own file."""
+def overridden_max_tokens(options: argparse.Namespace | EngineConfig) -> int | None:
+    """`max_new_tokens` of `--override-generation-config`. The commands ignore the value in the model's own file."""
     overrides = getattr(options, "override_generation_config", None)
     return overrides.get("max_new_tokens") if isinstance(overrides, dict) else None
 
@@ -138,12 +158,8 @@ def overridden_length(options: argparse.Namespace | EngineConfig) -> int | None:
 def declared_options(options: type) -> list[tuple[Field[Any], Any]]:
     """Each option of a dataclass, and its type without `| None`."""
     hints = get_type_hints(options)
-    declared = [(option, hints[option.name]) for option in fields(options)]
-    return [
-        (option, get_args(hint)[0] if type(None) in get_args(hint) else hint)
-        for option, hint in declared
-        if option.metadata
-    ]
+    kinds = {name: get_args(hint)[0] if type(None) in get_args(hint) else hint for name, hint in hints.items()}
+    return [(option, kinds[option.name]) for option in fields(options) if option.metadata]
 
 
 def add_options(
@@ -151,26 +167,28 @@ def add_options(
 ) -> None:
     group = parser.add_argument_group(title)
     for option, kind in declared_options(options):
-        if option.name == "model" or _flag(option.name) in parser._option_string_actions:
-            continue
-        form: dict[str, Any]
-        if kind is bool:
-            form = {"action": argparse.BooleanOptionalAction}
-        elif get_origin(kind) is Literal:
-            form = {"choices": get_args(kind), "type": type(get_args(kind)[0])}
-        elif get_origin(kind) is Mapping:
-            form = {"type": _json_or_text, "metavar": "JSON"}
-        else:
-            form = {"type": size if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
         help = option.metadata["help"] + ("" if option.default in (None, False) else f" Default: {option.default}.")
-        if listed is not None and option.name not in listed:
-            help = argparse.SUPPRESS
-        flags = [_flag(option.name), *SHORT_FLAGS.get(option.name, ())]
-        group.add_argument(*flags, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **form)
+        if option.name != "model":
+            _add_option(group, option.name, kind, argparse.SUPPRESS if listed and option.name not in listed else help)
+
+
+def _add_option(group: Any, name: str, kind: Any, help: str) -> None:
+    settings: dict[str, Any]
+    if kind is bool:
+        settings = {"action": argparse.BooleanOptionalAction}
+    elif get_origin(kind) is Literal:
+        settings = {"choices": get_args(kind), "type": type(get_args(kind)[0])}
+    elif get_origin(kind) is Mapping:
+        settings = {"type": _json_or_text, "metavar": "JSON"}
+    else:
+        settings = {"type": size if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+    flags = [_flag(name), *SHORT_FLAGS.get(name, ())]
+    with suppress(argparse.ArgumentError):  # the command already has a flag of this name
+        group.add_argument(*flags, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **settings)
 
 
 def size(word: str) -> int | str:
-    """A whole number. As in vLLM, 32k is 32,000 and 32K is 32,768. The option itself judges the word auto."""
+    """A whole number. As in vLLM, 32k is 32,000 and 32K is 32,768. The word "auto" is left for the option to check."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", word):
         return round(float(match[1]) * SIZE_SUFFIXES[match[2]])
     return word if word == "auto" else int(word)
@@ -192,15 +210,15 @@ def _word(value: Any) -> str:
 
 
 def _read_yaml(path: Path) -> list[tuple[str, Any, Any]]:
-    """Each key that has a value, that value, and the same with its scalars left as they were written."""
+    """For each key with a value: the key, the parsed value, and the value with its scalars left as text."""
     import yaml
 
     try:
         data = path.read_bytes()
-        content, written = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
+        content, raw = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
         _word(content)  # a flag is text, so this refuses what JSON cannot hold
     except (OSError, yaml.YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
         raise ValueError(f"The config file {path} cannot be read: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict | None):
         raise ValueError(f"The config file {path} must hold lines such as `max-model-len: 4096`.")
-    return [(str(key), value, written.get(key, value)) for key, value in (content or {}).items() if value is not None]
+    return [(str(key), value, raw.get(key, value)) for key, value in (content or {}).items() if value is not None]

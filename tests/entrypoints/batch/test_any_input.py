@@ -11,17 +11,16 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from crosswind import SamplingParams
-from crosswind.entrypoints.batch.columns import Columns
+from crosswind.entrypoints.batch.columns import ColumnHandler
+from crosswind.entrypoints.batch.handler import RowDefaults
+from crosswind.entrypoints.batch.input_file import FORMATS, InputFile
 from crosswind.entrypoints.batch.job import Job
-from crosswind.entrypoints.batch.layout import Defaults
-from crosswind.entrypoints.batch.openai_files import OpenAIFiles
-from crosswind.entrypoints.batch.prompting import FORM_COLUMNS, SAMPLING_COLUMNS, Prompting
-from crosswind.entrypoints.batch.rows import Row
-from crosswind.entrypoints.batch.source import FORMATS, Source
-from crosswind.entrypoints.batch.store import Store
-from crosswind.entrypoints.batch.survey import check_not_a_table, survey
+from crosswind.entrypoints.batch.openai_requests import OpenAIHandler
+from crosswind.entrypoints.batch.prompts import SAMPLING_COLUMNS, STRUCTURED_OUTPUT_COLUMNS, PromptBuilder
+from crosswind.entrypoints.batch.rows import InputRow
+from crosswind.entrypoints.batch.scan import check_not_a_table, scan_input
+from crosswind.entrypoints.batch.store import JobStore
 from crosswind.entrypoints.batch.tables import read_table
-from crosswind.entrypoints.openai.settings import Settings
 from crosswind.errors import InputError
 from tests.support.any_input import fuzz, json_values, spliced
 
@@ -38,10 +37,10 @@ def folder(tmp_path_factory):
 
 def read(folder, data, format, encoding=None):
     (folder / "in").write_bytes(data)
-    source = Source.open(folder / "in", format, encoding, Prompting().wanted)
+    source = InputFile(folder / "in", format, encoding, PromptBuilder().required_columns)
     check_not_a_table(source)
-    found, rows = survey(source, Prompting()), list(source)
-    assert found.rows == len(rows)
+    (num_rows, _, _), rows = scan_input(source, PromptBuilder()), list(source)
+    assert num_rows == len(rows)
     return rows
 
 
@@ -57,7 +56,7 @@ def test_any_bytes_give_rows_or_a_refusal(folder, start, data, format, encoding,
     data = start + data if gzipped is None else gzip.compress(start + data)[:gzipped]
     with suppress(ValueError):
         for number, row in enumerate(read(folder, data, format, encoding)):
-            assert row.number == number and not (row.cells and row.problem)
+            assert row.number == number and not (row.cells and row.error)
             json.dumps(row.cells)
 
 
@@ -91,7 +90,7 @@ def test_json_lines_come_back_around_any_broken_line(folder, values, broken, esc
     rows = [{"prompt": "a", "value": value} for value in [0, *values]]
     first, *rest = (json.dumps(row, ensure_ascii=escaped).encode(errors="backslashreplace") for row in rows)
     one, bad, *others = read(folder, b"\n".join([first, b"?" + broken, *rest]), "jsonl")
-    assert [row.cells for row in (one, *others)] == rows and (bad.place, bad.cells) == ("Line 2", {})
+    assert [row.cells for row in (one, *others)] == rows and (bad.location, bad.cells) == ("Line 2", {})
 
 
 def test_rows_that_each_leave_a_quote_open_are_read_in_linear_time(monkeypatch):
@@ -111,7 +110,7 @@ def test_rows_that_each_leave_a_quote_open_are_read_in_linear_time(monkeypatch):
 def test_a_template_is_filled_as_python_fills_it_or_is_refused(template):
     cells = {"a": "{b c}", "b c": "}"}
     try:
-        prompt = Prompting(template=template).prompt(cells)
+        prompt = PromptBuilder(template=template).build(cells)
     except ValueError:
         return
     with suppress(KeyError):  # a name that differs from its column only in spacing
@@ -121,16 +120,16 @@ def test_a_template_is_filled_as_python_fills_it_or_is_refused(template):
 @fuzz
 @given(
     cells=st.dictionaries(
-        st.sampled_from(["prompt", "messages", *sorted(SAMPLING_COLUMNS | FORM_COLUMNS)]),
+        st.sampled_from(["prompt", "messages", *sorted(SAMPLING_COLUMNS | STRUCTURED_OUTPUT_COLUMNS)]),
         st.one_of(json_values(), json_values().map(json.dumps), json_values().map(str), spliced(*"[]{}()'1,.e-:")),
         max_size=2,
     )
 )
 def test_any_cells_give_a_request_or_that_rows_error(cells):
     with suppress(InputError):
-        assert isinstance(Prompting().prompt(cells), str | list)
+        assert isinstance(PromptBuilder().build(cells), str | list)
     with suppress(InputError):
-        SamplingParams(**Prompting().sampling_fields(cells))
+        SamplingParams(**PromptBuilder().sampling_fields(cells))
 
 
 FIELDS = "id error message response body choices usage completion finish_reason prompt_tokens completion_tokens"
@@ -142,17 +141,19 @@ LINES = RECORDS.map(lambda record: json.dumps({"id": "batch_req_0"} | record).en
 @given(
     lines=st.lists(LINES, max_size=2),
     job_file=st.none() | st.fixed_dictionaries({"format_version": json_values(), "settings": json_values()}),
-    layout=st.sampled_from([Columns(Prompting(), [], Defaults({}, 0)), OpenAIFiles(Defaults({}, 0), Settings())]),
+    handler=st.sampled_from(
+        [ColumnHandler(PromptBuilder(), [], RowDefaults({}, 0)), OpenAIHandler(RowDefaults({}, 0), {})]
+    ),
 )
-@example([b'{"id": "batch_req_0", "prompt_tokens": "7"}'], None, Columns(Prompting(), [], Defaults({}, 0)))
-@example([b'{"id": "batch_req_0", "response": 0}'], None, OpenAIFiles(Defaults({}, 0), Settings()))
-@example([b"[" * 100_000], None, OpenAIFiles(Defaults({}, 0), Settings()))
-def test_any_stored_state_is_resumed_or_refused_and_opening_it_changes_nothing(folder, lines, job_file, layout):
+@example([b'{"id": "batch_req_0", "prompt_tokens": "7"}'], None, ColumnHandler(PromptBuilder(), [], RowDefaults({}, 0)))
+@example([b'{"id": "batch_req_0", "response": 0}'], None, OpenAIHandler(RowDefaults({}, 0), {}))
+@example([b"[" * 100_000], None, OpenAIHandler(RowDefaults({}, 0), {}))
+def test_any_stored_state_is_resumed_or_refused_and_opening_it_changes_nothing(folder, lines, job_file, handler):
     (folder / "in").touch()
     (folder / "out").write_bytes(content := b"".join(line + b"\n" for line in lines))
     (folder / "out.job").write_text(json.dumps(job_file or {"format_version": 1, "settings": {}}))
-    rows = [Row(0, "Line 1", {"id": "batch_req_0"})]
-    with suppress(ValueError), closing(Store(folder / "out", folder / "in")) as store:
-        store.check({"seed": None})
-        assert Job(rows, 1, layout, store, retry_failed=True, one_at_a_time=False).tally.summary()
+    rows = [InputRow(0, "Line 1", {"id": "batch_req_0"})]
+    with suppress(ValueError), closing(JobStore(folder / "out", folder / "in")) as store:
+        store.check_settings({"seed": None})
+        assert Job(rows, 1, handler, store, retry=True, serial=False).stats.summary()
     assert (folder / "out").read_bytes() == content

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from crosswind import SamplingParams
-from crosswind.entrypoints.batch.layout import row_seed
+from crosswind.entrypoints.batch.handler import row_seed
 from crosswind.entrypoints.cli import main
 from tests.support.batch_jobs import ENGINE, batch, read_rows, words, write_rows
 from tests.support.front_end import cpu_llm

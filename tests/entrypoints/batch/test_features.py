@@ -1,4 +1,4 @@
-"""Structured output, adapters and embeddings, in both layouts."""
+"""Structured output, adapters and embeddings, in ordinary files and in OpenAI batch files."""
 
 import re
 

@@ -10,15 +10,15 @@ from contextlib import closing
 
 import pytest
 
-from crosswind.entrypoints.batch.columns import Columns
+from crosswind.entrypoints.batch.columns import ColumnHandler
+from crosswind.entrypoints.batch.handler import RowDefaults
 from crosswind.entrypoints.batch.job import Job
-from crosswind.entrypoints.batch.layout import Defaults
-from crosswind.entrypoints.batch.prompting import Prompting
-from crosswind.entrypoints.batch.rows import Row
-from crosswind.entrypoints.batch.store import Store
+from crosswind.entrypoints.batch.prompts import PromptBuilder
+from crosswind.entrypoints.batch.rows import InputRow
+from crosswind.entrypoints.batch.store import JobStore
 from tests.support.batch_jobs import read_rows
 
-ROWS = [Row(i, "", {"id": i, "text": "é\u2028\udc80", "score": float("nan")}) for i in range(6)]
+ROWS = [InputRow(i, "", {"id": i, "text": "é\u2028\udc80", "score": float("nan")}) for i in range(6)]
 
 
 class Folder:
@@ -32,17 +32,19 @@ class Folder:
 
         def answer(rows):
             for row in rows:
-                if row.problem:
-                    yield row.cells | {"error": row.problem}
+                if row.error:
+                    yield row.cells | {"error": row.error}
                     continue
                 if len(answered) == crash_after:
                     raise crash
                 answered.append(row.number)
                 yield row.cells | ({"error": "no"} if row.number in failing else {"completion": "你好"})
 
-        with closing(Store(self.output, self.source)) as store:
+        with closing(JobStore(self.output, self.source)) as store:
             store.begin({"seed": 0})
-            Job(rows, len(ROWS), Columns(Prompting(), [], Defaults({}, 0)), store, retry, alone).run(answer)
+            Job(rows, len(ROWS), ColumnHandler(PromptBuilder(), [], RowDefaults({}, 0)), store, retry, alone).run(
+                answer
+            )
         return answered
 
 
@@ -141,7 +143,7 @@ def test_a_job_runs_on_a_file_system_without_locks(folder, monkeypatch):
 
 def test_two_jobs_cannot_share_an_output_even_under_two_names(folder, tmp_path):
     (tmp_path / "link").symlink_to(folder.output)
-    with closing(Store(tmp_path / "link", folder.source)), pytest.raises(ValueError, match="Another job"):
+    with closing(JobStore(tmp_path / "link", folder.source)), pytest.raises(ValueError, match="Another job"):
         folder.run()
     assert len(folder.run()) == 6
 

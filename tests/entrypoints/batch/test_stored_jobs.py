@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from crosswind.entrypoints.batch.digests import adapter_digest, model_digest
-from crosswind.entrypoints.batch.layout import row_seed
+from crosswind.entrypoints.batch.handler import row_seed
 from tests.support.batch_jobs import batch, read_rows
 from tests.support.front_end import small_tokenizer
 

@@ -1,4 +1,4 @@
-"""The usual layout: an output row is its input row, plus columns for the completion or embedding, or the error."""
+"""Ordinary files: an output record is its input row, plus columns for the completion, the embedding or the error."""
 
 import itertools
 import json
@@ -8,10 +8,10 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, ClassVar
 
-from crosswind.entrypoints.batch.layout import EVERY_ROW, AnswerRows, Defaults, Verdict, row_seed
-from crosswind.entrypoints.batch.prompting import Prompting, find, is_empty
-from crosswind.entrypoints.batch.rows import Cells, Row, in_groups, listed
-from crosswind.entrypoints.flags import overridden_length
+from crosswind.entrypoints.batch.handler import DEFAULT_ADAPTER, ProcessRows, RowDefaults, RowStats, row_seed
+from crosswind.entrypoints.batch.prompts import PromptBuilder, get_cell, is_empty
+from crosswind.entrypoints.batch.rows import Cells, InputRow, batched, format_names
+from crosswind.entrypoints.flags import overridden_max_tokens
 from crosswind.errors import InputError, detached
 from crosswind.llm.offline import PIECE, LaunchedLLM
 from crosswind.log import logger
@@ -19,80 +19,82 @@ from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 
-NOT_SAMPLING = ("n", "best_of", "logprobs", "prompt_logprobs")
+UNSUPPORTED_COLUMNS = ("n", "best_of", "logprobs", "prompt_logprobs")
 
-Request = tuple[Any, Any, LoRARequest | None]
+RowRequest = tuple[Any, Any, LoRARequest | None]
 """A prompt or its error, its parameters, and its adapter."""
 
 
-class Columns:
+class ColumnHandler:
     added: ClassVar[tuple[str, ...]] = ("completion", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 
-    def __init__(self, prompting: Prompting, columns: Collection[str], defaults: Defaults) -> None:
+    def __init__(self, prompts: PromptBuilder, columns: Collection[str], defaults: RowDefaults) -> None:
         """`columns` are those of the whole input."""
-        self._prompting = prompting
-        self._defaults = defaults
-        self._names = {name: _free_name(name, columns) for name in self.added}
-        for name, free in self._names.items():
-            if name != free:
-                logger.warning("The input has a column %r, so the job's own is called %r.", name, free)
-        self._remark_on(columns)
+        self.defaults = defaults
+        self._prompts = prompts
+        self._adapter_names = sorted(defaults.adapters.keys() - {DEFAULT_ADAPTER})
+        self._output_columns = {name: _unused_name(name, columns) for name in self.added}
+        for name, column in self._output_columns.items():
+            if name != column:
+                logger.warning("The input has a column %r, so the job's own is called %r.", name, column)
+        self._log_columns(columns)
 
-    def answerer(self, llm: LaunchedLLM) -> AnswerRows:
-        return partial(self._answer, llm)
+    def bind(self, llm: LaunchedLLM) -> ProcessRows:
+        if self._prompts.chat and not (self.defaults.chat_template or llm.get_tokenizer().chat_template):
+            raise ValueError(f"{llm.config.model} has no chat template. Give one with --chat-template.")
+        return partial(self._process, llm)
 
-    def belongs(self, record: Cells, row: Row) -> bool:
-        kept = {column: value for column, value in record.items() if column not in self._names.values()}
-        return len(kept) < len(record) and (kept == row.cells or json.dumps(kept) == json.dumps(row.cells))  # NaN
+    def matches(self, record: Cells, row: InputRow) -> bool:
+        copied = {column: value for column, value in record.items() if column not in self._output_columns.values()}
+        # They are also compared as text, because NaN does not equal itself.
+        return len(copied) < len(record) and (copied == row.cells or json.dumps(copied) == json.dumps(row.cells))
 
-    def verdict(self, record: Cells) -> Verdict:
-        own = {name: record.get(column) for name, column in self._names.items()}
-        cut = own.get("finish_reason") == "length"
-        return Verdict(own["error"], cut, own["prompt_tokens"] or 0, own.get("completion_tokens") or 0)
+    def stats(self, record: Cells) -> RowStats:
+        added = {name: record.get(column) for name, column in self._output_columns.items()}
+        hit_limit = added.get("finish_reason") == "length"
+        return RowStats(added["error"], hit_limit, added["prompt_tokens"] or 0, added.get("completion_tokens") or 0)
 
-    def _answer(self, llm: LaunchedLLM, rows: Iterable[Row]) -> Iterator[Cells]:
-        length = overridden_length(llm.config)  # None is the room left
-        fields = llm.input_processor.model_defaults | {"max_tokens": length} | self._defaults.sampling
+    def _process(self, llm: LaunchedLLM, rows: Iterable[InputRow]) -> Iterator[Cells]:
+        max_tokens = overridden_max_tokens(llm.config)  # None allows the rest of the context
+        fields = llm.input_processor.model_defaults | {"max_tokens": max_tokens} | self.defaults.sampling
         rows, ahead = itertools.tee(rows)
-        with closing(self._run(llm, (self._request(row, fields) for row in ahead))) as outcomes:
-            for outcome, row in zip(outcomes, rows, strict=True):
-                added = {"error": f"{row.place}: {outcome}"} if isinstance(outcome, Exception) else self._cells(outcome)
-                yield row.cells | {self._names[name]: value for name, value in added.items()}
+        with closing(self._run(llm, (self._request(row, fields) for row in ahead))) as results:
+            for result, row in zip(results, rows, strict=True):
+                added = {"error": f"{row.location}: {result}"} if isinstance(result, Exception) else self._cells(result)
+                yield row.cells | {self._output_columns[name]: value for name, value in added.items()}
 
-    def _request(self, row: Row, fields: dict[str, Any]) -> Request:
-        if row.problem:
-            return InputError(row.problem), None, None
+    def _request(self, row: InputRow, fields: dict[str, Any]) -> RowRequest:
+        if row.error:
+            return InputError(row.error), None, None
         try:
-            return self._prompting.prompt(row.cells), self._params(row, fields), self._adapter(row)
+            prompt, own_fields = self._prompts.build(row.cells), self._prompts.sampling_fields(row.cells)
+            params = self._params(fields | {"seed": row_seed(self.defaults.seed, row.number)} | own_fields)
+            return prompt, params, self._adapter(row)
         except InputError as error:
             return detached(error), None, None
 
-    def _adapter(self, row: Row) -> LoRARequest | None:
-        adapters = self._defaults.adapters
-        names = adapters.keys() - {EVERY_ROW}
-        if not names or is_empty(name := find(row.cells, "lora")):
-            return adapters.get(EVERY_ROW)
-        if str(name) not in names:
-            raise InputError(f"There is no adapter {name!r:.80}. --lora-modules names {listed(sorted(names))}.")
-        return adapters[str(name)]
+    def _adapter(self, row: InputRow) -> LoRARequest | None:
+        if not self._adapter_names or is_empty(name := get_cell(row.cells, "lora")):
+            return self.defaults.adapters.get(DEFAULT_ADAPTER)
+        if str(name) not in self._adapter_names:
+            known = format_names(self._adapter_names)
+            raise InputError(f"There is no adapter {name!r:.80}. --lora-modules names {known}.")
+        return self.defaults.adapters[str(name)]
 
-    # What differs for embeddings
+    def _log_columns(self, columns: Collection[str]) -> None:
+        if names := format_names(filter(self._prompts.is_sampling_column, columns)):
+            logger.info("These columns set their row's sampling parameters: %s.", names)
+        if names := format_names(name for name in UNSUPPORTED_COLUMNS if name in columns):
+            logger.warning("These columns are only copied: %s. They work in an OpenAI batch file.", names)
+        if "lora" in columns and not self._adapter_names:
+            logger.warning("The column 'lora' is only copied. To choose adapters with it, pass --lora-modules.")
 
-    def _remark_on(self, columns: Collection[str]) -> None:
-        if own := [column for column in columns if self._prompting.is_sampling_column(column)]:
-            logger.info("These columns set their row's sampling: %s.", listed(own))
-        if unused := [name for name in NOT_SAMPLING if name in columns]:
-            logger.warning("%s: only copied. To ask for choices or logprobs, use an OpenAI batch file.", listed(unused))
-        if "lora" in columns and not self._defaults.adapters.keys() - {EVERY_ROW}:
-            logger.warning("'lora': only copied. For it to choose an adapter, name them with --lora-modules.")
+    def _params(self, fields: dict[str, Any]) -> Any:
+        return SamplingParams(**fields)
 
-    def _params(self, row: Row, fields: dict[str, Any]) -> Any:
-        fields = fields | {"seed": row_seed(self._defaults.seed, row.number)}
-        return SamplingParams(**fields | self._prompting.sampling_fields(row.cells))
-
-    def _run(self, llm: LaunchedLLM, requests: Iterator[Request]) -> Generator[Any, None, None]:
-        prompts, params, adapters = (map(itemgetter(at), each) for at, each in enumerate(itertools.tee(requests, 3)))
-        return llm.generate_iter(prompts, params, lora_request=adapters, chat_template=self._defaults.chat_template)
+    def _run(self, llm: LaunchedLLM, requests: Iterator[RowRequest]) -> Generator[Any, None, None]:
+        prompts, params, adapters = (map(itemgetter(i), copy) for i, copy in enumerate(itertools.tee(requests, 3)))
+        return llm.generate_iter(prompts, params, lora_request=adapters, chat_template=self.defaults.chat_template)
 
     def _cells(self, output: Any) -> Cells:
         (choice,) = output.outputs
@@ -104,25 +106,22 @@ class Columns:
         }
 
 
-class EmbeddingColumns(Columns):
+class EmbeddingHandler(ColumnHandler):
     added = ("embedding", "prompt_tokens", "error")
 
-    def _remark_on(self, columns: Collection[str]) -> None:
-        logger.info("This model embeds, so each row gets a vector in %r.", self._names["embedding"])
+    def _log_columns(self, columns: Collection[str]) -> None:
+        logger.info("This is an embedding model, so each row gets a vector in %r.", self._output_columns["embedding"])
 
-    def _params(self, row: Row, fields: dict[str, Any]) -> Any:
-        fields = fields | self._prompting.sampling_fields(row.cells)
+    def _params(self, fields: dict[str, Any]) -> Any:
         return PoolingParams(truncate_prompt_tokens=fields.get("truncate_prompt_tokens"))
 
-    def _run(self, llm: LaunchedLLM, requests: Iterator[Request]) -> Generator[Any, None, None]:
-        pieces = (zip(*piece, strict=True) for piece in in_groups(requests, PIECE))
-        return llm.run_in_order(
-            llm.input_processor.read(texts, params, None, adapters) for texts, params, adapters in pieces
-        )
+    def _run(self, llm: LaunchedLLM, requests: Iterator[RowRequest]) -> Generator[Any, None, None]:
+        read, batches = llm.input_processor.read, (zip(*batch, strict=True) for batch in batched(requests, PIECE))
+        return llm.run_in_order(read(texts, params, None, adapters) for texts, params, adapters in batches)
 
     def _cells(self, output: Any) -> Cells:
         return {"embedding": output.outputs.embedding, "prompt_tokens": len(output.prompt_token_ids)}
 
 
-def _free_name(name: str, columns: Collection[str]) -> str:
-    return _free_name(f"output_{name}", columns) if name in columns else name
+def _unused_name(name: str, columns: Collection[str]) -> str:
+    return _unused_name(f"output_{name}", columns) if name in columns else name

@@ -1,4 +1,4 @@
-"""Tells inputs and models apart by content, so that either may move, and neither may change.
+"""Identifies inputs and models by content, so that a job notices a change but not a move.
 
 Stored jobs hold these digests: a change to any of them needs a new format version.
 """
@@ -33,7 +33,7 @@ def adapter_digest(folder: Path) -> str:
 
 
 def model_digest(folder: Path, load_format: str) -> str:
-    """Of its two configs, and of evenly spaced samples of each file of weights: all of them would take minutes."""
+    """Covers the two configs, and evenly spaced samples of each weight file. Hashing all weights would take minutes."""
     paths = [path for name in ("config.json", "generation_config.json") if (path := folder / name).is_file()]
     if load_format != "dummy":
         paths += weight_files(folder, load_format)

@@ -16,8 +16,9 @@ from crosswind.config import EngineConfig
 from crosswind.distributed.cluster import connect, reserve
 from crosswind.distributed.placement import apply, share_of_cores
 from crosswind.engine.startup import Launch, prepare
-from crosswind.entrypoints.batch.answerer import Answerer, Task
-from crosswind.entrypoints.batch.rows import Cells, Row, in_groups
+from crosswind.entrypoints.batch.handler import RowHandler
+from crosswind.entrypoints.batch.rows import Cells, InputRow, batched
+from crosswind.entrypoints.batch.runner import BatchRunner
 from crosswind.errors import DeviceError, EngineError
 from crosswind.log import logger
 
@@ -32,52 +33,54 @@ HELD_BYTES = 256 << 20
 class Replica:
     """The actor. Each chunk has a thread, and they share the engine's batches."""
 
-    def __init__(self, config: EngineConfig, task: Task, folder: Path, environment: Mapping[str, str | None]) -> None:
+    def __init__(
+        self, config: EngineConfig, handler: RowHandler, folder: Path, environment: Mapping[str, str | None]
+    ) -> None:
         apply(environment)
         with suppress(OSError):  # another node may lack it, and then needs absolute paths
             os.chdir(folder)
-        self._config, self._task = config, task
+        self._config, self._handler = config, handler
         self._starting = threading.Lock()
-        self._answerer: Answerer | None = None
+        self._runner: BatchRunner | None = None
 
-    def facts(self) -> dict[str, Any]:
-        return self._started().facts
+    def digests(self) -> dict[str, Any]:
+        return self._started().digests
 
-    def answer(self, rows: list[Row]) -> str:
-        answerer = self._started()
+    def process(self, rows: list[InputRow]) -> str:
+        runner = self._started()
         try:
-            return json.dumps(list(answerer.answer(rows)))
+            return json.dumps(list(runner.process(rows)))
         except (DeviceError, EngineError) as error:
             logger.error("%s", error)
             os._exit(1)  # the engine is lost, and Ray will start another
 
-    def _started(self) -> Answerer:
+    def _started(self) -> BatchRunner:
         """Not in `__init__`, from which Ray would pass on the death of the actor rather than the error."""
         with self._starting:
-            self._answerer = self._answerer or Answerer(prepare(self._config, allow_fallback=False), self._task)
-            return self._answerer
+            self._runner = self._runner or BatchRunner(prepare(self._config, allow_fallback=False), self._handler)
+            return self._runner
 
 
 class _Chunk(NamedTuple):
     number: int
-    rows: list[Row]
+    rows: list[InputRow]
 
 
 class Replicas:
-    """Has the interface of an `Answerer`."""
+    """Has the interface of a `BatchRunner`."""
 
     def __init__(self, actors: list[Any], chunk_rows: int, chunks_each: int) -> None:
         self._chunk_rows = chunk_rows
-        self.facts, *others = (_value(ready) for ready in [_when_ready(actor) for actor in actors])
-        if any(facts != self.facts for facts in others):
+        self.digests, *others = (_value(ready) for ready in [_when_ready(actor) for actor in actors])
+        if any(digests != self.digests for digests in others):
             raise ValueError("The nodes hold different versions of the model, its chat template or an adapter.")
         self._idle = deque(actors * chunks_each)
         """An actor appears once for each further chunk that it may take."""
         self._running: dict[Any, tuple[Any, _Chunk | None]] = {}
         """By Ray's future. With no chunk, the actor was lost, and the future tells when it is back."""
 
-    def answer(self, rows: Iterable[Row]) -> Iterator[Cells]:
-        fresh = itertools.starmap(_Chunk, enumerate(in_groups(rows, self._chunk_rows)))
+    def process(self, rows: Iterable[InputRow]) -> Iterator[Cells]:
+        fresh = itertools.starmap(_Chunk, enumerate(batched(rows, self._chunk_rows)))
         again: deque[_Chunk] = deque()
         done: dict[int, str] = {}
         held = sent = written = 0
@@ -87,7 +90,7 @@ class Replicas:
                 if chunk is None:
                     break
                 actor, sent = self._idle.popleft(), max(sent, chunk.number + 1)
-                self._running[actor.answer.remote(chunk.rows)] = actor, chunk
+                self._running[actor.process.remote(chunk.rows)] = actor, chunk
             if written == sent and self._idle:
                 return
             chunk, records = self._next_outcome()
@@ -107,7 +110,7 @@ class Replicas:
         (future,), _ = ray.wait(list(self._running))
         actor, chunk = self._running.pop(future)
         if chunk is None:
-            if _value(future) != self.facts:
+            if _value(future) != self.digests:
                 raise ValueError("A restarted engine found another version of the model, its template or an adapter.")
             self._idle.append(actor)
             return None, None
@@ -125,7 +128,7 @@ class Replicas:
 
 
 @contextmanager
-def replicas(launch: Launch, task: Task, count: int) -> Iterator[Replicas]:
+def replicas(launch: Launch, handler: RowHandler, count: int) -> Iterator[Replicas]:
     """The ranks of a sharded engine are processes on its actor's node."""
     setup = launch.setup
     config = replace(setup.config, device=launch.device, distributed_executor_backend="mp")
@@ -140,7 +143,7 @@ def replicas(launch: Launch, task: Task, count: int) -> Iterator[Replicas]:
         kind, nodes = ray.remote(Replica), [bundle.node for bundle in bundles]
         actors = [
             kind.options(max_concurrency=chunks_each + 1, max_restarts=MAX_RESTARTS, **options).remote(
-                config, task, Path.cwd(), share_of_cores(nodes.count(node))
+                config, handler, Path.cwd(), share_of_cores(nodes.count(node))
             )
             for node, options in bundles
         ]
@@ -148,7 +151,7 @@ def replicas(launch: Launch, task: Task, count: int) -> Iterator[Replicas]:
 
 
 def _when_ready(actor: Any) -> Any:
-    return actor.facts.options(max_task_retries=-1).remote()
+    return actor.digests.options(max_task_retries=-1).remote()
 
 
 def _value(future: Any) -> Any:

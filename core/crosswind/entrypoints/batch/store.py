@@ -1,6 +1,6 @@
-"""What a job keeps on disk. Every later release must open it; docs/batch.md describes it.
+"""What a job keeps on disk. docs/batch.md describes the format, which every later release must read.
 
-The output's whole lines are the only record of progress, so there is no second one to disagree with after a crash.
+The output's complete lines are the only record of progress, so no second record can contradict them after a crash.
 """
 
 import errno
@@ -18,43 +18,40 @@ from crosswind.log import logger
 
 FORMAT_VERSION = 1
 NOT_JSON_LINES = (".csv", ".tsv", ".parquet", ".gz", ".xlsx")
-OPTIONAL = ("generation_config",)
-"""Settings that a job of this version may lack, and then takes any value of."""
-NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as NFS and Lustre answer, if they are mounted so
+OPTIONAL_SETTINGS = ("generation_config",)
+"""If a stored job lacks one of these settings, it resumes with any value of it."""
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # from NFS and Lustre, when mounted without locks
 START_OVER = "To start over, delete the output or name another."
 
 
-class Store:
-    """The output and its job file, which is locked until `close`. While the output is empty, the job is a new one."""
+class JobStore:
+    """The output and its job file, which is locked until `close`. A job whose output is empty counts as new."""
 
-    def __init__(self, output: Path, source: Path) -> None:
+    def __init__(self, output: Path, input_path: Path) -> None:
         self.output = output = output.resolve()
         self.retry = output.with_name(f"{output.name}.retry")
         """The next output, while failed rows are redone."""
         self._path = output.with_name(f"{output.name}.job")
-        _check_paths(output, [self.retry, self._path], source)
+        _check_paths(output, [self.retry, self._path], input_path)
         if _has_content(output) and not _has_content(self._path):
             raise ValueError(f"{output} exists, but no {self._path.name} says which job wrote it. {START_OVER}")
         self._file = self._path.open("a+b", buffering=0)
         try:
             self._lock()
-            self._stored = self._read() if _has_content(output) else None
-            if self._stored is None:
+            self.is_new = not _has_content(output)
+            self._stored = {} if self.is_new else self._read()
+            if self.is_new:
                 self.retry.unlink(missing_ok=True)
         except BaseException:
             self._file.close()
             raise
 
-    @property
-    def is_new(self) -> bool:
-        return self._stored is None
-
-    def check(self, settings: dict[str, Any]) -> None:
-        """Refuse to resume a job in which one of these was otherwise."""
-        if self._stored is None:
+    def check_settings(self, settings: dict[str, Any]) -> None:
+        """Refuses to resume a job that was begun with other values."""
+        if self.is_new:
             return
         for name, value in settings.items():
-            if (was := self._stored.get(name, value if name in OPTIONAL else None)) != value:
+            if (was := self._stored.get(name, value if name in OPTIONAL_SETTINGS else None)) != value:
                 shown = "" if name.endswith("_digest") else f" ({was!r:.200}, and now {value!r:.200})"
                 what = name.removesuffix("_digest").replace("_", " ")
                 raise ValueError(
@@ -63,12 +60,12 @@ class Store:
 
     def begin(self, settings: dict[str, Any]) -> None:
         """Call it before the first row is written."""
-        self.check(settings)
-        if self._stored is None:
+        self.check_settings(settings)
+        if self.is_new:
             given = {name: value for name, value in settings.items() if value is not None}
             self._file.truncate(0)
-            _write(self._file, json.dumps({"format_version": FORMAT_VERSION, "settings": given}, indent=2) + "\n")
-            os.fsync(self._file.fileno())
+            content = json.dumps({"format_version": FORMAT_VERSION, "settings": given}, indent=2)
+            _write(self._file, content + "\n", sync=True)
 
     def close(self) -> None:
         if not _has_content(self._path):
@@ -79,15 +76,15 @@ class Store:
         """The system drops the lock when the process dies, however it dies."""
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())  # a closing job may remove it
+            locked = os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())  # a closing job may remove it
         except (BlockingIOError, FileNotFoundError):
-            ours = False
+            locked = False
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise
             logger.warning("This file system has no locks, so nothing stops a second job from writing %s.", self.output)
             return
-        if not ours:
+        if not locked:
             raise ValueError(f"Another job is writing {self.output}. Wait for it, or name another output.")
 
     def _read(self) -> dict[str, Any]:
@@ -103,13 +100,13 @@ class Store:
 
 
 def read_records(path: Path) -> Iterator[tuple[Cells | None, int]]:
-    """Each whole line's object, or None if it holds none, and the offset of its end. A torn tail is left out."""
+    """For each complete line, its JSON object or None, and the offset of its end. A partial last line is skipped."""
     if not path.exists():
         return
     with path.open("rb") as file:
         end = 0
         for line in file:
-            if not line.endswith(b"\n") or b"\0" in line:  # zeros are what a power cut leaves of unwritten blocks
+            if not line.endswith(b"\n") or b"\0" in line:  # after a power cut, unwritten blocks read as zeros
                 return
             end += len(line)
             try:
@@ -119,18 +116,26 @@ def read_records(path: Path) -> Iterator[tuple[Cells | None, int]]:
             yield record if isinstance(record, dict) else None, end
 
 
-class Writer:
-    """Nothing waits in a buffer for a kill to lose."""
+class RecordWriter:
+    """Appends records without a buffer, so that a kill loses none. Anything after the offset `end` is dropped."""
 
-    def __init__(self, file: FileIO) -> None:
-        self._file = file
+    def __init__(self, path: Path, end: int) -> None:
+        self._file = path.open("ab", buffering=0)
+        self._file.truncate(end)
+
+    def __enter__(self) -> "RecordWriter":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with self._file:
+            _write(self._file, "", sync=error_type is None)  # NFS may report a full disk only now
 
     def write(self, record: Cells) -> None:
         _write(self._file, json.dumps(record, ensure_ascii=False) + "\n")
 
     @contextmanager
-    def in_case_of_a_crash(self, record: Cells) -> Iterator[None]:
-        """The record stays in the file only if the block fails, or the process dies in it. Ctrl-C is neither."""
+    def kept_on_crash(self, record: Cells) -> Iterator[None]:
+        """The record stays in the file only if the block raises or the process dies in it. Ctrl-C removes it."""
         end = self._file.seek(0, os.SEEK_END)
         try:
             self.write(record)
@@ -141,38 +146,24 @@ class Writer:
         self._file.truncate(end)
 
 
-@contextmanager
-def appending(path: Path, end: int) -> Iterator[Writer]:
-    """Whatever lies past the offset `end` is dropped."""
-    with path.open("ab", buffering=0) as file:
-        file.truncate(end)
-        yield Writer(file)
-        with _naming(file):  # NFS may tell of a full disk only now
-            os.fsync(file.fileno())
-
-
-def _write(file: Any, text: str) -> None:
-    data = text.encode(errors="backslashreplace")  # half a surrogate pair has no UTF-8, and gets JSON's escape
-    with _naming(file):
+def _write(file: FileIO, text: str, sync: bool = False) -> None:
+    data = text.encode(errors="backslashreplace")  # half a surrogate pair has no UTF-8, so it gets JSON's escape
+    try:
         while data:
             data = data[file.write(data) :]
-
-
-@contextmanager
-def _naming(file: Any) -> Iterator[None]:
-    try:
-        yield
+        if sync:
+            os.fsync(file.fileno())
     except OSError as error:
-        raise OSError(f"Writing {file.name} failed: {error.strerror}. Mend that, and run the job again.") from None
+        raise OSError(f"Writing {file.name} failed: {error.strerror}. Fix that, and run the job again.") from None
 
 
 def _has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
-def _check_paths(output: Path, beside: list[Path], source: Path) -> None:
-    if any(path.exists() and path.samefile(source) for path in (output, *beside)):
-        raise ValueError(f"The job would overwrite its input, {source}. Name another output.")
+def _check_paths(output: Path, side_files: list[Path], input_path: Path) -> None:
+    if any(path.exists() and path.samefile(input_path) for path in (output, *side_files)):
+        raise ValueError(f"The job would overwrite its input, {input_path}. Name another output.")
     if output.suffix.lower() in NOT_JSON_LINES:
         raise ValueError(f"The output is always JSON Lines, so it should not be called {output.name}. Use .jsonl.")
     if not output.parent.is_dir():

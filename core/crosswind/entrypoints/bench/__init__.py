@@ -10,23 +10,18 @@ from crosswind.entrypoints.flags import add_engine_flags, engine_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="A model's name or folder. One with no weights gets random ones."
-    )
-    parser.add_argument(
-        "workloads",
-        metavar="WORKLOAD",
-        nargs="*",
-        help=f"One of {', '.join(SHAPES)}, or a shape such as {CUSTOM_EXAMPLE}. With none, only the start is timed.",
-    )
-    parser.add_argument("--repeats", type=int, default=3, metavar="N", help="Timed runs, of which the median counts.")
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="X", help="Default: 0, which is greedy.")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="X", help="Default: 1.")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="A model's name or folder. One with no weights gets random ones.")
+    choices = f"One of {', '.join(SHAPES)}, or a shape such as {CUSTOM_EXAMPLE}."
+    add("workloads", metavar="WORKLOAD", nargs="*", help=f"{choices} With none, only start-up is timed.")
+    add("--repeats", type=int, default=3, metavar="N", help="Timed runs. The median is reported.")
+    add("--temperature", type=float, default=0.0, metavar="X", help="Default: 0, which is greedy.")
+    add("--top-p", type=float, default=1.0, metavar="X", help="Default: 1.")
     group = parser.add_argument_group("timing a server")
-    group.add_argument("--url", help="Time the OpenAI server there, which serves MODEL, instead of loading it.")
+    group.add_argument("--url", help="Time the OpenAI server at this URL instead of loading MODEL.")
     group.add_argument("--api-key", metavar="KEY", help="Default: $OPENAI_API_KEY.")
     group.add_argument("--rate", type=float, default=math.inf, metavar="X", help="Requests a second, at random times.")
-    group.add_argument("--concurrency", type=int, metavar="N", help="The most open requests. Default: all at once.")
+    group.add_argument("--concurrency", type=int, metavar="N", help="The most requests in flight. Default: all.")
     add_engine_flags(parser)
 
 

@@ -1,7 +1,6 @@
-"""Just enough of an HTTP client for a load generator, which must cost less for each chunk than the server does."""
+"""A minimal HTTP client. A load generator must spend less time on each chunk than the server does."""
 
 import asyncio
-import functools
 import ssl
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -17,38 +16,37 @@ class Endpoint:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError(f"--url must be like http://127.0.0.1:8000, not {url!r}.")
         self._host = parts.hostname
-        self._secure = parts.scheme == "https"
-        self._port = parts.port or (443 if self._secure else 80)
+        self._ssl = ssl.create_default_context() if parts.scheme == "https" else None
+        self._port = parts.port or (443 if self._ssl else 80)
         self._root = parts.path.rstrip("/").removesuffix("/v1")
         self._headers = [("host", parts.netloc), ("content-type", "application/json"), ("connection", "close")]
         if api_key:
             self._headers.append(("authorization", f"Bearer {api_key}"))
 
     async def post(self, path: str, body: bytes, on_data: Callable[[bytes], None]) -> None:
-        """`on_data` gets the answer as it arrives. Anything but a whole answer with status 200 raises `OSError`."""
+        """`on_data` gets the response as it arrives. A partial one, or any status but 200, raises `OSError`."""
         loop, connection = asyncio.get_running_loop(), h11.Connection(h11.CLIENT)
         headers = [*self._headers, ("content-length", str(len(body)))]
         events = (h11.Request(method="POST", target=self._root + path, headers=headers), h11.Data(body))
         request = b"".join(connection.send(event) or b"" for event in (*events, h11.EndOfMessage()))
-        answer = _Answer(connection, on_data)
-        context = _ssl_context() if self._secure else None
-        transport, _ = await loop.create_connection(lambda: answer, self._host, self._port, ssl=context)
+        response = _ResponseProtocol(connection, on_data)
+        transport, _ = await loop.create_connection(lambda: response, self._host, self._port, ssl=self._ssl)
         try:
             transport.write(request)
-            await answer.done
+            await response.done
         finally:
             transport.abort()
 
 
-class _Answer(asyncio.Protocol):
-    """Works in the loop's callback: a stream reader would wake a task for every chunk."""
+class _ResponseProtocol(asyncio.Protocol):
+    """Parses in the event loop's callback, because a stream reader would wake a task for every chunk."""
 
     def __init__(self, connection: h11.Connection, on_data: Callable[[bytes], None]) -> None:
         self.done = asyncio.get_running_loop().create_future()
         self._connection = connection
         self._on_data = on_data
         self._status = 0
-        self._complaint = b""
+        self._error_body = b""
 
     def data_received(self, data: bytes) -> None:
         if self.done.done():
@@ -68,16 +66,11 @@ class _Answer(asyncio.Protocol):
                 if self._status == 200:
                     self._on_data(bytes(event.data))
                 else:
-                    self._complaint += event.data
+                    self._error_body += event.data
             elif type(event) is h11.Response:
                 self._status = event.status_code
             elif type(event) is not h11.InformationalResponse:
                 if self._status != 200:
-                    raise OSError(f"status {self._status}: {self._complaint.decode(errors='replace'):.500}")
+                    raise OSError(f"status {self._status}: {self._error_body.decode(errors='replace'):.500}")
                 self.done.set_result(None)
                 return
-
-
-@functools.cache
-def _ssl_context() -> ssl.SSLContext:
-    return ssl.create_default_context()

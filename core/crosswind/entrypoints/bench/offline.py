@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from crosswind import __version__
-from crosswind.entrypoints.bench.workloads import Request, workload
+from crosswind.entrypoints.bench.workloads import SampleRequest, workload
 from crosswind.entrypoints.flags import engine_options
 from crosswind.llm.offline import LLM
 from crosswind.log import logger
@@ -28,7 +28,7 @@ def time_offline(args: argparse.Namespace) -> None:
         options.setdefault("load_format", "dummy")
 
     with LLM(**options) as llm:
-        _time(llm, [Request([100] * 8, 1)], params)
+        _time(llm, [SampleRequest([100] * 8, 1)], params)
         common = {
             "engine": f"crosswind-{__version__}",
             "model": folder.resolve().name if folder.is_dir() else args.model,
@@ -65,19 +65,19 @@ def _measure(llm: LLM, name: str, params: SamplingParams, repeats: int) -> dict[
     }
 
 
-def _time(llm: LLM, requests: list[Request], params: SamplingParams) -> float:
+def _time(llm: LLM, requests: list[SampleRequest], params: SamplingParams) -> float:
     prompts = [request.prompt_token_ids for request in requests]
-    each = [dataclasses.replace(params, max_tokens=request.max_tokens) for request in requests]
+    all_params = [dataclasses.replace(params, max_tokens=request.max_tokens) for request in requests]
     llm.reset_prefix_cache()
-    began = time.perf_counter()
-    outputs = llm.generate(prompts, each, use_tqdm=False)
-    seconds = time.perf_counter() - began
+    start = time.perf_counter()
+    outputs = llm.generate(prompts, all_params, use_tqdm=False)
+    seconds = time.perf_counter() - start
     assert [len(output.outputs[0].token_ids) for output in outputs] == [request.max_tokens for request in requests]
     return seconds
 
 
 def _process_age() -> float:
-    """Seconds since the process began. Without /proc, since this module was imported, which is a little later."""
+    """Seconds since the process start. Without /proc, seconds since this module was imported."""
     try:
         start_ticks = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19]
         return time.clock_gettime(time.CLOCK_BOOTTIME) - int(start_ticks) / os.sysconf("SC_CLK_TCK")

@@ -14,34 +14,34 @@ import msgspec
 import numpy as np
 
 from crosswind.entrypoints.bench.http_client import Endpoint
-from crosswind.entrypoints.bench.workloads import TOKEN_IDS, Request, workload
+from crosswind.entrypoints.bench.workloads import TOKEN_IDS, SampleRequest, workload
 from crosswind.log import logger, show_log
 
 PERCENTILES = (50, 90, 99)
 
 
-class _Usage(msgspec.Struct):
+class _StreamUsage(msgspec.Struct):
     completion_tokens: int
 
 
-class _Chunk(msgspec.Struct):
+class _StreamChunk(msgspec.Struct):
     choices: list[msgspec.Raw] | None = None
-    usage: _Usage | None = None
+    usage: _StreamUsage | None = None
     error: Any = None
 
 
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_chunk = msgspec.json.Decoder(_StreamChunk).decode
 
 
-class Stream:
-    """One request, and when its chunks came."""
+class TimedStream:
+    """One request, and the arrival times of its chunks."""
 
-    def __init__(self, request: Request, body: bytes) -> None:
+    def __init__(self, request: SampleRequest, body: bytes) -> None:
         self.request = request
         self.body = body
         self.began = self.ended = 0.0
         self.arrivals: list[float] = []
-        self.tokens: int | None = None
+        self.tokens = 0
         self.error: str | None = None
         self._unfinished_line = b""
 
@@ -70,13 +70,13 @@ def time_online(args: argparse.Namespace) -> None:
         logger.info("Timing %s.", name)
         _run(endpoint, workload(name, seed=1), args)
         runs = sorted((_run(endpoint, workload(name), args) for _ in range(args.repeats)), key=lambda r: r["seconds"])
-        about = {"url": args.url, "model": args.model, "workload": name}
-        print(json.dumps(about | runs[len(runs) // 2] | {"runs_s": [run["seconds"] for run in runs]}), flush=True)
+        labels = {"url": args.url, "model": args.model, "workload": name}
+        print(json.dumps(labels | runs[len(runs) // 2] | {"runs_s": [run["seconds"] for run in runs]}), flush=True)
 
 
-def _run(endpoint: Endpoint, requests: list[Request], args: argparse.Namespace) -> dict[str, Any]:
-    # A server's prefix cache cannot be emptied from here. A salt keeps earlier runs out of it, and so does a new first
-    # token, on a server that knows no salts. Prompts that shared a prefix still do.
+def _run(endpoint: Endpoint, requests: list[SampleRequest], args: argparse.Namespace) -> dict[str, Any]:
+    # The client cannot empty the server's prefix cache. A new salt prevents hits on earlier runs, and so does a new
+    # first token, for servers that ignore salts. Prompts that shared a prefix still share one.
     salt, shift = os.urandom(16).hex(), random.randrange(1, TOKEN_IDS[1] - TOKEN_IDS[0])
     fields = {
         "model": args.model,
@@ -92,7 +92,7 @@ def _run(endpoint: Endpoint, requests: list[Request], args: argparse.Namespace) 
         first, *rest = request.prompt_token_ids
         prompt = [TOKEN_IDS[0] + (first + shift) % (TOKEN_IDS[1] - TOKEN_IDS[0] + 1), *rest]
         body = msgspec.json.encode(fields | {"prompt": prompt, "max_tokens": request.max_tokens})
-        streams.append(Stream(request, body))
+        streams.append(TimedStream(request, body))
 
     began, cpu_before = time.perf_counter(), time.process_time()
     asyncio.run(_send_all(endpoint, streams, args.rate, args.concurrency or len(streams)))
@@ -100,11 +100,11 @@ def _run(endpoint: Endpoint, requests: list[Request], args: argparse.Namespace) 
     return summary(streams, seconds) | {"client_cpu_share": round((time.process_time() - cpu_before) / seconds, 2)}
 
 
-async def _send_all(endpoint: Endpoint, streams: list[Stream], rate: float, concurrency: int) -> None:
-    places, rng = asyncio.Semaphore(concurrency), random.Random(0)
+async def _send_all(endpoint: Endpoint, streams: list[TimedStream], rate: float, concurrency: int) -> None:
+    semaphore, rng = asyncio.Semaphore(concurrency), random.Random(0)
 
-    async def send(stream: Stream) -> None:
-        async with places:
+    async def send(stream: TimedStream) -> None:
+        async with semaphore:
             stream.began = time.perf_counter()
             try:
                 await endpoint.post("/v1/completions", stream.body, stream.read)
@@ -112,43 +112,41 @@ async def _send_all(endpoint: Endpoint, streams: list[Stream], rate: float, conc
                 stream.error = str(error)
             stream.ended = time.perf_counter()
 
-    tasks, due = [], time.perf_counter()
+    tasks, send_time = [], time.perf_counter()
     for stream in streams:
-        # Even with no time to wait, this lets earlier requests leave, so that the server can start on them.
-        await asyncio.sleep(due - time.perf_counter())
+        # Even a sleep of zero lets the earlier requests be sent, so that the server can start on them.
+        await asyncio.sleep(send_time - time.perf_counter())
         tasks.append(asyncio.create_task(send(stream)))
-        due += rng.expovariate(rate)
+        send_time += rng.expovariate(rate)
     await asyncio.gather(*tasks)
 
 
-def summary(streams: Sequence[Stream], seconds: float) -> dict[str, Any]:
+def summary(streams: Sequence[TimedStream], seconds: float) -> dict[str, Any]:
     for stream in streams:
         if not stream.error and not (stream.arrivals and stream.tokens):
             stream.error = "the stream ended without tokens, or without the usage that counts them"
-    good, errors = [stream for stream in streams if not stream.error], [s.error for s in streams if s.error]
-    if not good:
+    succeeded, errors = [stream for stream in streams if not stream.error], [s.error for s in streams if s.error]
+    if not succeeded:
         raise OSError(f"Every request failed. The first: {errors[0]}")
     if errors:
         logger.warning("%d of %d requests failed. The first: %s", len(errors), len(streams), errors[0])
-    counts = [stream.tokens or 0 for stream in good]
+    tokens = sum(stream.tokens for stream in succeeded)
     return {
         "requests": len(streams),
         "failed": len(errors),
         "seconds": round(seconds, 4),
-        "output_tokens": sum(counts),
-        "output_tok_s": round(sum(counts) / seconds, 1),
-        "prompt_tok_s": round(sum(len(stream.request.prompt_token_ids) for stream in good) / seconds, 1),
-        "tokens_per_chunk": round(sum(counts) / sum(len(stream.arrivals) for stream in good), 2),
-        "ttft_ms": _percentiles([stream.arrivals[0] - stream.began for stream in good]),
-        "itl_ms": _percentiles([b - a for stream in good for a, b in pairwise(stream.arrivals)]),
-        "tpot_ms": _percentiles(
-            [(s.arrivals[-1] - s.arrivals[0]) / (count - 1) for s, count in zip(good, counts, strict=True) if count > 1]
-        ),
-        "e2e_ms": _percentiles([stream.ended - stream.began for stream in good]),
+        "output_tokens": tokens,
+        "output_tok_s": round(tokens / seconds, 1),
+        "prompt_tok_s": round(sum(len(stream.request.prompt_token_ids) for stream in succeeded) / seconds, 1),
+        "tokens_per_chunk": round(tokens / sum(len(stream.arrivals) for stream in succeeded), 2),
+        "ttft_ms": _percentiles([stream.arrivals[0] - stream.began for stream in succeeded]),
+        "itl_ms": _percentiles([b - a for stream in succeeded for a, b in pairwise(stream.arrivals)]),
+        "tpot_ms": _percentiles([(s.arrivals[-1] - s.arrivals[0]) / (s.tokens - 1) for s in succeeded if s.tokens > 1]),
+        "e2e_ms": _percentiles([stream.ended - stream.began for stream in succeeded]),
     }
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float]:
     if not seconds:
         return {}
-    return {f"p{rank}": round(1000 * float(np.percentile(seconds, rank)), 2) for rank in PERCENTILES}
+    return {f"p{level}": round(1000 * float(np.percentile(seconds, level)), 2) for level in PERCENTILES}

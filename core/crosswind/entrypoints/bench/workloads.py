@@ -8,7 +8,7 @@ TOKEN_IDS = (100, 10_000)  # inclusive; clear of the special tokens, and within 
 CUSTOM_EXAMPLE = "requests=64,prompt=100-500,output=128,prefix=1024,groups=4"
 
 
-class Request(NamedTuple):
+class SampleRequest(NamedTuple):
     prompt_token_ids: list[int]
     max_tokens: int
 
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
     prefix: int = 0
     """Tokens that the prompts of a group share."""
     groups: int = 1
-    """How many different prefixes there are. The requests take them in turn."""
+    """How many different prefixes there are. The requests cycle through them."""
 
 
 SHAPES = {
@@ -39,7 +39,7 @@ def read_shape(name: str) -> Shape:
     """One of `SHAPES`, or a shape written out like `CUSTOM_EXAMPLE`."""
     if name in SHAPES:
         return SHAPES[name]
-    mistake = ValueError(
+    error = ValueError(
         f"There is no workload {name!r}. Name one of {', '.join(SHAPES)}, or write a shape such as {CUSTOM_EXAMPLE}, "
         "where prefix and groups are optional."
     )
@@ -47,16 +47,16 @@ def read_shape(name: str) -> Shape:
     for part in name.split(","):
         match = re.fullmatch(r"(prompt|output)=(\d+)-(\d+)|(requests|prompt|output|prefix|groups)=(\d+)", part.strip())
         if not match:
-            raise mistake
+            raise error
         key, *bounds = filter(None, match.groups())
         ranges[key] = int(bounds[0]), int(bounds[-1])
     if len(ranges) < len(Shape._fields) or any(not 0 < a <= b for key, (a, b) in ranges.items() if key != "prefix"):
-        raise mistake
+        raise error
     return Shape(ranges["requests"][0], ranges["prompt"], ranges["output"], ranges["prefix"][0], ranges["groups"][0])
 
 
-def workload(name: str, seed: int = 0) -> list[Request]:
-    """Warm up with another seed than the one timed, or a prefix cache answers the timed run."""
+def workload(name: str, seed: int = 0) -> list[SampleRequest]:
+    """Use a different seed to warm up. Otherwise the timed run hits the prefix cache."""
     shape, rng = read_shape(name), random.Random(seed)
 
     def tokens(count: int) -> list[int]:
@@ -64,6 +64,9 @@ def workload(name: str, seed: int = 0) -> list[Request]:
 
     prefixes = [tokens(shape.prefix) for _ in range(shape.groups)]
     return [
-        Request(prefixes[index % shape.groups] + tokens(rng.randint(*shape.prompt)), rng.randint(*shape.output))
+        SampleRequest(prefixes[index % shape.groups] + tokens(rng.randint(*shape.prompt)), rng.randint(*shape.output))
         for index in range(shape.requests)
     ]
+
+
+Request = SampleRequest

@@ -8,14 +8,13 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
-from crosswind.entrypoints.batch.rows import UNDECODABLE, Entry, Row, is_undecodable
-from crosswind.entrypoints.batch.tables import read_table
+from crosswind.entrypoints.batch.rows import UNDECODABLE, InputRow, RawRow, is_undecodable
+from crosswind.entrypoints.batch.tables import Line, read_table
 
 FORMATS = {
     "jsonl": (".jsonl", ".ndjson", ".json"),
@@ -32,33 +31,26 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 GZIP = b"\x1f\x8b"
-UNREADABLE = {
+UNSUPPORTED_FILES = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is a workbook or a zip archive. Save the sheet as CSV, or unpack it.",
     rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed, but not with gzip. Unpack it.",
 }
-"""By how the file begins."""
-DEEPEST = 300  # far from Python's limit, so a row that is read can also be written, pickled and read back
+"""The keys match the first bytes of the file."""
+MAX_DEPTH = 300  # far from Python's limit, so a row that is read can also be written, pickled and read back
 JSON_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")  # how an array, or an indented object, begins
 ENCODING_REMEDY = "Name its encoding, as in --encoding gbk, cp1252 or utf-16-le, or save it as UTF-8."
-PARQUET_ROWS = 64  # turned into Python objects in one go, during which the engine's thread cannot have the GIL
+PARQUET_ROWS = 64  # converted at a time; the conversion holds the GIL, which stalls the engine's thread
 
 
-@dataclass(frozen=True)
-class Source:
-    path: Path
-    format: str
-    encoding: str
-    wanted: Sequence[Sequence[str]]
-    """A table's header is the first line that has all the columns of one of these."""
-
-    @classmethod
-    def open(cls, path: Path, format: str | None, encoding: str | None, wanted: Sequence[Sequence[str]]) -> "Source":
+class InputFile:
+    def __init__(self, path: Path, format: str | None, encoding: str | None, required: Sequence[Sequence[str]]) -> None:
+        """A table's header is the first line that has all the columns of one of the `required` groups."""
         if not path.is_file():
-            why = "is not a regular file, which a job needs to read it again" if path.exists() else "does not exist"
+            why = "is not a regular file, and a job must read it twice" if path.exists() else "does not exist"
             raise ValueError(f"The input {path} {why}.")
         with path.open("rb") as file:
             start = file.read(16)
-        for mark, why in UNREADABLE.items():
+        for mark, why in UNSUPPORTED_FILES.items():
             if re.match(mark, start):
                 raise ValueError(f"{path} {why}")
         try:
@@ -68,65 +60,58 @@ class Source:
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         format = format or next((name for name, suffixes in FORMATS.items() if suffix in suffixes), None)
         if format is None:
-            raise ValueError(f"The name of {path} does not tell its format. Pass --format: {', '.join(FORMATS)}.")
-        return cls(path, format, codecs.lookup(encoding).name, wanted)
+            raise ValueError(f"The name of {path} does not show its format. Pass --format: {', '.join(FORMATS)}.")
+        self.path, self.format, self.encoding = path, format, codecs.lookup(encoding).name
+        self.required_columns = required
+        self._open: Any = gzip.open if start.startswith(GZIP) else open
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[InputRow]:
         unit = "Row" if self.format == "parquet" else "Line"
-        for number, (line, content) in enumerate(self._entries()):
-            if isinstance(content, str):
-                yield Row(number, f"{unit} {line}", {}, content)
-            else:
-                yield Row(number, f"{unit} {line}", content)
+        for number, (line, content) in enumerate(self._parse()):
+            cells, error = ({}, content) if isinstance(content, str) else (content, None)
+            yield InputRow(number, f"{unit} {line}", cells, error)
 
-    def _entries(self) -> Iterator[Entry]:
+    def _parse(self) -> Iterator[RawRow]:
         try:
-            with self._bytes() as file:
+            with self._open(self.path, "rb") as file:
                 if self.format == "parquet":
                     yield from _read_parquet(file)
                 elif self.format == "jsonl":
                     yield from _read_json_lines(self._lines(file))
                 elif self.format == "lines":
-                    yield from _read_plain_lines(self._lines(file), self.wanted[0][0])
+                    yield from _read_plain_lines(self._lines(file), self.required_columns[0][0])
                 else:
-                    yield from read_table(self._lines(file), self.wanted)
+                    yield from read_table(self._lines(file), self.required_columns)
         except UnicodeError:
-            raise ValueError(
-                f"{self.path} is in another encoding, or ends within a character. {ENCODING_REMEDY}"
-            ) from None
+            raise ValueError(f"{self.path} is in another encoding, or is cut short. {ENCODING_REMEDY}") from None
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{self.path} is damaged or incomplete ({error}). Copy it again.") from None
         except ValueError as error:
             raise ValueError(f"{self.path}: {error}") from None
 
-    def _bytes(self) -> Any:
-        with self.path.open("rb") as file:
-            compressed = file.read(len(GZIP)) == GZIP
-        return gzip.open(self.path) if compressed else self.path.open("rb")
-
-    def _lines(self, file: Any) -> Iterator[tuple[int, str]]:
-        """Only CR and LF end a line. U+2028 and its kin, at which `str.splitlines` breaks, are text."""
+    def _lines(self, file: Any) -> Iterator[Line]:
+        """Only CR and LF end a line. `str.splitlines` would also break at characters such as U+2028."""
         start = file.peek(4096)[:4096]
         encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), self.encoding)
         if encoding == "utf-8" and start.count(0) > len(start) // 8:
             raise UnicodeError
         with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
             for number, line in enumerate(text, 1):
-                yield number, line.removeprefix("\ufeff")  # on any line, since files get joined with cat
+                yield number, line.removeprefix("\ufeff")  # on any line, because files may be joined with cat
 
 
-def _read_plain_lines(lines: Iterable[tuple[int, str]], column: str) -> Iterator[Entry]:
+def _read_plain_lines(lines: Iterable[Line], column: str) -> Iterator[RawRow]:
     for number, line in lines:
         if line.strip():
             yield number, UNDECODABLE if is_undecodable(line) else {column: line.removesuffix("\n")}
 
 
-def _read_json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
-    filled = ((number, line) for number, line in lines if line.strip())
-    first = list(itertools.islice(filled, 1))
+def _read_json_lines(lines: Iterable[Line]) -> Iterator[RawRow]:
+    non_blank = ((number, line) for number, line in lines if line.strip())
+    first = list(itertools.islice(non_blank, 1))
     if first and JSON_DOCUMENT.match(first[0][1]):
         raise ValueError("It is one JSON document, but a job needs an object on each line. `jq -c '.[]'` makes that.")
-    for number, line in itertools.chain(first, filled):
+    for number, line in itertools.chain(first, non_blank):
         try:
             value = json.loads(line.strip())
         except (ValueError, RecursionError) as error:
@@ -135,8 +120,8 @@ def _read_json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
             yield number, UNDECODABLE
         elif isinstance(value, json.JSONDecodeError):
             yield number, f"It is not JSON: {value.msg.removesuffix(' at')} at character {value.pos + 1}."
-        elif line.count("[") + line.count("{") > DEEPEST and _depth(value) > DEEPEST:
-            yield number, f"It is nested more than {DEEPEST} deep."
+        elif line.count("[") + line.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+            yield number, f"It is nested more than {MAX_DEPTH} deep."
         else:
             yield number, value if isinstance(value, dict) else 'It is not a JSON object, such as {"prompt": "Hi"}.'
 
@@ -148,7 +133,7 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def _read_parquet(file: IO[bytes]) -> Iterator[Entry]:
+def _read_parquet(file: IO[bytes]) -> Iterator[RawRow]:
     try:
         import pyarrow.parquet
     except ImportError:

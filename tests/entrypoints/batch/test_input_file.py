@@ -13,9 +13,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from crosswind.entrypoints.batch.prompting import Prompting
-from crosswind.entrypoints.batch.source import Source
-from crosswind.entrypoints.batch.survey import check_not_a_table, survey
+from crosswind.entrypoints.batch.input_file import InputFile
+from crosswind.entrypoints.batch.prompts import PromptBuilder
+from crosswind.entrypoints.batch.scan import check_not_a_table, scan_input
 from crosswind.log import logger
 
 CLEAN = [{"id": "007", "prompt": "你好, café"}, {"id": "1e3", "prompt": 'two\nlines\u2028"x"'}]
@@ -38,12 +38,12 @@ SAVED = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, encoding=None, **prompting):
+    def read(name, content, encoding=None, **prompt_options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        source = Source.open(tmp_path / name, None, encoding, Prompting(**prompting).wanted)
+        source = InputFile(tmp_path / name, None, encoding, PromptBuilder(**prompt_options).required_columns)
         check_not_a_table(source)
-        survey(source, Prompting(**prompting))
-        return [f"{row.place}: {row.problem}" if row.problem else row.cells for row in source]
+        scan_input(source, PromptBuilder(**prompt_options))
+        return [f"{row.location}: {row.error}" if row.error else row.cells for row in source]
 
     return read
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from crosswind import StructuredOutputsParams
-from crosswind.entrypoints.batch.prompting import Prompting
+from crosswind.entrypoints.batch.prompts import PromptBuilder
 from crosswind.errors import InputError
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -25,7 +25,7 @@ BRIEF = {"role": "system", "content": "Be brief."}
     ],
 )
 def test_a_row_gives_its_prompt(settings, cells, prompt):
-    assert Prompting(**settings).prompt(cells) == prompt
+    assert PromptBuilder(**settings).build(cells) == prompt
 
 
 @pytest.mark.parametrize(
@@ -41,27 +41,27 @@ def test_a_row_gives_its_prompt(settings, cells, prompt):
 )
 def test_a_row_that_gives_none_says_why(settings, cells, cause):
     with pytest.raises(InputError, match=cause):
-        Prompting(**settings).prompt(cells)
+        PromptBuilder(**settings).build(cells)
 
 
 @pytest.mark.parametrize("template", ["{}", "{text", "none", 'As {"a": 1}: {text}', "{text!r}"])
 def test_a_faulty_template_is_refused_with_the_remedy(template):
     with pytest.raises(ValueError, match="Write a column as"):
-        Prompting(template=template)
+        PromptBuilder(template=template)
 
 
 def test_sampling_fields_are_read_from_text_too():
     cells = {"Max Tokens": "5", "top_p": "0,5", "min_p": ".1", "ignore_eos": "TRUE", "stop": "7", "top_k": "", "n": "3"}
     fields = {"max_tokens": 5, "top_p": 0.5, "min_p": 0.1, "ignore_eos": True, "stop": ["7"]}
-    assert Prompting().sampling_fields(cells) == fields
-    assert Prompting().sampling_fields({"stop": '["A"]', "seed": "1,024"}) == {"stop": ["A"], "seed": "1,024"}
-    assert Prompting().sampling_fields({"max_tokens": "2.000", "top_p": "NaN"}) == {"max_tokens": "2.000"}
+    assert PromptBuilder().sampling_fields(cells) == fields
+    assert PromptBuilder().sampling_fields({"stop": '["A"]', "seed": "1,024"}) == {"stop": ["A"], "seed": "1,024"}
+    assert PromptBuilder().sampling_fields({"max_tokens": "2.000", "top_p": "NaN"}) == {"max_tokens": "2.000"}
 
 
 def test_sampling_fields_are_read_as_pandas_writes_them():
     cells = {"stop": str(["\n", "it's"]), "logit_bias": str({5: -1.0}), "seed": float("nan"), "bad_words": "['a' 'b']"}
     fields = {"stop": ["\n", "it's"], "logit_bias": {"5": -1.0}, "bad_words": ["['a' 'b']"]}
-    assert Prompting().sampling_fields(cells) == fields
+    assert PromptBuilder().sampling_fields(cells) == fields
 
 
 @pytest.mark.parametrize(
@@ -75,14 +75,16 @@ def test_sampling_fields_are_read_as_pandas_writes_them():
     ],
 )
 def test_a_row_gives_its_form_in_any_spelling_that_the_server_takes(cells, form):
-    assert Prompting().sampling_fields(cells) == {"structured_outputs": StructuredOutputsParams(**form)}
+    assert PromptBuilder().sampling_fields(cells) == {"structured_outputs": StructuredOutputsParams(**form)}
 
 
 @pytest.mark.parametrize("cells", [{"guided_choice": "yes"}, {"guided_regex": "a", "guided_choice": ["a"]}])
 def test_a_malformed_form_is_that_rows_error(cells):
     with pytest.raises(InputError, match="guided_choice"):
-        Prompting().sampling_fields(cells)
+        PromptBuilder().sampling_fields(cells)
 
 
 def test_a_column_that_goes_into_the_prompt_is_no_sampling_field():
-    assert Prompting(template="It is {Temperature}").sampling_fields({"temperature": "31", "seed": 1}) == {"seed": 1}
+    assert PromptBuilder(template="It is {Temperature}").sampling_fields({"temperature": "31", "seed": 1}) == {
+        "seed": 1
+    }
