@@ -15,7 +15,7 @@ from crosswind.errors import InputError, detached
 from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
-from crosswind.text.prompts import Prompt, Vocabulary
+from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.rules import RuleMaker, Rules, model_defaults
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
@@ -60,7 +60,7 @@ class InputProcessor:
         self._config = config
         self._info = info
         self._tokenizer = tokenizer
-        self._vocabulary = Vocabulary(info.vocab_size)
+        self._vocabulary = TokenIdValidator(info.vocab_size)
         self._closing_tokens = _closing_tokens(tokenizer) if tokenizer and info.pooling else 0
         self._seeds = random.Random(config.seed)
         self._job_ids = itertools.count()

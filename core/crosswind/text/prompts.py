@@ -46,7 +46,7 @@ class Prompt:
         )
 
 
-class Vocabulary:
+class TokenIdValidator:
     """The token ids that the model has an embedding for."""
 
     def __init__(self, size: int) -> None:

@@ -15,7 +15,7 @@ from crosswind.log import logger
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import MODEL_DEFAULTS, SamplingParams, model_default
 from crosswind.text.grammar.constraint import CONSTRAINING, Constraint, Constraints
-from crosswind.text.prompts import Vocabulary
+from crosswind.text.prompts import TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 
 MAX_BEAMS = 1024
@@ -47,7 +47,7 @@ class RuleMaker:
         self._config = config
         self._info = info
         self._in_process = in_process
-        self._vocabulary = Vocabulary(info.vocab_size)
+        self._vocabulary = TokenIdValidator(info.vocab_size)
         self._has_tokenizer = tokenizer is not None
         eos_ids = dict.fromkeys(
             [*(tokenizer.eos_token_ids if tokenizer else ()), *info.generation_config["eos_token_id"]]

@@ -6,7 +6,7 @@ import shutil
 import msgspec
 import pytest
 
-from crosswind.entrypoints.openai.reader import Reader
+from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.routes import CHAT
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.llm.offline import LaunchedLLM
@@ -43,9 +43,11 @@ def ask(llm, script, **fields):
         "logit_bias": {str(token): 100 * (len(ids) - place) for place, token in enumerate(ids)},
         "repetition_penalty": 1000,
     }
-    body = msgspec.convert(given | fields, CHAT.body)
-    jobs = CHAT.prepared_prompts(Reader(llm, SETTINGS), body)
-    answer = CHAT.answer(body, jobs, "1", SETTINGS, llm.tokenizer).whole(llm.run_in_order(iter([jobs])))
+    body = msgspec.convert(given | fields, CHAT.body_type)
+    jobs = CHAT.preprocess(Preprocessor(llm, SETTINGS), body)
+    answer = CHAT.response_builder(body, jobs, "1", SETTINGS, llm.tokenizer).full_response(
+        llm.run_in_order(iter([jobs]))
+    )
     message = json.loads(answer)["choices"][0]["message"]
     calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
     return message["reasoning"], message["content"], calls

@@ -11,10 +11,10 @@ from typing import Any
 from crosswind.entrypoints.batch.handler import DEFAULT_ADAPTER, ProcessRows, RowDefaults, RowStats, row_seed
 from crosswind.entrypoints.batch.prompts import STRUCTURED_OUTPUT_COLUMNS
 from crosswind.entrypoints.batch.rows import Cells, InputRow
-from crosswind.entrypoints.openai.answers import Answer
-from crosswind.entrypoints.openai.body import parse
-from crosswind.entrypoints.openai.errors import ApiError, failure
-from crosswind.entrypoints.openai.reader import Reader
+from crosswind.entrypoints.openai.body import parse_body
+from crosswind.entrypoints.openai.errors import ApiError, to_api_error
+from crosswind.entrypoints.openai.preprocessor import Preprocessor
+from crosswind.entrypoints.openai.response_builder import ResponseBuilder
 from crosswind.entrypoints.openai.routes import EMBEDDINGS, ROUTES, Route
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import choose_tool_parser
@@ -32,30 +32,31 @@ class OpenAIHandler:
 
     def bind(self, llm: LaunchedLLM) -> ProcessRows:
         settings = choose_tool_parser(replace(self._settings, served_model_name=[llm.config.model]), llm.tokenizer)
-        return partial(self._process, llm, Reader(llm, settings), settings)
+        return partial(self._process, llm, Preprocessor(llm, settings), settings)
 
     def _process(
-        self, llm: LaunchedLLM, reader: Reader, settings: Settings, rows: Iterable[InputRow]
+        self, llm: LaunchedLLM, reader: Preprocessor, settings: Settings, rows: Iterable[InputRow]
     ) -> Iterator[Cells]:
-        def read(row: InputRow) -> Answer | ApiError:
+        def read(row: InputRow) -> ResponseBuilder | ApiError:
             try:
                 route = _route(row)
-                body = parse(self._body(row, route), route.body, settings.max_json_depth)
-                prompts = route.prepared_prompts(reader, body)
-                return route.answer(body, prompts, str(row.number), settings, llm.tokenizer)
+                body = parse_body(self._body(row, route), route.body_type, settings.max_json_depth)
+                prompts = route.preprocess(reader, body)
+                return route.response_builder(body, prompts, str(row.number), settings, llm.tokenizer)
             except InputError as error:
-                return failure(error)
+                return to_api_error(error)
             except ApiError as error:  # a copy, without the traceback that holds the row's frames
                 return ApiError(error.status, str(error), error.param)
 
         requests, ahead = itertools.tee((row, read(row)) for row in rows)
         # A refused request also takes a place in the queue. Otherwise any number of them would be read ahead.
         batches = (
-            request.prepared_prompts if isinstance(request, Answer) else [InputError("")] for _, request in ahead
+            request.prepared_prompts if isinstance(request, ResponseBuilder) else [InputError("")]
+            for _, request in ahead
         )
         with closing(llm.run_in_order(batches)) as results:
             for row, request in requests:
-                if isinstance(request, Answer):
+                if isinstance(request, ResponseBuilder):
                     yield _record(row, _response(request, [next(results) for _ in request.prepared_prompts]))
                 else:
                     next(results)
@@ -101,11 +102,11 @@ def _route(row: InputRow) -> Route:
     return ROUTES[url]
 
 
-def _response(answer: Answer, results: list[Any]) -> Cells | ApiError:
+def _response(answer: ResponseBuilder, results: list[Any]) -> Cells | ApiError:
     for result in results:
         if isinstance(result, EngineError):
-            return failure(result)
-    return json.loads(answer.whole(results))
+            return to_api_error(result)
+    return json.loads(answer.full_response(results))
 
 
 def _record(row: InputRow, body: Cells | ApiError) -> Cells:

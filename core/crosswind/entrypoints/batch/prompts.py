@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from crosswind.entrypoints.batch.rows import Cells, format_names, normalize_name
-from crosswind.entrypoints.openai.body import parse
+from crosswind.entrypoints.openai.body import parse_body
 from crosswind.entrypoints.openai.errors import ApiError
 from crosswind.entrypoints.openai.forms import asked_forms, read_form
 from crosswind.entrypoints.openai.protocol import GUIDED_FIELDS, GenerationRequest
@@ -98,7 +98,7 @@ def get_cell(cells: Cells, name: str) -> Any:
 def _structured_outputs(fields: dict[str, Any]) -> StructuredOutputsParams | None:
     """Accepts every spelling that the server does."""
     try:
-        body = parse(json.dumps(fields).encode(), GenerationRequest, Settings.max_json_depth)
+        body = parse_body(json.dumps(fields).encode(), GenerationRequest, Settings.max_json_depth)
     except ApiError as error:
         raise InputError(str(error), error.param) from None
     return read_form(body, asked_forms(body))

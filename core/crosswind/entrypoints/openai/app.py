@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from crosswind import __version__
 from crosswind.entrypoints.openai.errors import ApiError, JsonResponse, error_response
-from crosswind.entrypoints.openai.gate import Gate
+from crosswind.entrypoints.openai.middleware import ServerMiddleware
 from crosswind.entrypoints.openai.protocol import (
     Body,
     ChatRequest,
@@ -51,7 +51,7 @@ def build_app(service: Service) -> FastAPI:
     _add_routes(app, service)
     if settings.allow_runtime_lora_updating:
         _add_adapter_routes(app, service)
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(ServerMiddleware, service=service)
     app.add_middleware(  # outermost, since a browser's preflight request carries no key
         CORSMiddleware,
         allow_origins=settings.allowed_origins,

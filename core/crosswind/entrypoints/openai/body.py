@@ -33,7 +33,7 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-def parse(data: bytes, kind: type[B], max_depth: int) -> B:
+def parse_body(data: bytes, kind: type[B], max_depth: int) -> B:
     if len(data) > MOST_PARTS or data.count(b"[") + data.count(b"{") > max_depth:
         _check_structure(data, max_depth)
     try:

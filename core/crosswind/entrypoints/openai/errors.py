@@ -45,7 +45,7 @@ class ApiError(Exception):
         return JsonResponse(self.body(), self.status, headers or HEADERS.get(self.status))
 
 
-def failure(error: EngineError | InputError) -> ApiError:
+def to_api_error(error: EngineError | InputError) -> ApiError:
     """A mistake, and constraints that leave no token, are the client's fault. Anything else is the model's."""
     if isinstance(error, InputError):
         return ApiError(400, str(error), error.param)
@@ -57,7 +57,7 @@ async def error_response(_: object, error: Exception) -> Response:
         case ApiError():
             return error.response()
         case InputError():
-            return failure(error).response()
+            return to_api_error(error).response()
         case HTTPException():
             return ApiError(error.status_code, error.detail).response(error.headers)
     return ApiError(500, "The server has a fault. Its log says more.").response()

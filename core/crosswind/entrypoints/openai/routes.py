@@ -3,20 +3,24 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from crosswind.entrypoints.openai.answers import Answer, CompletionAnswer, EmbeddingAnswer
-from crosswind.entrypoints.openai.chat_answer import ChatAnswer
+from crosswind.entrypoints.openai.chat_response import ChatResponseBuilder
+from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.protocol import Body, ChatRequest, CompletionRequest, EmbeddingRequest
-from crosswind.entrypoints.openai.reader import Reader
+from crosswind.entrypoints.openai.response_builder import (
+    CompletionResponseBuilder,
+    EmbeddingResponseBuilder,
+    ResponseBuilder,
+)
 from crosswind.text.input_processor import PreparedPrompt
 
 
 class Route(NamedTuple):
-    body: type[Body]
-    prepared_prompts: Callable[[Reader, Any], list[PreparedPrompt]]
-    answer: type[Answer]
+    body_type: type[Body]
+    preprocess: Callable[[Preprocessor, Any], list[PreparedPrompt]]
+    response_builder: type[ResponseBuilder]
 
 
-CHAT = Route(ChatRequest, Reader.chat, ChatAnswer)
-COMPLETIONS = Route(CompletionRequest, Reader.completion, CompletionAnswer)
-EMBEDDINGS = Route(EmbeddingRequest, Reader.embedding, EmbeddingAnswer)
+CHAT = Route(ChatRequest, Preprocessor.chat, ChatResponseBuilder)
+COMPLETIONS = Route(CompletionRequest, Preprocessor.completion, CompletionResponseBuilder)
+EMBEDDINGS = Route(EmbeddingRequest, Preprocessor.embedding, EmbeddingResponseBuilder)
 ROUTES = {"/v1/chat/completions": CHAT, "/v1/completions": COMPLETIONS, "/v1/embeddings": EMBEDDINGS}

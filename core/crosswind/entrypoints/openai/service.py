@@ -11,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from crosswind.entrypoints.openai.answers import DONE, Answer, GenerationAnswer, event
-from crosswind.entrypoints.openai.body import B, parse, read_bytes
-from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError, JsonResponse, failure
+from crosswind.entrypoints.openai.body import B, parse_body, read_bytes
+from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError, JsonResponse, to_api_error
 from crosswind.entrypoints.openai.metrics import Metrics
-from crosswind.entrypoints.openai.reader import Reader
+from crosswind.entrypoints.openai.preprocessor import Preprocessor
+from crosswind.entrypoints.openai.response_builder import DONE, GenerationResponseBuilder, ResponseBuilder, event
 from crosswind.entrypoints.openai.routes import Route
 from crosswind.entrypoints.openai.settings import MIB, Settings
 from crosswind.errors import EngineError
@@ -38,7 +38,7 @@ class Service:
     def __init__(self, client: EngineClient, settings: Settings) -> None:
         self.client = client
         self.settings = settings
-        self.reader = Reader(client, settings)
+        self.reader = Preprocessor(client, settings)
         self.metrics = Metrics(client, settings.served_model_name[0])
         self.draining = False
         self.open_requests = 0
@@ -52,7 +52,7 @@ class Service:
     async def read(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
         """Parse the body and do the `work` on it, off the event loop unless it is small and quick."""
         data = await read_bytes(request, self.settings.max_body_bytes)
-        read_body = partial(parse, data, kind, self.settings.max_json_depth)
+        read_body = partial(parse_body, data, kind, self.settings.max_json_depth)
         if len(data) > MIB:
             return await self._on(self._thread_for_huge, len(data), lambda: work(read_body()))
         body = read_body() if len(data) <= SMALL_BODY else await self._on(self._threads, len(data), read_body)
@@ -61,12 +61,14 @@ class Service:
         return work(body) if len(data) <= SMALL_BODY else await self._on(self._threads, len(data), partial(work, body))
 
     async def answer(self, request: Request, route: Route) -> Response:
-        def prepare(body: Any) -> Answer:
-            prepared_prompts = route.prepared_prompts(self.reader, body)
-            return route.answer(body, prepared_prompts, request.state.request_id, self.settings, self.client.tokenizer)
+        def prepare(body: Any) -> ResponseBuilder:
+            prepared_prompts = route.preprocess(self.reader, body)
+            return route.response_builder(
+                body, prepared_prompts, request.state.request_id, self.settings, self.client.tokenizer
+            )
 
         self._check_queue()
-        return _Deferred(partial(self._run, await self.read(request, route.body, prepare)))
+        return _Deferred(partial(self._run, await self.read(request, route.body_type, prepare)))
 
     async def _on(self, threads: ThreadPoolExecutor, size: int, task: Callable[[], T]) -> T:
         if self._bytes_being_read + size > WAITING_BODIES * self.settings.max_body_bytes:
@@ -88,7 +90,7 @@ class Service:
         self.metrics.rejections += 1
         return ApiError(429, f"{reason} Try again shortly.")
 
-    async def _run(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run(self, answer: ResponseBuilder, scope: Scope, receive: Receive, send: Send) -> None:
         self._check_queue()  # again, since others may have come while the body was read
         if self.settings.log_prompts:
             logger.info(
@@ -96,7 +98,7 @@ class Service:
                 answer.id,
                 [prepared.prompt or prepared.prompt_token_ids for prepared in answer.prepared_prompts],
             )
-        streamed = answer if isinstance(answer, GenerationAnswer) and answer.streamed else None
+        streamed = answer if isinstance(answer, GenerationResponseBuilder) and answer.streamed else None
         kind = RequestOutputKind.DELTA if streamed else RequestOutputKind.FINAL_ONLY
         try:
             call = self.client.submit(answer.prepared_prompts, kind)
@@ -117,7 +119,7 @@ class Service:
                 _log(answer, call)
 
     async def _stream(
-        self, answer: GenerationAnswer, call: Submission, leaving: asyncio.Task[None], send: Send
+        self, answer: GenerationResponseBuilder, call: Submission, leaving: asyncio.Task[None], send: Send
     ) -> None:
         """`send` waits while the client does not read. Tokens then pile up in their replies, and leave as one chunk."""
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
@@ -140,7 +142,7 @@ class Service:
             if not more:
                 return
 
-    async def _whole(self, answer: Answer, call: Submission, leaving: asyncio.Task[None]) -> bytes:
+    async def _whole(self, answer: ResponseBuilder, call: Submission, leaving: asyncio.Task[None]) -> bytes:
         while call.unfinished:
             for reply in await call.news():
                 if reply.error:
@@ -149,8 +151,8 @@ class Service:
             raise ApiError(CLIENT_LEFT, "The client has left.")
         outputs = [reply.take_embedding() if self.client.info.pooling else reply.take() for reply in call.replies]
         if not answer.is_large:
-            return answer.whole(outputs)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, answer.whole, outputs)
+            return answer.full_response(outputs)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, answer.full_response, outputs)
 
     async def _cancel_on_leaving(self, call: Submission, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -158,7 +160,7 @@ class Service:
         self.client.cancel(call)
 
     def _failure(self, error: EngineError) -> ApiError:
-        return ApiError(503, str(error)) if self.client.ended else failure(error)
+        return ApiError(503, str(error)) if self.client.ended else to_api_error(error)
 
 
 class _Deferred(Response):
@@ -172,7 +174,7 @@ class _Deferred(Response):
         await self._respond(scope, receive, send)
 
 
-def _log(answer: Answer, call: Submission) -> None:
+def _log(answer: ResponseBuilder, call: Submission) -> None:
     reasons = {"error" if reply.error else choice.finish_reason for reply in call.replies for choice in reply.choices}
     logger.info(
         "%s: %d prompt and %d output tokens in %.2f s (%s).",

@@ -9,7 +9,7 @@ from crosswind.errors import InputError
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.grammar.checker import Checker, Source
 from crosswind.text.grammar.token_table import token_table
-from crosswind.text.prompts import Vocabulary
+from crosswind.text.prompts import TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 
 CONSTRAINING = ("structured_outputs", "guided_decoding", "allowed_token_ids", "bad_words")
@@ -28,7 +28,7 @@ class Constraint(NamedTuple):
 class Constraints:
     """Several threads may call it at once."""
 
-    def __init__(self, tokenizer: Tokenizer | None, vocabulary: Vocabulary, eos_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, vocabulary: TokenIdValidator, eos_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._eos_ids = eos_ids

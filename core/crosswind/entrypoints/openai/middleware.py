@@ -18,7 +18,7 @@ FIT_FOR_A_LOG = re.compile(rb"[ -~]{1,256}")
 METHODS = frozenset(("GET", "HEAD", "POST", "OPTIONS"))  # a client must not be able to invent labels
 
 
-class Gate:
+class ServerMiddleware:
     """Plain ASGI. Starlette's `BaseHTTPMiddleware` would cost a task switch for each chunk, and hide disconnects."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:

@@ -4,17 +4,17 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from crosswind.entrypoints.openai.answers import GenerationAnswer, Json
 from crosswind.entrypoints.openai.protocol import ChatRequest
+from crosswind.entrypoints.openai.response_builder import GenerationResponseBuilder, Json
 from crosswind.entrypoints.openai.tool_use import ToolUse
 from crosswind.outputs import CompletionOutput
 from crosswind.text.chat import content_text
 from crosswind.text.tools.message import CallDelta, MessageReader
 
 
-class ChatAnswer(GenerationAnswer):
+class ChatResponseBuilder(GenerationResponseBuilder):
     id_prefix = "chatcmpl"
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
     _body: ChatRequest
 
     def __init__(self, *arguments: Any) -> None:
@@ -26,7 +26,7 @@ class ChatAnswer(GenerationAnswer):
         self._tool_use = ToolUse(self._body, self._settings)
         self._readers = self._tool_use.message_readers(self.prepared_prompts[0].prompt, self._params.n)
 
-    def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+    def _build_choices(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
         if self.streamed and first:
             yield {
                 "index": index,
@@ -34,7 +34,7 @@ class ChatAnswer(GenerationAnswer):
                 "logprobs": None,
                 "finish_reason": None,
             }
-        choice = self._common(index, output)
+        choice = self._choice_fields(index, output)
         if self._readers:
             reader = self._readers[index]
             news = self._read(reader, output)
@@ -67,5 +67,5 @@ class ChatAnswer(GenerationAnswer):
         function = {"name": call.name, "arguments": call.arguments}
         return {**place, "id": f"chatcmpl-tool-{secrets.token_hex(8)}", "type": "function", "function": function}
 
-    def _about_request(self) -> Json:
-        return self._about_prompt(0)
+    def _request_fields(self) -> Json:
+        return self._prompt_fields(0)

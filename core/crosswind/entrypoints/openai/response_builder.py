@@ -34,7 +34,7 @@ def event(content: Json) -> bytes:
     return b"data: %b\n\n" % _encode(content)
 
 
-class Answer(ABC):
+class ResponseBuilder(ABC):
     """What one request is owed for its jobs."""
 
     id_prefix: ClassVar[str]
@@ -62,11 +62,11 @@ class Answer(ABC):
         """Whether writing it whole would hold up an event loop."""
 
     @abstractmethod
-    def whole(self, outputs: Iterable[Any]) -> bytes:
+    def full_response(self, outputs: Iterable[Any]) -> bytes:
         """From the jobs' last outputs, in order."""
 
 
-class EmbeddingAnswer(Answer):
+class EmbeddingResponseBuilder(ResponseBuilder):
     id_prefix = "embd"
     _body: EmbeddingRequest
 
@@ -74,7 +74,7 @@ class EmbeddingAnswer(Answer):
     def is_large(self) -> bool:
         return len(self.prepared_prompts) > FEW_EMBEDDINGS
 
-    def whole(self, outputs: Iterable[EmbeddingRequestOutput]) -> bytes:
+    def full_response(self, outputs: Iterable[EmbeddingRequestOutput]) -> bytes:
         data = [
             {"index": index, "object": "embedding", "embedding": self._vector(output.outputs.embedding)}
             for index, output in enumerate(outputs)
@@ -87,10 +87,10 @@ class EmbeddingAnswer(Answer):
         return np.array(values, "<f4").tobytes() if self._body.encoding_format == "base64" else values
 
 
-class GenerationAnswer(Answer):
+class GenerationResponseBuilder(ResponseBuilder):
     """An output's `place` is that of its prompt in the request."""
 
-    whole_object: ClassVar[str]
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
     _body: GenerationRequest
 
@@ -108,16 +108,16 @@ class GenerationAnswer(Answer):
         options = body.stream_options or StreamOptions()
         self._final_usage = options.include_usage
         self._continuous_usage = options.include_usage and options.continuous_usage_stats
-        self._head["object"] = self.chunk_object if body.stream else self.whole_object
+        self._head["object"] = self.chunk_object if body.stream else self.response_object
 
     @property
     def is_large(self) -> bool:
         return self._params.logprobs is not None or self._params.prompt_logprobs is not None
 
-    def whole(self, outputs: Iterable[RequestOutput]) -> bytes:
+    def full_response(self, outputs: Iterable[RequestOutput]) -> bytes:
         choices = [choice for place, output in enumerate(outputs) for choice in self._choices(place, output)]
         rest = {"usage": self.usage(), "system_fingerprint": FINGERPRINT}
-        return _encode(self._head | {"choices": choices} | rest | self._about_request())
+        return _encode(self._head | {"choices": choices} | rest | self._request_fields())
 
     def chunks(self, place: int, output: RequestOutput) -> Iterator[bytes]:
         opening = not self._begun
@@ -126,7 +126,7 @@ class GenerationAnswer(Answer):
             if self._continuous_usage:
                 chunk["usage"] = self.usage()
             if opening:
-                chunk |= self._about_request()
+                chunk |= self._request_fields()
                 opening = False
             yield event(chunk)
 
@@ -142,10 +142,10 @@ class GenerationAnswer(Answer):
         }
 
     @abstractmethod
-    def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+    def _build_choices(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
         """The entries of `choices` for what is new in one choice."""
 
-    def _about_request(self) -> Json:
+    def _request_fields(self) -> Json:
         """Further fields of a whole answer, or of the first chunk."""
         return {}
 
@@ -159,9 +159,9 @@ class GenerationAnswer(Answer):
             index = place * self._params.n + choice.index
             first = index not in self._begun
             self._begun.add(index)
-            yield from self._write(place, index, choice, first)
+            yield from self._build_choices(place, index, choice, first)
 
-    def _common(self, index: int, output: CompletionOutput) -> Json:
+    def _choice_fields(self, index: int, output: CompletionOutput) -> Json:
         self.completion_tokens += len(output.token_ids)
         return {
             "index": index,
@@ -171,7 +171,7 @@ class GenerationAnswer(Answer):
             "token_ids": output.token_ids if self._body.return_token_ids else None,
         }
 
-    def _about_prompt(self, place: int) -> Json:
+    def _prompt_fields(self, place: int) -> Json:
         scored = self._body.prompt_logprobs is not None
         return {
             "prompt_token_ids": self.prepared_prompts[place].prompt_token_ids if self._body.return_token_ids else None,
@@ -179,9 +179,9 @@ class GenerationAnswer(Answer):
         }
 
 
-class CompletionAnswer(GenerationAnswer):
+class CompletionResponseBuilder(GenerationResponseBuilder):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
     _body: CompletionRequest
 
     def __init__(self, *arguments: Any) -> None:
@@ -189,14 +189,14 @@ class CompletionAnswer(GenerationAnswer):
         self._echoes = [self._prompt_text(prepared) if self._body.echo else "" for prepared in self.prepared_prompts]
         self._text_lengths: dict[int, int] = {}
 
-    def _write(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+    def _build_choices(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
         if self._body.max_tokens == 0:
             output = CompletionOutput(output.index, "", [], 0.0, None if output.logprobs is None else [], "length")
-        choice = self._common(index, output)
+        choice = self._choice_fields(index, output)
         choice["text"] = self._echoes[place] + output.text if first else output.text
         if output.logprobs is not None:
             choice["logprobs"] = self._scores(place, index, output.token_ids, output.logprobs, first)
-        yield choice | self._about_prompt(place) if first else choice
+        yield choice | self._prompt_fields(place) if first else choice
 
     def _scores(
         self, place: int, index: int, token_ids: list[int], positions: Sequence[Logprobs | None], first: bool

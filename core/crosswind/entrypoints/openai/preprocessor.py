@@ -26,7 +26,7 @@ from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.chat import render_chat
 from crosswind.text.input_processor import InputProcessor, PreparedPrompt
-from crosswind.text.prompts import Prompt, Vocabulary
+from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.text.tools.reasoning import END_THINK, THINK, Thinking
 from crosswind.text.tools.strict import strict_grammar
@@ -42,14 +42,14 @@ class Model(Protocol):
     input_processor: InputProcessor
 
 
-class Reader:
+class Preprocessor:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.models = ServedModels(settings, model.input_processor.adapters)
         self._model = model
         self._settings = settings
         self._context = model.info.max_model_len
         tokenizer = model.tokenizer
-        self._vocabulary = Vocabulary(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
+        self._vocabulary = TokenIdValidator(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
         added = {token: text.decode() for token, text in tokenizer.added_tokens.items()} if tokenizer else {}
         self._special_tokens = {text for token, text in added.items() if tokenizer and token in tokenizer.special_ids}
         special_ids = tokenizer.special_ids.difference(model.input_processor.eos_ids) if tokenizer else ()
