@@ -1,6 +1,6 @@
 """Where a workload's time goes on the GPU: `python benchmarks/profile_gpu.py benchmarks/models/qwen3-0.6b mixed`.
 
-Chained kernels overlap, so their durations would add up to more than the run. Each is charged instead with the time by
+With PDL kernels overlap, so their durations would add up to more than the run. Each is charged instead with the time by
 which it ends after the one before it. The profiler slows the host, so "idle" is larger than without it.
 """
 

@@ -13,7 +13,7 @@ import statistics
 import time
 from pathlib import Path
 
-from crosswind.entrypoints.bench.workloads import Request, workload
+from crosswind.entrypoints.bench.workloads import SampleRequest, workload
 
 ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
@@ -42,7 +42,7 @@ def main() -> None:
     engine = importlib.import_module(args.engine)
     llm = engine.LLM(str(args.model), **OPTIONS | args.engine_args)
 
-    def run(requests: list[Request]) -> float:
+    def run(requests: list[SampleRequest]) -> float:
         prompts = [{"prompt_token_ids": request.prompt_token_ids} for request in requests]
         params = [engine.SamplingParams(max_tokens=request.max_tokens, **GREEDY) for request in requests]
         assert llm.reset_prefix_cache()
@@ -52,7 +52,7 @@ def main() -> None:
         assert [len(output.outputs[0].token_ids) for output in outputs] == [request.max_tokens for request in requests]
         return seconds
 
-    run([Request([100] * 8, 1)])
+    run([SampleRequest([100] * 8, 1)])
     common = {"engine": f"{args.engine}-{engine.__version__}", "model": args.model.name}
     print(json.dumps(common | {"startup_s": round(time.perf_counter() - started, 1)}), flush=True)
     for name in args.workloads:

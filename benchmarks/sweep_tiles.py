@@ -1,7 +1,7 @@
 """Times the GPU's products under many tiles, for choosing those of `crosswind_cuda.tiles`.
 
 `python benchmarks/sweep_tiles.py int4 fp8 experts adapters` prints, for each shape and number of tokens, the time of
-the present choice and the best few, in microseconds. Each is a graph of chained launches, over more weights than L2
+the present choice and the best few, in microseconds. Each is a graph of launches, over more weights than L2
 holds.
 """
 
@@ -22,9 +22,9 @@ from crosswind.weights.dummy import random_fp8, random_int
 from crosswind.weights.formats.settings import Grouping
 from crosswind_cuda import experts, matrices
 from crosswind_cuda.graphs import capture
-from crosswind_cuda.kernels import adapters, launch
+from crosswind_cuda.kernels import adapters, launch, matvec
 from crosswind_cuda.kernels.experts import route
-from crosswind_cuda.kernels.rowwise import RowNorm, new_rows
+from crosswind_cuda.kernels.rowwise import RowNorm, empty_padded
 from crosswind_cuda.packing import pack_experts, pack_matrix
 from crosswind_cuda.tiles import AdapterTile, MatmulTile, MatvecTile
 
@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
 
 def random(rows: int, *shape: int) -> torch.Tensor:
-    return new_rows(torch.empty(0, dtype=torch.bfloat16, device="cuda"), rows, *shape).normal_()
+    return empty_padded(torch.empty(0, dtype=torch.bfloat16, device="cuda"), rows, *shape).normal_()
 
 
 def matmul_tiles(tokens: int, shapes: list[tuple[int, ...]], splits: tuple[int, ...]) -> list[Any]:
@@ -55,37 +55,40 @@ def matmul_tiles(tokens: int, shapes: list[tuple[int, ...]], splits: tuple[int, 
 
 
 def linear_cases(kind: str) -> Iterator[Case]:
-    generator, warp_span = torch.Generator("cuda"), 1024 if kind == "int4" else 512
-    for outputs, inputs, ending in LAYERS:
+    generator, warp_block = torch.Generator("cuda"), 1024 if kind == "int4" else 512
+    for outputs, inputs, epilogue in LAYERS:
         make = partial(random_int, grouping=Grouping(4, 128)) if kind == "int4" else partial(random_fp8, block=None)
         copies = min(max(3, (300 << 20) // (outputs * inputs)), 24)
         weights = [pack_matrix(make(outputs, inputs, generator)) for _ in range(copies)]
-        norm = None if ending == "add" else RowNorm(random(1, inputs)[0], None, 1e-6)
+        norm = None if epilogue == "add" else RowNorm(random(1, inputs)[0], None, 1e-6)
         for tokens in (1, 8, 32, 64, 128, 192, 256, 512, 1024, 2048, 8192):
-            x, residual = random(tokens, inputs), random(tokens, outputs) if ending == "add" else None
-            launches = [partial(weight.multiply, x, norm, None, ending, residual) for weight in weights]
-            splits = (1, 2, 4) if ending == "add" and tokens <= 256 else (1,)
+            x, residual = random(tokens, inputs), random(tokens, outputs) if epilogue == "add" else None
+            launches = [partial(weight.multiply, x, norm, None, epilogue, residual) for weight in weights]
+            splits = (1, 2, 4) if epilogue == "add" and tokens <= 256 else (1,)
             if tokens == 1:
-                chooser = "packed_matvec_tile"
+                chooser = matvec, "matvec_tile"
                 tiles = [
-                    MatvecTile(rows, warps * warp_span, warps)
+                    MatvecTile(rows, warps * warp_block, warps)
                     for rows, warps in itertools.product((2, 4, 8, 16), (1, 2, 4, 8, 16))
-                    if rows * inputs <= 20 * warps * warp_span and warps * warp_span < 2 * inputs
+                    if rows * inputs <= 20 * warps * warp_block and warps * warp_block < 2 * inputs
                 ]
             elif kind == "int4":
                 shapes = [(16, 32, 256, 2, 4), (16, 32, 256, 4, 4), (16, 64, 128, 4, 6), (16, 64, 256, 4, 4)]
                 shapes += [(32, 64, 128, 4, 4), (32, 64, 256, 4, 4), (64, 64, 128, 4, 3), (64, 64, 128, 4, 5)]
                 shapes += [(64, 128, 128, 8, 4), (64, 128, 64, 4, 4), (128, 64, 64, 4, 4), (128, 128, 64, 8, 4)]
                 shapes += [(128, 128, 128, 8, 3), (128, 128, 64, 4, 4), (128, 256, 64, 16, 4), (256, 128, 64, 8, 4)]
-                chooser, tiles = "packed_tile", [None, *matmul_tiles(tokens, shapes, splits)]
+                chooser, tiles = (matrices, "packed_tile"), [None, *matmul_tiles(tokens, shapes, splits)]
             else:
                 shapes = [(64, 32, 256, 4, 4), (64, 32, 256, 4, 8), (64, 64, 256, 4, 3), (64, 64, 256, 4, 6)]
                 shapes += [(64, 128, 256, 4, 4), (64, 128, 128, 4, 4), (64, 256, 128, 4, 5), (128, 64, 128, 4, 4)]
                 shapes += [(128, 64, 256, 8, 4), (128, 128, 128, 8, 6), (128, 128, 128, 4, 3), (128, 256, 128, 8, 4)]
                 shapes += [(256, 128, 128, 8, 4)]
-                chooser, tiles = "fp8_tile", [*[None] * (tokens <= 32), *matmul_tiles(tokens, shapes, splits)]
-            name = f"{kind} {outputs}x{inputs} {ending}, {tokens} tokens"
-            yield Case(name, launches[: 3 if tokens > 1024 else None], (matrices, chooser), tiles)
+                chooser, tiles = (
+                    (matrices, "fp8_tile"),
+                    [*[None] * (tokens <= 32), *matmul_tiles(tokens, shapes, splits)],
+                )
+            name = f"{kind} {outputs}x{inputs} {epilogue}, {tokens} tokens"
+            yield Case(name, launches[: 3 if tokens > 1024 else None], chooser, tiles)
 
 
 def expert_cases() -> Iterator[Case]:
@@ -115,9 +118,9 @@ def expert_cases() -> Iterator[Case]:
 def adapter_cases() -> Iterator[Case]:
     """Eight adapters of rank 16, on the four linear layers of the first model."""
     stores = []
-    for (outputs, inputs, ending), ends in zip(LAYERS, [(4096, 5120), (), (14336,), ()], strict=False):
+    for (outputs, inputs, epilogue), ends in zip(LAYERS, [(4096, 5120), (), (14336,), ()], strict=False):
         store = Adapters(random(8, 16 * (len(ends) + 1), inputs), random(8, outputs, 16), (*ends, outputs))
-        stores.append((store, ending == "gate"))
+        stores.append((store, epilogue == "gate"))
     for tokens in (1, 64, 256, 8192):
         slots = torch.arange(tokens, dtype=torch.int32, device="cuda") // (512 if tokens > 256 else 1) % 8
         launches = [
@@ -158,7 +161,7 @@ def main() -> None:
     args = parser.parse_args()
     for suite in args.suites:
         cases = list(suites[suite]())
-        with launch.rehearsal() as kernels:
+        with launch.compile_only() as kernels:
             for case in cases:
                 for tile in (PRESENT, *case.tiles):
                     run(case._replace(launches=case.launches[:4]), tile)

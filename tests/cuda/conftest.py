@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from crosswind_cuda import card
+from crosswind_cuda import gpu
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def _interpreter(monkeypatch):
     from triton.runtime import interpreter
 
     warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, about lanes whose results are dropped
-    monkeypatch.setattr(card, "current", lambda: card.Card(hopper=True, chains_launches=False, processors=4))
+    monkeypatch.setattr(gpu, "current", lambda: gpu.GpuInfo(hopper=True, has_pdl=False, num_sms=4))
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_for_numpy_2_4(tensor, scope):  # which no longer takes an array of one element for an int

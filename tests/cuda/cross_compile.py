@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from crosswind.backend import Experts
-from crosswind_cuda import card
+from crosswind_cuda import gpu
 from crosswind_cuda.executor import CudaExecutor
 from crosswind_cuda.kernels import launch
 from tests.support.cuda import make_setup
@@ -26,7 +26,7 @@ VARIANTS = {
 
 
 class NoProducts(TorchDispatchMode):
-    """cuBLAS's share of the rehearsal would take a CPU minutes."""
+    """cuBLAS's share of the warm-up would take a CPU minutes."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
@@ -41,7 +41,7 @@ def pretend(capability):
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    card.current = lambda: card.Card(capability // 10 == 9, capability >= 90, 132, fp8=capability >= 89)
+    gpu.current = lambda: gpu.GpuInfo(capability // 10 == 9, capability >= 90, 132)
 
 
 def compile_engine(dtype, **shape):

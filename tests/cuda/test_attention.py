@@ -63,11 +63,11 @@ def test_a_sliding_window_and_an_fp8_cache_match_the_reference(options, block_si
 
 
 @pytest.mark.parametrize("block_size", [16, 64])
-def test_shared_prefixes_are_read_by_the_wide_kernel(block_size, monkeypatch):
+def test_shared_prefixes_are_read_by_the_prefill_kernel(block_size, monkeypatch):
     monkeypatch.setattr(work_list, "MIN_SAVED_BYTES", 1)
     first, second = ("first", 320 // block_size), ("second", 272 // block_size + 1)
     sequences = [(320, 1, first), (9, 1), (400, 1, second), (390, 1, first), (333, 1, first), (350, 1, second)]
-    assert check(sequences, block_size=block_size).wide_programs
+    assert check(sequences, block_size=block_size).prefill_programs
 
 
 @pytest.mark.gpu
@@ -80,4 +80,4 @@ def test_batches_of_real_size(heads, kv_heads):
     for options in ({"window": 1000}, {"kv_cache_dtype": "fp8"}):
         check([(0, 4096), (9000, 1), (5000, 300)], "bfloat16", 128, **shape, **options)
     groups = [(3072 + rng.integers(200), 1, ("system", 8), (f"text {index % 3}", 40)) for index in range(200)]
-    assert check(groups, "bfloat16", **shape).wide_programs
+    assert check(groups, "bfloat16", **shape).prefill_programs

@@ -7,9 +7,18 @@ import pytest
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
 KERNELS = {
-    "plain": {"_adjust", "_attend", "_choose", "_matvec", "_merge", "_normalise", "_rotate_and_write", "_survey"},
-    "int4": {"_packed_matvec", "_packed_matmul", "_shrink", "_expand"},
-    "fp8": {"_packed_matvec", "_choose_experts", "_sort_pairs", "_expert_matmul"},
+    "plain": {
+        "_adjust",
+        "_attend",
+        "_select_token",
+        "_matvec",
+        "_merge",
+        "_normalise",
+        "_rotate_and_write",
+        "_reduce_tiles",
+    },
+    "int4": {"_matvec", "_packed_matmul", "_shrink", "_expand"},
+    "fp8": {"_matvec", "_choose_experts", "_sort_pairs", "_expert_matmul"},
 }
 CASES = [(80, "bfloat16", "fp8"), (89, "float16", "int4"), (89, "float32", "plain"), (90, "bfloat16", "plain")]
 

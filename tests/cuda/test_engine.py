@@ -9,7 +9,7 @@ import triton
 from crosswind import LLM, EngineError, SamplingParams
 from crosswind.backend import Capabilities
 from crosswind.runtime import FEATURES
-from crosswind_cuda import CudaBackend, card, executor
+from crosswind_cuda import CudaBackend, executor, gpu
 from crosswind_cuda.kernels import launch
 from tests.support.checkpoints import FAMILIES, write_tiny
 from tests.support.cuda_engine import SMALL, assert_follows, greedy, prompts
@@ -72,10 +72,10 @@ def run_every_size(llm):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("eager", [False, True])
-def test_chained_launches_give_the_bits_of_serial_ones_and_compile_nothing_in_service(wide_model, eager, monkeypatch):
+def test_pdl_gives_the_bits_of_serial_launches_and_nothing_compiles_in_service(wide_model, eager, monkeypatch):
     results, compiled = [], []
-    for chained in (card.current().chains_launches, False):
-        monkeypatch.setattr(card, "current", lambda now=card.current()._replace(chains_launches=chained): now)  # noqa: B008
+    for pdl in (gpu.current().has_pdl, False):
+        monkeypatch.setattr(gpu, "current", lambda now=gpu.current()._replace(has_pdl=pdl): now)  # noqa: B008
         options = {"dtype": "bfloat16", "kv_cache_memory_bytes": 1 << 30, "enforce_eager": eager}
         with LLM(wide_model, device="cuda", skip_tokenizer_init=True, **options) as llm, monkeypatch.context() as patch:
             patch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))

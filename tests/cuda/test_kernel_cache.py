@@ -13,8 +13,8 @@ from tests.cuda.cross_compile import pretend
 
 pretend(90)
 ensure_writable_cache()
-with launch.rehearsal() as kernels:
-    rowwise.silu_multiply(torch.empty(1, 64))
+with launch.compile_only() as kernels:
+    rowwise.gated_activation(torch.empty(1, 64))
 assert kernels[0].asm["cubin"]
 print(triton.knobs.cache.dir)
 """

@@ -22,7 +22,7 @@ SHAPES = {
     "int4": BIASES | {"quantization": "awq"},
     "experts": {"experts": Experts(5, 2, normalise=True), "intermediate_size": 72},
     "int4 experts": {"experts": Experts(6, 3, normalise=False), "intermediate_size": 96, "quantization": "awq"},
-    "odd experts": {"experts": Experts(3, 2, normalise=True), "intermediate_size": 72, "quantization": "awq"},
+    "fallback experts": {"experts": Experts(3, 2, normalise=True), "intermediate_size": 72, "quantization": "awq"},
 }
 
 

@@ -8,21 +8,21 @@ import pytest
 
 from crosswind_cuda import work_list
 from crosswind_cuda.tiles import attention_tiles
-from crosswind_cuda.work_list import ENTRY, HEADER, ITEM, Planner
+from crosswind_cuda.work_list import ENTRY, HEADER, ITEM, AttentionPlanner
 from tests.support.cuda import make_layout, make_setup
 
 
-def plan(sequences, block_size=64, processors=132, as_graph=False, **shape):
+def plan(sequences, block_size=64, num_sms=132, as_graph=False, **shape):
     spec = make_setup(**shape).spec
-    planner = Planner(spec, block_size, 2, attention_tiles(spec, block_size, 2, 2), processors)
+    planner = AttentionPlanner(spec, block_size, 2, attention_tiles(spec, block_size, 2, 2), num_sms)
     layout, _ = make_layout(sequences, block_size)
-    limit = [planner.wide_programs(len(layout.slots))] if as_graph else []
+    limit = [planner.prefill_programs(len(layout.slots))] if as_graph else []
     return planner, layout, planner.plan(layout, *limit)
 
 
-def programs(words, wide):
+def programs(words, prefill):
     """For each program, its items."""
-    count, starts, items = words[2 + 3 * wide : 5 + 3 * wide]
+    count, starts, items = words[2 + 3 * prefill : 5 + 3 * prefill]
     bounds = words[starts : starts + count + 1]
     return [words[items + a * ITEM : items + b * ITEM].reshape(-1, ITEM) for a, b in pairwise(bounds)]
 
@@ -70,11 +70,11 @@ def test_each_token_sees_each_of_its_keys_once(seed, monkeypatch):
         assert first_slot == next_slot
         next_slot += parts
     assert work.has_parts == (next_slot > 0)
-    assert next_slot <= planner.most_parts(len(sequences))
-    assert work.narrow_programs <= planner.narrow_programs(tokens)
+    assert next_slot <= planner.max_parts(len(sequences))
+    assert work.decode_programs <= planner.decode_programs(tokens)
     if as_graph:
-        assert work.wide_programs <= planner.wide_programs(tokens)
-        assert len(words) <= planner.most_words(tokens, *layout.block_tables.shape)
+        assert work.prefill_programs <= planner.prefill_programs(tokens)
+        assert len(words) <= planner.max_words(tokens, *layout.block_tables.shape)
 
 
 def test_one_long_sequence_among_short_ones_is_spread_evenly():

@@ -13,17 +13,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.backend import Adapter, Future, Ints, Layout, Sampling, Setup, StepResult, logger
-from crosswind.runtime import Decoder
-from crosswind_cuda.cache_engine import CudaCacheEngine
-from crosswind_cuda.experts import OddExperts
+from crosswind.runtime import Decoder, TorchModelRunner
+from crosswind_cuda.attention import CudaAttention, CudaCacheEngine
+from crosswind_cuda.experts import FallbackExperts
 from crosswind_cuda.graphs import capture
 from crosswind_cuda.kernel_cache import ensure_writable_cache
 from crosswind_cuda.kernels import launch
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
-from crosswind_cuda.model_runner import CudaModelRunner
+from crosswind_cuda.matrices import KernelMatrix
+from crosswind_cuda.ops import CudaOps
 from crosswind_cuda.reference_executor import ReferenceCudaExecutor
-from crosswind_cuda.static_step import StaticStep, Trunk
-from crosswind_cuda.static_tail import MOST_ADJUSTED_ROWS, StaticTail, Tail
+from crosswind_cuda.sampler import CudaSampler
+from crosswind_cuda.static_forward import ForwardKey, StaticForward
+from crosswind_cuda.static_sampler import MAX_ADJUSTED_ROWS, SamplerKey, StaticSampler
+
+Graphs = dict[ForwardKey | SamplerKey, Callable[[], None]]
+
+
+class CudaModelRunner(TorchModelRunner):
+    attention_class = CudaAttention
+    ops_class = CudaOps
+    sampler_class = CudaSampler
+
+    attention: CudaAttention
 
 
 class CudaExecutor(ReferenceCudaExecutor):
@@ -35,17 +47,17 @@ class CudaExecutor(ReferenceCudaExecutor):
     def __init__(self, setup: Setup, device: str = "cuda") -> None:
         super().__init__(setup, device)
         self._uses_graphs = False
-        self._tail_rows = 0  # of the step between `forward` and `finish`, if it is a replay
-        self._graphs: dict[Trunk | Tail, Callable[[], None]] = {}
+        self._replayed_rows = 0  # between `forward` and `finish`: the padded rows of logits, or 0 without a graph
+        self._graphs: Graphs = {}
 
     def load(self) -> None:
         ensure_writable_cache()
         super().load()
-        # Other architectures, and experts that the kernel does not take, have steps that depend on host data.
-        if self.setup.architecture == "decoder" and not _has_odd_experts(self.runner.decoder):
+        # Other architectures, and experts that the kernel does not support, have steps that depend on host data.
+        if self.setup.architecture == "decoder" and not _has_fallback_experts(self.runner.decoder):
             self.history[0, 0] = 0  # what a graph's padding reads
-            self._static = StaticStep(self.setup, self.runner.attention.planner, self.history)
-            self._tail = StaticTail(self._static, self.history, self.setup.spec.vocab_size, self.device)
+            self._forward = StaticForward(self.setup, self.runner.attention.planner, self.history)
+            self._sampler = StaticSampler(self._forward, self.history, self.setup.spec.vocab_size, self.device)
             self._uses_graphs = not (self.setup.config.enforce_eager or self.setup.pooling)
             self.cache.allocate(1, 0)
             launch.load(self.compile())
@@ -53,12 +65,12 @@ class CudaExecutor(ReferenceCudaExecutor):
     def compile(self) -> list[Any]:
         """Every kernel that any step can launch, so that no request ever waits for the compiler."""
         decoder = copy.copy(self.runner.decoder)
-        if self.setup.ranks == 1:  # several must meet in the same collectives, which are not rehearsed but run
+        if self.setup.ranks == 1:  # collectives do run here, so several ranks must all keep every layer
             decoder.layers = list({_shapes(layer): layer for layer in decoder.layers}.values())
-        self._static.clear()
-        with launch.rehearsal() as kernels:
-            for half in self._halves(decoder, self.cache.kv_cache[: len(decoder.layers)]).values():
-                half()
+        self._forward.clear()
+        with launch.compile_only() as kernels:
+            for function in self._graph_functions(decoder, self.cache.kv_cache[: len(decoder.layers)]).values():
+                function()
             # What only a step outside a graph has: int64 token ids, and float32 logits whose logprobs nobody reads.
             words = self.history.new_zeros(RECORD_WORDS)
             decoder.ops.embed(words.long(), decoder.embedding)
@@ -89,42 +101,44 @@ class CudaExecutor(ReferenceCudaExecutor):
             self._capture_again(adapter)
 
     def forward(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Tensor:
-        """A replay stops short of the head, which is part of the graph that draws."""
-        self._tail_rows = 0
+        """A replay returns hidden states, because the LM head is part of the sampler's graph."""
+        self._replayed_rows = 0
         if not self._replays(layout):
             return super().forward(token_rows, layout, sampling)
-        trunk, self._tail_rows = self._static.upload(token_rows, layout, sampling)
-        self._graphs[trunk]()
-        return self._static.hidden
+        key, self._replayed_rows = self._forward.upload(token_rows, layout, sampling)
+        self._graphs[key]()
+        return self._forward.hidden
 
     def finish(self, logits: Tensor, sampling: Sampling[Tensor]) -> Future:
-        if not self._tail_rows:
+        if not self._replayed_rows:
             return super().finish(logits, sampling)
         count, decoder = len(sampling.rows), self.runner.decoder
-        if not self._tail.serves(sampling):
-            return super().finish(decoder.logits(self._static.hidden[:count]), sampling)
-        tail = self._tail.upload(sampling, self._tail_rows)
-        if tail in self._graphs:
-            self._graphs[tail]()
+        if not self._sampler.supports(sampling):
+            return super().finish(decoder.logits(self._forward.hidden[:count]), sampling)
+        key = self._sampler.upload(sampling, self._replayed_rows)
+        if key in self._graphs:
+            self._graphs[key]()
         else:
-            self._tail.run(tail, decoder, count)
-        return self.defer([self._tail.results[:count]], _read_results)
+            self._sampler.run(key, decoder, count)
+        return self.defer([self._sampler.results[:count]], _read_results)
 
     def mask_memory(self, rows: int, words: int) -> NDArray[np.int32]:
         return torch.empty((rows, words), dtype=torch.int32, pin_memory=not self.device.is_host).numpy()
 
     def close(self) -> None:
         self._graphs = {}
-        for name in ("_static", "_tail"):
+        for name in ("_forward", "_sampler"):
             vars(self).pop(name, None)
         super().close()
 
     def _capture(self) -> None:
         if self._uses_graphs:
-            halves = self._halves(self.runner.decoder, self.cache.kv_cache)
-            if self.setup.ranks > 1:  # every rank must replay the same graph, and only one knows how to draw
-                halves = {key: half for key, half in halves.items() if isinstance(key, Trunk)}
-            self._graphs = capture(halves)
+            functions = self._graph_functions(self.runner.decoder, self.cache.kv_cache)
+            if (
+                self.setup.ranks > 1
+            ):  # every rank must replay the same graph, and only rank 0 has the masks to sample with
+                functions = {key: function for key, function in functions.items() if isinstance(key, ForwardKey)}
+            self._graphs = capture(functions)
 
     def _capture_again(self, adapter: Adapter) -> None:
         """Not with several ranks, which would have to agree that each of them has the room."""
@@ -139,36 +153,31 @@ class CudaExecutor(ReferenceCudaExecutor):
     def _replays(self, layout: Layout) -> bool:
         longest = self.setup.config.max_seq_len_to_capture
         too_long = longest and layout.input_lengths.max() > longest
-        return bool(self._graphs) and self._static.fits(layout) and not too_long
+        return bool(self._graphs) and self._forward.fits(layout) and not too_long
 
-    def _halves(self, decoder: Decoder, kv_cache: Any) -> dict[Trunk | Tail, Callable[[], None]]:
+    def _graph_functions(self, decoder: Decoder, kv_cache: Any) -> Graphs:
         """Largest first."""
-        static = self._static
-        halves: dict[Trunk | Tail, Callable[[], None]] = {}
-        for tail in sorted(self._tail.worth_graphs(), reverse=True):
-            halves[tail] = partial(self._tail.run, tail, decoder)
-        for trunk in sorted(static.trunks(), reverse=True):
-            halves[trunk] = partial(static.run_trunk, trunk, decoder, kv_cache)
-        return halves
+        forward, sampler = self._forward, self._sampler
+        functions: Graphs = {key: partial(sampler.run, key, decoder) for key in sampler.graph_keys()}
+        return functions | {key: partial(forward.run, key, decoder, kv_cache) for key in forward.graph_keys()}
 
     def _graph_bytes(self) -> int:
-        """Their scratch memory is a pool of its own, and the driver takes some for each."""
-        spec, static = self.setup.spec, self._static
+        """The graphs' own memory pool, and what the driver takes for each graph."""
+        spec, forward = self.setup.spec, self._forward
         choices = spec.experts.per_token if spec.experts else 1
-        activations = static.token_sizes[-1] * (
-            choices * 3 * spec.intermediate_size + (choices + 11) * spec.hidden_size
-        )
+        per_token = choices * 3 * spec.intermediate_size + (choices + 11) * spec.hidden_size
+        activations = forward.token_sizes[-1] * per_token
         if self.setup.weight_format and not spec.experts:  # a matrix is unpacked for the larger steps
-            head = 0 if self.runner.decoder.head.weight.is_dense else spec.vocab_size
-            activations += max(3 * spec.intermediate_size, head) * spec.hidden_size
-        scratch = (
-            activations + max(static.row_sizes[-1], 5 * MOST_ADJUSTED_ROWS) * spec.vocab_size
-        ) * static.hidden.element_size()
-        return scratch + len(static.trunks()) * spec.num_layers * (64 << 10)
+            head = self.runner.decoder.head.weight
+            head_rows = 0 if isinstance(head, KernelMatrix) and head.weight.kind == "dense" else spec.vocab_size
+            activations += max(3 * spec.intermediate_size, head_rows) * spec.hidden_size
+        logits = max(forward.row_sizes[-1], 5 * MAX_ADJUSTED_ROWS) * spec.vocab_size
+        scratch = (activations + logits) * forward.hidden.element_size()
+        return scratch + len(forward.graph_keys()) * spec.num_layers * (64 << 10)
 
 
 def _shapes(value: Any) -> Hashable:
-    """Layers that agree in this launch the same kernels. Quantised ones need not."""
+    """Layers with equal results launch the same kernels. The layers of a quantised model may differ."""
     if is_dataclass(value):
         value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, list | tuple):
@@ -176,10 +185,9 @@ def _shapes(value: Any) -> Hashable:
     return value.shape if isinstance(value, Tensor) else value
 
 
-def _has_odd_experts(decoder: Decoder) -> bool:
-    return any(
-        isinstance(linear.weight, OddExperts) for layer in decoder.layers for linear in (layer.gate_up, layer.down)
-    )
+def _has_fallback_experts(decoder: Decoder) -> bool:
+    linears = [linear for layer in decoder.layers for linear in (layer.gate_up, layer.down)]
+    return any(isinstance(linear.weight, FallbackExperts) for linear in linears)
 
 
 def _read_results(tensors: Sequence[Tensor]) -> StepResult:

@@ -7,38 +7,38 @@ from torch.nn import functional
 
 from crosswind.backend import Experts
 from crosswind.runtime import Packed, dense
-from crosswind_cuda.kernels.codes import Codes
 from crosswind_cuda.kernels.experts import Routing, expert_matmul
-from crosswind_cuda.tiles import Ending, expert_tile
+from crosswind_cuda.kernels.weights import KernelWeight
+from crosswind_cuda.tiles import Epilogue, expert_tile
 
 
 @dataclass(slots=True)
 class KernelExperts:
-    codes: Codes
+    weight: KernelWeight
     experts: Experts
 
-    def multiply(self, x: Tensor, routing: Routing, ending: Ending) -> Tensor:
+    def multiply(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
         """As `expert_matmul`."""
-        tile = expert_tile(routing.shares.shape[1], self.experts, x.element_size(), self.codes.kind != "dense")
-        return expert_matmul(x, self.codes, routing, ending, tile)
+        tile = expert_tile(routing.pair_weights.shape[1], self.experts, x.element_size(), self.weight.kind != "dense")
+        return expert_matmul(x, self.weight, routing, epilogue, tile)
 
 
 @dataclass(slots=True)
-class OddExperts:
-    """Packed in a way that the kernel does not take, such as act-order. It reads the routing on the host."""
+class FallbackExperts:
+    """Quantised in a way that the kernel does not support, such as act-order. It reads the routing on the host."""
 
     weight: Packed
     experts: Experts
 
-    def multiply(self, x: Tensor, routing: Routing, ending: Ending) -> Tensor:
+    def multiply(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
         outputs = self.weight.shape[0] // self.experts.count
         out = x.new_empty(routing.pairs.numel(), outputs)
-        for expert, (start, count) in enumerate(routing.spans.T.tolist()):
+        for expert, (start, count) in enumerate(routing.segments.T.tolist()):
             if count:
                 pairs = routing.pairs.flatten()[start : start + count]
                 weight = dense(self.weight.rows(slice(expert * outputs, (expert + 1) * outputs)), x.dtype)
                 out[pairs] = functional.linear(x[pairs % len(x)], weight)
-        if ending != "gate":
-            return out.mul_(routing.shares.view(-1, 1))
+        if epilogue != "gate":
+            return out.mul_(routing.pair_weights.view(-1, 1))
         gate, up = out.chunk(2, dim=1)
         return functional.silu(gate) * up

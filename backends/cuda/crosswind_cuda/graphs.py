@@ -9,7 +9,7 @@ Key = TypeVar("Key")
 
 
 def capture(functions: Mapping[Key, Callable[[], None]]) -> dict[Key, Callable[[], None]]:
-    """A replay for each function. They share their scratch memory, so give the largest first, and keep none of it."""
+    """A replay for each function. They share one memory pool: pass the largest first, and keep no results."""
     pool, stream, replays = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), {}
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

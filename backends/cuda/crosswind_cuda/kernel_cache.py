@@ -11,7 +11,7 @@ from crosswind.backend import logger
 
 
 def ensure_writable_cache() -> None:
-    """In a read-only container, a temporary folder stands in for as long as the process lives."""
+    """In a read-only container, use a temporary folder until the process ends."""
     folder = Path(triton.knobs.cache.dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)

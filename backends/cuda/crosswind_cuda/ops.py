@@ -1,4 +1,4 @@
-"""The decoder's wide ops, each as the fewest kernels that are fast for the number of tokens."""
+"""The decoder's ops on the Triton kernels."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from crosswind_cuda.kernels.experts import route
 from crosswind_cuda.kernels.rope import rotate_and_write
 from crosswind_cuda.kernels.rowwise import RowNorm, add_parts, gather_rows, normalise
 from crosswind_cuda.matrices import Matrix
-from crosswind_cuda.packing import alternation, pack_experts, pack_matrix
-from crosswind_cuda.tiles import Ending
+from crosswind_cuda.packing import interleaved_order, pack_experts, pack_matrix
+from crosswind_cuda.tiles import Epilogue
 
 
 class CudaOps(Ops):
@@ -24,11 +24,11 @@ class CudaOps(Ops):
             return packed
         if self.spec.experts and module.name in ("gate_up", "down"):
             return Linear(pack_experts(module.weight, gated, self.spec.experts), None)
-        bias = module.bias[alternation(len(module.bias))] if gated and module.bias is not None else module.bias
+        bias = module.bias[interleaved_order(len(module.bias))] if gated and module.bias is not None else module.bias
         return Linear(pack_matrix(module.weight, gated), bias)
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
-        return gather_rows(embedding.weight.codes.values, input_ids)
+        return gather_rows(embedding.weight.weight.values, input_ids)
 
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         spec = self.spec
@@ -66,13 +66,13 @@ class CudaOps(Ops):
         norm: Norm | None,
         linear: Linear,
         adapter_slots: Tensor | None,
-        ending: Ending,
+        epilogue: Epilogue,
         residual: Tensor | None = None,
     ) -> Tensor:
         matrix: Matrix = linear.weight
         row_norm = self._row_norm(norm)
         if adapter_slots is None or linear.adapters is None:
-            return matrix.multiply(x, row_norm, linear.bias, ending, residual)
-        x, gated = normalise(x, row_norm), ending == "gate"
-        base = matrix.multiply(x, None, linear.bias, "store" if gated else ending, residual)
+            return matrix.multiply(x, row_norm, linear.bias, epilogue, residual)
+        x, gated = normalise(x, row_norm), epilogue == "gate"
+        base = matrix.multiply(x, None, linear.bias, "store" if gated else epilogue, residual)
         return add_adapters(base, x, linear.adapters, adapter_slots, gated)

@@ -1,4 +1,4 @@
-"""A GPU on the reference ops: for cards that Triton does not serve, and the base of the fast executor."""
+"""A GPU on the reference ops: for GPUs that the kernels do not support, and the base of the fast executor."""
 
 import weakref
 from typing import ClassVar
@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from crosswind.backend import Ints, Layout, Sampling, Setup
 from crosswind.runtime import TorchExecutor
 
-READY_MADE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which torch prefers on Hopper: it takes some 100 ms to plan each new shape, and most steps bring one."""
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which torch prefers on Hopper: it takes some 100 ms to plan each new shape, and most steps have one."""
 
 
 class ReferenceCudaExecutor(TorchExecutor):
@@ -26,11 +26,11 @@ class ReferenceCudaExecutor(TorchExecutor):
         self._open.add(self)
 
     def forward(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Tensor:
-        with sdpa_kernel(READY_MADE_ATTENTION):
+        with sdpa_kernel(SDPA_BACKENDS):
             return super().forward(token_rows, layout, sampling)
 
     def close(self) -> None:
-        """torch keeps cuBLAS's workspaces and pinned memory for ever, and has only private ways to let them go."""
+        """torch keeps cuBLAS's workspaces and pinned memory for ever, and has only private functions to free them."""
         self._open.discard(self)
         if not self._open:  # another engine's graphs would still point into the workspaces
             getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()

@@ -6,20 +6,20 @@ from torch import Tensor
 
 from crosswind.backend import Ints, Masks, Sampling
 from crosswind.runtime import LARGEST_REPETITION, Sampler, noise_keys
-from crosswind_cuda.kernels.adjust import ENTRY_WORDS, adjust
+from crosswind_cuda.kernels.penalties import ENTRY_WORDS, adjust
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 
 RECORD = np.dtype(
-    [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("keys", "u4", 2), ("place", "i8")]
+    [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("keys", "u4", 2), ("index", "i8")]
 )
 
 
-def sampling_records(sampling: Sampling[Tensor], rows: int, places: Ints | int) -> Ints:
-    """[rows, RECORD_WORDS] as the kernels read it. Rows past the batch are greedy, and their tokens go nowhere."""
+def sampling_records(sampling: Sampling[Tensor], rows: int, history_indices: Ints | int) -> Ints:
+    """[rows, RECORD_WORDS] as the kernels read it. Padding rows are greedy, and their tokens are not stored."""
     records = np.zeros(rows, RECORD)
-    records["place"] = -1
+    records["index"] = -1
     real = records[: len(sampling.rows)]
-    real["place"] = places
+    real["index"] = history_indices
     if sampling.temperature.any():
         real["temperature"], real["top_k"] = sampling.temperature, sampling.top_k
         real["top_p"], real["min_p"] = sampling.top_p, sampling.min_p
@@ -28,14 +28,14 @@ def sampling_records(sampling: Sampling[Tensor], rows: int, places: Ints | int) 
 
 
 def mask_offsets(masks: Masks, rows: int, start: int) -> Ints:
-    """The head of the table that `draw` reads, if the bits follow from `start` on."""
+    """The first part of the table of masks that `draw` reads, for bits that are stored from `start` on."""
     offsets = np.zeros(rows, np.int32)
     offsets[masks.indices] = start + np.arange(len(masks.indices)) * masks.bits.shape[1]
     return offsets
 
 
 def adjustments(sampling: Sampling[Tensor], rows: int) -> Ints:
-    """The table that `adjust` reads. Rows past the batch are left alone."""
+    """The table that `adjust` reads. The logits of padding rows are not changed."""
     count, biases = len(sampling.rows), np.array(sorted(sampling.bias)).reshape(-1, 3)
     table = np.zeros(rows * ENTRY_WORDS + 2 * len(biases), np.int32)
     entries, pairs = table[: count * ENTRY_WORDS].reshape(count, -1).T, table[rows * ENTRY_WORDS :].reshape(-1, 2).T

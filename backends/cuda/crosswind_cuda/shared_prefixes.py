@@ -16,7 +16,7 @@ class SharedPrefixes(NamedTuple):
     """Where in `order` each group starts."""
     sizes: Ints
     lengths: Ints
-    """Of each group's prefix, in tokens. Every member has at least one more."""
+    """The tokens in each group's prefix. Every member has at least one token after it."""
 
 
 def find_shared_prefixes(
@@ -31,7 +31,7 @@ def find_shared_prefixes(
     if len(candidates) < 2 or len(set(layout.block_tables[sequences[candidates], probe].tolist())) == len(candidates):
         return None
 
-    # Sorted as byte strings, tables with a common start are neighbours, and a group shares the least of its pairs'.
+    # Sorted as byte strings, tables with a common start are neighbours, and a group's prefix is their shortest match.
     tables = layout.block_tables[sequences]
     order = tables.view(f"V{tables.strides[0]}").ravel().argsort()
     tables, lengths = tables[order], lengths[order]
@@ -54,5 +54,5 @@ def _group(order: Ints, common: Ints, depth: int) -> SharedPrefixes:
 
 
 def _saved_tokens(prefixes: SharedPrefixes) -> int:
-    """The wide tile's pass over a prefix is counted as two reads."""
+    """The prefill tile's pass over a prefix is counted as two reads."""
     return int(((prefixes.sizes - 2) * prefixes.lengths).sum())

@@ -4,14 +4,15 @@ A *job* is a tile of query tokens and a range of keys. Jobs are laid end to end 
 program; a piece between two cuts is an *item*. A token that appears in several items is computed in parts, which are
 merged afterwards. The kernels find everything in one int32 array, so a graph stays valid whatever the batch:
 
-    header    entries; offset of the tables; for narrow and then wide tiles: programs, offset of starts, offset of items
+    header    entries; offset of the tables; for decode, then prefill: programs, offset of starts, offset of items
     entries   for each query token: its index in the batch, its position, its first slot for parts, its number of parts
     starts    for each program, its first item; and then the number of items
     items     first entry, entries, offset of the block table, first key, end key, part (-1 if it is the whole)
     tables    the block tables
 """
 
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,95 +27,96 @@ FIRST_ENTRY, ENTRIES, TABLE, START, END, PART = range(ITEM)
 
 WAVES_TO_BALANCE = 3  # with this many jobs for each resident program, the GPU's own scheduler evens the load
 TAPER = (0.82, 0.12, 0.06)
-"""Processors get unequal parts of the memory's bandwidth. Later, smaller shares go to whichever are free first."""
+"""SMs get unequal parts of the memory bandwidth. So later waves have smaller shares, and fill whichever SM is free."""
 MIN_TAPERED_TOKENS, MIN_TAPERED_KEYS = 16, 1536  # with less work, the extra programs cost more than they even out
-MIN_SAVED_BYTES = 16 << 20  # of KV a layer: about what could be read in the time that the wide kernel adds
+MIN_SAVED_BYTES = 16 << 20  # of KV a layer: about what could be read in the time that the prefill kernel adds
 
 
 class WorkList(NamedTuple):
-    words: Ints
-    narrow_programs: int
-    wide_programs: int
+    """The array, on the host or the device, and the kernels' grids. A program that has no items ends at once."""
+
+    words: Any
+    decode_programs: int
+    prefill_programs: int
     has_parts: bool
 
 
-class _Division(NamedTuple):
+class _Schedule(NamedTuple):
     starts: Ints
     items: Ints
     pieces: Ints
-    """Of each job."""
+    """The number of items that each job was cut into."""
 
 
-_NO_WORK = _Division(np.zeros(0, int), np.zeros((0, ITEM), int), np.zeros(0, int))
+_NO_WORK = _Schedule(np.zeros(0, int), np.zeros((0, ITEM), int), np.zeros(0, int))
 
 
-class Planner:
+class AttentionPlanner:
     def __init__(
-        self,
-        spec: DecoderSpec,
-        block_size: int,
-        itemsize: int,
-        tiles: tuple[AttentionTile, AttentionTile],
-        processors: int,
+        self, spec: DecoderSpec, block_size: int, itemsize: int, tiles: tuple[AttentionTile, ...], num_sms: int
     ) -> None:
         self._block_size = block_size
         self._window = spec.window
-        self._narrow_keys, self._wide_keys = (tile.keys for tile in tiles)
-        self._wide_tokens = tiles[1].rows // (spec.num_heads // spec.num_kv_heads)
-        narrow, self._resident = (max(1, processors * tile.resident // spec.num_kv_heads) for tile in tiles)
-        self._wide_shares, self._even_shares = _shares(self._resident, (1,)), _shares(narrow, (1,))
-        self._tapered_shares = _shares(narrow, TAPER)
-        self._prefix_unit = max(block_size, self._narrow_keys)
+        self._decode_keys, self._prefill_keys = (tile.keys for tile in tiles)
+        self._prefill_tokens = tiles[1].rows // (spec.num_heads // spec.num_kv_heads)
+        decode, self._prefill_wave = (max(1, num_sms * tile.programs_per_sm // spec.num_kv_heads) for tile in tiles)
+        self._prefill_shares, self._even_shares = _shares(self._prefill_wave, (1,)), _shares(decode, (1,))
+        self._tapered_shares = _shares(decode, TAPER)
+        self._prefix_unit = max(block_size, self._decode_keys)
         self._min_saved_tokens = MIN_SAVED_BYTES // (2 * spec.num_kv_heads * spec.head_size * itemsize)
 
-    def narrow_programs(self, tokens: int) -> int:
+    def decode_programs(self, tokens: int) -> int:
         """The grid that a graph for this many tokens needs."""
         return len(self._tapered_shares if tokens >= MIN_TAPERED_TOKENS else self._even_shares)
 
-    def wide_programs(self, tokens: int) -> int:
+    def prefill_programs(self, tokens: int) -> int:
         """The grid that a graph for this many tokens needs."""
-        return max(self._resident, tokens // self._wide_tokens + 8)
+        return max(self._prefill_wave, tokens // self._prefill_tokens + 8)
 
-    def most_parts(self, sequences: int) -> int:
+    def max_parts(self, sequences: int) -> int:
         """A cut adds at most two parts to each token of a job, and a shared prefix gives two to each sequence."""
-        return 2 * (sequences + len(self._tapered_shares) + self._resident * self._wide_tokens)
+        return 2 * (sequences + len(self._tapered_shares) + self._prefill_wave * self._prefill_tokens)
 
-    def most_words(self, tokens: int, sequences: int, blocks: int) -> int:
-        items = 2 * sequences + len(self._tapered_shares) + self._resident + self.wide_programs(tokens)
+    def max_words(self, tokens: int, sequences: int, blocks: int) -> int:
+        items = 2 * sequences + len(self._tapered_shares) + self._prefill_wave + self.prefill_programs(tokens)
         return HEADER + tokens * ENTRY + (items + 2) * (ITEM + 1) + sequences * blocks
 
-    def plan(self, layout: Layout, most_wide_programs: int = 1 << 30) -> WorkList:
+    def plan(self, layout: Layout, max_prefill_programs: int = 1 << 30) -> WorkList:
         """Entries are the decoding tokens, those that share a prefix side by side, and then the prompts' tokens."""
         q_lens = layout.q_lens
         (decoding,) = (q_lens == 1).nonzero()
         sliding = self._window is not None and layout.input_lengths.max() > self._window
-        sharers = decoding[:0] if sliding else decoding
-        shared = find_shared_prefixes(layout, sharers, self._block_size, self._prefix_unit, self._min_saved_tokens)
+        candidates = decoding[:0] if sliding else decoding
+        shared = find_shared_prefixes(layout, candidates, self._block_size, self._prefix_unit, self._min_saved_tokens)
         tokens = decoding = shared.order if shared else decoding
         if has_prompts := len(decoding) < len(q_lens):
             tokens = np.concatenate([q_lens.cumsum()[decoding] - 1, *(q_lens > 1).repeat(q_lens).nonzero()])
 
         entries = np.zeros((len(tokens), ENTRY), int)
         entries[:, TOKEN], entries[:, POSITION] = tokens, layout.position_ids[tokens]
-        parts, narrow, wide = entries[:, PARTS], _NO_WORK, _NO_WORK
+        parts, decode, prefill = entries[:, PARTS], _NO_WORK, _NO_WORK
         if shared or has_prompts:
-            jobs = self._wide_jobs(layout, len(decoding), shared)
+            jobs = self._prefill_jobs(layout, len(decoding), shared)
             if sliding:
-                self._slide(jobs, entries, self._wide_keys)
-            balanced = WAVES_TO_BALANCE * self._resident <= len(jobs) <= most_wide_programs
-            wide = _one_each(jobs) if balanced else _divide(jobs, self._wide_shares, self._wide_keys)
-            parts[_ranges(jobs[:, FIRST_ENTRY], jobs[:, ENTRIES])] = wide.pieces.repeat(jobs[:, ENTRIES])
+                self._apply_window(jobs, entries, self._prefill_keys)
+            balanced = WAVES_TO_BALANCE * self._prefill_wave <= len(jobs) <= max_prefill_programs
+            prefill = (
+                _one_job_per_program(jobs)
+                if balanced
+                else _split_evenly(jobs, self._prefill_shares, self._prefill_keys)
+            )
+            parts[_ranges(jobs[:, FIRST_ENTRY], jobs[:, ENTRIES])] = prefill.pieces.repeat(jobs[:, ENTRIES])
         if len(decoding):
-            jobs = self._narrow_jobs(layout, decoding, shared, parts)
+            jobs = self._decode_jobs(layout, decoding, shared, parts)
             if sliding:
-                self._slide(jobs, entries, self._narrow_keys)
-            narrow = _divide(jobs, self._narrow_shares(jobs), self._narrow_keys)
-            parts[: len(decoding)] += narrow.pieces
+                self._apply_window(jobs, entries, self._decode_keys)
+            decode = _split_evenly(jobs, self._decode_shares(jobs), self._decode_keys)
+            parts[: len(decoding)] += decode.pieces
         parts[parts == 1] = 0  # a token that is computed whole is written straight to the output
         entries[:, FIRST_SLOT] = parts.cumsum() - parts
-        return _pack(entries, narrow, wide, layout.block_tables)
+        return _pack(entries, decode, prefill, layout.block_tables)
 
-    def _wide_jobs(self, layout: Layout, num_decoding: int, shared: SharedPrefixes | None) -> Ints:
+    def _prefill_jobs(self, layout: Layout, num_decoding: int, shared: SharedPrefixes | None) -> Ints:
         width, (prompts,) = layout.block_tables.shape[1], (layout.q_lens > 1).nonzero()
         jobs = []
         if shared:
@@ -126,7 +128,7 @@ class Planner:
             jobs.append(self._tiles(firsts, counts, prompts * width, layout.input_lengths[prompts], causal=True))
         return np.concatenate(jobs)
 
-    def _narrow_jobs(self, layout: Layout, decoding: Ints, shared: SharedPrefixes | None, parts: Ints) -> Ints:
+    def _decode_jobs(self, layout: Layout, decoding: Ints, shared: SharedPrefixes | None, parts: Ints) -> Ints:
         jobs = np.zeros((len(decoding), ITEM), int)
         jobs[:, FIRST_ENTRY], jobs[:, ENTRIES], jobs[:, PART] = np.arange(len(decoding)), 1, -1
         jobs[:, TABLE], jobs[:, END] = decoding * layout.block_tables.shape[1], layout.input_lengths[decoding]
@@ -135,25 +137,25 @@ class Planner:
             jobs[members, START], jobs[members, PART] = shared.lengths.repeat(shared.sizes), parts[members]
         return jobs
 
-    def _slide(self, jobs: Ints, entries: Ints, keys: int) -> None:
+    def _apply_window(self, jobs: Ints, entries: Ints, keys: int) -> None:
         """Start each job at the tile of keys in which its first token's window begins."""
         assert self._window
         jobs[:, START] = np.maximum(entries[jobs[:, FIRST_ENTRY], POSITION] + 1 - self._window, 0) // keys * keys
 
-    def _narrow_shares(self, jobs: Ints) -> NDArray[np.float64]:
+    def _decode_shares(self, jobs: Ints) -> NDArray[np.float64]:
         if len(jobs) < MIN_TAPERED_TOKENS:
             return self._even_shares
         keys_each = (jobs[:, END] - jobs[:, START]).sum() / len(self._even_shares)
         return self._tapered_shares if keys_each >= MIN_TAPERED_KEYS else self._even_shares
 
     def _tiles(self, firsts: Ints, counts: Ints, tables: Ints, ends: Ints, causal: bool = False) -> Ints:
-        """Jobs for runs of entries that read the same keys, as many tokens to a job as a wide tile has rows for."""
-        tiles = -(-counts // self._wide_tokens)
+        """Jobs for runs of entries that read the same keys, as many tokens to a job as a prefill tile has rows for."""
+        tiles = -(-counts // self._prefill_tokens)
         run = np.arange(len(tiles)).repeat(tiles)
-        offsets = _ranges(np.zeros_like(tiles), tiles) * self._wide_tokens
+        offsets = _ranges(np.zeros_like(tiles), tiles) * self._prefill_tokens
         left = counts[run] - offsets
         jobs = np.zeros((len(run), ITEM), int)
-        jobs[:, FIRST_ENTRY], jobs[:, ENTRIES] = firsts[run] + offsets, np.minimum(left, self._wide_tokens)
+        jobs[:, FIRST_ENTRY], jobs[:, ENTRIES] = firsts[run] + offsets, np.minimum(left, self._prefill_tokens)
         jobs[:, TABLE], jobs[:, END], jobs[:, PART] = tables[run], ends[run], -1
         if causal:
             jobs[:, END] -= left - jobs[:, ENTRIES]
@@ -166,7 +168,7 @@ def _shares(programs: int, waves: tuple[float, ...]) -> NDArray[np.float64]:
     return sizes.cumsum() - sizes
 
 
-def _divide(jobs: Ints, shares: NDArray[np.float64], keys: int) -> _Division:
+def _split_evenly(jobs: Ints, shares: NDArray[np.float64], keys: int) -> _Schedule:
     """Give each program its share of the key tiles. A job's PART, if not -1, numbers its first piece."""
     tiles = (jobs[:, END] - jobs[:, START] + (keys - 1)) // keys
     ends = tiles.cumsum()
@@ -183,28 +185,25 @@ def _divide(jobs: Ints, shares: NDArray[np.float64], keys: int) -> _Division:
     items[:, START], items[:, END] = origin + cuts[:-1] * keys, np.minimum(items[:, END], origin + cuts[1:] * keys)
     first_part = np.where(pieces > 1, np.maximum(jobs[:, PART], 0), jobs[:, PART])
     items[:, PART] = np.arange(len(job)) + (first_part - first_items)[job]
-    return _Division(np.append(cuts.searchsorted(bounds), len(job)), items, pieces)
+    return _Schedule(np.append(cuts.searchsorted(bounds), len(job)), items, pieces)
 
 
-def _one_each(jobs: Ints) -> _Division:
+def _one_job_per_program(jobs: Ints) -> _Schedule:
     """Longest first, so that the short jobs fill the end."""
-    return _Division(
-        np.arange(len(jobs) + 1), jobs[(jobs[:, START] - jobs[:, END]).argsort(kind="stable")], np.ones(len(jobs), int)
-    )
+    order = (jobs[:, START] - jobs[:, END]).argsort(kind="stable")
+    return _Schedule(np.arange(len(jobs) + 1), jobs[order], np.ones(len(jobs), int))
 
 
 def _ranges(firsts: Ints, counts: Ints) -> Ints:
-    """The ranges from each first, end to end."""
+    """`range(first, first + count)` for each pair, concatenated."""
     ends = counts.cumsum()
     return np.arange(ends[-1]) + (firsts + counts - ends).repeat(counts)
 
 
-def _pack(entries: Ints, narrow: _Division, wide: _Division, tables: Ints) -> WorkList:
-    sections = [entries, narrow.starts, narrow.items, wide.starts, wide.items, tables]
-    offsets = [HEADER]
-    for section in sections[:-1]:
-        offsets.append(offsets[-1] + section.size)
-    programs = [max(0, len(division.starts) - 1) for division in (narrow, wide)]
+def _pack(entries: Ints, decode: _Schedule, prefill: _Schedule, tables: Ints) -> WorkList:
+    sections = [entries, decode.starts, decode.items, prefill.starts, prefill.items, tables]
+    offsets = list(accumulate((section.size for section in sections), initial=HEADER))
+    programs = [max(0, len(schedule.starts) - 1) for schedule in (decode, prefill)]
     header = (len(entries), offsets[5], programs[0], *offsets[1:3], programs[1], *offsets[3:5])
     words = np.concatenate([header, *sections], axis=None, dtype=np.int32)
     return WorkList(words, programs[0], programs[1], has_parts=bool(entries[-1, FIRST_SLOT] or entries[-1, PARTS]))

@@ -1,6 +1,6 @@
 """The LoRA term for tokens of many adapters, in any order: x times A, and that times B.
 
-Ranks are so small that a tile of tokens can afford a pass for each slot that it spans, and keep its own rows of each.
+LoRA ranks are small, so a tile of tokens makes one pass for each slot among them, and keeps that slot's rows.
 """
 
 import torch
@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from crosswind.runtime import Adapters
-from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
+from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
 from crosswind_cuda.kernels.matmul import store_tile
-from crosswind_cuda.kernels.rowwise import new_rows
+from crosswind_cuda.kernels.rowwise import empty_padded
 from crosswind_cuda.tiles import adapter_tile
 
-MOST_PARTS = 3
+MAX_PARTS = 3
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -22,37 +22,36 @@ def _shrink(
     x: tl.tensor,
     a: tl.tensor,
     slots: tl.tensor,
-    narrow: tl.tensor,
+    low_rank: tl.tensor,
     tokens: tl.tensor,
     INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    let_next_start(CHAINED)
-    STEPS: tl.constexpr = (INPUTS + SPLITS * SPAN - 1) // (SPLITS * SPAN)
+    launch_dependents()
+    STEPS: tl.constexpr = (INPUTS + SPLITS * BLOCK - 1) // (SPLITS * BLOCK)
     rows, slot, split = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1), tl.program_id(2) % SPLITS
     columns = tl.program_id(2) // SPLITS * COLUMNS + tl.arange(0, COLUMNS)
-    wait_for_previous(CHAINED)
+    wait_for_previous()
     own = tl.load(slots + rows, rows < tokens, -1) == slot
     if tl.max(own.to(tl.int32)) > 0:
         result = tl.zeros((TOKENS, COLUMNS), tl.float32)
         for step in range(STEPS):
-            inputs = (split * STEPS + step) * SPAN + tl.arange(0, SPAN)[None, :]
+            inputs = (split * STEPS + step) * BLOCK + tl.arange(0, BLOCK)[None, :]
             left = tl.load(x + rows[:, None].to(tl.int64) * INPUTS + inputs, own[:, None] & (inputs < INPUTS), 0.0)
-            places = a + (slot * WIDTH + columns)[:, None].to(tl.int64) * INPUTS + inputs
-            right = tl.load(places, (columns < WIDTH)[:, None] & (inputs < INPUTS), 0.0)
+            pointers = a + (slot * WIDTH + columns)[:, None].to(tl.int64) * INPUTS + inputs
+            right = tl.load(pointers, (columns < WIDTH)[:, None] & (inputs < INPUTS), 0.0)
             result = tl.dot(left, right.T, result, input_precision="ieee")
-        places = narrow + (split * tokens + rows)[:, None] * WIDTH + columns[None, :]
-        tl.store(places, result, own[:, None] & (columns < WIDTH)[None, :])
+        pointers = low_rank + (split * tokens + rows)[:, None] * WIDTH + columns[None, :]
+        tl.store(pointers, result, own[:, None] & (columns < WIDTH)[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expand(
-    narrow: tl.tensor,
+    low_rank: tl.tensor,
     b: tl.tensor,
     slots: tl.tensor,
     base: tl.tensor,
@@ -63,61 +62,59 @@ def _expand(
     SECOND_END: tl.constexpr,
     RANK: tl.constexpr,
     WIDTH: tl.constexpr,
-    ENDING: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     SPLITS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    let_next_start(CHAINED)
-    left, rows = tl.program_id(0) * SPAN, tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    outputs = left + tl.arange(0, SPAN)
-    if ENDING == "gate":  # the base's gate and up alternate, and B's do not
+    launch_dependents()
+    left, rows = tl.program_id(0) * BLOCK, tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    outputs = left + tl.arange(0, BLOCK)
+    if EPILOGUE == "gate":  # gate and up are interleaved in the base's output, but not in B
         parts, b_rows = outputs % 2, outputs // 2 + outputs % 2 * FIRST_END
     else:
         parts, b_rows = (outputs >= FIRST_END).to(tl.int32) + (outputs >= SECOND_END), outputs
-    wait_for_previous(CHAINED)
+    wait_for_previous()
     own = tl.load(slots + rows, rows < tokens, -1).to(tl.int32)
-    inside = (rows < tokens)[:, None] & (outputs < OUTPUTS)[None, :]
-    result = tl.load(base + rows[:, None].to(tl.int64) * OUTPUTS + outputs[None, :], inside, 0.0).to(tl.float32)
+    mask = (rows < tokens)[:, None] & (outputs < OUTPUTS)[None, :]
+    result = tl.load(base + rows[:, None].to(tl.int64) * OUTPUTS + outputs[None, :], mask, 0.0).to(tl.float32)
     lowest, highest = tl.min(tl.where(own < 0, 1 << 30, own)), tl.max(own)
-    # Columns of `narrow` run through each part's rank in turn. A tile reads those of the parts that it has.
-    for first in range(
-        tl.min(parts) * RANK // COLUMNS, tl.cdiv(tl.minimum((tl.max(parts) + 1) * RANK, WIDTH), COLUMNS)
-    ):
+    # `low_rank` has RANK columns for each part (q, k and v, say). A tile reads those of its own parts.
+    start, end = tl.min(parts) * RANK, tl.minimum((tl.max(parts) + 1) * RANK, WIDTH)
+    for first in range(start // COLUMNS, tl.cdiv(end, COLUMNS)):
         columns = first * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         summed = tl.zeros((TOKENS, COLUMNS), tl.float32)
         for split in tl.static_range(SPLITS):
-            places = narrow + (split * tokens + rows)[:, None] * WIDTH + columns
-            summed += tl.load(places, (own >= 0)[:, None] & (columns < WIDTH), 0.0)
+            pointers = low_rank + (split * tokens + rows)[:, None] * WIDTH + columns
+            summed += tl.load(pointers, (own >= 0)[:, None] & (columns < WIDTH), 0.0)
         ranks = columns - parts[:, None] * RANK
         wanted = (ranks >= 0) & (ranks < RANK) & (outputs < OUTPUTS)[:, None]
         for slot in range(lowest, highest + 1):
             factor = tl.load(b + (slot * OUTPUTS + b_rows)[:, None].to(tl.int64) * RANK + ranks, wanted, 0.0)
             taken = tl.where((own == slot)[:, None], summed, 0.0).to(factor.dtype)
             result = tl.dot(taken, factor.T, result, input_precision="ieee")
-    store_tile(result, None, out, rows, rows < tokens, left, OUTPUTS, ENDING)
+    store_tile(result, None, out, rows, rows < tokens, left, OUTPUTS, EPILOGUE)
 
 
 def add_adapters(base: Tensor, x: Tensor, adapters: Adapters, slots: Tensor, gated: bool) -> Tensor:
     """`base` plus the adapters' term for `x`, in place. If `gated`, a new tensor with each pair of outputs gated."""
     (tokens, inputs), (count, outputs, rank), width = x.shape, adapters.b.shape, adapters.a.shape[1]
     tile = adapter_tile(tokens, x.element_size())
-    narrow = x.new_empty((tile.splits, tokens, width), dtype=torch.float32)
+    low_rank = x.new_empty((tile.splits, tokens, width), dtype=torch.float32)
     token_tiles, columns = -(-tokens // tile.tokens), min(max(triton.next_power_of_2(width), 16), 64)
     launch(
         _shrink,
         (token_tiles, count, tile.splits * -(-width // columns)),
-        *(x, adapters.a, slots, narrow, tokens, inputs, width, tile.splits, tile.tokens, columns, tile.inputs),
+        *(x, adapters.a, slots, low_rank, tokens, inputs, width, tile.splits, tile.tokens, columns, tile.inputs),
         num_stages=tile.stages,
     )
-    out = new_rows(base, tokens, outputs // 2) if gated else base
-    ends = (*adapters.ends, outputs)[: MOST_PARTS - 1]
+    out = empty_padded(base, tokens, outputs // 2) if gated else base
+    ends = (*adapters.ends, outputs)[: MAX_PARTS - 1]
     launch(
         _expand,
         (-(-outputs // tile.outputs), token_tiles),
-        *(narrow, adapters.b, slots, base, out, tokens, outputs, *ends, rank, width, "gate" if gated else "store"),
+        *(low_rank, adapters.b, slots, base, out, tokens, outputs, *ends, rank, width, "gate" if gated else "store"),
         *(tile.splits, tile.tokens, min(columns, 32) if gated else 16, tile.outputs),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -1,4 +1,4 @@
-"""A linear layer for many tokens on Hopper's tensor cores, with the gate or the residual after it.
+"""A linear layer for many tokens on Hopper's tensor cores, fused with its epilogue.
 
 Inputs and weights are both 16-bit, or both FP8 with a scale for each row.
 """
@@ -9,19 +9,19 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
+from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
 from crosswind_cuda.kernels.rowwise import add_parts, gate
-from crosswind_cuda.tiles import Ending, MatmulTile
+from crosswind_cuda.tiles import Epilogue, MatmulTile
 
-BAND = tl.constexpr(16)  # tiles of tokens that run side by side, so that they and the weights are both reused from L2
+TILE_GROUP = tl.constexpr(16)  # tiles of tokens that run together, so that L2 serves both them and the weights
 
 
 @triton.jit
-def own_tile(token_tiles: tl.tensor, output_tiles: tl.tensor) -> tl.tensor:
-    per_band = BAND * output_tiles
-    band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
-    height = tl.minimum(token_tiles - band * BAND, BAND)
-    return band * BAND + within % height, within // height
+def program_tile(token_tiles: tl.tensor, output_tiles: tl.tensor) -> tl.tensor:
+    per_group = TILE_GROUP * output_tiles
+    group, within = tl.program_id(0) // per_group, tl.program_id(0) % per_group
+    height = tl.minimum(token_tiles - group * TILE_GROUP, TILE_GROUP)
+    return group * TILE_GROUP + within % height, within // height
 
 
 @triton.jit
@@ -30,26 +30,24 @@ def store_tile(
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     left: tl.tensor,
     outputs: tl.tensor,
-    ENDING: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
-    """Finish float32 [rows, outputs from `left` on]. Of programs that split the inputs, the first adds the bias."""
+    """The bias and the epilogue, on float32 [rows, outputs from `left` on]. Only the first split adds the bias."""
     OUTPUTS: tl.constexpr = result.shape[1]
     columns, width = left + tl.arange(0, OUTPUTS), outputs
     if bias is not None:
         result += tl.load(bias + columns, (columns < outputs) & (tl.program_id(1) == 0), 0.0)[None, :]
-    if ENDING == "gate":
+    if EPILOGUE == "gate":
         result = gate(result.reshape(result.shape[0], OUTPUTS // 2, 2))
         columns, width = left // 2 + tl.arange(0, OUTPUTS // 2), outputs // 2
-    places, inside = (
-        out + rows[:, None].to(tl.int64) * width + columns[None, :],
-        real[:, None] & (columns < width)[None, :],
-    )
-    if ENDING == "add":
-        result += tl.load(places, inside)
-    tl.store(places, result, inside)
+    pointers = out + rows[:, None].to(tl.int64) * width + columns[None, :]
+    mask = valid[:, None] & (columns < width)[None, :]
+    if EPILOGUE == "add":
+        result += tl.load(pointers, mask)
+    tl.store(pointers, result, mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -63,36 +61,35 @@ def _matmul(
     tokens: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    share: tl.tensor,
-    ENDING: tl.constexpr,
+    split_size: tl.tensor,
+    EPILOGUE: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    let_next_start(CHAINED)
-    down, across = own_tile(tl.cdiv(tokens, TOKENS), tl.cdiv(outputs, OUTPUTS))
-    top, left, start = down * TOKENS, across * OUTPUTS, tl.program_id(1) * share
-    wait_for_previous(CHAINED)
+    launch_dependents()
+    token_tile, output_tile = program_tile(tl.cdiv(tokens, TOKENS), tl.cdiv(outputs, OUTPUTS))
+    top, left, start = token_tile * TOKENS, output_tile * OUTPUTS, tl.program_id(1) * split_size
+    wait_for_previous()
 
     result = tl.zeros((TOKENS, OUTPUTS), tl.float32)
-    for first in range(start, tl.minimum(start + share, inputs), INPUTS):
+    for first in range(start, tl.minimum(start + split_size, inputs), INPUTS):
         result = tl.dot(x.load([top, first]), weight.load([left, first]).T, result)
     rows, columns = top + tl.arange(0, TOKENS), left + tl.arange(0, OUTPUTS)
     if x_scales is not None:
         result *= tl.load(x_scales + rows, rows < tokens, 0.0)[:, None]
         result *= tl.load(weight_scales + columns, columns < outputs, 0.0)[None, :]
-    store_tile(result, bias, out, tl.program_id(1) * tokens + rows, rows < tokens, left, outputs, ENDING)
+    store_tile(result, bias, out, tl.program_id(1) * tokens + rows, rows < tokens, left, outputs, EPILOGUE)
 
 
-def divide_inputs(out: Tensor, inputs: int, tile: MatmulTile) -> tuple[int, int, Tensor]:
-    """With `tile.splits`, several programs share the inputs of one tile, and `add_parts` then adds up their results.
+def split_k(out: Tensor, inputs: int, tile: MatmulTile) -> tuple[int, int, Tensor]:
+    """With `tile.splits`, several programs divide the inputs of one tile, and `add_parts` then sums their results.
 
-    Returns the inputs of each, how many they are, and where they write.
+    Returns the number of inputs in a split, the number of splits, and the tensor that they write to.
     """
-    share = -(-inputs // (tile.splits * tile.inputs)) * tile.inputs
-    splits = -(-inputs // share)
-    return share, splits, out.new_empty((splits, *out.shape), dtype=torch.float32) if splits > 1 else out
+    split_size = -(-inputs // (tile.splits * tile.inputs)) * tile.inputs
+    splits = -(-inputs // split_size)
+    return split_size, splits, out.new_empty((splits, *out.shape), dtype=torch.float32) if splits > 1 else out
 
 
 def matmul(
@@ -100,13 +97,13 @@ def matmul(
     weight: Tensor,
     bias: Tensor | None,
     out: Tensor,
-    ending: Ending,
+    epilogue: Epilogue,
     tile: MatmulTile,
     scales: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
     """`scales` are those of the rows of `x` and of `weight`."""
     tokens, (outputs, inputs) = x.shape[0], weight.shape
-    share, splits, target = divide_inputs(out, inputs, tile)
+    split_size, splits, target = split_k(out, inputs, tile)
     # TMA reads rows of garbage, whose results are dropped, much faster than it fills missing rows with zeros.
     readable = (x.untyped_storage().nbytes() // x.element_size() - x.storage_offset()) // inputs
     launch(
@@ -114,8 +111,8 @@ def matmul(
         (-(-tokens // tile.tokens) * -(-outputs // tile.outputs), splits),
         TensorDescriptor(x, [readable, inputs], [inputs, 1], [tile.tokens, tile.inputs]),
         TensorDescriptor.from_tensor(weight, [tile.outputs, tile.inputs]),
-        *(*scales, bias, target, tokens, outputs, inputs, share),
-        "store" if splits > 1 else ending,
+        *(*scales, bias, target, tokens, outputs, inputs, split_size),
+        "store" if splits > 1 else epilogue,
         *(tile.tokens, tile.outputs, tile.inputs),
         num_warps=tile.warps,
         num_stages=tile.stages,

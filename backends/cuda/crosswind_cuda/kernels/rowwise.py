@@ -1,4 +1,4 @@
-"""Kernels that treat each token's row by itself."""
+"""Kernels that work on each token's row separately: norms, activations, gathers and sums."""
 
 from typing import NamedTuple
 
@@ -7,33 +7,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crosswind_cuda.kernels.fp8 import LARGEST, to_fp8
-from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
-from crosswind_cuda.tiles import MOST_SPLITS
+from crosswind_cuda.kernels.fp8 import FP8_MAX, to_fp8
+from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
+from crosswind_cuda.tiles import MAX_SPLITS
 
-SPAN = 1024
+COLUMNS = tl.constexpr(1024)
 ROW_PADDING = 64
 
 
 class RowNorm(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    """With one it is a layer norm, and without an RMS norm."""
+    """A layer norm has a bias. An RMS norm has none."""
     eps: float
 
 
-def new_rows(like: Tensor, rows: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """An empty tensor with memory to spare after its last row. `matmul` is faster on such an input."""
+def empty_padded(like: Tensor, rows: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor with spare memory after its last row. `matmul` is faster on such an input."""
     return like.new_empty(-(-rows // ROW_PADDING) * ROW_PADDING, *shape, dtype=dtype)[:rows]
 
 
 @triton.jit
-def _gather_rows(
-    table: tl.tensor, indices: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
-    let_next_start(CHAINED)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    wait_for_previous(CHAINED)
+def _gather_rows(table: tl.tensor, indices: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
+    launch_dependents()
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    wait_for_previous()
     source = tl.load(indices + row).to(tl.int64)
     tl.store(out + row * WIDTH + columns, tl.load(table + source * WIDTH + columns, columns < WIDTH), columns < WIDTH)
 
@@ -41,7 +39,7 @@ def _gather_rows(
 def gather_rows(table: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:
     rows, width = indices.shape[0], table.shape[1]
     out = table.new_empty(rows, width) if out is None else out
-    launch(_gather_rows, (rows, -(-width // SPAN)), table, indices, out, width, SPAN)
+    launch(_gather_rows, (rows, -(-width // COLUMNS.value)), table, indices, out, width)
     return out
 
 
@@ -54,45 +52,44 @@ def _normalise(
     scales: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    let_next_start(CHAINED)
-    columns = tl.arange(0, SPAN)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    launch_dependents()
+    columns = tl.arange(0, BLOCK)
+    offsets, mask = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     if weight is not None:
-        gain = tl.load(weight + columns, inside, 0.0)
-    wait_for_previous(CHAINED)
-    row = tl.load(x + places, inside, 0.0).to(tl.float32)
+        norm_weight = tl.load(weight + columns, mask, 0.0)
+    wait_for_previous()
+    row = tl.load(x + offsets, mask, 0.0).to(tl.float32)
     if bias is not None:
-        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
+        row = tl.where(mask, row - tl.sum(row) / WIDTH, 0.0)
     if weight is not None:
-        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * gain
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * norm_weight
     if bias is not None:
-        row += tl.load(bias + columns, inside, 0.0)
+        row += tl.load(bias + columns, mask, 0.0)
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(row)), 1e-20) / LARGEST + tl.sum(row * 0)  # a NaN must live on in the scale
+        scale = tl.maximum(tl.max(tl.abs(row)), 1e-20) / FP8_MAX + tl.sum(row * 0)  # a NaN must reach the scale
         tl.store(scales + tl.program_id(0), scale)
         row = to_fp8(row * (1 / scale))
-    tl.store(out + places, row, inside)
+    tl.store(out + offsets, row, mask)
 
 
 def normalise(x: Tensor, norm: RowNorm | None) -> Tensor:
-    return x if norm is None else _launch_normalise(x, norm, new_rows(x, *x.shape), None)
+    return x if norm is None else _launch_normalise(x, norm, empty_padded(x, *x.shape), None)
 
 
 def normalise_to_fp8(x: Tensor, norm: RowNorm | None) -> tuple[Tensor, Tensor]:
     """The rows in FP8, and the scale of each."""
     scales = x.new_empty(x.shape[0], dtype=torch.float32)
-    out = _launch_normalise(x, norm, new_rows(x, *x.shape, dtype=torch.uint8), scales)
+    out = _launch_normalise(x, norm, empty_padded(x, *x.shape, dtype=torch.uint8), scales)
     return out.view(torch.float8_e4m3fn), scales
 
 
 def _launch_normalise(x: Tensor, norm: RowNorm | None, out: Tensor, scales: Tensor | None) -> Tensor:
     (rows, width), (weight, bias, eps) = x.shape, norm or (None, None, 0.0)
-    span = 1 << (width - 1).bit_length()
-    warps = 4 if span <= 2048 else 8 if span <= 8192 else 16
-    launch(_normalise, (rows,), x, weight, bias, out, scales, eps, width, span, num_warps=warps)
+    block = 1 << (width - 1).bit_length()
+    warps = 4 if block <= 2048 else 8 if block <= 8192 else 16
+    launch(_normalise, (rows,), x, weight, bias, out, scales, eps, width, block, num_warps=warps)
     return out
 
 
@@ -104,47 +101,38 @@ def gate(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _silu_multiply(
-    pairs: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
-    let_next_start(CHAINED)
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN
-    inputs, outputs = 2 * first + tl.arange(0, 2 * SPAN), first + tl.arange(0, SPAN)
-    wait_for_previous(CHAINED)
+def _gated_activation(pairs: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
+    launch_dependents()
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
+    inputs, outputs = 2 * first + tl.arange(0, 2 * COLUMNS), first + tl.arange(0, COLUMNS)
+    wait_for_previous()
     values = tl.load(pairs + row * 2 * WIDTH + inputs, inputs < 2 * WIDTH).to(tl.float32)
-    tl.store(out + row * WIDTH + outputs, gate(values.reshape(SPAN, 2)), outputs < WIDTH)
+    tl.store(out + row * WIDTH + outputs, gate(values.reshape(COLUMNS, 2)), outputs < WIDTH)
 
 
-def silu_multiply(pairs: Tensor) -> Tensor:
-    """Gate and up alternate along each row."""
+def gated_activation(pairs: Tensor) -> Tensor:
+    """Gate and up are interleaved along each row."""
     rows, width = pairs.shape[0], pairs.shape[1] // 2
-    out = new_rows(pairs, rows, width)
-    launch(_silu_multiply, (rows, -(-width // SPAN)), pairs, out, width, SPAN)
+    out = empty_padded(pairs, rows, width)
+    launch(_gated_activation, (rows, -(-width // COLUMNS.value)), pairs, out, width)
     return out
 
 
 @triton.jit(do_not_specialize=["count", "rows"])
 def _add_parts(
-    hidden: tl.tensor,
-    parts: tl.tensor,
-    count: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    MOST: tl.constexpr,
-    SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    hidden: tl.tensor, parts: tl.tensor, count: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, MAX_PARTS: tl.constexpr
 ) -> None:
-    let_next_start(CHAINED)
-    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    places, inside = tl.program_id(0) * WIDTH + columns, columns < WIDTH
-    wait_for_previous(CHAINED)
-    total = tl.load(hidden + places, inside).to(tl.float32)
-    for part in tl.static_range(MOST):  # unrolled, so that all the loads are in flight together
-        total += tl.load(parts + part * rows * WIDTH + places, inside & (part < count), 0.0)
-    tl.store(hidden + places, total, inside)
+    launch_dependents()
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    offsets, mask = tl.program_id(0) * WIDTH + columns, columns < WIDTH
+    wait_for_previous()
+    total = tl.load(hidden + offsets, mask).to(tl.float32)
+    for part in tl.static_range(MAX_PARTS):  # unrolled, so that all the loads are in flight together
+        total += tl.load(parts + part * rows * WIDTH + offsets, mask & (part < count), 0.0)
+    tl.store(hidden + offsets, total, mask)
 
 
 def add_parts(hidden: Tensor, parts: Tensor) -> None:
     """`hidden += parts.sum(0)`, always in the same order."""
     count, rows, width = parts.shape
-    launch(_add_parts, (rows, -(-width // SPAN)), hidden, parts, count, rows, width, max(count, MOST_SPLITS), SPAN)
+    launch(_add_parts, (rows, -(-width // COLUMNS.value)), hidden, parts, count, rows, width, max(count, MAX_SPLITS))

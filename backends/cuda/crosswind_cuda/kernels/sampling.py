@@ -11,22 +11,22 @@ import triton.language as tl
 from torch import Tensor
 
 from crosswind.runtime import LARGEST_UNIFORM, TOKEN_MULTIPLIERS
-from crosswind_cuda.kernels.launch import launch, let_next_start, wait_for_previous
+from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
 
 RECORD_WORDS = 8
-"""Of each row: temperature, top-p and min-p as float32; top-k; two noise keys; an int64 place in `history`."""
+"""For each row: temperature, top-p and min-p as float32; top-k; two noise keys; an int64 index into `history`."""
 
-TILE, SWEEP, COARSER = 4096, 8192, 32
-_COARSER = tl.constexpr(COARSER)
+TILE, SWEEP = tl.constexpr(4096), tl.constexpr(8192)  # logits that the first and the second kernel read at a time
+GROUP = tl.constexpr(32)  # for top-k, the first kernel keeps the maximum of every group of this many logits
 _RECORD, _LARGEST_UNIFORM = tl.constexpr(RECORD_WORDS), tl.constexpr(LARGEST_UNIFORM)
 _FIRST, _SECOND = (tl.constexpr(multiplier) for multiplier in TOKEN_MULTIPLIERS)
 _INF, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(-3e38)
-_HOPELESS = tl.constexpr(-40.0)  # further below the best than any noise reaches, and too light to count in top-p
+_NEGLIGIBLE = tl.constexpr(-40.0)  # no noise lifts a logit this far below the best, and it adds nothing to top-p
 
 
 @triton.jit
-def _real(record: tl.tensor, word: tl.constexpr) -> tl.tensor:
-    return tl.load(record + word).to(tl.float32, bitcast=True)
+def load_float(word: tl.tensor) -> tl.tensor:
+    return tl.load(word).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -46,25 +46,23 @@ def _load(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _survey(
+def _reduce_tiles(
     logits: tl.tensor,
     raw: tl.tensor,
     records: tl.tensor,
     masks: tl.tensor,
     summaries: tl.tensor,
-    coarse: tl.tensor,
+    group_maxima: tl.tensor,
     VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    """For each tile: its greatest allowed logit, its log mass, its best score relative to the first, and whose."""
-    let_next_start(CHAINED)
+    """For each tile: its largest allowed logit, its log-sum-exp, its best score less that logit, and that token."""
+    launch_dependents()
     record, first = records + tl.program_id(0) * _RECORD, tl.program_id(1) * TILE
-    temperature, tokens, row = _real(record, 0), first + tl.arange(0, TILE), tl.program_id(0).to(tl.int64) * VOCAB
-    wait_for_previous(CHAINED)
+    temperature, tokens, row = load_float(record), first + tl.arange(0, TILE), tl.program_id(0).to(tl.int64) * VOCAB
+    wait_for_previous()
     values = _load((logits if raw is None else raw) + row, tokens, VOCAB)
-    peak = tl.maximum(tl.max(values), _LOWEST)
-    log_mass = peak + tl.log(tl.sum(tl.exp(values - peak)))
+    maximum = tl.maximum(tl.max(values), _LOWEST)
+    lse = maximum + tl.log(tl.sum(tl.exp(values - maximum)))
     if raw is not None:
         values = _load(logits + row, tokens, VOCAB)
     if masks is not None:
@@ -73,27 +71,25 @@ def _survey(
         values = tl.where((words >> tokens % 32 & 1) != 0, values, -_INF)
         tl.store(logits + row + tokens, values, tokens < VOCAB)
     if raw is not None or masks is not None:
-        peak = tl.maximum(tl.max(values), _LOWEST)
+        maximum = tl.maximum(tl.max(values), _LOWEST)
     index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     if tl.load(record + 3) > 0:
-        maxima = tl.max(values.reshape(_COARSER, TILE // _COARSER), 0)
-        tl.store(coarse + index * (TILE // _COARSER) + tl.arange(0, TILE // _COARSER), maxima)
-    scores = values - peak
+        maxima = tl.max(values.reshape(GROUP, TILE // GROUP), 0)
+        tl.store(group_maxima + index * (TILE // GROUP) + tl.arange(0, TILE // GROUP), maxima)
+    scores = values - maximum
     if temperature > 0:
         scores = scores * (1 / temperature) + _noise(record, tokens)
     score, best = tl.max(scores, 0, return_indices=True)
     summary = summaries + index * 4
-    tl.store(summary, peak)
-    tl.store(summary + 1, log_mass)
+    tl.store(summary, maximum)
+    tl.store(summary + 1, lse)
     tl.store(summary + 2, score)
     tl.store(summary + 3, (first + best).to(tl.float32))
 
 
 @triton.jit
-def _kth_largest(
-    row: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor, VOCAB: tl.constexpr, SWEEP: tl.constexpr
-) -> tl.tensor:
-    """By bisection, with each bound moved on to the nearest real logit. Gives `low` if the answer lies below it."""
+def _kth_largest(row: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    """By bisection, with each bound moved to the nearest actual logit. Returns `low` if the answer lies below it."""
     pivot = low  # which is often the answer
     while low < high:
         count = tl.zeros((SWEEP,), tl.int32)
@@ -112,97 +108,86 @@ def _kth_largest(
 
 @triton.jit
 def _outside_top_p(
-    row: tl.tensor,
-    record: tl.tensor,
-    peak: tl.tensor,
-    floor: tl.tensor,
-    logit: tl.tensor,
-    VOCAB: tl.constexpr,
-    SWEEP: tl.constexpr,
+    row: tl.tensor, record: tl.tensor, maximum: tl.tensor, threshold: tl.tensor, logit: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    """Whether the tokens likelier than `logit` already hold top-p of the mass from `floor` up."""
-    coldness = 1 / _real(record, 0)
+    """Whether the tokens likelier than `logit` already hold top-p of the probability at or above `threshold`."""
+    scale = 1 / load_float(record)
     total, likelier = tl.zeros((SWEEP,), tl.float32), tl.zeros((SWEEP,), tl.float32)
     for first in tl.range(0, VOCAB, SWEEP, loop_unroll_factor=4):
         values = _load(row, first + tl.arange(0, SWEEP), VOCAB)
-        masses = tl.exp((values - peak) * coldness)
-        total += tl.where(values >= floor, masses, 0.0)
-        likelier += tl.where(values > logit, masses, 0.0)
-    return (logit < peak) & (tl.sum(likelier) >= _real(record, 1) * tl.sum(total))
+        weights = tl.exp((values - maximum) * scale)
+        total += tl.where(values >= threshold, weights, 0.0)
+        likelier += tl.where(values > logit, weights, 0.0)
+    return (logit < maximum) & (tl.sum(likelier) >= load_float(record + 1) * tl.sum(total))
 
 
 @triton.jit
 def _draw_above(
     row: tl.tensor,
     record: tl.tensor,
-    peak: tl.tensor,
-    floor: tl.tensor,
+    maximum: tl.tensor,
+    threshold: tl.tensor,
     rejected: tl.tensor,
     VOCAB: tl.constexpr,
-    SWEEP: tl.constexpr,
 ) -> tl.tensor:
-    coldness = 1 / _real(record, 0)
+    scale = 1 / load_float(record)
     best, best_tokens = tl.full((SWEEP,), -_INF, tl.float32), tl.zeros((SWEEP,), tl.int32)
     for first in range(0, VOCAB, SWEEP):
         tokens = first + tl.arange(0, SWEEP)
         values = _load(row, tokens, VOCAB)
-        scores = (values - peak) * coldness + _noise(record, tokens)
-        better = (values >= floor) & (values > rejected) & (scores > best)
+        scores = (values - maximum) * scale + _noise(record, tokens)
+        better = (values >= threshold) & (values > rejected) & (scores > best)
         best, best_tokens = tl.where(better, scores, best), tl.where(better, tokens, best_tokens)
     return tl.min(tl.where(best == tl.max(best), best_tokens, VOCAB - 1))
 
 
 @triton.jit
-def _choose(
+def _select_token(
     logits: tl.tensor,
     raw: tl.tensor,
     records: tl.tensor,
     summaries: tl.tensor,
-    coarse: tl.tensor,
+    group_maxima: tl.tensor,
     results: tl.tensor,
     history: tl.tensor,
     VOCAB: tl.constexpr,
     TILES: tl.constexpr,
-    COARSE: tl.constexpr,
-    SPAN: tl.constexpr,
-    SWEEP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    let_next_start(CHAINED)
+    launch_dependents()
     record, row = records + tl.program_id(0) * _RECORD, logits + tl.program_id(0).to(tl.int64) * VOCAB
-    temperature, top_p, min_p, top_k = _real(record, 0), _real(record, 1), _real(record, 2), tl.load(record + 3)
-    place = tl.load((record + 6).to(tl.pointer_type(tl.int64)))
-    summary, real = summaries + (tl.program_id(0) * TILES + tl.arange(0, SPAN)) * 4, tl.arange(0, SPAN) < TILES
-    wait_for_previous(CHAINED)
-    peaks, log_masses = tl.load(summary, real, -_INF), tl.load(summary + 1, real, -_INF)
-    scores, tokens = tl.load(summary + 2, real, -_INF), tl.load(summary + 3, real, 0.0).to(tl.int32)
-    peak, heaviest = tl.max(peaks), tl.max(log_masses)
-    mass = tl.sum(tl.exp(log_masses - heaviest))
-    scores += (peaks - peak) / tl.where(temperature > 0, temperature, 1.0)
-    token = tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB - 1))
-    token = tl.minimum(token, VOCAB - 1)
+    temperature, top_p, min_p = load_float(record), load_float(record + 1), load_float(record + 2)
+    top_k, history_index = tl.load(record + 3), tl.load((record + 6).to(tl.pointer_type(tl.int64)))
+    summary, valid = summaries + (tl.program_id(0) * TILES + tl.arange(0, BLOCK)) * 4, tl.arange(0, BLOCK) < TILES
+    wait_for_previous()
+    maxima, lses = tl.load(summary, valid, -_INF), tl.load(summary + 1, valid, -_INF)
+    scores, tokens = tl.load(summary + 2, valid, -_INF), tl.load(summary + 3, valid, 0.0).to(tl.int32)
+    maximum, max_lse = tl.max(maxima), tl.max(lses)
+    total = tl.sum(tl.exp(lses - max_lse))
+    scores += (maxima - maximum) / tl.where(temperature > 0, temperature, 1.0)
+    token = tl.minimum(tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB - 1)), VOCAB - 1)
     logit = tl.load(row + token).to(tl.float32)
 
-    if (temperature > 0) & (mass > 0) & (peak > _LOWEST):  # on NaN, or with nothing allowed, no search would end
-        floor = peak + temperature * tl.maximum(tl.log(min_p), _HOPELESS)
-        floor = tl.minimum(floor, peak)
-        if top_k > 0:  # the k-th of the coarse maxima is a bound, and exact unless two of the top k share one
-            floor = _kth_largest(coarse + tl.program_id(0) * COARSE, top_k, floor, peak, COARSE, SWEEP)
-            floor = _kth_largest(row, top_k, floor, peak, VOCAB, SWEEP)
-        searching = logit < peak
+    if (temperature > 0) & (total > 0) & (maximum > _LOWEST):  # else the search would never end
+        threshold = tl.minimum(maximum + temperature * tl.maximum(tl.log(min_p), _NEGLIGIBLE), maximum)
+        if top_k > 0:  # the k-th group maximum is a lower bound, and exact unless two of the top k share a group
+            threshold = _kth_largest(group_maxima + tl.program_id(0) * GROUPS, top_k, threshold, maximum, GROUPS)
+            threshold = _kth_largest(row, top_k, threshold, maximum, VOCAB)
+        searching = logit < maximum
         while searching:
-            searching = logit < floor
-            if (top_p < 1) & (logit >= floor):
-                searching = _outside_top_p(row, record, peak, floor, logit, VOCAB, SWEEP)
+            searching = logit < threshold
+            if (top_p < 1) & (logit >= threshold):
+                searching = _outside_top_p(row, record, maximum, threshold, logit, VOCAB)
             if searching:
-                token = _draw_above(row, record, peak, floor, logit, VOCAB, SWEEP)
+                token = _draw_above(row, record, maximum, threshold, logit, VOCAB)
                 logit = tl.load(row + token).to(tl.float32)
 
     if raw is not None:
         logit = tl.load(raw + tl.program_id(0).to(tl.int64) * VOCAB + token).to(tl.float32)
     tl.store(results + tl.program_id(0) * 2, token)
-    tl.store(results + tl.program_id(0) * 2 + 1, (logit - heaviest - tl.log(mass)).to(tl.int32, bitcast=True))
-    tl.store(history + place, token, place >= 0)
+    tl.store(results + tl.program_id(0) * 2 + 1, (logit - max_lse - tl.log(total)).to(tl.int32, bitcast=True))
+    tl.store(history + history_index, token, history_index >= 0)
 
 
 def draw(
@@ -213,15 +198,16 @@ def draw(
     masks: Tensor | None = None,
     raw: Tensor | None = None,
 ) -> None:
-    """Fills `results` [rows, 2] with each token and its logprob's bits. A place of -1 leaves `history` alone.
+    """Fills `results` [rows, 2] with each token and its logprob's bits. An index of -1 leaves `history` alone.
 
-    `masks` has for each row the offset, within `masks`, of its bits of allowed tokens, or 0 if it is free. The logits
+    `masks` has for each row the offset, within `masks`, of its bits of allowed tokens, or 0 for no mask. The logits
     of the other tokens are overwritten. Logprobs are those of `raw`, if the logits have been adjusted.
     """
     rows, vocab = logits.shape
-    tiles = -(-vocab // TILE)
+    tiles = -(-vocab // TILE.value)
     summaries = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
-    coarse = summaries.new_empty(rows, tiles * TILE // COARSER)  # for top-k: the greatest of every COARSER logits
-    launch(_survey, (rows, tiles), logits, raw, records, masks, summaries, coarse, vocab, TILE)
-    sizes = (vocab, tiles, coarse.shape[1], 1 << (tiles - 1).bit_length(), SWEEP)
-    launch(_choose, (rows,), logits, raw, records, summaries, coarse, results, history, *sizes, num_warps=16)
+    group_maxima = summaries.new_empty(rows, tiles * TILE.value // GROUP.value)
+    launch(_reduce_tiles, (rows, tiles), logits, raw, records, masks, summaries, group_maxima, vocab)
+    sizes = (vocab, tiles, group_maxima.shape[1], 1 << (tiles - 1).bit_length())
+    tensors = (logits, raw, records, summaries, group_maxima, results, history)
+    launch(_select_token, (rows,), *tensors, *sizes, num_warps=16)
