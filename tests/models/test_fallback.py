@@ -234,7 +234,7 @@ def test_a_repositorys_code_runs_only_if_it_is_trusted(tmp_path, with_own_code):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_model_that_mixes_tokens_outside_attention_fails_its_trial(tmp_path, with_own_code, dtype):
+def test_a_model_that_mixes_tokens_outside_attention_fails_verification(tmp_path, with_own_code, dtype):
     with_own_code("states + 0.3 * states.roll(1, dims=1)")
     with pytest.raises(ValueError, match="relates tokens in some way other than causal attention"):
         running(tmp_path, trust_remote_code=True, dtype=dtype)

@@ -15,7 +15,7 @@ TEXTS = ["the quick brown fox", "a", "Hi there, and The Dog sleeps. " * 4, "1 2 
 PROMPTS = random_prompts(1, 50, 17, 64)
 
 
-def write_recipe(folder, *modules, **files):
+def write_modules(folder, *modules, **files):
     """`modules` are names of classes, and `files` gives what each folder's config.json holds."""
     listed = [
         {"type": name if "." in name else f"sentence_transformers.models.{name}", "path": name if index else ""}
@@ -84,7 +84,7 @@ def test_any_decoder_embeds_by_its_last_token_in_chunks_and_from_the_prefix_cach
 
 def test_the_older_spelling_of_the_files_is_read(tmp_path):
     modes = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True, "pooling_mode_max_tokens": False}
-    write_recipe(write_config(tmp_path), "Transformer", "Pooling", Pooling=modes)
+    write_modules(write_config(tmp_path), "Transformer", "Pooling", Pooling=modes)
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 40, "do_lower_case": true}')
     launch = decide(tmp_path, load_format="dummy")
     pooling = launch.setup.pooling
@@ -112,7 +112,7 @@ DENSE = {"in_features": 32, "out_features": 8}
     ],
 )
 def test_a_module_that_would_not_be_reproduced_is_refused_by_name(tmp_path, modules, files, error):
-    write_recipe(write_config(tmp_path), "Transformer", *modules, **{"Pooling": {}} | files)
+    write_modules(write_config(tmp_path), "Transformer", *modules, **{"Pooling": {}} | files)
     with pytest.raises(ValueError, match=error):
         decide(tmp_path, load_format="dummy")
 
@@ -132,7 +132,7 @@ def test_a_decoder_made_to_look_both_ways_is_refused(tmp_path):
 def test_a_model_that_embeds_with_code_of_its_own_is_not_taken_for_its_family(tmp_path):
     with pytest.raises(ValueError, match="code of its own"):
         decide(write_config(tmp_path, auto_map={"AutoModel": "own.Model"}), load_format="dummy", runner="pooling")
-    write_recipe(tmp_path, "Transformer", "Pooling", Pooling={})
+    write_modules(tmp_path, "Transformer", "Pooling", Pooling={})
     with pytest.raises(ValueError, match="code of its own"):
         decide(tmp_path, load_format="dummy")
     assert decide(tmp_path, load_format="dummy", hf_overrides={"auto_map": None}).setup.pooling

@@ -1,4 +1,4 @@
-"""LoRA's plain values, at vLLM's import path."""
+"""`LoRARequest`, at vLLM's import path."""
 
 from crosswind.lora.request import LoRARequest
 

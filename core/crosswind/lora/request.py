@@ -1,16 +1,16 @@
-"""How a caller names an adapter."""
+"""The request for a LoRA adapter, as in vLLM."""
 
 import os
 from dataclasses import dataclass
 
 from crosswind.checks import text, whole_number, wrong
 
-LARGEST_ID = 2**256  # scripts make ids from hashes
+LARGEST_ID = 2**256  # some scripts use a hash as the id
 
 
 @dataclass(frozen=True, init=False)
 class LoRARequest:
-    """A PEFT adapter to generate with. Adapters are told apart by their files, so no name or id can mix two up."""
+    """A PEFT adapter to generate with. It is identified by its files, so a reused name or id does no harm."""
 
     lora_name: str
     lora_int_id: int
@@ -25,7 +25,7 @@ class LoRARequest:
         lora_path: str | os.PathLike[str] = "",
         lora_local_path: str | os.PathLike[str] | None = None,  # vLLM's older spelling
         base_model_name: str | None = None,
-        load_inplace: bool = False,  # changed files are always noticed
+        load_inplace: bool = False,  # has no effect: changed files are always read again
     ) -> None:
         path = lora_path if lora_local_path is None else lora_local_path
         if not isinstance(lora_name, str) or not lora_name:

@@ -1,4 +1,4 @@
-"""From a model's last hidden states to one embedding for each prompt, in float32."""
+"""Pools a model's last hidden states into one embedding for each prompt, in float32."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,7 @@ class Embedder:
     ) -> None:
         """`states` gives the model's output, after its last norm, at a batch's `lm_head_indices`."""
         self._states, self._pooling, self._upload = states, pooling, upload
-        self._dense = [_load(dense, device) for dense in pooling.dense]
+        self._dense = [_load_dense(dense, device) for dense in pooling.dense]
 
     def __call__(self, batch: Batch[Tensor]) -> Tensor:
         """[S, width]: a row for each sequence whose last token is among `batch.lm_head_indices`."""
@@ -47,18 +47,18 @@ class Embedder:
         pooled, sequences = states.new_zeros(len(lengths), states.shape[1]), self._upload(layout.sequence_indices)
         if mode == "max":
             return pooled.scatter_reduce_(0, sequences[:, None].expand_as(states), states, "amax", include_self=False)
-        shares = _shares(mode, layout.position_ids, lengths[layout.sequence_indices])
-        return pooled.index_add_(0, sequences, states * self._upload(shares.astype(np.float32))[:, None])
+        weights = _token_weights(mode, layout.position_ids, lengths[layout.sequence_indices])
+        return pooled.index_add_(0, sequences, states * self._upload(weights.astype(np.float32))[:, None])
 
 
-def _shares(mode: PoolingMode, positions: Ints, lengths: Ints) -> NDArray[Any]:
+def _token_weights(mode: PoolingMode, positions: Ints, lengths: Ints) -> NDArray[Any]:
     """Each token's weight in its sequence's sum."""
     if mode == "weightedmean":
         return (positions + 1) / (lengths * (lengths + 1) / 2)
     return 1 / (lengths if mode == "mean" else np.sqrt(lengths))
 
 
-def _load(dense: Dense, device: torch.device) -> Callable[[Tensor], Tensor]:
+def _load_dense(dense: Dense, device: torch.device) -> Callable[[Tensor], Tensor]:
     checkpoint = Checkpoint(dense.folder, "auto")
 
     def take(name: str, *shape: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 from crosswind.config import EngineConfig
 from crosswind.weights.finding import Unreachable, check_tokenizer_files, read_json, source_of
-from crosswind.weights.finding.source import Source
+from crosswind.weights.finding.source import ModelSource
 
 REPLACEMENT = "\ufffd"
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -132,7 +132,7 @@ def _open(config: EngineConfig) -> Any:
         raise
 
 
-def _open_chatglm(source: Source, model: dict[str, Any], settings: dict[str, Any]) -> Any:
+def _open_chatglm(source: ModelSource, model: dict[str, Any], settings: dict[str, Any]) -> Any:
     from crosswind.text.chatglm import ChatGLMTokenizer
 
     if (pieces := source.find("tokenizer.model")) is None:

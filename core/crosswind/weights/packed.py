@@ -1,6 +1,6 @@
-"""Quantised matrices as they stay in memory. Every checkpoint format is repacked into one of these few layouts.
+"""Quantised matrices in memory. Every checkpoint format is repacked into one of these few layouts.
 
-Rows are outputs. Each row is complete in itself, so rows can be picked, reordered and stacked without unpacking.
+Rows are outputs. No row depends on another, so rows can be picked, reordered and stacked without unpacking.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 
 FP8_MAX = 448.0
 
-_Kind = TypeVar("_Kind", bound="_Rowwise")
+_Self = TypeVar("_Self", bound="_Rowwise")
 
 
 class Packed(ABC):
@@ -24,7 +24,7 @@ class Packed(ABC):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]:
-        """That of the dense matrix: [outputs, inputs]."""
+        """The dense matrix's shape: [outputs, inputs]."""
 
     @property
     @abstractmethod
@@ -32,15 +32,15 @@ class Packed(ABC):
 
     @abstractmethod
     def dequantise(self, dtype: torch.dtype) -> Tensor:
-        """The dense matrix. It never waits for the device."""
+        """The dense matrix. It never synchronises with the device."""
 
     @abstractmethod
     def rows(self, index: slice | Tensor) -> "Weight":
-        """Some of the outputs. A slice shares their memory."""
+        """Selects output rows. For a slice, the result is a view."""
 
     @abstractmethod
     def to(self, device: torch.device | str) -> "Packed":
-        """On that device, with every tensor contiguous."""
+        """Moves it to the device, and makes every tensor contiguous."""
 
 
 Weight: TypeAlias = Tensor | Packed
@@ -58,16 +58,11 @@ class _Rowwise(Packed):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
-    def rows(self: _Kind, index: slice | Tensor) -> _Kind:
-        return self._map_rows(lambda name: getattr(self, name)[index])
+    def rows(self: _Self, index: slice | Tensor) -> _Self:
+        return replace(self, **{name: getattr(self, name)[index] for name in self._by_row})
 
-    def to(self: _Kind, device: torch.device | str) -> _Kind:
-        moved: dict[str, Any] = {name: tensor.to(device).contiguous() for name, tensor in self._tensors().items()}
-        return replace(self, **moved)
-
-    def _map_rows(self: _Kind, make: Callable[[str], Any]) -> _Kind:
-        """The same layout, with `make(name)` in each of the fields `_by_row`."""
-        return replace(self, **{name: make(name) for name in self._by_row})
+    def to(self: _Self, device: torch.device | str) -> _Self:
+        return replace(self, **{name: tensor.to(device).contiguous() for name, tensor in self._tensors().items()})
 
     def _stacks_with(self, other: Weight) -> bool:
         """Whether the two differ only in their rows."""
@@ -82,7 +77,7 @@ class _Rowwise(Packed):
 
         return type(other) is type(self) and all(map(same, vars(self)))
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _tensors(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
@@ -99,9 +94,9 @@ class IntWeight(_Rowwise):
     zeros: Tensor
     """uint8, [outputs, groups]."""
     input_order: Tensor | None = None
-    """int32, [columns]. Column j multiplies input `input_order[j]`: act-order's scattered groups are sorted so."""
+    """int32, [columns]. Column j multiplies input `input_order[j]`: this makes act-order's groups contiguous."""
     padding: int = 0
-    """How many more columns there are than inputs. They fill up groups, are worth 0, and need an `input_order`."""
+    """How many more columns there are than inputs. They pad groups, have the value 0, and need `input_order`."""
 
     _by_row = ("codes", "scales", "zeros")
 
@@ -158,7 +153,7 @@ class Fp8Weight(_Rowwise):
 
 @dataclass(frozen=True, eq=False)
 class Stacked(Packed):
-    """Matrices, one above the other, that cannot share a layout. A part may be dense, but is never `Stacked`."""
+    """Matrices of different layouts, concatenated along their rows. A part may be dense, but is never `Stacked`."""
 
     parts: tuple[Weight, ...]
 
@@ -187,10 +182,10 @@ class Stacked(Packed):
                     picked.append(take_rows(part, slice(max(first - start, 0), last - start)))
         else:
             rows = torch.arange(self.ends[-1])[index] if isinstance(index, slice) else index.cpu()
-            owners = torch.bucketize(rows.contiguous(), torch.tensor(self.ends), right=True)
-            owners, counts = owners.unique_consecutive(return_counts=True)
-            for owner, run in zip(owners.tolist(), rows.split(counts.tolist()), strict=True):
-                picked.append(take_rows(self.parts[owner], run - starts[owner]))
+            part_numbers = torch.bucketize(rows.contiguous(), torch.tensor(self.ends), right=True)
+            part_numbers, counts = part_numbers.unique_consecutive(return_counts=True)
+            for number, run in zip(part_numbers.tolist(), rows.split(counts.tolist()), strict=True):
+                picked.append(take_rows(self.parts[number], run - starts[number]))
         return picked[0] if len(picked) == 1 else Stacked(tuple(picked))
 
     def to(self, device: torch.device | str) -> "Stacked":
@@ -206,10 +201,12 @@ def take_rows(weight: Weight, index: slice | Tensor) -> Weight:
 
 
 def stack(parts: Sequence[Weight]) -> Weight:
-    """One above the other, with neighbours merged wherever they can be. The result shares no memory with them."""
+    """Concatenates along the rows, and merges neighbours of the same layout. The result is a copy."""
     runs: list[list[Any]] = []
     for part in parts:
-        if runs and _stacks(runs[-1][0], part):
+        last = runs[-1][0] if runs else None
+        both_dense = isinstance(last, Tensor) and isinstance(part, Tensor)
+        if both_dense or (isinstance(last, _Rowwise) and last._stacks_with(part)):
             runs[-1].append(part)
         else:
             runs.append([part])
@@ -217,15 +214,9 @@ def stack(parts: Sequence[Weight]) -> Weight:
     return merged[0] if len(merged) == 1 else Stacked(merged)
 
 
-def _stacks(first: Weight, second: Weight) -> bool:
-    if isinstance(first, _Rowwise):
-        return first._stacks_with(second)
-    return isinstance(first, Tensor) and isinstance(second, Tensor)
-
-
 def _merge(run: list[Any]) -> Weight:
     if isinstance(run[0], _Rowwise):
-        return run[0]._map_rows(lambda name: torch.cat([getattr(part, name) for part in run]))
+        return replace(run[0], **{name: torch.cat([getattr(part, name) for part in run]) for name in run[0]._by_row})
     return torch.cat(run) if isinstance(run[0], Tensor) else run[0]
 
 
@@ -239,8 +230,8 @@ def pack_codes(values: Tensor, bits: int) -> Tensor:
 
 
 def decode_fp8(codes: Tensor) -> Tensor:
-    """From the bits of float8_e4m3fn to float32. Moved into a float16, they are worth 1/256 of their value."""
-    wide = codes.view(torch.int8).to(torch.int16)  # the sign spreads over the high byte
+    """From the bits of float8_e4m3fn to float32. Shifted into a float16, the bits give 1/256 of the value."""
+    wide = codes.view(torch.int8).to(torch.int16)  # sign-extended
     return ((wide << 7) & ~0x4000).view(torch.float16).float().mul_(256)
 
 

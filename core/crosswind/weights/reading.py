@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, from safetensors or pickles. Both are mapped, so only what is used is read."""
+"""A checkpoint's tensors by name, from safetensors or pickles. Both are memory-mapped and read on demand."""
 
 import functools
 import math
@@ -12,11 +12,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from crosswind.weights.finding import damaged, unreadable, weight_files
+from crosswind.weights.finding import weight_files
+from crosswind.weights.finding.files import damaged, one_line, unreadable
 
-Reader = Callable[[], Tensor]
-
-LONGEST_HEADER = 100_000_000  # the limit of the safetensors format
+MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -35,12 +34,12 @@ _DTYPES = {
 
 
 class Checkpoint:
-    """Each tensor is checked as it is taken, and in the end none may be left over."""
+    """`take` checks a tensor's dtype and shape. `check_all_taken` then finds any tensor that the model did not use."""
 
     def __init__(self, folder: Path, load_format: str) -> None:
         self.folder = folder
         self.shards = weight_files(folder, load_format)
-        # A pickled shard is mapped as a whole, and its pages stay while it does. So only the latest is kept.
+        # A pickled shard is mapped whole, and its pages stay resident until it is freed, so only one is kept.
         unpickle = functools.lru_cache(maxsize=1)(_unpickle)
         self._readers = {name: reader for shard in self.shards for name, reader in _index(shard, unpickle).items()}
         self._taken: set[str] = set()
@@ -76,7 +75,7 @@ class Checkpoint:
         return tensor
 
     def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
-        """`ignored` is how the names end of tensors that need no place."""
+        """A tensor whose name ends with one of `ignored` may be left unused."""
         if left := [name for name in self._readers if name not in self._taken and not name.endswith(ignored)]:
             raise self.mismatch("has no place in the model for", left)
 
@@ -94,7 +93,7 @@ def _is_of_kind(tensor: Tensor, kind: str) -> bool:
     return not tensor.is_floating_point() if kind == "integer" else str(tensor.dtype) == f"torch.{kind}"
 
 
-def _index(shard: Path, unpickle: Callable[[Path], dict[str, Tensor]]) -> dict[str, Reader]:
+def _index(shard: Path, unpickle: Callable[[Path], dict[str, Tensor]]) -> dict[str, Callable[[], Tensor]]:
     """For each tensor in the file, the function that reads it."""
     try:
         if shard.suffix == ".safetensors":
@@ -105,40 +104,37 @@ def _index(shard: Path, unpickle: Callable[[Path], dict[str, Tensor]]) -> dict[s
     except pickle.UnpicklingError:
         raise damaged(shard, "is damaged, or holds code as well as tensors, which Crosswind never runs") from None
     except Exception as error:  # unpickling damaged bytes can raise anything
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise damaged(shard, f"is damaged or incomplete ({reason:.300})") from None
+        raise damaged(shard, f"is damaged or incomplete ({one_line(error):.300})") from None
 
 
 def _unpickle(shard: Path) -> dict[str, Tensor]:
     tensors = torch.load(shard, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
-    if not isinstance(tensors, dict) or not all(type(name) is str and _is_plain(tensors[name]) for name in tensors):
+    if not isinstance(tensors, dict) or not all(type(name) is str and _is_dense(tensors[name]) for name in tensors):
         raise TypeError("it is not a table of dense tensors")
     return {name: tensor.detach() for name, tensor in tensors.items()}
 
 
-def _is_plain(tensor: object) -> bool:
+def _is_dense(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta
 
 
-class _Entry(msgspec.Struct):
-    """What a safetensors header says of one tensor."""
-
+class _TensorHeader(msgspec.Struct):
     dtype: str
     shape: Annotated[list[Annotated[int, msgspec.Meta(ge=0, lt=2**40)]], msgspec.Meta(max_length=16)]
     data_offsets: tuple[int, int]
 
 
-def _index_safetensors(shard: Path) -> dict[str, Reader]:
-    """The safetensors library parses the header again for each mapping, and experts can make it megabytes long."""
+def _index_safetensors(shard: Path) -> dict[str, Callable[[], Tensor]]:
+    """Parses the header once. The safetensors library does so for each mapping, and it can be megabytes long."""
     size = shard.stat().st_size
     with shard.open("rb") as file:
         data_start = 8 + int.from_bytes(file.read(8), "little")
-        if data_start > min(size, LONGEST_HEADER):
+        if data_start > min(size, MAX_HEADER_BYTES):
             raise EOFError("it has no whole header")
         header = msgspec.json.decode(file.read(data_start - 8), type=dict[str, object])
     header.pop("__metadata__", None)
-    entries = {name: msgspec.convert(entry, _Entry) for name, entry in header.items()}
-    readers: dict[str, Reader] = {}
+    entries = {name: msgspec.convert(entry, _TensorHeader) for name, entry in header.items()}
+    readers: dict[str, Callable[[], Tensor]] = {}
     reached = data_start
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         start, end = (data_start + offset for offset in entry.data_offsets)
@@ -147,13 +143,13 @@ def _index_safetensors(shard: Path) -> dict[str, Reader]:
         if end > size:
             raise EOFError(f"the tensor {name} is cut short")
         readers[name], reached = functools.partial(_map, shard, name, entry, start, end), end
-    if reached < size:  # a download that was resumed at the wrong place has its surplus in the middle
+    if reached < size:  # a download that resumed at a wrong offset has extra bytes among its tensors
         raise ValueError(f"it is {size - reached} bytes longer than its tensors")
     return readers
 
 
-def _map(shard: Path, name: str, entry: _Entry, start: int, end: int) -> Tensor:
-    """Each tensor has a mapping of its own, so that its pages go when it does."""
+def _map(shard: Path, name: str, entry: _TensorHeader, start: int, end: int) -> Tensor:
+    """Each tensor has its own mapping, so that its pages are released when it is freed."""
     dtype = _DTYPES.get(entry.dtype)
     if dtype is None or not 0 < end - start == math.prod(entry.shape) * dtype.itemsize:
         raise ValueError(

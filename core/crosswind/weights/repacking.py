@@ -1,4 +1,4 @@
-"""The tensor work that formats share: from a checkpoint's words and scales to the layouts of `packed`."""
+"""Helpers for weight formats, which convert a checkpoint's packed tensors and scales to the layouts of `packed`."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from crosswind.weights.formats.settings import Grouping
 from crosswind.weights.packed import FP8_MAX, Fp8Weight, IntWeight, encode_fp8, pack_codes
 
 SMALLEST_GROUP = 32
-"""Groups are split no further than this, which is as fine as kernels go."""
+"""Groups are never split below this size, the smallest that the kernels support."""
 ELEMENTS_AT_ONCE = 1 << 19
-"""Quantising works in float32, so it takes a large matrix a piece at a time."""
+"""Quantising works in float32, so a large matrix is quantised in chunks of this size."""
 
 
-def fields(words: Tensor, bits: int, wanted: slice, device: torch.device, order: Sequence[int] = ()) -> Tensor:
+def unpack_int32(words: Tensor, bits: int, wanted: slice, device: torch.device, order: Sequence[int] = ()) -> Tensor:
     """Unpack int32 along the last axis into uint8, touching only the words that hold the wanted codes.
 
     Code i of a word is in field `order[i]`, counted from the low end, or else in field i.
@@ -40,9 +40,9 @@ def int_weight(
     zeros: Tensor,
     group_index: str | None = None,
 ) -> IntWeight:
-    """From the codes of the wanted rows and columns, and those rows' scales and zeros for all the groups.
+    """`values` holds the codes of this rank's rows and columns. `scales` and `zeros` hold its rows, for every group.
 
-    `group_index` is the suffix of the tensor that gives each input's group, if they do not simply follow each other.
+    `group_index` is the suffix of the tensor that gives each input's group, if the groups are not in order.
     """
     sorted_groups, order = _groups(stored, grouping, group_index)[stored.columns].sort(stable=True)
     present, counts = sorted_groups.unique_consecutive(return_counts=True)
@@ -53,16 +53,16 @@ def int_weight(
     source = present.repeat_interleave(pieces).to(values.device)
     scales, zeros = (tensor.to(values.device).index_select(1, source) for tensor in (scales, zeros))
     gaps = pieces * size - counts
-    places = torch.arange(len(order)) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)
-    if torch.equal(order, places) and len(order) * grouping.bits % 8 == 0:
+    positions = torch.arange(len(order)) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)
+    if torch.equal(order, positions) and len(order) * grouping.bits % 8 == 0:
         return IntWeight(pack_codes(values, grouping.bits), grouping.bits, size, scales, zeros)
 
-    width = len(source) * size  # the last group is filled up too, since kernels take whole tiles
-    input_order = torch.zeros(width, dtype=torch.int32).index_copy_(0, places, order.int())
+    width = len(source) * size  # the last group is padded too, since kernels take whole tiles
+    input_order = torch.zeros(width, dtype=torch.int32).index_copy_(0, positions, order.int())
     values = values.gather(1, input_order.long().to(values.device).expand(len(values), -1))
-    fillers = torch.ones(width, dtype=torch.bool).index_fill_(0, places, False).nonzero()[:, 0].to(values.device)
-    values.index_copy_(1, fillers, zeros.index_select(1, fillers // size))
-    return IntWeight(pack_codes(values, grouping.bits), grouping.bits, size, scales, zeros, input_order, len(fillers))
+    padding = torch.ones(width, dtype=torch.bool).index_fill_(0, positions, False).nonzero()[:, 0].to(values.device)
+    values.index_copy_(1, padding, zeros.index_select(1, padding // size))
+    return IntWeight(pack_codes(values, grouping.bits), grouping.bits, size, scales, zeros, input_order, len(padding))
 
 
 def _groups(stored: StoredLinear, grouping: Grouping, group_index: str | None) -> Tensor:
@@ -78,7 +78,7 @@ def _groups(stored: StoredLinear, grouping: Grouping, group_index: str | None) -
 
 
 def _group_size(counts: Tensor, stored_size: int, bits: int) -> int:
-    """A rank may hold only part of a group. Split groups to fit if that needs no padding, else to the fewest bytes."""
+    """A rank may hold only part of a group. Prefer a size that needs no padding, and then the fewest bytes."""
     if len(counts) == 1:
         return int(counts[0]) + int(counts[0]) * bits % 8 // 4
     sizes = [stored_size + stored_size * bits % 8 // 4]
@@ -93,7 +93,7 @@ def _group_size(counts: Tensor, stored_size: int, bits: int) -> int:
 
 
 def fp8_weight(stored: StoredLinear, scale_suffix: str, block: tuple[int, int] | None) -> Fp8Weight:
-    """With a scale for each block if there is a `block`, and else for the tensor or for each output."""
+    """The checkpoint has a scale for each `block`. Without one, it has a scale for the tensor or for each output."""
     outputs, inputs, columns = stored.outputs, stored.inputs, stored.columns
     codes = stored.tensor("weight", "float8_e4m3fn", (outputs, inputs)).view(torch.uint8)[stored.rows, columns]
     if block is None:
@@ -108,7 +108,7 @@ def fp8_weight(stored: StoredLinear, scale_suffix: str, block: tuple[int, int] |
 
 
 def quantise_fp8(weight: Tensor, columns: slice) -> Fp8Weight:
-    """Each output's largest weight becomes the largest code."""
+    """Scales each output row so that its largest weight becomes the largest FP8 value."""
     codes = weight.new_empty(weight[:, columns].shape, dtype=torch.uint8)
     scales = weight.new_empty((len(weight), 1), dtype=torch.float32)
     step = max(1, ELEMENTS_AT_ONCE // weight.shape[1])

@@ -8,7 +8,7 @@ from crosswind.backend.setup import Architecture
 from crosswind.config import EngineConfig
 from crosswind.log import logger
 from crosswind.models.encoder import kinds
-from crosswind.models.sentence_files import Recipe, has_recipe, read_recipe
+from crosswind.models.pooling_config import PoolingConfig, has_pooling_config, read_pooling_config
 from crosswind.models.settings import names, section
 from crosswind.vllm_options import NGRAM
 from crosswind.weights.finding import ModelFiles, Unreachable, read_json
@@ -49,7 +49,7 @@ def choose_model(config: EngineConfig, registry: Registry) -> Model:
         raise ValueError(f"The config.json of {config.model} must give model_type as a string, not {model_type!r}.")
     weight_format = files.weight_format(registry.weight_formats)
     is_encoder = model_type in kinds.KINDS
-    recipe = config.embeds is not False and has_recipe(files, must_know=is_encoder or bool(config.embeds))
+    recipe = config.embeds is not False and has_pooling_config(files, must_know=is_encoder or bool(config.embeds))
     embeds = bool(config.embeds) or recipe
     is_native = is_encoder or (model_type in registry.families and config.model_impl != "transformers")
     if (embeds or is_encoder) and is_native and _has_own_trunk(files):
@@ -66,7 +66,7 @@ def choose_model(config: EngineConfig, registry: Registry) -> Model:
     else:
         model = _through_transformers(config, files, registry, embeds)
     if embeds or is_encoder:
-        pooling, max_length = read_recipe(files, model.spec.hidden_size) if recipe else _default_recipe(model)
+        pooling, max_length = read_pooling_config(files, model.spec.hidden_size) if recipe else _default_recipe(model)
         whole_prompts = pooling.whole_prompts or is_encoder
         model = replace(model, pooling=replace(pooling, whole_prompts=whole_prompts), max_length=max_length)
     return replace(model, weight_format=weight_format)
@@ -153,7 +153,7 @@ def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Reg
     return Model(config, files, "transformers", spec, windows=windows)
 
 
-def _default_recipe(model: Model) -> Recipe:
+def _default_recipe(model: Model) -> PoolingConfig:
     """As in vLLM."""
     is_encoder = model.architecture == "encoder"
     logger.info(
@@ -161,4 +161,4 @@ def _default_recipe(model: Model) -> Recipe:
         model.config.model,
         "first" if is_encoder else "last",
     )
-    return Recipe(Pooling(model.spec.hidden_size, ("cls" if is_encoder else "lasttoken",)), None)
+    return PoolingConfig(Pooling(model.spec.hidden_size, ("cls" if is_encoder else "lasttoken",)), None)

@@ -1,9 +1,9 @@
-"""Finds out what a model asks of attention, by running it without weights on torch's meta device."""
+"""Finds out what attention a model needs, by running it without weights on torch's meta device."""
 
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,49 +16,46 @@ from transformers.masking_utils import causal_mask_function
 from crosswind.backend import DecoderSpec, Rope
 from crosswind.config import EngineConfig
 from crosswind.log import logger
-from crosswind.models.fallback.building import find_class
-from crosswind.models.fallback.interface import attending, attention
+from crosswind.models.fallback.interface import attention, use_attention
+from crosswind.models.fallback.loading import find_class
 from crosswind.models.settings import LARGEST_HEAD, MOST, MOST_EXPERTS, MOST_LAYERS
 
 IMPLEMENTATION = "crosswind_inspect_model"
 OLDEST_TRANSFORMERS = (5, 6)  # in 5.0, rotary embeddings still fail on the meta device
 TOKENS = 4099  # a prime, so that no other axis is mistaken for it; and more than some models have positions for
-COUNTS = {
+COUNT_LIMITS = {
     r"layers$|^n_layer$": MOST_LAYERS,
     r"experts$": MOST_EXPERTS,
     r"^(max_position_embeddings|n_positions|sliding_window|hidden_size|n_embd)$": MOST,
 }
-"""The ways in which models spell a count in `config.json`, and its limit."""
+"""Patterns for keys of `config.json`, and the limit of each."""
 
 OWN_ATTENTION = "it computes attention in its own code, not through transformers' attention interface"
 LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
-FOREIGN_SETTINGS = {
+UNSUPPORTED_SETTINGS = {
     "alibi": "ALiBi",
     "attn_temperature_tuning": "an attention temperature that depends on a token's place in the batch",
     "use_bidirectional_attention": "attention that is not causal",
 }
-"""Keys of `config.json`, and what they stand for."""
-FOREIGN_ARGUMENTS = {
+"""Keys of `config.json`, and the feature that each asks for."""
+UNSUPPORTED_ARGUMENTS = {
     "softcap": "soft-capped attention scores (hf_overrides={'attn_logit_softcapping': None} runs it without the cap)",
     "s_aux": "attention sinks",
     "sinks": "attention sinks",
     "position_bias": "a bias on attention scores",
     "indices": "sparse attention",
 }
-"""Arguments of the attention function, and what they stand for. Any other that is not listed below is refused too."""
-PLAIN_ARGUMENTS = {
+"""Arguments of the attention function, and the feature that each asks for. Unknown ones are refused too."""
+SUPPORTED_ARGUMENTS = {
     *("scaling", "sliding_window", "is_causal", "dropout", "position_ids", "cache_position", "use_cache"),
     *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "logits_to_keep"),
 }
 
-
-class Inspection(NamedTuple):
-    spec: DecoderSpec
-    """It has a layer for each call of attention, with room in it for the keys and values of any of them."""
-    windows: tuple[int | None, ...]
+Inspection = tuple[DecoderSpec, tuple[int | None, ...]]
+"""A spec with a layer for each attention call, wide enough for the keys and values of any; and each layer's window."""
 
 
-class _Call(NamedTuple):
+class _AttentionShape(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
@@ -79,22 +76,25 @@ def inspect_model(options: EngineConfig, model_config: Mapping[str, Any], embeds
 
 
 def _inspect_model(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Inspection:
-    _check_version()
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
+        oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
+        raise ValueError(
+            f"running a model through transformers' modules needs transformers {oldest} or later, "
+            f"and this is {transformers.__version__}. Run `pip install 'transformers>={oldest},<6'`"
+        )
     _check_counts(model_config)
     model_class, config = find_class(options, model_config, embeds)
     text_config = config.get_text_config()
-    _check_kind(model_class, text_config)
-    reach = _reach(text_config)
+    _check_supported(model_class, text_config)
     try:
-        calls, model, width = _dry_run(model_class, config, embeds)
-    except KeyError as error:  # it looks the implementation up in a table of its own
+        calls, vocab_size, width = _dry_run(model_class, config, embeds)
+    except KeyError as error:  # the model looks up the implementation in its own table
         raise ValueError(OWN_ATTENTION) if error.args == (IMPLEMENTATION,) else error from None
     if not calls:
         raise ValueError(OWN_ATTENTION)
     if len({call.heads for call in calls}) > 1:
         raise ValueError("its layers differ in their numbers of query heads")
     head_size = max(call.head_size + call.head_size % 2 for call in calls)
-    vocab_size = len(model.get_input_embeddings().weight)
     spec = DecoderSpec(
         vocab_size=vocab_size if embeds else min(vocab_size, width),
         hidden_size=width if embeds else text_config.hidden_size,
@@ -103,20 +103,11 @@ def _inspect_model(options: EngineConfig, model_config: Mapping[str, Any], embed
         num_heads=calls[0].heads,
         num_kv_heads=math.lcm(*(call.kv_heads for call in calls)),
         head_size=head_size,
-        max_positions=reach,
+        max_positions=_max_positions(text_config),
         norm_eps=1e-5,
         rope=Rope((0.0,) * (head_size // 2)),
     )
-    return Inspection(spec, tuple(call.window for call in calls))
-
-
-def _check_version() -> None:
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
-        oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
-        raise ValueError(
-            f"running a model through transformers' modules needs transformers {oldest} or later, "
-            f"and this is {transformers.__version__}. Run `pip install 'transformers>={oldest},<6'`"
-        )
+    return spec, tuple(call.window for call in calls)
 
 
 def _check_counts(config: Mapping[str, Any]) -> None:
@@ -125,20 +116,20 @@ def _check_counts(config: Mapping[str, Any]) -> None:
         if isinstance(value, Mapping):
             _check_counts(value)
         elif isinstance(value, int | float):
-            for spelling, most in COUNTS.items():
-                if re.search(spelling, key) and value > most:
+            for pattern, most in COUNT_LIMITS.items():
+                if re.search(pattern, key) and value > most:
                     raise ValueError(f"its {key} is {value!r:.80}, and can be at most {most}")
 
 
-def _check_kind(model_class: Any, config: Any) -> None:
+def _check_supported(model_class: Any, config: Any) -> None:
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES):
         raise ValueError(f"it has layers of the type {others[0]!r}, and Crosswind has only full and sliding attention")
     if getattr(model_class, "_is_stateful", False):
         raise ValueError("it has a recurrent state, and Crosswind caches only keys and values")
-    for key, meaning in FOREIGN_SETTINGS.items():
-        if getattr(config, key, None) not in (None, False, "vision"):  # no request holds an image
+    for key, meaning in UNSUPPORTED_SETTINGS.items():
+        if getattr(config, key, None) not in (None, False, "vision"):  # "vision" affects only images
             raise ValueError(f"it has {meaning}")
-    # Whatever else an attention function does, it is told of by its arguments only if it can be exchanged.
+    # Only a model that supports other attention implementations passes all its settings as arguments.
     flags = ("_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
     if not any(getattr(model_class, flag, False) for flag in flags):
         raise ValueError(OWN_ATTENTION)
@@ -146,46 +137,42 @@ def _check_kind(model_class: Any, config: Any) -> None:
         raise ValueError("it takes no position ids, so it cannot tell one prompt of a batch from the next")
 
 
-def _reach(config: Any) -> int:
+def _max_positions(config: Any) -> int:
     """The longest context in which a token's rotation depends on its own position alone."""
-    reach = getattr(config, "max_position_embeddings", None)
-    if type(reach) is not int or reach < 2:
+    limit = getattr(config, "max_position_embeddings", None)
+    if type(limit) is not int or limit < 2:
         raise ValueError("it gives no max_position_embeddings. Set that with hf_overrides")
-    for rope in _ropes(config):
-        if rope.get("rope_type") == "longrope":
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *ropes.values()):  # one set of settings, or one for each type of layer
+        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
             short = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-            if short < reach:
-                logger.warning("The context ends at %d tokens: past that, LongRoPE would turn cached keys anew.", short)
-                reach = short
-    return reach
+            if short < limit:
+                logger.warning("The context ends at %d tokens: past that, LongRoPE would change cached keys.", short)
+                limit = short
+    return limit
 
 
-def _ropes(config: Any) -> Iterator[dict[str, Any]]:
-    """The RoPE settings: one set, or one for each type of layer."""
-    settings = getattr(config, "rope_parameters", None) or {}
-    return (entry for entry in (settings, *settings.values()) if isinstance(entry, dict))
-
-
-def _dry_run(model_class: Any, config: Any, embeds: bool) -> tuple[list[_Call], Any, int]:
-    """Each call of attention, the model, and the width of its output."""
-    calls: list[_Call] = []
+def _dry_run(model_class: Any, config: Any, embeds: bool) -> tuple[list[_AttentionShape], int, int]:
+    """The shape of each attention call, the number of embeddings, and the width of the model's output."""
+    calls: list[_AttentionShape] = []
 
     def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **settings: Any) -> Tensor:
-        calls.append(_read_call(module, query, key, value, mask, settings))
+        calls.append(_check_call(module, query, key, value, mask, settings))
         return query.new_empty(1, TOKENS, query.shape[1], value.shape[3])
 
-    # Of the ways to run experts, that one has meta kernels in every dtype.
+    # batched_mm is the experts implementation that has meta kernels for every dtype.
     settings = {"attn_implementation": IMPLEMENTATION, "experts_implementation": "batched_mm"}
     with torch.device("meta"):
         model = model_class._from_config(config, **settings).eval()
-    with torch.device("meta"), torch.no_grad(), _AllZeros(), attending(attend):
+    with torch.device("meta"), torch.no_grad(), _AllZeros(), use_attention(attend):
         ids = torch.zeros((1, TOKENS), dtype=torch.int64)
         output = model(input_ids=ids, position_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-    return calls, model, (output.last_hidden_state if embeds else output.logits).shape[-1]
+    width = (output.last_hidden_state if embeds else output.logits).shape[-1]
+    return calls, len(model.get_input_embeddings().weight), width
 
 
 class _AllZeros(TorchDispatchMode):
-    """Answers for meta tensors, which have no values, where code asks for some: a router then finds no expert hit."""
+    """Meta tensors have no values. Where code reads some, they count as zeros, so a router selects no expert."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
@@ -195,10 +182,12 @@ class _AllZeros(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def _read_call(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Mapping[str, Any]) -> _Call:
+def _check_call(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Mapping[str, Any]
+) -> _AttentionShape:
     for name, given in settings.items():
-        if given is not None and name not in PLAIN_ARGUMENTS:
-            raise ValueError(f"it has {FOREIGN_ARGUMENTS.get(name, f'attention that takes an argument {name!r}')}")
+        if given is not None and name not in SUPPORTED_ARGUMENTS:
+            raise ValueError(f"it has {UNSUPPORTED_ARGUMENTS.get(name, f'attention that takes an argument {name!r}')}")
     if not isinstance(mask, _Mask):
         raise ValueError("its attention is not causal, or it makes a mask or a bias of its own, such as ALiBi")
     if settings.get("is_causal") is False or not getattr(module, "is_causal", True):
@@ -210,11 +199,11 @@ def _read_call(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
     head_size, scaling = max(key.shape[3], value.shape[3]), settings.get("scaling")
     if head_size > LARGEST_HEAD or isinstance(scaling, complex):
         raise ValueError(f"its config.json gives heads of size {head_size} and scale {scaling}, which make no sense")
-    return _Call(query.shape[1], key.shape[1], head_size, mask.window)
+    return _AttentionShape(query.shape[1], key.shape[1], head_size, mask.window)
 
 
 class _Mask(NamedTuple):
-    """In place of a causal mask. It is no tensor, so a model that adds to its mask fails the dry run."""
+    """Stands in for a causal mask. It is not a tensor, so a model that adds to its mask fails the dry run."""
 
     window: int | None
 

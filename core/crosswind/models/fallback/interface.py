@@ -1,9 +1,9 @@
-"""Crosswind's place in transformers' attention interface."""
+"""Registers Crosswind's attention with transformers' `AttentionInterface`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 from transformers import AttentionInterface
@@ -11,19 +11,13 @@ from transformers import AttentionInterface
 IMPLEMENTATION = "crosswind"
 """It has no mask function, so transformers builds no masks for it."""
 
-
-class Attend(Protocol):
-    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **settings: Any) -> Tensor:
-        """From [1, heads, T, head size] to [1, T, heads, the values' head size]."""
-
-
-# The step cannot go as an argument: many models do not hand their keyword arguments down to their layers.
-_attend: ContextVar[Attend] = ContextVar("attend")
+# A context variable, because many models do not pass their keyword arguments down to their layers.
+_attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 
 @contextmanager
-def attending(attend: Attend) -> Iterator[None]:
-    """Within this block, on this thread, each attention layer calls `attend`."""
+def use_attention(attend: Callable[..., Tensor]) -> Iterator[None]:
+    """Within this block, each attention layer calls `attend`, from [1, heads, T, size] to [1, T, heads, size]."""
     token = _attend.set(attend)
     try:
         yield

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import Attention, Batch, Setup
-from crosswind.models.fallback.building import load_model
-from crosswind.models.fallback.interface import attending
-from crosswind.models.fallback.trial import check_reproduced
+from crosswind.models.fallback.interface import use_attention
+from crosswind.models.fallback.loading import load_model
+from crosswind.models.fallback.verification import verify_model
 
 
 class TransformersModel:
@@ -22,7 +22,7 @@ class TransformersModel:
     ) -> None:
         self._setup = setup
         self._model = load_model(setup, device)
-        check_reproduced(self._model, setup, device)
+        verify_model(self._model, setup, device)
         self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         self._selects_logits = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         # A backend's attention has one window, so there is one for each size. They all share the cache.
@@ -50,11 +50,12 @@ class TransformersModel:
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **settings: Any) -> Tensor:
             window, layer_cache = next(layers)
             attention, planned = self._attentions[window], batches[window]
-            attention.write(self._stored(key), self._stored(value), layer_cache, planned)
-            output = attention.attend(self._flat(self._scaled(query, settings.get("scaling"))), layer_cache, planned)
+            attention.write(self._to_cache_layout(key), self._to_cache_layout(value), layer_cache, planned)
+            scaled = self._token_major(self._scaled(query, settings.get("scaling")))
+            output = attention.attend(scaled, layer_cache, planned)
             return output[None, :, :, : value.shape[3]].to(query.dtype).contiguous()
 
-        with attending(attend):
+        with use_attention(attend):
             inputs = {"input_ids": batch.input_ids[None], "position_ids": batch.position_ids[None]}
             return self._model(**inputs, use_cache=False, **arguments)
 
@@ -63,16 +64,16 @@ class TransformersModel:
         factor = (query.shape[3] ** -0.5 if scaling is None else scaling) * math.sqrt(self._setup.spec.head_size)
         return query if math.isclose(factor, 1) else query * factor
 
-    def _stored(self, heads: Tensor) -> Tensor:
+    def _to_cache_layout(self, heads: Tensor) -> Tensor:
         """Keys or values, repeated if their layer has fewer heads than the cache."""
         repeats = self._setup.spec.num_kv_heads // heads.shape[1]
-        return self._flat(heads.repeat_interleave(repeats, dim=1) if repeats > 1 else heads)
+        return self._token_major(heads.repeat_interleave(repeats, dim=1) if repeats > 1 else heads)
 
-    def _flat(self, heads: Tensor) -> Tensor:
-        """From [1, heads, T, size] to [T, heads, the cache's head size]. Zeros change no score."""
+    def _token_major(self, heads: Tensor) -> Tensor:
+        """From [1, heads, T, size] to [T, heads, the cache's head size]. Padding with zeros changes no score."""
         flat = heads[0].transpose(0, 1).to(getattr(torch, self._setup.dtype))
-        lacking = self._setup.spec.head_size - flat.shape[2]
-        return (functional.pad(flat, (0, lacking)) if lacking else flat).contiguous()
+        padding = self._setup.spec.head_size - flat.shape[2]
+        return (functional.pad(flat, (0, padding)) if padding else flat).contiguous()
 
 
 def _rows(tensor: Tensor, indices: Tensor | None) -> Tensor:

@@ -1,1 +1,1 @@
-"""PEFT's LoRA adapters: found, read and checked against the model where requests arrive, so without torch."""
+"""Finds, reads and checks PEFT's LoRA adapters. This runs in the front end, so it does not import torch."""

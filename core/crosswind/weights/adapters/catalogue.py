@@ -1,11 +1,10 @@
-"""Turns a caller's `LoRARequest` into an `Adapter` that the engine can trust."""
+"""Resolves a `LoRARequest` to an `Adapter` whose files have been checked against the model."""
 
 import contextlib
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from crosswind.backend.adapter import Adapter, Target
 from crosswind.config import EngineConfig
@@ -14,14 +13,8 @@ from crosswind.lora.request import LoRARequest
 from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
 from crosswind.weights.finding import source_of
 
-CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems: a file may change twice in so long and keep its times
-
-
-class _Stamp(NamedTuple):
-    inode: int
-    size: int
-    modified: int
-    changed: int
+CLOCK_TICK_NS = 2 * 10**9
+"""The coarsest resolution of file times. A file that changes twice within it may keep the same times."""
 
 
 class AdapterCatalogue:
@@ -33,11 +26,11 @@ class AdapterCatalogue:
     def __init__(self, targets: Mapping[str, Target], config: EngineConfig) -> None:
         self._targets = targets
         self._config = config
-        self._folders: dict[str, Path] = {}  # by what the caller gave
-        self._known: dict[Path, tuple[Adapter, list[_Stamp] | None]] = {}
+        self._folders: dict[str, Path] = {}  # by `lora_path`
+        self._known: dict[Path, tuple[Adapter, list[tuple[int, ...]] | None]] = {}  # with its files' stats
 
     def find(self, request: LoRARequest, may_be_deleted: bool = True) -> Adapter:
-        """An adapter that was found before and has since been deleted can run for as long as it stays in memory."""
+        """With `may_be_deleted`, a known adapter whose files are gone is accepted: it may still be in memory."""
         if not isinstance(request, LoRARequest):
             raise InputError(f"lora_request must be a LoRARequest, not {request!r:.80}.", "lora_request")
         if not self._targets:
@@ -64,28 +57,28 @@ class AdapterCatalogue:
         return self._folders[path]
 
     def _adapter(self, folder: Path, may_be_deleted: bool) -> Adapter:
-        now, stamps = time.time_ns(), _stamps(folder)
-        adapter, trusted_stamps = self._known.get(folder, (None, None))
-        if adapter and (stamps == trusted_stamps or (may_be_deleted and not stamps)):
+        now, stats = time.time_ns(), _file_stats(folder)
+        adapter, known_stats = self._known.get(folder, (None, None))
+        if adapter and (stats == known_stats or (may_be_deleted and not stats)):
             return adapter
         files = AdapterFiles(folder)
         if adapter is None or adapter.digest != files.digest:
-            rank = max(len(factors.a) for factors in files.factors(self._targets).values())
-            if 0 < self._config.max_lora_rank < rank:
+            lora_rank = max(len(factors.a) for factors in files.factors(self._targets).values())
+            if 0 < self._config.max_lora_rank < lora_rank:
                 raise ValueError(
-                    f"has rank {rank}, but max_lora_rank is {self._config.max_lora_rank}. "
+                    f"has rank {lora_rank}, but max_lora_rank is {self._config.max_lora_rank}. "
                     "Raise that, or set it to 0 to take it from the adapters."
                 )
-            adapter = Adapter("", str(folder), files.digest, rank)
-        settled = all(abs(now - stamp.changed) > CLOCK_TICK_NS for stamp in stamps)
-        self._known[folder] = (adapter, stamps if settled else None)
+            adapter = Adapter("", str(folder), files.digest, lora_rank)
+        # Stats can show a later change only if the last change (ctime) is more than a tick ago.
+        self._known[folder] = (adapter, stats if all(abs(now - ctime) > CLOCK_TICK_NS for ctime, *_ in stats) else None)
         return adapter
 
 
-def _stamps(folder: Path) -> list[_Stamp]:
-    stamps = []
+def _file_stats(folder: Path) -> list[tuple[int, ...]]:
+    stats: list[tuple[int, ...]] = []
     for name in (CONFIG_FILE, *WEIGHT_FILES):
         with contextlib.suppress(OSError):
-            status = (folder / name).stat()
-            stamps.append(_Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return stamps
+            stat = (folder / name).stat()
+            stats.append((stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino, stat.st_size))
+    return stats

@@ -23,44 +23,43 @@ FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 Matrix = NDArray[np.floating[Any]]
 
 
-class Factors(NamedTuple):
-    """What a module's weight gains is `scale * b @ a`."""
+class LoraWeights(NamedTuple):
+    """The adapter adds `scale * b @ a` to the module's weight."""
 
     a: Matrix
-    """[rank, inputs]"""
+    """[LoRA rank, inputs]"""
     b: Matrix
-    """[outputs, rank]"""
+    """[outputs, LoRA rank]"""
     scale: float
 
 
 class AdapterFiles:
-    """Each file is read once and whole, so the digest is that of the very bytes that are used.
+    """Each file is read once and whole, so the digest covers exactly the bytes that are used.
 
-    Raises `ValueError` with a phrase that goes on from the adapter's name.
+    The message of a `ValueError` has no subject: the caller puts the adapter's name before it.
     """
 
     def __init__(self, folder: Path) -> None:
         try:
             self._config = (folder / CONFIG_FILE).read_bytes()
-            self._path = next((path for name in WEIGHT_FILES if (path := folder / name).is_file()), folder)
-            if self._path == folder:
+            if not (paths := [folder / name for name in WEIGHT_FILES if (folder / name).is_file()]):
                 raise ValueError(f"has neither {' nor '.join(WEIGHT_FILES)}.")
-            self._weights = self._path.read_bytes()
+            self._path, self._weights = paths[0], paths[0].read_bytes()
         except OSError as error:
             raise ValueError(f"cannot be read: {error.filename}: {error.strerror}.") from None
         self.digest = sha256(sha256(self._config).digest() + sha256(self._weights).digest()).digest()
 
-    def factors(self, targets: Mapping[str, Target]) -> dict[str, Factors]:
-        """By the checkpoint's name for each module."""
+    def factors(self, targets: Mapping[str, Target]) -> dict[str, LoraWeights]:
+        """The weights of each adapted module, by the module's name in the base checkpoint."""
         config = AdapterConfig(self._config)
         pairs: dict[str, dict[str, Matrix]] = defaultdict(dict)
         for name, tensor in sorted(self._tensors().items()):
             match = TENSOR_NAME.fullmatch(name)
             if not match or match["module"] not in targets:
-                raise ValueError(_no_place(name, targets))
+                raise _unknown_tensor(name, targets)
             module, target = match["module"], targets[match["module"]]
-            rank = config.rank(module)
-            shape = (rank, target.inputs) if match["factor"] == "A" else (target.outputs, rank)
+            lora_rank = config.lora_rank(module)
+            shape = (lora_rank, target.inputs) if match["factor"] == "A" else (target.outputs, lora_rank)
             if tensor.shape != shape or not tensor.size:
                 raise ValueError(
                     f"has the tensor {name} in the shape {list(tensor.shape)}, but its {CONFIG_FILE} and the model "
@@ -74,7 +73,7 @@ class AdapterFiles:
         for module, pair in pairs.items():
             if missing := {"A", "B"} - pair.keys():
                 raise ValueError(f"lacks the tensor {module}.lora_{missing.pop()}.weight. Save it again.")
-        return {targets[name].module: Factors(pair["A"], pair["B"], config.scale(name)) for name, pair in pairs.items()}
+        return {targets[name].module: LoraWeights(ab["A"], ab["B"], config.scale(name)) for name, ab in pairs.items()}
 
     def _tensors(self) -> dict[str, Matrix]:
         try:
@@ -90,7 +89,7 @@ class AdapterFiles:
 
 
 def _matrix(name: str, dtype: str, shape: list[int], data: bytearray) -> Matrix:
-    if dtype == "BF16":  # the upper half of a float32
+    if dtype == "BF16":  # numpy has no bfloat16, which is the upper half of a float32
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
     if dtype not in FLOATS:
         raise TypeError(f"{name} is {dtype}")
@@ -98,7 +97,7 @@ def _matrix(name: str, dtype: str, shape: list[int], data: bytearray) -> Matrix:
 
 
 def _unpickle(data: bytes) -> dict[str, Matrix]:
-    import torch  # a server's front end has no other use for it
+    import torch  # imported late: a server's front end needs it only for this
 
     tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     if others := [name for name, tensor in tensors.items() if not tensor.is_floating_point()]:
@@ -106,9 +105,9 @@ def _unpickle(data: bytes) -> dict[str, Matrix]:
     return {str(name): tensor.detach().float().numpy() for name, tensor in tensors.items()}
 
 
-def _no_place(name: str, targets: Mapping[str, Target]) -> str:
+def _unknown_tensor(name: str, targets: Mapping[str, Target]) -> ValueError:
     kinds = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in targets))
-    return (
+    return ValueError(
         f"has the tensor {name}, for which there is no place: this model takes LoRA on its layers' {kinds} only. "
         f"Check target_modules, and that it was trained on this model. Or else: {MERGE}"
     )

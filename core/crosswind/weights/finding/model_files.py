@@ -1,4 +1,4 @@
-"""One model's files, wherever they come from: its settings at once, and its weights when they are asked for."""
+"""A model's files, from any source. The configs are read at once, and the weights are downloaded on request."""
 
 import functools
 import os
@@ -13,35 +13,37 @@ from crosswind.backend import WeightFormat
 from crosswind.config import EngineConfig
 from crosswind.log import logger
 from crosswind.weights.finding.files import read_json
-from crosswind.weights.finding.hub import Hub
-from crosswind.weights.finding.modelscope import ModelScope, use_modelscope
 from crosswind.weights.finding.overrides import apply_overrides
-from crosswind.weights.finding.shards import only_file, shards, weight_entry, weight_file_names
-from crosswind.weights.finding.source import Folder, Source, Unreachable
+from crosswind.weights.finding.shards import shards, sole_weight_file, weight_entry, weight_file_names
+from crosswind.weights.finding.source import LocalFolder, ModelSource, Unreachable
 from crosswind.weights.formats.choice import OLDER_FILES, choose_format
 
 _ONLY_FORMAT = "Crosswind reads checkpoints in transformers' format, and not GGUF."
 
 
-def source_of(name: str, revision: str | None, cache_dir: str | None) -> Source:
-    # Unlike pathlib, these two raise nothing for a name that could not be a path, and take "" for no folder.
+def source_of(name: str, revision: str | None, cache_dir: str | None) -> ModelSource:
+    # pathlib would raise for a name that cannot be a path, and would take "" for the current folder.
     folder = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(folder):  # noqa: PTH112
-        return Folder(Path(folder))
-    return (ModelScope if use_modelscope() else Hub)(name, revision, cache_dir)
+        return LocalFolder(Path(folder))
+    from crosswind.weights.finding.hub import HuggingFaceHub  # slow to import, and a folder does not need it
+    from crosswind.weights.finding.modelscope import ModelScope, use_modelscope
+
+    cache_dir = str(Path(cache_dir).expanduser()) if cache_dir else None
+    return (ModelScope if use_modelscope() else HuggingFaceHub)(name, revision, cache_dir)
 
 
 class ModelFiles:
-    """Reads the small files at once, so that a model is refused before its weights are downloaded."""
+    """Reads the configs first, so that an unsupported model is refused before its weights are downloaded."""
 
     def __init__(self, engine_config: EngineConfig) -> None:
         self._engine_config = engine_config
         self._name = engine_config.model
-        self._load_format = engine_config.load_format
         if self._name.endswith((".gguf", ".safetensors")) and os.path.isfile(self._name):  # noqa: PTH113
             raise ValueError(f"{self._name} is one file, and a model is a folder or a name on the hub. {_ONLY_FORMAT}")
         self._source = source_of(engine_config.model, engine_config.revision, engine_config.download_dir)
-        path = self._source.find("config.json")
+        self.find = self._source.find
+        path = self.find("config.json")
         if path is None:
             raise ValueError(f"{self._name} has no config.json. {_ONLY_FORMAT}")
         self.folder = path.parent
@@ -51,34 +53,30 @@ class ModelFiles:
         generation_config = self._read_generation_config()
         defaults = generation_config if engine_config.generation_config == "auto" else {}
         self.generation_config = defaults | {"eos_token_id": _eos_ids(generation_config, self.config)}
-        _check_portable(self.generation_config)
-
-    def find(self, name: str) -> Path | None:
-        """One of the model's files, which may be in a subfolder."""
-        return self._source.find(name)
+        _check_serialisable(self.generation_config)
 
     @property
     def quantised(self) -> bool:
         return bool(self._quantisation)
 
     def weight_format(self, formats: Mapping[str, type[WeightFormat]]) -> WeightFormat | None:
-        """Raises `ValueError` if the checkpoint's cannot be read, or the `quantization` option contradicts it."""
+        """Raises `ValueError` if the format is unsupported, or if the `quantization` option contradicts it."""
         return choose_format(self._engine_config, self._quantisation, formats)
 
     def fetch_weights(self) -> Path:
-        """Make sure that the weights are in `folder`, in one format only."""
-        if self._load_format == "dummy":
+        """Downloads the weights into `folder` if they are not there yet, in one file format only."""
+        if (load_format := self._engine_config.load_format) == "dummy":
             return self.folder
-        names = weight_file_names(self._load_format)
-        # Only quantised weights may have a name of their own. One that is here already saves asking for the usual ones.
-        entry = weight_entry(self.folder, self._load_format) if self.quantised else None
-        entry = entry or self._source.find(*names)
-        if entry is None and self.quantised and (name := only_file(self._source.names(), self._load_format)):
-            entry = self._source.find(name)
+        names = weight_file_names(load_format)
+        # Only quantised weights may have an unusual name. If such a file is cached, the hub need not be asked.
+        entry = weight_entry(self.folder, load_format) if self.quantised else None
+        entry = entry or self.find(*names)
+        if entry is None and self.quantised and (name := sole_weight_file(self._source.names(), load_format)):
+            entry = self.find(name)
         if entry is None:
             raise ValueError(f"{self._name} has none of these: {', '.join(names)}.")
         for shard in shards(entry):
-            if self._source.find(shard.name) is None:
+            if self.find(shard.name) is None:
                 raise ValueError(f"{self._name} lacks {shard.name:.200}, which {entry.name} lists. Download it again.")
         return self.folder
 
@@ -88,21 +86,21 @@ class ModelFiles:
         if settings and not isinstance(settings, Mapping):
             raise ValueError(f"config.json must give quantization_config as an object, not {settings!r:.80}.")
         try:
-            return settings or (read_json(path) if (path := self._source.find(*OLDER_FILES)) else {})
-        except Unreachable:  # should the weights be quantised after all, the loader says so
+            return settings or (read_json(path) if (path := self.find(*OLDER_FILES)) else {})
+        except Unreachable:  # if the weights turn out to be quantised, the loader reports it
             return {}
 
     def _read_generation_config(self) -> dict[str, Any]:
         try:
-            path = self._source.find("generation_config.json")
+            path = self.find("generation_config.json")
         except Unreachable:
-            logger.warning("generation_config.json of %s is out of reach, if it has one. Going without.", self._name)
+            logger.warning("generation_config.json of %s is out of reach, so none is used.", self._name)
             return {}
         return read_json(path) if path else {}
 
 
-def check_tokenizer_files(source: Source) -> None:
-    """For when a tokenizer has not loaded: transformers does not say which of its files is damaged or out of reach."""
+def check_tokenizer_files(source: ModelSource) -> None:
+    """Called when a tokenizer fails to load, because transformers does not say which file is damaged or missing."""
     if path := source.find("tokenizer.json"):
         read_json(path)
     for name in ("vocab.json", "special_tokens_map.json", "added_tokens.json"):
@@ -111,8 +109,8 @@ def check_tokenizer_files(source: Source) -> None:
                 read_json(path)
 
 
-def _check_portable(generation_config: dict[str, Any]) -> None:
-    """An engine's process sends these on as MessagePack, which holds less than JSON does."""
+def _check_serialisable(generation_config: dict[str, Any]) -> None:
+    """The engine process sends this config as MessagePack, which cannot hold every JSON value."""
     for key, value in generation_config.items():
         try:
             msgspec.msgpack.encode((key, value))

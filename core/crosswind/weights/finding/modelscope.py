@@ -1,17 +1,22 @@
-"""Models from ModelScope, through its own package and in its own cache."""
+"""Downloads models from ModelScope into its cache, with the modelscope package."""
 
+import functools
 import os
 from fnmatch import fnmatch
 from pathlib import Path
 
-SWITCHES = ("CROSSWIND_USE_MODELSCOPE", "VLLM_USE_MODELSCOPE")
+from huggingface_hub import constants
+
+from crosswind.weights.finding.files import one_line
+
+VARIABLES = ("CROSSWIND_USE_MODELSCOPE", "VLLM_USE_MODELSCOPE")
 _SMALL = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-"""Settings and the tokenizer. They come together, and before any weights."""
+"""The configs and the tokenizer. They are downloaded together, before any weights."""
 _INDEX = "*.index.json"
 
 
 def use_modelscope() -> bool:
-    setting = next((value for name in SWITCHES if (value := os.environ.get(name))), "")
+    setting = next((value for name in VARIABLES if (value := os.environ.get(name))), "")
     return setting.strip().lower() in ("1", "true", "yes", "on")
 
 
@@ -21,19 +26,23 @@ class ModelScope:
     offline = False
 
     def __init__(self, model: str, revision: str | None, cache_dir: str | None) -> None:
+        try:
+            from modelscope.hub.snapshot_download import snapshot_download
+        except ImportError as error:
+            raise ValueError(
+                f"{' or '.join(VARIABLES)} is set, but the modelscope package did not import ({error}). "
+                "Install Crosswind's modelscope extra, or unset the variable."
+            ) from None
+        self._snapshot_download = functools.partial(snapshot_download, model, cache_dir=cache_dir)
         self._model = model
         self._revision = revision
-        self._cache_dir = str(Path(cache_dir).expanduser()) if cache_dir else None
-        self._folder: Path | None = None
 
     def find(self, *names: str) -> Path | None:
-        """The first of these files that is in the cache, or else the first that ModelScope has."""
-        folder = self.location()
-        if cached := [folder / name for name in names if (folder / name).is_file()]:
+        if cached := [self._folder / name for name in names if (self._folder / name).is_file()]:
             return cached[0]
         for name in names:
-            came_already = any(fnmatch(name, pattern) for pattern in _SMALL) and not fnmatch(name, _INDEX)
-            if not came_already and (path := self._download([name]) / name).is_file():
+            is_small = any(fnmatch(name, pattern) for pattern in _SMALL) and not fnmatch(name, _INDEX)
+            if not is_small and (path := self._download([name]) / name).is_file():
                 return path
         return None
 
@@ -47,11 +56,11 @@ class ModelScope:
         return [entry["Path"] for entry in listed if "/" not in entry["Path"]]
 
     def location(self) -> Path:
-        if self._folder is None:
-            self._folder = self._with_small_files()
         return self._folder
 
-    def _with_small_files(self) -> Path:
+    @functools.cached_property
+    def _folder(self) -> Path:
+        """The model's folder in the cache, with its small files downloaded."""
         cached = self._cached()
         if cached and any(path.suffix in (".safetensors", ".bin", ".pt") for path in cached.iterdir()):
             return cached
@@ -63,44 +72,25 @@ class ModelScope:
             return cached  # a tokenizer needs no weights, and nor does `load_format="dummy"`
 
     def _cached(self) -> Path | None:
+        revision = self._revision or "master"  # with None, it would accept any cached revision
         try:
-            from modelscope.hub.snapshot_download import snapshot_download
-        except ImportError as error:
-            raise ValueError(
-                f"{' or '.join(SWITCHES)} is set, but the modelscope package did not import ({error}). "
-                "Install Crosswind's modelscope extra, or unset the variable."
-            ) from None
-        revision = self._revision or "master"  # or else any cached revision would do
-        try:
-            return Path(snapshot_download(self._model, revision, self._cache_dir, local_files_only=True))
-        except Exception:  # which kind means "not cached" differs between versions
+            return Path(self._snapshot_download(revision, local_files_only=True))
+        except Exception:  # the exception for "not cached" differs between versions
             return None
 
     def _download(self, patterns: list[str], ignored: list[str] | None = None) -> Path:
-        from modelscope.hub.snapshot_download import snapshot_download
-
-        if _offline():
+        if constants.HF_HUB_OFFLINE:
             raise ValueError(
                 f"{self._model} is not wholly in ModelScope's cache, and HF_HUB_OFFLINE is set. "
                 "Start once without it, or pass a folder."
             )
         try:
-            return Path(
-                snapshot_download(
-                    self._model, self._revision, self._cache_dir, allow_patterns=patterns, ignore_patterns=ignored
-                )
-            )
+            return Path(self._snapshot_download(self._revision, allow_patterns=patterns, ignore_patterns=ignored))
         except Exception as error:
             raise self._failure(error) from None
 
     def _failure(self, error: Exception) -> ValueError:
         return ValueError(
-            f"{self._model} is not a folder, and ModelScope did not give it ({' '.join(str(error).split())}). "
+            f"{self._model} is not a folder, and ModelScope did not give it ({one_line(error)}). "
             "Check the name, the revision and the network, and set MODELSCOPE_API_TOKEN if it is private."
         )
-
-
-def _offline() -> bool:
-    from huggingface_hub import constants
-
-    return constants.HF_HUB_OFFLINE

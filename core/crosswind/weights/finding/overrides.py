@@ -5,20 +5,20 @@ from typing import Any
 
 from crosswind.config import EngineConfig
 
-_TABLES = ("rope_parameters", "rope_scaling")
-"""RoPE's new spelling and its old one."""
+_ROPE_KEYS = ("rope_parameters", "rope_scaling")
+"""The new and the old key for RoPE's settings."""
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
-"""These may share a table with the scaling, and outlast a change of it."""
+"""These may be stored beside the scaling, and are kept when the scaling is replaced."""
 
 
 def apply_overrides(stored: Mapping[str, Any], options: EngineConfig) -> dict[str, Any]:
-    """An entry replaces the model's own. For RoPE that holds across the two spellings."""
+    """An override replaces the stored entry. One under either RoPE key replaces the scaling under both."""
     changes = dict(options.hf_overrides or {})
     for key in ("rope_scaling", "rope_theta"):
         if (value := getattr(options, key)) is not None and changes.setdefault(key, value) != value:
             raise ValueError(f"{key} is given as an option and in hf_overrides, and they differ. Give it once.")
-    tables = {name: stored[name] for name in _TABLES if isinstance(stored.get(name), Mapping)}
-    if changes.keys().isdisjoint(_TABLES):
+    tables = {name: stored[name] for name in _ROPE_KEYS if isinstance(stored.get(name), Mapping)}
+    if changes.keys().isdisjoint(_ROPE_KEYS):
         for name, table in tables.items():
             changes[name] = {**table, **{key: changes[key] for key in _NOT_SCALING if key in table and key in changes}}
         return {**stored, **changes}
@@ -31,7 +31,7 @@ def apply_overrides(stored: Mapping[str, Any], options: EngineConfig) -> dict[st
 def _new_scaling(changes: Mapping[str, Any]) -> dict[str, Any] | None:
     example = "such as {'rope_type': 'linear', 'factor': 2}"
     scaling: dict[str, Any] = {}
-    for name in _TABLES:
+    for name in _ROPE_KEYS:
         if not isinstance(changes.get(name), Mapping | None):
             raise ValueError(f"{name} must be a table, {example}, or None.")
         scaling |= changes.get(name) or {}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from crosswind.weights.finding.files import read_json
-from crosswind.weights.finding.source import Folder
+from crosswind.weights.finding.source import LocalFolder
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 """By `load_format`, in order of preference. A sharded checkpoint has `<name>.index.json` instead."""
@@ -19,9 +19,9 @@ def weight_file_names(load_format: str) -> list[str]:
 
 def weight_entry(folder: Path, load_format: str) -> Path | None:
     """The file in a folder that holds the weights, or lists their shards."""
-    present = Folder(folder).names()
+    present = LocalFolder(folder).names()
     usual = (name for name in weight_file_names(load_format) if name in present)
-    return folder / name if (name := next(usual, None) or only_file(present, load_format)) else None
+    return folder / name if (name := next(usual, None) or sole_weight_file(present, load_format)) else None
 
 
 def weight_files(folder: Path, load_format: str) -> list[Path]:
@@ -30,11 +30,11 @@ def weight_files(folder: Path, load_format: str) -> list[Path]:
     return shards(entry)
 
 
-def only_file(names: Iterable[str], load_format: str) -> str | None:
-    """Early quantisers named the weights as they liked: `gptq_model-4bit-128g.safetensors`, `sq-llama-7b-w4-s0.pt`."""
-    whole = [name for name in names if not _NOT_THE_MODEL.search(name)]
+def sole_weight_file(names: Iterable[str], load_format: str) -> str | None:
+    """Finds a weight file with an unusual name, such as `gptq_model-4bit-128g.safetensors`, if there is only one."""
+    candidates = [name for name in names if not _NOT_THE_MODEL.search(name)]
     for kind in _formats(load_format):
-        if found := [name for name in whole if name.endswith(_SUFFIXES[kind])]:
+        if found := [name for name in candidates if name.endswith(_SUFFIXES[kind])]:
             return found[0] if len(found) == 1 else None
     return None
 

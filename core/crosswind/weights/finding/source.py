@@ -1,4 +1,4 @@
-"""What every source of a model's files can do, and the plainest source: a folder."""
+"""The interface for a place that a model's files come from, and its implementation for a local folder."""
 
 from pathlib import Path
 from typing import Protocol
@@ -10,29 +10,27 @@ class Unreachable(ValueError):
     """The cache lacks a file, and the hub cannot be asked whether it exists."""
 
 
-class Source(Protocol):
-    @property
-    def offline(self) -> bool:
-        """Whether `find` has learnt that only what is on this machine can be had."""
+class ModelSource(Protocol):
+    offline: bool
+    """True once it is known that nothing can be downloaded."""
 
     def find(self, *names: str) -> Path | None:
-        """One of these files, downloaded if need be. Raises `ValueError` if the source fails."""
+        """The first of these files that exists, downloaded if none is cached. Raises `ValueError` on a failure."""
 
     def names(self) -> list[str]:
-        """Of all the model's files, but for those in subfolders."""
+        """The names of the model's files, without those in subfolders."""
 
     def location(self) -> Path | str:
-        """What transformers should be given, to find the model's tokenizer."""
+        """The folder or hub name to pass to transformers, so that it finds the model's tokenizer or code."""
 
 
-class Folder:
+class LocalFolder:
     offline = True
 
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def find(self, *names: str) -> Path | None:
-        """The first of these files that exists."""
         for path in (self._path / name for name in names):
             try:
                 if path.is_file():

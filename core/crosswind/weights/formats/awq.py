@@ -32,7 +32,7 @@ class Awq(WeightFormat):
         groups, words = grouping.count(stored.inputs), grouping.words(stored.outputs)
 
         def by_output(packed: Any) -> Any:
-            return repacking.fields(packed, 4, stored.rows, stored.device, _FIELD_OF_OUTPUT).T
+            return repacking.unpack_int32(packed, 4, stored.rows, stored.device, _FIELD_OF_OUTPUT).T
 
         return repacking.int_weight(
             stored,

@@ -111,7 +111,7 @@ def _read_integers(stored: StoredLinear, scheme: _Integers) -> Any:
 
     if scheme.in_words:
         codes = stored.tensor("weight_packed", "int32", (stored.outputs, grouping.words(stored.inputs)))
-        values = repacking.fields(codes[stored.rows], bits, stored.columns, stored.device)
+        values = repacking.unpack_int32(codes[stored.rows], bits, stored.columns, stored.device)
     else:
         values = from_int8("weight", stored.inputs)[:, stored.columns].to(stored.device)
     if stored.has("weight_zero_point", "int8"):  # beside words too, in early versions
@@ -120,7 +120,7 @@ def _read_integers(stored: StoredLinear, scheme: _Integers) -> Any:
         zeros = values.new_full((len(values), groups), 2 ** (bits - 1))
     else:
         words = stored.tensor("weight_zero_point", "int32", (grouping.words(stored.outputs), groups))
-        zeros = repacking.fields(words.T, bits, stored.rows, stored.device).T
+        zeros = repacking.unpack_int32(words.T, bits, stored.rows, stored.device).T
     scales = stored.tensor("weight_scale", "float", (stored.outputs, groups))[stored.rows]
     group_index = "weight_g_idx" if scheme.act_order or stored.has("weight_g_idx") else None
     return repacking.int_weight(stored, grouping, values, scales, zeros, group_index)

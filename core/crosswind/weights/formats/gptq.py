@@ -40,7 +40,7 @@ class Gptq(WeightFormat):
         return repacking.int_weight(
             stored,
             grouping,
-            values=repacking.fields(codes.T[stored.rows], grouping.bits, stored.columns, stored.device),
+            values=repacking.unpack_int32(codes.T[stored.rows], grouping.bits, stored.columns, stored.device),
             scales=stored.tensor("scales", "float", (groups, stored.outputs)).T[stored.rows],
             zeros=self._zeros(stored, grouping).T,
             group_index="g_idx" if scattered else None,
@@ -53,7 +53,7 @@ class Gptq(WeightFormat):
         words = stored.tensor("qzeros", "int32", (grouping.count(stored.inputs), grouping.words(stored.outputs)))
         if self._version_1 and self._by_gptqmodel:
             words = words + (0x11111111 if grouping.bits == 4 else 0x01010101)
-        zeros = repacking.fields(words, grouping.bits, stored.rows, stored.device)
+        zeros = repacking.unpack_int32(words, grouping.bits, stored.rows, stored.device)
         return (zeros + 1) & (2**grouping.bits - 1) if self._version_1 and not self._by_gptqmodel else zeros
 
     def random(self, outputs: int, inputs: int, generator: Any) -> Any:

@@ -16,7 +16,7 @@ class SqueezeLlm(WeightFormat):
 
     def read(self, stored: StoredLinear) -> Any:
         from crosswind.weights.packed import TableWeight, pack_codes
-        from crosswind.weights.repacking import fields
+        from crosswind.weights.repacking import unpack_int32
 
         if stored.has("weight"):
             return None
@@ -26,7 +26,7 @@ class SqueezeLlm(WeightFormat):
                 "Use the model's dense-only checkpoint, whose name ends in s0."
             )
         codes = stored.tensor("qweight", "int32", (-(-stored.inputs // 8), stored.outputs))
-        values = fields(codes.T[stored.rows], 4, stored.columns, stored.device)
+        values = unpack_int32(codes.T[stored.rows], 4, stored.columns, stored.device)
         if values.shape[1] % 2:
             raise ValueError(f"Each rank needs an even number of {stored.name}'s inputs. Lower tensor_parallel_size.")
         table = stored.tensor("lookup_table", "float", (stored.outputs, 16))

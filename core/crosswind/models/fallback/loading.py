@@ -1,4 +1,4 @@
-"""Has transformers make the model, from its own classes or, if trusted, from the repository's."""
+"""Loads a model with transformers' classes, or with the classes in its repository if they are trusted."""
 
 import copy
 import json
@@ -17,19 +17,20 @@ from crosswind.weights.finding import source_of
 from crosswind.weights.reading import Checkpoint
 from crosswind.weights.stacking import ROPE_BUFFERS
 
-NO_WEIGHTS = (*ROPE_BUFFERS, ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions stored
+STORED_BUFFERS = (*ROPE_BUFFERS, ".masked_bias", "attention.bias", "attn.bias")  # saved by older versions
+HEAD_TENSORS = ("lm_head.weight", "lm_head.bias", "embed_out.weight")
 
 
 def find_class(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> tuple[Any, Any]:
-    """The model's class and its configuration. One that embeds has no head."""
+    """The model's class and its configuration. An embedding model has no head."""
     auto_class = "AutoModel" if embeds else "AutoModelForCausalLM"
     model_type = model_config.get("model_type")
-    entries = json.loads(json.dumps(model_config), object_hook=_special_float)
+    entries = json.loads(json.dumps(model_config), object_hook=_decode_infinity)
     known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     remote = model_config.get("auto_map") or {}
-    # Many repositories keep code that transformers has since taken in. Its copy is the one that fits its version.
-    taken_in = known and all(hasattr(transformers, name) for name in model_config.get("architectures") or ())
-    if auto_class in remote and not taken_in:
+    # Many repositories hold code that transformers now includes. Only its own copy is sure to fit its version.
+    is_built_in = known and all(hasattr(transformers, name) for name in model_config.get("architectures") or ())
+    if auto_class in remote and not is_built_in:
         model_class = _remote_class(options, remote[auto_class])
         config_class = _remote_class(options, remote["AutoConfig"]) if "AutoConfig" in remote else None
         return model_class, (config_class or model_class.config_class).from_dict(entries)
@@ -39,7 +40,7 @@ def find_class(options: EngineConfig, model_config: Mapping[str, Any], embeds: b
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise ValueError("it is not a causal language model")
     model_class = (transformers.MODEL_MAPPING if embeds else transformers.MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
-    text_config = config.get_text_config()  # of a model that also sees or hears, the class may be the text's alone
+    text_config = config.get_text_config()  # the class of a multimodal model may cover only its text part
     return model_class, text_config if model_class.config_class is type(text_config) else config
 
 
@@ -50,7 +51,7 @@ def load_model(setup: Setup, device: torch.device) -> Any:
     if load_format == "dummy":
         with device:
             return model_class._from_config(config, **settings).eval()
-    checkpoint = Checkpoint(setup.folder, load_format)  # it names a damaged file, as transformers would not
+    checkpoint = Checkpoint(setup.folder, load_format)  # this names a damaged file, and transformers does not
     _check_size(model_class, config, checkpoint)
     try:
         model, report = model_class.from_pretrained(
@@ -61,10 +62,10 @@ def load_model(setup: Setup, device: torch.device) -> Any:
             output_loading_info=True,
             **settings,
         )
-    except (LookupError, TypeError, AttributeError, OSError, SafetensorError) as error:  # it reads more than we do
+    except (LookupError, TypeError, AttributeError, OSError, SafetensorError) as error:  # from files we never read
         raise ValueError(f"transformers could not load the files in {setup.folder}: {error!r:.300}.") from error
-    # transformers fills in what is missing or misshapen with random numbers, and carries on.
-    ignored = (*NO_WEIGHTS, "lm_head.weight", "lm_head.bias", "embed_out.weight") if setup.pooling else NO_WEIGHTS
+    # transformers replaces a missing or misshapen tensor with random numbers, and raises no error.
+    ignored = (*STORED_BUFFERS, *(HEAD_TENSORS if setup.pooling else ()))
     for problem, names in {
         "lacks": report["missing_keys"],
         "has the wrong shape for": [name for name, *_ in report["mismatched_keys"]],
@@ -76,7 +77,7 @@ def load_model(setup: Setup, device: torch.device) -> Any:
 
 
 def _check_size(model_class: Any, config: Any, checkpoint: Checkpoint) -> None:
-    """transformers would first make all the weights that a wrong `config.json` calls for, and only then report it."""
+    """Given a wrong `config.json`, transformers would allocate all of its weights before it reports the mismatch."""
     with torch.device("meta"):
         parameters = model_class._from_config(copy.deepcopy(config), attn_implementation=IMPLEMENTATION).parameters()
     wanted, stored = sum(each.numel() for each in parameters), sum(path.stat().st_size for path in checkpoint.shards)
@@ -87,8 +88,8 @@ def _check_size(model_class: Any, config: Any, checkpoint: Checkpoint) -> None:
         )
 
 
-def _special_float(entry: dict[str, Any]) -> Any:
-    """How transformers writes infinity, which JSON lacks."""
+def _decode_infinity(entry: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes it as an object."""
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 

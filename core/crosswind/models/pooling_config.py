@@ -1,16 +1,18 @@
-"""Reads how a model embeds from the files that sentence-transformers saves beside it."""
+"""Reads a model's pooling settings from the files that sentence-transformers saves beside it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, get_args
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
 from crosswind.backend.pooling import Dense, Pooling, PoolingMode
 from crosswind.log import logger
 from crosswind.models.settings import MOST
-from crosswind.weights.finding import WEIGHT_FILES, ModelFiles, Unreachable, read_any_json, read_json
+from crosswind.weights.finding import ModelFiles, Unreachable, read_json
+from crosswind.weights.finding.shards import WEIGHT_FILES
 
-OLD_MODE_KEYS: Mapping[str, PoolingMode] = {
+MODES: Mapping[str, PoolingMode] = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -18,7 +20,7 @@ OLD_MODE_KEYS: Mapping[str, PoolingMode] = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-"""In the order in which their results are joined."""
+"""Each mode, by its key in older files, in the order in which their results are concatenated."""
 DENSE_ACTIVATIONS = ("GELU", "Identity", "ReLU", "SiLU", "Sigmoid", "Tanh")
 
 TRANSFORMER_SETTINGS: dict[str, Any] = {
@@ -37,22 +39,22 @@ VECTOR_SETTINGS: dict[str, Any] = {
     "module_output_name": "sentence_embedding",
     "use_residual": False,
 }
-"""Like the table above: settings that change the result, each with the only value that Crosswind reproduces."""
+"""Both tables list settings that change the result, each with the only value that Crosswind supports."""
 
 
-class Recipe(NamedTuple):
+class PoolingConfig(NamedTuple):
     pooling: Pooling
     max_length: int | None
     """The most tokens that the model is meant to see, which may be fewer than it has positions for."""
 
 
-class _Module(msgspec.Struct):
+class _ModuleEntry(msgspec.Struct):
     type: str
     path: str
 
 
-def has_recipe(files: ModelFiles, must_know: bool) -> bool:
-    """Without `must_know`, a file that is out of reach counts as absent: a cached model generates with no network."""
+def has_pooling_config(files: ModelFiles, must_know: bool) -> bool:
+    """Without `must_know`, a file that cannot be downloaded counts as absent, so a cached model starts offline."""
     try:
         return files.find("modules.json") is not None
     except Unreachable:
@@ -61,9 +63,9 @@ def has_recipe(files: ModelFiles, must_know: bool) -> bool:
         return False
 
 
-def read_recipe(files: ModelFiles, hidden_size: int) -> Recipe:
+def read_pooling_config(files: ModelFiles, hidden_size: int) -> PoolingConfig:
     """The modules must be Transformer, Pooling, any number of Dense, and perhaps Normalize."""
-    modules = _modules(files)
+    modules = _modules(files.folder / "modules.json")
     kinds = [kind for kind, _ in modules]
     normalise = kinds[-1:] == ["Normalize"]
     dense_folders = [folder for _, folder in modules[2 : len(modules) - normalise]]
@@ -73,12 +75,15 @@ def read_recipe(files: ModelFiles, hidden_size: int) -> Recipe:
             "Transformer, Pooling, any number of Dense, and perhaps Normalize, in this order."
         )
     if modules[0][1]:
-        raise ValueError(f"The modules.json in {files.folder} has the Transformer in a subfolder. Save the model anew.")
+        raise ValueError(f"The modules.json in {files.folder} has the Transformer in a subfolder. Save it again.")
 
     settings = _read(files, "sentence_bert_config.json", TRANSFORMER_SETTINGS)
     if "message" in _typed(settings, "modality_config", dict, {}):
         raise ValueError(f"The model in {files.folder} embeds through a chat template, which Crosswind does not do.")
-    _warn_of_default_prompt(_read(files, "config_sentence_transformers.json", {"truncate_dim": None}))
+    model_settings = _read(files, "config_sentence_transformers.json", {"truncate_dim": None})
+    prompts = model_settings.get("prompts")
+    if isinstance(prompts, dict) and (prompt := prompts.get(str(model_settings.get("default_prompt_name")))):
+        logger.warning("This model expects %r before each text. Crosswind embeds texts as they are given.", prompt)
     modes = _modes(_read(files, f"{modules[1][1]}/config.json", {}, required=True))
     width, layers = len(modes) * hidden_size, []
     for folder in dense_folders:
@@ -86,7 +91,7 @@ def read_recipe(files: ModelFiles, hidden_size: int) -> Recipe:
         width = layers[-1].outputs
     lower_case = _typed(settings, "do_lower_case", bool, False)
     pooling = Pooling(width, modes, tuple(layers), normalise, modes != ("lasttoken",), lower_case)
-    return Recipe(pooling, _max_length(files, settings))
+    return PoolingConfig(pooling, _max_length(files, settings))
 
 
 def _max_length(files: ModelFiles, settings: Mapping[str, Any]) -> int | None:
@@ -100,16 +105,14 @@ def _max_length(files: ModelFiles, settings: Mapping[str, Any]) -> int | None:
     return int(min(limit, MOST))  # transformers writes 1e30 for no limit
 
 
-def _modules(files: ModelFiles) -> list[tuple[str, str]]:
+def _modules(path: Path) -> list[tuple[str, str]]:
     """Each module's class and folder. A class that is not sentence-transformers' own keeps its full name."""
-    path = files.find("modules.json")
-    assert path is not None
     try:
-        modules = [(module.type, module.path) for module in msgspec.convert(read_any_json(path), list[_Module])]
+        modules = [(module.type, module.path) for module in msgspec.convert(read_json(path, list), list[_ModuleEntry])]
     except (msgspec.ValidationError, UnicodeError):
         raise ValueError(f"{path} must be a JSON list of objects, each with a type and a path.") from None
-    if strays := [folder for _, folder in modules if "/" in folder or "\\" in folder or folder == ".."]:
-        raise ValueError(f"{path} must keep each module in a folder beside itself, not in {strays[0]!r}.")
+    if outside := [folder for _, folder in modules if "/" in folder or "\\" in folder or folder == ".."]:
+        raise ValueError(f"{path} must keep each module in a folder beside itself, not in {outside[0]!r}.")
     return [
         (kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, folder)
         for kind, folder in modules
@@ -130,26 +133,16 @@ def _read(files: ModelFiles, name: str, fixed: Mapping[str, Any], required: bool
 def _typed(settings: Mapping[str, Any], key: str, kind: type, default: Any) -> Any:
     value = default if settings.get(key) is None else settings[key]
     if not isinstance(value, kind):
-        raise ValueError(
-            f"The model's sentence-transformers files must give {key} as a {kind.__name__}, not {value!r:.80}."
-        )
+        raise ValueError(f"The sentence-transformers files must give {key} as a {kind.__name__}, not {value!r:.80}.")
     return value
 
 
-def _warn_of_default_prompt(settings: Mapping[str, Any]) -> None:
-    prompts = settings.get("prompts")
-    if isinstance(prompts, dict) and (prompt := prompts.get(str(settings.get("default_prompt_name")))):
-        logger.warning("This model expects %r before each text. Crosswind embeds texts as they are given.", prompt)
-
-
 def _modes(settings: Mapping[str, Any]) -> tuple[PoolingMode, ...]:
-    switched_on = [mode for key, mode in OLD_MODE_KEYS.items() if _typed(settings, key, bool, False)]
-    given: Any = settings.get("pooling_mode") or switched_on or "mean"
+    enabled = [mode for key, mode in MODES.items() if _typed(settings, key, bool, False)]
+    given: Any = settings.get("pooling_mode") or enabled or "mean"
     modes = tuple(given) if isinstance(given, list) else (given,)
-    if unknown := [mode for mode in modes if mode not in get_args(PoolingMode)]:
-        raise ValueError(
-            f"The model's pooling_mode is {unknown[0]!r:.80}, not one of {', '.join(get_args(PoolingMode))}."
-        )
+    if unknown := [mode for mode in modes if mode not in MODES.values()]:
+        raise ValueError(f"The model's pooling_mode is {unknown[0]!r:.80}, not one of {', '.join(MODES.values())}.")
     if settings.get("include_prompt") is False and not set(modes) <= {"lasttoken"}:
         logger.warning("This model leaves an instruction out of its pooling. Crosswind pools all that it is given.")
     return modes
@@ -164,7 +157,7 @@ def _dense(files: ModelFiles, folder: str, inputs: int) -> Dense:
         raise ValueError(f"{name} has the activation {function}. Crosswind has {', '.join(DENSE_ACTIVATIONS)}.")
     if type(outputs) is not int or outputs < 1:
         raise ValueError(f"{name} must give out_features as a positive whole number, not {outputs!r:.80}.")
-    weights = files.find(f"{folder}/{WEIGHT_FILES['safetensors']}") or files.find(f"{folder}/{WEIGHT_FILES['pt']}")
+    weights = files.find(*(f"{folder}/{name}" for name in WEIGHT_FILES.values()))
     if weights is None:
         raise ValueError(f"{files.folder} lacks the weights of {folder}. Download it again.")
     return Dense(weights.parent, inputs, outputs, _typed(settings, "bias", bool, True), activation)
