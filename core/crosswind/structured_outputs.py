@@ -1,4 +1,4 @@
-"""What form a request's output must have."""
+"""The format that a request's output must have."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from crosswind.errors import InputError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 BACKENDS = ("auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer")
-"""vLLM's. Whichever is named, the output has the form that was asked for."""
+"""vLLM's names for its grammar backends. All are accepted, and llguidance is used for each."""
 
 
 @screening_keywords(
@@ -22,7 +22,7 @@ BACKENDS = ("auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer")
 )
 @dataclass
 class StructuredOutputsParams:
-    """Give exactly one of the first five."""
+    """Give exactly one of the first five fields."""
 
     json: Any = None
     """A JSON schema: a dict, its text or a pydantic class. It is kept as text."""
@@ -36,7 +36,7 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     """JSON is written on one line, with one space after each comma and colon."""
     whitespace_pattern: str | None = None
-    """A regular expression for what may stand between the tokens of JSON."""
+    """A regular expression for the white space between JSON tokens."""
     reasoning: tuple[str, str] | None = None
     """Markers, such as `("<think>", "</think>")`, between which the model may first write freely."""
 
@@ -66,7 +66,7 @@ class StructuredOutputsParams:
 
     @classmethod
     def from_optional(cls, **fields: Any) -> "StructuredOutputsParams | None":
-        """None if the fields ask for no form."""
+        """None if the fields ask for no format."""
         given = {name: value for name, value in fields.items() if value is not None}
         return cls(**given) if any(given.get(kind, False) is not False for kind in KINDS) else None
 

@@ -8,7 +8,7 @@ from crosswind import EngineError, RequestOutputKind, SamplingParams
 from crosswind.backend.step import TopLogprobs
 from crosswind.engine.messages import EngineOutputs, RequestFailure, RequestStarted, Token
 from crosswind.text.output_processor import OutputProcessor
-from crosswind.text.reply import Choice
+from crosswind.text.reply import ChoiceState
 from tests.support.front_end import EOS, input_processor, tokenizer
 
 CUMULATIVE, DELTA, FINAL_ONLY = RequestOutputKind
@@ -91,8 +91,8 @@ def test_a_listener_that_waits_gets_everything_in_one_delta():
 
 
 def test_a_delta_looks_only_at_the_choices_that_have_news(monkeypatch):
-    looks, has_news = itertools.count(), Choice.has_news.fget
-    monkeypatch.setattr(Choice, "has_news", property(lambda choice: (next(looks), has_news(choice))[1]))
+    looks, has_delta = itertools.count(), ChoiceState.has_delta.fget
+    monkeypatch.setattr(ChoiceState, "has_delta", property(lambda choice: (next(looks), has_delta(choice))[1]))
     run = Scripted(DELTA, n=100)
     for index in range(100):
         run.send(90, "length", choice=index)

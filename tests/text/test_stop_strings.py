@@ -17,15 +17,15 @@ def cut_by_definition(text, stops, include_stop, passed_over):
     pieces=st.lists(st.text("abc", max_size=3), max_size=8),
     stops=st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
     include_stop=st.booleans(),
-    unarmed=st.integers(0, 3),
+    disabled=st.integers(0, 3),
 )
-def test_any_split_of_a_text_is_cut_at_the_stop_that_ends_first(pieces, stops, include_stop, unarmed):
+def test_any_split_of_a_text_is_cut_at_the_stop_that_ends_first(pieces, stops, include_stop, disabled):
     finder, shown, stop = StopStrings(stops, include_stop), "", None
     for index, piece in enumerate(pieces):
-        text, stop = finder.feed(piece, armed=index >= unarmed)
+        text, stop = finder.feed(piece, enabled=index >= disabled)
         shown += text
         if stop:
             break
         assert len("".join(pieces[: index + 1])) - len(shown) < max(map(len, stops))
-    expected = cut_by_definition("".join(pieces), stops, include_stop, len("".join(pieces[:unarmed])))
+    expected = cut_by_definition("".join(pieces), stops, include_stop, len("".join(pieces[:disabled])))
     assert (shown + finder.flush(), stop) == expected

@@ -1,4 +1,4 @@
-"""Token ids to text, a few at a time."""
+"""Incremental detokenization."""
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ LONGEST_CHARACTER = 4  # bytes of UTF-8
 
 
 class Detokenizer:
-    """Joins the tokens' bytes, and keeps back those of a character that is not yet whole.
+    """Joins the tokens' bytes, and holds back those of an incomplete character.
 
     No token is looked at twice, so the time is linear, and the text is the same however the tokens are grouped.
     """
@@ -22,7 +22,7 @@ class Detokenizer:
         self._previous = prompt_token_ids[-1]
         self._drop_space = tokenizer.drops_first_space and not any(map(self._bytes.__getitem__, prompt_token_ids))
         self._partial = b""
-        # A prompt of token ids may end within a character, which the output then completes. A form begins afresh.
+        # A prompt of token ids may end within a character, which the output completes. A grammar does not.
         if not params.structured_outputs:
             self._decode(b"".join(map(self._bytes.__getitem__, prompt_token_ids[1 - LONGEST_CHARACTER :])), False)
 

@@ -1,10 +1,10 @@
-"""What has come back for one prompt so far, and the `RequestOutput`s that are made from it."""
+"""The state of one prompt's output, from which its `RequestOutput`s are made."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from crosswind.backend.step import TopLogprobs
+from crosswind.engine.messages import Token
 from crosswind.errors import EngineError
 from crosswind.outputs import (
     CompletionOutput,
@@ -23,23 +23,7 @@ from crosswind.text.tokenizer import Tokenizer
 
 
 class Reply:
-    """Its listener is told when there is something to `take`, and may leave it to pile up and take it in one piece."""
-
-    __slots__ = (
-        "changed",
-        "choices",
-        "error",
-        "kind",
-        "listener",
-        "metrics",
-        "num_cached_tokens",
-        "prepared",
-        "prompt_logprobs",
-        "running",
-        "streamed",
-        "tokenizer",
-        "vector",
-    )  # fmt: skip
+    """`listener` is called when there is new output. It may `take` that at once, or let more accumulate first."""
 
     def __init__(
         self,
@@ -50,18 +34,17 @@ class Reply:
     ) -> None:
         self.prepared = prepared
         self.kind = kind
-        ranked = prepared.params.use_beam_search or len(prepared.requests) > prepared.params.n
-        self.streamed = kind is not RequestOutputKind.FINAL_ONLY and not ranked
+        picks_best = prepared.params.use_beam_search or len(prepared.requests) > prepared.params.n
+        self.streamed = kind is not RequestOutputKind.FINAL_ONLY and not picks_best
         self.tokenizer = tokenizer if prepared.params.detokenize else None
         self.listener = listener
         self.metrics = RequestMetrics(prepared.arrival_time)
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[Logprobs | None] | None = None if prepared.params.prompt_logprobs is None else [None]
-        self.choices = [
-            Choice(prepared, index, self.tokenizer) for index in range(max(len(prepared.requests), prepared.params.n))
-        ]
-        self.changed: dict[int, Choice] = {}
-        """Since the last delta, by index. Of thousands of choices, only those that run have news."""
+        count = max(len(prepared.requests), prepared.params.n)
+        self.choices = [ChoiceState(prepared, index, self.tokenizer) for index in range(count)]
+        self.changed: dict[int, ChoiceState] = {}
+        """The choices that changed since the last delta, by index. A delta must not scan thousands of idle ones."""
         self.running = len(prepared.requests)
         self.vector: bytes | None = None
         """An embedding, as the engine gave it."""
@@ -76,7 +59,7 @@ class Reply:
         return self.prompt_logprobs is None or len(self.prompt_logprobs) == len(self.prepared.prompt_token_ids)
 
     def take(self) -> RequestOutput:
-        """The next output. A delta has only the choices with news, and only the first has `prompt_logprobs`."""
+        """The next output. A delta has only the choices that changed, and only the first has `prompt_logprobs`."""
         if self.error:
             raise self.error
         prepared, prompt_logprobs = self.prepared, self.prompt_logprobs
@@ -84,7 +67,7 @@ class Reply:
             outputs = self._best()
         elif self.kind is RequestOutputKind.DELTA:
             changed = map(self.changed.pop, sorted(self.changed)) if self.running else self.choices
-            outputs = [choice.take_new() for choice in changed if choice.has_news]
+            outputs = [choice.take_delta() for choice in changed if choice.has_delta]
             self.prompt_logprobs = None
         else:
             outputs = [choice.take_all() for choice in self.choices]
@@ -101,7 +84,7 @@ class Reply:
         )
 
     def take_embedding(self) -> EmbeddingRequestOutput:
-        """In place of `take`, for a job that embeds."""
+        """Replaces `take` for an embedding request."""
         if self.error or self.vector is None:
             raise self.error or EngineError("The request was aborted.")
         prepared, vector = self.prepared, np.frombuffer(self.vector, np.float32)
@@ -113,33 +96,15 @@ class Reply:
         return EmbeddingRequestOutput(prepared.request_id, output, prepared.prompt_token_ids, self.num_cached_tokens)
 
     def _best(self) -> list[CompletionOutput]:
-        ranked = sorted(self.choices, key=lambda choice: -choice.cumulative_logprob)
-        outputs = [choice.take_all() for choice in ranked[: self.prepared.params.n]]
+        best_first = sorted(self.choices, key=lambda choice: -choice.cumulative_logprob)
+        outputs = [choice.take_all() for choice in best_first[: self.prepared.params.n]]
         for index, output in enumerate(outputs):
             output.index = index
         return outputs
 
 
-class Choice:
+class ChoiceState:
     """One sequence. Its text is decoded only when it is taken, unless stop strings need it token by token."""
-
-    __slots__ = (
-        "_decoded",
-        "_detokenizer",
-        "_end_taken",
-        "_pieces",
-        "_prepared",
-        "_taken",
-        "_tokenizer",
-        "cumulative_logprob",
-        "finish_reason",
-        "index",
-        "logprobs",
-        "stop_reason",
-        "stops",
-        "token_ids",
-        "watched",
-    )  # fmt: skip
 
     def __init__(self, prepared: PreparedPrompt, index: int, tokenizer: Tokenizer | None) -> None:
         params = prepared.params
@@ -150,31 +115,38 @@ class Choice:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.stops = StopStrings(params.stop, params.include_stop_str_in_output) if params.stop else None
-        self.watched = True
-        """Whether the next token needs more than to be appended."""
+        self.needs_processing = True
+        """False while the next token only has to be appended, which `OutputProcessor` does on a fast path."""
         self._prepared = prepared
         self._tokenizer = tokenizer
         self._detokenizer: Detokenizer | None = None
-        self._pieces: list[str] = []  # text that is fit to show
-        self._decoded = self._taken = 0  # counts of tokens
+        self._pieces: list[str] = []  # decoded text that cannot be part of a stop string
+        self._num_decoded = self._num_taken = 0  # in tokens
         self._end_taken = False
 
     @property
-    def has_news(self) -> bool:
-        return self._taken < len(self.token_ids) or (self.finish_reason is not None and not self._end_taken)
+    def has_delta(self) -> bool:
+        return self._num_taken < len(self.token_ids) or (self.finish_reason is not None and not self._end_taken)
 
-    def check_stop_strings(self) -> None:
-        """Call it after each token, so that `token_ids` end with the one that completed the string."""
-        self._decode(len(self.token_ids))
+    def append(self, token: Token, logprobs: Logprobs | None, check_stop_strings: bool) -> None:
+        """Stop strings are checked after each token, so that `token_ids` end with the one that completed the string."""
+        self.token_ids.append(token.token_id)
+        self.cumulative_logprob += token.logprob
+        if logprobs and self.logprobs is not None:
+            self.logprobs.append(logprobs)
+        if self.stops and check_stop_strings:
+            self._decode(len(self.token_ids))
+        if token.finish_reason and not self.finish_reason:
+            self.end(token.finish_reason)
 
     def end(self, finish_reason: str) -> None:
-        """The engine ended it, or the caller did. A stop string in its last text still comes first."""
+        """Record that the engine or the caller ended it. A stop string in the remaining text takes precedence."""
         count, stop_token = len(self.token_ids), None
         if finish_reason == "stop":
             stop_token = self.token_ids[-1]
             count -= not self._prepared.params.include_stop_str_in_output
         self._decode(count, last=True)
-        self._decoded = len(self.token_ids)
+        self._num_decoded = len(self.token_ids)
         if self.finish_reason is None:
             self.finish_reason = finish_reason
             self.stop_reason = None if stop_token == self._prepared.eos_token_id else stop_token
@@ -186,15 +158,15 @@ class Choice:
         self._pieces = [output.text]
         return output
 
-    def take_new(self) -> CompletionOutput:
-        output = self._output(self._taken)
+    def take_delta(self) -> CompletionOutput:
+        output = self._output(self._num_taken)
         self._pieces.clear()
-        self._taken, self._end_taken = len(self.token_ids), self.finish_reason is not None
+        self._num_taken, self._end_taken = len(self.token_ids), self.finish_reason is not None
         return output
 
     def _output(self, start: int) -> CompletionOutput:
-        self.watched = True
-        if self._decoded < len(self.token_ids):
+        self.needs_processing = True
+        if self._num_decoded < len(self.token_ids):
             self._decode(len(self.token_ids))
         return CompletionOutput(
             self.index,
@@ -211,20 +183,23 @@ class Choice:
             return
         if self._detokenizer is None:
             self._detokenizer = Detokenizer(self._tokenizer, self._prepared.params, self._prepared.prompt_token_ids)
-        text = self._detokenizer.feed(self.token_ids[self._decoded : count], last)
-        self._decoded = count
+        text = self._detokenizer.feed(self.token_ids[self._num_decoded : count], last)
+        self._num_decoded = count
         if self.stops:
-            text, self.stop_reason = self.stops.feed(text, armed=count > self._prepared.params.min_tokens)
+            text, self.stop_reason = self.stops.feed(text, enabled=count > self._prepared.params.min_tokens)
             if self.stop_reason:
                 self.finish_reason = "stop"
         self._pieces.append(text)
 
 
-def position_logprobs(token_id: int, logprob: float, top: TopLogprobs, tokenizer: Tokenizer | None) -> Logprobs:
-    """The token that was taken comes first, whatever its rank."""
+def position_logprobs(token: Token, tokenizer: Tokenizer | None) -> Logprobs | None:
+    """The sampled token comes first, even if it is not the likeliest."""
+    _, token_id, logprob, top, _ = token
+    if top is None:
+        return None
     name = tokenizer.token_text if tokenizer else lambda _: None
     entries = {token_id: Logprob(logprob, top.rank, name(token_id))}
-    for rank, (other, value) in enumerate(zip(top.token_ids, top.logprobs, strict=True), 1):
+    for token_rank, (other, value) in enumerate(zip(top.token_ids, top.logprobs, strict=True), 1):
         if other != token_id:
-            entries[other] = Logprob(value, rank, name(other))
+            entries[other] = Logprob(value, token_rank, name(other))
     return entries

@@ -14,14 +14,14 @@ from crosswind.errors import InputError
 from crosswind.log import logger
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import MODEL_DEFAULTS, SamplingParams, model_default
-from crosswind.text.grammar.constraint import CONSTRAINING, Constraint, Constraints
+from crosswind.text.grammar.constraint import CONSTRAINT_FIELDS, Constraint, ConstraintBuilder
 from crosswind.text.prompts import TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 
 MAX_BEAMS = 1024
-NOT_WITH_BEAMS = (*CONSTRAINING, "logit_bias", "logits_processors")
+NOT_WITH_BEAMS = (*CONSTRAINT_FIELDS, "logit_bias", "logits_processors")
 NEED_A_TOKENIZER = ("stop", "bad_words", "structured_outputs", "guided_decoding")
-FEATURES = dict.fromkeys(CONSTRAINING, Feature.GUIDANCE) | {"logits_processors": Feature.LOGITS_PROCESSORS}
+FEATURES = dict.fromkeys(CONSTRAINT_FIELDS, Feature.GUIDANCE) | {"logits_processors": Feature.LOGITS_PROCESSORS}
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class RuleMaker:
             [*(tokenizer.eos_token_ids if tokenizer else ()), *info.generation_config["eos_token_id"]]
         )
         self.eos_ids = [token for token in eos_ids if isinstance(token, int) and 0 <= token < info.vocab_size]
-        self._constraints = Constraints(tokenizer, self._vocabulary, self.eos_ids)
+        self._constraints = ConstraintBuilder(tokenizer, self._vocabulary, self.eos_ids)
         self.token_table = self._constraints.token_table
 
     def make(self, given: Any) -> Rules:
@@ -88,12 +88,12 @@ class RuleMaker:
         params.prompt_logprobs = self._logprob_count("prompt_logprobs", params.prompt_logprobs)
         beams = self._beams(params, len(stops)) if params.use_beam_search else None
         params.structured_outputs, params.guided_decoding = params.structured_outputs or params.guided_decoding, None
-        constraint = self._constraints.make(params)
+        constraint = self._constraints.build(params)
 
         first = sibling = params
         if constraint or params.logits_processors:
             first = sibling = copy.copy(params)
-            vars(first).update(dict.fromkeys(CONSTRAINING))  # they may be large, and every rank would be sent them
+            vars(first).update(dict.fromkeys(CONSTRAINT_FIELDS))  # they may be large, and every rank would be sent them
             first.logits_processors = list(map(_taking_the_prompt, params.logits_processors or ())) or None
         if params.prompt_logprobs is not None:
             sibling = copy.copy(first)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """Lets text through only once it can no longer be the start of a stop string."""
+    """Holds back the end of the text for as long as it could be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops = stops
@@ -12,24 +12,24 @@ class StopStrings:
         self._overlap = max(map(len, stops)) - 1
         self._tail = ""  # the last `_overlap` characters; held back, unless a stop string is to be shown anyway
 
-    def feed(self, text: str, armed: bool = True) -> tuple[str, str | None]:
-        """The text that may now be shown, and the stop string that ends it, if any. Unarmed, none does."""
+    def feed(self, text: str, enabled: bool = True) -> tuple[str, str | None]:
+        """The text that may now be shown, and the stop string that ends it, if any. Nothing stops unless `enabled`."""
         seen, window = len(self._tail), self._tail + text
         shown = seen if self._include_stop else 0
-        if armed and (found := self._first_to_end(window, seen)):
+        if enabled and (found := self._first_to_end(window, seen)):
             end, stop = found
             self._tail = ""
             return window[shown : end if self._include_stop else end - len(stop)], stop
-        settled = max(len(window) - self._overlap, 0)
-        self._tail = window[settled:]
-        return text if self._include_stop else window[:settled], None
+        ready = max(len(window) - self._overlap, 0)
+        self._tail = window[ready:]
+        return text if self._include_stop else window[:ready], None
 
     def flush(self) -> str:
-        """What was held back, once no more will come."""
+        """The text that was held back. Call it at the end."""
         return "" if self._include_stop else self._tail
 
     def _first_to_end(self, window: str, seen: int) -> tuple[int, str] | None:
-        """Of those that end in the new text. A tie goes to the one listed first."""
+        """The end and the text of the first stop string to end after `seen`. A tie goes to the one listed first."""
         best = None
         for stop in self._stops:
             if stop in window and (start := window.find(stop, max(seen + 1 - len(stop), 0))) >= 0:

@@ -12,7 +12,7 @@ from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import ToolUse, choose_tool_parser
 from crosswind.errors import InputError
 from crosswind.text import tools
-from crosswind.text.tools.reasoning import Thinking
+from crosswind.text.tools.reasoning import ReasoningState
 
 HELLO = [{"role": "user", "content": "Hi"}]
 WITH_A_TOOL = ChatRequest(messages=HELLO, tools=[{"type": "function", "function": {"name": "f"}}])
@@ -67,7 +67,7 @@ def test_a_plugin_adds_a_parser(monkeypatch):
     )
     monkeypatch.setattr(tool_use, "installed", lambda: registry)
     assert chosen("<tool_call>!") == "bang"
-    (reader,) = ToolUse(WITH_A_TOOL, Settings(tool_call_parser="bang")).message_readers("", 1)
+    (reader,) = ToolUse(WITH_A_TOOL, Settings(tool_call_parser="bang")).message_parsers("", 1)
     (call,) = reader.read("{}", last=True).calls
     assert (call.name, call.arguments) == ("f", "{}")
 
@@ -75,12 +75,12 @@ def test_a_plugin_adds_a_parser(monkeypatch):
 @pytest.mark.parametrize(
     ("prompt", "thinking"),
     [
-        ("What is <think>?\nassistant\n", Thinking.POSSIBLE),
-        ("assistant\n<think>\n", Thinking.BEGUN),
-        ("assistant\n<think>\n\n</think>\n\n", Thinking.OVER),
+        ("What is <think>?\nassistant\n", ReasoningState.POSSIBLE),
+        ("assistant\n<think>\n", ReasoningState.OPEN),
+        ("assistant\n<think>\n\n</think>\n\n", ReasoningState.CLOSED),
     ],
 )
 def test_the_end_of_the_prompt_says_whether_the_model_is_thinking(prompt, thinking):
     body = ChatRequest(messages=HELLO)
-    assert ToolUse(body, Settings(reasoning_parser="qwen3")).thinking(prompt) is thinking
-    assert ToolUse(body, Settings()).thinking(prompt) is Thinking.OVER
+    assert ToolUse(body, Settings(reasoning_parser="qwen3")).reasoning_state(prompt) is thinking
+    assert ToolUse(body, Settings()).reasoning_state(prompt) is ReasoningState.CLOSED

@@ -5,14 +5,14 @@ import pytest
 
 from crosswind import InputError, StructuredOutputsParams
 from crosswind.text.grammar import checker as module
-from crosswind.text.grammar.checker import Checker
+from crosswind.text.grammar.checker import GrammarChecker
 
 CHAIN = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(9000)} | {"9000": {}}
 
 
 @pytest.fixture(scope="module")
 def checker():
-    return Checker(1000, {})
+    return GrammarChecker(1000, {})
 
 
 def check(checker, **fields):
@@ -56,7 +56,7 @@ def test_a_grammar_that_cannot_be_used_is_refused_with_the_reason(checker, field
 @pytest.mark.slow
 def test_a_grammar_that_crashes_the_compiler_or_never_ends_harms_nothing(monkeypatch):
     monkeypatch.setattr(module, "MAX_SECONDS", 1)
-    checker = Checker(1000, {})
+    checker = GrammarChecker(1000, {})
     with pytest.raises(InputError, match="nested too deeply"):
         check(checker, json={"$ref": "#/$defs/0", "$defs": CHAIN})
     with pytest.raises(InputError, match="within 1 s"):
@@ -66,7 +66,7 @@ def test_a_grammar_that_crashes_the_compiler_or_never_ends_harms_nothing(monkeyp
 
 @pytest.mark.slow
 def test_its_process_starts_on_demand_is_replaced_if_killed_and_ends_with_it():
-    before, checker = checker_processes(), Checker(1000, {})
+    before, checker = checker_processes(), GrammarChecker(1000, {})
     assert checker_processes() == before
     first = check(checker, regex="a")
     (process,) = checker_processes() - before

@@ -15,7 +15,7 @@ from crosswind.text.grammar import compiler
 from crosswind.text.grammar.matchers import GrammarMatchers
 from crosswind.text.grammar.token_table import token_table
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.strict import strict_grammar
+from crosswind.text.tools.grammars import strict_grammar
 from tests.support.chatglm import write_tokenizer
 from tests.support.front_end import BOS, EOS, KINDS, UNK, input_processor, tokenizer
 
@@ -26,48 +26,48 @@ HAS_B = {"type": "object", "properties": {"b": {"const": 2}}, "required": ["b"]}
 STRICT = {"grammar": strict_grammar({"f": HAS_A, 'g"': None}, [BOS])}
 
 
-class Bench:
+class Harness:
     def __init__(self, words):
         self.words = words
         self.input_processor = input_processor(words)
-        self.guides = GrammarMatchers(VOCABULARY, self.input_processor.eos_ids, lambda: token_table(words))
+        self.matchers = GrammarMatchers(VOCABULARY, self.input_processor.eos_ids, lambda: token_table(words))
         self.single_bytes = {words.token_bytes[token]: token for token in range(len(words.hf))}
 
     def start(self, prompt="the", **fields):
         (prepared,) = self.input_processor.read([prompt], [SamplingParams(**fields)])
-        return self.guides.start(prepared.requests[0]).result()
+        return self.matchers.start(prepared.requests[0]).result()
 
-    def allowed(self, *guides):
-        masks = np.full((len(guides), 32), 0x55, np.int32)
-        assert not self.guides.fill(guides, masks)
+    def allowed(self, *matchers):
+        masks = np.full((len(matchers), 32), 0x55, np.int32)
+        assert not self.matchers.fill(matchers, masks)
         return [np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist() for mask in masks]
 
     def spell(self, text):
         return [self.single_bytes[bytes([byte])] for byte in text.encode()]
 
     def accepts(self, text, prompt="the", **structure):
-        guide = self.start(prompt, structured_outputs=structure)
+        matcher = self.start(prompt, structured_outputs=structure)
         tokens = self.spell(text) if isinstance(text, str) else text
-        return all(map(guide.advance, tokens)) and EOS in self.allowed(guide)[0]
+        return all(map(matcher.advance, tokens)) and EOS in self.allowed(matcher)[0]
 
-    def wander(self, structure, count=8):
+    def random_texts(self, structure, count=8):
         """Texts that come of drawing evenly among what is allowed, all in one batch."""
         draw, running = random.Random(0), [self.start(structured_outputs=structure) for _ in range(count)]
         while running:
-            for guide, allowed in list(zip(running, self.allowed(*running), strict=True)):
+            for matcher, allowed in list(zip(running, self.allowed(*running), strict=True)):
                 if (token := draw.choice(allowed)) in self.input_processor.eos_ids:
-                    running.remove(guide)
-                    yield b"".join(map(self.words.visible_bytes.__getitem__, guide.output)).decode()
+                    running.remove(matcher)
+                    yield b"".join(map(self.words.visible_bytes.__getitem__, matcher.output)).decode()
                 else:
-                    assert self.words.visible_bytes[token] and guide.advance(token)
+                    assert self.words.visible_bytes[token] and matcher.advance(token)
 
     def close(self):
-        self.guides.close()
+        self.matchers.close()
         self.input_processor.close()
 
 
 @pytest.fixture(scope="module")
-def benches(tmp_path_factory):
+def harnesses(tmp_path_factory):
     made = []
 
     @functools.cache
@@ -75,30 +75,31 @@ def benches(tmp_path_factory):
         if kind == "chatglm":
             write_tokenizer(folder := tmp_path_factory.mktemp(kind))
             (folder / "config.json").write_text('{"model_type": "chatglm"}')
-        made.append(Bench(Tokenizer.load(EngineConfig(str(folder))) if kind == "chatglm" else tokenizer(kind)))
+        made.append(Harness(Tokenizer.load(EngineConfig(str(folder))) if kind == "chatglm" else tokenizer(kind)))
         return made[-1]
 
     yield make
-    for bench in made:
-        bench.close()
+    for harness in made:
+        harness.close()
 
 
 @pytest.fixture
-def bench(benches):
-    return benches("byte-level")
+def harness(harnesses):
+    return harnesses("byte-level")
 
 
 @pytest.mark.parametrize("kind", [*KINDS, pytest.param("chatglm", marks=pytest.mark.slow)])
-def test_every_way_through_the_masks_has_the_form(benches, kind):
-    bench = benches(kind)
+def test_every_way_through_the_masks_has_the_format(harnesses, kind):
+    harness = harnesses(kind)
     schema = {"type": "array", "items": {"type": "string", "maxLength": 7}, "minItems": 1, "maxItems": 2}
-    for text in bench.wander({"json": schema}):
+    for text in harness.random_texts({"json": schema}):
         jsonschema.validate(json.loads(text), schema)
     assert all(
-        re.fullmatch(r"( the|你好)+/[0-9]{2}", text) for text in bench.wander({"regex": r"( the|你好){1,3}/\d\d"})
+        re.fullmatch(r"( the|你好)+/[0-9]{2}", text)
+        for text in harness.random_texts({"regex": r"( the|你好){1,3}/\d\d"})
     )
     choices = ["", "a", "a dog", '"\\\n\x7f🌶']
-    assert set(bench.wander({"choice": choices}, 60)) == set(choices)
+    assert set(harness.random_texts({"choice": choices}, 60)) == set(choices)
 
 
 @pytest.mark.parametrize(
@@ -133,78 +134,78 @@ def test_every_way_through_the_masks_has_the_form(benches, kind):
         ({"json_object": True, "reasoning": THINK}, "<think></think>{}", "<think></think></think>{}"),
     ],
 )
-def test_a_form_takes_one_text_and_not_the_other(bench, structure, good, bad):
-    assert bench.accepts(good, **structure) and not bench.accepts(bad, **structure)
+def test_a_format_accepts_one_text_and_not_the_other(harness, structure, good, bad):
+    assert harness.accepts(good, **structure) and not harness.accepts(bad, **structure)
 
 
-def test_reasoning_that_the_prompt_has_opened_must_be_closed(bench):
+def test_reasoning_that_the_prompt_has_opened_must_be_closed(harness):
     structure = {"prompt": "the <think>\n", "choice": ["a"], "reasoning": THINK}
-    assert bench.accepts("hm</think>a", **structure) and not bench.accepts("a", **structure)
+    assert harness.accepts("hm</think>a", **structure) and not harness.accepts("a", **structure)
 
 
-def test_special_tokens_are_matched_by_name_and_never_as_text(bench):
-    a, b = bench.spell("ab")
-    assert bench.accepts([BOS, b, UNK, a], choice=["a"], reasoning=("<s>", "<unk>"))
-    assert bench.accepts([a, BOS], grammar='start: "a" <s>')
-    assert not bench.accepts([BOS], regex=".*")
+def test_special_tokens_are_matched_by_name_and_never_as_text(harness):
+    a, b = harness.spell("ab")
+    assert harness.accepts([BOS, b, UNK, a], choice=["a"], reasoning=("<s>", "<unk>"))
+    assert harness.accepts([a, BOS], grammar='start: "a" <s>')
+    assert not harness.accepts([BOS], regex=".*")
 
 
-def test_stop_tokens_may_come_only_where_the_form_may_end_and_an_ignored_eos_changes_nothing(bench):
-    a, b = bench.spell("ab")
-    guide = bench.start(structured_outputs={"regex": "ab?"}, stop_token_ids=[999])
-    assert bench.allowed(guide) == [[a]] and not guide.advance(EOS)
-    assert guide.advance(a) and set(bench.allowed(guide)[0]) == {b, EOS, 999}
-    assert guide.advance(EOS) and guide.advance(b) and bench.allowed(guide) == [[EOS, 999]]
+def test_stop_tokens_may_come_only_where_the_grammar_may_end_and_an_ignored_eos_changes_nothing(harness):
+    a, b = harness.spell("ab")
+    matcher = harness.start(structured_outputs={"regex": "ab?"}, stop_token_ids=[999])
+    assert harness.allowed(matcher) == [[a]] and not matcher.advance(EOS)
+    assert matcher.advance(a) and set(harness.allowed(matcher)[0]) == {b, EOS, 999}
+    assert matcher.advance(EOS) and matcher.advance(b) and harness.allowed(matcher) == [[EOS, 999]]
 
 
-def test_drafts_leave_no_trace(bench):
+def test_drafts_leave_no_trace(harness):
     draw = random.Random(0)
     fields = {"structured_outputs": {"regex": "(ab|ba?c){1,9}"}, "bad_words": ["cb"]}
-    plain, tried = bench.start(**fields), bench.start(**fields)
+    plain, tried = harness.start(**fields), harness.start(**fields)
     for _ in range(40):
-        tried.rollback(sum(map(tried.advance, draw.choices([*bench.spell("abcd"), EOS], k=12))))
-        allowed, after_drafts = bench.allowed(plain, tried)
+        tried.rollback(sum(map(tried.advance, draw.choices([*harness.spell("abcd"), EOS], k=12))))
+        allowed, after_drafts = harness.allowed(plain, tried)
         assert allowed == after_drafts
         token = draw.choice(allowed)
         assert plain.advance(token) and tried.advance(token)
 
 
-def test_a_bad_word_loses_its_last_token_once_the_rest_is_written(bench):
-    x, y, z = bench.spell("xyz")
-    (dog,) = bench.words.encode([" dog"], False)[0]
-    guide = bench.start(bad_words=["dog", "xyz"])
+def test_a_bad_word_loses_its_last_token_once_the_rest_is_written(harness):
+    x, y, z = harness.spell("xyz")
+    (dog,) = harness.words.encode([" dog"], False)[0]
+    matcher = harness.start(bad_words=["dog", "xyz"])
     for token, banned in [(y, {dog}), (x, {dog}), (y, {dog, z}), (y, {dog})]:
-        assert guide.advance(token)
-        assert set(range(1024)) - set(bench.allowed(guide)[0]) == banned | set(range(VOCABULARY, 1024))
+        assert matcher.advance(token)
+        assert set(range(1024)) - set(harness.allowed(matcher)[0]) == banned | set(range(VOCABULARY, 1024))
 
 
-def test_constraints_add_up_and_one_that_leaves_nothing_fails_alone(bench):
-    a, b, c = bench.spell("abc")
-    listed = bench.start(allowed_token_ids=[999, 31])
-    both = bench.start(structured_outputs={"regex": "[ab]"}, allowed_token_ids=[b, c])
-    assert bench.allowed(listed, both) == [[31, 999], [b]]
-    stuck = bench.start(structured_outputs={"choice": ["c"]}, allowed_token_ids=[a])
-    assert both.advance(b) and bench.allowed(both) == [[EOS]]
-    failures = bench.guides.fill([listed, stuck, both], np.zeros((3, 32), np.int32))
+def test_constraints_add_up_and_one_that_leaves_nothing_fails_alone(harness):
+    a, b, c = harness.spell("abc")
+    listed = harness.start(allowed_token_ids=[999, 31])
+    both = harness.start(structured_outputs={"regex": "[ab]"}, allowed_token_ids=[b, c])
+    assert harness.allowed(listed, both) == [[31, 999], [b]]
+    stuck = harness.start(structured_outputs={"choice": ["c"]}, allowed_token_ids=[a])
+    assert both.advance(b) and harness.allowed(both) == [[EOS]]
+    failures = harness.matchers.fill([listed, stuck, both], np.zeros((3, 32), np.int32))
     assert list(failures) == [1] and "No token is left" in failures[1]
 
 
-def test_a_grammar_that_breaks_on_the_way_fails_and_does_not_pass_for_finished(bench):
-    guide = bench.start(structured_outputs={"choice": ["ab"]})
-    guide.matcher.consume_tokens(bench.spell("z"))  # an error, as when it meets one of its limits
-    assert "cannot go on" in bench.guides.fill([guide], np.zeros((1, 32), np.int32))[0]
-    assert bench.accepts("ab", choice=["ab"])
+def test_a_grammar_that_breaks_on_the_way_fails_and_does_not_pass_for_finished(harness):
+    matcher = harness.start(structured_outputs={"choice": ["ab"]})
+    matcher.matcher.consume_tokens(harness.spell("z"))  # an error, as when it meets one of its limits
+    assert "cannot continue" in harness.matchers.fill([matcher], np.zeros((1, 32), np.int32))[0]
+    assert harness.accepts("ab", choice=["ab"])
 
 
-def test_a_grammar_is_compiled_once_for_requests_that_follow_each_other(bench, monkeypatch):
+def test_a_grammar_is_compiled_once_for_requests_that_follow_each_other(harness, monkeypatch):
     compiled, compile_ = [], compiler.new_matcher
     monkeypatch.setattr(compiler, "new_matcher", lambda *given: compiled.append(1) or compile_(*given))
     for _ in range(5):
-        assert bench.accepts("once", choice=["once"])
+        assert harness.accepts("once", choice=["once"])
     assert len(compiled) == 1
 
 
 @pytest.mark.parametrize(("pattern", "good", "bad"), [("", "{}", "{ }"), ("[ ]?", "{ }", "{  }")])
-def test_white_space_may_be_optional_or_nothing(bench, pattern, good, bad):
+def test_white_space_may_be_optional_or_nothing(harness, pattern, good, bad):
     structure = {"json_object": True, "whitespace_pattern": pattern}
-    assert bench.accepts(good, **structure) and not bench.accepts(bad, **structure)
+    assert harness.accepts(good, **structure) and not harness.accepts(bad, **structure)

@@ -8,17 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crosswind.text.tools.forced import ListedCalls, NamedCall
-from crosswind.text.tools.message import MessageReader
+from crosswind.text.tools.forced import NamedCallParser, RequiredCallsParser
+from crosswind.text.tools.incremental import IncrementalParser
+from crosswind.text.tools.message import MessageParser
 from crosswind.text.tools.parsers import Hermes, Llama3Json
-from crosswind.text.tools.reasoning import Thinking
-from crosswind.text.tools.scanner import Scanner
+from crosswind.text.tools.reasoning import ReasoningState
 
 READERS = {
     "hermes": lambda: Hermes().reader(["f", "g"]),
     "llama": lambda: Llama3Json().reader(["f", "g"]),
-    "required": ListedCalls,
-    "named": lambda: NamedCall("f"),
+    "required": RequiredCallsParser,
+    "named": lambda: NamedCallParser("f"),
     "none": lambda: None,
 }
 AWKWARD = r'{"s": "</tool_call> } \" \\", "deep": [{"a": {}}, -1.5e3, "你🌶"]}'
@@ -67,9 +67,9 @@ CASES = [  # the parser, the text, and then its reasoning, content and calls. No
 ]
 
 
-def read(kind, pieces, thinking=Thinking.POSSIBLE, parallel=True):
+def read(kind, pieces, state=ReasoningState.POSSIBLE, parallel=True):
     """Adds the deltas up as a client does."""
-    reader, reasoning, content, calls = MessageReader(thinking, READERS[kind](), parallel), "", "", []
+    reader, reasoning, content, calls = MessageParser(state, READERS[kind](), parallel), "", "", []
     for index, piece in enumerate(pieces, 1):
         delta = reader.read(piece, last=index == len(pieces))
         reasoning, content = reasoning + delta.reasoning, content + delta.content
@@ -101,9 +101,9 @@ def test_a_call_that_is_cut_off_loses_nothing():
     for end in range(1, len(text)):
         expected = (text[:end], []) if end <= opening else ("", [("f", AWKWARD[: end - opening])])
         assert read("hermes", [text[:end]])[1:] == expected
-        reader = MessageReader(Thinking.OVER, READERS["hermes"]())
+        reader = MessageParser(ReasoningState.CLOSED, READERS["hermes"]())
         reader.read(text[:end], last=True)
-        assert reader.has_whole_calls == (end >= opening + len(AWKWARD))
+        assert reader.has_complete_calls == (end >= opening + len(AWKWARD))
 
 
 def split(text, cuts):
@@ -113,12 +113,12 @@ def split(text, cuts):
 
 @pytest.mark.parametrize("kind", READERS)
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.lists(FRAGMENTS | st.text(max_size=2), max_size=24).map("".join), CUTS, st.sampled_from(Thinking))
-def test_any_jumble_reads_the_same_however_it_is_split_and_loses_no_text(kind, text, cuts, thinking):
-    reasoning, content, calls = read(kind, [text], thinking)
-    assert read(kind, split(text, cuts), thinking) == (reasoning, content, calls)
+@given(st.lists(FRAGMENTS | st.text(max_size=2), max_size=24).map("".join), CUTS, st.sampled_from(ReasoningState))
+def test_any_jumble_reads_the_same_however_it_is_split_and_loses_no_text(kind, text, cuts, state):
+    reasoning, content, calls = read(kind, [text], state)
+    assert read(kind, split(text, cuts), state) == (reasoning, content, calls)
     if not calls and kind in ("hermes", "llama", "none"):
-        assert thinking is not Thinking.OVER or content == text
+        assert state is not ReasoningState.CLOSED or content == text
         before, after = (re.sub(r"</?think>|\s", "", each) for each in (text, f"{reasoning}</think>{content}"))
         assert before == after
 
@@ -134,15 +134,15 @@ def test_any_arguments_arrive_as_they_were_written(kind, write, objects, ensure_
 
 @pytest.mark.parametrize(("kind", "opening"), [("llama", '{"type":'), ("hermes", '<tool_call>{"id":{"\\"')])
 def test_an_opening_that_is_repeated_without_end_is_not_read_over_and_over(kind, opening, monkeypatch):
-    looks, peek = itertools.count(), Scanner.peek
-    monkeypatch.setattr(Scanner, "peek", lambda scanner: (next(looks), peek(scanner))[1])
+    looks, peek = itertools.count(), IncrementalParser.peek
+    monkeypatch.setattr(IncrementalParser, "peek", lambda scanner: (next(looks), peek(scanner))[1])
     text = opening * 300
     assert read(kind, [text]) == ("", text, [])
     assert next(looks) < 3 * len(text)
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
-    reader = MessageReader(Thinking.BEGUN, READERS["hermes"]())
+    reader = MessageParser(ReasoningState.OPEN, READERS["hermes"]())
     assert reader.read("Well", False).reasoning == "Well"
     assert reader.read("</think>One moment <to", False).content == "One moment"
     (call,) = reader.read('ol_call>{"name": "f", "arguments": {"a": "lo', False).calls

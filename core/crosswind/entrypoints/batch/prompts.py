@@ -11,7 +11,7 @@ from typing import Any
 from crosswind.entrypoints.batch.rows import Cells, format_names, normalize_name
 from crosswind.entrypoints.openai.body import parse_body
 from crosswind.entrypoints.openai.errors import ApiError
-from crosswind.entrypoints.openai.forms import asked_forms, read_form
+from crosswind.entrypoints.openai.output_format import requested_formats, structured_outputs_for
 from crosswind.entrypoints.openai.protocol import GUIDED_FIELDS, GenerationRequest
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.errors import InputError
@@ -101,7 +101,7 @@ def _structured_outputs(fields: dict[str, Any]) -> StructuredOutputsParams | Non
         body = parse_body(json.dumps(fields).encode(), GenerationRequest, Settings.max_json_depth)
     except ApiError as error:
         raise InputError(str(error), error.param) from None
-    return read_form(body, asked_forms(body))
+    return structured_outputs_for(body, requested_formats(body))
 
 
 def _parse_template(template: str) -> list[tuple[str, str | None]]:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from crosswind.engine.messages import EngineInfo
-from crosswind.entrypoints.openai.forms import asked_forms, form_names, read_form
 from crosswind.entrypoints.openai.limits import check_generation, check_limit
+from crosswind.entrypoints.openai.output_format import requested_formats, structured_outputs_for
 from crosswind.entrypoints.openai.protocol import (
     SAMPLING_FIELDS,
     Body,
@@ -28,8 +28,8 @@ from crosswind.text.chat import render_chat
 from crosswind.text.input_processor import InputProcessor, PreparedPrompt
 from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.reasoning import END_THINK, THINK, Thinking
-from crosswind.text.tools.strict import strict_grammar
+from crosswind.text.tools.grammars import strict_grammar
+from crosswind.text.tools.reasoning import END_THINK, THINK, ReasoningState
 
 DEFAULT_COMPLETION_TOKENS = 16
 
@@ -62,17 +62,19 @@ class Preprocessor:
             return True
         if isinstance(body, ChatRequest) and (body.tool_choice not in ("auto", "none") or has_strict_tool(body)):
             return True
-        return isinstance(body, GenerationRequest) and bool(body.use_beam_search or body.bad_words or asked_forms(body))
+        return isinstance(body, GenerationRequest) and bool(
+            body.use_beam_search or body.bad_words or requested_formats(body)
+        )
 
     def completion(self, body: CompletionRequest) -> list[PreparedPrompt]:
         adapter = self._check_generates(body)
-        prompts, forms = self._prompts(body.prompt, "prompt"), asked_forms(body)
-        fields = {"logprobs": body.logprobs, "structured_outputs": read_form(body, forms)}
+        prompts, formats = self._prompts(body.prompt, "prompt"), requested_formats(body)
+        fields = {"logprobs": body.logprobs, "structured_outputs": structured_outputs_for(body, formats)}
         if body.echo and body.prompt_logprobs is None:
             fields["prompt_logprobs"] = body.logprobs
         if body.echo and body.max_tokens == 0:
             fields["max_tokens"] = 1  # the engine always draws a token, and the answer leaves it out
-        with _named(form_names(forms)):
+        with _named({"structured_outputs": next(iter(formats), "structured_outputs")}):
             prepared_prompts = self._generation(body, prompts, adapter, fields, DEFAULT_COMPLETION_TOKENS)
         params = prepared_prompts[0].params
         if body.echo or body.return_token_ids or params.prompt_logprobs is not None:
@@ -88,21 +90,24 @@ class Preprocessor:
         adapter = self._check_generates(body)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        tool_use, forms = ToolUse(body, self._settings), asked_forms(body)
+        tool_use, formats = ToolUse(body, self._settings), requested_formats(body)
         if schema := tool_use.forced_schema():  # response_format is for content, of which there is then none
-            forms = [("tools", {"json": schema}), *(form for form in forms if form[0] != "response_format")]
+            formats.pop("response_format", None)
+            formats = {"tools": {"json": schema}} | formats
         variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(body, name))}
         prompt = self._render(body, variables)
-        reasoning = self._reasoning_markers(tool_use.thinking(prompt.text), prompt) if forms else None
-        if tool_use.strict and not forms:
-            forms = [("tools", {"grammar": strict_grammar(tool_use.strict, self._special_ids)})]
+        reasoning = self._reasoning_markers(tool_use.reasoning_state(prompt.text), prompt) if formats else None
+        if tool_use.strict and not formats:
+            formats = {"tools": {"grammar": strict_grammar(tool_use.strict, self._special_ids)}}
         fields = {
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
             "max_tokens": body.max_completion_tokens,
-            "structured_outputs": read_form(body, forms, reasoning=reasoning),
+            "structured_outputs": structured_outputs_for(body, formats, reasoning=reasoning),
             "skip_special_tokens": None if self._special_tokens.isdisjoint(tool_use.markers) else False,
         }
-        names = {"prompt": "messages", "logprobs": "top_logprobs"} | form_names(forms)
+        names = {"prompt": "messages", "logprobs": "top_logprobs"} | {
+            "structured_outputs": next(iter(formats), "structured_outputs")
+        }
         if body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
         with _named(names):
@@ -136,13 +141,13 @@ class Preprocessor:
             raise InputError("There is no tokenizer, because the server runs with --skip-tokenizer-init.")
         return self._model.tokenizer
 
-    def _reasoning_markers(self, thinking: Thinking, prompt: Prompt) -> tuple[str, str] | None:
+    def _reasoning_markers(self, state: ReasoningState, prompt: Prompt) -> tuple[str, str] | None:
         """Between these the model may write freely before its form holds."""
-        if thinking is Thinking.BEGUN and not (prompt.text or "").rstrip().endswith(THINK):
+        if state is ReasoningState.OPEN and not (prompt.text or "").rstrip().endswith(THINK):
             message = f"Structured output cannot go on from the middle of reasoning. Close it with {END_THINK}."
             raise InputError(message, "continue_final_message")
         # A model that has no token for the tag does not think unasked, and a "<" drawn by chance would force it to.
-        if thinking is Thinking.OVER or (thinking is Thinking.POSSIBLE and not self._has_think_token):
+        if state is ReasoningState.CLOSED or (state is ReasoningState.POSSIBLE and not self._has_think_token):
             return None
         return THINK, END_THINK
 

@@ -1,7 +1,6 @@
-"""What a chat request's tools, and the server's parsers, mean for its prompt, its form and the reading of its reply."""
+"""Decides how a chat request's reply is constrained and parsed, from its tools and the server's parsers."""
 
 import dataclasses
-from collections import Counter
 from typing import Any
 
 from crosswind.backend.registry import installed
@@ -12,9 +11,10 @@ from crosswind.errors import InputError
 from crosswind.log import logger
 from crosswind.text.chat import content_text
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.forced import ListedCalls, NamedCall, Schema, arguments_schema, calls_schema
-from crosswind.text.tools.message import MessageReader
-from crosswind.text.tools.reasoning import END_THINK, THINK, Thinking
+from crosswind.text.tools.forced import NamedCallParser, RequiredCallsParser
+from crosswind.text.tools.grammars import Schema, arguments_schema, calls_schema
+from crosswind.text.tools.message import MessageParser
+from crosswind.text.tools.reasoning import END_THINK, THINK, ReasoningState
 
 
 def tool_parser(name: str) -> ToolParser:
@@ -35,7 +35,7 @@ def choose_tool_parser(settings: Settings, tokenizer: Tokenizer | None) -> Setti
             logger.warning("The chat template never shows the model its tools. Pass a --chat-template that does.")
         return settings
     parsers = installed().tool_parsers
-    for name in reversed(parsers):  # a plugin's first, since it knows its model better
+    for name in reversed(parsers):  # plugins first, since they are more specific than the built-in parsers
         if parsers[name].suits(template):
             logger.info("Tool calls are read by the %s parser, which suits the chat template.", name)
             return dataclasses.replace(settings, tool_call_parser=name)
@@ -48,16 +48,16 @@ def choose_tool_parser(settings: Settings, tokenizer: Tokenizer | None) -> Setti
 
 
 def has_strict_tool(body: ChatRequest) -> bool:
-    """Of a body that has not been checked yet."""
+    """`body` has not been validated yet."""
     return any(isinstance(tool.get("function"), dict) and tool["function"].get("strict") for tool in body.tools or ())
 
 
 class ToolUse:
     def __init__(self, body: ChatRequest, settings: Settings) -> None:
         self._body = body
-        self._reasons = settings.reasoning_parser is not None
+        self._has_reasoning_parser = settings.reasoning_parser is not None
         functions = _functions(body.tools or [])
-        self._tools: dict[str, Schema | None] = {each["name"]: each.get("parameters") for each in functions}
+        self._tools: dict[str, Schema | None] = {name: each.get("parameters") for name, each in functions.items()}
         choice = body.tool_choice
         self.named = None if isinstance(choice, str) else choice.function.name
         self._required = choice == "required"
@@ -67,7 +67,7 @@ class ToolUse:
             raise InputError('tool_choice "required" needs at least one tool in tools.', "tool_choice")
         self._parser = None
         self.strict: dict[str, Schema | None] = {}
-        """The tools that the model may call by itself, but only with arguments that follow their schemas."""
+        """The tools whose schemas are enforced under `tool_choice: "auto"`."""
         if choice == "auto" and self._tools:
             if not settings.tool_call_parser:
                 raise InputError(
@@ -76,45 +76,48 @@ class ToolUse:
                     "tool_choice",
                 )
             self._parser = tool_parser(settings.tool_call_parser)
-            self.strict = {each["name"]: each.get("parameters") for each in functions if each.get("strict")}
+            self.strict = {name: self._tools[name] for name, each in functions.items() if each.get("strict")}
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """What has to stay in the text for the reply to be read."""
-        return (*(self._parser.markers if self._parser else ()), *((THINK, END_THINK) if self._reasons else ()))
+        """The tags that the parsers must see, even if they are special tokens."""
+        call_markers = self._parser.markers if self._parser else ()
+        return (*call_markers, THINK, END_THINK) if self._has_reasoning_parser else call_markers
 
     def forced_schema(self) -> Schema | None:
         if self.named is not None:
             return arguments_schema(self._tools[self.named])
         return calls_schema(self._tools, self._body.parallel_tool_calls) if self._required else None
 
-    def thinking(self, prompt: str | None) -> Thinking:
-        """Only the model's own turn counts: earlier messages may well speak of the tags."""
-        if not self._reasons:
-            return Thinking.OVER
+    def reasoning_state(self, prompt: str | None) -> ReasoningState:
+        """Only the model's own turn counts, because earlier messages may mention the tags."""
+        if not self._has_reasoning_parser:
+            return ReasoningState.CLOSED
         opening = next((tag for tag in (THINK, END_THINK) if (prompt or "").rstrip().endswith(tag)), "")
         if self._body.continue_final_message and not opening:
             opening = content_text(self._body.messages[-1], 0)
-        return Thinking.after(opening)
+        if END_THINK in opening:
+            return ReasoningState.CLOSED
+        return ReasoningState.OPEN if THINK in opening else ReasoningState.POSSIBLE
 
-    def message_readers(self, prompt: str | None, choices: int) -> list[MessageReader]:
-        """One for each choice, or none if the text is simply the content."""
-        if not (self._reasons or self._call_reader()):
+    def message_parsers(self, prompt: str | None, choices: int) -> list[MessageParser]:
+        """One for each choice, or none if the text needs no parsing."""
+        if not (self._has_reasoning_parser or self._call_reader()):
             return []
-        thinking = self.thinking(prompt)
-        return [MessageReader(thinking, self._call_reader(), self._body.parallel_tool_calls) for _ in range(choices)]
+        state = self.reasoning_state(prompt)
+        return [MessageParser(state, self._call_reader(), self._body.parallel_tool_calls) for _ in range(choices)]
 
     def _call_reader(self) -> CallReader | None:
         if self.named is not None:
-            return NamedCall(self.named)
+            return NamedCallParser(self.named)
         if self._required:
-            return ListedCalls()
+            return RequiredCallsParser()
         return self._parser.reader(self._tools.keys()) if self._parser else None
 
 
-def _functions(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The tools stay dicts, so that the template shows them to the model just as they were sent."""
-    functions = []
+def _functions(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The validated tools, by name. They stay dicts, so that the template shows them exactly as they were sent."""
+    functions = {}
     for index, tool in enumerate(tools):
         function = tool.get("function")
         if tool.get("type", "function") != "function" or not isinstance(function, dict):
@@ -125,8 +128,7 @@ def _functions(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         parameters = function.get("parameters") or {}
         if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
             raise InputError(f'The parameters of the tool {name!r:.200} must be a schema of type "object".', "tools")
-        functions.append(function)
-    for name, count in Counter(function["name"] for function in functions).items():
-        if count > 1:
-            raise InputError(f"There are {count} tools named {name!r:.200}. Give each a name of its own.", "tools")
+        if name in functions:
+            raise InputError(f"There are several tools named {name!r:.200}. Their names must differ.", "tools")
+        functions[name] = function
     return functions

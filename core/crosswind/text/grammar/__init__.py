@@ -1,5 +1,5 @@
-"""Which tokens a request may draw: structured output on llguidance, `allowed_token_ids` and `bad_words`.
+"""Limits the tokens that a request may sample: structured output on llguidance, `allowed_token_ids` and `bad_words`.
 
-Where requests are read, `checker` has `source` write a grammar, and tries it out. That goes to the engine in a
-`Constraint`. There `compiler` builds it on other threads, and `guides` fills each step's masks.
+In the front end, `to_lark` writes a grammar and `checker` tests it. It reaches the engine in a `Constraint`. There
+`compiler` compiles it on other threads, and `matchers` fills each step's bitmasks.
 """

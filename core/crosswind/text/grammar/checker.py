@@ -26,23 +26,21 @@ IDLE_PROCESSES = 2
 NAMES = {"json": "JSON schema", "json_object": "JSON layout"}
 
 
-class Source(NamedTuple):
+class CheckedGrammar(NamedTuple):
     """A grammar that is known to compile."""
 
     text: str
-    """As llguidance reads it."""
-    seconds: float
-    """How long it takes to compile."""
+    """In llguidance's syntax."""
+    compile_seconds: float
 
 
 @dataclass
 class _CachedCheck:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    result: Source | str | None = None
-    """A string is the reason why the grammar is refused."""
+    result: CheckedGrammar | str | None = None  # a string is the reason why the grammar is refused
 
 
-class Checker:
+class GrammarChecker:
     """Several threads may call it at once. A thread waits for another only if both check the same grammar."""
 
     def __init__(self, vocab_size: int, special_tokens: dict[str, int]) -> None:
@@ -50,9 +48,9 @@ class Checker:
         self._cached_check = functools.lru_cache(CACHED_GRAMMARS)(lambda request: _CachedCheck())
         self._idle: list[_CheckerProcess] = []
 
-    def check(self, params: StructuredOutputsParams, is_reasoning: bool) -> Source:
+    def check(self, params: StructuredOutputsParams, is_reasoning: bool) -> CheckedGrammar:
         request = json.dumps([vars(params), is_reasoning], ensure_ascii=False)
-        result: Source | str = f"it has {len(request):,} characters, and the limit is {MAX_CHARACTERS:,}"
+        result: CheckedGrammar | str = f"it has {len(request):,} characters, and the limit is {MAX_CHARACTERS:,}"
         if len(request) <= MAX_CHARACTERS:
             cached = self._cached_check(request)
             with cached.lock:
@@ -66,7 +64,7 @@ class Checker:
     def close(self) -> None:
         self._idle.clear()
 
-    def _compile(self, request: str) -> Source | str:
+    def _compile(self, request: str) -> CheckedGrammar | str:
         process = self._take_process()
         try:
             process.connection.send(request)
@@ -78,7 +76,7 @@ class Checker:
             raise
         if len(self._idle) < IDLE_PROCESSES:
             self._idle.append(process)
-        return result if isinstance(result, str) else Source(*result)
+        return result if isinstance(result, str) else CheckedGrammar(*result)
 
     def _take_process(self) -> "_CheckerProcess":
         with contextlib.suppress(IndexError):

@@ -1,4 +1,4 @@
-"""The child process that compiles grammars for `Checker`. It ends when its socket is closed."""
+"""The child process that compiles grammars for `GrammarChecker`. It ends when its socket is closed."""
 
 import json
 import resource
@@ -13,8 +13,8 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from crosswind.structured_outputs import StructuredOutputsParams
-from crosswind.text.grammar.source import grammar_source
-from crosswind.text.grammar.token_table import SPECIAL, complaint, ll_tokenizer, new_matcher
+from crosswind.text.grammar.to_lark import to_lark
+from crosswind.text.grammar.token_table import SPECIAL, error_message, ll_tokenizer, new_matcher
 
 STACK_BYTES = 2 << 20  # less than the engine's threads have, so what fits here fits there
 
@@ -48,7 +48,7 @@ def _byte_tokenizer(size: int, special_tokens: dict[str, int]) -> LLTokenizer:
 def _compile(tokenizer: LLTokenizer, special_tokens: dict[str, int], fields: dict[str, Any], is_reasoning: bool) -> Any:
     """The grammar's source and the seconds that it took to compile, or the reason why it is refused."""
     try:
-        source = grammar_source(StructuredOutputsParams(**fields), is_reasoning, special_tokens)
+        source = to_lark(StructuredOutputsParams(**fields), is_reasoning, special_tokens)
         began = time.process_time()
         matcher = new_matcher(tokenizer, source)
     except RecursionError:
@@ -56,4 +56,4 @@ def _compile(tokenizer: LLTokenizer, special_tokens: dict[str, int], fields: dic
     except ValueError as error:
         return str(error)
     matcher.compute_bitmask()
-    return complaint(matcher) if matcher.is_error() else (source, time.process_time() - began)
+    return error_message(matcher) if matcher.is_error() else (source, time.process_time() - began)

@@ -1,55 +1,56 @@
-"""Compiles grammars on other threads, and keeps those that were used last."""
+"""Compiles grammars on other threads, and caches the most recently used ones."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from weakref import WeakSet
 
 from llguidance import LLMatcher, LLTokenizer
 
-from crosswind.text.grammar.checker import Source
+from crosswind.text.grammar.checker import CheckedGrammar
 from crosswind.text.grammar.token_table import new_matcher
 
 THREADS = 4
-KEPT_GRAMMARS = 64
-SECONDS_FOR_LANES = 0.25
-USES_OF_A_LANE = 512
+CACHED_GRAMMARS = 64
+MAX_SECONDS_FOR_COPIES = 0.25  # the compile time that may be spent on further compilations of one grammar
+MAX_USES = 512
 
 
-class Lane:
-    """One compilation of a grammar. Its copies cost microseconds, but share its lexer.
+@dataclass
+class CompiledGrammar:
+    """Each request copies `matcher`. A copy takes microseconds, and shares the lexer and its cache of states.
 
-    They gain from the states that the lexer builds as it goes, but take turns at its lock. So a grammar that many
-    requests use at once is compiled several times. The states only grow, so after a while a lane is replaced.
+    The lexer has a lock, so a grammar that many requests use at once is compiled several times. Its cache only grows,
+    so a compilation is replaced after `MAX_USES` requests.
     """
 
-    def __init__(self, matcher: Future[LLMatcher]) -> None:
-        self.matcher = matcher
-        self.users: WeakSet[object] = WeakSet()
-        self.uses_left = USES_OF_A_LANE
+    matcher: Future[LLMatcher]
+    users: WeakSet[object] = field(default_factory=WeakSet)
+    uses_left: int = MAX_USES
 
 
-class Compiler:
-    """One thread makes every call."""
+class GrammarCompiler:
+    """Not thread-safe. It keeps up to `max_copies` compilations of each grammar."""
 
-    def __init__(self, make_tokenizer: Callable[[], LLTokenizer], max_lanes: int) -> None:
+    def __init__(self, make_tokenizer: Callable[[], LLTokenizer], max_copies: int) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "crosswind-grammar")
         self._tokenizer = self._threads.submit(make_tokenizer)
-        self._max_lanes = max_lanes
-        self._lanes: OrderedDict[str, list[Lane]] = OrderedDict()  # least recently used first
+        self._max_copies = max_copies
+        self._cache: OrderedDict[str, list[CompiledGrammar]] = OrderedDict()  # least recently used first
 
-    def lane(self, source: Source) -> Lane:
-        """The one with the fewest users. Its matcher may not be ready yet."""
-        lanes = self._lanes[source.text] = [lane for lane in self._lanes.pop(source.text, ()) if lane.uses_left > 0]
-        if len(self._lanes) > KEPT_GRAMMARS:
-            self._lanes.popitem(last=False)
-        lane = min(lanes, key=lambda lane: len(lane.users), default=None)
-        worth_another = len(lanes) < self._max_lanes and len(lanes) * source.seconds < SECONDS_FOR_LANES
-        if lane is None or (lane.users and worth_another):
-            lane = Lane(self._threads.submit(self._compile, source.text))
-            lanes.append(lane)
-        lane.uses_left -= 1
-        return lane
+    def get(self, grammar: CheckedGrammar) -> CompiledGrammar:
+        """The compilation with the fewest users. Its matcher may not be ready yet."""
+        copies = self._cache[grammar.text] = [copy for copy in self._cache.pop(grammar.text, ()) if copy.uses_left > 0]
+        if len(self._cache) > CACHED_GRAMMARS:
+            self._cache.popitem(last=False)
+        compiled = min(copies, key=lambda copy: len(copy.users), default=None)
+        may_add = len(copies) < self._max_copies and len(copies) * grammar.compile_seconds < MAX_SECONDS_FOR_COPIES
+        if compiled is None or (compiled.users and may_add):
+            compiled = CompiledGrammar(self._threads.submit(self._compile, grammar.text))
+            copies.append(compiled)
+        compiled.uses_left -= 1
+        return compiled
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

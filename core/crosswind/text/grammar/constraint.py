@@ -1,4 +1,4 @@
-"""What a request may draw, as plain data, and how that follows from its parameters."""
+"""Turns a request's parameters into a `Constraint`: plain data that tells the engine which tokens are allowed."""
 
 import functools
 import threading
@@ -7,26 +7,26 @@ from typing import NamedTuple
 
 from crosswind.errors import InputError
 from crosswind.sampling_params import SamplingParams
-from crosswind.text.grammar.checker import Checker, Source
+from crosswind.text.grammar.checker import CheckedGrammar, GrammarChecker
 from crosswind.text.grammar.token_table import token_table
 from crosswind.text.prompts import TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 
-CONSTRAINING = ("structured_outputs", "guided_decoding", "allowed_token_ids", "bad_words")
+CONSTRAINT_FIELDS = ("structured_outputs", "guided_decoding", "allowed_token_ids", "bad_words")
 MAX_BAD_WORDS = 10_000
 MAX_BAD_WORD_LENGTH = 200
-TRAILING_SPACE_TOKENS = 4  # that may follow the marker with which a prompt opens the reasoning
+TRAILING_SPACE_TOKENS = 4  # how many may follow the marker that opens the reasoning at the end of a prompt
 
 
 class Constraint(NamedTuple):
-    source: Source | None
+    source: CheckedGrammar | None
     allowed_token_ids: list[int] | None
     bad_words: list[list[int]]
-    """Each as its tokens."""
+    """Each word's token ids."""
 
 
-class Constraints:
-    """Several threads may call it at once."""
+class ConstraintBuilder:
+    """Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer | None, vocabulary: TokenIdValidator, eos_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
@@ -35,32 +35,32 @@ class Constraints:
         self._table: list[bytes] = []
         self._table_lock = threading.Lock()
         special = {tokenizer.token_text(i).strip(): i for i in sorted(tokenizer.special_ids)} if tokenizer else {}
-        self._checker = Checker(vocabulary.size, {name: i for name, i in special.items() if i < vocabulary.size})
+        self._checker = GrammarChecker(vocabulary.size, {name: i for name, i in special.items() if i < vocabulary.size})
 
-    def make(self, params: SamplingParams) -> Callable[[list[int]], Constraint] | None:
+    def build(self, params: SamplingParams) -> Callable[[list[int]], Constraint] | None:
         """A function from a prompt to its constraint, or None if the parameters constrain nothing."""
-        structure, allowed = params.structured_outputs, params.allowed_token_ids
-        if not (structure or allowed or params.bad_words):
+        structured, allowed = params.structured_outputs, params.allowed_token_ids
+        if not (structured or allowed or params.bad_words):
             return None
-        if structure and not self._eos_ids:
+        if structured and not self._eos_ids:
             raise InputError("Structured output needs an EOS token, and this model names none.", "structured_outputs")
-        if allowed:  # a grammar that has come to its end needs EOS
-            allowed = [*self._vocabulary.check(allowed, "allowed_token_ids"), *(self._eos_ids if structure else ())]
-        bad_words = self._spellings(params.bad_words) if params.bad_words else []
+        if allowed:  # at its end a grammar allows only EOS, so that must stay allowed
+            allowed = [*self._vocabulary.check(allowed, "allowed_token_ids"), *(self._eos_ids if structured else ())]
+        bad_words = self._encode_bad_words(params.bad_words) if params.bad_words else []
 
         @functools.cache
         def constraint(is_reasoning: bool) -> Constraint:
             source = None
-            if structure:
-                source = self._checker.check(structure, is_reasoning)
-                self.token_table()  # now, so that neither an event loop nor the engine has to make it
+            if structured:
+                source = self._checker.check(structured, is_reasoning)
+                self.token_table()  # build it on this thread, so that neither an event loop nor the engine waits for it
             return Constraint(source, allowed, bad_words)
 
-        opening = structure.reasoning[0].encode() if structure and structure.reasoning else None
+        opening = structured.reasoning[0].encode() if structured and structured.reasoning else None
         return lambda prompt: constraint(opening is not None and self._ends_with(prompt, opening))
 
     def token_table(self) -> list[bytes]:
-        """The bytes of every token. It is slow to make, and most programs never need it."""
+        """The bytes of every token. It is built on first use, because that is slow and most programs never need it."""
         with self._table_lock:
             if self._tokenizer and not self._table:
                 self._table = token_table(self._tokenizer)
@@ -69,14 +69,14 @@ class Constraints:
     def close(self) -> None:
         self._checker.close()
 
-    def _spellings(self, words: list[str]) -> list[list[int]]:
-        """A word has other tokens after a space than at the start of a line."""
+    def _encode_bad_words(self, words: list[str]) -> list[list[int]]:
+        """Each word is encoded with and without a leading space, since the tokens differ."""
         assert self._tokenizer
         if len(words) > MAX_BAD_WORDS or max(map(len, words)) > MAX_BAD_WORD_LENGTH:
             message = f"bad_words may hold at most {MAX_BAD_WORDS:,} words of {MAX_BAD_WORD_LENGTH} characters each."
             raise InputError(message, "bad_words")
-        spellings = self._tokenizer.encode([space + word.lstrip() for word in words for space in ("", " ")], False)
-        return [tokens for tokens in spellings if tokens and max(tokens) < self._vocabulary.size]
+        encoded = self._tokenizer.encode([space + word.lstrip() for word in words for space in ("", " ")], False)
+        return [tokens for tokens in encoded if tokens and max(tokens) < self._vocabulary.size]
 
     def _ends_with(self, prompt: list[int], marker: bytes) -> bool:
         assert self._tokenizer

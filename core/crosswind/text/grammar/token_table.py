@@ -1,10 +1,7 @@
-"""A vocabulary as llguidance needs it.
-
-It is made from the same bytes as the output's text, so what a grammar accepts is what the caller reads, with any kind
-of tokenizer.
-"""
+"""Builds llguidance's tokenizer from the bytes that the detokenizer uses, so a grammar sees what the caller reads."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -13,11 +10,11 @@ if TYPE_CHECKING:
     from crosswind.text.tokenizer import Tokenizer
 
 SPECIAL = b"\xff"
-"""Starts a token that no text matches. UTF-8 never holds this byte."""
+"""llguidance's prefix for a special token. No text matches it, because UTF-8 never contains this byte."""
 SLICES = [rf'[^"\\\x00-\x1F\x7F]{length}' for length in ("{1,3}", "{1,6}", "{1,10}", "{1,30}", "+")]
-"""Sets of tokens that llguidance allows whole where it can. Without the short ones, it would walk the whole vocabulary
-near the end of every string that has a greatest length."""
-PLAIN_WORDS = {
+"""Sets of tokens that llguidance can allow at once. Without the short ones, it would test every token of the
+vocabulary near the end of each string that has a `maxLength`."""
+REWORDED_ERRORS = {
     "NoExtensionBias": "no token can come next",
     "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Its alternatives may overlap, so write anyOf",
 }
@@ -33,38 +30,37 @@ def token_table(tokenizer: "Tokenizer") -> list[bytes]:
     return table
 
 
-class _Tokens:
-    """What `TokenizerWrapper` reads."""
+@dataclass
+class _TokenList:
+    """The interface that `TokenizerWrapper` expects."""
 
+    tokens: list[bytes]
+    eos_token_id: int
     bos_token_id = None
 
-    def __init__(self, tokens: list[bytes], eos_token_id: int) -> None:
-        self.tokens = tokens
-        self.eos_token_id = eos_token_id
-
     def __call__(self, text: bytes) -> list[int]:
-        """Only forcing would encode, and that is off."""
+        """llguidance encodes text only when it forces tokens, which is turned off."""
         return []
 
 
 def ll_tokenizer(table: Sequence[bytes], size: int, eos_ids: Sequence[int]) -> LLTokenizer:
-    """`size` is the model's. Ids that only pad its vocabulary have no bytes, and are never allowed."""
+    """`size` is the model's vocabulary size. Ids that only pad it have no bytes, and are never allowed."""
     tokens = [*table[:size], *[b""] * (size - len(table))]
     for token_id in eos_ids:
         tokens[token_id] = SPECIAL + (tokens[token_id].removeprefix(SPECIAL) or b"<eos>")
-    return LLTokenizer(TokenizerWrapper(_Tokens(tokens, eos_ids[0])), eos_token=list(eos_ids), slices=SLICES)
+    return LLTokenizer(TokenizerWrapper(_TokenList(tokens, eos_ids[0])), eos_token=list(eos_ids), slices=SLICES)
 
 
 def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
     """Compiles without the GIL. Raises `ValueError` with llguidance's reason."""
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if matcher.is_error():
-        raise ValueError(complaint(matcher))
+        raise ValueError(error_message(matcher))
     return matcher
 
 
-def complaint(matcher: LLMatcher) -> str:
-    """Its error, on one line, without the listing of the grammar."""
+def error_message(matcher: LLMatcher) -> str:
+    """The matcher's error on one line, without the listing of the grammar."""
     lines = []
     for line in matcher.get_error().splitlines():
         if line.startswith("<") or line.partition(" | ")[0].strip().isdigit():
@@ -72,6 +68,6 @@ def complaint(matcher: LLMatcher) -> str:
         if line.strip(" ^"):
             lines.append(line.strip()[:300])
     reason = " ".join(lines)
-    for theirs, ours in PLAIN_WORDS.items():
+    for theirs, ours in REWORDED_ERRORS.items():
         reason = reason.replace(theirs, ours)
     return reason.rpartition("failed to compile JSON schema: ")[2]

@@ -1,4 +1,4 @@
-"""Finds reasoning and tool calls in a reply, as it arrives. This module is the plugin of the built-in parsers."""
+"""Finds reasoning and tool calls in a streamed reply. This module registers the built-in parsers as a plugin."""
 
 from crosswind.backend import hookimpl
 from crosswind.backend.tool_parser import ToolParser

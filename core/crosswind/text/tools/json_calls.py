@@ -1,25 +1,22 @@
-"""Reads calls of the form `{"name": ..., "arguments": {...}}`, which most models write in some envelope or other."""
+"""Parses calls such as `{"name": ..., "arguments": {...}}`. Most models write these, each with its own tags."""
 
 import json
 from collections.abc import Collection
 from typing import Any
 
 from crosswind.backend.tool_parser import Arguments, CallStart, Piece
-from crosswind.text.tools.scanner import Reading, Scanner
+from crosswind.text.tools.incremental import IncrementalParser, Parsing
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
-LONGEST_RETREAT = 256  # characters
+MAX_BACKTRACK = 256  # characters
 
 
-class JsonCalls(Scanner[Piece]):
-    """A call counts once its name is known and its arguments have opened. From there on they are streamed."""
+class JsonCallParser(IncrementalParser[Piece]):
+    """A call starts once its name is known and its arguments have opened. The arguments are then streamed."""
 
-    def content(self, text: str) -> None:
-        self.found.append(text)
-
-    def call(self, names: Collection[str] | None) -> Reading[bool]:
-        """Read a call of one of `names`, or of any if None. Where there is none, settle nothing and return False."""
+    def call(self, names: Collection[str] | None) -> Parsing[bool]:
+        """Parse a call of one of `names`, or of any tool if None. If there is no call, consume nothing."""
         members: dict[str, Any] = {}
         separator = "{"
         while (yield from self.accept(separator)):
@@ -27,9 +24,9 @@ class JsonCalls(Scanner[Piece]):
             if key not in KEYS or not (yield from self.accept(":")):
                 return False
             if key in ARGUMENT_KEYS and _names_a_tool(members, names) and (yield from self.skip_space()) == "{":
-                self.found.append(CallStart(members["name"]))
-                self.settle()
-                yield from self._pass_value(as_arguments=True)
+                self.events.append(CallStart(members["name"]))
+                self.consume()
+                yield from self._scan_value(as_arguments=True)
                 yield from self._end_call()
                 return True
             members["arguments" if key in ARGUMENT_KEYS else key] = yield from self._value()
@@ -39,43 +36,45 @@ class JsonCalls(Scanner[Piece]):
         arguments = _decode(arguments) if isinstance(arguments, str) else arguments
         if not (_names_a_tool(members, names) and isinstance(arguments, dict) and (yield from self.accept("}"))):
             return False
-        self.found += CallStart(members["name"]), Arguments(_encodable(json.dumps(arguments, ensure_ascii=False)))
-        self.settle()
+        # Half of a surrogate pair cannot be encoded, so it stays the escape that the model wrote.
+        text = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
+        self.events += CallStart(members["name"]), Arguments(text)
+        self.consume()
         return True
 
-    def retreat(self, marker: str) -> None:
-        """What began with `marker` is no call, but content. One may begin within it, so it is read again if short.
+    def backtrack(self, marker: str) -> None:
+        """Emit a failed call as content. A real call may start inside it, so the text after `marker` is parsed again.
 
-        A model that repeats a call's opening without end would otherwise cost the square of its length.
+        A long text is not, because a model that keeps repeating a call's opening would take quadratic time.
         """
-        if self.position <= LONGEST_RETREAT:
+        if self.position <= MAX_BACKTRACK:
             self.position = len(marker)
-        self.content(self.settle())
+        self.events.append(self.consume())
 
-    def skip(self, word: str) -> Reading[None]:
-        """Drop a part of the envelope, if it comes next."""
-        if (yield from self.accept(word, or_its_start=True)):
-            self.settle()
+    def skip(self, word: str) -> Parsing[None]:
+        """Drop a closing tag or a separator, if it comes next."""
+        if (yield from self.accept(word, allow_truncated=True)):
+            self.consume()
 
-    def _end_call(self) -> Reading[None]:
+    def _end_call(self) -> Parsing[None]:
         while (yield from self.accept(",")):
             if (yield from self._value()) not in KEYS or not (yield from self.accept(":")):
                 break
             yield from self._value()
-            self.settle()
+            self.consume()
         self.position = 0
         yield from self.skip("}")
 
-    def _value(self) -> Reading[Any]:
+    def _value(self) -> Parsing[Any]:
         """The string or the object that comes next, or else None."""
         if (yield from self.skip_space()) not in ('"', "{"):
             return None
         start = self.position
-        yield from self._pass_value()
-        return _decode(self.text[start : self.position])
+        yield from self._scan_value()
+        return _decode(self.buffer[start : self.position])
 
-    def _pass_value(self, as_arguments: bool = False) -> Reading[None]:
-        """To the end of a string or an object. One with a bracket missing ends at the next tag."""
+    def _scan_value(self, as_arguments: bool = False) -> Parsing[None]:
+        """Move to the end of a string or an object. An object with a missing bracket ends at the next tag."""
         depth, quoted, escaped = 0, False, False
         while (character := (yield from self.peek())) and (quoted or character != "<"):
             self.position += 1
@@ -86,10 +85,10 @@ class JsonCalls(Scanner[Piece]):
                 depth += (character in "{[") - (character in "}]")
             if not (depth or quoted):
                 break
-            if as_arguments and self.position == len(self.text):
-                self.found.append(Arguments(self.settle()))
+            if as_arguments and self.position == len(self.buffer):
+                self.events.append(Arguments(self.consume()))
         if as_arguments and self.position:
-            self.found.append(Arguments(self.settle()))
+            self.events.append(Arguments(self.consume()))
 
 
 def _names_a_tool(members: dict[str, Any], names: Collection[str] | None) -> bool:
@@ -102,8 +101,3 @@ def _decode(text: str) -> Any:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):
         return None
-
-
-def _encodable(text: str) -> str:
-    """Half a surrogate pair goes back to being the escape that the model wrote."""
-    return text.encode(errors="backslashreplace").decode()

@@ -1,17 +1,17 @@
-"""The ways of writing calls that Crosswind knows by itself."""
+"""The built-in tool-call parsers."""
 
 from collections.abc import Collection
 
 from crosswind.backend.tool_parser import CallReader, ToolParser
-from crosswind.text.tools.json_calls import JsonCalls
-from crosswind.text.tools.scanner import Reading
+from crosswind.text.tools.incremental import Parsing
+from crosswind.text.tools.json_calls import JsonCallParser
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 
 
 class Hermes(ToolParser):
-    """Each call stands between tags. Hermes, Qwen2.5, Qwen3 and SmolLM3 write so."""
+    """Each call is JSON between tags, as Hermes, Qwen2.5, Qwen3 and SmolLM3 write it."""
 
     name = "hermes"
     markers = (OPENING, CLOSING)
@@ -21,11 +21,11 @@ class Hermes(ToolParser):
         return OPENING in chat_template and "<function=" not in chat_template and "<arg_key>" not in chat_template
 
     def reader(self, tool_names: Collection[str]) -> CallReader:
-        return _TaggedCalls()
+        return _HermesCallParser()
 
 
 class Llama3Json(ToolParser):
-    """Calls stand bare in the text, so only an object that names one of the request's tools is taken for one."""
+    """Calls have no tags around them, so an object counts as a call only if it names one of the request's tools."""
 
     name = "llama3_json"
 
@@ -33,28 +33,28 @@ class Llama3Json(ToolParser):
         return "ipython" in chat_template and '"parameters"' in chat_template
 
     def reader(self, tool_names: Collection[str]) -> CallReader:
-        return _BareCalls(tool_names)
+        return _Llama3CallParser(tool_names)
 
 
-class _TaggedCalls(JsonCalls):
-    def parse(self) -> Reading[None]:
-        while (yield from self.pass_on(self.content, OPENING)):
+class _HermesCallParser(JsonCallParser):
+    def parse(self) -> Parsing[None]:
+        while (yield from self.emit_until(str, OPENING)):
             self.position = len(OPENING)
             if (yield from self.call(None)):
                 yield from self.skip(CLOSING)
             else:
-                self.retreat(OPENING)
+                self.backtrack(OPENING)
 
 
-class _BareCalls(JsonCalls):
+class _Llama3CallParser(JsonCallParser):
     def __init__(self, names: Collection[str]) -> None:
         super().__init__()
         self._names = names
 
-    def parse(self) -> Reading[None]:
-        while marker := (yield from self.pass_on(self.content, PYTHON_TAG, "{")):
+    def parse(self) -> Parsing[None]:
+        while marker := (yield from self.emit_until(str, PYTHON_TAG, "{")):
             self.position = len(PYTHON_TAG) if marker == PYTHON_TAG else 0
             if (yield from self.call(self._names)):
                 yield from self.skip(";")
             else:
-                self.retreat(marker)
+                self.backtrack(marker)
