@@ -11,9 +11,9 @@ class PoolingParams:
     """Pooling and normalisation are the model's own."""
 
     dimensions: int | None = None
-    """Keep only so many leading values, normalised again if the model normalises. For Matryoshka models."""
+    """Keep only this many leading values, normalised again if the model normalises. For Matryoshka models."""
     truncate_prompt_tokens: int | None = None
-    """Keep only so many of the prompt's first tokens. -1 keeps what fits."""
+    """Keep only this many of the prompt's first tokens. -1 keeps what fits."""
 
     def __post_init__(self) -> None:
         if self.dimensions is not None:

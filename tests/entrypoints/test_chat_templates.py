@@ -1,6 +1,6 @@
 import pytest
 
-from crosswind.entrypoints.chat_templates import read_template, try_template
+from crosswind.entrypoints.chat_templates import check_template, read_template
 from crosswind.text.chat import render_chat
 from tests.support.front_end import tokenizer
 
@@ -21,4 +21,4 @@ def test_a_mistake_in_a_file_is_found_at_the_start(tmp_path):
     path = tmp_path / "template.jinja"
     path.write_text("Fine.\n{% for %}")
     with pytest.raises(ValueError, match="line 2"):
-        try_template(tokenizer(), read_template(str(path)))
+        check_template(tokenizer(), read_template(str(path)))

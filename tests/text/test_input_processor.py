@@ -5,7 +5,7 @@ import torch
 
 from crosswind import InputError, LoRARequest, PoolingParams, SamplingParams, TextPrompt, TokensPrompt
 from crosswind.engine.messages import NewRequest
-from crosswind.text.input_processor import PROMPTS_AT_ONCE
+from crosswind.text.input_processor import ENCODE_BATCH_SIZE
 from tests.support.front_end import EOS, input_processor, tokenizer
 
 
@@ -63,7 +63,7 @@ def test_what_the_engine_was_started_without_is_refused():
 
 
 def test_texts_keep_their_order_across_batches():
-    texts = [str(number) for number in range(PROMPTS_AT_ONCE + 5)]
+    texts = [str(number) for number in range(ENCODE_BATCH_SIZE + 5)]
     prepared_prompts = input_processor(tokenizer()).read(texts, [SamplingParams()] * len(texts))
     assert [prepared.prompt_token_ids for prepared in prepared_prompts] == tokenizer().hf(texts)["input_ids"]
 

@@ -1,4 +1,4 @@
-"""What `--chat-template` may name."""
+"""Reads and checks `--chat-template`: a built-in name, a Jinja file, or Jinja text."""
 
 from pathlib import Path
 
@@ -49,8 +49,8 @@ def read_template(given: str) -> str:
     return template
 
 
-def try_template(tokenizer: Tokenizer, template: str | None) -> None:
-    """Say at the start what every chat request would run into. It also spares the first one the compilation."""
+def check_template(tokenizer: Tokenizer, template: str | None) -> None:
+    """Reports at start-up a problem that every chat request would have. It also compiles the template in advance."""
     if not (template or tokenizer.hf.chat_template):
         logger.warning("The model has no chat template, so chat requests will be refused. Pass --chat-template.")
         return
@@ -59,4 +59,4 @@ def try_template(tokenizer: Tokenizer, template: str | None) -> None:
     except InputError as error:
         if template and isinstance(cause := error.__cause__, TemplateSyntaxError):
             raise ValueError(f"The chat template has a mistake in line {cause.lineno}: {cause.message}") from None
-        logger.warning("A trial conversation of one user message failed. %s", error)
+        logger.warning("The chat template failed on a test conversation of one user message. %s", error)

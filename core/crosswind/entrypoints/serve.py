@@ -8,10 +8,11 @@ import sys
 from contextlib import closing
 from dataclasses import fields
 
+from crosswind.checks import wrong
 from crosswind.config import EngineConfig
-from crosswind.entrypoints.chat_templates import read_template, try_template
+from crosswind.entrypoints.chat_templates import check_template, read_template
 from crosswind.entrypoints.flags import add_engine_flags, add_options, engine_options
-from crosswind.entrypoints.openai.listener import reserve_port, try_certificates
+from crosswind.entrypoints.openai.listener import check_certificates, reserve_port
 from crosswind.entrypoints.openai.served_models import read_lora_modules
 from crosswind.entrypoints.openai.server import Server
 from crosswind.entrypoints.openai.service import Service
@@ -21,11 +22,11 @@ from crosswind.entrypoints.openai.vllm_flags import add_vllm_flags
 from crosswind.llm.engine_client import EngineClient
 from crosswind.log import show_log
 
-RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
-LISTS = {
+RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+LIST_FLAGS = {
     "served_model_name": "The names that requests may give as their model. Default: MODEL.",
     "lora_modules": "LoRA adapters to serve, each as NAME=PATH. It turns on --enable-lora.",
-    "api_key": "Clients must show one of these. Default: $CROSSWIND_API_KEY, or $VLLM_API_KEY.",
+    "api_key": "Clients must send one of these. Default: $CROSSWIND_API_KEY, or $VLLM_API_KEY.",
     "allowed_origins": "The origins from which browsers may call, as words or a JSON list. Default: any.",
     "allowed_methods": "The methods that they may use. Default: any.",
     "allowed_headers": "The headers that they may send. Default: any.",
@@ -35,7 +36,7 @@ LISTS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", metavar="MODEL", nargs="?", help="A Hugging Face model name, or a local folder.")
     parser.add_argument("--model", default=argparse.SUPPRESS, help="Another way to give MODEL.")
-    for name, help in LISTS.items():
+    for name, help in LIST_FLAGS.items():
         parser.add_argument("--" + name.replace("_", "-"), nargs="+", metavar="X", default=argparse.SUPPRESS, help=help)
     add_options(parser, "server options", Settings)
     add_vllm_flags(parser)
@@ -52,14 +53,14 @@ def run(args: argparse.Namespace) -> int:
         options.setdefault("enable_lora", True)
     config = EngineConfig.from_options(**options)
     if settings.tool_call_parser:
-        tool_parser(settings.tool_call_parser)  # a misspelt name must not wait for the model to load
-    try_certificates(settings)
+        tool_parser(settings.tool_call_parser)  # report a misspelt name before the model loads
+    check_certificates(settings)
     with reserve_port(settings) as listener:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while the model loads; then the server takes over
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the server installs its own handler
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one request must not take every core
         with closing(EngineClient(config, allow_fallback=False, step_timeout=settings.step_timeout)) as client:
             if client.tokenizer and not client.info.pooling:
-                try_template(client.tokenizer, settings.chat_template)
+                check_template(client.tokenizer, settings.chat_template)
             Server(Service(client, choose_tool_parser(settings, client.tokenizer))).run_on(listener)
     return 0
 
@@ -69,19 +70,15 @@ def read_settings(args: argparse.Namespace) -> Settings:
     given.setdefault("served_model_name", [args.model])
     if key := os.environ.get("CROSSWIND_API_KEY") or os.environ.get("VLLM_API_KEY"):
         given.setdefault("api_key", [key])
-    if getattr(args, "enable_lora", False) and os.environ.get(RUNTIME_LORA, "").lower() in ("1", "true"):
+    if getattr(args, "enable_lora", False) and os.environ.get(RUNTIME_LORA_VARIABLE, "").lower() in ("1", "true"):
         given.setdefault("allow_runtime_lora_updating", True)
     given["lora_modules"] = read_lora_modules(given.get("lora_modules", ()))
     if given.get("chat_template"):
         given["chat_template"] = read_template(given["chat_template"])
     for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
-        if name in given and given[name][0].startswith("["):
-            given[name] = _json_list(name, " ".join(given[name]))
+        if (text := " ".join(given.get(name, ()))).startswith("["):
+            try:
+                given[name] = [str(item) for item in json.loads(text)]
+            except ValueError:
+                raise wrong(name, 'words, or a JSON list such as ["*"]', text) from None
     return Settings(**given)
-
-
-def _json_list(name: str, text: str) -> list[str]:
-    try:
-        return [str(item) for item in json.loads(text)]
-    except ValueError:
-        raise ValueError(f'{name} must be words, or a JSON list such as ["*"], not {text}.') from None

@@ -1,18 +1,18 @@
-"""A conversation in OpenAI's form, written out by the model's chat template."""
+"""Renders a conversation in OpenAI's format with the model's chat template."""
 
 import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from crosswind.checks import text
+from crosswind.checks import text, wrong
 from crosswind.errors import InputError
 from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
-RESERVED = frozenset(
+RESERVED_ARGUMENTS = frozenset(
     """
     conversation messages chat_template tokenize padding truncation max_length return_tensors return_dict
     return_assistant_tokens_mask tokenizer_kwargs sanitize_control_tokens
@@ -32,16 +32,14 @@ def render_chat(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **unknown: Any,
 ) -> Prompt:
-    """The template writes every special token itself, so the tokenizer is to add none."""
+    """The template writes every special token itself, so the tokenizer must add none."""
     if tokenizer is None:
         raise InputError("Chat needs a tokenizer, but skip_tokenizer_init is set.", "messages")
     if not (chat_template or tokenizer.hf.chat_template):
         raise InputError("The model has no chat template. Give one as chat_template (--chat-template).", "messages")
     named = tokenizer.hf.chat_template if isinstance(tokenizer.hf.chat_template, dict) else ()
     if chat_template and "{" not in str(chat_template) and chat_template not in named:  # it would be the whole prompt
-        raise InputError(
-            f"chat_template must be Jinja text, not {chat_template!r:.80}. Read the file.", "chat_template"
-        )
+        raise wrong("chat_template", "Jinja text (if you have a file, read it first)", chat_template)
     if unknown:
         raise InputError(f"There is no argument {min(unknown)!r}. A template's variables go in chat_template_kwargs.")
     if not isinstance(messages, list | tuple) or not messages:
@@ -49,10 +47,10 @@ def render_chat(
     if add_generation_prompt and continue_final_message:
         raise InputError("continue_final_message needs add_generation_prompt to be false.", "continue_final_message")
     variables = dict(chat_template_kwargs or {})
-    if taken := sorted(RESERVED.intersection(variables)):
+    if taken := sorted(RESERVED_ARGUMENTS.intersection(variables)):
         raise InputError(f"chat_template_kwargs must not set {taken[0]!r}.", "chat_template_kwargs")
 
-    conversation = [_plain_message(message, index) for index, message in enumerate(messages)]
+    conversation = [_normalise_message(message, index) for index, message in enumerate(messages)]
     if "developer" not in str(named or "") + str(chat_template or tokenizer.hf.chat_template):
         for message in conversation:  # many templates, such as Qwen's, leave out a role that they do not know
             if message["role"] == "developer":
@@ -66,7 +64,7 @@ def render_chat(
     try:  # transformers runs the template in Jinja's sandbox
         prompt = Prompt(text("the conversation", apply(tokenize=False)), add_special_tokens=False)
         if getattr(tokenizer.hf, "sanitize_control_tokens", False):
-            # This model reads a control token within a message as plain words, which the text alone cannot show.
+            # This model reads a control token within a message as plain text, which the text alone cannot show.
             prompt.token_ids = apply(tokenize=True, return_dict=False)
         return prompt
     except Exception as error:  # a template may raise anything, and often does so to refuse a conversation
@@ -74,7 +72,7 @@ def render_chat(
 
 
 def content_text(message: Message, index: int) -> str:
-    """The content as one string. `index` is the message's place, for the error."""
+    """The content as one string. `index` is the message's position, for the error."""
     content = message.get("content")
     if isinstance(content, list | tuple):
         content = "\n".join(_part_text(part, index) for part in content)
@@ -83,21 +81,21 @@ def content_text(message: Message, index: int) -> str:
     return content or ""
 
 
-def _plain_message(message: Any, index: int) -> dict[str, Any]:
+def _normalise_message(message: Any, index: int) -> dict[str, Any]:
     """Templates of text models expect content to be one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"Message {index} must be a dict with a 'role' and a 'content'.", "messages")
     content = content_text(message, index)
     # Templates ask whether a key such as tool_calls is there, not whether it is null.
     plain = {key: value for key, value in message.items() if value is not None} | {"content": content}
-    if isinstance(calls := plain.get("tool_calls"), list):
+    if (calls := plain.get("tool_calls")) == []:
         del plain["tool_calls"]
-        if calls:
-            plain["tool_calls"] = [_plain_call(call) for call in calls]
+    elif isinstance(calls, list):
+        plain["tool_calls"] = [_parse_arguments(call) for call in calls]
     return plain
 
 
-def _plain_call(call: Any) -> Any:
+def _parse_arguments(call: Any) -> Any:
     """OpenAI's arguments are a string of JSON, and templates expect the object. Anything else is left to them."""
     try:
         function = call["function"]
@@ -112,7 +110,7 @@ def _part_text(part: Any, index: int) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     if kind not in ("text", "input_text", "output_text", "refusal"):
         raise InputError(f"Message {index} has a part of type {kind!r}, but this model reads only text.", "messages")
-    words = part.get("refusal" if kind == "refusal" else "text")
-    if not isinstance(words, str):
+    value = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(value, str):
         raise InputError(f"Message {index} has a part of type {kind!r} that holds no string.", "messages")
-    return words
+    return value

@@ -7,12 +7,12 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 from transformers import AddedToken, PreTrainedTokenizer
 
-APPENDED = (
+EXTRA_TOKENS = (
     *("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"),
     *("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
 )
-"""Their ids follow SentencePiece's. The authors write `sop` and `eop` bare, but so written they are parts of words."""
-OPENING = ("[gMASK]", "<sop>")
+"""Their ids follow SentencePiece's. The authors' `sop` and `eop` have no brackets, so they would match inside words."""
+PREFIX_TOKENS = ("[gMASK]", "<sop>")
 
 CHAT_TEMPLATE = r"""
 {%- macro turn(role, metadata, content) -%}
@@ -44,7 +44,7 @@ CHAT_TEMPLATE = r"""
 {%- endfor -%}
 {{- '<|assistant|>' if add_generation_prompt -}}
 """
-"""The model was trained on a turn's first line and its content encoded apart, so each has SentencePiece's leading
+"""In training, a turn's first line and its content were encoded separately, so each has SentencePiece's leading
 space. The template writes the second, and the tokenizer adds the first."""
 
 
@@ -54,11 +54,11 @@ class ChatGLMTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
     """The model ends its turn by starting the next one. No file of the checkpoint lists these as EOS."""
 
     def __init__(self, path: Path, chat_template: str | None = None) -> None:
-        """The published `chat_template` gives way to ours, which also knows tools and metadata. Any other is kept."""
+        """Our template replaces the published one, which lacks tools and metadata. Any other template is kept."""
         self.pieces = pieces = SentencePieceProcessor(model_file=str(path))
         controls = (pieces.unk_id(), pieces.bos_id(), pieces.eos_id())
         special = {token_id: pieces.id_to_piece(token_id) for token_id in controls if token_id >= 0}
-        special |= dict(enumerate(APPENDED, len(pieces)))
+        special |= dict(enumerate(EXTRA_TOKENS, len(pieces)))
         super().__init__(
             added_tokens_decoder={i: AddedToken(name, special=True, normalized=False) for i, name in special.items()},
             unk_token=special[pieces.unk_id()],
@@ -71,19 +71,19 @@ class ChatGLMTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
 
     @property
     def vocab_size(self) -> int:
-        return len(self.pieces) + len(APPENDED)
+        return len(self.pieces) + len(EXTRA_TOKENS)
 
     def get_vocab(self) -> dict[str, int]:
-        names = [*self.pieces.id_to_piece(list(range(len(self.pieces)))), *APPENDED]
+        names = [*self.pieces.id_to_piece(list(range(len(self.pieces)))), *EXTRA_TOKENS]
         return {name: token_id for token_id, name in enumerate(names)}
 
     def prepare_for_tokenization(self, text: str, **options: Any) -> tuple[str, dict[str, Any]]:
-        return text.replace("[gMASK]sop", "".join(OPENING)), options
+        return text.replace("[gMASK]sop", "".join(PREFIX_TOKENS)), options
 
     def build_inputs_with_special_tokens(
         self, token_ids_0: list[int], token_ids_1: list[int] | None = None
     ) -> list[int]:
-        return [*self.convert_tokens_to_ids(list(OPENING)), *token_ids_0, *(token_ids_1 or [])]
+        return [*self.convert_tokens_to_ids(list(PREFIX_TOKENS)), *token_ids_0, *(token_ids_1 or [])]
 
     def get_special_tokens_mask(
         self, token_ids_0: list[int], token_ids_1: list[int] | None = None, already_has_special_tokens: bool = False

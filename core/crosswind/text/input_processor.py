@@ -1,4 +1,4 @@
-"""The way in: prompts and their parameters become the engine's requests. The engine trusts what passes here."""
+"""Turns prompts and their parameters into the engine's requests. The engine does not check them again."""
 
 import itertools
 import random
@@ -20,8 +20,8 @@ from crosswind.text.rules import RuleMaker, Rules, model_defaults
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
-PROMPTS_AT_ONCE = 1024  # enough for the tokenizer's threads; its encodings take some 100 bytes a token
-SEEDS = 2**63
+ENCODE_BATCH_SIZE = 1024  # enough for the tokenizer's threads; its encodings take about 100 bytes per token
+SEED_MODULUS = 2**63
 
 
 @dataclass(slots=True)
@@ -29,25 +29,25 @@ class PreparedPrompt:
     """One prompt, checked and ready to run."""
 
     request_id: str
-    """The name that its outputs carry: a serial number, unless the caller puts another here."""
+    """The id in its outputs: a serial number, unless the caller replaces it."""
     prompt: str | None
     prompt_token_ids: list[int]
     params: SamplingParams
-    """A copy, which the jobs of one call may share."""
+    """A copy, which the prompts of one call may share."""
     requests: list[NewRequest]
-    """One for each sequence that is drawn. A whole beam search is one."""
+    """One for each sequence to sample. A beam search is a single request."""
     eos_token_id: int | None
-    """The stop token that is not given as a `stop_reason`."""
+    """The stop token that is not reported as a `stop_reason`."""
     arrival_time: float
     lora_request: LoRARequest | None = None
     dimensions: int | None = None
-    """Where an embedding is cut."""
+    """How many leading values of an embedding to keep."""
     normalised: bool = False
-    """Whether it must have length 1."""
+    """Whether the embedding must have length 1."""
 
 
 class InputProcessor:
-    """Several threads may call it at once. `in_process` says that the engine can call the caller's functions."""
+    """Thread-safe. `in_process` means that the engine runs in the caller's process, and can call its functions."""
 
     def __init__(
         self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer | None, in_process: bool = False
@@ -60,10 +60,9 @@ class InputProcessor:
         self._config = config
         self._info = info
         self._tokenizer = tokenizer
-        self._vocabulary = TokenIdValidator(info.vocab_size)
-        self._closing_tokens = _closing_tokens(tokenizer) if tokenizer and info.pooling else 0
+        self._token_ids = TokenIdValidator(info.vocab_size)
         self._seeds = random.Random(config.seed)
-        self._job_ids = itertools.count()
+        self._prompt_ids = itertools.count()
         self._request_ids = itertools.count()
 
     def read(
@@ -73,15 +72,15 @@ class InputProcessor:
         priorities: Sequence[int] | None = None,
         lora_requests: Sequence[LoRARequest | None] | None = None,
     ) -> Iterator[PreparedPrompt | InputError]:
-        """For each prompt its job, or why it is refused. An `InputError` in place of a prompt is passed along.
+        """Yields each prompt prepared, or its error. An `InputError` in place of a prompt is passed through.
 
-        It may have to wait for a grammar to be checked, or for an adapter to be read.
+        It may block while a grammar is checked, or an adapter is read.
         """
         arrival_time = time.time()
         given: object = None
         rules: Rules | None = None
         adapters: dict[LoRARequest, Adapter] = {}
-        for index, prompt in enumerate(self._encoded(prompts)):
+        for index, prompt in enumerate(self._tokenize(prompts)):
             try:
                 if isinstance(prompt, InputError):
                     raise detached(prompt)
@@ -101,13 +100,17 @@ class InputProcessor:
         """End the processes that check grammars."""
         self._rule_maker.close()
 
-    def _encoded(self, prompts: Sequence[Any]) -> Iterator[Prompt | InputError]:
+    def _tokenize(self, prompts: Sequence[Any]) -> Iterator[Prompt | InputError]:
         lower_case = bool(self._info.pooling and self._info.pooling.lower_case)
-        for start in range(0, len(prompts), PROMPTS_AT_ONCE):
-            batch = [_read_prompt(given) for given in prompts[start : start + PROMPTS_AT_ONCE]]
-            if self._tokenizer:
-                texts = [prompt for prompt in batch if isinstance(prompt, Prompt) and prompt.token_ids is None]
-                _encode(texts, self._tokenizer, lower_case)
+        for start in range(0, len(prompts), ENCODE_BATCH_SIZE):
+            batch = [_parse_prompt(given) for given in prompts[start : start + ENCODE_BATCH_SIZE]]
+            pending = [prompt for prompt in batch if isinstance(prompt, Prompt) and prompt.token_ids is None]
+            for add_special_tokens in (False, True):
+                group = [prompt for prompt in pending if prompt.add_special_tokens == add_special_tokens]
+                if group and self._tokenizer:
+                    texts = [(prompt.text or "").lower() if lower_case else prompt.text or "" for prompt in group]
+                    for prompt, token_ids in zip(group, self._tokenizer.encode(texts, add_special_tokens), strict=True):
+                        prompt.token_ids = token_ids
             yield from batch
 
     def _priority(self, given: int) -> int:
@@ -127,22 +130,22 @@ class InputProcessor:
         if prompt.token_ids is None:
             raise InputError("skip_tokenizer_init is set, so a prompt must be token ids and not text.", "prompt")
         params = rules.params
-        token_ids = self._fit(prompt, rules)
+        token_ids = self._truncate_and_check(prompt, rules)
         room = max(self._info.max_model_len - len(token_ids), 1)
         constraint = rules.constraint(token_ids) if rules.constraint else None
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-        job_id, count = next(self._job_ids), 1 if rules.beams else params.best_of or params.n
+        prompt_id, count = next(self._prompt_ids), 1 if rules.beams else params.best_of or params.n
         requests = [
             NewRequest(
                 request_id=next(self._request_ids),
                 prompt_token_ids=token_ids,
                 params=rules.sibling_params if choice else rules.first_params,
-                seed=(seed + choice) % SEEDS,
+                seed=(seed + choice) % SEED_MODULUS,
                 max_tokens=min(params.max_tokens or room, room),
                 stop_token_ids=rules.stop_token_ids,
                 priority=priority,
                 cache_salt=prompt.cache_salt,
-                sibling_group=job_id if count > 1 else None,
+                sibling_group=prompt_id if count > 1 else None,
                 adapter=adapter,
                 constraint=constraint,
                 beams=rules.beams,
@@ -150,21 +153,21 @@ class InputProcessor:
             for choice in range(count)
         ]
         eos_token_id = self.eos_ids[0] if self.eos_ids and not params.ignore_eos else None
-        prepared = PreparedPrompt(str(job_id), prompt.text, token_ids, params, requests, eos_token_id, arrival_time)
+        prepared = PreparedPrompt(str(prompt_id), prompt.text, token_ids, params, requests, eos_token_id, arrival_time)
         if rules.pooling and self._info.pooling:
             prepared.dimensions, prepared.normalised = rules.pooling.dimensions, self._info.pooling.normalise
         return prepared
 
-    def _fit(self, prompt: Prompt, rules: Rules) -> list[int]:
-        """Generation goes on from a prompt's end, and needs room. An embedding needs none, and keeps the beginning."""
-        token_ids, limit = self._vocabulary.check(prompt.token_ids, "prompt"), self._info.max_model_len
+    def _truncate_and_check(self, prompt: Prompt, rules: Rules) -> list[int]:
+        """For generation, keep the prompt's end and leave room for one token. For an embedding, keep its beginning."""
+        token_ids, limit = self._token_ids.check(prompt.token_ids, "prompt"), self._info.max_model_len
         longest = limit if rules.pooling else limit - 1
         if keep := (rules.pooling or rules.params).truncate_prompt_tokens:
             keep = longest if keep == -1 else keep
             if rules.pooling:
-                is_dressed = prompt.text is not None and prompt.add_special_tokens
-                closing = min(self._closing_tokens, keep) if is_dressed else 0
-                del token_ids[keep - closing : len(token_ids) - closing]
+                has_special_tokens = prompt.text is not None and prompt.add_special_tokens
+                suffix = min(self._tokenizer.num_suffix_tokens, keep) if self._tokenizer and has_special_tokens else 0
+                del token_ids[keep - suffix : len(token_ids) - suffix]
             else:
                 del token_ids[:-keep]
         if not token_ids:
@@ -179,23 +182,8 @@ class InputProcessor:
         return token_ids
 
 
-def _read_prompt(given: Any) -> Prompt | InputError:
+def _parse_prompt(given: Any) -> Prompt | InputError:
     try:
         return given if isinstance(given, InputError) else Prompt.read(given)
     except InputError as error:
         return detached(error)
-
-
-def _encode(prompts: list[Prompt], tokenizer: Tokenizer, lower_case: bool) -> None:
-    for add_special_tokens in {prompt.add_special_tokens for prompt in prompts}:
-        alike = [prompt for prompt in prompts if prompt.add_special_tokens == add_special_tokens]
-        texts = [prompt.text or "" for prompt in alike]
-        encoded = tokenizer.encode(list(map(str.lower, texts)) if lower_case else texts, add_special_tokens)
-        for prompt, token_ids in zip(alike, encoded, strict=True):
-            prompt.token_ids = token_ids
-
-
-def _closing_tokens(tokenizer: Tokenizer) -> int:
-    """How many the tokenizer puts after a text, such as BERT's [SEP]."""
-    (plain,), (dressed,) = (tokenizer.encode(["a"], special) for special in (False, True))
-    return dressed[::-1].index(plain[-1])

@@ -1,4 +1,4 @@
-"""Reads a prompt in any of its forms."""
+"""Parses a prompt that is given as text, token ids or a dict, and checks token ids."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,19 +6,19 @@ from typing import Annotated, Any
 
 import msgspec
 
-from crosswind.checks import text, whole_number
+from crosswind.checks import real, text
 from crosswind.errors import InputError
 
-KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
 
 @dataclass(slots=True)
 class Prompt:
-    """`InputProcessor` takes one of these too, as it is: its maker has checked its strings with `text`."""
+    """`InputProcessor` accepts a `Prompt` unchecked, so whoever creates one must check its strings with `text`."""
 
     text: str | None
     token_ids: Any = None
-    """As they were given, or None until the text is encoded."""
+    """Unchecked, as they were given. None until the text is encoded."""
     cache_salt: str | None = None
     add_special_tokens: bool = True
 
@@ -34,41 +34,38 @@ class Prompt:
             return cls(None, given)
         if "role" in given:
             raise InputError("This is a message, not a prompt. Pass conversations to chat.", "prompt")
-        if unknown := [key for key, value in given.items() if key not in KEYS and value is not None]:
-            raise InputError(f"A prompt has no key {unknown[0]!r}. It may have: {', '.join(KEYS)}.", "prompt")
-        words, token_ids, salt = map(given.get, KEYS)
-        if words is None and token_ids is None:
+        if unknown := [key for key, value in given.items() if key not in PROMPT_KEYS and value is not None]:
+            raise InputError(f"A prompt has no key {unknown[0]!r}. It may have: {', '.join(PROMPT_KEYS)}.", "prompt")
+        prompt, token_ids, salt = map(given.get, PROMPT_KEYS)
+        if prompt is None and token_ids is None:
             raise InputError("A prompt that is a dict needs 'prompt' or 'prompt_token_ids'.", "prompt")
         return cls(
-            None if words is None else text("prompt", words),
+            None if prompt is None else text("prompt", prompt),
             token_ids,
             None if salt is None else text("cache_salt", salt),
         )
 
 
 class TokenIdValidator:
-    """The token ids that the model has an embedding for."""
+    """Checks that token ids are within the model's vocabulary."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         list_of_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=size)]]
-        # msgspec reads a Struct's types once, and any other type anew at each call.
-        self._holder: Any = msgspec.defstruct("Holder", [("token_ids", list_of_ids)], array_like=True)
+        # msgspec analyses a Struct's types only once, but any other type again at each call.
+        self._struct: Any = msgspec.defstruct("TokenIds", [("token_ids", list_of_ids)], array_like=True)
 
     def check(self, token_ids: Any, name: str) -> list[int]:
-        """A new list of plain ints. msgspec checks and copies in one pass of C; only odd input is read in Python."""
+        """Returns a new list of plain ints. msgspec checks and copies in C; only unusual input is read in Python."""
         if hasattr(token_ids, "tolist"):
             token_ids = token_ids.tolist()
         if not isinstance(token_ids, (list, tuple, range)):
             raise InputError(f"{name} must be a list of token ids, not {token_ids!r:.80}.", name)
         try:
-            return msgspec.convert((token_ids,), self._holder).token_ids
+            return msgspec.convert((token_ids,), self._struct).token_ids
         except ValueError:
-            return [self._check_one(token_id, name) for token_id in token_ids]
-
-    def _check_one(self, token_id: Any, name: str) -> int:
-        try:
-            return whole_number(name, token_id, 0, self.size - 1)
-        except InputError:
-            message = f"{name} holds {token_id!r:.80}, but the model's token ids run from 0 to {self.size - 1}."
-            raise InputError(message, name) from None
+            for token_id in token_ids:
+                if real(token_id) % 1 != 0 or not 0 <= token_id < self.size:
+                    message = f"{name} holds {token_id!r:.80}, but the model's token ids run from 0 to {self.size - 1}."
+                    raise InputError(message, name) from None
+            return [int(token_id) for token_id in token_ids]

@@ -1,4 +1,4 @@
-"""A transformers tokenizer, seen as two things: text to token ids, and a table of each token's bytes."""
+"""Wraps a transformers tokenizer: it encodes text, and gives each token's bytes for detokenizing."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,11 +16,13 @@ BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
+BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)
+}
 
 
 class ByteTable(dict[int, bytes]):
-    """Filled as tokens are met: reading a whole vocabulary would add seconds to the start."""
+    """Filled on demand, since reading a whole vocabulary would add seconds to the start."""
 
     def __init__(self, find: Callable[[int], bytes]) -> None:
         self._find = find
@@ -40,17 +42,19 @@ class Tokenizer:
         self.added_tokens: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
         self.special_ids = frozenset(hf.all_special_ids) | {i for i, token in added.items() if token.special}
 
-        plain, dressed = (hf.encode("a a", add_special_tokens=special) for special in (False, True))
+        plain, with_special = (hf.encode("a a", add_special_tokens=special) for special in (False, True))
         if not plain or self.special_ids.issuperset(plain):
             raise ValueError("it has no vocabulary")
-        self._opening: list[int] = dressed[: dressed.index(plain[0])]  # BOS, where the tokenizer adds one
-        self._rust = _bare_encoder(hf)
+        self._prefix: list[int] = with_special[: with_special.index(plain[0])]  # BOS, where the tokenizer adds one
+        self.num_suffix_tokens: int = with_special[::-1].index(plain[-1])
+        """How many tokens it adds after a text, such as BERT's [SEP]."""
+        self._rust = _rust_tokenizer(hf)
         self.decode = _decoder(hf)
-        """A whole text, with its special tokens."""
+        """Decodes a whole text, and keeps its special tokens."""
         self.token_bytes = ByteTable(partial(_token_bytes, hf, self.decode, plain[0], self.decode(plain[:1])))
-        """What a token adds in the middle of a text. Nothing for an id past the tokenizer's end."""
+        """The bytes that a token adds in the middle of a text. Empty for an id that the tokenizer does not have."""
         self.visible_bytes = ByteTable(self.token_bytes.__getitem__)
-        """The same, but nothing for a special token."""
+        """The same, but empty for a special token."""
         self.visible_bytes.update(dict.fromkeys(self.special_ids, b""))
         self.drops_first_space = self.token_bytes[plain[-1]].startswith(b" ") and hf.decode(plain[-1:]) == "a"
         """SentencePiece puts a space before a text when it encodes, and takes it off when it decodes."""
@@ -58,7 +62,7 @@ class Tokenizer:
     @classmethod
     def load(cls, config: EngineConfig) -> "Tokenizer":
         try:
-            return cls(_open(config))
+            return cls(_load_hf(config))
         except Exception as error:  # transformers raises all kinds
             raise ValueError(
                 f"The tokenizer of {config.tokenizer or config.model} did not load ({' '.join(str(error).split())}). "
@@ -67,17 +71,15 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
         """A text that already starts with BOS gets no second one."""
-        if not texts:
-            return []
-        encoded = self._encode(list(texts), add_special_tokens)
-        if add_special_tokens and (count := len(self._opening)):
+        encoded = self._encode(list(texts), add_special_tokens) if texts else []
+        if add_special_tokens and (count := len(self._prefix)):
             for token_ids in encoded:
-                if token_ids[count : 2 * count] == self._opening:
+                if token_ids[count : 2 * count] == self._prefix:
                     del token_ids[:count]
         return encoded
 
     def token_text(self, token_id: int) -> str:
-        """A token's name in logprobs. Pieces of a character are spelt out as OpenAI does, so that they differ."""
+        """A token's text in logprobs. Part of a character is written as escaped bytes, as OpenAI does."""
         data = self.token_bytes[token_id]
         try:
             return data.decode()
@@ -85,22 +87,19 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        """Straight through the Rust tokenizer if transformers would add nothing: it spends a third on wrapping.
+        """Calls the Rust tokenizer directly where it can, since transformers' wrapper takes a third of the time.
 
-        Truncation and padding, from the files or from a user's call of `hf`, stay set until `hf` is called without.
+        Truncation and padding that the files or a user's call have set stay on, until a call of `hf` resets them.
         """
         hf, rust = self.hf, self._rust
-        if (
-            rust is not None
-            and not (rust.truncation or rust.padding)
-            and rust.encode_special_tokens == hf.split_special_tokens
-        ):
+        is_plain = rust is not None and not (rust.truncation or rust.padding)
+        if is_plain and rust.encode_special_tokens == hf.split_special_tokens:
             return [each.ids for each in rust.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
         wanted = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
         return hf(texts, add_special_tokens=add_special_tokens, **wanted)["input_ids"]
 
 
-def _open(config: EngineConfig) -> Any:
+def _load_hf(config: EngineConfig) -> Any:
     from transformers import AutoTokenizer  # takes seconds, and an engine without a tokenizer never needs it
 
     name = config.tokenizer or config.model
@@ -108,18 +107,17 @@ def _open(config: EngineConfig) -> Any:
     source = source_of(name, revision, config.download_dir)
 
     def read(file: str) -> dict[str, Any]:
-        try:
+        with suppress(Unreachable):  # transformers may not need the file
             return read_json(path) if (path := source.find(file)) else {}
-        except Unreachable:  # transformers may do without the file
-            return {}
+        return {}
 
     model, settings = read("config.json"), read("tokenizer_config.json")
     if (settings.get("tokenizer_class") or model.get("model_type")) in ("ChatGLMTokenizer", "chatglm"):
-        return _open_chatglm(source, model, settings)
+        return _load_chatglm(source, model, settings)
     try:
         return AutoTokenizer.from_pretrained(
             source.location(),
-            config=_bare_config(name, model, settings),
+            config=_minimal_config(name, model, settings),
             revision=revision,
             code_revision=config.code_revision,
             cache_dir=config.download_dir,
@@ -132,7 +130,7 @@ def _open(config: EngineConfig) -> Any:
         raise
 
 
-def _open_chatglm(source: ModelSource, model: dict[str, Any], settings: dict[str, Any]) -> Any:
+def _load_chatglm(source: ModelSource, model: dict[str, Any], settings: dict[str, Any]) -> Any:
     from crosswind.text.chatglm import ChatGLMTokenizer
 
     if (pieces := source.find("tokenizer.model")) is None:
@@ -143,15 +141,15 @@ def _open_chatglm(source: ModelSource, model: dict[str, Any], settings: dict[str
             template = path.read_text("utf-8")
     hf = ChatGLMTokenizer(pieces, template)
     if "chatglm2" in str(model.get("_name_or_path")).lower() and not template:
-        hf.chat_template = None  # version 2 has the same pieces, but was never taught the tokens for roles
+        hf.chat_template = None  # version 2 has the same pieces, but was not trained with the role tokens
     return hf
 
 
-def _bare_config(name: str, model: dict[str, Any], settings: dict[str, Any]) -> Any:
+def _minimal_config(name: str, model: dict[str, Any], settings: dict[str, Any]) -> Any:
     """All that `AutoTokenizer` reads of the model's config when the tokenizer names a class of transformers' own.
 
-    Given None, it builds the whole config, and imports sympy and much of `torch.distributed` on the way. The class is
-    still its choice, because it knows which published tokenizers name the wrong one.
+    Given None, it builds the whole config, which imports sympy and much of `torch.distributed`. It still chooses the
+    tokenizer's class, because it knows which published tokenizers name the wrong one.
     """
     from transformers import PretrainedConfig
 
@@ -160,12 +158,12 @@ def _bare_config(name: str, model: dict[str, Any], settings: dict[str, Any]) -> 
     return PretrainedConfig(name_or_path=name, model_type=model["model_type"], model_name=model.get("model_name"))
 
 
-def _bare_encoder(hf: Any) -> Any:
-    """The Rust tokenizer behind `hf`. None if there is none, or if the class has steps of its own around it."""
+def _rust_tokenizer(hf: Any) -> Any:
+    """The Rust tokenizer behind `hf`. None if there is none, or if the class overrides how it is called."""
     from transformers import PreTrainedTokenizerFast
 
-    steps = ("__call__", "_encode_plus", "_batch_encode_plus")
-    same = all(getattr(type(hf), step, None) is getattr(PreTrainedTokenizerFast, step, None) for step in steps)
+    methods = ("__call__", "_encode_plus", "_batch_encode_plus")
+    same = all(getattr(type(hf), method, None) is getattr(PreTrainedTokenizerFast, method, None) for method in methods)
     return hf.backend_tokenizer if same and isinstance(hf, PreTrainedTokenizerFast) else None
 
 
@@ -177,7 +175,7 @@ def _decoder(hf: Any) -> Callable[[list[int]], str]:
 
 
 def _token_bytes(hf: Any, decode: Callable[[list[int]], str], anchor: int, anchor_text: str, token_id: int) -> bytes:
-    """Decoded after another token, so that a leading space survives. A piece of a character is read from its name."""
+    """Decodes it after another token, to keep a leading space. Part of a character is read from the token's name."""
     text = decode([anchor, token_id]).removeprefix(anchor_text)
     if REPLACEMENT in text:
         name = hf.convert_ids_to_tokens(token_id)
@@ -185,6 +183,6 @@ def _token_bytes(hf: Any, decode: Callable[[list[int]], str], anchor: int, ancho
             return name
         if match := BYTE_FALLBACK.fullmatch(name):
             return bytes.fromhex(match[1])
-        if all(character in BYTE_OF for character in name):
-            return bytes(BYTE_OF[character] for character in name)
+        if all(character in BYTE_OF_CHARACTER for character in name):
+            return bytes(BYTE_OF_CHARACTER[character] for character in name)
     return text.encode()

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from crosswind.engine.messages import EngineStats
 from crosswind.entrypoints.openai.errors import ApiError
 from crosswind.entrypoints.openai.protocol import TokenizeRequest
-from crosswind.entrypoints.openai.service import WAITING_BODIES, Service
+from crosswind.entrypoints.openai.service import MAX_WAITING_BODIES, Service
 from crosswind.entrypoints.openai.settings import Settings
 
 
@@ -27,10 +27,10 @@ def test_bodies_that_wait_for_a_thread_hold_bounded_memory():
 
     def read():
         request = Request({"type": "http", "headers": []}, receive)
-        return service.read(request, TokenizeRequest, lambda _: go_on.wait(1))
+        return service.handle(request, TokenizeRequest, lambda _: go_on.wait(1))
 
     async def run():
-        waiting = asyncio.gather(*(read() for _ in range(WAITING_BODIES)))
+        waiting = asyncio.gather(*(read() for _ in range(MAX_WAITING_BODIES)))
         await asyncio.sleep(0)
         with pytest.raises(ApiError) as refusal:
             await read()

@@ -44,10 +44,8 @@ def ask(llm, script, **fields):
         "repetition_penalty": 1000,
     }
     body = msgspec.convert(given | fields, CHAT.body_type)
-    jobs = CHAT.preprocess(Preprocessor(llm, SETTINGS), body)
-    answer = CHAT.response_builder(body, jobs, "1", SETTINGS, llm.tokenizer).full_response(
-        llm.run_in_order(iter([jobs]))
-    )
+    builder = CHAT.prepare(Preprocessor(llm, SETTINGS), "1", body)
+    answer = builder.full_response(llm.run_in_order(iter([builder.prepared_prompts])))
     message = json.loads(answer)["choices"][0]["message"]
     calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
     return message["reasoning"], message["content"], calls

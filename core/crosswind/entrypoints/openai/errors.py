@@ -1,6 +1,5 @@
-"""Every failure, as OpenAI's error object."""
+"""Turns every failure into OpenAI's error object."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -9,8 +8,8 @@ from starlette.responses import Response
 
 from crosswind.errors import DeadEnd, EngineError, InputError
 
-CLIENT_LEFT = 499  # as nginx has it; only the metrics see it
-KINDS = {
+CLIENT_LEFT = 499  # nginx's status for a client that disconnected; it appears only in the metrics
+ERROR_TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
     404: "NotFoundError",
@@ -35,29 +34,29 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.param = param
-        self.kind = kind or KINDS.get(status, "Error")
+        self.kind = kind or ERROR_TYPES.get(status, "Error")
 
     def body(self) -> dict[str, Any]:
         message = str(self).encode(errors="backslashreplace").decode()  # it may quote half a surrogate pair
         return {"error": {"message": message, "type": self.kind, "param": self.param, "code": self.status}}
 
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return JsonResponse(self.body(), self.status, headers or HEADERS.get(self.status))
+    def response(self) -> Response:
+        return JsonResponse(self.body(), self.status, HEADERS.get(self.status))
 
 
-def to_api_error(error: EngineError | InputError) -> ApiError:
-    """A mistake, and constraints that leave no token, are the client's fault. Anything else is the model's."""
-    if isinstance(error, InputError):
-        return ApiError(400, str(error), error.param)
-    return ApiError(400 if isinstance(error, DeadEnd) else 500, str(error))
+def to_api_error(error: Exception) -> ApiError:
+    """Bad input, and constraints that allow no token, are the client's fault (400). Anything else is a 500."""
+    match error:
+        case ApiError():
+            return error
+        case InputError():
+            return ApiError(400, str(error), error.param)
+        case EngineError():
+            return ApiError(400 if isinstance(error, DeadEnd) else 500, str(error))
+    return ApiError(500, "Internal server error. The server's log has the details.")
 
 
 async def error_response(_: object, error: Exception) -> Response:
-    match error:
-        case ApiError():
-            return error.response()
-        case InputError():
-            return to_api_error(error).response()
-        case HTTPException():
-            return ApiError(error.status_code, error.detail).response(error.headers)
-    return ApiError(500, "The server has a fault. Its log says more.").response()
+    if isinstance(error, HTTPException):
+        return JsonResponse(ApiError(error.status_code, error.detail).body(), error.status_code, error.headers)
+    return to_api_error(error).response()

@@ -1,29 +1,30 @@
-"""The listening socket and its certificates, which are tried before the model loads."""
+"""The listening socket and its certificates. Both are checked before the model loads."""
 
 import contextlib
 import os
 import resource
 import socket
 import ssl
-from pathlib import Path
 
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.log import logger
 
 LOOPBACK = "127.0.0.1"
-MOST_OPEN_FILES = 65536
+MAX_OPEN_FILES = 65536
+CONTAINER_MARKERS = ("/.dockerenv", "/run/.containerenv")
 
 
 def reserve_port(settings: Settings) -> socket.socket:
-    """Bound but not yet listening, so that clients and probes are refused until the model is ready."""
-    if settings.host is None and _in_container():
+    """Binds without listening, so that clients and health probes are refused until the model is ready."""
+    in_container = "KUBERNETES_SERVICE_HOST" in os.environ or any(map(os.path.exists, CONTAINER_MARKERS))
+    if settings.host is None and in_container:
         logger.warning("Listening on %s, which nothing outside this container can reach. See --host.", LOOPBACK)
     host = LOOPBACK if settings.host is None else settings.host or "0.0.0.0"
     try:
         found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found)  # IPv4, where a name has both
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # despite the last run's closing connections
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # old connections may still be closing
         listener.bind(address)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it meanwhile
     except OSError as error:
@@ -35,9 +36,9 @@ def reserve_port(settings: Settings) -> socket.socket:
 def listen(listener: socket.socket, settings: Settings) -> str:
     """Returns the server's URL."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < MOST_OPEN_FILES:  # the usual 1,024 would be the limit on clients
+    if 0 <= soft < MAX_OPEN_FILES:  # the usual 1,024 open files would limit the number of clients
         with contextlib.suppress(ValueError, OSError):
-            wanted = MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MOST_OPEN_FILES)
+            wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.listen()
@@ -45,7 +46,7 @@ def listen(listener: socket.socket, settings: Settings) -> str:
     return f"{'https' if settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def try_certificates(settings: Settings) -> None:
+def check_certificates(settings: Settings) -> None:
     if not settings.ssl_certfile:
         return
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -57,8 +58,3 @@ def try_certificates(settings: Settings) -> None:
             context.load_verify_locations(settings.ssl_ca_certs)
     except OSError as error:
         raise ValueError(f"The PEM files of {flags} cannot be used: {error}") from None
-
-
-def _in_container() -> bool:
-    marks = ("/.dockerenv", "/run/.containerenv")
-    return "KUBERNETES_SERVICE_HOST" in os.environ or any(Path(mark).exists() for mark in marks)

@@ -1,13 +1,13 @@
-"""Prometheus metrics under vLLM's names, and the periodic line in the log.
+"""Prometheus metrics under vLLM's names, and the periodic throughput line in the log.
 
-Nothing here runs once for each token: totals are kept as plain numbers, and become metrics when they are scraped.
+No code here runs once per token: totals are kept as plain numbers, and become metrics when they are scraped.
 """
 
 import itertools
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
 
 import prometheus_client as prometheus
@@ -20,34 +20,34 @@ from crosswind.log import logger
 from crosswind.text.reply import Reply
 
 LOG_SECONDS = 10
-SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2, 2.5, 5, 7.5)]
-COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
-HISTOGRAMS: dict[str, tuple[Sequence[float], str]] = {
-    "time_to_first_token_seconds": (SECONDS, "From a prompt's arrival to its first token."),
-    "inter_token_latency_seconds": (SECONDS, "Between two tokens of a sequence, as the engine made them."),
-    "request_time_per_output_token_seconds": (SECONDS, "A prompt's mean time for each token after the first."),
-    "e2e_request_latency_seconds": (SECONDS, "From a prompt's arrival to its end."),
-    "request_queue_time_seconds": (SECONDS, "From a prompt's arrival to its first step."),
-    "request_inference_time_seconds": (SECONDS, "From a prompt's first step to its end."),
-    "request_prefill_time_seconds": (SECONDS, "From a prompt's first step to its first token."),
-    "request_decode_time_seconds": (SECONDS, "From a prompt's first token to its end."),
-    "request_prompt_tokens": (COUNTS, "Tokens in a prompt."),
-    "request_prefill_kv_computed_tokens": (COUNTS, "Tokens of a prompt that the prefix cache did not supply."),
-    "request_generation_tokens": (COUNTS, "Tokens in all the choices of a prompt."),
-    "request_max_num_generation_tokens": (COUNTS, "Tokens in the longest choice of a prompt."),
-    "request_params_n": (COUNTS, "A request's n."),
-    "request_params_max_tokens": (COUNTS, "A request's max_tokens."),
-    "iteration_tokens_total": (COUNTS, "Tokens computed in a step."),
+SECONDS_BUCKETS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2, 2.5, 5, 7.5)]
+COUNT_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a prompt's arrival to its first token.",
+    "inter_token_latency_seconds": "Between two tokens of a sequence, as the engine made them.",
+    "request_time_per_output_token_seconds": "A prompt's mean time for each token after the first.",
+    "e2e_request_latency_seconds": "From a prompt's arrival to its end.",
+    "request_queue_time_seconds": "From a prompt's arrival to its first step.",
+    "request_inference_time_seconds": "From a prompt's first step to its end.",
+    "request_prefill_time_seconds": "From a prompt's first step to its first token.",
+    "request_decode_time_seconds": "From a prompt's first token to its end.",
+    "request_prompt_tokens": "Tokens in a prompt.",
+    "request_prefill_kv_computed_tokens": "Tokens of a prompt that the prefix cache did not supply.",
+    "request_generation_tokens": "Tokens in all the choices of a prompt.",
+    "request_max_num_generation_tokens": "Tokens in the longest choice of a prompt.",
+    "request_params_n": "A request's n.",
+    "request_params_max_tokens": "A request's max_tokens.",
+    "iteration_tokens_total": "Tokens computed in a step.",
 }
 
 
 class _Histogram:
-    """Unlike prometheus-client's, it takes a value many times in one call."""
+    """Unlike prometheus-client's, it can observe a value many times in one call."""
 
-    def __init__(self, bounds: Sequence[float]) -> None:
+    def __init__(self, name: str) -> None:
         self.total = 0.0
-        self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
+        self._bounds = SECONDS_BUCKETS if name.endswith("_seconds") else COUNT_BUCKETS
+        self._counts = [0] * (len(self._bounds) + 1)
 
     def observe(self, value: float, times: int = 1) -> None:
         self._counts[bisect_left(self._bounds, value)] += times
@@ -59,26 +59,25 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    """The event loop makes every call."""
+    """Not thread-safe: only the event loop calls it."""
 
     def __init__(self, client: EngineClient, model_name: str) -> None:
         self.rejections = 0
         self._client = client
         self._labels = {"engine": "0", "model_name": model_name}
-        self._histograms = {name: _Histogram(bounds) for name, (bounds, _) in HISTOGRAMS.items()}
-        self._endings = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
-        self._open: set[Reply] = set()
-        self._awaiting_first_token: set[Reply] = set()
+        self._histograms = {name: _Histogram(name) for name in HISTOGRAMS}
+        self._finish_reasons = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
+        self._open_replies: dict[Reply, bool] = {}  # True once its time to the first token has been observed
         self._last_token_time: dict[int, float | None] = {}  # by the engine's request id
-        self._ended_tokens = 0
+        self._finished_tokens = 0
         self._stats = client.stats
-        self._logged = (time.monotonic(), 0, client.stats)
-        client.on_report = self._step
+        self._last_log = (time.monotonic(), 0, client.stats)
+        client.on_report = self._on_step
 
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
-        for output_processor in (prometheus.ProcessCollector, prometheus.PlatformCollector, prometheus.GCCollector):
-            output_processor(registry=self.registry)
+        for collector in (prometheus.ProcessCollector, prometheus.PlatformCollector, prometheus.GCCollector):
+            collector(registry=self.registry)
         self.http_requests = prometheus.Counter(
             "http_requests", "HTTP requests answered.", ("handler", "method", "status"), registry=self.registry
         )
@@ -86,34 +85,33 @@ class Metrics(Collector):
             "http_request_duration_seconds", "Time to answer.", ("handler", "method"), registry=self.registry
         )
 
-    def begin(self, call: Submission) -> None:
-        self._open.update(call.replies)
-        self._awaiting_first_token.update(call.replies)
-        self._last_token_time |= {new.request_id: None for reply in call.replies for new in reply.prepared.requests}
+    def begin(self, submission: Submission) -> None:
+        for reply in submission.replies:
+            self._open_replies[reply] = False
+            self._last_token_time |= {request.request_id: None for request in reply.prepared.requests}
 
-    def end(self, call: Submission) -> None:
-        for reply in call.replies:
-            self._note_first_token(reply)
-            self._open.remove(reply)
-            self._awaiting_first_token.discard(reply)
-            for new in reply.prepared.requests:
-                del self._last_token_time[new.request_id]
-            self._endings.update("error" if reply.error else str(choice.finish_reason) for choice in reply.choices)
-            self._ended_tokens += sum(len(choice.token_ids) for choice in reply.choices)
-            for name, value in _measures(reply).items():
+    def end(self, submission: Submission) -> None:
+        for reply in submission.replies:
+            self._observe_first_token(reply)
+            del self._open_replies[reply]
+            for request in reply.prepared.requests:
+                del self._last_token_time[request.request_id]
+            for name, value in _request_observations(reply).items():
                 self._histograms[name].observe(value)
+        self._finish_reasons.update(finish_reasons(submission.replies))
+        self._finished_tokens += count_tokens(submission.replies)
 
     def log_if_due(self) -> None:
-        then, tokens_then, before = self._logged
+        then, tokens_then, before = self._last_log
         now, stats = time.monotonic(), self._stats
         if now - then < LOG_SECONDS:
             return
-        tokens = self._generated()
-        self._logged = (now, tokens, stats)
-        if stats.steps == before.steps and not self._open:
+        tokens = self._finished_tokens + count_tokens(self._open_replies)
+        self._last_log = (now, tokens, stats)
+        if stats.steps == before.steps and not self._open_replies:
             return
         queries, hits = stats.prefix_queries - before.prefix_queries, stats.prefix_hits - before.prefix_hits
-        device_use, host_use = self._cache_use()
+        device_use, host_use = self._cache_usage()
         logger.info(
             f"Prompt {queries / (now - then):,.1f} tok/s, generation {(tokens - tokens_then) / (now - then):,.1f} "
             f"tok/s. Running {stats.running}, swapped {stats.swapped}, pending {stats.waiting}. "
@@ -121,11 +119,18 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        return itertools.chain(self._gauges(), self._counters(), self._distributions())
+        yield from self._gauges()
+        yield from self._counters()
+        for reply in self._open_replies:
+            self._observe_first_token(reply)
+        for name, histogram in self._histograms.items():
+            family = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name], labels=list(self._labels))
+            family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.total)
+            yield family
 
     def _gauges(self) -> Iterator[Metric]:
         stats, info = self._stats, self._client.info
-        device_use, host_use = self._cache_use()
+        device_use, host_use = self._cache_usage()
         waiting = stats.waiting + stats.swapped
         gauges = {
             "num_requests_running": (stats.running, "Sequences in the running batch."),
@@ -138,7 +143,7 @@ class Metrics(Collector):
         for name, (value, help) in gauges.items():
             yield self._metric(name, "gauge", help, [({}, value)])
         reasons = [({"reason": "capacity"}, waiting), ({"reason": "deferred"}, 0)]
-        yield self._metric("num_requests_waiting_by_reason", "gauge", "A sequence only ever waits for room.", reasons)
+        yield self._metric("num_requests_waiting_by_reason", "gauge", "The reason is always capacity.", reasons)
         yield self._metric("engine_sleep_state", "gauge", "The engine never sleeps.", [({"sleep_state": "awake"}, 1)])
         cache = {
             "block_size": info.block_size,
@@ -154,26 +159,22 @@ class Metrics(Collector):
 
     def _adapters_in_use(self) -> dict[str, object]:
         """Gateways read these labels, to send a request where its adapter is loaded."""
-        running: set[str] = set()
-        waiting: set[str] = set()
-        for reply in self._open:
-            if adapter := reply.prepared.lora_request:
-                (running if reply.metrics.first_scheduled_time else waiting).add(adapter.lora_name)
-        return {
-            "max_lora": self._client.config.max_loras,
-            "running_lora_adapters": ",".join(sorted(running)),
-            "waiting_lora_adapters": ",".join(sorted(waiting)),
-        }
+        labels: dict[str, object] = {"max_lora": self._client.config.max_loras}
+        for label, is_running in (("running_lora_adapters", True), ("waiting_lora_adapters", False)):
+            replies = [reply for reply in self._open_replies if bool(reply.metrics.first_scheduled_time) == is_running]
+            adapters = filter(None, (reply.prepared.lora_request for reply in replies))
+            labels[label] = ",".join(sorted({adapter.lora_name for adapter in adapters}))
+        return labels
 
     def _counters(self) -> Iterator[Metric]:
         stats = self._stats
         counters = {
-            "prompt_tokens": (stats.prefix_queries, "Prompt tokens taken in."),
+            "prompt_tokens": (stats.prefix_queries, "Prompt tokens received."),
             "prompt_tokens_cached": (stats.prefix_hits, "Prompt tokens that the prefix cache supplied."),
-            "generation_tokens": (self._generated(), "Tokens generated."),
+            "generation_tokens": (self._finished_tokens + count_tokens(self._open_replies), "Tokens generated."),
             "prefix_cache_queries": (stats.prefix_queries, "Tokens looked up in the prefix cache."),
             "prefix_cache_hits": (stats.prefix_hits, "Tokens found in the prefix cache."),
-            "num_preemptions": (stats.preemptions, "Times that a sequence gave up its cache."),
+            "num_preemptions": (stats.preemptions, "Times that a sequence was preempted."),
             "spec_decode_num_drafts": (stats.drafts, "Times that a sequence had drafted tokens verified."),
             "spec_decode_num_draft_tokens": (stats.draft_tokens, "Tokens drafted."),
             "spec_decode_num_accepted_tokens": (stats.accepted_tokens, "Drafted tokens that were accepted."),
@@ -181,59 +182,56 @@ class Metrics(Collector):
         }
         for name, (value, help) in counters.items():
             yield self._metric(name, "counter", help, [({}, value)])
-        endings = [({"finished_reason": reason}, count) for reason, count in self._endings.items()]
-        yield self._metric("request_success", "counter", "Sequences ended.", endings)
-
-    def _distributions(self) -> Iterator[Metric]:
-        for reply in list(self._awaiting_first_token):
-            self._note_first_token(reply)
-        for name, histogram in self._histograms.items():
-            family = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name][1], labels=list(self._labels))
-            family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.total)
-            yield family
+        finished = [({"finished_reason": reason}, count) for reason, count in self._finish_reasons.items()]
+        yield self._metric("request_success", "counter", "Sequences ended.", finished)
 
     def _metric(self, name: str, kind: str, help: str, samples: Iterable[tuple[Mapping[str, object], float]]) -> Metric:
-        """Each sample is its own further labels, and a value."""
+        """Each sample is a pair of extra labels and a value."""
         metric = Metric(f"vllm:{name}", help, kind)
         sample_name = f"{metric.name}_total" if kind == "counter" else metric.name
         for labels, value in samples:
             metric.add_sample(sample_name, self._labels | {key: str(label) for key, label in labels.items()}, value)
         return metric
 
-    def _cache_use(self) -> tuple[float, float]:
-        """The shares on the device and on the host."""
+    def _cache_usage(self) -> tuple[float, float]:
+        """The fractions of the blocks in use, on the device and on the host."""
         stats, info = self._stats, self._client.info
         return stats.used_blocks / info.num_blocks, stats.used_host_blocks / (info.num_host_blocks or 1)
 
-    def _step(self, report: StepReport) -> None:
+    def _on_step(self, report: StepReport) -> None:
         before, self._stats = self._stats, report.stats
         if steps := report.stats.steps - before.steps:
             computed = report.stats.computed_tokens - before.computed_tokens
             self._histograms["iteration_tokens_total"].observe(computed / steps, steps)
         request_ids = self._last_token_time.keys() & map(itemgetter(0), report.progress.tokens)
-        for then, count in Counter(map(self._last_token_time.get, request_ids)).items():  # as a rule, one value
+        for then, count in Counter(map(self._last_token_time.get, request_ids)).items():  # usually one value
             if then is not None:
                 self._histograms["inter_token_latency_seconds"].observe(report.time - then, count)
         self._last_token_time |= dict.fromkeys(request_ids, report.time)
 
-    def _generated(self) -> int:
-        return self._ended_tokens + sum(len(choice.token_ids) for reply in self._open for choice in reply.choices)
-
-    def _note_first_token(self, reply: Reply) -> None:
-        if reply.metrics.first_token_time and reply in self._awaiting_first_token:
-            self._awaiting_first_token.remove(reply)
+    def _observe_first_token(self, reply: Reply) -> None:
+        if reply.metrics.first_token_time and not self._open_replies[reply]:
+            self._open_replies[reply] = True
             waited = reply.metrics.first_token_time - reply.metrics.arrival_time
             self._histograms["time_to_first_token_seconds"].observe(waited)
 
 
-def _measures(reply: Reply) -> dict[str, float]:
+def count_tokens(replies: Iterable[Reply]) -> int:
+    return sum(len(choice.token_ids) for reply in replies for choice in reply.choices)
+
+
+def finish_reasons(replies: Iterable[Reply]) -> Iterator[str]:
+    return ("error" if reply.error else str(choice.finish_reason) for reply in replies for choice in reply.choices)
+
+
+def _request_observations(reply: Reply) -> dict[str, float]:
     """What one prompt adds to the histograms. Nothing, if it ended before its first token."""
     times, prepared = reply.metrics, reply.prepared
     scheduled, first, end = times.first_scheduled_time, times.first_token_time, times.finished_time
     if not (scheduled and first and end):
         return {}
     lengths = [len(choice.token_ids) for choice in reply.choices]
-    measures = {
+    values = {
         "e2e_request_latency_seconds": end - times.arrival_time,
         "request_queue_time_seconds": scheduled - times.arrival_time,
         "request_inference_time_seconds": end - scheduled,
@@ -247,5 +245,5 @@ def _measures(reply: Reply) -> dict[str, float]:
         "request_params_max_tokens": prepared.requests[0].max_tokens,
     }
     if max(lengths) > 1:
-        measures["request_time_per_output_token_seconds"] = (end - first) / (max(lengths) - 1)
-    return measures
+        values["request_time_per_output_token_seconds"] = (end - first) / (max(lengths) - 1)
+    return values

@@ -1,4 +1,4 @@
-"""What every HTTP request passes first: it gets an id, shows its key, and is counted."""
+"""Gives every HTTP request an id, checks its API key, and counts it in the metrics."""
 
 import asyncio
 import hashlib
@@ -13,9 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from crosswind.entrypoints.openai.errors import ApiError
 from crosswind.entrypoints.openai.service import Service
 
-NEED_NO_KEY = frozenset(("/health", "/version", "/metrics", "/docs", "/redoc", "/openapi.json"))
-FIT_FOR_A_LOG = re.compile(rb"[ -~]{1,256}")
-METHODS = frozenset(("GET", "HEAD", "POST", "OPTIONS"))  # a client must not be able to invent labels
+PUBLIC_PATHS = frozenset(("/health", "/version", "/metrics", "/docs", "/redoc", "/openapi.json"))
+VALID_REQUEST_ID = re.compile(rb"[ -~]{1,256}")  # printable, so that it is safe to log
+METHODS = frozenset(("GET", "HEAD", "POST", "OPTIONS"))  # a client must not be able to create metric labels
 
 
 class ServerMiddleware:
@@ -24,13 +24,13 @@ class ServerMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
-        self._keys = [_digest(key.strip().encode()) for key in service.settings.api_key]
+        self._key_digests = [_digest(key.strip().encode()) for key in service.settings.api_key]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, began, status = self._service, time.perf_counter(), None
+        service, start_time, status = self._service, time.perf_counter(), None
         headers = dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")
-        if not FIT_FOR_A_LOG.fullmatch(request_id):
+        if not VALID_REQUEST_ID.fullmatch(request_id):
             request_id = secrets.token_hex(8).encode()
         scope.setdefault("state", {})["request_id"] = request_id.decode()
 
@@ -41,11 +41,11 @@ class ServerMiddleware:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
             return send(message)
 
-        refusal = self._refusal(scope["path"].removeprefix(scope.get("root_path", "")), headers)
+        rejection = self._rejection(scope["path"].removeprefix(scope.get("root_path", "")), headers)
         service.open_requests += 1
         try:
-            await (refusal.response() if refusal else self._app)(scope, receive, send_with_id)
-        except asyncio.CancelledError:  # uvicorn has stopped waiting, and would log a traceback and answer 500
+            await (rejection.response() if rejection else self._app)(scope, receive, send_with_id)
+        except asyncio.CancelledError:  # at shutdown; uvicorn would log a traceback and answer 500
             if not service.client.ended:
                 raise
             if status is None:
@@ -55,13 +55,13 @@ class ServerMiddleware:
             handler = getattr(scope.get("route"), "path", "none")
             method = scope["method"] if scope["method"] in METHODS else "other"
             service.metrics.http_requests.labels(handler, method, f"{(status or 500) // 100}xx").inc()
-            service.metrics.http_seconds.labels(handler, method).observe(time.perf_counter() - began)
+            service.metrics.http_seconds.labels(handler, method).observe(time.perf_counter() - start_time)
 
-    def _refusal(self, path: str, headers: dict[bytes, bytes]) -> ApiError | None:
-        if self._keys and path not in NEED_NO_KEY:
+    def _rejection(self, path: str, headers: dict[bytes, bytes]) -> ApiError | None:
+        if self._key_digests and path not in PUBLIC_PATHS:
             scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            shown = _digest(key.strip())
-            if scheme.lower() != b"bearer" or not any(hmac.compare_digest(shown, known) for known in self._keys):
+            given = _digest(key.strip())
+            if scheme.lower() != b"bearer" or not any(hmac.compare_digest(given, known) for known in self._key_digests):
                 return ApiError(401, "Unauthorized. Send the server's API key as `Authorization: Bearer KEY`.")
         if path != "/metrics" and (self._service.draining or self._service.client.ended):
             return ApiError(503, self._service.client.ended or "The server is shutting down.")
@@ -69,5 +69,5 @@ class ServerMiddleware:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are of one length, so the time that a comparison takes tells nothing about the key."""
+    """All digests have the same length, so the time that a comparison takes tells nothing about the key."""
     return hashlib.sha256(key).digest()

@@ -1,27 +1,18 @@
-"""What a request asks of the model: jobs for the engine, or only the tokenizer's work. Any thread may call it."""
+"""Checks a request, and turns it into prompts for the engine. It also serves /tokenize and /detokenize."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+from crosswind.checks import items
 from crosswind.engine.messages import EngineInfo
-from crosswind.entrypoints.openai.limits import check_generation, check_limit
+from crosswind.entrypoints.openai import protocol
 from crosswind.entrypoints.openai.output_format import requested_formats, structured_outputs_for
-from crosswind.entrypoints.openai.protocol import (
-    SAMPLING_FIELDS,
-    Body,
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    EmbeddingRequest,
-    GenerationRequest,
-    TokenizeRequest,
-)
+from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest, ModelRequest
 from crosswind.entrypoints.openai.served_models import ServedModels
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import ToolUse, has_strict_tool
 from crosswind.errors import InputError
-from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.chat import render_chat
@@ -32,9 +23,10 @@ from crosswind.text.tools.grammars import strict_grammar
 from crosswind.text.tools.reasoning import END_THINK, THINK, ReasoningState
 
 DEFAULT_COMPLETION_TOKENS = 16
+Params = SamplingParams | PoolingParams
 
 
-class Model(Protocol):
+class LoadedModel(Protocol):
     """A running model, whether its engine is a process or a thread."""
 
     info: EngineInfo
@@ -43,55 +35,55 @@ class Model(Protocol):
 
 
 class Preprocessor:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    """Thread-safe."""
+
+    def __init__(self, model: LoadedModel, settings: Settings) -> None:
         self.models = ServedModels(settings, model.input_processor.adapters)
+        self.settings = settings
+        self.tokenizer = tokenizer = model.tokenizer
         self._model = model
-        self._settings = settings
-        self._context = model.info.max_model_len
-        tokenizer = model.tokenizer
-        self._vocabulary = TokenIdValidator(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
+        self._max_model_len = model.info.max_model_len
+        self._token_ids = TokenIdValidator(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
         added = {token: text.decode() for token, text in tokenizer.added_tokens.items()} if tokenizer else {}
         self._special_tokens = {text for token, text in added.items() if tokenizer and token in tokenizer.special_ids}
         special_ids = tokenizer.special_ids.difference(model.input_processor.eos_ids) if tokenizer else ()
         self._special_ids = [token for token in special_ids if token < model.info.vocab_size]
         self._has_think_token = THINK in added.values()
 
-    def may_be_slow(self, body: Body) -> bool:
-        """Whether reading it, however small it is, may mean reading an adapter's files or compiling a grammar."""
+    def may_be_slow(self, body: protocol.RequestBody) -> bool:
+        """Whether even a small body may take long, because it needs an adapter's files or a compiled grammar."""
         if body.lora_name or body.model in self.models.adapters:
             return True
         if isinstance(body, ChatRequest) and (body.tool_choice not in ("auto", "none") or has_strict_tool(body)):
             return True
-        return isinstance(body, GenerationRequest) and bool(
-            body.use_beam_search or body.bad_words or requested_formats(body)
-        )
+        if not isinstance(body, GenerationRequest):
+            return False
+        return bool(body.use_beam_search or body.bad_words or requested_formats(body))
 
     def completion(self, body: CompletionRequest) -> list[PreparedPrompt]:
-        adapter = self._check_generates(body)
-        prompts, formats = self._prompts(body.prompt, "prompt"), requested_formats(body)
+        self._check_generation(body)
+        prompts, formats = self._split_prompts(body.prompt, "prompt"), requested_formats(body)
         fields = {"logprobs": body.logprobs, "structured_outputs": structured_outputs_for(body, formats)}
         if body.echo and body.prompt_logprobs is None:
             fields["prompt_logprobs"] = body.logprobs
         if body.echo and body.max_tokens == 0:
-            fields["max_tokens"] = 1  # the engine always draws a token, and the answer leaves it out
-        with _named({"structured_outputs": next(iter(formats), "structured_outputs")}):
-            prepared_prompts = self._generation(body, prompts, adapter, fields, DEFAULT_COMPLETION_TOKENS)
+            fields["max_tokens"] = 1  # the engine always samples a token, and the response leaves it out
+        with _renaming_fields({"structured_outputs": next(iter(formats), "structured_outputs")}):
+            prepared_prompts = self._prepare_generation(body, prompts, fields)
         params = prepared_prompts[0].params
         if body.echo or body.return_token_ids or params.prompt_logprobs is not None:
             # Every choice repeats its prompt, so a small request could ask for gigabytes that cost the engine nothing.
-            entries = sum(len(prepared.prompt_token_ids) for prepared in prepared_prompts) * (
-                1 + (params.prompt_logprobs or 0)
-            )
-            limit, what = self._settings.max_body_bytes // 4, "repeated prompt tokens and logprobs"
-            check_limit("n", what, entries * (params.n - 1), limit, "a quarter of --max-body-bytes")
+            tokens = sum(len(prepared.prompt_token_ids) for prepared in prepared_prompts)
+            repeated = tokens * (1 + (params.prompt_logprobs or 0)) * (params.n - 1)
+            self._check_limit("n", "bytes of repeated prompt tokens and logprobs", 4 * repeated, "max_body_bytes")
         return prepared_prompts
 
     def chat(self, body: ChatRequest) -> list[PreparedPrompt]:
-        adapter = self._check_generates(body)
+        self._check_generation(body)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        tool_use, formats = ToolUse(body, self._settings), requested_formats(body)
-        if schema := tool_use.forced_schema():  # response_format is for content, of which there is then none
+        tool_use, formats = ToolUse(body, self.settings), requested_formats(body)
+        if schema := tool_use.forced_schema():  # a forced call has no content, so response_format does not apply
             formats.pop("response_format", None)
             formats = {"tools": {"json": schema}} | formats
         variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(body, name))}
@@ -105,143 +97,140 @@ class Preprocessor:
             "structured_outputs": structured_outputs_for(body, formats, reasoning=reasoning),
             "skip_special_tokens": None if self._special_tokens.isdisjoint(tool_use.markers) else False,
         }
-        names = {"prompt": "messages", "logprobs": "top_logprobs"} | {
-            "structured_outputs": next(iter(formats), "structured_outputs")
-        }
+        names = {"prompt": "messages", "logprobs": "top_logprobs"}
+        names["structured_outputs"] = next(iter(formats), "structured_outputs")
         if body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
-        with _named(names):
-            return self._generation(body, [prompt], adapter, fields, None)
+        with _renaming_fields(names):
+            return self._prepare_generation(body, [prompt], fields)
 
-    def embedding(self, body: EmbeddingRequest) -> list[PreparedPrompt]:
-        adapter = self.models.adapter_for(body)
+    def embedding(self, body: protocol.EmbeddingRequest) -> list[PreparedPrompt]:
         if self._model.info.pooling is None:
             message = "This model is served to generate, and gives no embeddings. Serve it with --runner pooling."
             raise InputError(message, "model")
         params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=body.truncate_prompt_tokens)
-        with _named({"prompt": "input"}):
-            return self._prepare_prompts(body, self._prompts(body.input, "input"), params, adapter)
+        with _renaming_fields({"prompt": "input"}):
+            return self._prepare(body, self._split_prompts(body.input, "input"), params, 0)
 
-    def tokenize(self, body: TokenizeRequest) -> dict[str, Any]:
-        tokenizer = self._tokenizer(body)
+    def tokenize(self, body: protocol.TokenizeRequest) -> dict[str, Any]:
+        tokenizer = self._require_tokenizer(body)
         if (body.prompt is None) == (body.messages is None):
             raise InputError("Give either prompt or messages.", "prompt")
         prompt = Prompt(body.prompt) if body.messages is None else self._render(body, {})
         special = prompt.add_special_tokens if body.add_special_tokens is None else body.add_special_tokens
         tokens = prompt.token_ids or tokenizer.encode([prompt.text or ""], special)[0]
         names = tokenizer.hf.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": self._context, "tokens": tokens, "token_strs": names}
+        return {"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens, "token_strs": names}
 
-    def detokenize(self, body: DetokenizeRequest) -> dict[str, Any]:
-        return {"prompt": self._tokenizer(body).decode(self._vocabulary.check(body.tokens, "tokens"))}
+    def detokenize(self, body: protocol.DetokenizeRequest) -> dict[str, Any]:
+        return {"prompt": self._require_tokenizer(body).decode(self._token_ids.check(body.tokens, "tokens"))}
 
-    def _tokenizer(self, body: Body) -> Tokenizer:
+    def _require_tokenizer(self, body: protocol.RequestBody) -> Tokenizer:
         self.models.adapter_for(body)  # every adapter has the base model's tokenizer, but an unknown name is a 404
-        if self._model.tokenizer is None:
+        if self.tokenizer is None:
             raise InputError("There is no tokenizer, because the server runs with --skip-tokenizer-init.")
-        return self._model.tokenizer
+        return self.tokenizer
 
     def _reasoning_markers(self, state: ReasoningState, prompt: Prompt) -> tuple[str, str] | None:
-        """Between these the model may write freely before its form holds."""
+        """The tags between which the model may reason freely, before structured output applies."""
         if state is ReasoningState.OPEN and not (prompt.text or "").rstrip().endswith(THINK):
             message = f"Structured output cannot go on from the middle of reasoning. Close it with {END_THINK}."
             raise InputError(message, "continue_final_message")
-        # A model that has no token for the tag does not think unasked, and a "<" drawn by chance would force it to.
+        # A model with no token for the tag never starts to reason by itself, but a sampled "<" would force it to.
         if state is ReasoningState.CLOSED or (state is ReasoningState.POSSIBLE and not self._has_think_token):
             return None
         return THINK, END_THINK
 
-    def _check_generates(self, body: GenerationRequest) -> LoRARequest | None:
-        """Returns the adapter to generate with."""
-        adapter = self.models.adapter_for(body)
+    def _check_generation(self, body: GenerationRequest) -> None:
         if self._model.info.pooling:
             raise InputError("This model is served to embed, and generates no text. Use /v1/embeddings.", "model")
         if body.stream_options and not body.stream:
             raise InputError("stream_options needs stream to be true.", "stream_options")
-        return adapter
 
-    def _prompts(self, given: Any, param: str) -> list[Prompt]:
+    def _split_prompts(self, given: Any, param: str) -> list[Prompt]:
         kinds = set() if isinstance(given, str) else set(map(type, given))
         if int in kinds and len(kinds) > 1:
             raise InputError(f"{param} must be a text, a list of token ids, or a list of either.", param)
         listed = given if kinds - {int} else [given]
-        check_limit(param, "prompts", len(listed), self._settings.max_prompts, "--max-prompts")
+        self._check_limit(param, "prompts", len(listed), "max_prompts")
         return [Prompt(each) if isinstance(each, str) else Prompt(None, each) for each in listed]
 
-    def _render(self, body: ChatRequest | TokenizeRequest, variables: dict[str, Any]) -> Prompt:
-        opens_turn = body.add_generation_prompt
+    def _render(self, body: ChatRequest | protocol.TokenizeRequest, variables: dict[str, Any]) -> Prompt:
+        add_prompt = body.add_generation_prompt
         return render_chat(
-            self._model.tokenizer,
+            self.tokenizer,
             [_with_reasoning_content(message) for message in body.messages or ()],
-            chat_template=self._settings.chat_template,
-            add_generation_prompt=not body.continue_final_message if opens_turn is None else opens_turn,
+            chat_template=self.settings.chat_template,
+            add_generation_prompt=not body.continue_final_message if add_prompt is None else add_prompt,
             continue_final_message=body.continue_final_message,
             tools=body.tools,
-            chat_template_kwargs={**(self._settings.default_chat_template_kwargs or {}), **variables}
+            chat_template_kwargs={**(self.settings.default_chat_template_kwargs or {}), **variables}
             | (body.chat_template_kwargs or {}),
         )
 
-    def _generation(
-        self,
-        body: CompletionRequest | ChatRequest,
-        prompts: list[Prompt],
-        adapter: LoRARequest | None,
-        fields: dict[str, Any],
-        length: int | None,
+    def _check_limit(self, param: str, what: str, count: int, setting: str) -> None:
+        if count > (limit := getattr(self.settings, setting)):
+            flag = "--" + setting.replace("_", "-")
+            raise InputError(f"{param}: this server takes at most {limit} {what} ({flag}).", param)
+
+    def _check_limits(self, body: GenerationRequest, num_prompts: int) -> None:
+        choices, param = max((body.n or 1, "n"), (body.best_of or 1, "best_of"))
+        self._check_limit(param, "choices for a prompt", choices, "max_n")
+        self._check_limit(param, "choices in all", choices * num_prompts, "max_choices")
+        self._check_limit("stop_token_ids", "stop tokens", len(body.stop_token_ids or ()), "max_stops")
+        for param, what, given in (("stop", "stop string", body.stop), ("bad_words", "bad word", body.bad_words)):
+            strings = list(items(param, given))
+            self._check_limit(param, f"{what}s", len(strings), "max_stops")
+            self._check_limit(param, f"characters in a {what}", max(map(len, strings), default=0), "max_stop_length")
+
+    def _prepare_generation(
+        self, body: GenerationRequest, prompts: list[Prompt], overrides: dict[str, Any]
     ) -> list[PreparedPrompt]:
-        """`fields` replace the body's own where they are not None. `length` is the route's default `max_tokens`."""
-        check_generation(body, len(prompts), self._settings)
-        given = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
-        given |= {name: value for name, value in fields.items() if value is not None}
-        defaults: dict[str, Any] = {"max_tokens": length, **self._model.input_processor.model_defaults}
-        if body.use_beam_search:  # the model's defaults are meant for drawing
+        """Those `overrides` that are not None replace the body's sampling fields."""
+        self._check_limits(body, len(prompts))
+        given = {name: value for name in protocol.SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
+        given |= {name: value for name, value in overrides.items() if value is not None}
+        max_tokens = DEFAULT_COMPLETION_TOKENS if isinstance(body, CompletionRequest) else None
+        defaults: dict[str, Any] = {"max_tokens": max_tokens, **self._model.input_processor.model_defaults}
+        if body.use_beam_search:  # the model's defaults are meant for random sampling
             defaults = {"max_tokens": defaults["max_tokens"]}
         params = SamplingParams(**defaults | given)
-        asked = given.get("max_tokens", 0)  # a default is cut to fit, but what was asked for must fit
+        asked = given.get("max_tokens", 0)  # a default is reduced to fit the context, but an explicit value must fit
         if params.truncate_prompt_tokens == -1 and asked:
-            params.truncate_prompt_tokens = max(self._context - asked, 1)
-        return self._prepare_prompts(body, prompts, params, adapter, asked)
+            params.truncate_prompt_tokens = max(self._max_model_len - asked, 1)
+        return self._prepare(body, prompts, params, asked)
 
-    def _prepare_prompts(
-        self,
-        body: CompletionRequest | ChatRequest | EmbeddingRequest,
-        prompts: list[Prompt],
-        params: SamplingParams | PoolingParams,
-        adapter: LoRARequest | None,
-        asked: int = 0,
-    ) -> list[PreparedPrompt]:
-        """`asked` tokens must fit after each prompt."""
+    def _prepare(self, body: ModelRequest, prompts: list[Prompt], params: Params, room: int) -> list[PreparedPrompt]:
+        """`room` is the number of output tokens that must fit after each prompt."""
         for prompt in prompts:
             prompt.cache_salt, prompt.add_special_tokens = body.cache_salt, body.add_special_tokens
-        prepared_prompts, size = [], len(prompts)
-        read = self._model.input_processor.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
-        for index, prepared in enumerate(read):
-            if (
-                isinstance(prepared, PreparedPrompt)
-                and (count := len(prepared.prompt_token_ids)) + asked > self._context
-            ):
-                prepared = InputError(
-                    f"max_tokens is {asked} and the prompt has {count} tokens, but the model's maximum context length "
-                    f"is {self._context} tokens. Ask for at most {self._context - count}, or shorten the prompt.",
+        prepared_prompts, size, adapter = [], len(prompts), self.models.adapter_for(body)
+        results = self._model.input_processor.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
+        for index, result in enumerate(results):
+            prefix = f"Prompt {index}: " if size > 1 else ""
+            if isinstance(result, InputError):
+                raise InputError(f"{prefix}{result}", result.param)
+            if (count := len(result.prompt_token_ids)) + room > (limit := self._max_model_len):
+                raise InputError(
+                    f"{prefix}max_tokens is {room} and the prompt has {count} tokens, but the model's maximum context "
+                    f"length is {limit} tokens. Ask for at most {limit - count}, or shorten the prompt.",
                     "max_tokens",
                 )
-            if isinstance(prepared, InputError):
-                raise InputError(f"Prompt {index}: {prepared}" if size > 1 else str(prepared), prepared.param)
-            prepared_prompts.append(prepared)
+            prepared_prompts.append(result)
         return prepared_prompts
 
 
 @contextmanager
-def _named(names: Mapping[str, str]) -> Iterator[None]:
-    """Errors speak of a field under the name that the client used."""
+def _renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes errors name a field as the client did. `names` maps the engine's names to the client's."""
     try:
         yield
     except InputError as error:
-        ours = error.param or ""
-        if ours not in names:
+        param = error.param or ""
+        if param not in names:
             raise
-        message = str(error) if ours == "prompt" else str(error).replace(ours, names[ours], 1)
-        raise InputError(message, names[ours]) from None
+        message = str(error) if param == "prompt" else str(error).replace(param, names[param], 1)
+        raise InputError(message, names[param]) from None
 
 
 def _with_reasoning_content(message: dict[str, Any]) -> dict[str, Any]:

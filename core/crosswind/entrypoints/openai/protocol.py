@@ -1,11 +1,11 @@
-"""The bodies of requests. Only types are checked here: `SamplingParams` and `InputProcessor` judge the values."""
+"""The bodies of requests. Only types are checked here: `SamplingParams` and `InputProcessor` check the values."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
 
-class Body(Struct, kw_only=True):
+class RequestBody(Struct, kw_only=True):
     """A field that is null counts as left out, and an unknown field is ignored."""
 
     model: str | None = None
@@ -36,8 +36,14 @@ class NamedTool(Struct):
     type: Literal["function"] = "function"
 
 
-class Sampling(Body, kw_only=True):
-    """The fields that go to `SamplingParams` as they are."""
+class ModelRequest(RequestBody, kw_only=True):
+    priority: int = 0
+    cache_salt: str | None = None
+    add_special_tokens: bool = True
+
+
+class SamplingFields(ModelRequest, kw_only=True):
+    """The fields that are passed to `SamplingParams` unchanged."""
 
     n: int | None = None
     temperature: float | None = None
@@ -69,15 +75,13 @@ class Sampling(Body, kw_only=True):
     early_terminating: Literal["high", "low"] | None = None
 
 
-SAMPLING_FIELDS = Sampling.__struct_fields__[len(Body.__struct_fields__) :]
+SAMPLING_FIELDS = SamplingFields.__struct_fields__[len(ModelRequest.__struct_fields__) :]
 
 
-class GenerationRequest(Sampling, kw_only=True):
+class GenerationRequest(SamplingFields, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
-    priority: int = 0
-    cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
@@ -87,22 +91,21 @@ class GenerationRequest(Sampling, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
-    guided_decoding_backend: str | None = None  # there is one, whichever is named
+    guided_decoding_backend: str | None = None  # ignored, since there is only one backend
 
 
 GUIDED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    """`prompt` is a text, a list of token ids, or a list of either."""
+    """Continue one prompt or several. `prompt` is a text, a list of token ids, or a list of either."""
 
     prompt: str | list[int | str | list[int]]
     logprobs: int | None = None
-    add_special_tokens: bool = True
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
-    """Each message has a `role`, and a `content` that is a text or a list of text parts."""
+    """Reply to a conversation. Each message has a `role`, and a `content` that is a text or a list of text parts."""
 
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
@@ -120,20 +123,17 @@ class ChatRequest(GenerationRequest, kw_only=True):
     parallel_tool_calls: bool = True
 
 
-class EmbeddingRequest(Body, kw_only=True):
-    """`input` is a text, a list of token ids, or a list of either."""
+class EmbeddingRequest(ModelRequest, kw_only=True):
+    """Embed one input or several. `input` is a text, a list of token ids, or a list of either."""
 
     input: str | list[int | str | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate_prompt_tokens: int | None = None
-    add_special_tokens: bool = True
-    priority: int = 0
-    cache_salt: str | None = None
 
 
-class TokenizeRequest(Body, kw_only=True):
-    """Takes either `prompt` or `messages`."""
+class TokenizeRequest(RequestBody, kw_only=True):
+    """The token ids of either `prompt` or `messages`."""
 
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
@@ -145,19 +145,23 @@ class TokenizeRequest(Body, kw_only=True):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(Body, kw_only=True):
+class DetokenizeRequest(RequestBody, kw_only=True):
+    """The text of token ids, with special tokens kept."""
+
     tokens: list[int]
 
 
-class LoadAdapterRequest(Body, kw_only=True):
-    """`lora_path` is a folder on the server, or a name on the hub."""
+class LoadAdapterRequest(RequestBody, kw_only=True):
+    """Check an adapter, and serve it under a name. `lora_path` is a folder on the server, or a name on the hub."""
 
     lora_name: str
     lora_path: str
     load_inplace: bool = False
 
 
-class UnloadAdapterRequest(Body, kw_only=True):
+class UnloadAdapterRequest(RequestBody, kw_only=True):
+    """Stop serving an adapter."""
+
     lora_name: str
 
 
@@ -180,4 +184,4 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "audio": ("any output but text", ()),
     "chat_template": ("a template within a request (the server takes --chat-template)", ()),
 }
-"""Fields that would change the result, so that ignoring them would mislead: what each asks for, and its idle values."""
+"""Unsupported fields that would change the result: the feature that each asks for, and its values that do nothing."""

@@ -1,22 +1,16 @@
-"""Writes a request's outputs as JSON. A whole answer is made as a stream's chunks are, so that the two agree."""
+"""Turns a request's outputs into JSON. Full and streamed responses share their code, so that they agree."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
+from msgspec.json import encode
 
 from crosswind import __version__
-from crosswind.entrypoints.openai.logprobs import LogprobWriter, prompt_pieces, text_offsets
-from crosswind.entrypoints.openai.protocol import (
-    Body,
-    CompletionRequest,
-    EmbeddingRequest,
-    GenerationRequest,
-    StreamOptions,
-)
+from crosswind.entrypoints.openai import protocol
+from crosswind.entrypoints.openai.logprobs import LogprobFormatter, prompt_pieces, text_offsets
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, Logprobs, RequestOutput
 from crosswind.text.input_processor import PreparedPrompt
@@ -24,24 +18,22 @@ from crosswind.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 FINGERPRINT = f"crosswind-{__version__}"
-FEW_EMBEDDINGS = 8
+MAX_EMBEDDINGS_ON_LOOP = 8
 DONE = b"data: [DONE]\n\n"
-
-_encode = msgspec.json.Encoder().encode
 
 
 def event(content: Json) -> bytes:
-    return b"data: %b\n\n" % _encode(content)
+    return b"data: %b\n\n" % encode(content)
 
 
 class ResponseBuilder(ABC):
-    """What one request is owed for its jobs."""
+    """Holds one request's prompts, and builds the response from their outputs."""
 
     id_prefix: ClassVar[str]
 
     def __init__(
         self,
-        body: Body,
+        body: protocol.RequestBody,
         prepared_prompts: Sequence[PreparedPrompt],
         request_id: str,
         settings: Settings,
@@ -54,45 +46,39 @@ class ResponseBuilder(ABC):
         self._settings = settings
         self._tokenizer = tokenizer
         model = body.lora_name or body.model or settings.served_model_name[0]
-        self._head = {"id": self.id, "object": "list", "created": int(time.time()), "model": model}
+        self._header = {"id": self.id, "object": "list", "created": int(time.time()), "model": model}
 
     @property
     @abstractmethod
     def is_large(self) -> bool:
-        """Whether writing it whole would hold up an event loop."""
+        """Whether `full_response` takes too long to run on the event loop."""
 
     @abstractmethod
     def full_response(self, outputs: Iterable[Any]) -> bytes:
-        """From the jobs' last outputs, in order."""
+        """Takes the final output of each prompt, in the prompts' order."""
 
 
 class EmbeddingResponseBuilder(ResponseBuilder):
     id_prefix = "embd"
-    _body: EmbeddingRequest
+    _body: protocol.EmbeddingRequest
 
     @property
     def is_large(self) -> bool:
-        return len(self.prepared_prompts) > FEW_EMBEDDINGS
+        return len(self.prepared_prompts) > MAX_EMBEDDINGS_ON_LOOP
 
     def full_response(self, outputs: Iterable[EmbeddingRequestOutput]) -> bytes:
-        data = [
-            {"index": index, "object": "embedding", "embedding": self._vector(output.outputs.embedding)}
-            for index, output in enumerate(outputs)
-        ]
+        vectors: Iterable[object] = (output.outputs.embedding for output in outputs)
+        if self._body.encoding_format == "base64":
+            vectors = (np.array(vector, "<f4").tobytes() for vector in vectors)  # msgspec writes bytes as base64
+        data = [{"index": index, "object": "embedding", "embedding": vector} for index, vector in enumerate(vectors)]
         usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": 0, "total_tokens": self.prompt_tokens}
-        return _encode(self._head | {"data": data, "usage": usage})
-
-    def _vector(self, values: list[float]) -> list[float] | bytes:
-        """msgspec writes bytes in base64."""
-        return np.array(values, "<f4").tobytes() if self._body.encoding_format == "base64" else values
+        return encode(self._header | {"data": data, "usage": usage})
 
 
 class GenerationResponseBuilder(ResponseBuilder):
-    """An output's `place` is that of its prompt in the request."""
-
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    _body: GenerationRequest
+    _body: protocol.GenerationRequest
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -100,38 +86,35 @@ class GenerationResponseBuilder(ResponseBuilder):
         self.streamed = body.stream
         self.completion_tokens = 0
         self._params = self.prepared_prompts[0].params
-        self._logprobs = LogprobWriter(self._tokenizer, body.return_tokens_as_token_ids)
+        self._logprobs = LogprobFormatter(self._tokenizer, body.return_tokens_as_token_ids)
         self._cached_tokens = 0
-        self._seen: set[int] = set()  # the places that have had an output
-        self._prompt_scores: dict[int, list[Logprobs | None]] = {}
-        self._begun: set[int] = set()  # the choices that have had a chunk
-        options = body.stream_options or StreamOptions()
-        self._final_usage = options.include_usage
-        self._continuous_usage = options.include_usage and options.continuous_usage_stats
-        self._head["object"] = self.chunk_object if body.stream else self.response_object
+        self._started_prompts: set[int] = set()
+        self._prompt_logprobs: dict[int, list[Logprobs | None]] = {}
+        self._started_choices: set[int] = set()
+        self._stream_options = body.stream_options or protocol.StreamOptions()
+        self._header["object"] = self.chunk_object if body.stream else self.response_object
 
     @property
     def is_large(self) -> bool:
         return self._params.logprobs is not None or self._params.prompt_logprobs is not None
 
     def full_response(self, outputs: Iterable[RequestOutput]) -> bytes:
-        choices = [choice for place, output in enumerate(outputs) for choice in self._choices(place, output)]
+        choices = [choice for index, output in enumerate(outputs) for choice in self._choices(index, output)]
         rest = {"usage": self.usage(), "system_fingerprint": FINGERPRINT}
-        return _encode(self._head | {"choices": choices} | rest | self._request_fields())
+        return encode(self._header | {"choices": choices} | rest | self._request_fields())
 
-    def chunks(self, place: int, output: RequestOutput) -> Iterator[bytes]:
-        opening = not self._begun
-        for choice in self._choices(place, output):
-            chunk = {**self._head, "choices": (choice,)}
-            if self._continuous_usage:
+    def stream_chunks(self, prompt_index: int, output: RequestOutput) -> Iterator[bytes]:
+        is_first_chunk = not self._started_choices
+        for choice in self._choices(prompt_index, output):
+            chunk = {**self._header, "choices": (choice,)}
+            if self._stream_options.include_usage and self._stream_options.continuous_usage_stats:
                 chunk["usage"] = self.usage()
-            if opening:
-                chunk |= self._request_fields()
-                opening = False
-            yield event(chunk)
+            yield event(chunk | self._request_fields() if is_first_chunk else chunk)
+            is_first_chunk = False
 
-    def last_chunks(self) -> bytes:
-        return (event(self._head | {"choices": [], "usage": self.usage()}) if self._final_usage else b"") + DONE
+    def final_chunks(self) -> bytes:
+        usage_chunk = self._header | {"choices": [], "usage": self.usage()}
+        return event(usage_chunk) + DONE if self._stream_options.include_usage else DONE
 
     def usage(self) -> Json:
         return {
@@ -142,24 +125,24 @@ class GenerationResponseBuilder(ResponseBuilder):
         }
 
     @abstractmethod
-    def _build_choices(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
-        """The entries of `choices` for what is new in one choice."""
+    def _build_choices(self, prompt_index: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+        """The entries of `choices` for one choice's new tokens. `first` marks that choice's first output."""
 
     def _request_fields(self) -> Json:
-        """Further fields of a whole answer, or of the first chunk."""
+        """Extra top-level fields of a full response, or of the first chunk."""
         return {}
 
-    def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
-        if place not in self._seen:
-            self._seen.add(place)
+    def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
+        if prompt_index not in self._started_prompts:
+            self._started_prompts.add(prompt_index)
             self._cached_tokens += output.num_cached_tokens
         if output.prompt_logprobs:
-            self._prompt_scores[place] = output.prompt_logprobs
+            self._prompt_logprobs[prompt_index] = output.prompt_logprobs
         for choice in output.outputs:
-            index = place * self._params.n + choice.index
-            first = index not in self._begun
-            self._begun.add(index)
-            yield from self._build_choices(place, index, choice, first)
+            index = prompt_index * self._params.n + choice.index
+            first = index not in self._started_choices
+            self._started_choices.add(index)
+            yield from self._build_choices(prompt_index, index, choice, first)
 
     def _choice_fields(self, index: int, output: CompletionOutput) -> Json:
         self.completion_tokens += len(output.token_ids)
@@ -171,47 +154,48 @@ class GenerationResponseBuilder(ResponseBuilder):
             "token_ids": output.token_ids if self._body.return_token_ids else None,
         }
 
-    def _prompt_fields(self, place: int) -> Json:
-        scored = self._body.prompt_logprobs is not None
-        return {
-            "prompt_token_ids": self.prepared_prompts[place].prompt_token_ids if self._body.return_token_ids else None,
-            "prompt_logprobs": self._logprobs.for_prompt(self._prompt_scores[place]) if scored else None,
-        }
+    def _prompt_fields(self, prompt_index: int) -> Json:
+        fields: Json = {"prompt_token_ids": None, "prompt_logprobs": None}
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = self.prepared_prompts[prompt_index].prompt_token_ids
+        if self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self._logprobs.for_prompt(self._prompt_logprobs[prompt_index])
+        return fields
 
 
 class CompletionResponseBuilder(GenerationResponseBuilder):
     id_prefix = "cmpl"
     response_object = chunk_object = "text_completion"
-    _body: CompletionRequest
+    _body: protocol.CompletionRequest
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._echoes = [self._prompt_text(prepared) if self._body.echo else "" for prepared in self.prepared_prompts]
         self._text_lengths: dict[int, int] = {}
 
-    def _build_choices(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+    def _build_choices(self, prompt_index: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
         if self._body.max_tokens == 0:
             output = CompletionOutput(output.index, "", [], 0.0, None if output.logprobs is None else [], "length")
-        choice = self._choice_fields(index, output)
-        choice["text"] = self._echoes[place] + output.text if first else output.text
+        choice, echo = self._choice_fields(index, output), self._echoes[prompt_index]
+        choice["text"] = echo + output.text if first else output.text
         if output.logprobs is not None:
-            choice["logprobs"] = self._scores(place, index, output.token_ids, output.logprobs, first)
-        yield choice | self._prompt_fields(place) if first else choice
+            token_ids = output.token_ids
+            positions: list[Logprobs | None] = [*output.logprobs]
+            start = self._text_lengths.get(index, len(echo))
+            offsets, self._text_lengths[index] = text_offsets(self._output_pieces(token_ids), start)
+            if first and self._body.echo:
+                prompt = self.prepared_prompts[prompt_index].prompt_token_ids
+                pieces = prompt_pieces(self._tokenizer, prompt, echo) if self._tokenizer else [b""] * len(prompt)
+                offsets = text_offsets(pieces, 0)[0] + offsets
+                token_ids, positions = prompt + token_ids, self._prompt_logprobs[prompt_index] + positions
+            choice["logprobs"] = self._logprobs.for_completion(token_ids, positions, offsets)
+        yield choice | self._prompt_fields(prompt_index) if first else choice
 
-    def _scores(
-        self, place: int, index: int, token_ids: list[int], positions: Sequence[Logprobs | None], first: bool
-    ) -> Json:
-        tokenizer, echo, prompt = self._tokenizer, self._echoes[place], self.prepared_prompts[place].prompt_token_ids
-        pieces = [b""] * len(token_ids)
-        if tokenizer:
-            table = tokenizer.visible_bytes if self._params.skip_special_tokens else tokenizer.token_bytes
-            pieces = [table[token_id] for token_id in token_ids]
-        offsets, self._text_lengths[index] = text_offsets(pieces, self._text_lengths.get(index, len(echo)))
-        if first and self._body.echo:
-            pieces = prompt_pieces(tokenizer, prompt, echo) if tokenizer else [b""] * len(prompt)
-            offsets = text_offsets(pieces, 0)[0] + offsets
-            token_ids, positions = prompt + token_ids, [*self._prompt_scores[place], *positions]
-        return self._logprobs.for_completion(token_ids, positions, offsets)
+    def _output_pieces(self, token_ids: list[int]) -> list[bytes]:
+        if self._tokenizer is None:
+            return [b""] * len(token_ids)
+        table = self._tokenizer.visible_bytes if self._params.skip_special_tokens else self._tokenizer.token_bytes
+        return [table[token_id] for token_id in token_ids]
 
     def _prompt_text(self, prepared: PreparedPrompt) -> str:
         if prepared.prompt is not None and len(prepared.prompt_token_ids) != prepared.params.truncate_prompt_tokens:

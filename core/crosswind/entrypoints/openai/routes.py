@@ -1,11 +1,11 @@
-"""The requests that give the engine work, whether they come over HTTP or in a batch file."""
+"""The endpoints that run the model. The server and OpenAI batch files both use them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from crosswind.entrypoints.openai.chat_response import ChatResponseBuilder
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
-from crosswind.entrypoints.openai.protocol import Body, ChatRequest, CompletionRequest, EmbeddingRequest
+from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, RequestBody
 from crosswind.entrypoints.openai.response_builder import (
     CompletionResponseBuilder,
     EmbeddingResponseBuilder,
@@ -15,9 +15,14 @@ from crosswind.text.input_processor import PreparedPrompt
 
 
 class Route(NamedTuple):
-    body_type: type[Body]
+    body_type: type[RequestBody]
     preprocess: Callable[[Preprocessor, Any], list[PreparedPrompt]]
     response_builder: type[ResponseBuilder]
+
+    def prepare(self, preprocessor: Preprocessor, request_id: str, body: RequestBody) -> ResponseBuilder:
+        preprocessor.models.adapter_for(body)  # an unknown model is a 404, before any other error
+        prompts = self.preprocess(preprocessor, body)
+        return self.response_builder(body, prompts, request_id, preprocessor.settings, preprocessor.tokenizer)
 
 
 CHAT = Route(ChatRequest, Preprocessor.chat, ChatResponseBuilder)

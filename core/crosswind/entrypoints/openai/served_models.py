@@ -1,25 +1,34 @@
-"""The names that a request may give as its model: the base model's, and those of its LoRA adapters."""
+"""The model names that a request may use: those of the base model, and those of its LoRA adapters."""
 
 import json
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from crosswind.checks import wrong
 from crosswind.entrypoints.openai.errors import ApiError
-from crosswind.entrypoints.openai.protocol import Body, LoadAdapterRequest, UnloadAdapterRequest
+from crosswind.entrypoints.openai.protocol import LoadAdapterRequest, RequestBody, UnloadAdapterRequest
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.errors import InputError
 from crosswind.lora.request import LoRARequest
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
 
-def read_lora_modules(words: Sequence[str]) -> list[LoRARequest]:
+def read_lora_modules(values: Sequence[str]) -> list[LoRARequest]:
     """The values of `--lora-modules`."""
-    return [_lora_module(word) for word in words]
+    requests = []
+    for value in values:
+        try:
+            name, _, path = value.partition("=")
+            given = json.loads(value) if value.lstrip().startswith("{") else {"name": name, "path": path}
+            requests.append(LoRARequest(given["name"], 1, given["path"], base_model_name=given.get("base_model_name")))
+        except (ValueError, KeyError):
+            raise wrong("--lora-modules", 'NAME=PATH or {"name": ..., "path": ...}', value) from None
+    return requests
 
 
 class ServedModels:
-    """Any thread may call it. Each change is one operation on a dict."""
+    """Thread-safe, because each change is a single operation on a dict."""
 
     def __init__(self, settings: Settings, catalogue: AdapterCatalogue) -> None:
         self.adapters: dict[str, LoRARequest] = {}
@@ -29,7 +38,7 @@ class ServedModels:
         for request in settings.lora_modules:
             self._add(request, replace=False)
 
-    def adapter_for(self, body: Body) -> LoRARequest | None:
+    def adapter_for(self, body: RequestBody) -> LoRARequest | None:
         """None for the base model."""
         by_model = None
         if body.model and body.model not in self._names:
@@ -46,9 +55,8 @@ class ServedModels:
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
     def unload(self, body: UnloadAdapterRequest) -> str:
-        """Requests that have been read already run to their end."""
-        self._adapter(body.lora_name, "lora_name")
-        self.adapters.pop(body.lora_name, None)
+        """Requests that were accepted earlier still finish with the adapter."""
+        self.adapters.pop(self._adapter(body.lora_name, "lora_name").lora_name, None)
         return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
     def cards(self, root: str, max_model_len: int) -> list[dict[str, Any]]:
@@ -58,12 +66,14 @@ class ServedModels:
         common = {"object": "model", "created": self._created, "owned_by": "crosswind", "max_model_len": max_model_len}
         return [{"id": name, **common, "root": path, "parent": base, "permission": []} for name, path, base in entries]
 
-    def _adapter(self, name: str, param: str, others: Sequence[str] = ()) -> LoRARequest:
+    def _adapter(self, name: str, param: str, base_names: Sequence[str] = ()) -> LoRARequest:
         if adapter := self.adapters.get(name):
             return adapter
-        known = ", ".join([*others, *self.adapters])
+        known = ", ".join([*base_names, *self.adapters])
         remedy = f"Use: {known:.2000}." if known else "It has no adapters (--lora-modules)."
-        raise ApiError(404, f"The {'model' if others else 'adapter'} {name!r:.200} is not served here. {remedy}", param)
+        raise ApiError(
+            404, f"The {'model' if base_names else 'adapter'} {name!r:.200} is not served here. {remedy}", param
+        )
 
     def _add(self, request: LoRARequest, replace: bool) -> None:
         name = request.lora_name
@@ -78,14 +88,3 @@ class ServedModels:
         elif self.adapters.setdefault(name, request) is not request:
             message = f"There is an adapter {name!r:.200} already. Use another name, or set load_inplace to replace it."
             raise InputError(message, "lora_name")
-
-
-def _lora_module(word: str) -> LoRARequest:
-    try:
-        if word.lstrip().startswith("{"):
-            given = json.loads(word)
-            return LoRARequest(given["name"], 1, given["path"], base_model_name=given.get("base_model_name"))
-        name, _, path = word.partition("=")
-        return LoRARequest(name, 1, path)
-    except (ValueError, KeyError):
-        raise ValueError(f'--lora-modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {word!r}.') from None

@@ -14,8 +14,8 @@ from crosswind.errors import EngineError
 from crosswind.log import logger
 
 BACKLOG = 8192
-KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep a connection, or one may be closed as it is reused
-LAST_WRITES_SECONDS = 2
+KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers wait, so we never close a connection being reused
+FINAL_WRITE_SECONDS = 2
 
 
 class Server(uvicorn.Server):
@@ -23,12 +23,12 @@ class Server(uvicorn.Server):
         settings = service.settings
         config = uvicorn.Config(
             build_app(service),
-            loop="asyncio",  # uvloop accepts one connection a turn, and a turn may write to hundreds of streams
+            loop="asyncio",  # uvloop accepts only one connection in each iteration, which is too slow under load
             lifespan="off",
             ws="none",
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=LAST_WRITES_SECONDS,
+            timeout_graceful_shutdown=FINAL_WRITE_SECONDS,
             log_level=settings.uvicorn_log_level,
             access_log=not settings.disable_uvicorn_access_log,
             ssl_keyfile=settings.ssl_keyfile,
@@ -50,13 +50,13 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
         self._service.client.attach()
-        gc.freeze()  # or a full collection would walk all of transformers while the streams wait
+        gc.freeze()  # otherwise every full collection would scan transformers' objects while the streams wait
         url = listen(sockets[0], self._service.settings)
         await super().startup(sockets)
         logger.info("Serving %s at %s", self._service.settings.served_model_name[0], url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn would close the port at once. It stays open, to answer 503. A second signal ends the wait."""
+        """Unlike uvicorn, keeps the port open to answer 503 while requests finish. A second signal stops at once."""
         self._deadline = time.monotonic() + (0 if self._service.draining else self._service.settings.shutdown_timeout)
         self._service.draining = True
 

@@ -1,19 +1,19 @@
-"""A request's way through the server: read it, queue it, and send its answer for as long as the client stays."""
+"""Handles a request: preprocess it, submit it to the engine, and respond for as long as the client is connected."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from crosswind.entrypoints.openai.body import B, parse_body, read_bytes
 from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError, JsonResponse, to_api_error
-from crosswind.entrypoints.openai.metrics import Metrics
+from crosswind.entrypoints.openai.metrics import Metrics, count_tokens, finish_reasons
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.response_builder import DONE, GenerationResponseBuilder, ResponseBuilder, event
 from crosswind.entrypoints.openai.routes import Route
@@ -25,8 +25,8 @@ from crosswind.sampling_params import RequestOutputKind
 
 T = TypeVar("T")
 
-SMALL_BODY = 8192  # read on the loop in a few milliseconds at most, which is less than a busy loop's trip to a thread
-WAITING_BODIES = 32  # the bodies that wait for a thread may take the memory of so many of the largest
+SMALL_BODY_BYTES = 8192  # handled on the event loop in a few milliseconds, which is faster than a trip to a thread
+MAX_WAITING_BODIES = 32  # bodies that wait for a thread may take this many times --max-body-bytes in all
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,51 +38,49 @@ class Service:
     def __init__(self, client: EngineClient, settings: Settings) -> None:
         self.client = client
         self.settings = settings
-        self.reader = Preprocessor(client, settings)
+        self.preprocessor = Preprocessor(client, settings)
         self.metrics = Metrics(client, settings.served_model_name[0])
         self.draining = False
         self.open_requests = 0
         self._threads = ThreadPoolExecutor(4, "crosswind-text")
-        # Tokenising takes a hundred times a text's size in memory, so huge ones take turns, and hold up no others.
-        self._thread_for_huge = ThreadPoolExecutor(1, "crosswind-huge-text")
-        # A grammar that is slow to compile, or an adapter that is slow to read, holds up only its like.
-        self._threads_for_slow = ThreadPoolExecutor(4, "crosswind-checks")
-        self._being_read = self._bytes_being_read = 0
+        # Tokenising takes a hundred times a text's size in memory, so huge bodies are handled one at a time.
+        self._huge_body_thread = ThreadPoolExecutor(1, "crosswind-huge-text")
+        # Compiling a grammar or reading an adapter may be slow, and must not delay requests that need neither.
+        self._slow_threads = ThreadPoolExecutor(4, "crosswind-checks")
+        self._num_preprocessing = self._bytes_preprocessing = 0
+        self._disconnected: set[Submission] = set()
 
-    async def read(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
-        """Parse the body and do the `work` on it, off the event loop unless it is small and quick."""
+    async def handle(self, request: Request, body_type: type[B], handler: Callable[[B], T]) -> T:
+        """Parses the body and calls `handler` on it. Both run on a thread, unless the body is small and quick."""
         data = await read_bytes(request, self.settings.max_body_bytes)
-        read_body = partial(parse_body, data, kind, self.settings.max_json_depth)
-        if len(data) > MIB:
-            return await self._on(self._thread_for_huge, len(data), lambda: work(read_body()))
-        body = read_body() if len(data) <= SMALL_BODY else await self._on(self._threads, len(data), read_body)
-        if self.reader.may_be_slow(body):
-            return await self._on(self._threads_for_slow, len(data), partial(work, body))
-        return work(body) if len(data) <= SMALL_BODY else await self._on(self._threads, len(data), partial(work, body))
+        size, parse = len(data), partial(parse_body, data, body_type, self.settings.max_json_depth)
+        if size > MIB:
+            return await self._run_on(self._huge_body_thread, size, lambda: handler(parse()))
+        threads = self._threads if size > SMALL_BODY_BYTES else None
+        body = await self._run_on(threads, size, parse)
+        threads = self._slow_threads if self.preprocessor.may_be_slow(body) else threads
+        return await self._run_on(threads, size, partial(handler, body))
 
-    async def answer(self, request: Request, route: Route) -> Response:
-        def prepare(body: Any) -> ResponseBuilder:
-            prepared_prompts = route.preprocess(self.reader, body)
-            return route.response_builder(
-                body, prepared_prompts, request.state.request_id, self.settings, self.client.tokenizer
-            )
-
+    async def run_model(self, request: Request, route: Route) -> Response:
         self._check_queue()
-        return _Deferred(partial(self._run, await self.read(request, route.body_type, prepare)))
+        prepare = partial(route.prepare, self.preprocessor, request.state.request_id)
+        return _RawResponse(partial(self._run, await self.handle(request, route.body_type, prepare)))
 
-    async def _on(self, threads: ThreadPoolExecutor, size: int, task: Callable[[], T]) -> T:
-        if self._bytes_being_read + size > WAITING_BODIES * self.settings.max_body_bytes:
-            raise self._too_busy(f"{self._being_read} large requests are waiting to be read.")
-        self._being_read += 1
-        self._bytes_being_read += size
+    async def _run_on(self, threads: ThreadPoolExecutor | None, size: int, task: Callable[[], T]) -> T:
+        if threads is None:
+            return task()
+        if self._bytes_preprocessing + size > MAX_WAITING_BODIES * self.settings.max_body_bytes:
+            raise self._too_busy(f"{self._num_preprocessing} large requests are waiting to be read.")
+        self._num_preprocessing += 1
+        self._bytes_preprocessing += size
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, task)
         finally:
-            self._being_read -= 1
-            self._bytes_being_read -= size
+            self._num_preprocessing -= 1
+            self._bytes_preprocessing -= size
 
     def _check_queue(self) -> None:
-        waiting = self.client.open_sequences - self.client.stats.running + self._being_read
+        waiting = self.client.open_sequences - self.client.stats.running + self._num_preprocessing
         if waiting >= self.settings.max_queued_requests:
             raise self._too_busy(f"{waiting} requests are waiting already (--max-queued-requests).")
 
@@ -90,83 +88,77 @@ class Service:
         self.metrics.rejections += 1
         return ApiError(429, f"{reason} Try again shortly.")
 
-    async def _run(self, answer: ResponseBuilder, scope: Scope, receive: Receive, send: Send) -> None:
-        self._check_queue()  # again, since others may have come while the body was read
+    async def _run(self, builder: ResponseBuilder, scope: Scope, receive: Receive, send: Send) -> None:
+        self._check_queue()  # again, since other requests may have arrived during preprocessing
         if self.settings.log_prompts:
-            logger.info(
-                "%s asks: %r",
-                answer.id,
-                [prepared.prompt or prepared.prompt_token_ids for prepared in answer.prepared_prompts],
-            )
-        streamed = answer if isinstance(answer, GenerationResponseBuilder) and answer.streamed else None
+            prompts = [prepared.prompt or prepared.prompt_token_ids for prepared in builder.prepared_prompts]
+            logger.info("%s asks: %r", builder.id, prompts)
+        streamed = builder if isinstance(builder, GenerationResponseBuilder) and builder.streamed else None
         kind = RequestOutputKind.DELTA if streamed else RequestOutputKind.FINAL_ONLY
         try:
-            call = self.client.submit(answer.prepared_prompts, kind)
+            submission = self.client.submit(builder.prepared_prompts, kind)
         except EngineError as error:
-            raise self._failure(error) from None
-        self.metrics.begin(call)
-        leaving = asyncio.create_task(self._cancel_on_leaving(call, receive))
+            raise self._api_error(error) from None
+        self.metrics.begin(submission)
+        disconnect = asyncio.create_task(self._cancel_on_disconnect(submission, receive))
         try:
             if streamed:
-                await self._stream(streamed, call, leaving, send)
+                await self._stream(streamed, submission, send)
             else:
-                await JsonResponse(await self._whole(answer, call, leaving))(scope, receive, send)
+                await JsonResponse(await self._full_response(builder, submission))(scope, receive, send)
         finally:
-            leaving.cancel()
-            self.client.cancel(call)
-            self.metrics.end(call)
+            disconnect.cancel()
+            self._disconnected.discard(submission)
+            self.client.cancel(submission)
+            self.metrics.end(submission)
             if not self.settings.disable_log_requests:
-                _log(answer, call)
+                _log_finished(builder, submission)
 
-    async def _stream(
-        self, answer: GenerationResponseBuilder, call: Submission, leaving: asyncio.Task[None], send: Send
-    ) -> None:
-        """`send` waits while the client does not read. Tokens then pile up in their replies, and leave as one chunk."""
+    async def _stream(self, builder: GenerationResponseBuilder, submission: Submission, send: Send) -> None:
+        """`send` blocks while the client does not read. The tokens that arrive meanwhile are sent as one chunk."""
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        while True:
-            replies = await call.news()
-            if leaving.done():
+        ending = None
+        while ending is None:
+            replies = await submission.news()
+            if submission in self._disconnected:
                 return
             chunks: list[bytes] = []
             try:
                 for reply in replies:
-                    chunks += answer.chunks(call.replies[reply], reply.take())
-                more = call.unfinished > 0
-                if not more:
-                    chunks.append(answer.last_chunks())
+                    chunks += builder.stream_chunks(submission.replies[reply], reply.take())
+                ending = None if submission.unfinished else builder.final_chunks()
             except EngineError as error:
-                self.client.cancel(call)
-                chunks += event(self._failure(error).body()), DONE
-                more = False
-            await send({"type": "http.response.body", "body": b"".join(chunks), "more_body": more})
-            if not more:
-                return
+                self.client.cancel(submission)
+                ending = event(self._api_error(error).body()) + DONE
+            body = b"".join([*chunks, ending or b""])
+            await send({"type": "http.response.body", "body": body, "more_body": ending is None})
 
-    async def _whole(self, answer: ResponseBuilder, call: Submission, leaving: asyncio.Task[None]) -> bytes:
-        while call.unfinished:
-            for reply in await call.news():
+    async def _full_response(self, builder: ResponseBuilder, submission: Submission) -> bytes:
+        while submission.unfinished:
+            for reply in await submission.news():
                 if reply.error:
-                    raise self._failure(reply.error)
-        if leaving.done():
-            raise ApiError(CLIENT_LEFT, "The client has left.")
-        outputs = [reply.take_embedding() if self.client.info.pooling else reply.take() for reply in call.replies]
-        if not answer.is_large:
-            return answer.full_response(outputs)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, answer.full_response, outputs)
+                    raise self._api_error(reply.error)
+        if submission in self._disconnected:
+            raise ApiError(CLIENT_LEFT, "The client has disconnected.")
+        outputs = [reply.take_embedding() if self.client.info.pooling else reply.take() for reply in submission.replies]
+        if not builder.is_large:
+            return builder.full_response(outputs)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, builder.full_response, outputs)
 
-    async def _cancel_on_leaving(self, call: Submission, receive: Receive) -> None:
+    async def _cancel_on_disconnect(self, submission: Submission, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self.client.cancel(call)
+        self._disconnected.add(submission)
+        self.client.cancel(submission)
 
-    def _failure(self, error: EngineError) -> ApiError:
+    def _api_error(self, error: EngineError) -> ApiError:
         return ApiError(503, str(error)) if self.client.ended else to_api_error(error)
 
 
-class _Deferred(Response):
-    """Hands the connection to a function. Starlette's own streaming response cannot tell when a waiting client left."""
+class _RawResponse(Response):
+    """Passes the connection to a function. Starlette's streaming response misses a queued client's disconnect."""
 
-    def __init__(self, respond: Callable[[Scope, Receive, Send], Any]) -> None:
+    def __init__(self, respond: ASGIApp) -> None:
         super().__init__()
         self._respond = respond
 
@@ -174,13 +166,8 @@ class _Deferred(Response):
         await self._respond(scope, receive, send)
 
 
-def _log(answer: ResponseBuilder, call: Submission) -> None:
-    reasons = {"error" if reply.error else choice.finish_reason for reply in call.replies for choice in reply.choices}
-    logger.info(
-        "%s: %d prompt and %d output tokens in %.2f s (%s).",
-        answer.id,
-        answer.prompt_tokens,
-        sum(len(choice.token_ids) for reply in call.replies for choice in reply.choices),
-        time.time() - answer.prepared_prompts[0].arrival_time,
-        ", ".join(sorted(map(str, reasons))),
-    )
+def _log_finished(builder: ResponseBuilder, submission: Submission) -> None:
+    seconds = time.time() - builder.prepared_prompts[0].arrival_time
+    tokens = f"{builder.prompt_tokens} prompt and {count_tokens(submission.replies)} output tokens"
+    reasons = ", ".join(sorted(set(finish_reasons(submission.replies))))
+    logger.info("%s: %s in %.2f s (%s).", builder.id, tokens, seconds, reasons)

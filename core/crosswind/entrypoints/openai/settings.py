@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from crosswind.checks import whole_number
 from crosswind.llm.engine_client import STEP_TIMEOUT
 from crosswind.lora.request import LoRARequest
 from crosswind.options import check_options, option
@@ -43,7 +44,7 @@ class Settings(ParserSettings):
     max_choices: int = option(16384, "The most choices in a request: its prompts times n.", at_least=1)
     max_stops: int = option(256, "The most stop strings, stop token ids or bad words in a request.", at_least=0)
     max_stop_length: int = option(1024, "The most characters in a stop string or a bad word.", at_least=1)
-    max_queued_requests: int = option(16384, "While so many sequences wait, new requests get a 429.", at_least=1)
+    max_queued_requests: int = option(16384, "While this many sequences wait, new requests get a 429.", at_least=1)
     shutdown_timeout: float = option(30.0, "Seconds that open requests get to finish after SIGTERM.", at_least=0)
     step_timeout: float = option(STEP_TIMEOUT, "The server exits if one step takes more seconds.", at_least=1)
 
@@ -56,7 +57,7 @@ class Settings(ParserSettings):
         "info", "How much uvicorn logs."
     )
 
-    # These take several values, and `serve` declares their flags.
+    # These take several values, so `serve` declares their flags itself.
     served_model_name: Sequence[str] = ()
     lora_modules: Sequence[LoRARequest] = ()
     api_key: Sequence[str] = ()
@@ -66,8 +67,7 @@ class Settings(ParserSettings):
 
     def __post_init__(self) -> None:
         check_options(self)
-        if self.port > 65535:
-            raise ValueError(f"port must be at most 65535, not {self.port}.")
+        whole_number("port", self.port, 0, 65535)
         if not all(key.strip() for key in self.api_key):
             raise ValueError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
         if (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs) and not self.ssl_certfile:
