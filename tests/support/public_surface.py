@@ -110,10 +110,10 @@ def flags(add_arguments, defaults):
     add_arguments(parser := Parser(add_help=False))
     foreign = {name for name, backend in installed().option_owners().items() if backend not in BUILT_IN_BACKENDS}
     positional, named = {}, {}
-    for action in (action for action in parser._actions if action.dest not in foreign):
+    for action in (action for action in dict.fromkeys(parser.actions.values()) if action.dest not in foreign):
         default = defaults.get(action.dest) if action.default is argparse.SUPPRESS else action.default
         note = f" = {value(default)}" if default or type(default) in (int, float) else ""
-        note += "  [repeatable]" * isinstance(action, argparse._AppendAction)
+        note += "  [repeatable]" * (not parser.repeatable.isdisjoint(action.option_strings))
         if not action.option_strings:
             positional[action.dest] = takes(action, action.metavar or action.dest.upper()) + note
         note += "  [required]" * action.required
