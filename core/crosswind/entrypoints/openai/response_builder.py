@@ -42,16 +42,13 @@ class ResponseBuilder(ABC):
         self.id = f"{self.id_prefix}-{request_id}"
         self.prepared_prompts = prepared_prompts
         self.prompt_tokens = sum(len(prepared.prompt_token_ids) for prepared in prepared_prompts)
+        self.is_large = len(prepared_prompts) > MAX_EMBEDDINGS_ON_LOOP
+        """Whether `full_response` takes too long to run on the event loop."""
         self._body = body
         self._settings = settings
         self._tokenizer = tokenizer
         model = body.lora_name or body.model or settings.served_model_name[0]
         self._header = {"id": self.id, "object": "list", "created": int(time.time()), "model": model}
-
-    @property
-    @abstractmethod
-    def is_large(self) -> bool:
-        """Whether `full_response` takes too long to run on the event loop."""
 
     @abstractmethod
     def full_response(self, outputs: Iterable[Any]) -> bytes:
@@ -61,10 +58,6 @@ class ResponseBuilder(ABC):
 class EmbeddingResponseBuilder(ResponseBuilder):
     id_prefix = "embd"
     _body: protocol.EmbeddingRequest
-
-    @property
-    def is_large(self) -> bool:
-        return len(self.prepared_prompts) > MAX_EMBEDDINGS_ON_LOOP
 
     def full_response(self, outputs: Iterable[EmbeddingRequestOutput]) -> bytes:
         vectors: Iterable[object] = (output.outputs.embedding for output in outputs)
@@ -86,6 +79,7 @@ class GenerationResponseBuilder(ResponseBuilder):
         self.streamed = body.stream
         self.completion_tokens = 0
         self._params = self.prepared_prompts[0].params
+        self.is_large = self._params.logprobs is not None or self._params.prompt_logprobs is not None
         self._logprobs = LogprobFormatter(self._tokenizer, body.return_tokens_as_token_ids)
         self._cached_tokens = 0
         self._started_prompts: set[int] = set()
@@ -93,10 +87,6 @@ class GenerationResponseBuilder(ResponseBuilder):
         self._started_choices: set[int] = set()
         self._stream_options = body.stream_options or protocol.StreamOptions()
         self._header["object"] = self.chunk_object if body.stream else self.response_object
-
-    @property
-    def is_large(self) -> bool:
-        return self._params.logprobs is not None or self._params.prompt_logprobs is not None
 
     def full_response(self, outputs: Iterable[RequestOutput]) -> bytes:
         choices = [choice for index, output in enumerate(outputs) for choice in self._choices(index, output)]
