@@ -4,12 +4,14 @@ import time
 
 import torch
 
-from crosswind.entrypoints.bench.workloads import Request
+from crosswind.entrypoints.bench.workloads import SampleRequest
 from crosswind_cpu.kernels.compiler import Kernel
-from crosswind_cpu.kernels.intrinsics import add_words, broadcast, load, multiply_add, prefetch, store
-from crosswind_cpu.kernels.target import FIXED_POINT, LANES, PANEL
+from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast, multiply_add
+from crosswind_cpu.kernels.intrinsics.pointers import load, prefetch, store
+from crosswind_cpu.kernels.intrinsics.tiles import add_line
+from crosswind_cpu.kernels.target import FIXED_POINT, LANES
 from crosswind_cpu.memory import Arena
-from crosswind_cpu.team import Team
+from crosswind_cpu.thread_pool import ThreadPool
 
 TASKS = 1024
 FLOATS = 128 << 20  # far more than a cache holds
@@ -32,22 +34,22 @@ def read(task, out, memory):
 @Kernel
 def multiply(task, out, memory):
     """Multiply-adds on registers alone."""
-    factor = load(memory, PANEL)
+    factor = load(memory, LANES)
     a, b, c, d, e, f = factor + 1, factor + 2, factor + 3, factor + 4, factor + 5, factor + 6
     for _ in range(STEPS):
         a, b, c = multiply_add(factor, factor, a), multiply_add(factor, factor, b), multiply_add(factor, factor, c)
         d, e, f = multiply_add(factor, factor, d), multiply_add(factor, factor, e), multiply_add(factor, factor, f)
-    store(out + task * PANEL, a + b + c + d + e + f)
+    store(out + task * LANES, a + b + c + d + e + f)
 
 
 @Kernel
 def multiply_integers(task, out, memory):
     """Products of 16-bit integers and their sums, on operands in the nearest cache."""
-    zero = broadcast(0.0, PANEL)
+    zero = broadcast(0.0, LANES)
     sums = zero, zero, zero, zero, zero, zero
     for step in range(STEPS // 2):
-        sums = add_words(sums, memory + step % 64 * 2, 128, memory + step % 64 * 2 * PANEL)
-    store(out + task * PANEL, sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5])
+        sums = add_line(sums, memory + step % 64 * 2, 128, memory + step % 64 * 2 * LANES, 0)
+    store(out + task * LANES, sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5])
 
 
 class Ceilings:
@@ -57,12 +59,12 @@ class Ceilings:
         self.keys_and_values = 2 * config["num_key_value_heads"] * head_size
         self.hidden, self.qkv = hidden, hidden * (hidden + self.keys_and_values)
         self.layer = self.qkv + hidden * (hidden + 3 * config["intermediate_size"])
-        self.team = Team(threads)
-        self.memory, self.out = Arena().take((FLOATS,), torch.float32).fill_(1), torch.empty(TASKS * PANEL)
+        self.pool = ThreadPool(threads)
+        self.memory, self.out = Arena().take((FLOATS,), torch.float32).fill_(1), torch.empty(TASKS * LANES)
 
     def measure(self) -> tuple[float, float, float]:
         """Bytes read, and operations on floats and on integers, a second: each the best of five."""
-        operations = 2 * TASKS * STEPS * 6 * PANEL
+        operations = 2 * TASKS * STEPS * 6 * LANES
         return (
             4 * FLOATS / self._best(read, self.memory),
             operations / self._best(multiply, self.memory),
@@ -73,7 +75,7 @@ class Ceilings:
         """What one request's decode step must read, at 16 bits."""
         return 2 * (self.layers * (self.layer + context * self.keys_and_values) + self.head)
 
-    def seconds(self, requests: list[Request], floats: float, integers: float) -> float:
+    def seconds(self, requests: list[SampleRequest], floats: float, integers: float) -> float:
         """For the linear layers and attention. A token that needs no logits needs only the last layer's QKV."""
         linear = attention = 0
         for prompt, outputs in requests:
@@ -87,6 +89,6 @@ class Ceilings:
         runs = []
         for _ in range(5):
             began = time.perf_counter()
-            self.team.launch(kernel, TASKS, self.out, memory)
+            self.pool.launch(kernel, TASKS, self.out, memory)
             runs.append(time.perf_counter() - began)
         return min(runs)

@@ -1,4 +1,4 @@
-"""Time Crosswind and llama.cpp at f16 in turns, beside the machine's ceilings. docs/cpu.md has the method.
+"""Time Crosswind and llama.cpp at f16, interleaved, beside the machine's ceilings. docs/cpu.md has the method.
 
     python benchmarks/cpu/compare.py HuggingFaceTB/SmolLM2-135M-Instruct cpu-single --server llama/bin/llama-server
 
@@ -13,13 +13,13 @@ from pathlib import Path
 import llama_server
 from ceilings import Ceilings
 from huggingface_hub import hf_hub_download
-from turns import Rates, take_turns, time_crosswind
+from rounds import Rates, time_crosswind, time_interleaved
 
 from crosswind import LLM
-from crosswind.entrypoints.bench.workloads import Request, workload
+from crosswind.entrypoints.bench.workloads import SampleRequest, workload
 
 
-def time_llama_cpp(port: int, requests: list[Request]) -> Rates:
+def time_llama_cpp(port: int, requests: list[SampleRequest]) -> Rates:
     """One request is timed by the server's own clock, which leaves out HTTP."""
     began = time.perf_counter()
     timings = llama_server.generate(port, requests)
@@ -29,14 +29,14 @@ def time_llama_cpp(port: int, requests: list[Request]) -> Rates:
     return {"prefill": timings[0]["prompt_per_second"], "decode": decode}
 
 
-def at_best(ceilings: Ceilings, requests: list[Request]) -> Rates:
+def ceiling_rates(ceilings: Ceilings, requests: list[SampleRequest]) -> Rates:
     bandwidth, floats, integers = ceilings.measure()
     rates = {"GB/s": bandwidth / 1e9, "GFLOP/s": floats / 1e9, "GOP/s": integers / 1e9}
     if len(requests) > 1:
         return rates | {"output": sum(count for _, count in requests) / ceilings.seconds(requests, floats, integers)}
     prompt, count = requests[0]
     return rates | {
-        "prefill": len(prompt) / ceilings.seconds([Request(prompt, 1)], floats, integers),
+        "prefill": len(prompt) / ceilings.seconds([SampleRequest(prompt, 1)], floats, integers),
         "decode": bandwidth / ceilings.bytes_per_token(len(prompt) + count / 2),
     }
 
@@ -67,12 +67,12 @@ def main() -> None:
     ):
         engines = {
             "crosswind": lambda requests: time_crosswind(llm, requests, temperature=0),
-            "ceiling": lambda requests: at_best(ceilings, requests),
+            "ceiling": lambda requests: ceiling_rates(ceilings, requests),
             "llama.cpp": lambda requests: time_llama_cpp(port, requests),
         }
         if args.sampled:
             engines = {"sampled": lambda requests: time_crosswind(llm, requests, temperature=0.8, top_p=0.95)} | engines
-        take_turns(engines, args.workload, args.rounds, base="crosswind")
+        time_interleaved(engines, args.workload, args.rounds, base="crosswind")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import gguf
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-from crosswind.entrypoints.bench.workloads import Request
+from crosswind.entrypoints.bench.workloads import SampleRequest
 
 
 def convert(model: str, precision: str, target: Path) -> None:
@@ -94,8 +94,8 @@ def serve(command: list[str], log: Path):
             server.terminate()
 
 
-def generate(port: int, requests: list[Request]) -> list[dict]:
-    def one(request: Request) -> dict:
+def generate(port: int, requests: list[SampleRequest]) -> list[dict]:
+    def one(request: SampleRequest) -> dict:
         body = {"prompt": request.prompt_token_ids, "n_predict": request.max_tokens, "ignore_eos": True}
         body |= {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "cache_prompt": False}
         reply = call(port, "/completion", body)

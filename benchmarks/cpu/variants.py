@@ -1,4 +1,4 @@
-"""Time a model with other options, in turns with its defaults. Each variant is a JSON object of `LLM`'s arguments.
+"""Time a model with other options, interleaved with its defaults. Each variant is a JSON object of `LLM`'s arguments.
 
 python benchmarks/cpu/variants.py HuggingFaceTB/SmolLM2-135M-Instruct cpu-single '{"kv_cache_dtype": "fp8"}'
 """
@@ -8,7 +8,7 @@ import json
 from contextlib import ExitStack
 from functools import partial
 
-from turns import take_turns, time_crosswind
+from rounds import time_crosswind, time_interleaved
 
 from crosswind import LLM
 
@@ -27,7 +27,7 @@ def main() -> None:
         for variant in ("{}", *args.variants):
             llm = stack.enter_context(LLM(**shared | json.loads(variant)))
             engines[variant] = partial(time_crosswind, llm, temperature=0)
-        take_turns(engines, args.workload, args.rounds, base="{}")
+        time_interleaved(engines, args.workload, args.rounds, base="{}")
 
 
 if __name__ == "__main__":

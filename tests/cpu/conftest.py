@@ -1,10 +1,10 @@
 import pytest
 
-from crosswind_cpu.team import Team
+from crosswind_cpu.thread_pool import ThreadPool
 
 
 @pytest.fixture
-def team():
-    team = Team(2)
-    yield team
-    team.close()
+def pool():
+    pool = ThreadPool(2)
+    yield pool
+    pool.close()

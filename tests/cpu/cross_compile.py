@@ -15,15 +15,15 @@ from crosswind import LLM, SamplingParams
 from crosswind_cpu.kernels import target
 
 PROCESSORS = {
-    "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", 32, True),
-    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", 16, False),
+    "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", 6, True),
+    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", 2, False),
 }
 PROMPTS = [list(range(5, 5 + length)) for length in (1, 2, 53)]
 
 
 def pause_module(triple):
     """The one intrinsic that differs by processor."""
-    from crosswind_cpu.kernels.intrinsics import pause
+    from crosswind_cpu.kernels.intrinsics.threads import pause
 
     target.IS_ARM = triple.startswith("aarch64")
     module = ir.Module()
@@ -35,19 +35,19 @@ def pause_module(triple):
 
 def check_packed_weights():
     from crosswind_cpu.kernels.linear import GATE
-    from crosswind_cpu.linear import Products
-    from crosswind_cpu.team import Team
+    from crosswind_cpu.linear import LinearOps
+    from crosswind_cpu.thread_pool import ThreadPool
     from tests.support.packed_products import KINDS, assert_multiplies
 
     torch.manual_seed(0)
     for kind in ("4 bits, act-order", "fp8"):
         for rows in (1, 2, 11):
-            assert_multiplies(Products(Team(1), torch.float16), KINDS[kind](150, 200, 64), rows, GATE)
+            assert_multiplies(LinearOps(ThreadPool(1), torch.float16), KINDS[kind](150, 200, 64), rows, GATE)
 
 
 def main(processor, checkpoint, out):
-    triple, cpu, target.PANEL, target.FIXED_POINT = PROCESSORS[processor]
-    from crosswind_cpu.kernels import attention, dispatch, fixed_point, linear, quantised, rowwise, sampling
+    triple, cpu, target.PAIRED_ROWS, target.FIXED_POINT = PROCESSORS[processor]
+    from crosswind_cpu.kernels import attention, dispatch, fixed_point, grouped_linear, linear, rowwise, sampling
     from crosswind_cpu.kernels.compiler import Kernel
 
     answers = {}
@@ -68,7 +68,7 @@ def main(processor, checkpoint, out):
     check_packed_weights()
 
     sources = {}
-    for module in (attention, dispatch, fixed_point, linear, quantised, rowwise, sampling):
+    for module in (attention, dispatch, fixed_point, grouped_linear, linear, rowwise, sampling):
         for name, kernel in vars(module).items():
             for dtypes, variant in kernel.variants.items() if isinstance(kernel, Kernel) else ():
                 narrowest = min(filter(None, dtypes), key=lambda dtype: (dtype.itemsize, str(dtype)))

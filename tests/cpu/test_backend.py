@@ -13,7 +13,7 @@ from crosswind.backend import Admission, Step
 from crosswind.config import EngineConfig
 from crosswind.conformance import check
 from crosswind.engine.startup import prepare
-from crosswind_cpu.team import Team
+from crosswind_cpu.thread_pool import ThreadPool
 from tests.support.checkpoints import SMOLLM2, write_tiny
 from tests.support.oracle import Oracle
 
@@ -80,14 +80,14 @@ def test_the_other_kinds_of_layer_match_transformers_in_uneven_shapes(tmp_path, 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The name of each `flush` and `launch` of any team."""
+    """The name of each `flush` and `launch` of any pool."""
     calls = []
 
     def counted(name, method):
         return lambda *arguments: (calls.append(name), method(*arguments))
 
     for name in ("flush", "launch"):
-        monkeypatch.setattr(Team, name, counted(name, getattr(Team, name)))
+        monkeypatch.setattr(ThreadPool, name, counted(name, getattr(ThreadPool, name)))
     return calls
 
 

@@ -7,7 +7,7 @@ import torch
 
 from crosswind.runtime import Stacked
 from crosswind_cpu.kernels.linear import ADD, GATE, STORE
-from crosswind_cpu.linear import Products
+from crosswind_cpu.linear import LinearOps
 from tests.support.packed_products import KINDS, assert_multiplies, integers
 
 
@@ -16,34 +16,34 @@ from tests.support.packed_products import KINDS, assert_multiplies, integers
     ("kind", "dtype"),
     [*((kind, torch.float32) for kind in KINDS), *((kind, torch.float16) for kind in KINDS if "bits" in kind)],
 )
-def test_any_shape_and_group_size_is_right_and_stays_in_bounds(team, kind, dtype):
-    rng, products = random.Random(0), Products(team, dtype)
+def test_any_shape_and_group_size_is_right_and_stays_in_bounds(pool, kind, dtype):
+    rng, linear_ops = random.Random(0), LinearOps(pool, dtype)
     torch.manual_seed(0)
     for rows in [*range(1, 15), 47, 49, 101] * 2:
         inputs = rng.choice([64, 192, 2 * rng.randint(1, 350)])
-        outputs, ending = rng.choice([1, 16, 17, 33, rng.randint(1, 200)]), rng.choice([STORE, ADD, GATE])
-        weight = KINDS[kind](outputs * (1 + (ending == GATE)), inputs, rng.choice([8, 12, 32, 128, inputs]))
-        assert_multiplies(products, weight, rows, ending)
+        outputs, epilogue = rng.choice([1, 16, 17, 33, rng.randint(1, 200)]), rng.choice([STORE, ADD, GATE])
+        weight = KINDS[kind](outputs * (1 + (epilogue == GATE)), inputs, rng.choice([8, 12, 32, 128, inputs]))
+        assert_multiplies(linear_ops, weight, rows, epilogue)
 
 
 @pytest.mark.slow
-def test_parts_that_are_packed_in_different_ways_fill_their_own_outputs(team):
+def test_parts_that_are_packed_in_different_ways_fill_their_own_outputs(pool):
     torch.manual_seed(0)
     parts = integers(4, 21, 64, 32, shuffled=True), torch.randn(5, 64), integers(4, 40, 64, 16, shuffled=True)
-    for ending in (STORE, ADD):
-        assert_multiplies(Products(team, torch.float32), Stacked(parts), 7, ending)
+    for epilogue in (STORE, ADD):
+        assert_multiplies(LinearOps(pool, torch.float32), Stacked(parts), 7, epilogue)
 
 
 @pytest.mark.slow
-def test_a_row_gives_the_same_bits_whatever_rows_are_beside_it(team):
+def test_a_row_gives_the_same_bits_whatever_rows_are_beside_it(pool):
     torch.manual_seed(0)
-    products, x = Products(team, torch.float16), torch.randn(60, 320)
-    matrix = products.pack(integers(4, 70, 320, 128), None)
-    results = [products.multiply(torch.empty(n, 70), x[:n], matrix, STORE)[0] for n in (1, 2, 3, 5, 6, 60)]
+    linear_ops, x = LinearOps(pool, torch.float16), torch.randn(60, 320)
+    matrix = linear_ops.pack(integers(4, 70, 320, 128), None)
+    results = [linear_ops.multiply(torch.empty(n, 70), x[:n], matrix, STORE)[0] for n in (1, 2, 3, 5, 6, 60)]
     assert all(torch.equal(result, results[0]) for result in results)
 
 
-def test_weights_stay_packed(team):
+def test_weights_stay_packed(pool):
     weight = integers(4, 256, 1024, 128)
-    (panels,) = Products(team, torch.float16).pack(weight, None)
-    assert sum(part.nbytes for part in panels.weights if isinstance(part, torch.Tensor)) == weight.nbytes
+    (matrix,) = LinearOps(pool, torch.float16).pack(weight, None)
+    assert sum(part.nbytes for part in matrix.arguments if isinstance(part, torch.Tensor)) == weight.nbytes

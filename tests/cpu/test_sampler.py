@@ -39,7 +39,7 @@ def mixed_settings(rows, size):
 
 @pytest.mark.parametrize(("rows", "size"), [(8, 1), (200, 7), (200, 16), (400, 1003), (24, 49152)])
 @pytest.mark.parametrize("kind", ["distinct", "tied", "banned", "masked"])
-def test_it_takes_the_token_that_the_reference_takes(team, rows, size, kind):
+def test_it_takes_the_token_that_the_reference_takes(pool, rows, size, kind):
     torch.manual_seed(0)
     logits = torch.randn(rows, size) * torch.rand(rows, 1) * 6
     if kind == "tied":
@@ -51,7 +51,7 @@ def test_it_takes_the_token_that_the_reference_takes(team, rows, size, kind):
         bits = np.bitwise_and.reduce(torch.randint(-(2**31), 2**31, (3, rows // 2, -(-size // 32))).int().numpy())
         bits[:, 0] |= 1
         sampling.masks = Masks(np.arange(1, rows, 2), bits)
-    token_ids, logprobs = CpuSampler(CPU, team).draw(logits, sampling)
+    token_ids, logprobs = CpuSampler(CPU, pool).draw(logits, sampling)
     assert token_ids.tolist() == Sampler(CPU.upload).draw(logits, sampling)[0].tolist()
     expected = logits.double().log_softmax(-1)[range(rows), token_ids]
     torch.testing.assert_close(logprobs.double(), expected, rtol=1e-6, atol=1e-5)
@@ -62,9 +62,9 @@ def test_it_takes_the_token_that_the_reference_takes(team, rows, size, kind):
     ("columns", "value"),
     [(slice(None), math.nan), (0, math.nan), (-1, math.nan), (5, math.inf), (slice(None), -math.inf)],
 )
-def test_logits_that_are_no_distribution_give_a_valid_token_and_nan(team, columns, value):
+def test_logits_that_are_no_distribution_give_a_valid_token_and_nan(pool, columns, value):
     logits = torch.randn(40, 37, generator=torch.manual_seed(0))
     logits[1:, columns] = value
-    token_ids, logprobs = CpuSampler(CPU, team).draw(logits, mixed_settings(40, 37))
+    token_ids, logprobs = CpuSampler(CPU, pool).draw(logits, mixed_settings(40, 37))
     assert all(0 <= token_id < 37 for token_id in token_ids.tolist())
     assert logprobs.isnan().tolist() == [False] + [True] * 39

@@ -13,12 +13,12 @@ from tests.support.oracle import Oracle
 FLOATS_512, INTEGERS_512, FLOATS_NEON = r"vfmadd\d+ps\t.*%zmm", r"vpmaddwd\t.*%zmm", r"fmla\tv\d+\.4s"
 AVX512 = {
     "linear-float16": FLOATS_512,
-    "fixed_point_linear-int16": INTEGERS_512,
-    "fixed_point_linear-uint4": INTEGERS_512,
-    "quantised_linear-float8_e4m3fn": FLOATS_512,
+    "grouped_linear-int16": INTEGERS_512,
+    "grouped_linear-uint4": INTEGERS_512,
+    "grouped_linear-float8_e4m3fn": FLOATS_512,
 }
 NEON = dict.fromkeys(
-    ["linear-float16", "linear-bfloat16", "quantised_linear-uint4", "quantised_linear-float8_e4m3fn"], FLOATS_NEON
+    ["linear-float16", "linear-bfloat16", "grouped_linear-uint4", "grouped_linear-float8_e4m3fn"], FLOATS_NEON
 )
 
 
@@ -64,9 +64,9 @@ def test_another_processor_gets_right_answers_and_a_full_tile_in_registers(
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 features")
 @pytest.mark.parametrize(
     ("features", "expected"),
-    [("+avx2,+fma,+f16c", "16 True"), ("+avx2,+fma,+f16c,+avx512f", "32 True"), ("+avx,-avx2", "16 False")],
+    [("+avx2,+fma,+f16c", "2 True"), ("+avx2,+fma,+f16c,+avx512f", "6 True"), ("+avx,-avx2", "2 False")],
 )
-def test_the_processor_decides_the_width_and_whether_the_kernels_run(features, expected):
-    code = "from crosswind_cpu.kernels import target; print(target.PANEL, target.obstacle() is None)"
+def test_the_processor_decides_the_tile_and_whether_the_kernels_run(features, expected):
+    code = "from crosswind_cpu.kernels import target; print(target.PAIRED_ROWS, target.unsupported_reason() is None)"
     environment = os.environ | {"NUMBA_CPU_FEATURES": features}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == expected

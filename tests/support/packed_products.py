@@ -35,14 +35,14 @@ KINDS = {
 }
 
 
-def assert_multiplies(products, weight, rows, ending):
+def assert_multiplies(linear_ops, weight, rows, epilogue):
     outputs, inputs = weight.shape
-    width = outputs // 2 if ending == GATE else outputs
+    width = outputs // 2 if epilogue == GATE else outputs
     x, bias, out = torch.randn(rows, inputs) + 0.5, torch.randn(outputs), torch.randn(rows + 2, width)
     expected, product = out.clone(), functional.linear(x.double(), dense(weight, torch.float64), bias.double())
-    if ending == GATE:
+    if epilogue == GATE:
         product = functional.silu(product[:, :width]) * product[:, width:]
-    expected[1:-1] = product + (out[1:-1] if ending == ADD else 0)
-    products.multiply(out[1:-1], x, products.pack(weight, bias), ending)
-    tolerance = 3e-6 if products.dtype == torch.float32 else 5e-4
+    expected[1:-1] = product + (out[1:-1] if epilogue == ADD else 0)
+    linear_ops.multiply(out[1:-1], x, linear_ops.pack(weight, bias), epilogue)
+    tolerance = 3e-6 if linear_ops.dtype == torch.float32 else 5e-4
     torch.testing.assert_close(out, expected, rtol=0, atol=tolerance * expected.abs().max())

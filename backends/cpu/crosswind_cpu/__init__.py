@@ -29,13 +29,13 @@ class CpuBackend(Backend):
         try:
             from crosswind_cpu.kernels import target
 
-            obstacle = target.obstacle()
+            reason = target.unsupported_reason()
         except (ImportError, OSError) as error:
-            obstacle = f"numba does not load ({error}); try `pip install --upgrade numba`"
-        if obstacle:
+            reason = f"numba does not load ({error}); try `pip install --upgrade numba`"
+        if reason:
             from crosswind.runtime import TorchExecutor
 
-            logger.warning("Running PyTorch's ops, which are several times slower than the CPU kernels: %s.", obstacle)
+            logger.warning("Running PyTorch's ops, which are several times slower than the CPU kernels: %s.", reason)
             return TorchExecutor(setup, "cpu")
         from crosswind_cpu.executor import CpuExecutor
 

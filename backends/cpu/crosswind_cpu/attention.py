@@ -1,4 +1,4 @@
-"""Cuts a batch's attention into tasks for the kernels."""
+"""Splits a batch's attention into tasks for the kernels."""
 
 import math
 from typing import Any
@@ -12,15 +12,15 @@ from crosswind_cpu.cache_engine import padded
 from crosswind_cpu.kernels import attention as kernels
 from crosswind_cpu.kernels.target import LANES, TILE_ROWS
 from crosswind_cpu.memory import Workspace
-from crosswind_cpu.team import Team
+from crosswind_cpu.thread_pool import ThreadPool
 
 MAX_SPLITS = 16
 
 
 class CpuAttention(Attention[Tensor]):
-    def __init__(self, setup: Setup, team: Team) -> None:
+    def __init__(self, setup: Setup, pool: ThreadPool) -> None:
         spec = setup.spec
-        self.team = team
+        self.pool = pool
         self.workspace = Workspace()
         self.block_size = setup.block_size
         self.kv_heads, self.group = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
@@ -28,7 +28,7 @@ class CpuAttention(Attention[Tensor]):
         self.window = spec.window or setup.max_model_len
 
     def plan(self, layout: Layout) -> Tensor:
-        """[tiles, (sequence, first row, rows)]. It depends on `q_lens` alone, so a recording can keep it."""
+        """[tiles, (sequence, first row, rows)]. It depends on `q_lens` alone, so a recorded step can keep it."""
         rows = layout.q_lens.astype(np.int64) * self.group
         counts = -(-rows // TILE_ROWS)
         sequences = np.arange(len(rows)).repeat(counts)
@@ -40,7 +40,7 @@ class CpuAttention(Attention[Tensor]):
         key, value, tokens = _float_rows(key), _float_rows(value), key.shape[0]
         new = (key, key.stride(0), value, value.stride(0), batch.slots, tokens)
         shape = (self.kv_heads, self.head_size, self.width, self.block_size)
-        self.team.launch(kernels.write_cache, tokens * self.kv_heads, *layer_cache, *new, *shape)
+        self.pool.launch(kernels.write_cache, tokens * self.kv_heads, *layer_cache, *new, *shape)
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         out = torch.empty(query.shape, dtype=torch.float32)
@@ -55,12 +55,12 @@ class CpuAttention(Attention[Tensor]):
         context = (*layer_cache, batch.block_tables, batch.block_tables.stride(0), batch.position_ids)
         shape = (tokens, splits, self.kv_heads, self.group, self.head_size, self.width)
         arguments = (query, query.stride(0), *context, tiles, tiles.shape[0], *shape, self.block_size)
-        self.team.launch(kernels.attend, tasks * splits, partials, *arguments, self.window)
-        self.team.launch(kernels.merge, tokens, out, partials, *shape)
+        self.pool.launch(kernels.attend, tasks * splits, partials, *arguments, self.window)
+        self.pool.launch(kernels.merge, tokens, out, partials, *shape)
 
     def _splits(self, tasks: int) -> int:
-        """Where tasks are too few to even out, each context is cut so that all threads get equal shares."""
-        threads = self.team.size
+        """With few tasks, each context is split so that all threads get the same number of tasks."""
+        threads = self.pool.size
         return 1 if tasks >= 4 * threads else min(threads // math.gcd(tasks, threads), MAX_SPLITS)
 
 

@@ -7,7 +7,7 @@ from crosswind_cpu.kernels.target import LANES
 
 
 def padded(head_size: int) -> int:
-    """A head's width in the cache: whole vectors."""
+    """A head's width in the cache: rounded up to whole vectors."""
     return -(-head_size // LANES) * LANES
 
 
@@ -18,5 +18,5 @@ class CpuCacheEngine(TorchCacheEngine):
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         super().allocate(num_blocks, num_host_blocks)
-        if self.setup.config.fp8_kv_cache:  # a kernel reads a tensor as its dtype says
+        if self.setup.config.fp8_kv_cache:  # kernels are compiled for the tensors' dtype
             self.kv_cache = [(key, value) for key, value in self.blocks.view(torch.float8_e4m3fn)]

@@ -6,12 +6,13 @@ from pathlib import Path, PurePosixPath
 
 
 def default_threads(root: Path = Path("/"), ranks: int = 1) -> int:
-    """One for each core that the process may run on and has the quota for, shared out between the ranks."""
+    """One for each core that the process may run on and has the quota for, divided between the ranks."""
     cores = min([_physical_cores(root), *_quotas(root)])
-    neighbours = _count_in("LOCAL_WORLD_SIZE") or ranks
-    if asked := _count_in("OMP_NUM_THREADS"):  # it overrides a launcher's share, but our own ranks merely inherit it
-        return max(1, min(asked, cores // min(ranks, neighbours)))
-    return max(1, cores // neighbours)
+    processes = _int_from_env("LOCAL_WORLD_SIZE") or ranks
+    # It overrides the division by LOCAL_WORLD_SIZE. Our own ranks only inherit it, so they still divide the cores.
+    if requested := _int_from_env("OMP_NUM_THREADS"):
+        return max(1, min(requested, cores // min(ranks, processes)))
+    return max(1, cores // processes)
 
 
 def _physical_cores(root: Path) -> int:
@@ -37,7 +38,7 @@ def _quotas(root: Path) -> Iterator[int]:
                 yield int(words[0]) // int(words[1])
 
 
-def _count_in(variable: str) -> int:
+def _int_from_env(variable: str) -> int:
     value = os.environ.get(variable, "").partition(",")[0].strip()
     return int(value) if value.isdecimal() else 0
 

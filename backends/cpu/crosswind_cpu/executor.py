@@ -25,7 +25,7 @@ from crosswind_cpu.memory import trim_heap
 from crosswind_cpu.model_runner import CpuModelRunner
 from crosswind_cpu.torch_threads import serial_torch
 
-PARALLEL_LOGIT_ROWS = 32  # penalties and logprobs on so many rows are work enough for torch's threads
+PARALLEL_LOGIT_ROWS = 32  # from this many rows on, penalties and logprobs gain from torch's threads
 
 
 class CpuExecutor(TorchExecutor):
@@ -46,10 +46,10 @@ class CpuExecutor(TorchExecutor):
         admission = Admission(0, [0], prompt_length=1, params=SamplingParams(), seed=0, adapter_slot=slot)
         self.submit(Step([0], [0], [1], [1], admitted=[admission], new_blocks=[(0, 0, [0])])).result()
         trim_heap()
-        logger.info("Threads for the CPU kernels: %d.", self.runner.team.size)
+        logger.info("Threads for the CPU kernels: %d.", self.runner.pool.size)
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
-        self.runner.recordings.clear()  # they would keep the last cache alive
+        self.runner.recorded_steps.clear()  # they would keep the old cache alive
         super().allocate(num_blocks, num_host_blocks)
 
     def submit(self, step: Step) -> Future:
@@ -62,12 +62,12 @@ class CpuExecutor(TorchExecutor):
             super().guide(guidance)
 
     def launch(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> Future:
-        """A plain step is one program, from token ids to token ids. Penalties and logprobs are torch's work."""
+        """A step without penalties or logprobs, which run in torch, is one native call from token ids to token ids."""
         if not sampling.plain or self.setup.pooling:
             return super().launch(token_rows, layout, sampling)
         history = self.history.numpy()
         batch = self.make_batch(self.to_device(history[token_rows, layout.position_ids].astype(np.int64)), layout)
-        with self.runner.hold():
+        with self.runner.defer_launches():
             sampled = self.runner.sample(self.runner.forward_tensor(batch), sampling)
         result = sampled.result(sampling.num_top)
         history[sampling.rows, sampling.positions] = result.token_ids
@@ -75,11 +75,11 @@ class CpuExecutor(TorchExecutor):
 
     def close(self) -> None:
         if hasattr(self, "runner"):
-            self.runner.team.close()
+            self.runner.pool.close()
         super().close()
         trim_heap()
 
     def _torch_threads(self) -> AbstractContextManager[None]:
         """Encoders and transformers' modules multiply in torch, which then needs all its threads."""
-        busy = self.setup.architecture != "decoder" or self._logit_rows >= PARALLEL_LOGIT_ROWS
-        return nullcontext() if busy else serial_torch()
+        parallel = self.setup.architecture != "decoder" or self._logit_rows >= PARALLEL_LOGIT_ROWS
+        return nullcontext() if parallel else serial_torch()

@@ -1,4 +1,4 @@
-"""Linear layers as launches: packing their weights, multiplying by them, and adding adapters."""
+"""Linear layers as kernel launches: packing their weights, multiplying by them, and adding LoRA."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,74 +7,71 @@ import torch
 from torch import Tensor
 
 from crosswind.runtime import Adapters, Fp8Weight, IntWeight, Stacked, TableWeight, Weight
-from crosswind_cpu.kernels import adapters as adapter_kernels
-from crosswind_cpu.kernels import target
-from crosswind_cpu.kernels.fixed_point import GROUP, LARGEST_GROUP
+from crosswind_cpu.kernels import lora, target
+from crosswind_cpu.kernels.fixed_point import GROUP_SIZE, MAX_GROUP_SIZE
 from crosswind_cpu.kernels.linear import BLOCK_ROWS
+from crosswind_cpu.matrices import CpuFixedPointMatrix, CpuFloatMatrix, CpuMatrix, CpuQuantisedMatrix
 from crosswind_cpu.memory import Arena, Workspace
-from crosswind_cpu.panels import FixedPointPanels, FloatPanels, Panels, QuantisedPanels
-from crosswind_cpu.team import Team
-
-Matrix = Sequence[Panels]
-"""One above the other. There are several only where the parts of a layer are quantised in different ways."""
+from crosswind_cpu.thread_pool import ThreadPool
 
 
-class Products:
-    """Activations are contiguous float32. Each `ending` is one of those in `kernels.linear`."""
+class LinearOps:
+    """Activations are contiguous float32. An `epilogue` is one of those in `kernels.linear`."""
 
-    def __init__(self, team: Team, dtype: torch.dtype) -> None:
+    def __init__(self, pool: ThreadPool, dtype: torch.dtype) -> None:
         """`dtype` is the model's, which says how much precision the user asks for."""
-        self.team, self.dtype = team, dtype
+        self.pool, self.dtype = pool, dtype
         self.arena = Arena()
         self.workspace = Workspace()
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None) -> list[CpuMatrix]:
+        """The weight's parts. There are several only if its outputs are quantised in different ways."""
         parts = weight.parts if isinstance(weight, Stacked) else (weight,)
         bias = torch.zeros(weight.shape[0]) if bias is None else bias
         return list(map(self._pack_part, parts, bias.split([part.shape[0] for part in parts])))
 
-    def multiply(self, out: Tensor, x: Tensor, matrix: Matrix, ending: int) -> Tensor:
-        """Returns `out`. Only a matrix of one part can end in `GATE`."""
+    def multiply(self, out: Tensor, x: Tensor, parts: Sequence[CpuMatrix], epilogue: int) -> Tensor:
+        """Returns `out`. A gated epilogue needs a weight of one part."""
         (rows, stride), start = out.shape, 0
-        for part in matrix:
-            tasks, place = -(-rows // BLOCK_ROWS) * part.pairs, out[:, start:] if start else out
-            operands = (part.bias, *part.prepare(self.team, self.workspace, x), *part.weights)
-            self.team.launch(part.kernel, tasks, place, stride, rows, part.outputs, ending, *operands)
+        for part in parts:
+            tasks, columns = -(-rows // BLOCK_ROWS) * part.pairs, out[:, start:] if start else out
+            operands = (part.bias, *part.prepare_inputs(self.pool, self.workspace, x), *part.arguments)
+            self.pool.launch(part.kernel, tasks, columns, stride, rows, part.outputs, epilogue, *operands)
             start += part.outputs
         return out
 
-    def look_up(self, out: Tensor, ids: Tensor, matrix: Matrix, ending: int) -> Tensor:
-        """Some rows of a dense matrix. Returns `out`."""
-        (table,) = matrix
-        self.team.launch(table.embed, len(ids), out, ids, table.outputs, ending, *table.weights)
+    def embed(self, out: Tensor, ids: Tensor, parts: Sequence[CpuMatrix], epilogue: int) -> Tensor:
+        """Look up rows of a dense weight. Returns `out`."""
+        (table,) = parts
+        self.pool.launch(table.embed_kernel, len(ids), out, ids, table.outputs, epilogue, *table.embed_arguments)
         return out
 
-    def add_adapters(self, out: Tensor, x: Tensor, adapters: Adapters, slots: Tensor) -> None:
-        (tokens, inputs), ranks, (_, outputs, rank) = x.shape, adapters.a.shape[1], adapters.b.shape
-        narrow = self.workspace.get("narrow", tokens, ranks)
-        tasks = tokens * ranks // adapter_kernels.RANKS_AT_ONCE
-        self.team.launch(adapter_kernels.shrink, tasks, narrow, x, slots, adapters.a, tokens, ranks, inputs)
-        for own, start, end in zip(narrow.split(rank, dim=1), (0, *adapters.ends), adapters.ends, strict=False):
-            tasks = tokens * -(-(end - start) // adapter_kernels.OUTPUTS_AT_ONCE)
-            shape = (tokens, rank, outputs, start, end)
-            self.team.launch(adapter_kernels.expand, tasks, out, own, ranks, slots, adapters.b, *shape)
+    def add_lora(self, out: Tensor, x: Tensor, adapters: Adapters, slots: Tensor) -> None:
+        (tokens, inputs), width, (_, outputs, lora_rank) = x.shape, adapters.a.shape[1], adapters.b.shape
+        shrunk = self.workspace.get("shrunk", tokens, width)
+        tasks = tokens * width // lora.LORA_RANK_MULTIPLE
+        self.pool.launch(lora.shrink, tasks, shrunk, x, slots, adapters.a, tokens, width, inputs)
+        for part, start, end in zip(shrunk.split(lora_rank, dim=1), (0, *adapters.ends), adapters.ends, strict=False):
+            tasks = tokens * -(-(end - start) // lora.OUTPUTS_PER_TASK)
+            shape = (tokens, lora_rank, outputs, start, end)
+            self.pool.launch(lora.expand, tasks, out, part, width, slots, adapters.b, *shape)
 
-    def _pack_part(self, weight: Weight, bias: Tensor) -> Panels:
+    def _pack_part(self, weight: Weight, bias: Tensor) -> CpuMatrix:
         if isinstance(weight, Tensor):
-            kind = FixedPointPanels if target.FIXED_POINT and weight.dtype == torch.bfloat16 else FloatPanels
-            return kind(self.team, self.arena, weight, bias)
-        if isinstance(weight, IntWeight) and target.FIXED_POINT and self.dtype != torch.float32:
-            weight = _in_groups(weight)
-            if weight.group_size <= LARGEST_GROUP:
-                return FixedPointPanels(self.team, self.arena, weight, bias)
+            kind = CpuFixedPointMatrix if target.FIXED_POINT and weight.dtype == torch.bfloat16 else CpuFloatMatrix
+            return kind(self.pool, self.arena, weight, bias)
         assert isinstance(weight, IntWeight | Fp8Weight | TableWeight)
-        return QuantisedPanels(self.arena, weight, bias)
+        integer_inputs = False
+        if isinstance(weight, IntWeight) and target.FIXED_POINT and self.dtype != torch.float32:
+            weight = _split_into_groups(weight)
+            integer_inputs = weight.group_size <= MAX_GROUP_SIZE
+        return CpuQuantisedMatrix(self.arena, weight, bias, integer_inputs)
 
 
-def _in_groups(weight: IntWeight) -> IntWeight:
-    """A scale and zero that serve a whole row are repeated for each `GROUP` of it."""
+def _split_into_groups(weight: IntWeight) -> IntWeight:
+    """If one scale and zero point serve a whole row, repeat them for each `GROUP_SIZE` columns."""
     if weight.scales.shape[1] > 1:
         return weight
-    groups = -(-(weight.shape[1] + weight.padding) // GROUP)
+    groups = -(-(weight.shape[1] + weight.padding) // GROUP_SIZE)
     scales, zeros = weight.scales.expand(-1, groups), weight.zeros.expand(-1, groups)
-    return replace(weight, group_size=GROUP, scales=scales, zeros=zeros)
+    return replace(weight, group_size=GROUP_SIZE, scales=scales, zeros=zeros)

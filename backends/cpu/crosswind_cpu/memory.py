@@ -13,16 +13,15 @@ ALIGNMENT = 64
 
 
 class Arena:
-    """Holds weights end to end, on huge pages where Linux gives them, since every step reads all of them.
+    """Holds weights contiguously, on huge pages where Linux gives them, since every step reads all of them.
 
-    A region takes memory only as it fills, and returns to the system with its last tensor.
+    A region takes memory only as it fills, and is unmapped when its last tensor is freed.
     """
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Zeros."""
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
         size = -(-nbytes // ALIGNMENT) * ALIGNMENT
         if size > len(self._free):
@@ -30,8 +29,8 @@ class Arena:
             with contextlib.suppress(AttributeError, OSError):
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(region, dtype=torch.uint8)
-        place, self._free = self._free[:nbytes], self._free[size:]
-        return place.view(dtype).view(shape)
+        memory, self._free = self._free[:nbytes], self._free[size:]
+        return memory.view(dtype).view(shape)
 
 
 class Workspace:
@@ -42,12 +41,12 @@ class Workspace:
         self._views: dict[str, Tensor] = {}
 
     def get(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """It replaces whatever last had this name, which must have had the same dtype."""
+        """It reuses the memory of the last buffer with this name, which must have had the same dtype."""
         view = self._views.get(name)
         if view is None or view.shape != shape:
             size = math.prod(shape)
             if name not in self._buffers or len(self._buffers[name]) < size:
-                # Doubling bounds what recorded programs hold on to of the smaller ones.
+                # Recorded steps keep the older, smaller buffers alive. Doubling limits their total size.
                 self._buffers[name] = torch.empty(1 << size.bit_length(), dtype=dtype)
             view = self._views[name] = self._buffers[name][:size].view(shape)
         return view

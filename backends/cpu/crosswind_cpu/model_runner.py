@@ -1,4 +1,4 @@
-"""Runs the decoder on the kernels. A decode step replays a recording, and runs no Python for any layer."""
+"""Runs the decoder on the kernels. A decode step replays recorded launches, and runs no Python for any layer."""
 
 import dataclasses
 from contextlib import AbstractContextManager, nullcontext
@@ -12,60 +12,60 @@ from crosswind_cpu.attention import CpuAttention
 from crosswind_cpu.cores import default_threads
 from crosswind_cpu.ops import CpuOps
 from crosswind_cpu.sampler import CpuSampler
-from crosswind_cpu.team import Team
+from crosswind_cpu.thread_pool import ThreadPool
 
-MAX_RECORDINGS = 256
+MAX_RECORDED_STEPS = 256
 
 
 class CpuModelRunner(TorchModelRunner):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         self.setup = setup
-        self.team = Team(setup.options.cpu_threads or default_threads(ranks=setup.ranks))
+        self.pool = ThreadPool(setup.options.cpu_threads or default_threads(ranks=setup.ranks))
         self.attention = attention = self.make_attention(setup, device)
-        self.sampler = CpuSampler(device, self.team)
+        self.sampler = CpuSampler(device, self.pool)
         try:
             self.load(setup, device, CpuOps(setup, attention))
         except BaseException:
-            self.team.close()
+            self.pool.close()
             raise
-        # Only the decoder says when torch is about to read a result. A recording can have no such moment at all.
-        self._holds = setup.architecture == "decoder"
-        interrupted = setup.spec.experts or setup.ranks > 1 or setup.pooling
-        self._records = self._holds and not interrupted and not setup.config.enforce_eager
-        self.recordings: dict[tuple[bool | int, ...], Recording] = {}  # the least recently used first
-        most_blocks = -(-setup.max_model_len // setup.block_size)
-        self.block_tables = torch.empty((setup.max_num_seqs, most_blocks), dtype=torch.int32)  # of all recordings
+        # Only the decoder calls `flush` before torch reads a result. A recorded step must not need that at all.
+        self._can_defer = setup.architecture == "decoder"
+        needs_flush = setup.spec.experts or setup.ranks > 1 or setup.pooling
+        self._can_record = self._can_defer and not needs_flush and not setup.config.enforce_eager
+        self.recorded_steps: dict[tuple[bool | int, ...], RecordedStep] = {}  # least recently used first
+        max_blocks = -(-setup.max_model_len // setup.block_size)
+        self.block_tables = torch.empty((setup.max_num_seqs, max_blocks), dtype=torch.int32)  # shared by all steps
 
     def make_attention(self, setup: Setup, device: TorchDevice) -> CpuAttention:
-        return CpuAttention(setup, self.team)
+        return CpuAttention(setup, self.pool)
 
-    def hold(self) -> AbstractContextManager[None]:
-        """`Team.hold`, if the model can bear it."""
-        return self.team.hold() if self._holds else nullcontext()
+    def defer_launches(self) -> AbstractContextManager[None]:
+        """`ThreadPool.defer_launches`, if the model allows it."""
+        return self.pool.defer_launches() if self._can_defer else nullcontext()
 
     def forward_tensor(self, batch: Batch[Tensor]) -> Tensor:
-        with self.hold():
-            if not self._records or batch.lm_head_indices is not None:
+        with self.defer_launches():
+            if not self._can_record or batch.lm_head_indices is not None:
                 return super().forward_tensor(batch)
             shape = (batch.adapter_slots is None, *batch.q_lens)
-            recording = self.recordings.pop(shape, None)
-            if recording is None or recording.batch.kv_cache is not batch.kv_cache:
-                recording = Recording(self, batch)
-            self.recordings[shape] = recording
-            if len(self.recordings) > MAX_RECORDINGS:
-                del self.recordings[next(iter(self.recordings))]
-            return self.decoder.logits(recording.replay(batch))
+            recorded = self.recorded_steps.pop(shape, None)
+            if recorded is None or recorded.batch.kv_cache is not batch.kv_cache:
+                recorded = RecordedStep(self, batch)
+            self.recorded_steps[shape] = recorded
+            if len(self.recorded_steps) > MAX_RECORDED_STEPS:
+                del self.recorded_steps[next(iter(self.recorded_steps))]
+            return self.decoder.logits(recorded.replay(batch))
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        self.recordings.clear()  # an adapter of a larger rank moves them all
+        self.recorded_steps.clear()  # a larger LoRA rank reallocates the tensors that they point to
         super().load_adapter(slot, adapter)
 
 
-class Recording:
-    """The launches of a step with given `q_lens`, such as a decode or a run of drafts, on inputs that replays fill."""
+class RecordedStep:
+    """Like a CUDA graph: the launches of a step with given `q_lens`, on input tensors that each replay fills."""
 
     def __init__(self, runner: CpuModelRunner, batch: Batch[Tensor]) -> None:
-        self.team = runner.team
+        self.pool = runner.pool
         self.batch = dataclasses.replace(
             batch,
             input_ids=torch.empty_like(batch.input_ids),
@@ -77,7 +77,7 @@ class Recording:
         )
         inputs = (self.batch.input_ids, self.batch.position_ids, self.batch.slots, self.batch.block_tables)
         self._inputs = [tensor.numpy() for tensor in inputs]
-        with self.team.record() as self.program:
+        with self.pool.record() as self.launches:
             self.hidden = runner.decoder.hidden_states(self.batch)
 
     def replay(self, batch: Batch[Tensor]) -> Tensor:
@@ -87,5 +87,5 @@ class Recording:
         block_tables[:, : layout.block_tables.shape[1]] = layout.block_tables
         if self.batch.adapter_slots is not None:
             self.batch.adapter_slots.numpy()[:] = layout.adapter_slots
-        self.team.replay(self.program)
+        self.pool.replay(self.launches)
         return self.hidden

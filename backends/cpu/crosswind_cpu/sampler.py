@@ -8,13 +8,13 @@ from crosswind.backend import Sampling
 from crosswind.runtime import Sampler, TorchDevice, noise_keys
 from crosswind_cpu.kernels import sampling as kernels
 from crosswind_cpu.memory import Workspace
-from crosswind_cpu.team import Team
+from crosswind_cpu.thread_pool import ThreadPool
 
 
 class CpuSampler(Sampler):
-    def __init__(self, device: TorchDevice, team: Team) -> None:
+    def __init__(self, device: TorchDevice, pool: ThreadPool) -> None:
         super().__init__(device.upload)
-        self.team = team
+        self.pool = pool
         self.workspace = Workspace()
         self._no_masks = [torch.empty(0, dtype=dtype) for dtype in (torch.int64, torch.int32, torch.float32)]
 
@@ -28,5 +28,5 @@ class CpuSampler(Sampler):
             indices, bits = sampling.masks
             masks = [self.to_device(indices), self.to_device(bits), self.workspace.get("masked", len(indices), size)]
         logits = logits.float().contiguous()
-        self.team.launch(kernels.draw, rows, token_ids, logprobs, logits, size, *settings, len(masks[0]), *masks)
+        self.pool.launch(kernels.draw, rows, token_ids, logprobs, logits, size, *settings, len(masks[0]), *masks)
         return token_ids, logprobs

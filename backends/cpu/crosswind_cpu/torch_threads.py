@@ -1,8 +1,8 @@
-"""Keeps torch's own threads out of the kernels' way.
+"""Stops torch's own threads from competing with the kernels.
 
 After each parallel op, torch's OpenMP threads spin for milliseconds, on the cores that the kernels need; and
-where another thread is busy, each such op waits out a time slice.
-`torch.set_num_threads` would reach the application's other threads too, while OpenMP's setting is each thread's own.
+where another thread is busy, each such op waits for a whole time slice.
+`torch.set_num_threads` would affect the application's other threads too, while OpenMP's setting is per thread.
 """
 
 import ctypes

@@ -1,1 +1,1 @@
-"""The kernels: Python that numba compiles for this processor. Only `intrinsics` speaks LLVM."""
+"""The kernels: Python that numba compiles for this processor. Only `intrinsics` contains LLVM IR."""

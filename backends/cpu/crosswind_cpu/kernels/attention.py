@@ -1,7 +1,7 @@
-"""Paged attention, the same for prefill and decode, as two matrix products on the linear layers' kind of tile.
+"""Paged attention, the same for prefill and decode, as two matrix products on tiles like those of `linear`.
 
-A row is one query head of one token. The rows that share a KV head are counted token by token, and a tile takes
-up to `TILE_ROWS` of one sequence's, so each key and value is read once for all of them.
+A row is one query head of one token. The rows that head_split a KV head are numbered token by token. A tile takes
+up to `TILE_ROWS` rows of one sequence, and reads each key and value once for all of them.
 
 For one KV head, a block's keys are [head size, block size] and its values [block size, width], where the width is
 the head size rounded up to whole vectors. So both products run along vectors, and neither sums across lanes.
@@ -12,16 +12,18 @@ import math
 from numba import float32
 
 from crosswind_cpu.kernels.compiler import Kernel, helper
-from crosswind_cpu.kernels.intrinsics import Pointer, Tile, add_outer, broadcast, load, prefetch, stack_floats, store
+from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast
+from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats, store
+from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_outer
 from crosswind_cpu.kernels.target import LANES, TILE_ROWS
-from crosswind_cpu.kernels.vectors import exp, for_any_height, largest_lane, maximum, store_tile, sum_of_lanes
+from crosswind_cpu.kernels.vectors import exp, largest_lane, maximum, specialise_on_rows, store_tile, sum_of_lanes
 
 CHUNK = 256  # tokens whose scores are held at once; a multiple of every block size
 _SCORES_STRIDE = CHUNK + LANES
-_LOWEST = -1e38  # a peak before any score. It is finite, so that a masked score less the peak is not NaN
+_LOWEST = -1e38  # the initial maximum score. It is finite, so that a masked score minus it is not NaN
 
-PEAK, TOTAL = -2, -1
-"""A partial result is `width + LANES` floats: the weighted values first, and at its end these two of the softmax."""
+MAX, SUM = -2, -1
+"""A partial result is `width + LANES` floats: the weighted values, and at its end the softmax's maximum and sum."""
 
 
 @Kernel
@@ -51,8 +53,8 @@ def write_cache(
         value_cache[page + offset * width + d] = value[d]
 
 
-@for_any_height(LANES)
-def _score(
+@specialise_on_rows
+def _query_key(
     sums: Tile,
     scores: Pointer,
     queries: Pointer,
@@ -62,7 +64,7 @@ def _score(
     values: Pointer,
     next_keys: Pointer,
 ) -> None:
-    """One vector of tokens. Pages lie anywhere, so it also fetches their values, and the keys that come next."""
+    """The scores of `LANES` tokens. Blocks are scattered, so it prefetches their values and the next block's keys."""
     for d in range(head_size):
         prefetch(values + d * LANES)
         prefetch(next_keys + d * block_size)
@@ -70,8 +72,8 @@ def _score(
     store_tile(scores, _SCORES_STRIDE, sums)
 
 
-@for_any_height(LANES)
-def _weigh(
+@specialise_on_rows
+def _sum_values(
     sums: Tile,
     out: Pointer,
     weights: Pointer,
@@ -84,7 +86,7 @@ def _weigh(
     keys: Pointer,
     last_block: int,
 ) -> None:
-    """One vector of the values' dimensions, over exactly `count` tokens. It fetches the next chunk's keys."""
+    """`LANES` dimensions of the weighted sum of exactly `count` values. It prefetches the next chunk's keys."""
     for index in range((count + block_size - 1) // block_size):
         page, first = values + blocks[index] * block_stride, index * block_size
         ahead = keys + blocks[min(index + CHUNK // block_size, last_block)] * block_stride
@@ -95,8 +97,8 @@ def _weigh(
 
 
 @helper
-def _soften(scores: Pointer, first: int, end: int, count: int, partial: Pointer, width: int) -> None:
-    """Turn a row's scores into weights under its highest score so far, and bring its partial result to that scale.
+def _softmax(scores: Pointer, first: int, end: int, count: int, partial: Pointer, width: int) -> None:
+    """Replace a row's scores by exp(score - the maximum so far), and rescale its partial result to that maximum.
 
     The row sees only the tokens from `first` to `end`, either of which may lie outside the chunk.
     """
@@ -105,18 +107,18 @@ def _soften(scores: Pointer, first: int, end: int, count: int, partial: Pointer,
     for token in range(min(max(end, 0), count), (count + LANES - 1) // LANES * LANES):
         scores[token] = -math.inf
     state = partial + (width + LANES)
-    peaks = broadcast(state[PEAK], LANES)
+    maxima = broadcast(state[MAX], LANES)
     for token in range(0, count, LANES):
-        peaks = maximum(peaks, load(scores + token, LANES))
-    peak, totals = largest_lane(peaks), broadcast(0.0, LANES)
+        maxima = maximum(maxima, load(scores + token, LANES))
+    highest, totals = largest_lane(maxima), broadcast(0.0, LANES)
     for token in range(0, count, LANES):
-        weights = exp(load(scores + token, LANES) - peak)
+        weights = exp(load(scores + token, LANES) - highest)
         store(scores + token, weights)
         totals += weights
-    fading = exp(broadcast(state[PEAK] - peak, LANES))
+    rescale = exp(broadcast(state[MAX] - highest, LANES))
     for d in range(0, width, LANES):
-        store(partial + d, load(partial + d, LANES) * fading)
-    state[PEAK], state[TOTAL] = peak, state[TOTAL] * fading[0] + sum_of_lanes(totals)
+        store(partial + d, load(partial + d, LANES) * rescale)
+    state[MAX], state[SUM] = highest, state[SUM] * rescale[0] + sum_of_lanes(totals)
 
 
 @Kernel
@@ -145,11 +147,11 @@ def attend(
 
     `tiles` is [tiles, (sequence, first row, rows)], and `partials` [KV heads, splits, rows, width + LANES].
     """
-    share, tile = divmod(task, tile_count)
-    head, split = divmod(share, splits)
+    head_split, tile = divmod(task, tile_count)
+    head, split = divmod(head_split, splits)
     sequence, first_row, rows = tiles[3 * tile], tiles[3 * tile + 1], tiles[3 * tile + 2]
     stride, block_stride = width + LANES, kv_heads * block_size * width
-    partials = partials + (share * tokens * group + first_row) * stride
+    partials = partials + (head_split * tokens * group + first_row) * stride
     keys, values = key_cache + head * block_size * width, value_cache + head * block_size * width
     scaled, scores = stack_floats(TILE_ROWS * head_size), stack_floats(TILE_ROWS * _SCORES_STRIDE)
     sums = stack_floats(TILE_ROWS * LANES)
@@ -162,28 +164,28 @@ def attend(
             scaled[row * head_size + d] = query[d] * scale
         for d in range(stride):
             partials[row * stride + d] = 0.0
-        partials[(row + 1) * stride + PEAK] = _LOWEST
+        partials[(row + 1) * stride + MAX] = _LOWEST
 
     length = positions[(first_row + rows - 1) // group] + 1
     block_count = (length + block_size - 1) // block_size
     table = block_tables + sequence * table_stride
-    skipped = max(positions[first_row // group] + 1 - window, 0) // block_size
-    seen = block_count - skipped
-    end = min((skipped + seen * (split + 1) // splits) * block_size, length)
-    for start in range((skipped + seen * split // splits) * block_size, end, CHUNK):
+    first_block = max(positions[first_row // group] + 1 - window, 0) // block_size
+    used_blocks = block_count - first_block
+    end = min((first_block + used_blocks * (split + 1) // splits) * block_size, length)
+    for start in range((first_block + used_blocks * split // splits) * block_size, end, CHUNK):
         count = min(CHUNK, end - start)
-        # In a block shorter than a vector the spare lanes mean nothing, and the next block's scores replace them.
+        # If a block is shorter than a vector, the next block's scores overwrite the meaningless extra lanes.
         for token in range(start, start + count, min(block_size, LANES)):
             index, offset = divmod(token, block_size)
             page, next_page = table[index] * block_stride, table[min(index + 1, block_count - 1)] * block_stride
             ahead = values + (page + offset * width), keys + (next_page + offset)
-            _score(rows, scores + (token - start), scaled, head_size, keys + (page + offset), block_size, *ahead)
+            _query_key(rows, scores + (token - start), scaled, head_size, keys + (page + offset), block_size, *ahead)
         for row in range(rows):
             visible = positions[(first_row + row) // group] + 1 - start
-            _soften(scores + row * _SCORES_STRIDE, visible - window, visible, count, partials + row * stride, width)
-        blocks, last_block = table + start // block_size, block_count - 1 - start // block_size
+            _softmax(scores + row * _SCORES_STRIDE, visible - window, visible, count, partials + row * stride, width)
+        blocks, last = table + start // block_size, block_count - 1 - start // block_size
         for d in range(0, width, LANES):
-            _weigh(rows, sums, scores, count, values + d, blocks, block_size, block_stride, width, keys + d, last_block)
+            _sum_values(rows, sums, scores, count, values + d, blocks, block_size, block_stride, width, keys + d, last)
             for row in range(rows):
                 partial = partials + (row * stride + d)
                 store(partial, load(partial, LANES) + load(sums + row * LANES, LANES))
@@ -201,20 +203,20 @@ def merge(
     head_size: int,
     width: int,
 ) -> None:
-    """Join the splits of each of a token's heads, and divide by the softmax's total."""
+    """Merge the splits of each of a token's heads, and divide by the softmax's sum."""
     stride = width + LANES
     split_stride = tokens * group * stride
     for head in range(kv_heads * group):
         kv_head, member = divmod(head, group)
         partial = partials + (kv_head * splits * split_stride + (token * group + member) * stride)
         state = partial + stride
-        peak, total = state[PEAK], state[TOTAL]
+        highest, total = state[MAX], state[SUM]
         for other in range(split_stride, splits * split_stride, split_stride):
-            new_peak = max(peak, state[other + PEAK])
-            ours, theirs = math.exp(peak - new_peak), math.exp(state[other + PEAK] - new_peak)
+            new_highest = max(highest, state[other + MAX])
+            ours, theirs = math.exp(highest - new_highest), math.exp(state[other + MAX] - new_highest)
             for d in range(0, width, LANES):
                 store(partial + d, load(partial + d, LANES) * ours + load(partial + (other + d), LANES) * theirs)
-            peak, total = new_peak, total * ours + state[other + TOTAL] * theirs
+            highest, total = new_highest, total * ours + state[other + SUM] * theirs
         result, scale = out + (token * kv_heads * group + head) * head_size, float32(1) / total
         for d in range(head_size):
             result[d] = partial[d] * scale

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from crosswind.backend import logger
 from crosswind_cpu.kernels import target
-from crosswind_cpu.kernels.intrinsics import PointerType
+from crosswind_cpu.kernels.intrinsics.pointers import PointerType
 
 Argument = Tensor | int
 """A tensor arrives as a pointer to its first element."""
@@ -54,7 +54,7 @@ class Kernel:
         kinds = [PointerType(str(dtype).removeprefix("torch.")) if dtype else numba.int64 for dtype in dtypes]
         # numba's cache would miss a change to a helper in another file. It names its files after the function,
         # so the function is renamed to include a digest of everything that the machine code depends on.
-        key = (self._source_digest, dtypes, numba.__version__, sorted(target.FEATURES), target.PANEL)
+        key = (self._source_digest, dtypes, numba.__version__, sorted(target.FEATURES))
         code = self.function.__code__
         with contextlib.suppress(OSError):  # then numba caches beside the real source file, if it can
             code = code.replace(co_filename=_cache_anchor())

@@ -1,99 +1,91 @@
-"""How threads share a program: a list of jobs, each one kernel over a number of tasks, run strictly in order.
+"""Runs a list of kernel launches on several threads. A launch starts only when the one before it has finished.
 
-Every thread is dealt a run of a job's tasks. It takes its own from the front, so that it reads memory in one
-stream, and then other threads' from the back. Whoever finishes the last task deals the next job. There is no
-barrier: a thread that the system has set aside holds the others up only if it is in the middle of a task.
-
-They meet on the board, which is int64 words, with a cache line for each word that they contend for.
+Each thread is given a range of the launch's tasks. It takes its own from the front, so that it reads memory in order,
+and then steals from the back of the other ranges. The thread that finishes the last task starts the next launch. There
+is no barrier: a thread that the OS has descheduled delays the others only if it is in the middle of a task.
 """
 
 from numba import types
 
 from crosswind_cpu.kernels.compiler import Kernel, helper
-from crosswind_cpu.kernels.intrinsics import (
-    Pointer,
-    atomic_add,
-    atomic_read,
-    atomic_replace,
-    atomic_write,
-    call,
-    pause,
-    words_at,
-)
+from crosswind_cpu.kernels.intrinsics.pointers import Pointer, int64_pointer
+from crosswind_cpu.kernels.intrinsics.threads import atomic_add, atomic_load, atomic_store, call, compare_swap, pause
 
 MAX_ARGUMENTS = 18
 KERNEL, TASKS, ARGUMENTS = range(3)
-JOB_WORDS = ARGUMENTS + MAX_ARGUMENTS
-"""A job is a kernel's address, the number of tasks, and the arguments that follow the task's number."""
+LAUNCH_WORDS = ARGUMENTS + MAX_ARGUMENTS
+"""A launch is int64 words: a kernel's address, the number of tasks, and the arguments that follow the task's index."""
 
-LINE = 16
-JOB, END, UNFINISHED, RUNS = 0, 1, LINE, 2 * LINE
-"""The board: the address of the job in hand, or 0; the address past the last job; its tasks not yet reported done;
-and from `RUNS` on, a line for each thread, whose word is its run's end << 32 | its run's start."""
+# The threads share `state`, an array of int64. Words that they compete for lie in different cache lines.
+LINE_WORDS = 16
+CURRENT = 0  # the address of the running launch, or 0
+END = 1  # the address past the last launch
+UNFINISHED = LINE_WORDS  # how many of the running launch's tasks are not yet reported as finished
+RANGES = 2 * LINE_WORDS  # from here on, a line for each thread, with its range of tasks as `end << 32 | start`
 
-SPINS = 4000  # about 0.1 ms, after which a thread naps, and so frees its core for whoever it is waiting for
-NAP_MICROSECONDS = 20
-IDLE_NAPS = 50  # so that a worker is still at hand when the next step comes
+SPINS = 4000  # about 0.1 ms. Then a thread sleeps, which frees its core for the thread that it is waiting for
+SLEEP_MICROSECONDS = 20
+IDLE_SLEEPS = 50  # enough that a worker is still polling when the next step comes
 
 _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
 @helper
-def _deal(board: Pointer, threads: int, address: int) -> None:
-    """Start the job at `address`. One with a single task is not worth telling the others about."""
-    while address < board[END] and words_at(address)[TASKS] == 1:
-        call(words_at(address)[KERNEL], 0, words_at(address) + ARGUMENTS, MAX_ARGUMENTS)
-        address += 8 * JOB_WORDS
-    if address == board[END]:
-        atomic_write(board + JOB, 0)
+def _start_launch(state: Pointer, threads: int, address: int) -> None:
+    """A launch with a single task runs on this thread, which is faster than sharing it."""
+    while address < state[END] and int64_pointer(address)[TASKS] == 1:
+        call(int64_pointer(address)[KERNEL], 0, int64_pointer(address) + ARGUMENTS, MAX_ARGUMENTS)
+        address += 8 * LAUNCH_WORDS
+    if address == state[END]:
+        atomic_store(state + CURRENT, 0)
         return
-    tasks = words_at(address)[TASKS]
-    atomic_write(board + UNFINISHED, tasks)
-    atomic_write(board + JOB, address)
+    tasks = int64_pointer(address)[TASKS]
+    atomic_store(state + UNFINISHED, tasks)
+    atomic_store(state + CURRENT, address)
     for thread in range(threads):
         start, end = tasks * thread // threads, tasks * (thread + 1) // threads
-        atomic_write(board + (RUNS + thread * LINE), end << 32 | start)
+        atomic_store(state + (RANGES + thread * LINE_WORDS), end << 32 | start)
 
 
 @helper
-def _take(run: Pointer, from_front: bool) -> int:
-    """A task, or -1 if the run has none left."""
+def _take_task(task_range: Pointer, from_front: bool) -> int:
+    """Returns -1 if the range is empty."""
     while True:
-        word = atomic_read(run)
+        word = atomic_load(task_range)
         start, end = word & 0xFFFFFFFF, word >> 32
         if start == end:
             return -1
-        if atomic_replace(run, word, word + 1 if from_front else word - (1 << 32)):
+        if compare_swap(task_range, word, word + 1 if from_front else word - (1 << 32)):
             return start if from_front else end - 1
 
 
 @helper
-def _work(board: Pointer, threads: int, thread: int) -> bool:
-    """Do every task that is to be had, and say whether there was any."""
+def _run_available_tasks(state: Pointer, threads: int, thread: int) -> bool:
+    """Returns whether there were any."""
     done = address = 0
     for distance in range(threads):
-        run = board + (RUNS + (thread + distance) % threads * LINE)
-        task = _take(run, distance == 0)
+        task_range = state + (RANGES + (thread + distance) % threads * LINE_WORDS)
+        task = _take_task(task_range, distance == 0)
         while task >= 0:
-            # Only now is it certain which job this is: none can end while a task of it is unreported.
-            address = atomic_read(board + JOB)
-            call(words_at(address)[KERNEL], task, words_at(address) + ARGUMENTS, MAX_ARGUMENTS)
-            done, task = done + 1, _take(run, distance == 0)
-    if done and atomic_add(board + UNFINISHED, -done) == done:
-        _deal(board, threads, address + 8 * JOB_WORDS)
+            # Read only after taking a task: the launch cannot change until this thread reports that task.
+            address = atomic_load(state + CURRENT)
+            call(int64_pointer(address)[KERNEL], task, int64_pointer(address) + ARGUMENTS, MAX_ARGUMENTS)
+            done, task = done + 1, _take_task(task_range, distance == 0)
+    if done and atomic_add(state + UNFINISHED, -done) == done:
+        _start_launch(state, threads, address + 8 * LAUNCH_WORDS)
     return done > 0
 
 
 @Kernel
-def take_part(board: Pointer, threads: int, thread: int, program: int, jobs: int) -> None:
-    """Thread 0 starts the program, and returns when it is over. The others return once they have long been idle."""
+def run_launches(state: Pointer, threads: int, thread: int, first_address: int, count: int) -> None:
+    """Thread 0 starts the launches, and returns when all have finished. The others return after an idle period."""
     if thread == 0:
-        board[END] = program + 8 * JOB_WORDS * jobs
-        _deal(board, threads, program)
+        state[END] = first_address + 8 * LAUNCH_WORDS * count
+        _start_launch(state, threads, first_address)
     waits = 0
-    while atomic_read(board + JOB) or (thread > 0 and waits < SPINS + IDLE_NAPS):
-        waits = 0 if _work(board, threads, thread) else waits + 1
+    while atomic_load(state + CURRENT) or (thread > 0 and waits < SPINS + IDLE_SLEEPS):
+        waits = 0 if _run_available_tasks(state, threads, thread) else waits + 1
         if waits > SPINS:
-            _usleep(NAP_MICROSECONDS)
+            _usleep(SLEEP_MICROSECONDS)
         elif waits:
             pause()

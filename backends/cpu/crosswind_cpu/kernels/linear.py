@@ -1,94 +1,101 @@
 """Linear layers: float32 rows times float weights, summed in float32.
 
-Weights lie in panels, [2, pairs, inputs, PANEL]. A tile of rows walks down a panel once, and keeps its sums in
-registers. A task takes one panel from each half of the outputs, for two reasons: a core reads two streams of memory
-faster than one, and the halves of an MLP's first matrix are the gate and what it gates.
+A panel is the weights of `LANES` neighbouring outputs, and a matrix is stored as [2, pairs, inputs, LANES]. A tile of
+rows reads a panel once, and keeps its sums in registers. A task takes a pair of panels, one from each half of the
+outputs: a core reads two streams of memory faster than one, and an MLP's halves are its gate and up projections.
 
-Each output is summed in the order of its inputs, so a row's result does not depend on the rows beside it.
+Each output is summed in the order of its inputs, so a row's result does not depend on the other rows of the batch.
 """
 
 from numba import float32
 
 from crosswind_cpu.kernels.compiler import Kernel, helper, inlined
-from crosswind_cpu.kernels.intrinsics import Pointer, Tile, add_outer, load, prefetch, stack_floats
-from crosswind_cpu.kernels.target import LANES, PANEL, TILE_ROWS
-from crosswind_cpu.kernels.vectors import for_any_height, load_up_to, silu, store_tile, store_up_to
+from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats
+from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_outer
+from crosswind_cpu.kernels.target import LANES, PAIRED_ROWS, TILE_ROWS
+from crosswind_cpu.kernels.vectors import load_up_to, silu, specialise_on_rows, store_tile, store_up_to
 
 STORE, ADD, GATE = range(3)
-"""What becomes of a product: it is the output, is added to the output, or gives `silu(first half) * second half`."""
+"""Epilogues: store the product, add it to the output, or store `silu(first half) * second half`."""
 
 BLOCK_ROWS = 8 * TILE_ROWS  # the rows of one task, which stay in the level 2 cache from one task to the next
-PAIRED_ROWS = 2  # so few rows wait for memory, and have the registers to walk down both panels at once
-PREFETCH_AHEAD = 512  # in weights
-TILE = TILE_ROWS * PANEL
-TWO_TILES = 2 * TILE
+PREFETCH_DISTANCE = 512  # in weights
+TILE_SIZE = TILE_ROWS * LANES
+TWO_TILES = 2 * TILE_SIZE
 
 
 @inlined
-def halves(outputs: int) -> tuple[int, int]:
+def split_outputs(outputs: int) -> tuple[int, int]:
     """The output at which the second half begins, and the number of panels in each half."""
     middle = (outputs + 1) // 2
-    return middle, (middle + PANEL - 1) // PANEL
+    return middle, (middle + LANES - 1) // LANES
+
+
+@inlined
+def locate_output(output: int, outputs: int) -> tuple[int, int]:
+    """Its panel and its lane."""
+    middle, pairs = split_outputs(outputs)
+    return divmod(output // middle * pairs * LANES + output % middle, LANES)
+
+
+@inlined
+def panel_outputs(panel: int, outputs: int) -> tuple[int, int]:
+    """A panel's first output, and how many it has. Its other lanes are padding."""
+    middle, pairs = split_outputs(outputs)
+    first = panel * LANES if panel < pairs else middle + (panel - pairs) * LANES
+    return first, min(LANES, (middle if panel < pairs else outputs) - first)
 
 
 @Kernel
 def pack(panel: int, out: Pointer, weight: Pointer, outputs: int, inputs: int) -> None:
-    """From [outputs, inputs]."""
-    middle, pairs = halves(outputs)
-    side, pair = divmod(panel, pairs)
-    first, end = side * middle + pair * PANEL, outputs if side else middle
+    """From [outputs, inputs], into zeroed memory."""
+    first, count = panel_outputs(panel, outputs)
     for k in range(inputs):
-        for lane in range(PANEL):
-            row = first + lane
-            out[(panel * inputs + k) * PANEL + lane] = weight[row * inputs + k] if row < end else float32(0)
+        for lane in range(count):
+            out[(panel * inputs + k) * LANES + lane] = weight[(first + lane) * inputs + k]
 
 
-@for_any_height(PANEL)
+@specialise_on_rows
 def _multiply(
-    blank: Tile, out: Pointer, x: Pointer, inputs: int, panel: Pointer, half: int, ahead: Pointer, pace: int
+    zero_tile: Tile, out: Pointer, x: Pointer, inputs: int, panel: Pointer, half: int, ahead: Pointer, ahead_step: int
 ) -> None:
-    """A tile of `x` times a pair of panels, `half` weights apart. Meanwhile it fetches from `ahead` at that pace."""
-    if len(blank) <= PAIRED_ROWS:
-        first = second = blank
+    """A tile of `x` times a pair of panels, `half` weights apart. It also prefetches from `ahead` onwards."""
+    paired = len(zero_tile) <= PAIRED_ROWS
+    for side in range(1 if paired else 2):
+        first = second = zero_tile
         for k in range(inputs):
-            prefetch(ahead + k * pace)
-            prefetch(ahead + (half + k * pace))
-            first = add_outer(first, x + k, inputs, load(panel + k * PANEL, PANEL))
-            second = add_outer(second, x + k, inputs, load(panel + (half + k * PANEL), PANEL))
-        store_tile(out, PANEL, first)
-        store_tile(out + TILE, PANEL, second)
-    else:
-        for side in range(2):
-            sums = blank
-            for k in range(inputs):
-                prefetch(ahead + (side * half + k * pace))
-                sums = add_outer(sums, x + k, inputs, load(panel + (side * half + k * PANEL), PANEL))
-            store_tile(out + side * TILE, PANEL, sums)
+            prefetch(ahead + (side * half + k * ahead_step))
+            first = add_outer(first, x + k, inputs, load(panel + (side * half + k * LANES), LANES))
+            if paired:
+                prefetch(ahead + (half + k * ahead_step))
+                second = add_outer(second, x + k, inputs, load(panel + (half + k * LANES), LANES))
+        store_tile(out + side * TILE_SIZE, LANES, first)
+        if paired:
+            store_tile(out + TILE_SIZE, LANES, second)
 
 
 @helper
-def finish(
-    out: Pointer, stride: int, rows: int, sums: Pointer, bias: Pointer, pair: int, outputs: int, ending: int
+def apply_epilogue(
+    out: Pointer, stride: int, rows: int, sums: Pointer, bias: Pointer, pair: int, outputs: int, epilogue: int
 ) -> None:
-    """Write some rows' sums for a pair of panels, [2, TILE_ROWS, PANEL], to their places in those rows of `out`."""
-    middle, pairs = halves(outputs)
-    for side in range(1 if ending == GATE else 2):
-        first, end = side * middle + pair * PANEL, outputs if side else middle
-        for lane in range(0, min(end - first, PANEL), LANES):
-            count, biases = end - first - lane, bias + ((side * pairs + pair) * PANEL + lane)
-            for row in range(rows):
-                place, row_sums = out + (row * stride + first + lane), sums + (side * TILE + row * PANEL + lane)
-                result = load(row_sums, LANES) + load(biases, LANES)
-                if ending == GATE:
-                    result = silu(result) * (load(row_sums + TILE, LANES) + load(biases + pairs * PANEL, LANES))
-                elif ending == ADD:
-                    result += load_up_to(place, count, 0.0)
-                store_up_to(place, count, result)
+    """Add the bias to a pair of panels' sums, [2, TILE_ROWS, LANES], and write them to their columns of `out`."""
+    _, pairs = split_outputs(outputs)
+    for side in range(1 if epilogue == GATE else 2):
+        first, count = panel_outputs(side * pairs + pair, outputs)
+        biases = bias + (side * pairs + pair) * LANES
+        for row in range(rows):
+            destination, row_sums = out + (row * stride + first), sums + (side * TILE_SIZE + row * LANES)
+            result = load(row_sums, LANES) + load(biases, LANES)
+            if epilogue == GATE:
+                result = silu(result) * (load(row_sums + TILE_SIZE, LANES) + load(biases + pairs * LANES, LANES))
+            elif epilogue == ADD:
+                result += load_up_to(destination, count, 0.0)
+            store_up_to(destination, count, result)
 
 
 @inlined
-def tiles_of(block: int, rows: int) -> tuple[int, int, int]:
-    """A block's first row, its number of rows, and the number of tiles that share them out evenly."""
+def split_block(block: int, rows: int) -> tuple[int, int, int]:
+    """A block's first row, its number of rows, and the number of tiles that they are divided into."""
     count = min(BLOCK_ROWS, rows - block * BLOCK_ROWS)
     return block * BLOCK_ROWS, count, (count + TILE_ROWS - 1) // TILE_ROWS
 
@@ -100,33 +107,31 @@ def linear(
     out_stride: int,
     rows: int,
     outputs: int,
-    ending: int,
+    epilogue: int,
     bias: Pointer,
     x: Pointer,
     inputs: int,
     weight: Pointer,
 ) -> None:
     """A task is one pair of panels for one block of rows."""
-    _, pairs = halves(outputs)
+    _, pairs = split_outputs(outputs)
     block, pair = divmod(task, pairs)
-    size = inputs * PANEL
+    size = inputs * LANES
     panel = weight + pair * size
-    first_row, block_rows, tiles = tiles_of(block, rows)
+    first_row, block_rows, tiles = split_block(block, rows)
     sums = stack_floats(TWO_TILES)
     for tile in range(tiles):
         start, end = first_row + block_rows * tile // tiles, first_row + block_rows * (tile + 1) // tiles
-        # A lone tile fetches just ahead of itself. Several share out the fetching of the next task's panels.
-        ahead = panel + (PREFETCH_AHEAD if tiles == 1 else size + size * tile // tiles)
-        _multiply(end - start, sums, x + start * inputs, inputs, panel, pairs * size, ahead, -(-PANEL // tiles))
-        finish(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, ending)
+        # A single tile prefetches just ahead of itself. Several tiles each prefetch a part of the next task's panels.
+        ahead = panel + (PREFETCH_DISTANCE if tiles == 1 else size + size * tile // tiles)
+        _multiply(end - start, sums, x + start * inputs, inputs, panel, pairs * size, ahead, -(-LANES // tiles))
+        apply_epilogue(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, epilogue)
 
 
 @Kernel
-def embed(token: int, out: Pointer, ids: Pointer, entries: int, ending: int, width: int, weight: Pointer) -> None:
+def embed(token: int, out: Pointer, ids: Pointer, entries: int, epilogue: int, width: int, weight: Pointer) -> None:
     """Reads the embedding out of its panels, so that a tied head needs no second copy."""
-    middle, pairs = halves(entries)
-    side, within = divmod(ids[token], middle)
-    pair, lane = divmod(within, PANEL)
-    out, panel = out + token * width, weight + (side * pairs + pair) * width * PANEL
+    panel, lane = locate_output(ids[token], entries)
+    out, weight = out + token * width, weight + (panel * width * LANES + lane)
     for k in range(width):
-        out[k] = panel[k * PANEL + lane] + (out[k] if ending == ADD else float32(0))
+        out[k] = weight[k * LANES] + (out[k] if epilogue == ADD else float32(0))

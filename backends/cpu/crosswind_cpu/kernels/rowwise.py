@@ -5,7 +5,8 @@ import math
 from numba import float32
 
 from crosswind_cpu.kernels.compiler import Kernel, helper
-from crosswind_cpu.kernels.intrinsics import Pointer, broadcast, multiply_add
+from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast, multiply_add
+from crosswind_cpu.kernels.intrinsics.pointers import Pointer
 from crosswind_cpu.kernels.target import LANES
 from crosswind_cpu.kernels.vectors import gelu, load_up_to, silu, store_up_to, sum_of_lanes
 
@@ -22,8 +23,12 @@ def _normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float
 
 
 @Kernel
-def rms_norm(token: int, out: Pointer, x: Pointer, weight: Pointer, width: int, eps: Pointer) -> None:
-    _normalise(out + token * width, x + token * width, weight, width, eps[0])
+def rms_norm(
+    token: int, out: Pointer, x: Pointer, stride: int, count: int, width: int, weight: Pointer, eps: Pointer
+) -> None:
+    """On each of a token's first `count` vectors: its heads, or its one hidden state. `out` may be `x`."""
+    for start in range(token * stride, token * stride + count * width, width):
+        _normalise(out + start, x + start, weight, width, eps[0])
 
 
 @Kernel
@@ -51,14 +56,6 @@ def activate(token: int, out: Pointer, x: Pointer, width: int, gated: int) -> No
 
 
 @Kernel
-def norm_heads(token: int, x: Pointer, stride: int, heads: int, head_size: int, weight: Pointer, eps: Pointer) -> None:
-    """In place, on each of a token's first `heads` heads."""
-    for head in range(heads):
-        values = x + (token * stride + head * head_size)
-        _normalise(values, values, weight, head_size, eps[0])
-
-
-@Kernel
 def rotate(token: int, x: Pointer, stride: int, heads: int, head_size: int, table: Pointer, positions: Pointer) -> None:
     """RoPE in place, on each of a token's first `heads` heads."""
     half = head_size // 2
@@ -72,12 +69,12 @@ def rotate(token: int, x: Pointer, stride: int, heads: int, head_size: int, tabl
 
 
 @Kernel
-def add_weighted(
-    token: int, out: Pointer, rows: Pointer, places: Pointer, shares: Pointer, count: int, width: int
+def sum_experts(
+    token: int, out: Pointer, rows: Pointer, indices: Pointer, weights: Pointer, count: int, width: int
 ) -> None:
-    """Add `count` of the rows to a token's, each times its share: the results of the token's experts."""
+    """Add the outputs of a token's `count` experts to its row of `out`, each times its routing weight."""
     out = out + token * width
     for choice in range(token * count, (token + 1) * count):
-        row, share = rows + places[choice] * width, shares[choice]
+        row, weight = rows + indices[choice] * width, weights[choice]
         for index in range(width):
-            out[index] += row[index] * share
+            out[index] += row[index] * weight

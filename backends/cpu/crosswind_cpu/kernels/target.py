@@ -11,16 +11,16 @@ FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else conf
 IS_ARM = platform.machine() in ("aarch64", "arm64")
 
 LANES = 16
-"""Floats in a vector, which LLVM spreads over as many registers as it takes."""
-PANEL = 32 if "+avx512f" in FEATURES else 16
-"""Outputs that a linear layer computes side by side."""
+"""Floats in a vector. LLVM uses one register for it with AVX-512, two with AVX2, and four on Arm."""
 TILE_ROWS = 6
-"""Rows that share one read of a panel. Their sums fill 12 registers on x86, and 24 on Arm."""
+"""Rows of inputs that share one read of the weights. Their sums take 12 registers on x86, and 24 on Arm."""
+PAIRED_ROWS = TILE_ROWS if "+avx512f" in FEATURES else 2
+"""A tile of up to this many rows has enough registers to multiply two vectors of weights at once."""
 FIXED_POINT = not IS_ARM
-"""Whether a register multiplies twice as many int16 as float32."""
+"""Whether one instruction multiplies twice as many int16 values as float32 values."""
 
 
-def obstacle() -> str | None:
+def unsupported_reason() -> str | None:
     """Why the kernels cannot run here, or None if they can."""
     if config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"

@@ -1,14 +1,16 @@
-"""Vectors of float32, of any width. They have `+ - * /` and indexing, and a number stands for every lane."""
+"""Vectors of float32, of any width. They have `+ - * /` and indexing, and a number is broadcast to all lanes."""
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from crosswind_cpu.kernels.intrinsics.emit import F32, I32, call_math, define_operator, every, like, shuffle, splat
+from crosswind_cpu.kernels.intrinsics.emit import F32, I32, call_math, const, define_operator, like, shuffle, splat
+
+Vector: TypeAlias = Any
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -76,21 +78,22 @@ def nearest_integer(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def shift_into_exponent(_: Any, vector: Any) -> Any:
-    """Each lane's bits, 23 places to the left."""
+    """Shift each lane's bits left by 23, which moves the lowest bits into the exponent."""
 
     def emit(builder: Any, vector: Any) -> Any:
         bits = builder.bitcast(vector, like(vector, I32))
-        return builder.bitcast(builder.shl(bits, every(bits, 23)), vector.type)
+        return builder.bitcast(builder.shl(bits, const(bits, 23)), vector.type)
 
     return lanewise(emit, vector)
 
 
 @intrinsic(prefer_literal=True)
-def turn_lanes(_: Any, vector: Any, places: Any) -> Any:
+def rotate_lanes(_: Any, vector: Any, places: Any) -> Any:
     order = [(lane + places.literal_value) % vector.lanes for lane in range(vector.lanes)]
     return vector(vector, places), lambda _, builder, __, args: shuffle(builder, args[0], args[0], order)
 
 
 @intrinsic
 def from_integer_bits(_: Any, vector: Any) -> Any:
+    """Convert lanes that hold int32 values to float32."""
     return lanewise(lambda b, bits: b.sitofp(b.bitcast(bits, like(bits, I32)), bits.type), vector)

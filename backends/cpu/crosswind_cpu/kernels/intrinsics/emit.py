@@ -1,4 +1,4 @@
-"""Shorthand for writing LLVM, and for teaching numba an operator."""
+"""Shorthand for writing LLVM, and for defining operators on our numba types."""
 
 import operator
 from collections.abc import Callable
@@ -18,8 +18,8 @@ def like(value: Any, element: Any) -> Any:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
-def every(value: Any, number: float) -> Any:
-    """A constant of the same type as `value`."""
+def const(value: Any, number: float) -> Any:
+    """A constant of the same type as `value`, with `number` in every lane."""
     return value.type([number] * value.type.count if isinstance(value.type, ir.VectorType) else number)
 
 

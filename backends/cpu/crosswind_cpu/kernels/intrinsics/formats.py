@@ -1,21 +1,21 @@
-"""How each dtype lies in memory, and how it widens to float32 or int64 and narrows back."""
+"""How each dtype is stored, and its conversions to and from float32 or int64."""
 
 from typing import Any
 
 from llvmlite import ir
 
-from crosswind_cpu.kernels.intrinsics.emit import F32, I8, I16, I32, I64, call_named, every, like
+from crosswind_cpu.kernels.intrinsics.emit import F32, I8, I16, I32, I64, call_named, const, like
 
 FP8 = "float8_e4m3fn"
 STORED = {"float32": F32, "bfloat16": I16, "float16": I16, "int16": I16, "int32": I32, "int64": I64}
 STORED |= dict.fromkeys((FP8, "uint8", "uint4"), I8)
-BITS = {"uint4": 4, "uint8": 8, FP8: 8, "int16": 16}
+BITS = {"uint4": 4, "uint8": 8, FP8: 8, "int16": 16, "float32": 32}
 
 
 def fp8_over_256(builder: Any, stored: Any) -> Any:
-    """That is what its bits are worth, once they are moved into a float16."""
+    """FP8's bits, moved into a float16, have 1/256 of their value."""
     bits = builder.sext(stored, like(stored, I16))
-    return widen(builder, builder.and_(builder.shl(bits, every(bits, 7)), every(bits, ~0x4000)), "float16")
+    return widen(builder, builder.and_(builder.shl(bits, const(bits, 7)), const(bits, ~0x4000)), "float16")
 
 
 def widen(builder: Any, stored: Any, element: str) -> Any:
@@ -23,17 +23,17 @@ def widen(builder: Any, stored: Any, element: str) -> Any:
         return builder.uitofp(stored, like(stored, F32))
     if element == FP8:
         small = fp8_over_256(builder, stored)
-        return builder.fmul(small, every(small, 256.0))
+        return builder.fmul(small, const(small, 256.0))
     if element == "float16":
         return builder.fpext(builder.bitcast(stored, like(stored, ir.HalfType())), like(stored, F32))
     if element == "bfloat16":
         bits = builder.zext(stored, like(stored, I32))
-        return builder.bitcast(builder.shl(bits, every(bits, 16)), like(stored, F32))
+        return builder.bitcast(builder.shl(bits, const(bits, 16)), like(stored, F32))
     return builder.sext(stored, I64) if element in ("int16", "int32") else stored
 
 
 def _round_off(builder: Any, number: Any, places: int) -> Any:
-    """A float32's bits without the last few: to nearest, and ties to even."""
+    """A float32's bits without the last `places`, rounded to nearest with ties to even."""
     bits = builder.bitcast(number, I32)
     half = builder.add(builder.and_(builder.lshr(bits, I32(places)), I32(1)), I32((1 << places - 1) - 1))
     return builder.lshr(builder.add(bits, half), I32(places))
@@ -41,12 +41,11 @@ def _round_off(builder: Any, number: Any, places: int) -> Any:
 
 def narrow(builder: Any, number: Any, element: str) -> Any:
     if element == FP8:  # it saturates
-        size = call_named(
-            builder, "llvm.minnum.f32", F32, call_named(builder, "llvm.fabs.f32", F32, number), F32(448.0)
-        )
-        normal = builder.sub(_round_off(builder, size, 20), I32(120 << 3))
-        subnormal = builder.bitcast(builder.fadd(size, F32(2.0**14)), I32)  # whose last bit is worth 2 ** -9
-        bits = builder.select(builder.fcmp_ordered("<", size, F32(2.0**-6)), subnormal, normal)
+        magnitude = call_named(builder, "llvm.fabs.f32", F32, number)
+        magnitude = call_named(builder, "llvm.minnum.f32", F32, magnitude, F32(448.0))
+        normal = builder.sub(_round_off(builder, magnitude, 20), I32(120 << 3))
+        subnormal = builder.bitcast(builder.fadd(magnitude, F32(2.0**14)), I32)  # whose last bit is worth 2 ** -9
+        bits = builder.select(builder.fcmp_ordered("<", magnitude, F32(2.0**-6)), subnormal, normal)
         sign = builder.and_(builder.lshr(builder.bitcast(number, I32), I32(24)), I32(0x80))
         return builder.trunc(builder.or_(bits, sign), I8)
     if element == "float16":

@@ -4,7 +4,7 @@ Floats of any size read as float32, and are rounded when written. Bytes read as 
 """
 
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -12,8 +12,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from crosswind_cpu.kernels.intrinsics.arithmetic import VectorType
-from crosswind_cpu.kernels.intrinsics.emit import F32, I16, I32, call_named, define_operator, every, like, read
+from crosswind_cpu.kernels.intrinsics.emit import F32, I16, I32, I64, call_named, const, define_operator, like, read
 from crosswind_cpu.kernels.intrinsics.formats import STORED, narrow, widen
+
+Pointer: TypeAlias = Any
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -42,9 +44,14 @@ define_operator(
 )
 
 
+@intrinsic
+def int64_pointer(_: Any, address: Any) -> Any:
+    return PointerType("int64")(types.int64), lambda _, builder, __, args: builder.inttoptr(args[0], I64.as_pointer())
+
+
 @intrinsic(prefer_literal=True)
 def stack_floats(_: Any, count: Any) -> Any:
-    """Scratch that lasts until the function returns. In a loop, `count` must be a constant."""
+    """Stack memory that lasts until the function returns. In a loop, `count` must be a constant."""
 
     def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
         constant = isinstance(count, types.IntegerLiteral)
@@ -66,18 +73,18 @@ def load(_: Any, pointer: Any, lanes: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     def code(_: Any, builder: Any, __: Any, args: Any) -> None:
-        place, value = args
+        address, value = args
         if pointer.element == "int16":  # adding 1.5 * 2 ** 23 leaves the nearest integer in a float's lowest bits
-            bits = builder.bitcast(builder.fadd(value, every(value, 1.5 * 2**23)), like(value, I32))
+            bits = builder.bitcast(builder.fadd(value, const(value, 1.5 * 2**23)), like(value, I32))
             value = builder.trunc(bits, like(bits, I16))
-        builder.store(value, builder.bitcast(place, value.type.as_pointer()), align=1)
+        builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
     return (types.none(pointer, vector), code) if pointer.element in ("float32", "int16") else None
 
 
 @intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
-    """Ask for a cache line. Any address will do: it cannot fault."""
+    """Prefetch a cache line. An invalid address does no harm."""
 
     def code(_: Any, builder: Any, __: Any, args: Any) -> None:
         address = builder.bitcast(args[0], cgutils.voidptr_t)

@@ -8,16 +8,15 @@ from numba.extending import intrinsic
 
 from crosswind_cpu.kernels import target
 from crosswind_cpu.kernels.intrinsics.emit import I32, I64, call_named
-from crosswind_cpu.kernels.intrinsics.pointers import PointerType
 
 
 @intrinsic
-def atomic_read(_: Any, word: Any) -> Any:
+def atomic_load(_: Any, word: Any) -> Any:
     return types.int64(word), lambda _, builder, __, args: builder.load_atomic(args[0], "acquire", 8)
 
 
 @intrinsic
-def atomic_write(_: Any, word: Any, value: Any) -> Any:
+def atomic_store(_: Any, word: Any, value: Any) -> Any:
     return types.none(word, types.int64), lambda _, b, __, args: b.store_atomic(args[1], args[0], "release", 8)
 
 
@@ -28,15 +27,15 @@ def atomic_add(_: Any, word: Any, value: Any) -> Any:
 
 
 @intrinsic
-def atomic_replace(_: Any, word: Any, old: Any, new: Any) -> Any:
-    """Write `new` if the word still holds `old`, and say whether it did."""
+def compare_swap(_: Any, word: Any, old: Any, new: Any) -> Any:
+    """Store `new` if the word still holds `old`, and return whether it did."""
     signature = types.boolean(word, types.int64, types.int64)
     return signature, lambda _, b, __, args: b.extract_value(b.cmpxchg(*args, "acq_rel", "acquire"), 1)
 
 
 @intrinsic
 def pause(_: Any) -> Any:
-    """Some tens of nanoseconds of rest, for a thread that spins."""
+    """The processor's hint for a spin loop, which waits some tens of nanoseconds."""
 
     def code(_: Any, builder: Any, *__: Any) -> None:
         name, *args = ("llvm.aarch64.isb", I32(15)) if target.IS_ARM else ("llvm.x86.sse2.pause",)
@@ -45,14 +44,9 @@ def pause(_: Any) -> Any:
     return types.none(), code
 
 
-@intrinsic
-def words_at(_: Any, address: Any) -> Any:
-    return PointerType("int64")(types.int64), lambda _, builder, __, args: builder.inttoptr(args[0], I64.as_pointer())
-
-
 @intrinsic(prefer_literal=True)
 def call(_: Any, address: Any, first: Any, words: Any, count: Any) -> Any:
-    """Call a C function with `first` and `count` more words. It may take fewer: the caller clears the stack."""
+    """Call a C function with `first` and `count` more words. It may take fewer, since the caller pops the stack."""
 
     def code(_: Any, builder: Any, __: Any, args: Any) -> None:
         values = [args[1], *(builder.load(builder.gep(args[2], [I64(i)])) for i in range(count.literal_value))]

@@ -1,4 +1,4 @@
-"""Engines that take turns on one workload, so that a machine whose speed drifts treats them alike."""
+"""Times several engines on one workload in interleaved rounds, so that drift in the machine's speed affects all."""
 
 import json
 import time
@@ -7,13 +7,13 @@ from collections.abc import Callable
 from statistics import median
 
 from crosswind import LLM, SamplingParams
-from crosswind.entrypoints.bench.workloads import Request, workload
+from crosswind.entrypoints.bench.workloads import SampleRequest, workload
 
 Rates = dict[str, float]
 WARM_UP = workload("requests=1,prompt=32,output=24", seed=1)
 
 
-def time_crosswind(llm: LLM, requests: list[Request], **sampling: float) -> Rates:
+def time_crosswind(llm: LLM, requests: list[SampleRequest], **sampling: float) -> Rates:
     params = [SamplingParams(max_tokens=count, ignore_eos=True, **sampling) for _, count in requests]
     llm.reset_prefix_cache()
     began = time.perf_counter()
@@ -26,7 +26,9 @@ def time_crosswind(llm: LLM, requests: list[Request], **sampling: float) -> Rate
     return {"prefill": len(prompt) / (seconds - decoding), "decode": (count - 1) / decoding}
 
 
-def take_turns(engines: dict[str, Callable[[list[Request]], Rates]], name: str, rounds: int, base: str) -> None:
+def time_interleaved(
+    engines: dict[str, Callable[[list[SampleRequest]], Rates]], name: str, rounds: int, base: str
+) -> None:
     """Prints a line of JSON for each rate: every round's value, and the medians of the rounds' ratios to `base`."""
     rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(rounds):

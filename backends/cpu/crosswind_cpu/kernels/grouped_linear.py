@@ -1,0 +1,149 @@
+"""Linear layers whose weights have a scale for each group of inputs: quantised weights, and those in fixed point.
+
+The tiles and tasks are those of `linear`. The inputs are float32, or int16 from `fixed_point`. Within a group, a tile
+sums inputs times raw codes, and only then applies the group's zero point and scale:
+sum((code - zero) * scale * x) = scale * (sum(code * x) - zero * sum(x)).
+
+A panel is a series of 64-byte lines, as `add_line` reads them. Scales and zero points are [2, pairs, groups, LANES].
+"""
+
+from numba import float32
+
+from crosswind_cpu.kernels.compiler import Kernel, inlined
+from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast, from_integer_bits, multiply_add
+from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats, store
+from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_line, bits_of
+from crosswind_cpu.kernels.linear import TILE_SIZE, TWO_TILES, apply_epilogue, split_block, split_outputs
+from crosswind_cpu.kernels.target import LANES, PAIRED_ROWS
+from crosswind_cpu.kernels.vectors import load_up_to, specialise_on_rows, store_tile, sum_of_lanes
+
+GROUP_MULTIPLE = 8
+"""Every group is padded to a multiple of this many columns, so that it fills whole lines."""
+PREFETCH_LINES, DECODE_PREFETCH_LINES = 16, 4
+"""How far ahead a single tile prefetches. One or two rows are limited by memory, and the longer distance made them 6%
+slower on two cores of Zen 3, and 14% on one."""
+_TABLE_SIZE = 16 * LANES
+
+
+@inlined
+def columns_and_groups(inputs: int, group_size: int) -> tuple[int, int]:
+    return (inputs + GROUP_MULTIPLE - 1) // GROUP_MULTIPLE * GROUP_MULTIPLE, (inputs + group_size - 1) // group_size
+
+
+@Kernel
+def reorder(row: int, out: Pointer, x: Pointer, inputs: int, columns: int, order: Pointer) -> None:
+    """Put a row's inputs in the order of the weights' columns. `order` is -1 for a column of padding."""
+    for column in range(columns):
+        out[row * columns + column] = x[row * inputs + order[column]] if order[column] >= 0 else float32(0)
+
+
+@Kernel
+def sum_groups(row: int, group_stats: Pointer, x: Pointer, columns: int, group_size: int) -> None:
+    """The `group_stats` of float32 inputs, whose scale is 1."""
+    _, groups = columns_and_groups(columns, group_size)
+    for group in range(groups):
+        sums, end = broadcast(0.0, LANES), min((group + 1) * group_size, columns)
+        for column in range(group * group_size, end, LANES):
+            sums += load_up_to(x + (row * columns + column), end - column, 0.0)
+        stats = group_stats + 2 * (row * groups + group)
+        stats[0], stats[1] = 1.0, sum_of_lanes(sums)
+
+
+@inlined
+def _add_group(
+    out: Pointer, sums: Tile, x: Pointer, stats: Pointer, groups: int, scales: Pointer, zeros: Pointer, bits: int
+) -> None:
+    prefetch(scales + 4 * LANES)
+    if bits < 16:
+        prefetch(zeros + 8 * LANES)
+    for row in range(len(sums)):
+        product = from_integer_bits(sums[row]) if bits_of(x) == 16 else sums[row]
+        x_scale, x_sum, total = stats[2 * row * groups], stats[2 * row * groups + 1], out + row * LANES
+        if bits < 16:
+            product = multiply_add(load(zeros, LANES), -x_sum, product)
+        store(total, multiply_add(product * load(scales, LANES), x_scale, load(total, LANES)))
+
+
+@inlined
+def _line_size(weights: Pointer) -> int:
+    """In elements of the pointer."""
+    return 32 if bits_of(weights) == 16 else 64
+
+
+@specialise_on_rows
+def _multiply(
+    zero_tile: Tile,
+    out: Pointer,
+    ahead: Pointer,
+    ahead_step: int,
+    x: Pointer,
+    group_stats: Pointer,
+    columns: int,
+    group_size: int,
+    pairs: int,
+    panel: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    tables: Pointer,
+) -> None:
+    """A tile of `x` times a pair of panels. It also prefetches from `ahead` onwards."""
+    bits, paired = bits_of(panel), len(zero_tile) <= PAIRED_ROWS
+    _, groups = columns_and_groups(columns, group_size)
+    per_line, line_size = 32 // bits, _line_size(panel)
+    half, half_groups = pairs * (columns // per_line) * line_size, pairs * groups * LANES
+    store_tile(out, LANES, zero_tile)
+    store_tile(out + TILE_SIZE, LANES, zero_tile)
+    for side in range(1 if paired else 2):
+        table = tables + side * pairs * _TABLE_SIZE
+        for group in range(groups):
+            first = second = zero_tile
+            for line in range(group * group_size // per_line, min((group + 1) * group_size, columns) // per_line):
+                inputs, weights = x + line * per_line, panel + (side * half + line * line_size)
+                prefetch(ahead + (side * half + line * ahead_step))
+                first = add_line(first, inputs, columns, weights, table)
+                if paired:
+                    prefetch(ahead + (half + line * ahead_step))
+                    second = add_line(second, inputs, columns, weights + half, table + pairs * _TABLE_SIZE)
+            stats, offset = group_stats + 2 * group, side * half_groups + group * LANES
+            _add_group(out + side * TILE_SIZE, first, x, stats, groups, scales + offset, zeros + offset, bits)
+            if paired:
+                offset += half_groups
+                _add_group(out + TILE_SIZE, second, x, stats, groups, scales + offset, zeros + offset, bits)
+
+
+@Kernel
+def grouped_linear(
+    task: int,
+    out: Pointer,
+    out_stride: int,
+    rows: int,
+    outputs: int,
+    epilogue: int,
+    bias: Pointer,
+    x: Pointer,
+    group_stats: Pointer,
+    inputs: int,
+    group_size: int,
+    weights: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    tables: Pointer,
+) -> None:
+    """`group_stats` is [rows, groups, 2]: the scale and the sum of each group of `x`.
+
+    `zeros` is not read for 16-bit weights. `tables` is [2, pairs, 16, LANES], or the number 0 if there are none.
+    """
+    (_, pairs), (columns, groups) = split_outputs(outputs), columns_and_groups(inputs, group_size)
+    block, pair = divmod(task, pairs)
+    line_size, offset = _line_size(weights), pair * groups * LANES
+    size = columns * bits_of(weights) // 32 * line_size
+    panel = weights + pair * size
+    matrix = columns, group_size, pairs, panel, scales + offset, zeros + offset, tables + pair * _TABLE_SIZE
+    first_row, block_rows, tiles = split_block(block, rows)
+    sums, distance = stack_floats(TWO_TILES), DECODE_PREFETCH_LINES if block_rows <= 2 else PREFETCH_LINES
+    for tile in range(tiles):
+        start, end = first_row + block_rows * tile // tiles, first_row + block_rows * (tile + 1) // tiles
+        ahead = panel + (distance * line_size if tiles == 1 else size + size * tile // tiles)
+        tile_inputs = x + start * columns, group_stats + 2 * start * groups
+        _multiply(end - start, sums, ahead, -(-line_size // tiles), *tile_inputs, *matrix)
+        apply_epilogue(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, epilogue)

@@ -1,0 +1,145 @@
+"""A weight matrix in the layout of its kernel: as floats, in fixed point, or quantised."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from crosswind.runtime import Fp8Weight, IntWeight, TableWeight, pack_codes, unpack_codes
+from crosswind_cpu.kernels import fixed_point, grouped_linear, linear
+from crosswind_cpu.kernels.compiler import Argument, Kernel
+from crosswind_cpu.kernels.grouped_linear import GROUP_MULTIPLE, columns_and_groups
+from crosswind_cpu.kernels.target import LANES
+from crosswind_cpu.memory import Arena, Workspace
+from crosswind_cpu.thread_pool import ThreadPool
+
+_CODE_DTYPES: dict[int, torch.dtype] = {4: torch.uint4, 8: torch.uint8}  # type: ignore[attr-defined]
+"""By their bits. A kernel is compiled for the dtypes of its arguments, which tell it how to read the codes."""
+
+
+class CpuMatrix:
+    kernel: Kernel
+    arguments: tuple[Argument, ...]
+    """The kernel's last arguments."""
+    embed_kernel: Kernel
+    embed_arguments: tuple[Argument, ...]
+    """Only dense matrices have these two."""
+
+    def __init__(self, arena: Arena, bias: Tensor) -> None:
+        self.outputs = len(bias)
+        self.bias = _to_panels(arena, bias.float().unsqueeze(1))
+        self.pairs = self.bias.shape[1]
+
+    def prepare_inputs(self, pool: ThreadPool, workspace: Workspace, x: Tensor) -> tuple[Tensor, ...]:
+        """The inputs, as the kernel takes them."""
+        return (x,)
+
+
+class CpuFloatMatrix(CpuMatrix):
+    kernel, embed_kernel = linear.linear, linear.embed
+
+    def __init__(self, pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor) -> None:
+        super().__init__(arena, bias)
+        inputs = weight.shape[1]
+        panels = arena.zeros((2, self.pairs, inputs, LANES), weight.dtype)
+        pool.launch(linear.pack, 2 * self.pairs, panels, weight.contiguous(), *weight.shape)
+        self.arguments = self.embed_arguments = (inputs, panels)
+
+
+class CpuGroupedMatrix(CpuMatrix):
+    kernel = grouped_linear.grouped_linear
+    group_size: int
+    integer_inputs = True
+    input_order: Tensor | None = None
+    """Column j multiplies input `input_order[j]`."""
+
+    def prepare_inputs(self, pool: ThreadPool, workspace: Workspace, x: Tensor) -> tuple[Tensor, ...]:
+        rows, inputs = x.shape
+        if self.input_order is not None:
+            reordered = workspace.get("reordered", rows, len(self.input_order))
+            pool.launch(grouped_linear.reorder, rows, reordered, x, inputs, len(self.input_order), self.input_order)
+            x, inputs = reordered, len(self.input_order)
+        columns, groups = columns_and_groups.py_func(inputs, self.group_size)
+        group_stats = workspace.get("group_stats", rows, groups, 2)
+        if not self.integer_inputs:
+            pool.launch(grouped_linear.sum_groups, rows, group_stats, x, columns, self.group_size)
+            return x, group_stats
+        integers = workspace.get("integers", rows, columns, dtype=torch.int16)
+        pool.launch(fixed_point.convert_inputs, rows, integers, group_stats, x, inputs, self.group_size)
+        return integers, group_stats
+
+
+class CpuFixedPointMatrix(CpuGroupedMatrix):
+    """bfloat16 weights, stored as 16-bit integers."""
+
+    group_size, embed_kernel = fixed_point.GROUP_SIZE, fixed_point.embed_fixed_point
+
+    def __init__(self, pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor) -> None:
+        super().__init__(arena, bias)
+        inputs = weight.shape[1]
+        columns, groups = columns_and_groups.py_func(inputs, self.group_size)
+        panels = arena.zeros((2, self.pairs, columns, LANES), torch.int16)
+        scales = arena.zeros((2, self.pairs, groups, LANES), torch.float32)
+        pool.launch(fixed_point.pack_weights, 2 * self.pairs, panels, scales, weight.contiguous(), *weight.shape)
+        self.arguments = (inputs, self.group_size, panels, scales, scales, 0)
+        self.embed_arguments = (inputs, panels, scales)
+
+
+class CpuQuantisedMatrix(CpuGroupedMatrix):
+    def __init__(
+        self, arena: Arena, weight: IntWeight | Fp8Weight | TableWeight, bias: Tensor, integer_inputs: bool
+    ) -> None:
+        super().__init__(arena, bias)
+        self.integer_inputs = integer_inputs
+        tables: Argument = 0
+        zeros = order = None
+        if isinstance(weight, IntWeight):
+            bits, group_size, scales = weight.bits, weight.group_size, weight.scales
+            zeros, order = weight.zeros, weight.input_order
+        elif isinstance(weight, Fp8Weight):  # the kernel reads its codes as 1/256 of their value
+            bits, group_size, scales = 8, weight.group_size, weight.scales * 256
+        else:
+            bits, group_size, scales = 4, weight.shape[1], torch.ones(self.outputs, 1)
+            tables = _to_panels(arena, weight.table.float())
+        zeros = torch.zeros_like(scales, dtype=torch.uint8) if zeros is None else zeros
+        codes, self.input_order, self.group_size = _pad_groups(weight.codes, bits, group_size, order)
+        if isinstance(weight, Fp8Weight):
+            panels = _to_panels(arena, codes).view(torch.float8_e4m3fn)
+        else:
+            words = _evens_then_odds(codes.view(torch.int32), bits)
+            panels = _to_panels(arena, words).view(torch.uint8).view(_CODE_DTYPES[bits])
+        columns = codes.shape[1] * 8 // bits
+        self.arguments = (columns, self.group_size, panels, _to_panels(arena, scales), _to_panels(arena, zeros), tables)
+
+
+def _to_panels(arena: Arena, matrix: Tensor) -> Tensor:
+    """From [outputs, columns] to [2, pairs, columns, LANES]."""
+    middle, pairs = linear.split_outputs.py_func(len(matrix))
+    panels = arena.zeros((2, pairs, matrix.shape[1], LANES), matrix.dtype)
+    for side, half in zip(panels, (matrix[:middle], matrix[middle:]), strict=True):
+        padded = functional.pad(half, (0, 0, 0, pairs * LANES - len(half)))
+        side.copy_(padded.unflatten(0, (pairs, LANES)).transpose(1, 2))
+    return panels
+
+
+def _pad_groups(codes: Tensor, bits: int, group_size: int, order: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+    """The codes, the inputs' order and the group size, with every group padded to a multiple of `GROUP_MULTIPLE`."""
+    columns = codes.shape[1] * 8 // bits
+    group_size = min(group_size, columns)
+    if not group_size % GROUP_MULTIPLE and not columns % GROUP_MULTIPLE:
+        return codes.contiguous(), order, group_size
+
+    def pad(values: Tensor, filler: int) -> Tensor:
+        groups = values.split(group_size, dim=-1)
+        return torch.cat([functional.pad(g, (0, -g.shape[-1] % GROUP_MULTIPLE), value=filler) for g in groups], dim=-1)
+
+    order = torch.arange(columns, dtype=torch.int32) if order is None else order
+    padded_size = group_size + -group_size % GROUP_MULTIPLE
+    return pack_codes(pad(unpack_codes(codes, bits), 0), bits), pad(order, -1), padded_size
+
+
+def _evens_then_odds(words: Tensor, bits: int) -> Tensor:
+    """Reorder each word's codes: at 4 bits, swap the middle two codes of each half; then swap the middle bytes."""
+    for mask, distance in ((0x00F000F0, 4), (0x0000FF00, 8))[bits == 8 :]:
+        difference = (words ^ words >> distance) & mask
+        words = words ^ difference ^ difference << distance
+    return words
