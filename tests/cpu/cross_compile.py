@@ -34,7 +34,7 @@ def pause_module(triple):
 
 
 def check_packed_weights():
-    from crosswind_cpu.kernels.linear import GATE
+    from crosswind_cpu.kernels.linear import GATED_SILU
     from crosswind_cpu.linear import LinearOps
     from crosswind_cpu.thread_pool import ThreadPool
     from tests.support.packed_products import KINDS, assert_multiplies
@@ -42,7 +42,7 @@ def check_packed_weights():
     torch.manual_seed(0)
     for kind in ("4 bits, act-order", "fp8"):
         for rows in (1, 2, 11):
-            assert_multiplies(LinearOps(ThreadPool(1), torch.float16), KINDS[kind](150, 200, 64), rows, GATE)
+            assert_multiplies(LinearOps(ThreadPool(1), torch.float16), KINDS[kind](150, 200, 64), rows, GATED_SILU)
 
 
 def main(processor, checkpoint, out):

@@ -1,12 +1,13 @@
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 
 from crosswind.runtime import Adapters
-from crosswind_cpu.kernels import linear
+from crosswind_cpu.kernels import linear, rowwise
 from crosswind_cpu.kernels.compiler import Kernel
 from crosswind_cpu.kernels.intrinsics.pointers import load, store
 from crosswind_cpu.kernels.target import LANES
@@ -14,6 +15,7 @@ from crosswind_cpu.kernels.vectors import exp
 from crosswind_cpu.linear import LinearOps
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+GATES = {linear.GATED_SILU: functional.silu, linear.GATED_GELU: partial(functional.gelu, approximate="tanh")}
 
 
 @Kernel
@@ -61,19 +63,27 @@ def test_exp_is_close_over_its_range_and_keeps_nan(pool):
     torch.testing.assert_close(out[2:].double(), x[2:].double().exp(), rtol=3e-7, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("cap", [0.5, 30.0])
+def test_the_soft_cap_is_close_over_its_range_and_keeps_nan(pool, cap):
+    x = torch.cat([torch.tensor([-math.inf, math.inf, math.nan, 0, 1e30]), torch.linspace(-20, 20, 997) * cap])
+    expected = (x.double() / cap).tanh() * cap
+    pool.launch(rowwise.cap_logits, 2, x, 501, torch.tensor([cap]))
+    torch.testing.assert_close(x.double(), expected, rtol=0, atol=2.5e-7 * cap, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("epilogue", [linear.STORE, linear.ADD, linear.GATE])
+@pytest.mark.parametrize("epilogue", [linear.STORE, linear.ADD, *GATES])
 def test_a_linear_layer_of_any_shape_is_right_and_stays_in_bounds(pool, dtype, epilogue):
     rng = random.Random(0)
     torch.manual_seed(0)
     for rows in [*range(1, 15), 47, 48, 49, 101]:
         inputs = rng.randint(1, rng.choice([40, 600]))
         outputs = rng.choice([1, 15, 16, 17, 31, 32, 33, 64, rng.randint(1, 200)])
-        weight = torch.randn(outputs * (2 if epilogue == linear.GATE else 1), inputs).div(inputs**0.5).to(dtype)
+        weight = torch.randn(outputs * (2 if epilogue in GATES else 1), inputs).div(inputs**0.5).to(dtype)
         x, bias, before = torch.randn(rows, inputs), torch.randn(len(weight)), torch.randn(rows + 2, outputs)
         expected, product = before.clone(), functional.linear(x.double(), weight.double(), bias.double())
-        if epilogue == linear.GATE:
-            product = functional.silu(product[:, :outputs]) * product[:, outputs:]
+        if epilogue in GATES:
+            product = GATES[epilogue](product[:, :outputs]) * product[:, outputs:]
         expected[1:-1] = product + (before[1:-1] if epilogue == linear.ADD else 0)
         apply(pool, x, weight, bias, epilogue, before[1:-1])
         tolerance = 1e-3 if dtype == torch.bfloat16 else 1e-5

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from crosswind.runtime import Stacked
-from crosswind_cpu.kernels.linear import ADD, GATE, STORE
+from crosswind_cpu.kernels.linear import ADD, GATED_SILU, STORE
 from crosswind_cpu.linear import LinearOps
 from tests.support.packed_products import KINDS, assert_multiplies, integers
 
@@ -21,8 +21,8 @@ def test_any_shape_and_group_size_is_right_and_stays_in_bounds(pool, kind, dtype
     torch.manual_seed(0)
     for rows in [*range(1, 15), 47, 49, 101] * 2:
         inputs = rng.choice([64, 192, 2 * rng.randint(1, 350)])
-        outputs, epilogue = rng.choice([1, 16, 17, 33, rng.randint(1, 200)]), rng.choice([STORE, ADD, GATE])
-        weight = KINDS[kind](outputs * (1 + (epilogue == GATE)), inputs, rng.choice([8, 12, 32, 128, inputs]))
+        outputs, epilogue = rng.choice([1, 16, 17, 33, rng.randint(1, 200)]), rng.choice([STORE, ADD, GATED_SILU])
+        weight = KINDS[kind](outputs * (1 + (epilogue == GATED_SILU)), inputs, rng.choice([8, 12, 32, 128, inputs]))
         assert_multiplies(linear_ops, weight, rows, epilogue)
 
 

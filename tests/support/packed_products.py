@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from crosswind.runtime import Fp8Weight, IntWeight, TableWeight
 from crosswind.weights.packed import dense
-from crosswind_cpu.kernels.linear import ADD, GATE
+from crosswind_cpu.kernels.linear import ADD, GATED_SILU
 
 
 def random_bytes(*shape, below=256):
@@ -37,10 +37,10 @@ KINDS = {
 
 def assert_multiplies(linear_ops, weight, rows, epilogue):
     outputs, inputs = weight.shape
-    width = outputs // 2 if epilogue == GATE else outputs
+    width = outputs // 2 if epilogue == GATED_SILU else outputs
     x, bias, out = torch.randn(rows, inputs) + 0.5, torch.randn(outputs), torch.randn(rows + 2, width)
     expected, product = out.clone(), functional.linear(x.double(), dense(weight, torch.float64), bias.double())
-    if epilogue == GATE:
+    if epilogue == GATED_SILU:
         product = functional.silu(product[:, :width]) * product[:, width:]
     expected[1:-1] = product + (out[1:-1] if epilogue == ADD else 0)
     linear_ops.multiply(out[1:-1], x, linear_ops.pack(weight, bias), epilogue)

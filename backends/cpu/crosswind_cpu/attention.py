@@ -26,6 +26,7 @@ class CpuAttention(Attention[Tensor]):
         self.kv_heads, self.group = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
         self.head_size, self.width = spec.head_size, padded(spec.head_size)
         self.window = spec.window or setup.max_model_len
+        self.scale_and_cap = torch.tensor([spec.head_size**-0.5, 0], dtype=torch.float32)
 
     def plan(self, layout: Layout) -> Tensor:
         """[tiles, (sequence, first row, rows)]. It depends on `q_lens` alone, so a recorded step can keep it."""
@@ -55,7 +56,7 @@ class CpuAttention(Attention[Tensor]):
         context = (*layer_cache, batch.block_tables, batch.block_tables.stride(0), batch.position_ids)
         shape = (tokens, splits, self.kv_heads, self.group, self.head_size, self.width)
         arguments = (query, query.stride(0), *context, tiles, tiles.shape[0], *shape, self.block_size)
-        self.pool.launch(kernels.attend, tasks * splits, partials, *arguments, self.window)
+        self.pool.launch(kernels.attend, tasks * splits, partials, *arguments, self.window, self.scale_and_cap)
         self.pool.launch(kernels.merge, tokens, out, partials, *shape)
 
     def _splits(self, tasks: int) -> int:

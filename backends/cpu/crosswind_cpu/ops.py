@@ -10,7 +10,7 @@ from crosswind.backend import Batch, Setup
 from crosswind.runtime import Layer, Linear, Module, Norm, Ops, take_rows
 from crosswind_cpu.attention import CpuAttention
 from crosswind_cpu.kernels import rowwise
-from crosswind_cpu.kernels.linear import ADD, GATE, STORE
+from crosswind_cpu.kernels.linear import ADD, GATED_GELU, GATED_SILU, STORE
 from crosswind_cpu.linear import LinearOps
 from crosswind_cpu.memory import Workspace
 
@@ -28,8 +28,8 @@ class CpuOps(Ops):
         self.pool = attention.pool
         self.linear_ops = LinearOps(self.pool, getattr(torch, setup.dtype))
         self.workspace = Workspace()
-        self.eps = torch.tensor([setup.spec.norm_eps], dtype=torch.float32)
-        self.gated = setup.spec.activation == "gated_silu"
+        self.eps = _scalar(setup.spec.norm_eps)
+        self.gated, self.is_gelu = "gated" in setup.spec.activation, "gelu" in setup.spec.activation
         self.uses_rope = any(setup.spec.rope.frequencies)
 
     def pack(self, module: Module) -> Norm | Linear:
@@ -48,6 +48,10 @@ class CpuOps(Ops):
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
         hidden = self.workspace.get("hidden", input_ids.shape[0], self.spec.hidden_size)
         return self.linear_ops.embed(hidden, input_ids, embedding.weight, STORE)
+
+    def scale(self, hidden: Tensor, factor: float) -> Tensor:
+        self.pool.launch(rowwise.scale, len(hidden), hidden, hidden.shape[1], _scalar(factor))
+        return hidden
 
     def add_positions(self, hidden: Tensor, position_ids: Tensor, table: Linear) -> Tensor:
         return self.linear_ops.embed(hidden, position_ids, table.weight, ADD)
@@ -71,6 +75,14 @@ class CpuOps(Ops):
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         return self._linear(hidden, x, linear, ADD, adapter_slots)
+
+    def project(self, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
+        out = self.workspace.get("projected", len(x), self.spec.hidden_size)
+        return self._linear(out, x, linear, STORE, adapter_slots)
+
+    def add_norm(self, hidden: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        self.pool.launch(rowwise.add, len(hidden), hidden, self.norm(x, norm), hidden.shape[1])
+        return hidden
 
     def mlp_input(self, hidden: Tensor, norm: Norm, gate_up: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         x, (tokens, width) = self.norm(hidden, norm), (hidden.shape[0], self.spec.intermediate_size)
@@ -102,6 +114,10 @@ class CpuOps(Ops):
         logits = torch.empty((hidden.shape[0], sum(part.outputs for part in head.weight)), dtype=torch.float32)
         return self._linear(logits, self.norm(hidden, norm), head, STORE)
 
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        self.pool.launch(rowwise.cap_logits, len(logits), logits, logits.shape[1], _scalar(cap))
+        return logits
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         tokens, width = x.shape
         out = self.workspace.get("normed", tokens, width)
@@ -121,8 +137,13 @@ class CpuOps(Ops):
     def _gate_up(self, out: Tensor, x: Tensor, gate_up: Linear, slots: Tensor | None = None) -> Tensor:
         """The gate is fused into the product, unless LoRA or another part of the weight must be added first."""
         if self.gated and len(gate_up.weight) == 1 and slots is None:
-            return self.linear_ops.multiply(out, x, gate_up.weight, GATE)
+            return self.linear_ops.multiply(out, x, gate_up.weight, GATED_GELU if self.is_gelu else GATED_SILU)
         tokens, width = out.shape
         sums = self._linear(self.workspace.get("gate_up", tokens, width * (1 + self.gated)), x, gate_up, STORE, slots)
-        self.pool.launch(rowwise.activate, tokens, out, sums, width, self.gated)
+        self.pool.launch(rowwise.activate, tokens, out, sums, width, self.gated, self.is_gelu)
         return out
+
+
+def _scalar(value: float) -> Tensor:
+    """Kernels take only integers and pointers, so a float is passed in a tensor."""
+    return torch.tensor([value], dtype=torch.float32)

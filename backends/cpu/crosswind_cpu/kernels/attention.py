@@ -16,7 +16,15 @@ from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast
 from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats, store
 from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_outer
 from crosswind_cpu.kernels.target import LANES, TILE_ROWS
-from crosswind_cpu.kernels.vectors import exp, largest_lane, maximum, specialise_on_rows, store_tile, sum_of_lanes
+from crosswind_cpu.kernels.vectors import (
+    exp,
+    largest_lane,
+    maximum,
+    soft_cap,
+    specialise_on_rows,
+    store_tile,
+    sum_of_lanes,
+)
 
 CHUNK = 256  # tokens whose scores are held at once; a multiple of every block size
 _SCORES_STRIDE = CHUNK + LANES
@@ -142,10 +150,12 @@ def attend(
     width: int,
     block_size: int,
     window: int,
+    scale_and_cap: Pointer,
 ) -> None:
     """A task is one tile, for one KV head, over one of the `splits` of its context.
 
     `tiles` is [tiles, (sequence, first row, rows)], and `partials` [KV heads, splits, rows, width + LANES].
+    `scale_and_cap` holds the factor on the scores, and their soft cap or 0.
     """
     head_split, tile = divmod(task, tile_count)
     head, split = divmod(head_split, splits)
@@ -156,7 +166,7 @@ def attend(
     scaled, scores = stack_floats(TILE_ROWS * head_size), stack_floats(TILE_ROWS * _SCORES_STRIDE)
     sums = stack_floats(TILE_ROWS * LANES)
 
-    scale = float32(1 / math.sqrt(head_size))
+    scale, cap = scale_and_cap[0], scale_and_cap[1]
     for row in range(rows):
         token, member = divmod(first_row + row, group)
         query = queries + (token * query_stride + (head * group + member) * head_size)
@@ -181,8 +191,11 @@ def attend(
             ahead = values + (page + offset * width), keys + (next_page + offset)
             _query_key(rows, scores + (token - start), scaled, head_size, keys + (page + offset), block_size, *ahead)
         for row in range(rows):
-            visible = positions[(first_row + row) // group] + 1 - start
-            _softmax(scores + row * _SCORES_STRIDE, visible - window, visible, count, partials + row * stride, width)
+            row_scores, visible = scores + row * _SCORES_STRIDE, positions[(first_row + row) // group] + 1 - start
+            if cap:
+                for token in range(0, count, LANES):
+                    store(row_scores + token, soft_cap(load(row_scores + token, LANES), cap))
+            _softmax(row_scores, visible - window, visible, count, partials + row * stride, width)
         blocks, last = table + start // block_size, block_count - 1 - start // block_size
         for d in range(0, width, LANES):
             _sum_values(rows, sums, scores, count, values + d, blocks, block_size, block_stride, width, keys + d, last)

@@ -11,7 +11,7 @@ from crosswind_cpu.kernels.compiler import Kernel, helper
 from crosswind_cpu.kernels.intrinsics.pointers import Pointer, int64_pointer
 from crosswind_cpu.kernels.intrinsics.threads import atomic_add, atomic_load, atomic_store, call, compare_swap, pause
 
-MAX_ARGUMENTS = 18
+MAX_ARGUMENTS = 20
 KERNEL, TASKS, ARGUMENTS = range(3)
 LAUNCH_WORDS = ARGUMENTS + MAX_ARGUMENTS
 """A launch is int64 words: a kernel's address, the number of tasks, and the arguments that follow the task's index."""

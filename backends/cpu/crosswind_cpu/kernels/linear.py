@@ -13,10 +13,10 @@ from crosswind_cpu.kernels.compiler import Kernel, helper, inlined
 from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats
 from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_outer
 from crosswind_cpu.kernels.target import LANES, PAIRED_ROWS, TILE_ROWS
-from crosswind_cpu.kernels.vectors import load_up_to, silu, specialise_on_rows, store_tile, store_up_to
+from crosswind_cpu.kernels.vectors import gelu, load_up_to, silu, specialise_on_rows, store_tile, store_up_to
 
-STORE, ADD, GATE = range(3)
-"""Epilogues: store the product, add it to the output, or store `silu(first half) * second half`."""
+STORE, ADD, GATED_SILU, GATED_GELU = range(4)
+"""Epilogues: store the product, add it to the output, or store `activation(first half) * second half`."""
 
 BLOCK_ROWS = 8 * TILE_ROWS  # the rows of one task, which stay in the level 2 cache from one task to the next
 PREFETCH_DISTANCE = 512  # in weights
@@ -80,14 +80,16 @@ def apply_epilogue(
 ) -> None:
     """Add the bias to a pair of panels' sums, [2, TILE_ROWS, LANES], and write them to their columns of `out`."""
     _, pairs = split_outputs(outputs)
-    for side in range(1 if epilogue == GATE else 2):
+    gated = epilogue >= GATED_SILU
+    for side in range(1 if gated else 2):
         first, count = panel_outputs(side * pairs + pair, outputs)
         biases = bias + (side * pairs + pair) * LANES
         for row in range(rows):
             destination, row_sums = out + (row * stride + first), sums + (side * TILE_SIZE + row * LANES)
             result = load(row_sums, LANES) + load(biases, LANES)
-            if epilogue == GATE:
-                result = silu(result) * (load(row_sums + TILE_SIZE, LANES) + load(biases + pairs * LANES, LANES))
+            if gated:
+                up = load(row_sums + TILE_SIZE, LANES) + load(biases + pairs * LANES, LANES)
+                result = (silu(result) if epilogue == GATED_SILU else gelu(result)) * up
             elif epilogue == ADD:
                 result += load_up_to(destination, count, 0.0)
             store_up_to(destination, count, result)

@@ -1,4 +1,4 @@
-"""Kernels that take one token at a time: norms, RoPE, activations, and the sum over experts."""
+"""Kernels that take one token at a time: norms, RoPE, activations, and other element-wise steps."""
 
 import math
 
@@ -8,7 +8,7 @@ from crosswind_cpu.kernels.compiler import Kernel, helper
 from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast, multiply_add
 from crosswind_cpu.kernels.intrinsics.pointers import Pointer
 from crosswind_cpu.kernels.target import LANES
-from crosswind_cpu.kernels.vectors import gelu, load_up_to, silu, store_up_to, sum_of_lanes
+from crosswind_cpu.kernels.vectors import gelu, load_up_to, silu, soft_cap, store_up_to, sum_of_lanes
 
 
 @helper
@@ -17,9 +17,9 @@ def _normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float
     for start in range(0, width, LANES):
         values = load_up_to(x + start, width - start, 0.0)
         squares = multiply_add(values, values, squares)
-    scale = float32(1 / math.sqrt(sum_of_lanes(squares) / width + eps))
+    factor = float32(1 / math.sqrt(sum_of_lanes(squares) / width + eps))
     for index in range(width):
-        out[index] = x[index] * scale * weight[index]
+        out[index] = x[index] * factor * weight[index]
 
 
 @Kernel
@@ -45,14 +45,33 @@ def layer_norm(token: int, out: Pointer, x: Pointer, weight: Pointer, bias: Poin
 
 
 @Kernel
-def activate(token: int, out: Pointer, x: Pointer, width: int, gated: int) -> None:
-    """Either `silu(first half) * second half`, or GELU."""
+def activate(token: int, out: Pointer, x: Pointer, width: int, gated: int, is_gelu: int) -> None:
+    """GELU or SiLU of the first `width` inputs. If it is gated, that is multiplied by the next `width`."""
     out, x = out + token * width, x + token * width * (1 + gated)
     for start in range(0, width, LANES):
         count = width - start
         values = load_up_to(x + start, count, 0.0)
-        result = silu(values) * load_up_to(x + (width + start), count, 0.0) if gated else gelu(values)
-        store_up_to(out + start, count, result)
+        result = gelu(values) if is_gelu else silu(values)
+        store_up_to(out + start, count, result * load_up_to(x + (width + start), count, 0.0) if gated else result)
+
+
+@Kernel
+def add(token: int, out: Pointer, x: Pointer, width: int) -> None:
+    for index in range(token * width, (token + 1) * width):
+        out[index] += x[index]
+
+
+@Kernel
+def scale(token: int, x: Pointer, width: int, factor: Pointer) -> None:
+    for index in range(token * width, (token + 1) * width):
+        x[index] *= factor[0]
+
+
+@Kernel
+def cap_logits(token: int, x: Pointer, width: int, cap: Pointer) -> None:
+    end = (token + 1) * width
+    for start in range(token * width, end, LANES):
+        store_up_to(x + start, end - start, soft_cap(load_up_to(x + start, end - start, 0.0), cap[0]))
 
 
 @Kernel

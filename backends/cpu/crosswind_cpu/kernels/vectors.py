@@ -46,6 +46,12 @@ def gelu(x: Vector) -> Vector:
 
 
 @inlined
+def soft_cap(x: Vector, cap: float) -> Vector:
+    """`cap * tanh(x / cap)`, with an absolute error below 3e-7 times the cap."""
+    return cap - 2 * cap / (exp(x * (2 / cap)) + 1.0)
+
+
+@inlined
 def maximum(a: Vector, b: Vector) -> Vector:
     """`a` where `b` is NaN."""
     return where_less(a, b, b, a)
