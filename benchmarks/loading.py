@@ -11,8 +11,8 @@ from pathlib import Path
 
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
+from crosswind.models.decoder import load_modules
 from crosswind.weights.finding import weight_files
-from crosswind.weights.loader import load_modules
 
 MIB = 1 << 20
 

@@ -19,7 +19,7 @@ import triton
 from crosswind.backend import Experts
 from crosswind.runtime import Adapters
 from crosswind.weights.dummy import random_fp8, random_int
-from crosswind.weights.formats.settings import Grouping
+from crosswind.weights.formats.common import Grouping
 from crosswind_cuda import experts, matrices
 from crosswind_cuda.graphs import capture
 from crosswind_cuda.kernels import adapters, launch, matvec

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import field, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from crosswind.checks import wrong
+
 
 def option(default: Any, help: str, *, at_least: float | None = None) -> Any:
     """Declare a field of `EngineConfig`, or of a backend's own options."""
@@ -12,16 +14,16 @@ def option(default: Any, help: str, *, at_least: float | None = None) -> Any:
 
 
 def check_options(options: Any) -> None:
-    """Hold each `option` of a dataclass to its annotation and its lower bound."""
+    """Check each `option` of a dataclass against its annotation and its lower bound."""
     hints = get_type_hints(type(options))
     for declared in fields(options):
         if not declared.metadata:
             continue
         name, value, at_least = declared.name, getattr(options, declared.name), declared.metadata["at_least"]
         if not _fits(value, hints[name]):
-            raise ValueError(f"{name} must be {_describe(hints[name])}, not {value!r:.80}.")
+            raise wrong(name, _describe(hints[name]), value)
         if at_least is not None and value is not None and value < at_least:
-            raise ValueError(f"{name} must be at least {at_least}, not {value}.")
+            raise wrong(name, f"at least {at_least}", value)
 
 
 def _fits(value: Any, hint: Any) -> bool:

@@ -7,6 +7,7 @@ from crosswind.runtime import FEATURES
 from tests.support import planted
 from tests.support.planted import Planted
 
+RANKS = {"ranks", "ranks-gemma2"}
 BUGS = [
     (planted.AssumesSymmetricCodes, "int4", "add_linear (down)"),
     (planted.AssumesSymmetricCodes, "int8", "generation"),
@@ -21,6 +22,11 @@ BUGS = [
     (planted.KeepsTheMean, "gpt2", "head"),
     (planted.CountsPositionsAfresh, "gpt2", "add_positions"),
     (planted.WindowOneTooWide, "window", "attend, chunks"),
+    (planted.HasOneAttention, "mixed-windows", "attend, chunks, layer 1"),
+    (planted.IgnoresTheSoftCap, "gemma2", "attend, chunks"),
+    (planted.ScalesByHeadSize, "gemma3", "attend, chunks"),
+    (planted.NormsAfterAdding, "gemma3-int4", "add_norm"),
+    (planted.ProjectsWithoutAdapters, "adapters-gemma2", "one adapter"),
     (planted.WritesTheOtherFp8, "fp8-cache", "attend, chunks"),
     (planted.TakesTwoBytesForFp8, "fp8-cache", "bytes_per_block"),
     (planted.SaturatesAt240, "fp8-saturation", "attend, prompts, then decoding"),
@@ -55,14 +61,14 @@ def test_a_planted_bug_is_caught_and_named(bug, name, case):
 
 def test_each_feature_has_a_check_and_each_check_a_planted_bug():
     assert {feature for each in FEATURE_CHECKS.values() for feature in each.needs} == set(Feature)
-    assert {name for _, name, _ in BUGS} == set(FEATURE_CHECKS) - {"ranks"}  # tests/plugins installs that one's
+    assert {name for _, name, _ in BUGS} == set(FEATURE_CHECKS) - RANKS  # tests/plugins installs a bug for those
 
 
 @pytest.mark.slow
 def test_the_defaults_pass_even_in_the_coarsest_dtype():
     report = check_features(dtype="bfloat16")
     report.assert_passed()
-    assert named(report, "skipped") == {"ranks"}
+    assert named(report, "skipped") == RANKS
     assert "only a backend that is installed" in str(report)
 
 
@@ -77,4 +83,10 @@ def test_what_is_not_claimed_is_skipped_by_name():
     assert named(report, "passed") == {"experts", "experts-normalised", "beams"}
     assert not report.failures
     for feature in FEATURES - {Feature.EXPERTS}:
-        assert f"does not claim {feature.value}." in str(report)
+        assert feature.value in str(report)
+
+
+def test_a_feature_that_is_newer_than_the_backend_is_not_checked_whatever_it_claims():
+    backend = Planted(dtypes=("float16",), features=FEATURES)
+    backend.contract_version = 1
+    assert check(backend, parts=["features"], features=["gemma2", "mixed-windows"]).results == []

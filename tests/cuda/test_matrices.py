@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from crosswind.runtime import Stacked
 from crosswind.weights.dummy import random_fp8, random_int, random_table
-from crosswind.weights.formats.settings import Grouping
+from crosswind.weights.formats.common import Grouping
 from crosswind_cuda import matrices
 from crosswind_cuda.kernels.rowwise import RowNorm, normalise_to_fp8
 from crosswind_cuda.packing import pack_matrix

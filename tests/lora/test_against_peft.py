@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from crosswind import EngineError, LoRARequest
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
-from crosswind.weights.loader import load_modules
+from crosswind.models.decoder import load_modules
 from crosswind.weights.packed import dense
 from tests.support import quantised
 from tests.support.adapters import save, with_adapter

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from crosswind.models.encoder.kinds import KINDS
+from crosswind.models.encoder.families import ENCODERS
 from crosswind.models.families import crosswind_families
 from crosswind.models.rope import rope_table
 from tests.support.any_input import fuzz
@@ -45,7 +45,7 @@ CONFIGS = {
     | {"layernorm_epsilon": 1e-5, "rope_ratio": 1, "add_qkv_bias": True, "add_bias_linear": False, "rmsnorm": True},
     "gpt2": {"vocab_size": 100, "n_embd": 32, "n_head": 4, "n_layer": 2, "n_inner": None, "n_positions": 64}
     | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True, "activation_function": "gelu_new"},
-    **dict.fromkeys(KINDS, BERT),
+    **dict.fromkeys(ENCODERS, BERT),
     "distilbert": BERT | {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "activation": "gelu"},
 }
 SCALING = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -90,7 +90,7 @@ def described(folder, config, **options):
 
 
 def test_each_family_is_tried_from_a_config_that_is_sound(folder):
-    assert CONFIGS.keys() == {family.model_type for family in crosswind_families()} | KINDS.keys()
+    assert CONFIGS.keys() == {family.model_type for family in crosswind_families()} | ENCODERS.keys()
     assert all(described(folder, config | {"model_type": name}) for name, config in CONFIGS.items())
     assert all(described(folder, LLAMA | {"rope_scaling": rope}) for rope in ROPES)
 

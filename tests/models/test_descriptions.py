@@ -29,7 +29,10 @@ def describe(model_type, config):
     return next(family for family in crosswind_families() if family.model_type == model_type).describe(config)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "glm", "gpt2"])
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "glm", "gpt2", "gemma2", "gemma3_text", "gemma3"],
+)
 def test_a_setting_that_is_left_out_has_transformers_default(model_type):
     whole = transformers.AutoConfig.for_model(model_type).to_dict()
     sizes = """
@@ -64,25 +67,27 @@ def test_how_far_each_scaling_reaches(kind, reach):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "window", "reach"),
+    ("model_type", "settings", "windows", "reach"),
     [
-        ("mistral", {}, 4096, 8192),
-        ("mistral", {"sliding_window": None}, None, 8192),
-        ("mistral", {"sliding_window": 8192}, None, 8192),
-        ("mistral", {"sliding_window": 64, "layer_types": ["full_attention", "sliding_attention"]}, None, 64),
-        ("qwen2", {"sliding_window": 64, "max_window_layers": 0}, None, 8192),
-        ("qwen2", SLIDING | {"max_window_layers": 0}, 64, 8192),
-        ("qwen2", SLIDING | {"max_window_layers": 1}, None, 64),
-        ("qwen2", SLIDING | {"max_window_layers": 2}, None, 8192),
-        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 512, "local_size": 64}}, None, 512),
-        ("qwen3", SLIDING | {"layer_types": ["sliding_attention"] * 2}, 64, 8192),
-        ("qwen3_moe", SLIDING | EXPERTS | {"max_window_layers": 2}, 64, 8192),
+        ("mistral", {}, [4096, 4096], 8192),
+        ("mistral", {"sliding_window": None}, [None, None], 8192),
+        ("mistral", {"sliding_window": 8192}, [None, None], 8192),
+        ("mistral", {"sliding_window": 64, "layer_types": ["full_attention", "sliding_attention"]}, [None, 64], 8192),
+        ("qwen2", {"sliding_window": 64, "max_window_layers": 0}, [None, None], 8192),
+        ("qwen2", SLIDING | {"max_window_layers": 0}, [64, 64], 8192),
+        ("qwen2", SLIDING | {"max_window_layers": 1}, [None, 64], 8192),
+        ("qwen2", SLIDING | {"max_window_layers": 2}, [None, None], 8192),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 512, "local_size": 64}}, [None, None], 512),
+        ("qwen3", SLIDING | {"layer_types": ["sliding_attention"] * 2}, [64, 64], 8192),
+        ("qwen3_moe", SLIDING | EXPERTS | {"max_window_layers": 2}, [64, 64], 8192),
+        ("gemma2", {}, [4096, None], 8192),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8}}, [4096, 4096], 8192),
     ],
     ids=str,
 )
-def test_a_window_on_every_layer_slides_and_one_on_some_bounds_the_context(model_type, settings, window, reach):
+def test_each_layer_has_its_own_window(model_type, settings, windows, reach):
     spec = describe(model_type, SMALL_CONFIG | {"max_position_embeddings": 8192} | settings)
-    assert (spec.window, spec.max_positions) == (window, reach)
+    assert ([layer.mixer.window for layer in spec.layers], spec.max_positions) == (windows, reach)
 
 
 @pytest.mark.parametrize(
@@ -98,9 +103,9 @@ def test_a_window_on_every_layer_slides_and_one_on_some_bounds_the_context(model
         ("llama", {"head_dim": 7}, "head_dim"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"attention_bias": "false"}, "attention_bias as true or false"),
+        ("llama", {"attention_bias": "false"}, "attention_bias must be True or False"),
         ("llama", {"rope_scaling": {"factor": 4}}, "no rope_type"),
-        ("mistral", {"layer_types": ["sliding_attention"]}, "give each layer"),
+        ("mistral", {"layer_types": ["sliding_attention"]}, "for each layer"),
         ("llama", {"rope_scaling": "yarn"}, "rope_scaling"),
         ("llama", {"rope_scaling": {"type": "longrope"}}, "longrope"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor"),
@@ -112,6 +117,10 @@ def test_a_window_on_every_layer_slides_and_one_on_some_bounds_the_context(model
         ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 3}, "num_experts_per_tok"),
         ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation"),
+        ("gemma2", {"attn_logit_softcapping": 0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"text_config": "gemma"}, "text_config"),
         ("glm", {"partial_rotary_factor": 2}, "partial_rotary_factor"),
         ("chatglm", {"position_encoding_2d": True}, "version 2 and later"),
         ("chatglm", CHATGLM3_6B | {"pre_seq_len": 128}, "pre_seq_len"),

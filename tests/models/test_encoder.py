@@ -3,7 +3,7 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
-from crosswind.models.encoder.kinds import KINDS
+from crosswind.models.encoder.families import ENCODERS
 from tests.support.embedding import embed, unit_states, write_encoder
 from tests.support.reference import decide, edit_config, random_prompts, running
 
@@ -16,7 +16,7 @@ def edit_tensors(folder, edit):
 
 
 @pytest.mark.parametrize(
-    "model_type", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "bert")) for kind in KINDS]
+    "model_type", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "bert")) for kind in ENCODERS]
 )
 def test_an_encoder_matches_transformers_in_a_batch_of_mixed_lengths(tmp_path, model_type):
     model = write_encoder(tmp_path, model_type)
@@ -75,9 +75,9 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, changed, error):
 @pytest.mark.parametrize(
     ("changed", "options", "error"),
     [
-        ({"position_embedding_type": "relative_key"}, {}, "position_embedding_type 'relative_key'"),
-        ({"is_decoder": True}, {}, "is_decoder True"),
-        ({"hidden_act": "swish"}, {}, "hidden_act 'swish'"),
+        ({"position_embedding_type": "relative_key"}, {}, "position_embedding_type is 'relative_key'"),
+        ({"is_decoder": True}, {}, "is_decoder is True"),
+        ({"hidden_act": "swish"}, {}, "hidden_act is 'swish'"),
         ({"architectures": ["BertForSequenceClassification"]}, {}, "neither classifies nor ranks"),
         ({}, {"runner": "generate"}, "cannot generate"),
         ({}, {"enable_lora": True}, "is an encoder, and so cannot have LoRA"),

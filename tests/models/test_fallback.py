@@ -84,7 +84,7 @@ def test_a_model_matches_transformers_in_chunks_in_a_batch_and_from_the_prefix_c
 @pytest.mark.parametrize("model_type", ["gemma3_text", "deepseek_v3"])
 def test_it_runs_on_the_cpus_attention_kernels_and_survives_preemption(tmp_path, model_type):
     model = write_architecture(tmp_path, model_type, **RUNS[model_type])
-    with running(tmp_path, installed().backends["cpu"], num_gpu_blocks_override=9) as engine:
+    with running(tmp_path, installed().backends["cpu"], model_impl="transformers", num_gpu_blocks_override=9) as engine:
         assert_matches(model, PROMPTS, generate(engine, PROMPTS, max_tokens=24))
         assert engine.stats().preemptions > 0
 
@@ -95,7 +95,7 @@ def test_the_text_of_a_model_that_also_sees_runs(tmp_path):
     config = transformers.Gemma3Config(text_config=text, vision_config=vision)
     model = randomise(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(tmp_path)
-    with running(tmp_path) as engine:
+    with running(tmp_path, model_impl="transformers") as engine:
         assert_matches(model, PROMPTS, generate(engine, PROMPTS, max_tokens=3))
 
 
@@ -126,7 +126,7 @@ def test_attention_or_state_of_another_kind_is_refused_before_any_weights_are_re
     settings, reason = REFUSED[model_type]
     transformers.AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"model_type '{model_type}': .*({reason})"):
-        decide(tmp_path)
+        decide(tmp_path, ReferenceBackend(contract_version=1))
 
 
 def test_an_older_transformers_is_told_to_upgrade(tmp_path, monkeypatch):

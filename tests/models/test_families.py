@@ -8,10 +8,12 @@ import transformers
 from safetensors.torch import load_file
 
 from crosswind.sampling_params import SamplingParams
-from tests.support.checkpoints import FAMILIES, GPT2, SMOLLM2, tiny_model, write_tiny
+from tests.support.architectures import randomise
+from tests.support.checkpoints import FAMILIES, GPT2, MIXED_WINDOWS, SMOLLM2, tiny_model, write_tiny
 from tests.support.oracle import Oracle
 from tests.support.reference import (
     assert_greedy,
+    decide,
     edit_config,
     generate,
     ids,
@@ -68,6 +70,9 @@ def test_they_match_on_real_weights_too(smollm2_oracle):
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}),
+        ("qwen2", MIXED_WINDOWS),
+        ("gemma2", {"tie_word_embeddings": True, "attn_logit_softcapping": None, "attention_bias": True}),
+        ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 2, "query_pre_attn_scalar": 64}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 32, "norm_topk_prob": True}),
         ("mistral", {"sliding_window": None}),
         ("mixtral", {"sliding_window": 16, "num_experts_per_tok": 1}),
@@ -121,6 +126,33 @@ def test_scaling_leaves_alone_the_part_of_a_head_that_does_not_turn(tmp_path, ki
 def test_experts_load_one_by_one_as_on_the_hub_or_stacked(tmp_path, family, original, name):
     tiny_model(family).save_pretrained(tmp_path, save_original_format=original)
     assert name in load_file(tmp_path / "model.safetensors")
+    assert_matches_transformers(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_gemma3_has_a_rope_for_each_type_of_layer_in_the_old_spelling_and_the_new(tmp_path):
+    folder, scaling = write_tiny(tmp_path, "gemma3_text"), {"rope_type": "linear", "factor": 8.0}
+    old = {"rope_theta": 5e3, "rope_local_base_freq": 50.0, "rope_scaling": scaling, "sliding_window_pattern": 2}
+    edit_config(folder, "rope_parameters", "layer_types", **old)
+    oracle = Oracle(folder)
+    assert_matches_transformers(folder, oracle)
+    oracle.model.config.save_pretrained(folder)
+    assert "rope_local_base_freq" not in (tmp_path / "config.json").read_text()
+    assert_matches_transformers(folder, oracle)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("original", "prefix"), [(True, "language_model.model."), (False, "model.language_model.")])
+def test_gemma3s_language_model_loads_natively_from_beside_its_vision_tower(tmp_path, original, prefix):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=tiny_model("gemma3_text").config, vision_config=vision, tie_word_embeddings=False
+    )
+    randomise(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(
+        tmp_path, save_original_format=original
+    )
+    assert prefix + "norm.weight" in load_file(tmp_path / "model.safetensors")
+    assert decide(tmp_path).setup.architecture == "decoder"
     assert_matches_transformers(str(tmp_path))
 
 
@@ -186,7 +218,7 @@ def test_a_prompt_is_scored_alike_with_a_cold_cache_and_a_warm_one(tiny):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.05), (torch.bfloat16, 0.3)])
-@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe", "gemma2"])
 @pytest.mark.slow
 def test_16_bit_dtypes_stay_near_float32(tiny, family, dtype, tolerance):
     (prompt,) = random_prompts(20)

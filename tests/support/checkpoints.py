@@ -20,11 +20,15 @@ _SHARED = {
 }
 _LLAMA = {"intermediate_size": 320, "num_key_value_heads": 2, "head_dim": 64}
 _GLM = _LLAMA | {"pad_token_id": None, "rms_norm_eps": 1e-5}
+_GEMMA = _LLAMA | {"num_hidden_layers": 3, "sliding_window": 21, "query_pre_attn_scalar": 40}
+_GEMMA |= {"tie_word_embeddings": False}  # with its scaled embedding as the head, a random model repeats one token
 _OWN = {
     "llama": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 21},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "glm": _GLM,
     "chatglm": _GLM,
     "gpt2": {"n_inner": 320},
@@ -32,6 +36,8 @@ _OWN = {
     "qwen3_moe": _LLAMA | {"moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 3},
 }
 FAMILIES = tuple(_OWN)
+MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "num_hidden_layers": 3}
+"""Settings for `qwen2`."""
 
 
 def tiny_model(family, **overrides):

@@ -13,6 +13,8 @@ class Oracle:
         if (twin := Path(model) / TWIN).is_dir():
             model = twin
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        if getattr(self.model.config, "attn_logit_softcapping", None):
+            self.model.set_attn_implementation("eager")  # the default, SDPA, leaves the cap out
 
     @torch.inference_mode()
     def logprobs(self, token_ids):

@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 
 from crosswind.backend import Backend, Capabilities
+from crosswind.backend.features import CONTRACT_VERSION
+from crosswind.families import with_attention
 from crosswind.runtime import (
     Fp8Weight,
     IntWeight,
@@ -23,7 +25,7 @@ from crosswind.runtime import (
 
 class Planted(Backend):
     name = "planted"
-    contract_version = 1
+    contract_version = CONTRACT_VERSION
     accelerator = False
 
     def __init__(self, *parts, **capabilities):
@@ -282,6 +284,31 @@ class CountsPositionsAfresh(Ops):
 class WindowOneTooWide(TorchAttention):
     def __init__(self, setup, device):
         super().__init__(replace(setup, whole=replace(setup.whole, window=setup.whole.window + 1)), device)
+
+
+class HasOneAttention(TorchModelRunner):
+    def make_attention(self, setup, device):
+        return getattr(self, "attention", None) or super().make_attention(setup, device)
+
+
+class IgnoresTheSoftCap(TorchAttention):
+    def __init__(self, setup, device):
+        super().__init__(setup.for_layer(with_attention(setup.whole.layer, soft_cap=None)), device)
+
+
+class ScalesByHeadSize(TorchAttention):
+    def __init__(self, setup, device):
+        super().__init__(setup.for_layer(with_attention(setup.whole.layer, scale=None)), device)
+
+
+class NormsAfterAdding(Ops):
+    def add_norm(self, hidden, x, norm):
+        return self.norm(hidden + x, norm)
+
+
+class ProjectsWithoutAdapters(Ops):
+    def project(self, x, linear, adapter_slots=None):
+        return self.linear(x, linear)
 
 
 class WritesTheOtherFp8(TorchAttention):

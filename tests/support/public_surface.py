@@ -53,6 +53,7 @@ def render():
         "Packaging and hooks": packaging(),
         "The backend contract": exports("crosswind.backend"),
         "Its PyTorch defaults": exports("crosswind.runtime"),
+        "Describing a family of models": exports("crosswind.families"),
         "Its conformance suite": exports("crosswind.conformance"),
     }
     return HEADER + "".join(f"\n# {title}\n" + "\n".join(lines) + "\n" for title, lines in sections.items())

@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 
 from crosswind.backend import Backend, Capabilities
+from crosswind.backend.features import CONTRACT_VERSION
 from crosswind.backend.registry import Registry, installed
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import NewRequest
@@ -28,10 +29,8 @@ SMALL_CONFIG = {
 
 
 class ReferenceBackend(Backend):
-    contract_version = 1
-
-    def __init__(self, name="reference", accelerator=False, **capabilities):
-        self.name, self.accelerator = name, accelerator
+    def __init__(self, name="reference", accelerator=False, contract_version=CONTRACT_VERSION, **capabilities):
+        self.name, self.accelerator, self.contract_version = name, accelerator, contract_version
         self._capabilities = Capabilities(**{"features": FEATURES} | capabilities)
 
     def probe(self):

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 from crosswind.backend.adapter import Target
 from crosswind.config import EngineConfig
+from crosswind.models.decoder import load_modules
 from crosswind.weights import patterns
 from crosswind.weights.adapters.files import AdapterFiles
 from crosswind.weights.finding import ModelFiles
-from crosswind.weights.loader import load_modules
 from crosswind.weights.reading import Checkpoint
 from tests.support.any_input import fuzz, spliced
 from tests.support.front_end import input_processor

@@ -11,9 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from crosswind.models.blocks import decoder_modules
+from crosswind.models.decoder import load_modules
 from crosswind.weights import loader
-from crosswind.weights.loader import load_modules
-from crosswind.weights.slicing import parts_of, wanted_modules
+from crosswind.weights.slicing import parts_of
 from tests.support.checkpoints import write_tiny
 from tests.support.quantised import original, write_original
 from tests.support.reference import decide, edit_config, generate, random_prompts, running, write_config
@@ -202,9 +203,11 @@ def test_memory_peaks_at_the_weights_and_one_shard(tmp_path, name, save):
     write_config(tmp_path, hidden_size=1024, intermediate_size=4096, num_hidden_layers=6, dtype="bfloat16")
     setup = decide(tmp_path, load_format="dummy").setup
     by_shard = {f"{layer}-{name}": {} for layer in range(6)}
-    for module, layer, _ in wanted_modules(setup.spec):
-        for part in parts_of(setup, module, layer):
-            by_shard[f"{layer or 0}-{name}"][f"{part.module}.weight"] = torch.ones(part.shape, dtype=torch.bfloat16)
+    for module in decoder_modules(setup.spec):
+        for part in parts_of(module, setup.storage.modules[module.name], rank=0, ranks=1):
+            by_shard[f"{module.layer or 0}-{name}"][f"{part.module}.weight"] = torch.ones(
+                part.shape, dtype=torch.bfloat16
+            )
     for shard, tensors in by_shard.items():
         save(tensors, tmp_path / shard)
     weight_map = {tensor: shard for shard, tensors in by_shard.items() for tensor in tensors}

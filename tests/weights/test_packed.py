@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from crosswind.weights.formats.settings import Grouping
+from crosswind.weights.formats.common import Grouping
 from crosswind.weights.packed import Fp8Weight, Stacked, decode_fp8, dense, encode_fp8, stack
 from crosswind.weights.repacking import int_weight
 

@@ -9,15 +9,15 @@ from crosswind.backend.contract import (
     Capabilities,
     Deferred,
     Executor,
-    Feature,
     Future,
     ModelRunner,
     Unusable,
 )
 from crosswind.backend.family import Family, Storage
+from crosswind.backend.features import Feature
 from crosswind.backend.formats import StoredLinear, WeightFormat
 from crosswind.backend.hooks import hookimpl
-from crosswind.backend.model import DecoderSpec, Experts, Rope
+from crosswind.backend.model import AttentionSpec, DecoderSpec, Experts, LayerSpec, MlpSpec, MoeSpec, Rope
 from crosswind.backend.pooling import Dense, Pooling
 from crosswind.backend.rows import RowTable
 from crosswind.backend.setup import Setup
@@ -34,6 +34,7 @@ __all__ = [
     "Admission",
     "Arguments",
     "Attention",
+    "AttentionSpec",
     "Backend",
     "Batch",
     "BlockPairs",
@@ -52,9 +53,12 @@ __all__ = [
     "Future",
     "Guidance",
     "Ints",
+    "LayerSpec",
     "Layout",
     "Masks",
+    "MlpSpec",
     "ModelRunner",
+    "MoeSpec",
     "Pooling",
     "Rope",
     "RowTable",

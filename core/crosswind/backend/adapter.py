@@ -16,7 +16,7 @@ class Adapter(NamedTuple):
     digest: bytes
     """Of its settings and weights. This alone identifies it, in a slot and in the prefix cache."""
     rank: int
-    """The largest among its modules."""
+    """The largest LoRA rank among its modules."""
 
 
 class Target(NamedTuple):

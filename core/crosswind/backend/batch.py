@@ -26,7 +26,7 @@ class Layout:
     input_lengths: Ints
     """[B] each sequence's whole context, the new tokens included."""
     block_tables: Ints
-    """[B, blocks of the longest]. Past a sequence's end stand valid ids of no meaning."""
+    """[B, blocks of the longest]. Entries past a sequence's end are valid ids with no meaning."""
     sequence_indices: Ints
     """[T] the sequence that each token belongs to."""
     position_ids: Ints
@@ -73,11 +73,16 @@ class Batch(Generic[Array]):
     """[S] int64, or None for all T."""
     q_lens: list[int]
     layout: Layout
-    """The same on the host, for whoever needs a length without waiting for the device."""
+    """The same data on the host, where a length can be read without waiting for the device."""
     plan: Any = None
     """What `Attention.plan` made of the layout."""
     adapter_slots: Array | None = None
     """[T] int32, as in the layout."""
+    other_groups: "Sequence[Batch[Array]]" = ()
+    """Layers that share an `Attention` form a group. This batch is the first group's, and these are the others'.
+
+    They differ in `plan`. The decoder makes them if they are not given.
+    """
 
     @classmethod
     def build(
@@ -125,12 +130,12 @@ class Sampling(Generic[Array]):
     num_top: Ints
     """How many of the likeliest tokens to report; -1 for no report."""
     bias: list[tuple[int, int, float]] = field(default_factory=list)
-    """(index, token id, value to add), with no pair twice: `logit_bias`, and what `min_tokens` bars."""
+    """(index, token id, value to add), with no pair twice: `logit_bias`, and the stop tokens under `min_tokens`."""
     processors: Sequence[Processor] = ()
     masks: Masks | None = None
-    """They bound the draw, and leave its logprob as it is."""
+    """They limit which tokens may be drawn, and do not change the reported logprobs."""
     plain: bool = True
-    """Nothing is penalised, biased, processed, scored or reported: `masks`, and `seeds` to `min_p`, say it all."""
+    """No row has penalties, a bias, processors or a logprob report. Only `masks` and `seeds` to `min_p` apply."""
 
 
 @dataclass(slots=True)

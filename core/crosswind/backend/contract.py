@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol
 
 import numpy as np
@@ -11,32 +10,14 @@ from numpy.typing import NDArray
 
 from crosswind.backend.adapter import Adapter
 from crosswind.backend.batch import Array, Batch, Layout, Sampled, Sampling
+from crosswind.backend.features import Feature
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import BlockPairs, Guidance, Step, StepResult
-
-CONTRACT_VERSION = 1
-
-
-class Feature(Enum):
-    """What a backend is asked to do only if it has claimed it. The value names it in a refusal."""
-
-    QUANTISATION = "quantised weights"
-    FP8_KV_CACHE = "an FP8 KV cache"
-    LORA = "LoRA adapters"
-    EXPERTS = "mixtures of experts"
-    SLIDING_WINDOW = "sliding-window attention"
-    GPT2_LAYERS = "GPT-2's kind of layer (layer norms, learned positions, GELU)"
-    EMBEDDINGS = "embeddings"
-    TRANSFORMERS = "models that run through transformers' modules"
-    GUIDANCE = "token masks (structured output, allowed_token_ids, bad_words)"
-    LOGITS_PROCESSORS = "logits processors"
-    DRAFTS = "speculative decoding"
-    TENSOR_PARALLELISM = "tensor parallelism"
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What a backend can do on this machine. The scheduler and the defaults yield to it."""
+    """What a backend can do on this machine. The scheduler and the options' defaults stay within it."""
 
     dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     block_sizes: tuple[int, ...] = (16, 8, 32, 64, 128, 256)
@@ -49,13 +30,13 @@ class Capabilities:
     shared_noise: bool = True
     """Draws use the noise of `crosswind.sampler.noise`, so a seed means the same here as on any other backend."""
     steps_in_flight: int = 1
-    """2 if `submit` returns while the device still works, so that preparing the next step meanwhile pays."""
+    """2 if `submit` returns while the device still works. The host then prepares the next step meanwhile."""
     max_num_seqs: int = 256
     """The default for the option of this name."""
     max_num_batched_tokens: int = 2048
     """The default for the option of this name."""
     max_speculating_seqs: int = 32
-    """Beyond so many sequences in a step, verifying drafts costs more than it saves."""
+    """With more sequences than this in a step, verifying drafts costs more than it saves."""
     devices: int | None = None
     """How many devices are visible, or None if any number of ranks may run."""
     features: frozenset[Feature] = frozenset()
@@ -66,7 +47,7 @@ class Unusable(NamedTuple):
     reason: str
     """Why, and the remedy."""
     hardware_present: bool = False
-    """The user probably means to use this device, and is warned when `device="auto"` passes it over."""
+    """The user probably means to use this device, and is warned when `device="auto"` skips it."""
 
 
 class Future(Protocol):
@@ -75,7 +56,7 @@ class Future(Protocol):
 
 
 class Deferred(NamedTuple):
-    """A `Future` made of the function that waits."""
+    """A `Future` whose `result` is the given function."""
 
     result: Callable[[], StepResult]
 
@@ -193,7 +174,7 @@ class Executor(ABC, Generic[Array]):
         return np.empty((rows, words), np.int32)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        """Fill a slot for the steps submitted after this call. A `ValueError` fails only the adapter's requests."""
+        """Load an adapter into a slot, for later steps. A `ValueError` fails only the adapter's requests."""
         self.runner.load_adapter(slot, adapter)
 
     def check(self) -> None:
@@ -202,7 +183,7 @@ class Executor(ABC, Generic[Array]):
 
     @abstractmethod
     def close(self) -> None:
-        """Give back everything. Safe at any point, also after a failed `load`, and more than once."""
+        """Free all memory and threads. Safe at any point, also after a failed `load`, and more than once."""
 
     @abstractmethod
     def to_device(self, array: NDArray[Any]) -> Array: ...
@@ -227,7 +208,7 @@ class Backend(ABC):
     name: ClassVar[str]
     """What users pass as `device`."""
     contract_version: ClassVar[int]
-    """The version of this contract that it was written against, as a literal."""
+    """The version of this contract that it was written against, as a literal. It is never given a later feature."""
     accelerator: ClassVar[bool] = True
     """`device="auto"` tries accelerators first, and `dtype="auto"` never gives them float32."""
     automatic: ClassVar[bool] = True
@@ -245,4 +226,4 @@ class Backend(ABC):
 
     @abstractmethod
     def executor(self, setup: Setup) -> Executor[Any]:
-        """An executor that has not yet touched the device. It brings the other three parts."""
+        """An executor that has not yet touched the device. It makes the other three parts."""

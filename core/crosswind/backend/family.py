@@ -25,7 +25,11 @@ class Storage:
     optional_prefix: str = ""
     """The start of names in `modules` that a checkpoint may leave off."""
     ignored: tuple[str, ...] = ()
-    """How the names end of tensors that are stored but are no weights, such as attention masks."""
+    """The name endings of stored tensors that are not weights, such as attention masks."""
+    other_prefixes: tuple[str, ...] = ()
+    """What a checkpoint may have in place of `optional_prefix`, such as "model.language_model."."""
+    skipped: str | None = None
+    """A regular expression that matches the start of the names of unused parts, such as a vision tower."""
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,8 @@ class Family:
     describe: Callable[[Mapping[str, Any]], DecoderSpec]
     """From `config.json`. Raises `ValueError` for a setting that the decoder would not reproduce."""
     storage: Storage
+    since: int = 1
+    """Above 1 for a type that ran through transformers before this version of the contract gave it a family.
+
+    It still runs that way on a backend of an earlier version, and whenever `describe` refuses it.
+    """

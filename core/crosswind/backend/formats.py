@@ -17,7 +17,7 @@ class StoredLinear(Protocol):
     columns: slice
     """The inputs that are wanted."""
     device: Any
-    """The `torch.device` that the weight is bound for. Unpacking is fastest there."""
+    """The `torch.device` that the weight will be moved to. Unpacking is fastest there."""
 
     def has(self, suffix: str, kind: str | None = None) -> bool:
         """Whether the checkpoint holds the tensor `<name>.<suffix>`, and of this kind if one is given."""
@@ -42,7 +42,7 @@ class WeightFormat(ABC):
     quantises: ClassVar[bool] = False
     """Whether `quantise` can make it from a dense checkpoint while that loads."""
     ignored: ClassVar[tuple[str, ...]] = ()
-    """How the names end of tensors that `read` has no use for. Any other that is left unread is an error."""
+    """The name endings of tensors that `read` does not use. Any other unread tensor is an error."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         """Raise `ValueError` for settings that `read` would get wrong. They are empty if the weights are dense."""
@@ -53,7 +53,7 @@ class WeightFormat(ABC):
         """The wanted rows and columns of the layer, or None if the checkpoint has it dense."""
 
     def quantise(self, weight: Any, columns: slice) -> Any:
-        """Pack these columns of a dense matrix. It has them all, so that the result need not depend on the ranks."""
+        """Pack these columns of a dense matrix. All columns are given, so the scales need not depend on sharding."""
         raise NotImplementedError
 
     def random(self, outputs: int, inputs: int, generator: Any) -> Any:

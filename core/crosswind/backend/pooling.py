@@ -30,6 +30,6 @@ class Pooling:
     dense: tuple[Dense, ...] = ()
     normalise: bool = True
     whole_prompts: bool = False
-    """Each prompt must be computed in one step, none of it from the cache: its other tokens' states count too."""
+    """The pooling reads every token's state, so a prompt must be computed in one step, without the prefix cache."""
     lower_case: bool = False
     """Text is put in lower case before the tokenizer sees it."""

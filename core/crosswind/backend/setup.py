@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from crosswind.backend.family import Storage
 from crosswind.backend.formats import WeightFormat
-from crosswind.backend.model import DecoderSpec
+from crosswind.backend.model import DecoderSpec, LayerSpec
 from crosswind.backend.pooling import Pooling
+from crosswind.backend.spec_fields import shard
 from crosswind.config import EngineConfig
 
 Architecture = Literal["decoder", "encoder", "transformers"]
@@ -25,7 +26,7 @@ class Setup:
     folder: Path
     """The checkpoint, on this machine."""
     whole: DecoderSpec
-    """The entire model. Of any other architecture than "decoder", only the sizes hold."""
+    """The whole model, before sharding. If the architecture is not "decoder", only its sizes are meaningful."""
     storage: Storage
     dtype: str
     block_size: int
@@ -37,7 +38,7 @@ class Setup:
     model_config: Mapping[str, Any] = field(default_factory=dict)
     """`config.json`, after the user's overrides."""
     architecture: Architecture = "decoder"
-    """The one decoder, a BERT-style encoder, or transformers' own modules. Only the first uses the wide ops."""
+    """Crosswind's decoder, a BERT-style encoder, or transformers' own modules. Only the first uses the wide ops."""
     windows: tuple[int | None, ...] = ()
     """For "transformers", each layer's sliding window. Every size gets an `Attention` with that `spec.window`."""
     weight_format: WeightFormat | None = None
@@ -53,9 +54,8 @@ class Setup:
     @cached_property
     def spec(self) -> DecoderSpec:
         """This rank's part. The vocabulary stays whole, and KV heads are repeated if they are fewer than the ranks."""
-        return replace(
-            self.whole,
-            num_heads=self.whole.num_heads // self.ranks,
-            num_kv_heads=max(1, self.whole.num_kv_heads // self.ranks),
-            intermediate_size=self.whole.intermediate_size // self.ranks,
-        )
+        return self.whole.with_layers(shard(layer, self.ranks) for layer in self.whole.layers)
+
+    def for_layer(self, layer: LayerSpec) -> "Setup":
+        """As if every layer were this one of `whole.layers`. Its `Ops` and its `Attention` are made from the result."""
+        return replace(self, whole=self.whole.with_layers([layer] * self.whole.num_layers))

@@ -16,7 +16,7 @@ BlockPairs = list[tuple[int, int]]
 
 @dataclass(slots=True)
 class Admission:
-    """A request takes a row, for the first time or after a preemption, and replaces all that the row held."""
+    """A request takes a row, for the first time or after a preemption. The row's earlier contents are replaced."""
 
     row: int
     token_ids: Sequence[int]
@@ -24,7 +24,7 @@ class Admission:
     prompt_length: int
     params: SamplingParams
     seed: int
-    """In [0, 2**63). It stands in for `params.seed`, which may be unset."""
+    """In [0, 2**63). It replaces `params.seed`, which may be unset."""
     stop_token_ids: Sequence[int] = ()
     """Every token that ends the request, EOS included. `params.min_tokens` masks them."""
     adapter_slot: int = NO_ADAPTER
@@ -58,7 +58,7 @@ class Step:
 
 
 class Masks(NamedTuple):
-    """The tokens that may be drawn from some of a step's rows of logits. The other rows are free."""
+    """The tokens that may be drawn from some of a step's rows of logits. The other rows may draw any token."""
 
     indices: NDArray[np.int64]
     """[M] ascending"""

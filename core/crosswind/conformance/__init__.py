@@ -1,6 +1,6 @@
 """The suite that every backend passes: `crosswind check` on the command line, or `check` from a test.
 
-`suite` makes the trials, and runs on them what is in `parts` and `features`. The other modules are their tools.
+`suite` sets up a harness for each model, and runs the checks in `parts` and `features`. The other modules are tools.
 """
 
 from crosswind.backend.registry import installed

@@ -1,7 +1,7 @@
 """The tiny random models that the suite runs. It writes them itself, so it needs no download."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 from torch import Tensor
 
-from crosswind.backend import DecoderSpec, Family
-from crosswind.models.encoder.kinds import BERT
-from crosswind.weights.slicing import PROJECTIONS
+from crosswind.backend import DecoderSpec, Family, Storage
+from crosswind.models.blocks import decoder_modules
+from crosswind.models.encoder.families import describe_encoder
+from crosswind.weights.slicing import parts_of
+from crosswind.weights.table import ModuleSpec
 
 MAX_POSITIONS = 2304
 POISON = 0
@@ -47,17 +49,30 @@ MODELS = {
 
 _PLAIN = (1003, 256, 384), (4, 1, 64)
 _GPT2 = {"n_embd": 256, "n_inner": 384, "n_head": 4, "n_layer": 2, "n_positions": MAX_POSITIONS, "vocab_size": 1003}
+_WINDOWS: dict[str, Any] = {"num_hidden_layers": 3, "sliding_window": 37}
 FEATURE_MODELS = {
     "plain": _config("llama", *_PLAIN),
-    "loud": _config("llama", *_PLAIN),
+    "large-values": _config("llama", *_PLAIN),
     "mistral": _config("mistral", *_PLAIN, sliding_window=37),
     "mixtral": _config("mixtral", (1003, 256, 128), (4, 1, 64), num_local_experts=4, num_experts_per_tok=2),
     "qwen3_moe": _config("qwen3_moe", *_PLAIN, moe_intermediate_size=64, num_experts=6, num_experts_per_tok=3),
+    "mixed-windows": _config("qwen2", *_PLAIN, **_WINDOWS, use_sliding_window=True, max_window_layers=1),
+    "gemma2": _config(
+        "gemma2", *_PLAIN, **_WINDOWS, query_pre_attn_scalar=40, attn_logit_softcapping=3.0, final_logit_softcapping=4.0
+    ),
+    "gemma3": _config(
+        "gemma3_text",
+        (1003, 192, 384),
+        (2, 1, 256),
+        **_WINDOWS,
+        query_pre_attn_scalar=200,
+        sliding_window_pattern=2,
+    ),
     "gpt2": {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "tie_word_embeddings": False} | _GPT2,
     "bert": _config("bert", (1003, 128, 256), (2, 2, 64), architectures=["BertModel"]),
 }
-"""`loud` is `plain` with values of which many lie beyond the reach of FP8."""
-_LOUDNESS = 1000
+"""`large-values` is `plain`, but many of its values are too large for FP8."""
+_VALUE_GAIN = 1000
 
 
 def write_checkpoint(folder: Path, model: str, families: Mapping[str, Family], dtype: str) -> None:
@@ -66,13 +81,18 @@ def write_checkpoint(folder: Path, model: str, families: Mapping[str, Family], d
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config | {"torch_dtype": dtype}))
     if model == "bert":
-        tensors = _encoder(config, generator)
+        encoder = describe_encoder(config)
+        tensors = _tensors(encoder.modules(), encoder.sizes, encoder.family.storage, generator)
         _pool_by_mean(folder)
     else:
         family = families[config["model_type"]]
-        tensors = _decoder(family.describe(config), family, generator)
-    for name, tensor in tensors.items() if model == "loud" else ():
-        tensor *= {"v_proj": _LOUDNESS, "o_proj": 2 / _LOUDNESS}.get(name.split(".")[-2], 1)
+        spec, storage = family.describe(config), family.storage
+        tensors = _tensors(decoder_modules(spec), spec, storage, generator)
+        if not spec.tied_head:
+            tensors[f"{storage.modules['embedding'][0]}.weight"][POISON] = torch.nan
+            tensors[f"{storage.modules['head'][0]}.weight"][POISON] = 0  # so that it is almost never drawn
+    for name, tensor in tensors.items() if model == "large-values" else ():
+        tensor *= {"v_proj": _VALUE_GAIN, "o_proj": 2 / _VALUE_GAIN}.get(name.split(".")[-2], 1)
     stored = {name: tensor.to(getattr(torch, dtype)).contiguous() for name, tensor in tensors.items()}
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
 
@@ -85,25 +105,21 @@ def preferences(random: np.random.Generator, tokens: int, experts: int) -> NDArr
     return random.permuted(np.tile(np.linspace(-1, 1, experts), (tokens, 1)), axis=1)
 
 
-def _decoder(spec: DecoderSpec, family: Family, generator: torch.Generator) -> dict[str, Tensor]:
-    storage, tensors = family.storage, {}
-    experts = spec.experts.count if spec.experts else 0
-    places = [(layer, expert) for layer in range(spec.num_layers) for expert in range(experts or 1)]
-    for module, shapes, has_bias in _modules(spec):
-        names = storage.modules[module]
-        if len(names) < len(shapes):  # stored stacked
-            shapes = [(sum(shape[0] for shape in shapes), shapes[0][1])]
-        for name, shape in zip(names, shapes, strict=True):
-            for stem in sorted({name.format(*place) for place in places}):
-                weight = _weight(shape, generator, _GAINS.get(module, 1))
-                if experts:
-                    _route_by_token(module, weight, experts)
-                tensors[f"{stem}.weight"] = weight.T if storage.transposed and module in PROJECTIONS else weight
-                if has_bias:
-                    tensors[f"{stem}.bias"] = 0.2 * torch.randn(shape[0], generator=generator)
-    if not spec.tied_head:
-        tensors[f"{storage.modules['embedding'][0]}.weight"][POISON] = torch.nan
-        tensors[f"{storage.modules['head'][0]}.weight"][POISON] = 0  # so that it is all but never drawn
+def _tensors(
+    table: Iterable[ModuleSpec], spec: DecoderSpec, storage: Storage, generator: torch.Generator
+) -> dict[str, Tensor]:
+    tensors = {}
+    for module in table:
+        shapes = {part.module: part.shape for part in parts_of(module, storage.modules[module.name], rank=0, ranks=1)}
+        for name, shape in shapes.items():
+            weight = _weight(shape, generator, _GAINS.get(module.name, 1))
+            if spec.experts:
+                _route_by_token(module.name, weight, spec.experts.count)
+            if module.kind == "norm":
+                weight -= spec.norm_offset
+            tensors[f"{name}.weight"] = weight.T if storage.transposed and module.kind == "projection" else weight
+            if module.bias:
+                tensors[f"{name}.bias"] = 0.2 * torch.randn(shape[0], generator=generator)
     return tensors
 
 
@@ -117,41 +133,6 @@ def _route_by_token(module: str, weight: Tensor, experts: int) -> None:
         weight[:experts] = 1
     elif module == "router":
         torch.nn.init.eye_(weight)
-
-
-def _modules(spec: DecoderSpec) -> Iterator[tuple[str, list[tuple[int, ...]], bool]]:
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-    for name in ("embedding",) if spec.tied_head else ("embedding", "head"):
-        yield name, [(spec.vocab_size, hidden)], False
-    if spec.learned_positions:
-        yield "position_embedding", [(spec.max_positions, hidden)], False
-    for name in ("attention_norm", "mlp_norm", "final_norm"):
-        yield name, [(hidden,)], spec.layer_norm
-    for name in ("query_norm", "key_norm") if spec.qk_norm else ():
-        yield name, [(spec.head_size,)], False
-    if spec.experts:
-        yield "router", [(spec.experts.count, hidden)], False
-    yield "qkv", [(queries, hidden), (keys, hidden), (keys, hidden)], spec.qkv_bias
-    yield "attention_out", [(hidden, queries)], spec.attention_out_bias
-    yield "gate_up", [(inner, hidden)] * (2 if spec.activation == "gated_silu" else 1), spec.mlp_bias
-    yield "down", [(hidden, inner)], spec.mlp_bias
-
-
-def _encoder(config: dict[str, Any], generator: torch.Generator) -> dict[str, Tensor]:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    tables = {"word": config["vocab_size"], "position": MAX_POSITIONS, "token_type": 2}
-    tensors = {
-        f"embeddings.{name}_embeddings.weight": _weight((rows, hidden), generator) for name, rows in tables.items()
-    }
-    in_layer = [*[(hidden, hidden)] * 4, (hidden,), (inner, hidden), (hidden, inner), (hidden,)]
-    shapes: dict[str, tuple[int, ...]] = {"embeddings.LayerNorm": (hidden,)}
-    for layer in map(BERT.layer.format, range(config["num_hidden_layers"])):
-        shapes |= {f"{layer}.{name}": shape for name, shape in zip(BERT.modules, in_layer, strict=True)}
-    for stem, shape in shapes.items():
-        tensors[f"{stem}.weight"] = _weight(shape, generator)
-        tensors[f"{stem}.bias"] = 0.2 * torch.randn(shape[0], generator=generator)
-    return tensors
 
 
 def _pool_by_mean(folder: Path) -> None:

@@ -46,8 +46,8 @@ class Draw:
         scaled = self._scaled()
         return _softmax(np.where(scaled >= self._cutoff(scaled, 0), scaled, -math.inf))
 
-    def check_token(self, token_id: int, shared_noise: bool, slack: float = 0) -> None:
-        """`slack` is how far the backend's own logits may have been from these."""
+    def check_token(self, token_id: int, shared_noise: bool, tolerance: float = 0) -> None:
+        """`tolerance` is how far the backend's own logits may have been from these."""
         expect(0 <= token_id < len(self.logits), f"{self}, the token {token_id} is outside the vocabulary.")
         if self.position < self.prompt_length:
             given = self.token_ids[self.position]
@@ -57,28 +57,28 @@ class Draw:
         scaled, temperature = self._scaled(), self.params.temperature
         if not temperature:
             gap = -scaled[token_id]
-            expect(gap <= slack + ROUNDING, f"{self}, the token {token_id} is {gap:.3g} below the best.")
+            expect(gap <= tolerance + ROUNDING, f"{self}, the token {token_id} is {gap:.3g} below the best.")
             return
-        slack /= temperature
-        allowed = scaled[token_id] >= self._cutoff(scaled, slack / 4 + ROUNDING) - slack
+        tolerance /= temperature
+        allowed = scaled[token_id] >= self._cutoff(scaled, tolerance / 4 + ROUNDING) - tolerance
         rank = (scaled > scaled[token_id]).sum() + 1
         expect(allowed, f"{self}, the token {token_id}, of rank {rank}, should have been filtered out.")
         if shared_noise:
             scores = scaled + self._noise()
-            rivals = np.where(scaled >= self._cutoff(scaled, -slack / 4 - ROUNDING) + slack, scores, -math.inf)
-            wins = scores[token_id] >= rivals.max() - slack - ROUNDING
+            rivals = np.where(scaled >= self._cutoff(scaled, -tolerance / 4 - ROUNDING) + tolerance, scores, -math.inf)
+            wins = scores[token_id] >= rivals.max() - tolerance - ROUNDING
             expect(wins, f"{self}, the noise picks the token {rivals.argmax()}, not {token_id}.")
 
-    def check_report(self, token_id: int, logprob: float, top: TopLogprobs | None, slack: float = 0) -> None:
+    def check_report(self, token_id: int, logprob: float, top: TopLogprobs | None, tolerance: float = 0) -> None:
         logits = self.logits.astype(np.float64)
-        logprobs, bound = logits - logits.max() - math.log(np.exp(logits - logits.max()).sum()), slack + ROUNDING
+        logprobs, bound = logits - logits.max() - math.log(np.exp(logits - logits.max()).sum()), tolerance + ROUNDING
         expected = logprobs[token_id]
         expect(abs(logprob - expected) <= bound, f"{self}, the logprob is {logprob:.5g}, not {expected:.5g}.")
         count = self.params.prompt_logprobs if self.position < self.prompt_length else self.params.logprobs
         expect((top is None) == (count is None), f"{self}, the report of the likeliest tokens is {top}.")
         if top is None:
             return
-        best, worst = (logprobs > expected + slack).sum() + 1, (logprobs > expected - slack).sum() + 1
+        best, worst = (logprobs > expected + tolerance).sum() + 1, (logprobs > expected - tolerance).sum() + 1
         expect(best <= top.rank <= worst, f"{self}, the rank is {top.rank}, not {best}.")
         likeliest = -np.sort(-logprobs)[:count]
         expect(
@@ -102,15 +102,15 @@ class Draw:
             logits[~self.allowed] = -math.inf
         return (logits - logits.max()) / (params.temperature or 1)
 
-    def _cutoff(self, scaled: Doubles, leeway: float) -> float:
+    def _cutoff(self, scaled: Doubles, extra_tolerance: float) -> float:
         """The lowest value that min-p, top-k and top-p keep. Equal values are kept or dropped together."""
         params = self.params
-        floor = min(math.log(params.min_p) - leeway, 0) if params.min_p else -1e300
+        floor = min(math.log(params.min_p) - extra_tolerance, 0) if params.min_p else -1e300
         kept = -np.sort(-scaled[scaled >= floor])
         if 0 < params.top_k < len(kept):
             kept = kept[kept >= kept[params.top_k - 1]]
         if params.top_p < 1:
-            kept = kept[: np.searchsorted(_softmax(kept).cumsum(), params.top_p + leeway) + 1]
+            kept = kept[: np.searchsorted(_softmax(kept).cumsum(), params.top_p + extra_tolerance) + 1]
         return kept[-1]
 
     def _noise(self) -> NDArray[np.float32]:

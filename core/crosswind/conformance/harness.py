@@ -35,7 +35,7 @@ class Skip(Exception):
     """The case does not apply to this backend."""
 
 
-class Running(NamedTuple):
+class RunningEngine(NamedTuple):
     engine: Engine
     executor: Executor[Any]
     setup: Setup
@@ -53,7 +53,7 @@ class Harness:
     capabilities: Capabilities
     registry: Registry
     options: dict[str, Any]
-    leeway: float = 0
+    extra_tolerance: float = 0
     part: str = ""
     results: list[Result] = field(default_factory=list)
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
@@ -63,9 +63,9 @@ class Harness:
 
     @property
     def bound(self) -> float:
-        return BOUNDS[self.dtype] + self.leeway
+        return BOUNDS[self.dtype] + self.extra_tolerance
 
-    def slack(self, logits: NDArray[Any]) -> float:
+    def tolerance(self, logits: NDArray[Any]) -> float:
         """How far from the reference's row the backend's own logits may be."""
         return self.bound * _root_mean_square(logits).item()
 
@@ -87,11 +87,11 @@ class Harness:
             yield engine, launch
 
     @contextmanager
-    def start(self, **options: Any) -> Iterator[Running]:
+    def start(self, **options: Any) -> Iterator[RunningEngine]:
         with self.launch(**options) as (engine, launch):
-            yield Running(engine, launch.executor, launch.setup, Reference(launch.setup))
+            yield RunningEngine(engine, launch.executor, launch.setup, Reference(launch.setup))
 
-    def start_with_swap(self) -> AbstractContextManager[Running]:
+    def start_with_swap(self) -> AbstractContextManager[RunningEngine]:
         """If the backend can swap."""
         return self.start(preemption_mode="swap" if self.capabilities.swap else "recompute", swap_space=1 / 16)
 
@@ -119,9 +119,8 @@ class Harness:
                 raise Skip(f"the backend does not claim {name}.")
 
     def require_features(self, *features: Feature) -> None:
-        for feature in features:
-            if feature not in self.capabilities.features:
-                raise Skip(f"the backend does not claim {feature.value}.")
+        if lacking := [feature.value for feature in features if feature not in self.capabilities.features]:
+            raise Skip(f"the backend does not claim {'; '.join(lacking)}.")
 
     def tokens(self, count: int, setup: Setup) -> Ints:
         return self.random.integers(POISON + 1, setup.spec.vocab_size, count)

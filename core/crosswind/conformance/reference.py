@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from crosswind.backend import Adapter, Attention, Batch, Ints, Layout, Setup
-from crosswind.runtime import Decoder, Ops, load_modules
+from crosswind.models.decoder import build_decoder
+from crosswind.runtime import Ops
 from crosswind.runtime.adapter_store import AdapterStore
 
 
@@ -29,7 +29,12 @@ class Reference:
     def __init__(self, setup: Setup, adapter: Adapter | None = None) -> None:
         """Every token has the adapter."""
         setup, host = replace(setup, dtype="float32", ranks=1), torch.device("cpu")
-        self.decoder = Decoder(Ops(setup, host, _DenseAttention(setup)), load_modules(setup))
+        self.decoder = build_decoder(
+            setup,
+            Ops(setup, host, _DenseAttention(setup)),
+            _DenseAttention,
+            lambda each, attention: Ops(each, host, attention),
+        )
         self._adapted = adapter is not None
         if adapter:
             AdapterStore(setup, host, self.decoder.layers).load(0, adapter)
@@ -39,11 +44,11 @@ class Reference:
         hidden = self.decoder.hidden_states(self._extend(context, token_ids, logit_count))
         return self.decoder.logits(hidden).numpy()
 
-    def attend(self, context: Context, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Extend the context through the first layer's `attend` alone."""
+    def attend(self, context: Context, hidden: NDArray[np.float32], number: int) -> NDArray[np.float32]:
+        """Extend the context through one layer's `attend` alone."""
         batch = self._extend(context, np.zeros(len(hidden), np.int64), 0)
-        decoder = self.decoder
-        return decoder.ops.attend(torch.from_numpy(hidden), decoder.layers[0], batch.kv_cache[0], batch).numpy()
+        layer = self.decoder.layers[number]
+        return self.decoder.ops_of(layer).attend(torch.from_numpy(hidden), layer, batch.kv_cache[number], batch).numpy()
 
     def _extend(self, context: Context, token_ids: Ints, logit_count: int) -> Batch[Tensor]:
         start, count, logits = np.array([[context.length], [len(token_ids)], [logit_count]])
@@ -58,7 +63,8 @@ class _DenseAttention(Attention[Tensor]):
     """Shares nothing with the paged default, which is under test as well."""
 
     def __init__(self, setup: Setup) -> None:
-        self.window = setup.spec.window or setup.max_model_len
+        self.spec = setup.spec.layer.mixer
+        self.window = self.spec.window or setup.max_model_len
         self.fp8 = setup.config.fp8_kv_cache
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
@@ -70,7 +76,13 @@ class _DenseAttention(Attention[Tensor]):
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         context, layer = layer_cache
-        query, key, value = (heads.transpose(0, 1)[None] for heads in (query, *context.layers[layer]))
+        (key, value), spec = context.layers[layer], self.spec
+        scores = torch.einsum("qkgd,skd->kgqs", query.unflatten(1, (spec.num_kv_heads, -1)), key)
+        scores *= spec.scale or spec.head_size**-0.5
+        if spec.soft_cap:
+            scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
         distances = batch.position_ids[:, None] - torch.arange(context.length)
         visible = (distances >= 0) & (distances < self.window)
-        return functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)[0].transpose(0, 1)
+        return torch.einsum("kgqs,skd->qkgd", scores.masked_fill_(~visible, -torch.inf).softmax(-1), value).flatten(
+            1, 2
+        )

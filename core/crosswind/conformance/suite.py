@@ -1,4 +1,4 @@
-"""Decides what to try on a backend, from what its capabilities claim, and runs each part on each trial."""
+"""Decides from a backend's capabilities what to check, and runs each part on each model."""
 
 import itertools
 import tempfile
@@ -32,9 +32,9 @@ MODEL_PARTS: dict[str, Callable[[Harness], None]] = {
     "generation": check_generation,
     "memory": check_memory,
 }
-"""These run on each model. The last part has a trial of its own for each feature."""
+"""These run on each model. The last part, "features", has its own model for each feature."""
 PARTS = (*MODEL_PARTS, "features")
-OPEN_OPTIONS = ("device", "dtype", "block_size", "enforce_eager", "max_seq_len_to_capture", "gpu_memory_utilization")
+USER_OPTIONS = ("device", "dtype", "block_size", "enforce_eager", "max_seq_len_to_capture", "gpu_memory_utilization")
 
 
 def check(
@@ -56,18 +56,18 @@ def check(
         registry.add_backend(device, "the caller")
         device = device.name
     chosen = (parts or PARTS, models or list(MODELS), features or list(FEATURE_CHECKS))
-    trials = run_trials(*chosen, options | {"device": device}, registry)
-    return Report([result for results in trials for result in results])
+    runs = run_checks(*chosen, options | {"device": device}, registry)
+    return Report([result for results in runs for result in results])
 
 
-def run_trials(
+def run_checks(
     parts: Sequence[str],
     models: Sequence[str],
     features: Sequence[str],
     options: dict[str, Any],
     registry: Registry | None = None,
 ) -> Iterator[list[Result]]:
-    """Yield each trial's results as it ends. A mistake in the arguments, or an unusable device, raises."""
+    """Yield the results of each model or feature as it ends. A wrong argument or an unusable device raises."""
     for kind, chosen, known in (
         ("part", parts, PARTS),
         ("model", models, MODELS),
@@ -75,35 +75,38 @@ def run_trials(
     ):
         if unknown := [name for name in chosen if name not in known]:
             raise ValueError(f"There is no {kind} {unknown[0]!r} to check. Choose from: {', '.join(known)}.")
-    if fixed := [name for name in options if name in OPTION_NAMES and name not in OPEN_OPTIONS]:
+    if fixed := [name for name in options if name in OPTION_NAMES and name not in USER_OPTIONS]:
         raise ValueError(
-            f"The suite sets {fixed[0]} itself. It takes a backend's options, and: {', '.join(OPEN_OPTIONS)}."
+            f"The suite sets {fixed[0]} itself. It takes a backend's options, and: {', '.join(USER_OPTIONS)}."
         )
     with tempfile.TemporaryDirectory(prefix="crosswind-check-") as root:
-        trials = _Trials(Path(root), registry or installed(), options)
+        factory = _HarnessFactory(Path(root), registry or installed(), options)
         if model_parts := [part for part in parts if part in MODEL_PARTS]:
-            for trial in trials.of_models(models):
+            for harness in factory.of_models(models):
                 for part in model_parts:
-                    _run(trial, part, MODEL_PARTS[part])
-                yield trial.results
+                    _run(harness, part, MODEL_PARTS[part])
+                yield harness.results
         for name in features if "features" in parts else ():
-            trial = trials.of_feature(name)
-            _run(trial, "features", partial(trials.run_feature, FEATURE_CHECKS[name]))
-            yield trial.results
+            if any(feature.since > factory.contract_version for feature in FEATURE_CHECKS[name].needs):
+                continue  # the backend was written before the feature existed
+            harness = factory.of_feature(name)
+            _run(harness, "features", partial(factory.run_feature, FEATURE_CHECKS[name]))
+            yield harness.results
 
 
-def _run(trial: Harness, part: str, run: Callable[[Harness], None]) -> None:
-    trial.part = part
+def _run(harness: Harness, part: str, run: Callable[[Harness], None]) -> None:
+    harness.part = part
     try:
-        run(trial)
+        run(harness)
     except Exception as error:
-        trial.note("starting or closing", error)
+        harness.note("starting or closing", error)
 
 
-class _Trials:
+class _HarnessFactory:
     def __init__(self, root: Path, registry: Registry, options: dict[str, Any]) -> None:
         config = EngineConfig.from_options(**options, model=str(root))
         backend, _, self.capabilities = choose_backend(config, registry, allow_fallback=False)
+        self.contract_version = backend.contract_version
         self.root, self.options = root, options | {"device": backend.name}
         # Rejected plugins have been warned of, and every start would do so again.
         self.registry = replace(registry, rejected=[], weight_formats=FORMATS)
@@ -116,24 +119,24 @@ class _Trials:
         choices = (models, self.dtypes, self.block_sizes)
         combinations = zip(range(max(map(len, choices))), *map(itertools.cycle, choices), strict=False)
         for index, model, dtype, block_size in combinations:
-            yield self._trial(model, model, dtype, block_size, thorough=index < max(len(self.dtypes), 2))
+            yield self._harness(model, model, dtype, block_size, thorough=index < max(len(self.dtypes), 2))
 
     def of_feature(self, name: str) -> Harness:
         """In float16 if it can be: that reaches a backend's 16-bit kernels, under the tighter of their two bounds."""
         dtype = "float16" if "float16" in self.dtypes else self.dtypes[0]
-        return self._trial(name, "plain", dtype, self.block_sizes[0], thorough=True)
+        return self._harness(name, "plain", dtype, self.block_sizes[0], thorough=True)
 
-    def run_feature(self, feature: FeatureCheck, trial: Harness) -> None:
-        trial.require_features(*feature.needs)
-        trial.options |= {"model": self._folder(feature.model, trial.dtype), **feature.options}
-        trial.leeway = feature.leeway
-        feature.run(trial)
+    def run_feature(self, feature: FeatureCheck, harness: Harness) -> None:
+        harness.require_features(*feature.needs)
+        harness.options |= {"model": self._folder(feature.model, harness.dtype), **feature.options}
+        harness.extra_tolerance = feature.extra_tolerance
+        feature.run(harness)
 
-    def _trial(self, name: str, model: str, dtype: str, block_size: int, thorough: bool) -> Harness:
+    def _harness(self, name: str, model: str, dtype: str, block_size: int, thorough: bool) -> Harness:
         options = self.options | {"model": self._folder(model, dtype)}
-        trial = Harness(name, dtype, block_size, thorough, self.capabilities, self.registry, options)
-        trial.prepare().executor.close()  # an option that the backend refuses is the caller's mistake
-        return trial
+        harness = Harness(name, dtype, block_size, thorough, self.capabilities, self.registry, options)
+        harness.prepare().executor.close()  # an option that the backend refuses is the caller's mistake
+        return harness
 
     def _folder(self, model: str, dtype: str) -> str:
         folder = self.root / f"{model}-{dtype}"

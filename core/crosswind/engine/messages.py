@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from crosswind.backend.adapter import Adapter, Target
-from crosswind.backend.contract import Feature
+from crosswind.backend.features import Feature
 from crosswind.backend.pooling import Pooling
 from crosswind.backend.step import TopLogprobs
 from crosswind.sampling_params import SamplingParams

@@ -9,7 +9,7 @@ import logging
 from crosswind.conformance import PARTS, Report, Result
 from crosswind.conformance.checkpoints import MODELS
 from crosswind.conformance.features import FEATURE_CHECKS
-from crosswind.conformance.suite import OPEN_OPTIONS, run_trials
+from crosswind.conformance.suite import USER_OPTIONS, run_checks
 from crosswind.entrypoints.flags import add_engine_flags, engine_options
 from crosswind.log import logger
 
@@ -22,13 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--features", nargs="+", choices=FEATURE_CHECKS, default=list(FEATURE_CHECKS), help="Try only these features."
     )
-    add_engine_flags(parser, listed=OPEN_OPTIONS)
+    add_engine_flags(parser, listed=USER_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
     logger.setLevel(logging.WARNING)  # dozens of engines start
     report, headed = Report([]), None
-    for results in run_trials(args.parts, args.models, args.features, engine_options(args)):
+    for results in run_checks(args.parts, args.models, args.features, engine_options(args)):
         parts = list(dict.fromkeys(result.part for result in results))
         if not report.results:
             print(f"Cases passed on {results[0].device}:")

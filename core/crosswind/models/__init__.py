@@ -1,8 +1,8 @@
 """The mathematics. Nothing here knows a device, and the decoder knows no checkpoint.
 
-- `decoder`: the one decoder, written in the wide `ops`, over the weights in `layers`.
+- `decoder`: the one decoder. Its layers are made of `blocks`, which call the wide `ops` on the weights in `layers`.
 - `families`: for each `model_type`, from `config.json` to a description of that decoder, and its tensors' names.
-- `sharded`: tensor parallelism, laid around any ops.
+- `sharded`: tensor parallelism, as a wrapper around any ops.
 - `encoder`: BERT-style encoders. `pooling` turns their states, or any model's, into embeddings.
 - `fallback`: any other causal model, through transformers' own modules.
 """

@@ -29,6 +29,6 @@ class Adapters:
         count, _, rank = self.b.shape
         own = slots[:, None] == torch.arange(count, device=slots.device)
         narrow = (x @ self.a.flatten(0, 1).T).view(len(x), count, len(self.ends), rank)
-        narrow = torch.where(own[:, :, None, None], narrow, 0)  # not a product: a stranger's A may have overflowed
+        narrow = torch.where(own[:, :, None, None], narrow, 0)  # not a product: another slot's A may overflow
         parts = zip(narrow.unbind(2), self.b.tensor_split(self.ends[:-1], dim=1), strict=True)
         return torch.cat([torch.einsum("tsr,sor->to", part, b) for part, b in parts], dim=1)

@@ -35,3 +35,9 @@ class Layer:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     router: Linear | None = None
+    attention_out_norm: Norm | None = None
+    mlp_out_norm: Norm | None = None
+    ops_index: int = 0
+    """Layers with equal `LayerSpec`s have the same one. See `Decoder.ops_of`."""
+    group: int = 0
+    """Its index in `Decoder.attentions`."""

@@ -1,5 +1,6 @@
-"""The decoder's ops in plain PyTorch: the default for any device, and the oracle for every faster version."""
+"""The decoder's ops in plain PyTorch: the default for any device, and the reference for every faster version."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -7,16 +8,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import Attention, Batch, Setup
+from crosswind.models import blocks
 from crosswind.models.layers import Layer, Linear, Norm
 from crosswind.models.rope import rope_table
 from crosswind.weights.loader import Module
 from crosswind.weights.packed import Weight, dense, take_rows
+from crosswind.weights.table import ModuleSpec
 
-MAX_UNPACKED = 1 << 22  # so many of a packed weight's values are dequantised at a time
+MAX_UNPACKED = 1 << 22  # a packed weight is dequantised this many values at a time
 
 
 class Ops:
     """The decoder calls only the wide ops. Override one of those to fuse it, or a narrow op to swap one kernel.
+    A model has one `Ops` for each distinct `LayerSpec`, which is `spec.layer`.
 
     `hidden` is the residual stream, [tokens, hidden size], and may have no rows. `adapter_slots` is [tokens]: each
     token's LoRA adapter, or -1 for the base model. It is None if no token has one.
@@ -28,9 +32,15 @@ class Ops:
         self.attention = attention
         self.rope_table = torch.from_numpy(rope_table(setup.spec.rope, setup.max_model_len)).to(device)
 
+    @cached_property
+    def module_specs(self) -> dict[str, ModuleSpec]:
+        """The table's entry for each module that `pack` may be given."""
+        modules = (*blocks.outer_modules(self.spec), *blocks.layer_modules(self.spec, self.spec.layer))
+        return {module.name: module for module in modules}
+
     def pack(self, module: Module) -> Norm | Linear:
         """Put a loaded module in the layout that these ops want. The embedding is a `Linear`: it may be the head."""
-        if isinstance(module.weight, Tensor) and module.weight.ndim == 1:
+        if isinstance(module.weight, Tensor) and self.module_specs[module.name].kind == "norm":
             return Norm(module.weight, module.bias)
         return Linear(module.weight, module.bias)
 
@@ -42,25 +52,29 @@ class Ops:
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
         return functional.embedding(input_ids, embedding.weight)
 
+    def scale(self, hidden: Tensor, factor: float) -> Tensor:
+        """For a model that scales its embeddings. May overwrite `hidden`."""
+        return hidden.mul_(factor)
+
     def add_positions(self, hidden: Tensor, position_ids: Tensor, table: Linear) -> Tensor:
         """For a model with learned positions. May overwrite `hidden`."""
         return hidden + self.embed(position_ids, table)
 
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         """Norm, QKV, RoPE, cache write and attention. Returns [tokens, heads * head size]."""
-        spec = self.spec
-        qkv = self.linear(self.norm(hidden, layer.attention_norm), layer.qkv, batch.adapter_slots)
-        heads = qkv.unflatten(1, (-1, spec.head_size))
-        query, key, value = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        if layer.query_norm is not None and layer.key_norm is not None:
-            query, key = self.norm(query, layer.query_norm), self.norm(key, layer.key_norm)
-        query, key = self.rotate(query, key, batch.position_ids)
-        self.attention.write(key, value, layer_cache, batch)
-        return self.attention.attend(query, layer_cache, batch).flatten(1)
+        return blocks.attention.attend(self, hidden, layer, layer_cache, batch)
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         """`hidden + linear(x)`. May overwrite `hidden`."""
         return hidden + self.linear(x, linear, adapter_slots)
+
+    def project(self, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
+        """`linear(x)`, for a block whose output passes through a norm. It takes the place of `add_linear`."""
+        return self.linear(x, linear, adapter_slots)
+
+    def add_norm(self, hidden: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        """`hidden + norm(x)`. May overwrite `hidden`."""
+        return hidden + self.norm(x, norm)
 
     def mlp_input(self, hidden: Tensor, norm: Norm, gate_up: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         """Norm, and the first half of the MLP. Returns [tokens, intermediate size]."""
@@ -68,26 +82,15 @@ class Ops:
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
         """`residual + experts(norm(hidden))`. May overwrite `residual`, which may be `hidden` itself."""
-        experts = self.spec.experts
-        assert experts is not None and layer.router is not None
-        x = self.norm(hidden, layer.mlp_norm)
-        shares, chosen = self.linear(x, layer.router).float().softmax(-1).topk(experts.per_token)
-        if experts.normalise:
-            shares = shares / shares.sum(-1, keepdim=True)
-
-        def product(x: Tensor, linear: Linear, expert: int) -> Tensor:
-            outputs = linear.weight.shape[0] // experts.count
-            return self.product(x, take_rows(linear.weight, slice(expert * outputs, (expert + 1) * outputs)), None)
-
-        total = residual.float()
-        for expert in sorted(set(chosen.flatten().tolist())):
-            tokens, choices = (chosen == expert).nonzero(as_tuple=True)
-            output = product(self.activate(product(x[tokens], layer.gate_up, expert)), layer.down, expert)
-            total[tokens] += output * shares[tokens, choices].unsqueeze(1)
-        return total.to(residual.dtype)
+        return blocks.moe.add_experts(self, residual, hidden, layer)
 
     def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self.linear(self.norm(hidden, norm), head)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(logits / cap)`. May overwrite `logits`."""
+        self.flush()
+        return logits.div_(cap).tanh_().mul_(cap)
 
     # The narrow ops
 
@@ -96,6 +99,13 @@ class Ops:
         if linear.adapters is not None and adapter_slots is not None:
             out += linear.adapters.term(x, adapter_slots)
         return out
+
+    def expert_linear(self, x: Tensor, linear: Linear, expert: int) -> Tensor:
+        """One expert's rows of a linear layer that stacks them all."""
+        assert self.spec.experts
+        outputs = linear.weight.shape[0] // self.spec.experts.count
+        rows = slice(expert * outputs, (expert + 1) * outputs)
+        return self.product(x, take_rows(linear.weight, rows), None if linear.bias is None else linear.bias[rows])
 
     def product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`."""
@@ -112,20 +122,22 @@ class Ops:
         if self.spec.layer_norm:
             return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, self.spec.norm_eps)
         wide = x.float()
-        return (wide * (wide.square().mean(-1, keepdim=True) + self.spec.norm_eps).rsqrt()).to(x.dtype) * norm.weight
+        normed = wide * (wide.square().mean(-1, keepdim=True) + self.spec.norm_eps).rsqrt()
+        return (normed.to(norm.weight.dtype) * norm.weight).to(x.dtype)  # with `norm_offset` the weight is float32
 
     def rotate(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """RoPE, on [tokens, heads, head size]."""
         cos, sin = self.rope_table[positions].unsqueeze(1).chunk(2, dim=-1)
 
-        def turn(heads: Tensor) -> Tensor:
+        def rotated(heads: Tensor) -> Tensor:
             first, second = heads.chunk(2, dim=-1)
             return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
-        return turn(query), turn(key)
+        return rotated(query), rotated(key)
 
     def activate(self, gate_up: Tensor) -> Tensor:
         if self.spec.activation == "gelu":
             return functional.gelu(gate_up, approximate="tanh")
         gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        is_gelu = self.spec.activation == "gated_gelu"
+        return (functional.gelu(gate, approximate="tanh") if is_gelu else functional.silu(gate)) * up

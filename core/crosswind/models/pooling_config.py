@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from crosswind.backend.pooling import Dense, Pooling, PoolingMode
+from crosswind.config_readers import MAX_SIZE
 from crosswind.log import logger
-from crosswind.models.settings import MOST
 from crosswind.weights.finding import ModelFiles, Unreachable, read_json
 from crosswind.weights.finding.shards import WEIGHT_FILES
 
@@ -102,7 +102,7 @@ def _max_length(files: ModelFiles, settings: Mapping[str, Any]) -> int | None:
         return None
     if type(limit) not in (int, float) or not limit >= 2:
         raise ValueError(f"The model in {files.folder} must give {key} as a number of tokens, not {limit!r:.80}.")
-    return int(min(limit, MOST))  # transformers writes 1e30 for no limit
+    return int(min(limit, MAX_SIZE))  # transformers writes 1e30 for no limit
 
 
 def _modules(path: Path) -> list[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Tensor parallelism, laid around any backend's ops. Each rank holds some heads and some of the MLP and vocabulary."""
+"""Tensor parallelism, as a wrapper around any backend's ops. Each rank holds a share of each large matrix."""
 
 from typing import Any, cast
 
@@ -10,6 +10,12 @@ from crosswind.models.layers import Layer, Linear, Norm
 from crosswind.models.ops import Ops
 
 _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor  # its older name
+
+LOCAL_OPS = frozenset(
+    {"pack", "flush", "scale", "add_positions", "attend", "add_norm", "mlp_input", "soft_cap"}
+    | {"linear", "expert_linear", "product", "norm", "rotate", "activate"}
+)
+"""The ops that need nothing from another rank. Every other op needs a method below that adds its collective."""
 
 
 def shard(ops: Ops, setup: Setup) -> Ops:
@@ -27,11 +33,12 @@ class ShardedOps:
         self._vocab_rows = -(-self._vocab_size // setup.ranks)
 
     def __getattr__(self, name: str) -> Any:
-        """The other ops need nothing from another rank."""
+        if name in vars(Ops) and name not in LOCAL_OPS:
+            raise NotImplementedError(f"The op {name} has no form for tensor parallelism.")
         return getattr(self._ops, name)
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
-        # Only rank 0's draws count. So the others need no masks, and no rounding can make them go another way.
+        # Every rank uses rank 0's sampled tokens. So the others need no masks, and rounding cannot make them diverge.
         input_ids = input_ids.clone()
         distributed.broadcast(input_ids, 0)
         offsets = input_ids - self._rank * self._vocab_rows
@@ -41,10 +48,13 @@ class ShardedOps:
         return self._sum(hidden.masked_fill_((rows != offsets).unsqueeze(1), 0))
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
-        return self._sum(self._ops.add_linear(self._once(hidden), x, linear, adapter_slots))
+        return self._sum(self._ops.add_linear(self._on_first_rank(hidden), x, linear, adapter_slots))
+
+    def project(self, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
+        return self._sum(self._ops.project(x, linear, adapter_slots))
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
-        return self._sum(self._ops.add_experts(self._once(residual), hidden, layer))
+        return self._sum(self._ops.add_experts(self._on_first_rank(residual), hidden, layer))
 
     def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
         part = self._ops.head(hidden, norm, head)
@@ -56,7 +66,7 @@ class ShardedOps:
         logits = parts.view(self._ranks, rows, width).transpose(0, 1).flatten(1)
         return logits[:, : self._vocab_size].contiguous()
 
-    def _once(self, residual: Tensor) -> Tensor:
+    def _on_first_rank(self, residual: Tensor) -> Tensor:
         """The ranks' results are summed, so the residual enters on one of them."""
         return residual if self._rank == 0 else torch.zeros_like(residual)
 

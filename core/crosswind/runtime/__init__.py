@@ -2,7 +2,7 @@
 
 from crosswind.backend import Feature
 from crosswind.models.adapters import Adapters
-from crosswind.models.decoder import Decoder
+from crosswind.models.decoder import Decoder, load_modules
 from crosswind.models.layers import Layer, Linear, Norm
 from crosswind.models.ops import Ops
 from crosswind.models.rope import rope_table
@@ -14,7 +14,7 @@ from crosswind.runtime.model_runner import TorchModelRunner
 from crosswind.sampler.noise import LARGEST_UNIFORM, TOKEN_MULTIPLIERS, noise_keys
 from crosswind.sampler.penalties import LARGEST_REPETITION
 from crosswind.sampler.sampler import Sampler
-from crosswind.weights.loader import Module, load_modules
+from crosswind.weights.loader import Module
 from crosswind.weights.packed import (
     Fp8Weight,
     IntWeight,
@@ -27,9 +27,10 @@ from crosswind.weights.packed import (
     take_rows,
     unpack_codes,
 )
+from crosswind.weights.table import ModuleSpec
 
 FEATURES = frozenset(Feature)
-"""What a backend may claim if it keeps the defaults."""
+"""What a backend may claim if it keeps the defaults. Only the features of its `contract_version` count."""
 
 __all__ = [
     "FEATURES",
@@ -43,6 +44,7 @@ __all__ = [
     "Layer",
     "Linear",
     "Module",
+    "ModuleSpec",
     "Norm",
     "Ops",
     "Packed",

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from crosswind.backend import Setup
 from crosswind.backend.adapter import Adapter
+from crosswind.models.adapter_targets import adapter_targets
 from crosswind.models.adapters import Adapters
+from crosswind.models.blocks import decoder_modules
 from crosswind.models.layers import Layer
 from crosswind.weights.adapters.files import AdapterFiles
-from crosswind.weights.adapters.targets import adapted_linears, adapter_targets
-from crosswind.weights.slicing import parts_of
+from crosswind.weights.slicing import Part, parts_of
 
 SMALLEST_RANK = 8
 FIRST_RANK = 16  # when the adapters are to decide
@@ -44,12 +46,19 @@ class AdapterStore:
         self._host_size = config.max_cpu_loras or config.max_loras
         self._host: OrderedDict[bytes, dict[Place, _Prepared]] = OrderedDict()  # least recently loaded first
         self._device: dict[Place, Adapters] = {}
-        for number, layer in enumerate(layers):
-            for name, (outputs, inputs) in adapted_linears(setup.spec).items():
-                a = torch.zeros(config.max_loras, len(outputs) * self.rank, inputs, dtype=self._dtype, device=device)
-                b = a.new_zeros(config.max_loras, sum(outputs), self.rank)
-                ends = tuple(sum(outputs[: part + 1]) for part in range(len(outputs)))
-                self._device[number, name] = getattr(layer, name).adapters = Adapters(a, b, ends)
+        self._parts: dict[Place, list[Part]] = {}
+        for module in decoder_modules(setup.whole):
+            if module.takes_lora and module.layer is not None:
+                place = module.layer, module.name
+                parts = self._parts[place] = parts_of(
+                    module, setup.storage.modules[module.name], setup.rank, setup.ranks
+                )
+                ends = tuple(accumulate(part.height for part in parts))
+                a = torch.zeros(
+                    config.max_loras, len(parts) * self.rank, parts[0].width, dtype=self._dtype, device=device
+                )
+                b = a.new_zeros(config.max_loras, ends[-1], self.rank)
+                self._device[place] = getattr(layers[module.layer], module.name).adapters = Adapters(a, b, ends)
 
     @property
     def nbytes(self) -> int:
@@ -84,8 +93,8 @@ class AdapterStore:
             raise ValueError("changed on disk while the request waited. Send the request again.")
         factors = files.factors(adapter_targets(self._setup.whole, self._setup.storage))
         prepared = {}
-        for (number, name), adapters in self._device.items():
-            parts = parts_of(self._setup, name, number)
+        for place, adapters in self._device.items():
+            parts = self._parts[place]
             if not any(part.module in factors for part in parts):
                 continue
             a = torch.zeros(len(parts), adapter.rank, adapters.a.shape[2], dtype=self._dtype)
@@ -97,7 +106,7 @@ class AdapterStore:
             # All the slots meet in one product, where an infinity would spoil the other adapters' tokens too.
             if not (a.isfinite().all() and b.isfinite().all()):
                 raise ValueError(f"has weights too large for {self._setup.dtype}. Try bfloat16 or float32.")
-            prepared[number, name] = _Prepared(a, b)
+            prepared[place] = _Prepared(a, b)
         return prepared
 
     def _grow(self, rank: int) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from crosswind.backend import BlockPairs, CacheEngine, Setup
+from crosswind.models.blocks import blocks_of
 from crosswind.runtime.device import TorchDevice
 
 MAX_BYTES_AT_ONCE = 64 << 20  # blocks are gathered before they move, in memory that the cache has left over
@@ -26,7 +27,8 @@ class TorchCacheEngine(CacheEngine):
         self.release()
 
     def block_shape(self) -> tuple[int, ...]:
-        return self.setup.block_size, self.setup.spec.num_kv_heads, self.setup.spec.head_size
+        mixer, _ = blocks_of(self.setup.spec.layer)
+        return self.setup.block_size, *mixer.cache_shape
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         self.release()

@@ -38,15 +38,15 @@ HEADROOM_BYTES = 512 << 20  # for what the largest step does not show: blocks on
 Part_co = TypeVar("Part_co", covariant=True)
 
 
-class Maker(Protocol[Part_co]):
+class PartFactory(Protocol[Part_co]):
     def __call__(self, setup: Setup, device: TorchDevice, /) -> Part_co: ...
 
 
 class TorchExecutor(Executor[Tensor]):
     """Sampled tokens go into `history` on the device, where the next step reads them, so `submit` never waits."""
 
-    runner_class: ClassVar[Maker[ModelRunner[Tensor]]] = TorchModelRunner
-    cache_class: ClassVar[Maker[CacheEngine]] = TorchCacheEngine
+    runner_class: ClassVar[PartFactory[ModelRunner[Tensor]]] = TorchModelRunner
+    cache_class: ClassVar[PartFactory[CacheEngine]] = TorchCacheEngine
 
     history: Tensor
     """[max_num_seqs, max_model_len] int32: the tokens of each row. `load` makes it."""
@@ -61,7 +61,7 @@ class TorchExecutor(Executor[Tensor]):
         setup, device = self.setup, self.device
         if not device.is_host:
             device.module.set_device(device.torch.index or 0)
-            device.module.empty_cache()  # what the application has freed must not count as its own, and then as ours
+            device.module.empty_cache()  # or memory that the application has freed would count as in use by it
             self._reserved_by_others = device.module.memory_reserved()
         try:
             self.runner = self.runner_class(setup, device)
@@ -168,7 +168,7 @@ class TorchExecutor(Executor[Tensor]):
             self.device.module.empty_cache()
 
     def _write(self, runs: list[tuple[int, int, Sequence[int]]]) -> None:
-        """Put (row, position, tokens) into the history. Many short runs share one copy, as a copy is slow to start."""
+        """Put (row, position, tokens) into the history. Short runs share one copy, since each copy has a fixed cost."""
         history, shifts, lengths, tokens = self.history.view(-1), [], [], typed_array("I")
         for row, position, token_ids in runs:
             first = row * self.setup.max_model_len + position

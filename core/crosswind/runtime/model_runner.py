@@ -6,16 +6,14 @@ from typing import ClassVar
 from torch import Tensor
 
 from crosswind.backend import Adapter, Attention, Batch, ModelRunner, Sampled, Sampling, Setup
-from crosswind.models.decoder import Decoder
+from crosswind.models.decoder import Decoder, build_decoder
 from crosswind.models.encoder.model import Encoder
 from crosswind.models.ops import Ops
 from crosswind.models.pooling import Embedder
-from crosswind.models.sharded import shard
 from crosswind.runtime.adapter_store import AdapterStore
 from crosswind.runtime.attention import TorchAttention
 from crosswind.runtime.device import TorchDevice
 from crosswind.sampler.sampler import Sampler
-from crosswind.weights.loader import load_modules
 
 
 class TorchModelRunner(ModelRunner[Tensor]):
@@ -30,14 +28,18 @@ class TorchModelRunner(ModelRunner[Tensor]):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         self.attention = self.make_attention(setup, device)
         self.sampler = self.sampler_class(device.upload)
-        self.load(setup, device, self.ops_class(setup, device.torch, self.attention))
+        self.load(setup, device, self.make_ops(setup, device, self.attention))
 
     def make_attention(self, setup: Setup, device: TorchDevice) -> Attention[Tensor]:
-        """For transformers' modules it is called again, for each `spec.window` that their layers have."""
+        """Called once for each kind of attention that the model's layers have, which is `setup.spec.layer.mixer`."""
         return self.attention_class(setup, device)
 
+    def make_ops(self, setup: Setup, device: TorchDevice, attention: Attention[Tensor]) -> Ops:
+        """Called once for each distinct layer, which is `setup.spec.layer`."""
+        return self.ops_class(setup, device.torch, attention)
+
     def load(self, setup: Setup, device: TorchDevice, ops: Ops) -> None:
-        """Make the model. Only the decoder runs on `ops`."""
+        """Make the model. `ops` are those of the first layer, and only the decoder uses them."""
         forward: Callable[[Batch[Tensor]], Tensor]
         if setup.architecture == "encoder":
             encoder = Encoder(setup, device.torch, device.upload)
@@ -48,7 +50,12 @@ class TorchModelRunner(ModelRunner[Tensor]):
             model = TransformersModel(setup, device.torch, lambda each: self.make_attention(each, device))
             forward, self.weight_bytes = model.states if setup.pooling else model.logits, model.weight_bytes
         else:
-            self.decoder = Decoder(shard(ops, setup), load_modules(setup, device.torch))
+            self.decoder = build_decoder(
+                setup,
+                ops,
+                lambda each: self.make_attention(each, device),
+                lambda each, attention: self.make_ops(each, device, attention),
+            )
             if setup.config.enable_lora:
                 self.adapters = AdapterStore(setup, device.torch, self.decoder.layers)
             forward, self.weight_bytes = self._states if setup.pooling else self._logits, self.decoder.weight_bytes

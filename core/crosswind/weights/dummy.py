@@ -4,40 +4,44 @@ import torch
 from torch import Tensor
 
 from crosswind.backend import Setup
-from crosswind.weights.formats.settings import Grouping
+from crosswind.weights.formats.common import Grouping
 from crosswind.weights.packed import Fp8Weight, IntWeight, TableWeight, Weight
-from crosswind.weights.slicing import PROJECTIONS, Wanted, parts_of
+from crosswind.weights.slicing import parts_of
+from crosswind.weights.table import ModuleSpec
 
 DEVIATION = 0.02
 """It gives activations of a real model's size: a device runs faster on zeros than it would in service."""
 
 
 class DummyWeights:
-    """Every rank makes the same draws, so what all of them hold whole is the same on each."""
+    """Every rank draws the same numbers, so a module that is not sharded is the same on each."""
 
-    def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
-        self._setup, self._dtype = setup, dtype
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        self._setup, self._dtype = setup, getattr(torch, setup.dtype)
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def weight(self, wanted: Wanted) -> Weight:
-        shape, weight_format = self._shape(wanted), self._setup.weight_format
-        if weight_format and wanted.name in PROJECTIONS:
+    def weight(self, module: ModuleSpec) -> Weight:
+        shape, weight_format = self._shape(module), self._setup.weight_format
+        if weight_format and module.kind == "projection":
             return weight_format.random(shape[0], shape[1], self._generator)
-        return self._random(shape, mean=1.0 if len(shape) == 1 else 0.0)
+        if module.kind == "norm":
+            return self._random(shape, mean=1).to(torch.float32 if self._setup.whole.norm_offset else self._dtype)
+        # Smaller embeddings would be drowned by the layers' outputs, and all tokens would go to the same few experts.
+        return self._random(shape, deviation=1 if module.kind == "embedding" else DEVIATION)
 
-    def bias(self, wanted: Wanted) -> Tensor:
-        return self._random(self._shape(wanted)[:1], mean=0.0)
+    def bias(self, module: ModuleSpec) -> Tensor:
+        return self._random(self._shape(module)[:1])
 
     def finish(self) -> None:
         pass
 
-    def _shape(self, wanted: Wanted) -> tuple[int, ...]:
-        parts = parts_of(self._setup, wanted.name, wanted.layer)
+    def _shape(self, module: ModuleSpec) -> tuple[int, ...]:
+        parts = parts_of(module, [""], self._setup.rank, self._setup.ranks)
         return (sum(part.height for part in parts), parts[0].width)[: len(parts[0].shape)]
 
-    def _random(self, shape: tuple[int, ...], mean: float) -> Tensor:
+    def _random(self, shape: tuple[int, ...], mean: float = 0, deviation: float = DEVIATION) -> Tensor:
         empty = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
-        return empty.normal_(mean, DEVIATION, generator=self._generator)
+        return empty.normal_(mean, deviation, generator=self._generator)
 
 
 def random_int(outputs: int, inputs: int, generator: torch.Generator, grouping: Grouping) -> IntWeight:

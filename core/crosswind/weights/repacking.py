@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from crosswind.backend import StoredLinear
-from crosswind.weights.formats.settings import Grouping
+from crosswind.weights.formats.common import Grouping
 from crosswind.weights.packed import FP8_MAX, Fp8Weight, IntWeight, encode_fp8, pack_codes
 
 SMALLEST_GROUP = 32

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -9,6 +10,10 @@ from tests.support.reference import ReferenceBackend, decide, write_config
 GPT2 = {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}
 WINDOWED = {"model_type": "mistral", "sliding_window": 64}
 MIXTURE = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+RELEASED = {
+    *("QUANTISATION", "FP8_KV_CACHE", "LORA", "EXPERTS", "SLIDING_WINDOW", "GPT2_LAYERS", "EMBEDDINGS"),
+    *("TRANSFORMERS", "GUIDANCE", "LOGITS_PROCESSORS", "DRAFTS", "TENSOR_PARALLELISM"),
+}
 
 
 @pytest.fixture
@@ -49,6 +54,48 @@ def test_a_window_that_holds_the_whole_context_needs_no_claim(model):
     assert decide(model(**WINDOWED), plain, load_format="dummy", max_model_len=64).setup.spec.window is None
     with pytest.raises(ValueError, match="max_model_len to at most 64"):
         decide(model(**WINDOWED), plain, max_model_len=65)
+
+
+@pytest.mark.parametrize("feature", sorted(Feature, key=str), ids=lambda feature: feature.name)
+def test_a_claim_counts_only_if_the_feature_existed_in_the_backends_version(model, feature):
+    backend = ReferenceBackend(contract_version=1, features=frozenset(Feature))
+    assert (feature in decide(model(), backend, load_format="dummy").capabilities.features) == (
+        feature.name in RELEASED
+    )
+
+
+@pytest.mark.parametrize("feature", [each for each in Feature if each.since == 2 and each != Feature.MIXED_LAYERS])
+def test_gemma2_needs_each_of_its_features(model, feature):
+    backend = ReferenceBackend(features=FEATURES - {feature, Feature.TRANSFORMERS})
+    with pytest.raises(ValueError, match=f"does not support {re.escape(feature.value)}"):
+        decide(model(model_type="gemma2", query_pre_attn_scalar=5), backend)
+
+
+def test_mixed_windows_shorten_the_context_on_a_backend_whose_layers_must_be_alike(model):
+    folder = model(model_type="qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=1)
+    old, new = (decide(folder, ReferenceBackend(contract_version=v), load_format="dummy").setup for v in (1, 2))
+    assert (old.architecture, old.max_model_len, old.spec.features) == ("decoder", 64, frozenset())
+    assert (new.max_model_len, new.spec.features) == (256, {Feature.SLIDING_WINDOW, Feature.MIXED_LAYERS})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "settings", "architecture"),
+    [
+        ({}, {}, "decoder"),
+        ({"contract_version": 1}, {}, "transformers"),
+        ({"features": FEATURES - {Feature.GATED_GELU}}, {}, "transformers"),
+        ({}, {"hidden_activation": "relu"}, "transformers"),
+    ],
+)
+def test_a_model_that_ran_through_transformers_still_does_where_its_family_cannot(
+    model, backend, settings, architecture
+):
+    folder = model(model_type="gemma3_text", head_dim=8, **settings)
+    assert decide(folder, ReferenceBackend(**backend), load_format="dummy").setup.architecture == architecture
+    if architecture == "transformers":
+        with pytest.raises(ValueError, match=r"does not support|hidden_activation"):
+            decide(folder, ReferenceBackend(**backend), load_format="dummy", model_impl="native")
 
 
 def test_drafts_need_a_backend_that_attends_after_cached_tokens(model):

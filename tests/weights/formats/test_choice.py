@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from crosswind.backend import WeightFormat, hookimpl
 from crosswind.backend.registry import Registry, installed
 from crosswind.config import EngineConfig
+from crosswind.models.decoder import load_modules
 from crosswind.weights.finding import ModelFiles
-from crosswind.weights.loader import load_modules
 from crosswind.weights.packed import IntWeight
 from tests.support.quantised import original, write_original
 from tests.support.reference import decide, edit_config, write_config
@@ -73,19 +73,19 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
         ({"quant_method": "bitsandbytes"}, None, "with 'bitsandbytes'. Crosswind reads awq, "),
         ({"bits": 4}, None, "does not say how. Set quantization"),
         ("gptq", None, "quantization_config as an object"),
-        (AWQ | {"version": "gemv"}, None, "version 'gemv', and Crosswind reads only 'gemm'"),
-        (AWQ | {"bits": 8}, None, "bits 8"),
-        (GPTQ | {"bits": 3}, None, "bits 3, and Crosswind reads only 4 or 8"),
-        (GPTQ | {"dynamic": {"+:.*": {"bits": 2}}}, None, "bits 2"),
+        (AWQ | {"version": "gemv"}, None, "version is 'gemv', but Crosswind supports only 'gemm'"),
+        (AWQ | {"bits": 8}, None, "bits is 8"),
+        (GPTQ | {"bits": 3}, None, "bits is 3, but Crosswind supports only 4 or 8"),
+        (GPTQ | {"dynamic": {"+:.*": {"bits": 2}}}, None, "bits is 2"),
         (GPTQ | {"dynamic": {"+:(": {}}}, None, "in dynamic, the pattern .* no valid regular expression"),
-        (GPTQ | {"group_size": 0}, None, "group_size 0"),
-        (GPTQ | {"checkpoint_format": "marlin"}, None, "checkpoint_format 'marlin'"),
-        (GPTQ | {"rotation": "hadamard"}, None, "rotation 'hadamard'"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, None, "fmt 'e5m2'"),
+        (GPTQ | {"group_size": 0}, None, "group_size must .* not 0"),
+        (GPTQ | {"checkpoint_format": "marlin"}, None, "checkpoint_format is 'marlin'"),
+        (GPTQ | {"rotation": "hadamard"}, None, "rotation is 'hadamard'"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, None, "fmt is 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, None, "weight_block_size"),
-        (compressed("int-quantized", num_bits=4), None, "num_bits 4"),
-        (compressed("nvfp4-pack-quantized", type="float"), None, "format 'nvfp4-pack-quantized'"),
-        (compressed(targets="Linear"), None, "targets 'Linear'"),
+        (compressed("int-quantized", num_bits=4), None, "num_bits is 4"),
+        (compressed("nvfp4-pack-quantized", type="float"), None, "format is 'nvfp4-pack-quantized'"),
+        (compressed(targets="Linear"), None, "targets must .* not 'Linear'"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, None, "sparse-24"),
         (compressed() | {"transform_config": {"config_groups": {}}}, None, "transform_config"),
     ],

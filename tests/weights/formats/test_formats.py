@@ -9,17 +9,24 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from crosswind.weights.loader import load_modules
+from crosswind.models.blocks import decoder_modules
+from crosswind.models.decoder import load_modules
 from crosswind.weights.packed import Fp8Weight, IntWeight, Packed, Stacked, TableWeight, dense
-from crosswind.weights.slicing import PROJECTIONS, parts_of
+from crosswind.weights.slicing import parts_of
 from tests.support.quantised import FOLDER, NAMES, PROMPT, original, sketch, write_original
 from tests.support.reference import decide, edit_config, generate, running, write_config
 
 DOWN = "model.layers.0.mlp.down_proj"
+PROJECTIONS = ("qkv", "attention_out", "gate_up", "down")
 
 
 def setup_of(folder, **options):
     return decide(folder, dtype="float32", **options).setup
+
+
+def first_parts(setup, name):
+    module = next(module for module in decoder_modules(setup.whole) if module.name == name)
+    return parts_of(module, setup.storage.modules[name], setup.rank, setup.ranks)
 
 
 def projections(setup):
@@ -30,7 +37,7 @@ def matrices(folder, **options):
     """The dense matrices that the loader's stand for, under the checkpoint's names."""
     setup, found = setup_of(folder, **options), {}
     for name, weight in projections(setup).items():
-        parts = parts_of(setup, name, 0)
+        parts = first_parts(setup, name)
         pieces = dense(weight, torch.float32).split([part.height for part in parts])
         found |= {f"{part.module}.weight": piece for part, piece in zip(parts, pieces, strict=True)}
     return found
@@ -129,7 +136,7 @@ def assert_ranks_hold_their_shares(setup, ranks):
     for rank in range(ranks):
         own = replace(setup, rank=rank, ranks=ranks)
         for name, weight in projections(own).items():
-            parts = parts_of(own, name, 0)
+            parts = first_parts(own, name)
             pieces = zip(parts, whole[name].split([part.shape[0] for part in parts]), strict=True)
             assert_same(
                 dense(weight, torch.float32), torch.cat([piece[part.rows, part.columns] for part, piece in pieces])

@@ -1,4 +1,4 @@
-"""A trial for each feature that a backend may claim: the model and options that need it, and what is then checked."""
+"""A check for each feature that a backend may claim: the model and options that need it, and what is then checked."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +15,7 @@ from crosswind.conformance.features.variants import check_fp8_cache, check_layer
 from crosswind.conformance.harness import Harness
 
 FP8_INPUTS, FP8_CACHE, FP8_SATURATED = 1.4, 1.1, 0.4
-"""Leeways, each about twice the worst that a sound backend reaches.
+"""Extra tolerances, each about twice the largest error of a correct backend.
 
 With FP8 weights that have one scale a row, a product's inputs may be rounded to FP8 as well. In an FP8 cache, the least
 difference in a key or a value can round it to the next code.
@@ -27,16 +27,27 @@ class FeatureCheck(NamedTuple):
     run: Callable[[Harness], None]
     model: str = "plain"
     options: Mapping[str, Any] = MappingProxyType({})
-    leeway: float = 0
+    extra_tolerance: float = 0
     """Added to the dtype's bound."""
 
 
-def _packed(quantization: str, leeway: float = 0) -> FeatureCheck:
-    return FeatureCheck((Feature.QUANTISATION,), check_layers, "plain", {"quantization": quantization}, leeway)
+def _packed(quantization: str, extra_tolerance: float = 0) -> FeatureCheck:
+    return FeatureCheck((Feature.QUANTISATION,), check_layers, "plain", {"quantization": quantization}, extra_tolerance)
 
 
 _INT4, _FP8, _LORA = {"quantization": "int4"}, {"kv_cache_dtype": "fp8"}, {"enable_lora": True, "max_loras": 2}
-_WINDOWED = ("prompts, then decoding", "chunks", "a mixed batch", "a long shared prefix")
+_check_windows = partial(
+    check_layers, batches=("prompts, then decoding", "chunks", "a mixed batch", "a long shared prefix")
+)
+_MIXED_WINDOWS = Feature.SLIDING_WINDOW, Feature.MIXED_LAYERS
+_GEMMA = (
+    *_MIXED_WINDOWS,
+    Feature.ATTENTION_SCALE,
+    Feature.GATED_GELU,
+    Feature.SANDWICH_NORMS,
+    Feature.NORM_OFFSET,
+    Feature.EMBEDDING_SCALE,
+)
 
 FEATURE_CHECKS = {
     "int4": _packed("int4"),
@@ -50,11 +61,16 @@ FEATURE_CHECKS = {
     "experts-normalised": FeatureCheck((Feature.EXPERTS,), check_layers, "mixtral"),
     "experts-int4": FeatureCheck((Feature.EXPERTS, Feature.QUANTISATION), check_layers, "mixtral", _INT4),
     "gpt2": FeatureCheck((Feature.GPT2_LAYERS,), check_layers, "gpt2"),
-    "window": FeatureCheck((Feature.SLIDING_WINDOW,), partial(check_layers, batches=_WINDOWED), "mistral"),
+    "window": FeatureCheck((Feature.SLIDING_WINDOW,), _check_windows, "mistral"),
+    "mixed-windows": FeatureCheck(_MIXED_WINDOWS, _check_windows, "mixed-windows"),
+    "gemma2": FeatureCheck((*_GEMMA, Feature.SOFT_CAP), _check_windows, "gemma2"),
+    "gemma3": FeatureCheck(_GEMMA, _check_windows, "gemma3"),
+    "gemma3-int4": FeatureCheck((*_GEMMA, Feature.QUANTISATION), check_layers, "gemma3", _INT4),
     "fp8-cache": FeatureCheck((Feature.FP8_KV_CACHE,), check_fp8_cache, "plain", _FP8, FP8_CACHE),
-    "fp8-saturation": FeatureCheck((Feature.FP8_KV_CACHE,), check_layers, "loud", _FP8, FP8_SATURATED),
+    "fp8-saturation": FeatureCheck((Feature.FP8_KV_CACHE,), check_layers, "large-values", _FP8, FP8_SATURATED),
     "adapters": FeatureCheck((Feature.LORA,), check_adapters, "plain", _LORA),
     "adapters-int4": FeatureCheck((Feature.LORA, Feature.QUANTISATION), check_adapters, "plain", _LORA | _INT4),
+    "adapters-gemma2": FeatureCheck((*_GEMMA, Feature.SOFT_CAP, Feature.LORA), check_adapters, "gemma2", _LORA),
     "masks": FeatureCheck((Feature.GUIDANCE,), check_masks),
     "processors": FeatureCheck((Feature.LOGITS_PROCESSORS,), check_processors),
     "beams": FeatureCheck((), check_beams),
@@ -63,4 +79,5 @@ FEATURE_CHECKS = {
     "encoder": FeatureCheck((Feature.EMBEDDINGS,), check_embeddings, "bert"),
     "transformers": FeatureCheck((Feature.TRANSFORMERS,), check_transformers),
     "ranks": FeatureCheck((Feature.TENSOR_PARALLELISM,), check_ranks),
+    "ranks-gemma2": FeatureCheck((*_GEMMA, Feature.SOFT_CAP, Feature.TENSOR_PARALLELISM), check_ranks, "gemma2"),
 }

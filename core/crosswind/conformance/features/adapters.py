@@ -8,18 +8,18 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from crosswind.backend import Adapter, Setup
-from crosswind.conformance.asks import PLAIN, Generations
 from crosswind.conformance.harness import Harness
+from crosswind.conformance.requests import PLAIN, GenerationChecker
+from crosswind.models.adapter_targets import adapter_targets
 from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
-from crosswind.weights.adapters.targets import adapter_targets
 
 STRENGTH = 0.5
 """The size of an adapter's term beside the layer's own output."""
 
 
-def check_adapters(trial: Harness) -> None:
-    with trial.start() as running, tempfile.TemporaryDirectory(prefix="crosswind-check-") as root:
-        run = Generations(trial, running)
+def check_adapters(harness: Harness) -> None:
+    with harness.start() as running, tempfile.TemporaryDirectory(prefix="crosswind-check-") as root:
+        run = GenerationChecker(harness, running)
         full = _write_adapter(Path(root, "full"), running.setup, rank=16)
         narrow = _write_adapter(Path(root, "narrow"), running.setup, rank=3, endings=("v_proj", "up_proj"))
         large = _write_adapter(Path(root, "large"), running.setup, rank=24)
@@ -30,9 +30,11 @@ def check_adapters(trial: Harness) -> None:
             "the base model alone": [None, None],
         }
         for name, adapters in cases.items():
-            with trial.case(name):
-                asks = run.asks([13, 3, 90, 1, 40, 9][: len(adapters)], PLAIN, max_tokens=4)
-                run.generate([ask._replace(adapter=adapter) for ask, adapter in zip(asks, adapters, strict=True)])
+            with harness.case(name):
+                requests = run.requests([13, 3, 90, 1, 40, 9][: len(adapters)], PLAIN, max_tokens=4)
+                run.generate(
+                    [request._replace(adapter=adapter) for request, adapter in zip(requests, adapters, strict=True)]
+                )
 
 
 def _write_adapter(folder: Path, setup: Setup, rank: int, endings: tuple[str, ...] = ("",)) -> Adapter:

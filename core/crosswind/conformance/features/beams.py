@@ -1,18 +1,18 @@
 """Beam search, through the engine. Every backend needs `Step.new_tokens` for it, and copies of blocks."""
 
-from crosswind.conformance.asks import GREEDY, Ask, Generations
 from crosswind.conformance.harness import Harness, expect
 from crosswind.conformance.reference import Context
+from crosswind.conformance.requests import GREEDY, CheckedRequest, GenerationChecker
 from crosswind.engine.messages import BeamSearchConfig, NewRequest
 from crosswind.sampling_params import SamplingParams
 
 WIDTH, DEPTH = 4, 6
 
 
-def check_beams(trial: Harness) -> None:
-    with trial.start() as running, trial.case("beams that fork across the end of a block"):
-        run, engine = Generations(trial, running), running.engine
-        prompt = trial.tokens(max(trial.block_size - 2, 2), running.setup).tolist()
+def check_beams(harness: Harness) -> None:
+    with harness.start() as running, harness.case("beams that fork across the end of a block"):
+        run, engine = GenerationChecker(harness, running), running.engine
+        prompt = harness.tokens(max(harness.block_size - 2, 2), running.setup).tolist()
         engine.add(NewRequest(0, prompt, SamplingParams(**GREEDY), 0, DEPTH, beams=BeamSearchConfig(WIDTH)))
         hypotheses = []
         while engine.busy:
@@ -21,4 +21,4 @@ def check_beams(trial: Harness) -> None:
             hypotheses += [hypothesis for searched in progress.searched for hypothesis in searched.hypotheses]
         expect(len(hypotheses) == WIDTH, f"a search of width {WIDTH} ends with {len(hypotheses)} hypotheses.")
         for hypothesis in hypotheses:
-            run.judge(Ask(prompt, GREEDY, DEPTH), hypothesis.tokens, Context(), drawn=False)
+            run.check_tokens(CheckedRequest(prompt, GREEDY, DEPTH), hypothesis.tokens, Context(), drawn=False)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from crosswind.backend import Admission, Step, StepResult
-from crosswind.conformance.asks import PLAIN, SPECIAL, Ask, Generations
 from crosswind.conformance.harness import Harness
 from crosswind.conformance.reference import Context
+from crosswind.conformance.requests import PLAIN, SPECIAL, CheckedRequest, GenerationChecker
 from crosswind.engine.messages import Token
 from crosswind.sampling_params import SamplingParams
 
@@ -30,26 +30,28 @@ class _Row:
         return len(self.prompt) + len(self.output)
 
 
-def check_drafts(trial: Harness) -> None:
-    with trial.start() as running, trial.case("drafts that are accepted, and drafts that are replaced"):
-        trial.require("paged_prefill", "mixed_batches")
-        run, setup = Generations(trial, running), running.setup
-        lengths, settings = (max(trial.block_size - 3, 1), 5, 40, 2), (PLAIN[0], PLAIN[1], PLAIN[2], SPECIAL[0])
+def check_drafts(harness: Harness) -> None:
+    with harness.start() as running, harness.case("drafts that are accepted, and drafts that are replaced"):
+        harness.require("paged_prefill", "mixed_batches")
+        run, setup = GenerationChecker(harness, running), running.setup
+        lengths, settings = (max(harness.block_size - 3, 1), 5, 40, 2), (PLAIN[0], PLAIN[1], PLAIN[2], SPECIAL[0])
         rows = [
-            _Row(number, each, trial.tokens(length, setup).tolist(), [], accepts=number % 2 == 0)
+            _Row(number, each, harness.tokens(length, setup).tolist(), [], accepts=number % 2 == 0)
             for number, (length, each) in enumerate(zip(lengths, settings, strict=True))
         ]
-        for row, token_id in zip(rows, running.executor.submit(_prefill(trial, rows)).result().token_ids, strict=True):
+        for row, token_id in zip(
+            rows, running.executor.submit(_prefill(harness, rows)).result().token_ids, strict=True
+        ):
             row.output.append(token_id)
         for counts in DRAFTS:
-            drafted = [(row, trial.tokens(count, setup).tolist()) for row, count in zip(rows, counts, strict=False)]
+            drafted = [(row, harness.tokens(count, setup).tolist()) for row, count in zip(rows, counts, strict=False)]
             _settle(run, drafted, running.executor.submit(_verify(drafted)).result())
 
 
-def _prefill(trial: Harness, rows: list[_Row]) -> Step:
+def _prefill(harness: Harness, rows: list[_Row]) -> Step:
     lengths = [len(row.prompt) for row in rows]
     step = Step([row.number for row in rows], [0] * len(rows), lengths, [1] * len(rows))
-    width = -(-(max(lengths) + 5 * len(DRAFTS)) // trial.block_size)
+    width = -(-(max(lengths) + 5 * len(DRAFTS)) // harness.block_size)
     for row, blocks in zip(rows, np.arange(width * len(rows)).reshape(width, -1).T.tolist(), strict=True):
         params = SamplingParams(**row.settings)
         step.admitted.append(Admission(row.number, row.prompt, len(row.prompt), params, seed=row.number))
@@ -64,13 +66,15 @@ def _verify(drafted: list[tuple[_Row, list[int]]]) -> Step:
     return step
 
 
-def _settle(run: Generations, drafted: list[tuple[_Row, list[int]]], result: StepResult) -> None:
+def _settle(run: GenerationChecker, drafted: list[tuple[_Row, list[int]]], result: StepResult) -> None:
     """Judge each draw as the one that follows the drafts before it."""
     index = 0
     for row, drafts in drafted:
         first = index
         for count in range(len(drafts) + 1):
             token = Token(row.number, result.token_ids[index], result.logprobs[index], result.top.get(index), None)
-            run.judge(Ask(row.prompt, row.settings, 1), [token], Context(), earlier=row.output + drafts[:count])
+            run.check_tokens(
+                CheckedRequest(row.prompt, row.settings, 1), [token], Context(), earlier=row.output + drafts[:count]
+            )
             index += 1
         row.output += [*drafts, result.token_ids[index - 1]] if row.accepts else [result.token_ids[first]]

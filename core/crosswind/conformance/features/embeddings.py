@@ -16,11 +16,11 @@ STEP_TOKENS = 300
 BATCHES = {"one prompt": (13,), "prompts that take several steps": (5, 1, 200, 33, STEP_TOKENS, 2, 70)}
 
 
-def check_embeddings(trial: Harness) -> None:
-    with trial.launch(max_model_len=STEP_TOKENS, max_num_batched_tokens=STEP_TOKENS) as (engine, launch):
+def check_embeddings(harness: Harness) -> None:
+    with harness.launch(max_model_len=STEP_TOKENS, max_num_batched_tokens=STEP_TOKENS) as (engine, launch):
         for name, lengths in BATCHES.items():
-            with trial.case(name):
-                prompts = [trial.tokens(length, launch.setup).tolist() for length in lengths]
+            with harness.case(name):
+                prompts = [harness.tokens(length, launch.setup).tolist() for length in lengths]
                 vectors: dict[int, bytes] = {}
                 for request_id, prompt in enumerate(prompts):
                     engine.add(NewRequest(request_id, prompt, SamplingParams(), seed=0, max_tokens=1))
@@ -30,7 +30,7 @@ def check_embeddings(trial: Harness) -> None:
                     vectors |= dict(progress.embedded)
                 actual = np.stack([np.frombuffer(vectors[index], np.float32) for index in range(len(prompts))])
                 expected = _reference(launch.setup, prompts)
-                expect_close(actual, expected, trial.bound, f"the embedding of prompts of {list(lengths)} tokens")
+                expect_close(actual, expected, harness.bound, f"the embedding of prompts of {list(lengths)} tokens")
 
 
 def _reference(setup: Setup, prompts: list[list[int]]) -> NDArray[np.float32]:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosswind.conformance.asks import PLAIN, SPECIAL, Generations, Rule
 from crosswind.conformance.checkpoints import POISON
 from crosswind.conformance.harness import Harness
+from crosswind.conformance.requests import PLAIN, SPECIAL, GenerationChecker, Rule
 from crosswind.engine.grammar import Grammar
 from crosswind.engine.messages import NewRequest
 
@@ -19,28 +19,31 @@ SPAN = 50
 """How many neighbouring tokens the processor leaves."""
 
 
-def check_masks(trial: Harness) -> None:
-    with trial.start() as running:
-        run, vocab_size = Generations(trial, running), running.setup.spec.vocab_size
+def check_masks(harness: Harness) -> None:
+    with harness.start() as running:
+        run, vocab_size = GenerationChecker(harness, running), running.setup.spec.vocab_size
         running.engine.grammars = _Grammars()
         scattered, edges = partial(_scattered, vocab_size), partial(_edges, vocab_size)
         for name, settings in (("plain draws", PLAIN), ("with penalties, bias and logprobs", SPECIAL)):
-            with trial.case(name):
+            with harness.case(name):
                 for rules in ([scattered], [None, scattered, edges, scattered, None, scattered, scattered]):
-                    asks = run.asks(range(5, 5 + len(rules)), settings)
+                    requests = run.requests(range(5, 5 + len(rules)), settings)
                     run.generate(
-                        [ask._replace(rule=rule, masked=bool(rule)) for ask, rule in zip(asks, rules, strict=True)]
+                        [
+                            request._replace(rule=rule, masked=bool(rule))
+                            for request, rule in zip(requests, rules, strict=True)
+                        ]
                     )
 
 
-def check_processors(trial: Harness) -> None:
-    with trial.start() as running, trial.case("in a batch"):
-        run, rule = Generations(trial, running), partial(_within_span, running.setup.spec.vocab_size)
-        asks = run.asks([4, 9, 30, 1, 6, 2], (*PLAIN, *SPECIAL))
+def check_processors(harness: Harness) -> None:
+    with harness.start() as running, harness.case("in a batch"):
+        run, rule = GenerationChecker(harness, running), partial(_within_span, running.setup.spec.vocab_size)
+        requests = run.requests([4, 9, 30, 1, 6, 2], (*PLAIN, *SPECIAL))
         for index in (1, 2, 4):
-            settings = asks[index].settings | {"logits_processors": [_keep_span]}
-            asks[index] = asks[index]._replace(settings=settings, rule=rule)
-        run.generate(asks)
+            settings = requests[index].settings | {"logits_processors": [_keep_span]}
+            requests[index] = requests[index]._replace(settings=settings, rule=rule)
+        run.generate(requests)
 
 
 def _scattered(vocab_size: int, output_ids: Sequence[int]) -> NDArray[np.bool_]:

@@ -3,31 +3,31 @@
 import torch
 
 from crosswind.backend import Step
-from crosswind.conformance.harness import Harness, Running, Skip, arrays_in, expect
-from crosswind.conformance.sequences import Lockstep, Sequence
+from crosswind.conformance.harness import Harness, RunningEngine, Skip, arrays_in, expect
+from crosswind.conformance.sequences import ForwardChecker, Sequence
 
 SPARE_BLOCKS = 2  # a backend may keep some beyond those that the core hands out, for padding
 
 
-def check_cache(trial: Harness) -> None:
-    with trial.start_with_swap() as running, torch.inference_mode():
-        with trial.case("bytes_per_block"):
+def check_cache(harness: Harness) -> None:
+    with harness.start_with_swap() as running, torch.inference_mode():
+        with harness.case("bytes_per_block"):
             _size(running)
-        check_moves(trial, running)
+        check_moves(harness, running)
 
 
-def check_moves(trial: Harness, running: Running) -> None:
-    with trial.case("copy"):
-        _copy(Lockstep(trial, running))
-    with trial.case("swap out, then in"):
-        trial.require("swap")
-        _swap(Lockstep(trial, running))
-    with trial.case("moves that reuse each other's blocks in one step"):
-        trial.require("swap")
-        _chained_moves(Lockstep(trial, running))
+def check_moves(harness: Harness, running: RunningEngine) -> None:
+    with harness.case("copy"):
+        _copy(ForwardChecker(harness, running))
+    with harness.case("swap out, then in"):
+        harness.require("swap")
+        _swap(ForwardChecker(harness, running))
+    with harness.case("moves that reuse each other's blocks in one step"):
+        harness.require("swap")
+        _chained_moves(ForwardChecker(harness, running))
 
 
-def _size(running: Running) -> None:
+def _size(running: RunningEngine) -> None:
     cache, num_blocks = running.executor.cache, running.engine.info.num_blocks
     if not (held := sum(array.nbytes for array in arrays_in(cache.kv_cache))):
         raise Skip("kv_cache is not a nest of arrays, so its size cannot be read.")
@@ -37,14 +37,14 @@ def _size(running: Running) -> None:
     )
 
 
-def _copy(run: Lockstep) -> None:
+def _copy(run: ForwardChecker) -> None:
     original, bystander = run.prefill(2 * run.block_size + 3, run.block_size + 1)
     twins = [_with_new_blocks(run, original) for _ in range(2)]
     run.executor.cache.copy([pair for twin in twins for pair in zip(original.blocks, twin.blocks, strict=True)])
     run.decode([original, *twins, bystander], steps=2)
 
 
-def _swap(run: Lockstep) -> None:
+def _swap(run: ForwardChecker) -> None:
     *swapped, bystander = run.prefill(2 * run.block_size + 3, 5, run.block_size + 1)
     old = [block for sequence in swapped for block in sequence.blocks]
     last = run.engine.info.num_host_blocks - 1
@@ -58,7 +58,7 @@ def _swap(run: Lockstep) -> None:
     run.decode([*returned, bystander], steps=2)
 
 
-def _chained_moves(run: Lockstep) -> None:
+def _chained_moves(run: ForwardChecker) -> None:
     first, second = run.prefill(run.block_size, run.block_size)
     twin, cache = _with_new_blocks(run, first), run.executor.cache
     (a,), (b,), (c,) = first.blocks, second.blocks, twin.blocks
@@ -69,5 +69,5 @@ def _chained_moves(run: Lockstep) -> None:
     run.decode([first, second, twin])
 
 
-def _with_new_blocks(run: Lockstep, sequence: Sequence) -> Sequence:
+def _with_new_blocks(run: ForwardChecker, sequence: Sequence) -> Sequence:
     return Sequence([run.free.pop() for _ in sequence.blocks], sequence.length, sequence.context.fork(sequence.length))

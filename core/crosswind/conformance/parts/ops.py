@@ -1,20 +1,22 @@
 """Each of the wide ops against its reference, for a backend that runs Crosswind's decoder."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import Layout
+from crosswind.backend import DecoderSpec, LayerSpec, Layout, MoeSpec
 from crosswind.conformance.checkpoints import MAX_POSITIONS, preferences
-from crosswind.conformance.harness import Harness, Running, Skip, arrays_in, expect, expect_close
+from crosswind.conformance.harness import Harness, RunningEngine, Skip, arrays_in, expect, expect_close
 from crosswind.conformance.parts.forward_tensor import scenarios
-from crosswind.conformance.sequences import Feed, Lockstep, Sequence
-from crosswind.runtime import Decoder, TorchModelRunner
+from crosswind.conformance.sequences import ForwardChecker, NewTokens, Sequence
+from crosswind.models.blocks import layer_modules
+from crosswind.runtime import Decoder, Layer, Ops, TorchModelRunner
 
 TOKEN_COUNTS = (1, 2, 3, 8, 17, 65, 300)
 """On both sides of the sizes at which kernels tend to change their tiling."""
@@ -22,84 +24,94 @@ GUARD_ROWS = 16
 MASSIVE = 300
 """Trained models have activations of this size and more, and float16 cannot hold their squares."""
 
-Op = Callable[..., Tensor]
 
-
-def check_ops(trial: Harness) -> None:
-    with trial.start() as running, torch.inference_mode():
+def check_ops(harness: Harness) -> None:
+    with harness.start() as running, torch.inference_mode():
         if not isinstance(running.executor.runner, TorchModelRunner):
             raise Skip("the runner is not a TorchModelRunner, so it has no ops to call one by one.")
-        check_wide_ops(trial, running, scenarios(trial))
+        check_wide_ops(harness, running, scenarios(harness))
 
 
-def check_wide_ops(trial: Harness, running: Running, batches: Mapping[str, Callable[[Lockstep], None]]) -> None:
-    """Those that the model uses. `attend` goes through each of the batches."""
-    spec, inputs = running.setup.spec, _Inputs(trial, running)
-    hidden, attended = spec.hidden_size, spec.num_heads * spec.head_size
-    ops: dict[str, tuple[Op, list[int]]] = {"add_linear (attention_out)": (_attention_out, [hidden, attended])}
-    if spec.experts:
-        ops["add_experts"] = _experts, [hidden, hidden]
-    else:
-        ops |= {"mlp_input": (_mlp_input, [hidden]), "add_linear (down)": (_down, [hidden, spec.intermediate_size])}
-    if spec.learned_positions:
-        ops["add_positions"] = _positions, [hidden]
-    ops["head"] = _head, [hidden]
-    with trial.case("embed"):
+def check_wide_ops(
+    harness: Harness, running: RunningEngine, batches: Mapping[str, Callable[[ForwardChecker], None]]
+) -> None:
+    """Those that the model uses, in each of its distinct layers. `attend` goes through each of the batches."""
+    spec, inputs = running.setup.spec, _Inputs(harness, running)
+    with harness.case("embed"):
         _check_embed(inputs)
-    for name, (op, widths) in ops.items():
-        with trial.case(name):
-            _check_op(inputs, op, widths)
-    for name, scenario in batches.items():
-        with trial.case(f"attend, {name}"):
-            run = _Attend(inputs)
-            with run.no_stray_writes():
-                scenario(run)
+    for number in sorted({spec.layers.index(layer) for layer in spec.layers}):
+        suffix = f", layer {number}" if number else ""
+        for name, case in _op_cases(spec, spec.layers[number], outer=number == 0):
+            with harness.case(name + suffix):
+                _check_op(inputs, case, number)
+        for name, scenario in batches.items():
+            with harness.case(f"attend, {name}{suffix}"):
+                run = _Attend(inputs, number)
+                with run.no_stray_writes():
+                    scenario(run)
 
 
-def _attention_out(decoder: Decoder, hidden: Tensor, x: Tensor) -> Tensor:
-    return decoder.ops.add_linear(hidden, x, decoder.layers[0].attention_out)
+class _OpCase(NamedTuple):
+    call: Callable[..., Tensor]
+    """Takes the decoder, the layer's ops, the layer, and the activations."""
+    widths: list[int]
+    may_overwrite: bool = True
+    """Its first argument."""
 
 
-def _mlp_input(decoder: Decoder, hidden: Tensor) -> Tensor:
-    return decoder.ops.mlp_input(hidden, decoder.layers[0].mlp_norm, decoder.layers[0].gate_up)
+def _op_cases(spec: DecoderSpec, layer: LayerSpec, outer: bool) -> Iterator[tuple[str, _OpCase]]:
+    hidden, inputs = spec.hidden_size, {module.name: module.inputs or 0 for module in layer_modules(spec, layer)}
+    is_moe = isinstance(layer.mlp, MoeSpec)
+    for name in ("attention_out",) if is_moe else ("attention_out", "down"):
+        if layer.sandwich_norms:
+            yield f"project ({name})", _OpCase(partial(_project, name), [inputs[name]], may_overwrite=False)
+        else:
+            yield f"add_linear ({name})", _OpCase(partial(_add_linear, name), [hidden, inputs[name]])
+    if layer.sandwich_norms:
+        yield "add_norm", _OpCase(lambda _, ops, own, *xs: ops.add_norm(*xs, own.mlp_out_norm), [hidden, hidden])
+    if is_moe:
+        yield "add_experts", _OpCase(lambda _, ops, own, *xs: ops.add_experts(*xs, own), [hidden, hidden])
+    else:
+        yield "mlp_input", _OpCase(lambda _, ops, own, x: ops.mlp_input(x, own.mlp_norm, own.gate_up), [hidden], False)
+    if outer and spec.learned_positions:
+        yield "add_positions", _OpCase(_add_positions, [hidden])
+    if outer and spec.embedding_scale != 1:
+        yield "scale", _OpCase(lambda _, ops, own, x: ops.scale(x, 1.5), [hidden])
+    if outer:
+        yield "head", _OpCase(lambda decoder, ops, own, x: decoder.logits(x), [hidden], may_overwrite=False)
 
 
-def _down(decoder: Decoder, hidden: Tensor, x: Tensor) -> Tensor:
-    return decoder.ops.add_linear(hidden, x, decoder.layers[0].down)
+def _add_linear(name: str, decoder: Decoder, ops: Ops, layer: Layer, hidden: Tensor, x: Tensor) -> Tensor:
+    return ops.add_linear(hidden, x, getattr(layer, name))
 
 
-def _experts(decoder: Decoder, residual: Tensor, hidden: Tensor) -> Tensor:
-    return decoder.ops.add_experts(residual, hidden, decoder.layers[0])
+def _project(name: str, decoder: Decoder, ops: Ops, layer: Layer, x: Tensor) -> Tensor:
+    return ops.project(x, getattr(layer, name))
 
 
-def _positions(decoder: Decoder, hidden: Tensor) -> Tensor:
+def _add_positions(decoder: Decoder, ops: Ops, layer: Layer, hidden: Tensor) -> Tensor:
     assert decoder.position_embedding
     positions = MAX_POSITIONS - 1 - 7 * torch.arange(len(hidden))
-    return decoder.ops.add_positions(hidden, positions.to(hidden.device), decoder.position_embedding)
-
-
-def _head(decoder: Decoder, hidden: Tensor) -> Tensor:
-    return decoder.ops.head(hidden, decoder.final_norm, decoder.head)
+    return ops.add_positions(hidden, positions.to(hidden.device), decoder.position_embedding)
 
 
 class _Inputs:
     """Makes activations, in the dtype that the backend's `embed` gives them, and puts them on the device."""
 
-    def __init__(self, trial: Harness, running: Running) -> None:
-        self.trial, self.running, self.executor = trial, running, running.executor
-        self.runner = cast(TorchModelRunner, self.executor.runner)
-        self.decoder = self.runner.decoder
+    def __init__(self, harness: Harness, running: RunningEngine) -> None:
+        self.harness, self.running, self.executor = harness, running, running.executor
+        self.decoder = cast(TorchModelRunner, self.executor.runner).decoder
         self.dtype = self.decoder.ops.embed(self.executor.to_device(np.ones(1, np.int64)), self.decoder.embedding).dtype
 
     def random(self, count: int, width: int) -> NDArray[np.float32]:
         """Rows of differing scale, so that a norm that is left out or taken from another row shows."""
-        scales = self.trial.random.uniform(0.3, 3, (count, 1))
+        scales = self.harness.random.uniform(0.3, 3, (count, 1))
         scales[1:2] = MASSIVE
-        spec, values = self.running.setup.spec, self.trial.random.standard_normal((count, width))
+        spec, values = self.running.setup.spec, self.harness.random.standard_normal((count, width))
         if spec.layer_norm:
-            values += self.trial.random.uniform(-1, 1, (count, 1))  # a mean for it to take away
+            values += self.harness.random.uniform(-1, 1, (count, 1))  # a mean for it to take away
         if spec.experts:
-            values[:, : spec.experts.count] = preferences(self.trial.random, count, spec.experts.count)
+            values[:, : spec.experts.count] = preferences(self.harness.random, count, spec.experts.count)
         return torch.from_numpy(values * scales).to(self.dtype).float().numpy()
 
     @contextmanager
@@ -119,42 +131,49 @@ class _Inputs:
 def _check_embed(inputs: _Inputs) -> None:
     ours, theirs, executor = inputs.decoder, inputs.running.reference.decoder, inputs.executor
     for count in TOKEN_COUNTS:
-        token_ids = inputs.trial.tokens(count, inputs.running.setup)
+        token_ids = inputs.harness.tokens(count, inputs.running.setup)
         token_ids[-1] = inputs.running.setup.spec.vocab_size - 1
         actual = executor.to_host(ours.ops.embed(executor.to_device(token_ids), ours.embedding))
         expected = theirs.ops.embed(torch.from_numpy(token_ids), theirs.embedding).numpy()
-        expect_close(actual, expected, inputs.trial.bound, f"the output for {count} tokens")
+        expect_close(actual, expected, inputs.harness.bound, f"the output for {count} tokens")
 
 
-def _check_op(inputs: _Inputs, op: Op, widths: list[int]) -> None:
+def _check_op(inputs: _Inputs, case: _OpCase, number: int) -> None:
+    def call(decoder: Decoder, tensors: Iterable[Tensor]) -> Tensor:
+        layer = decoder.layers[number]
+        return case.call(decoder, decoder.ops_of(layer), layer, *tensors)
+
     for count in TOKEN_COUNTS:
-        arguments = [inputs.random(count, width) for width in widths]
-        expected = op(inputs.running.reference.decoder, *map(torch.tensor, arguments)).numpy()
-        with inputs.guarded(arguments, first_may_change=op not in (_mlp_input, _head)) as tensors:
-            actual = inputs.executor.to_host(op(inputs.decoder, *tensors))
-        expect_close(actual, expected, inputs.trial.bound, f"the output for {count} tokens")
+        arguments = [inputs.random(count, width) for width in case.widths]
+        expected = call(inputs.running.reference.decoder, map(torch.tensor, arguments)).numpy()
+        with inputs.guarded(arguments, first_may_change=case.may_overwrite) as tensors:
+            actual = inputs.executor.to_host(call(inputs.decoder, tensors))
+        expect_close(actual, expected, inputs.harness.bound, f"the output for {count} tokens")
 
 
-class _Attend(Lockstep):
-    """Compares the first layer's `attend` in place of the whole model."""
+class _Attend(ForwardChecker):
+    """Compares one layer's `attend` in place of the whole model."""
 
-    def __init__(self, inputs: _Inputs) -> None:
-        self.inputs = inputs
-        super().__init__(inputs.trial, inputs.running)
+    def __init__(self, inputs: _Inputs, number: int) -> None:
+        self.inputs, self.number = inputs, number
+        super().__init__(inputs.harness, inputs.running)
 
     def poison(self, block: int) -> None:
         hidden = np.full((self.block_size, self.setup.spec.hidden_size), np.nan, np.float32)
-        self._attend(hidden, self.layout((Feed(Sequence([block]), self.block_size),), [0]))
+        self._attend(hidden, self.layout((NewTokens(Sequence([block]), self.block_size),), [0]))
 
-    def compare(self, feeds: tuple[Feed, ...], layout: Layout, inputs: str) -> None:
-        hidden = [self.inputs.random(feed.q_len, self.setup.spec.hidden_size) for feed in feeds]
-        expected = [self.reference.attend(feed.sequence.context, x) for feed, x in zip(feeds, hidden, strict=True)]
+    def compare(self, entries: tuple[NewTokens, ...], layout: Layout, inputs: str) -> None:
+        hidden = [self.inputs.random(entry.q_len, self.setup.spec.hidden_size) for entry in entries]
+        expected = [
+            self.reference.attend(entry.sequence.context, x, self.number)
+            for entry, x in zip(entries, hidden, strict=True)
+        ]
         output = self._attend(np.concatenate(hidden), layout)
         self.expect_rows(output, expected, f"attend {inputs}")
 
     @contextmanager
     def no_stray_writes(self) -> Iterator[None]:
-        """In any layout, a token's key and value are so many numbers, and no more may change."""
+        """In any layout, writing a token may change only as many numbers as its key and value have."""
         before = self._snapshot()
         yield
         changed = sum(_changed(old, new).sum() for old, new in zip(before, self._snapshot(), strict=True))
@@ -164,7 +183,7 @@ class _Attend(Lockstep):
         )
 
     def _snapshot(self) -> list[NDArray[Any]]:
-        arrays = arrays_in(self.executor.cache.kv_cache[0])
+        arrays = arrays_in(self.executor.cache.kv_cache[self.number])
         return [np.array(self._on_host(array) if isinstance(array, Tensor) else array) for array in arrays]
 
     def _on_host(self, cache: Tensor) -> NDArray[Any]:
@@ -172,10 +191,10 @@ class _Attend(Lockstep):
 
     def _attend(self, hidden: NDArray[np.float32], layout: Layout) -> Tensor:
         decoder = self.inputs.decoder
-        batch = self.batch(np.ones(len(hidden), np.int64), layout)
-        batch.plan = self.inputs.runner.attention.plan(layout)
+        layer, batch = decoder.layers[self.number], self.batch(np.ones(len(hidden), np.int64), layout)
+        batch.plan = decoder.attentions[layer.group].plan(layout)
         with self.inputs.guarded([hidden]) as (tensor,):
-            return decoder.ops.attend(tensor, decoder.layers[0], batch.kv_cache[0], batch)
+            return decoder.ops_of(layer).attend(tensor, layer, batch.kv_cache[self.number], batch)
 
 
 def _changed(before: NDArray[Any], after: NDArray[Any]) -> NDArray[np.bool_]:

@@ -9,9 +9,9 @@ import torch
 
 from crosswind.backend import Admission, RowTable, Sampled, Step, StepResult
 from crosswind.conformance.draws import Draw
-from crosswind.conformance.harness import MAX_SEQUENCES, Harness, Running, expect
+from crosswind.conformance.harness import MAX_SEQUENCES, Harness, RunningEngine, expect
 from crosswind.conformance.parts.forward_tensor import LONG_CONTEXT
-from crosswind.conformance.sequences import Feed, Lockstep, Sequence
+from crosswind.conformance.sequences import ForwardChecker, NewTokens, Sequence
 
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "greedy": [{"temperature": 0}],
@@ -36,35 +36,35 @@ DISTRIBUTION_BATCHES = 25
 SMALL_VOCABULARY = 2048  # judging a draw sorts its row, so larger vocabularies get fewer draws
 
 
-def check_sampling(trial: Harness) -> None:
-    with trial.start() as running, torch.inference_mode():
-        sampler = _Sampler(trial, running)
+def check_sampling(harness: Harness) -> None:
+    with harness.start() as running, torch.inference_mode():
+        sampler = _Sampler(harness, running)
         small = running.setup.spec.vocab_size <= SMALL_VOCABULARY
         for name, group in SETTINGS.items():
-            with trial.case(name):
+            with harness.case(name):
                 for count in (1, 3, MAX_SEQUENCES if small else len(group)):
                     sampler.check([sampler.draw(each) for each in itertools.islice(itertools.cycle(group), count)])
-        with trial.case("a seed holds in any batch"):
+        with harness.case("a seed holds in any batch"):
             _seeds(sampler)
-        with trial.case("a row of NaN harms no other"):
+        with harness.case("a row of NaN harms no other"):
             _nan(sampler)
-        for settings in DISTRIBUTIONS if trial.thorough and small else ():
-            with trial.case(f"the distribution under {settings}"):
+        for settings in DISTRIBUTIONS if harness.thorough and small else ():
+            with harness.case(f"the distribution under {settings}"):
                 _distribution(sampler, settings)
 
 
 class _Sampler:
-    def __init__(self, trial: Harness, running: Running) -> None:
-        self.trial, self.executor, self.setup = trial, running.executor, running.setup
+    def __init__(self, harness: Harness, running: RunningEngine) -> None:
+        self.harness, self.executor, self.setup = harness, running.executor, running.setup
         # `sample` gets logits in the dtype that `forward_tensor` gives them, where torch can say which that is.
-        run = Lockstep(trial, running)
-        batch = run.batch(np.ones(1, np.int64), run.layout((Feed(Sequence([0])),), [0]))
+        run = ForwardChecker(harness, running)
+        batch = run.batch(np.ones(1, np.int64), run.layout((NewTokens(Sequence([0])),), [0]))
         logits = self.executor.runner.forward_tensor(batch)
         self.dtype = logits.dtype if isinstance(logits, torch.Tensor) else None
 
     def draw(self, settings: dict[str, Any]) -> Draw:
         """Its history is made of the likeliest tokens, and its stop token is the best, so that each setting tells."""
-        random = self.trial.random
+        random = self.harness.random
         logits = torch.from_numpy(2.5 * random.standard_normal(self.setup.spec.vocab_size))
         rounded = logits.to(self.dtype or torch.float32).float().numpy()
         likeliest = logits.topk(6).indices.tolist()
@@ -77,7 +77,7 @@ class _Sampler:
 
     def sample(self, draws: list[Draw]) -> StepResult:
         executor, count = self.executor, len(draws)
-        rows = self.trial.random.permutation(MAX_SEQUENCES)[:count].tolist()
+        rows = self.harness.random.permutation(MAX_SEQUENCES)[:count].tolist()
         step = Step(rows, [draw.position - 1 for draw in draws], [1] * count, [1] * count)
         history = np.full((MAX_SEQUENCES, self.setup.max_model_len), -1, np.int32)
         for row, draw in zip(rows, draws, strict=True):
@@ -96,7 +96,7 @@ class _Sampler:
     def check(self, draws: list[Draw]) -> None:
         result = self.sample(draws)
         for index, (draw, token_id, logprob) in enumerate(zip(draws, result.token_ids, result.logprobs, strict=True)):
-            draw.check_token(token_id, self.trial.capabilities.shared_noise)
+            draw.check_token(token_id, self.harness.capabilities.shared_noise)
             draw.check_report(token_id, logprob, result.top.get(index))
 
 
@@ -125,7 +125,7 @@ def _nan(sampler: _Sampler) -> None:
             0 <= token_id < len(sound.logits) and logprob != logprob,
             f"{sound}, logits of NaN give token {token_id} and logprob {logprob}, not a valid token and NaN.",
         )
-        sound.check_token(result.token_ids[1], sampler.trial.capabilities.shared_noise)
+        sound.check_token(result.token_ids[1], sampler.harness.capabilities.shared_noise)
 
 
 def _distribution(sampler: _Sampler, settings: dict[str, Any]) -> None:

@@ -15,8 +15,8 @@ from crosswind.engine.speculation.lookup import Lookup
 from crosswind.engine.speculation.speculator import Drafter, Speculator
 from crosswind.engine.startup.launch import Launch
 from crosswind.log import logger
+from crosswind.models.adapter_targets import adapter_targets
 from crosswind.vllm_options import NGRAM
-from crosswind.weights.adapters.targets import adapter_targets
 
 GIB = 1 << 30
 DEFAULT_DRAFT_TOKENS = 4

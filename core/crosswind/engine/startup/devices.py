@@ -1,13 +1,13 @@
-"""Chooses the backend, and refuses by name what is asked for and what it or the kind of model cannot do."""
+"""Chooses the backend, and refuses any requested feature that the backend or the kind of model lacks."""
 
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from crosswind.backend import Backend, Capabilities, Feature, Unusable
 from crosswind.backend.registry import Registry
 from crosswind.config import EngineConfig, unknown_option
-from crosswind.engine.startup.model_choice import Model
+from crosswind.engine.startup.model_choice import ChosenModel
 from crosswind.errors import DeviceError
 from crosswind.log import logger
 from crosswind.options import check_options
@@ -15,13 +15,13 @@ from crosswind.options import check_options
 DECODER_ONLY = (Feature.QUANTISATION, Feature.LORA, Feature.TENSOR_PARALLELISM)
 
 
-class Choice(NamedTuple):
+class ChosenBackend(NamedTuple):
     backend: Backend
     options: Any
     capabilities: Capabilities
 
 
-def choose_backend(config: EngineConfig, registry: Registry, allow_fallback: bool = True) -> Choice:
+def choose_backend(config: EngineConfig, registry: Registry, allow_fallback: bool = True) -> ChosenBackend:
     """With `allow_fallback`, "auto" warns of an accelerator that is present but unusable. Without, it raises."""
     owners = registry.option_owners()
     for name in config.backend_options:
@@ -29,17 +29,19 @@ def choose_backend(config: EngineConfig, registry: Registry, allow_fallback: boo
             raise unknown_option(name, owners)
     for plugin, package, reason in registry.rejected:
         logger.warning("The plugin %r of %s is left out: %s", plugin, package, reason)
+    for clash in registry.clashes:
+        logger.info(clash)
 
     if config.device != "auto":
-        outcome = _try(_backend_name(config.device, registry), config, registry)
+        outcome = _try_backend(_backend_name(config.device, registry), config, registry)
         if isinstance(outcome, Unusable):
             raise DeviceError(f"The device {config.device!r} cannot be used. {outcome.reason}")
         return outcome
 
     candidates = [backend for backend in registry.backends.values() if backend.automatic]
     for backend in sorted(candidates, key=lambda backend: not backend.accelerator):
-        outcome = _try(backend.name, config, registry)
-        if isinstance(outcome, Choice):
+        outcome = _try_backend(backend.name, config, registry)
+        if isinstance(outcome, ChosenBackend):
             return outcome
         if outcome.hardware_present:
             message = f"The device {backend.name!r} is present but cannot be used. {outcome.reason}"
@@ -49,12 +51,12 @@ def choose_backend(config: EngineConfig, registry: Registry, allow_fallback: boo
     raise DeviceError("No backend can be used. Install Crosswind with pip, so that its entry points are registered.")
 
 
-def check_features(model: Model, choice: Choice) -> None:
+def check_features(model: ChosenModel, choice: ChosenBackend) -> None:
     config, device, capabilities = model.config, choice.backend.name, choice.capabilities
     offered = capabilities.features
     if not (capabilities.paged_prefill and capabilities.mixed_batches):  # drafts are several tokens after cached ones
         offered -= {Feature.DRAFTS}
-    for feature, remedy in _needs(model):
+    for feature, remedy in _needed_features(model):
         if model.architecture != "decoder" and feature in DECODER_ONLY:
             kind = "is an encoder" if model.architecture == "encoder" else "runs through transformers' modules"
             raise ValueError(f"{config.model} {kind}, and so cannot have {feature.value}. {remedy}.")
@@ -79,7 +81,7 @@ def _backend_name(device: str, registry: Registry) -> str:
     return name
 
 
-def _try(name: str, config: EngineConfig, registry: Registry) -> Choice | Unusable:
+def _try_backend(name: str, config: EngineConfig, registry: Registry) -> ChosenBackend | Unusable:
     if unusable := registry.probe(name):
         return unusable
     backend = registry.backends[name]
@@ -87,23 +89,25 @@ def _try(name: str, config: EngineConfig, registry: Registry) -> Choice | Unusab
     options = backend.options(**{key: value for key, value in config.backend_options.items() if key in declared})
     check_options(options)
     try:
-        return Choice(backend, options, backend.capabilities(options))
+        claimed = backend.capabilities(options)
     except DeviceError as error:
         return Unusable(str(error), hardware_present=True)
+    # A backend that claims every feature cannot have meant those that came after it was written.
+    features = frozenset(feature for feature in claimed.features if feature.since <= backend.contract_version)
+    return ChosenBackend(backend, options, replace(claimed, features=features))
 
 
-def _needs(model: Model) -> Iterator[tuple[Feature, str]]:
+def _needed_features(model: ChosenModel) -> Iterator[tuple[Feature, str]]:
     """Each feature that the engine would use, and how to do without it."""
     config, spec = model.config, model.spec
     elsewhere = f"Run {config.model} on another device"
-    window = min(filter(None, (spec.window, *model.windows)), default=None)
+    window = min(filter(None, (*(layer.mixer.window for layer in spec.layers), *model.windows)), default=None)
     dense = "Use the model's 16-bit original" if model.files.quantised else "Leave out quantization"
     needs = (
         (model.architecture == "transformers", Feature.TRANSFORMERS, elsewhere),
         (model.pooling, Feature.EMBEDDINGS, elsewhere),
-        (spec.experts, Feature.EXPERTS, elsewhere),
         (window, Feature.SLIDING_WINDOW, f"{elsewhere}, or set max_model_len to at most {window}"),
-        (spec.layer_norm or spec.learned_positions or spec.activation == "gelu", Feature.GPT2_LAYERS, elsewhere),
+        *((feature in spec.features, feature, elsewhere) for feature in Feature),
         (model.weight_format, Feature.QUANTISATION, dense),
         (config.fp8_kv_cache, Feature.FP8_KV_CACHE, "Leave out kv_cache_dtype"),
         (config.enable_lora, Feature.LORA, "Leave out enable_lora"),

@@ -4,12 +4,13 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from crosswind.backend import Capabilities, Executor, Setup
+from crosswind.backend import Capabilities, DecoderSpec, Executor, Setup
 from crosswind.backend.registry import Registry, installed
+from crosswind.backend.spec_fields import can_shard
 from crosswind.config import DTYPE_ALIASES, EngineConfig
-from crosswind.distributed import ShardedExecutor, check_divides
-from crosswind.engine.startup.devices import Choice, check_features, choose_backend
-from crosswind.engine.startup.model_choice import Model, choose_draft, choose_model
+from crosswind.distributed import ShardedExecutor
+from crosswind.engine.startup.devices import ChosenBackend, check_features, choose_backend
+from crosswind.engine.startup.model_choice import BackendSupport, ChosenModel, choose_draft, choose_model
 from crosswind.log import logger, show_log
 
 MIN_LOGIT_ROWS = 256  # so that scoring a prompt is not slow where few requests run at once
@@ -17,7 +18,7 @@ MIN_LOGIT_ROWS = 256  # so that scoring a prompt is not slow where few requests 
 
 @dataclass(frozen=True)
 class Launch:
-    """An engine that is decided on but not started."""
+    """Everything that is needed to start an engine, with each default decided."""
 
     device: str
     setup: Setup
@@ -38,13 +39,14 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     show_log()
     registry = registry or installed()
     choice = choose_backend(config, registry, allow_fallback)
-    model = choose_model(config, registry)
-    draft = choose_draft(model, registry)
+    support = BackendSupport(choice.backend.contract_version, choice.capabilities.features)
+    model = choose_model(config, registry, support)
+    draft = choose_draft(model, registry, support)
     max_model_len = _max_model_len(config, model, draft)
     model, draft = model.within(max_model_len), draft.within(max_model_len) if draft else None
     for each in filter(None, (model, draft)):
         check_features(each, choice)
-    check_divides(model.spec, config.tensor_parallel_size)
+    _check_sharding(model.spec, config.tensor_parallel_size)
 
     prefix_caching, chunked_prefill = (
         _switch(name, config, model, choice) for name in ("enable_prefix_caching", "enable_chunked_prefill")
@@ -59,7 +61,7 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_tokens,
         max_logit_rows=min(max(max_num_seqs, MIN_LOGIT_ROWS), max_tokens),
-        **_fetched(model),
+        **_fetch_model(model),
     )
     launch = Launch(
         device=choice.backend.name,
@@ -74,8 +76,8 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     return _with_draft(launch, draft, choice) if draft else launch
 
 
-def _fetched(model: Model) -> dict[str, Any]:
-    """Download the weights, and give the fields of `Setup` that tell of the model."""
+def _fetch_model(model: ChosenModel) -> dict[str, Any]:
+    """Download the weights, and give the fields of `Setup` that describe the model."""
     return {
         "config": model.config,
         "folder": model.files.fetch_weights(),
@@ -90,22 +92,22 @@ def _fetched(model: Model) -> dict[str, Any]:
     }
 
 
-def _executor(setup: Setup, choice: Choice) -> Executor[Any]:
+def _executor(setup: Setup, choice: ChosenBackend) -> Executor[Any]:
     executor = choice.backend.executor(setup)
     if setup.ranks == 1:
         return executor
     return ShardedExecutor(choice.backend.name, setup, choice.capabilities, type(executor))
 
 
-def _with_draft(launch: Launch, draft: Model, choice: Choice) -> Launch:
+def _with_draft(launch: Launch, draft: ChosenModel, choice: ChosenBackend) -> Launch:
     """A draft model is never sharded: beside a sharded one, it runs whole in the first rank's process."""
-    setup = replace(launch.setup, **_fetched(draft))
+    setup = replace(launch.setup, **_fetch_model(draft))
     target = launch.executor
     executor = target.beside(setup) if isinstance(target, ShardedExecutor) else choice.backend.executor(setup)
     return replace(launch, draft=replace(launch, setup=setup, executor=executor))
 
 
-def _switch(name: str, config: EngineConfig, model: Model, choice: Choice) -> bool:
+def _switch(name: str, config: EngineConfig, model: ChosenModel, choice: ChosenBackend) -> bool:
     """A feature that reads cached tokens during prefill: on where it can be, and refused where it cannot."""
     asked: bool | None = getattr(config, name)
     if model.pooling and model.pooling.whole_prompts:
@@ -119,7 +121,19 @@ def _switch(name: str, config: EngineConfig, model: Model, choice: Choice) -> bo
     return False
 
 
-def _max_model_len(config: EngineConfig, model: Model, draft: Model | None) -> int:
+def _check_sharding(spec: DecoderSpec, ranks: int) -> None:
+    def divides(size: int) -> bool:
+        return all(can_shard(layer, size) for layer in set(spec.layers))
+
+    if not divides(ranks):
+        sizes = ", ".join(str(size) for size in range(1, spec.num_heads + 1) if divides(size))
+        raise ValueError(
+            f"tensor_parallel_size={ranks} does not divide this model, which has {spec.num_heads} attention heads, "
+            f"{spec.num_kv_heads} KV heads and an MLP {spec.intermediate_size} wide. These sizes do: {sizes}."
+        )
+
+
+def _max_model_len(config: EngineConfig, model: ChosenModel, draft: ChosenModel | None) -> int:
     length = config.max_model_len or model.default_length
     for each, role in ((model, "model"), (draft, "draft model")):
         if each and length > (reach := each.spec.max_positions):
@@ -130,7 +144,7 @@ def _max_model_len(config: EngineConfig, model: Model, draft: Model | None) -> i
     return length
 
 
-def _max_step_tokens(config: EngineConfig, choice: Choice, shortest: int) -> int:
+def _max_step_tokens(config: EngineConfig, choice: ChosenBackend, shortest: int) -> int:
     if config.max_num_batched_tokens is None:
         return max(choice.capabilities.max_num_batched_tokens, shortest)
     if config.max_num_batched_tokens < shortest:
@@ -141,7 +155,7 @@ def _max_step_tokens(config: EngineConfig, choice: Choice, shortest: int) -> int
     return config.max_num_batched_tokens
 
 
-def _block_size(config: EngineConfig, choice: Choice) -> int:
+def _block_size(config: EngineConfig, choice: ChosenBackend) -> int:
     offered = choice.capabilities.block_sizes
     block_size = config.block_size or offered[0]
     if block_size not in offered:
@@ -149,7 +163,7 @@ def _block_size(config: EngineConfig, choice: Choice) -> int:
     return block_size
 
 
-def _dtype(asked: str, stored: str, choice: Choice) -> str:
+def _dtype(asked: str, stored: str, choice: ChosenBackend) -> str:
     offered = choice.capabilities.dtypes
     if asked == "auto":
         wanted = "float16" if stored == "float32" and choice.backend.accelerator else stored

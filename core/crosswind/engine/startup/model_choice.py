@@ -1,24 +1,31 @@
 """Decides, from a checkpoint's small files, what will run it, and whether it generates or embeds."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from crosswind.backend import DecoderSpec, Family, Pooling, Storage, WeightFormat
+from crosswind.backend import DecoderSpec, Family, Feature, Pooling, Storage, WeightFormat
 from crosswind.backend.registry import Registry
 from crosswind.backend.setup import Architecture
 from crosswind.config import EngineConfig
+from crosswind.config_readers import (
+    read_names,
+    read_section,
+    reading,
+)
 from crosswind.log import logger
-from crosswind.models.encoder import kinds
+from crosswind.models.blocks import blocks_of
+from crosswind.models.encoder.families import ENCODERS, describe_encoder
+from crosswind.models.families.variations import with_attention
 from crosswind.models.pooling_config import PoolingConfig, has_pooling_config, read_pooling_config
-from crosswind.models.settings import names, section
 from crosswind.vllm_options import NGRAM
 from crosswind.weights.finding import ModelFiles, Unreachable, read_json
 
 TASK_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
-LONGEST_DEFAULT = 1 << 20  # rows and rotary tables are made for max_model_len before the cache is sized
+MAX_DEFAULT_LENGTH = 1 << 20  # rows and rotary tables are made for max_model_len before the cache is sized
 
 
 @dataclass(frozen=True)
-class Model:
+class ChosenModel:
     """Most fields are `Setup`'s."""
 
     config: EngineConfig
@@ -34,45 +41,44 @@ class Model:
 
     @property
     def default_length(self) -> int:
-        return min(self.max_length or LONGEST_DEFAULT, self.spec.max_positions)
+        return min(self.max_length or MAX_DEFAULT_LENGTH, self.spec.max_positions)
 
-    def within(self, length: int) -> "Model":
-        """A window that holds the whole context is as good as none, and asks nothing of the backend."""
-        window, *windows = (size if size and size < length else None for size in (self.spec.window, *self.windows))
-        return replace(self, spec=replace(self.spec, window=window), windows=tuple(windows))
+    def within(self, length: int) -> "ChosenModel":
+        """Without the windows that hold the whole context, which need no support from the backend."""
+        windows = tuple(size if size and size < length else None for size in self.windows)
+        return replace(self, spec=_without_windows(self.spec, at_least=length), windows=windows)
 
 
-def choose_model(config: EngineConfig, registry: Registry) -> Model:
+class BackendSupport(NamedTuple):
+    contract_version: int
+    features: frozenset[Feature]
+
+
+def choose_model(config: EngineConfig, registry: Registry, backend: BackendSupport) -> ChosenModel:
     files = ModelFiles(config)
     model_type = files.config.get("model_type")
     if not isinstance(model_type, str):
         raise ValueError(f"The config.json of {config.model} must give model_type as a string, not {model_type!r}.")
     weight_format = files.weight_format(registry.weight_formats)
-    is_encoder = model_type in kinds.KINDS
-    recipe = config.embeds is not False and has_pooling_config(files, must_know=is_encoder or bool(config.embeds))
-    embeds = bool(config.embeds) or recipe
-    is_native = is_encoder or (model_type in registry.families and config.model_impl != "transformers")
-    if (embeds or is_encoder) and is_native and _has_own_trunk(files):
-        raise ValueError(
-            f"{config.model} embeds with code of its own, which may differ from a plain {model_type}, often by "
-            "attending both ways. If it does not, pass hf_overrides={'auto_map': None}."
-        )
+    is_encoder = model_type in ENCODERS and model_type not in registry.families
+    has_config = config.embeds is not False and has_pooling_config(files, must_know=is_encoder or bool(config.embeds))
+    embeds = bool(config.embeds) or has_config
     if is_encoder:
         model = _encoder(config, files)
     elif files.config.get("is_causal") is False:
         raise ValueError(f"{config.model} is a decoder whose attention is not causal, which Crosswind does not run.")
-    elif is_native:
-        model = _decoder(config, files, registry.families[model_type], embeds)
     else:
-        model = _through_transformers(config, files, registry, embeds)
+        model = _causal_model(config, files, registry, backend, embeds)
     if embeds or is_encoder:
-        pooling, max_length = read_pooling_config(files, model.spec.hidden_size) if recipe else _default_recipe(model)
+        pooling, max_length = (
+            read_pooling_config(files, model.spec.hidden_size) if has_config else _default_pooling(model)
+        )
         whole_prompts = pooling.whole_prompts or is_encoder
         model = replace(model, pooling=replace(pooling, whole_prompts=whole_prompts), max_length=max_length)
     return replace(model, weight_format=weight_format)
 
 
-def choose_draft(target: Model, registry: Registry) -> Model | None:
+def choose_draft(target: ChosenModel, registry: Registry, backend: BackendSupport) -> ChosenModel | None:
     config = target.config
     if config.speculative_model and target.pooling:
         raise ValueError(
@@ -80,7 +86,7 @@ def choose_draft(target: Model, registry: Registry) -> Model | None:
         )
     if config.speculative_model in (None, NGRAM):
         return None
-    draft = choose_model(config.for_draft(), registry)
+    draft = choose_model(config.for_draft(), registry, backend)
     if draft.spec.vocab_size != target.spec.vocab_size:
         difference = f"it has {draft.spec.vocab_size} tokens, not {target.spec.vocab_size}"
     elif _tokens_differ(draft.files, target.files):
@@ -94,51 +100,102 @@ def choose_draft(target: Model, registry: Registry) -> Model | None:
 
 
 def _tokens_differ(*models: ModelFiles) -> bool:
-    """False if it cannot be told. A draft with the wrong tokens costs speed, and never changes the output."""
+    """False if the files are not there. A draft with the wrong tokens costs speed, and never changes the output."""
     try:
         paths = [files.find("tokenizer.json") for files in models]
     except Unreachable:
         return False
-    vocabularies = [section(read_json(path), "model").get("vocab") for path in paths if path]
+    vocabularies = [read_section(read_json(path), "model").get("vocab") for path in paths if path]
     return any(vocabulary != vocabularies[0] for vocabulary in vocabularies)
 
 
-def _has_own_trunk(files: ModelFiles) -> bool:
-    """ChatGLM names its causal model as `AutoModel` too, and that one its family reproduces."""
-    classes = section(files.config, "auto_map")
-    return classes.get("AutoModel") not in (None, classes.get("AutoModelForCausalLM"))
+def _refuse_own_embedding_code(config: EngineConfig, files: ModelFiles) -> None:
+    """ChatGLM names its causal model as `AutoModel` too, and its family reproduces that one."""
+    classes = read_section(files.config, "auto_map")
+    if classes.get("AutoModel") not in (None, classes.get("AutoModelForCausalLM")):
+        raise ValueError(
+            f"{config.model} embeds with code of its own, which may differ from a plain {files.config['model_type']}, "
+            "often by attending both ways. If it does not, pass hf_overrides={'auto_map': None}."
+        )
 
 
-def _encoder(config: EngineConfig, files: ModelFiles) -> Model:
+def _encoder(config: EngineConfig, files: ModelFiles) -> ChosenModel:
+    _refuse_own_embedding_code(config, files)
     if config.embeds is False:
         raise ValueError(f"{config.model} is an encoder: it embeds text, and cannot generate any.")
     if config.model_impl == "transformers":
         raise ValueError(f"{config.model} is an encoder, and model_impl='transformers' is for causal models.")
-    heads = [name for name in names(files.config, "architectures") if name.endswith(TASK_HEADS)]
+    heads = [name for name in read_names(files.config, "architectures") if name.endswith(TASK_HEADS)]
     if heads and not config.embeds:
         raise ValueError(
             f"{config.model} is a {heads[0]}, and Crosswind neither classifies nor ranks. "
             "To embed with the encoder under that head, pass runner='pooling'."
         )
-    return Model(config, files, "encoder", kinds.describe_encoder(files.config).sizes)
+    with reading("config.json"):
+        spec = describe_encoder(files.config)
+    return ChosenModel(config, files, "encoder", spec.sizes, spec.family.storage)
 
 
-def _decoder(config: EngineConfig, files: ModelFiles, family: Family, embeds: bool) -> Model:
+def _causal_model(
+    config: EngineConfig, files: ModelFiles, registry: Registry, backend: BackendSupport, embeds: bool
+) -> ChosenModel:
+    """A model that ran through transformers before it had a family still does so wherever the family cannot run it."""
+    family = registry.families.get(files.config["model_type"])
+    if family is None or config.model_impl == "transformers":
+        return _through_transformers(config, files, registry, embeds)
+    may_fall_back = config.model_impl == "auto" and Feature.TRANSFORMERS in backend.features
     try:
-        spec, storage = family.describe(files.config), family.storage
+        model = _decoder(config, files, family, backend, embeds)
     except ValueError as error:
-        raise ValueError(f"{error} If transformers runs the model as it is, try model_impl='transformers'.") from None
+        if not (may_fall_back and family.since > 1):
+            raise
+        reason = str(error)
+    else:
+        lacking = model.spec.features - backend.features
+        if not (may_fall_back and (family.since > backend.contract_version or any(each.since > 1 for each in lacking))):
+            return model
+        reason = f"This backend cannot run {family.model_type} natively."
+    logger.info(reason)
+    try:
+        return _through_transformers(config, files, registry, embeds)
+    except ValueError as error:
+        raise ValueError(f"{reason} {error}") from error.__cause__
+
+
+def _decoder(
+    config: EngineConfig, files: ModelFiles, family: Family, backend: BackendSupport, embeds: bool
+) -> ChosenModel:
+    if embeds:
+        _refuse_own_embedding_code(config, files)
+    try:
+        with reading("config.json"):
+            spec, storage = family.describe(files.config), family.storage
+    except ValueError as error:
+        hint = "" if family.since > 1 else " If transformers runs the model as it is, try model_impl='transformers'."
+        raise ValueError(f"{error}{hint}") from None
+    if len({blocks_of(layer)[0].cache_shape for layer in spec.layers}) > 1:
+        raise ValueError(f"The layers of {config.model} differ in their KV heads, which one KV cache cannot hold.")
+    if Feature.MIXED_LAYERS in spec.features - backend.features:
+        # Within the smallest window, layers with and without one compute the same.
+        reach = min(layer.mixer.window or spec.max_positions for layer in spec.layers)
+        spec = replace(_without_windows(spec, at_least=reach), max_positions=reach)
     if embeds:  # such a model is often saved without its head, and then also without the prefix of the other names
-        trunk = storage.modules["embedding"][0].partition(".")[0] + "."
+        prefix = storage.modules["embedding"][0].partition(".")[0] + "."
         heads = tuple(f"{name}.weight" for name in storage.modules.get("head", ()))
         spec = replace(spec, tied_head=True)
-        storage = replace(storage, optional_prefix=trunk, ignored=(*storage.ignored, *heads))
-    return Model(config, files, "decoder", spec, storage)
+        storage = replace(storage, optional_prefix=prefix, ignored=(*storage.ignored, *heads))
+    return ChosenModel(config, files, "decoder", spec, storage)
 
 
-def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Registry, embeds: bool) -> Model:
+def _without_windows(spec: DecoderSpec, at_least: int) -> DecoderSpec:
+    return spec.with_layers(
+        with_attention(layer, window=None) if (layer.mixer.window or 0) >= at_least else layer for layer in spec.layers
+    )
+
+
+def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Registry, embeds: bool) -> ChosenModel:
     model_type = files.config["model_type"]
-    natives = f"The native decoders are {', '.join(sorted(registry.families))}; the encoders, {', '.join(kinds.KINDS)}."
+    natives = f"The native decoders are {', '.join(sorted(registry.families))}; the encoders, {', '.join(ENCODERS)}."
     if config.model_impl in ("native", "vllm"):
         raise ValueError(
             f"{config.model} is of model_type {model_type!r}, for which Crosswind has no family. {natives}"
@@ -150,10 +207,10 @@ def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Reg
     except ValueError as error:
         raise ValueError(f"{error} {natives}") from error.__cause__
     logger.info("%s runs through transformers' modules, more slowly than a native family would.", config.model)
-    return Model(config, files, "transformers", spec, windows=windows)
+    return ChosenModel(config, files, "transformers", spec, windows=windows)
 
 
-def _default_recipe(model: Model) -> PoolingConfig:
+def _default_pooling(model: ChosenModel) -> PoolingConfig:
     """As in vLLM."""
     is_encoder = model.architecture == "encoder"
     logger.info(

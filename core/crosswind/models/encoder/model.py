@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from crosswind.backend import Batch, Setup
 from crosswind.models.encoder.attention import PaddedGroups, distance_bias
-from crosswind.models.encoder.kinds import describe_encoder
-from crosswind.models.encoder.weights import load_encoder
-from crosswind.models.layers import Linear, Norm
+from crosswind.models.encoder.families import describe_encoder
+from crosswind.weights.loader import Module, load_table, weight_bytes
+from crosswind.weights.packed import dense
 
 TANH_GELU = partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -27,24 +27,32 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Encoder:
     def __init__(self, setup: Setup, device: torch.device, upload: Callable[[NDArray[Any]], Tensor]) -> None:
         self.spec = describe_encoder(setup.model_config)
-        self.weights, self.weight_bytes = load_encoder(setup, self.spec, device)
-        self._upload = upload
-        table = self.weights.relative_bias
-        self._bias = None if table is None else distance_bias(table, setup.max_model_len)
+        self.weight_bytes, self._upload = 0, upload
+        self._outer: dict[str, Module] = {}
+        self._layers: list[dict[str, Module]] = [{} for _ in range(self.spec.num_layers)]
+        for module in load_table(list(self.spec.modules()), setup, device):
+            (self._outer if module.layer is None else self._layers[module.layer])[module.name] = module
+            self.weight_bytes += weight_bytes(module)
+        tables = {name: dense(module.weight, getattr(torch, setup.dtype)) for name, module in self._outer.items()}
+        self._words, self._positions = tables["embedding"], tables["position_embedding"]
+        if self.spec.token_types:  # a single text has only tokens of the first type
+            self._positions += tables["token_type_embedding"][0]
+        self._bias = distance_bias(tables["relative_bias"], setup.max_model_len) if "relative_bias" in tables else None
 
     def states(self, batch: Batch[Tensor]) -> Tensor:
         """The last layer's output, at `batch.lm_head_indices`."""
-        weights, activate, heads = self.weights, ACTIVATIONS[self.spec.activation], self.spec.sizes.num_heads
-        groups = PaddedGroups(batch.layout.q_lens, self._upload, weights.words.dtype, self._bias)
-        hidden = weights.words[batch.input_ids] + weights.positions[self._places(batch)]
-        hidden = self._norm(hidden, weights.embedding_norm)
-        for layer in weights.layers:
-            attended = groups.attend(_linear(hidden, layer.qkv).unflatten(1, (3, heads, -1)))
-            hidden = self._norm(_linear(attended, layer.attention_out).add_(hidden), layer.attention_norm)
-            hidden = self._norm(_linear(activate(_linear(hidden, layer.up)), layer.down).add_(hidden), layer.mlp_norm)
+        activate, heads = ACTIVATIONS[self.spec.activation], self.spec.sizes.num_heads
+        groups = PaddedGroups(batch.layout.q_lens, self._upload, self._words.dtype, self._bias)
+        hidden = self._words[batch.input_ids] + self._positions[self._position_rows(batch)]
+        hidden = self._norm(hidden, self._outer["embedding_norm"])
+        for layer in self._layers:
+            attended = groups.attend(_linear(hidden, layer["qkv"]).unflatten(1, (3, heads, -1)))
+            hidden = self._norm(_linear(attended, layer["attention_out"]).add_(hidden), layer["attention_norm"])
+            inner = activate(_linear(hidden, layer["up"]))
+            hidden = self._norm(_linear(inner, layer["down"]).add_(hidden), layer["mlp_norm"])
         return hidden if batch.lm_head_indices is None else hidden[batch.lm_head_indices]
 
-    def _places(self, batch: Batch[Tensor]) -> Tensor:
+    def _position_rows(self, batch: Batch[Tensor]) -> Tensor:
         """Each token's row of the table of positions."""
         if self.spec.padding_id is None:
             return batch.position_ids
@@ -53,9 +61,9 @@ class Encoder:
         firsts = torch.arange(len(counts), device=counts.device) - batch.position_ids
         return (so_far - (so_far - counts)[firsts]) * counts + self.spec.padding_id
 
-    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def _norm(self, x: Tensor, norm: Any) -> Tensor:
         return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, self.spec.sizes.norm_eps)
 
 
-def _linear(x: Tensor, linear: Linear) -> Tensor:
+def _linear(x: Tensor, linear: Any) -> Tensor:
     return functional.linear(x, linear.weight, linear.bias)

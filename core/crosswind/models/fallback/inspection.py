@@ -15,18 +15,18 @@ from transformers.masking_utils import causal_mask_function
 
 from crosswind.backend import DecoderSpec, Rope
 from crosswind.config import EngineConfig
+from crosswind.config_readers import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE
 from crosswind.log import logger
 from crosswind.models.fallback.interface import attention, use_attention
 from crosswind.models.fallback.loading import find_class
-from crosswind.models.settings import LARGEST_HEAD, MOST, MOST_EXPERTS, MOST_LAYERS
 
 IMPLEMENTATION = "crosswind_inspect_model"
 OLDEST_TRANSFORMERS = (5, 6)  # in 5.0, rotary embeddings still fail on the meta device
 TOKENS = 4099  # a prime, so that no other axis is mistaken for it; and more than some models have positions for
 COUNT_LIMITS = {
-    r"layers$|^n_layer$": MOST_LAYERS,
-    r"experts$": MOST_EXPERTS,
-    r"^(max_position_embeddings|n_positions|sliding_window|hidden_size|n_embd)$": MOST,
+    r"layers$|^n_layer$": MAX_LAYERS,
+    r"experts$": MAX_EXPERTS,
+    r"^(max_position_embeddings|n_positions|sliding_window|hidden_size|n_embd)$": MAX_SIZE,
 }
 """Patterns for keys of `config.json`, and the limit of each."""
 
@@ -197,7 +197,7 @@ def _check_call(
     if key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1]:
         raise ValueError("its query heads do not fall into equal groups that share a key and a value")
     head_size, scaling = max(key.shape[3], value.shape[3]), settings.get("scaling")
-    if head_size > LARGEST_HEAD or isinstance(scaling, complex):
+    if head_size > MAX_HEAD_SIZE or isinstance(scaling, complex):
         raise ValueError(f"its config.json gives heads of size {head_size} and scale {scaling}, which make no sense")
     return _AttentionShape(query.shape[1], key.shape[1], head_size, mask.window)
 

@@ -15,7 +15,7 @@ from crosswind.config import EngineConfig
 from crosswind.models.fallback.interface import IMPLEMENTATION
 from crosswind.weights.finding import source_of
 from crosswind.weights.reading import Checkpoint
-from crosswind.weights.stacking import ROPE_BUFFERS
+from crosswind.weights.stored import ROPE_BUFFERS
 
 STORED_BUFFERS = (*ROPE_BUFFERS, ".masked_bias", "attention.bias", "attn.bias")  # saved by older versions
 HEAD_TENSORS = ("lm_head.weight", "lm_head.bias", "embed_out.weight")

@@ -1,32 +1,30 @@
 """GPT-2: layer norms, learned positions, an MLP with GELU and no gate, and a bias on everything but the head."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from crosswind.backend import DecoderSpec, Family, Rope, Storage
-from crosswind.models.settings import LARGEST_HEAD, MOST_LAYERS, count, flag, number, require
+from crosswind.checks import wrong
+from crosswind.config_readers import MAX_HEAD_SIZE, MAX_LAYERS, Config, read_bool, read_float, read_int, require
 
 
-def describe(config: Mapping[str, Any]) -> DecoderSpec:
+def describe(config: Config) -> DecoderSpec:
     require(config, activation_function=["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], add_cross_attention=[False])
     require(config, scale_attn_weights=[True], scale_attn_by_inverse_layer_idx=[False])
     require(config, rope_theta=[None], rope_scaling=[None], rope_parameters=[None])
-    hidden_size, num_heads = count(config, "n_embd"), count(config, "n_head")
+    hidden_size, num_heads = read_int(config, "n_embd"), read_int(config, "n_head")
     head_size = hidden_size // num_heads
-    if hidden_size % (2 * num_heads) or head_size > LARGEST_HEAD:
-        raise ValueError(f"In config.json, n_embd must be n_head times an even number up to {LARGEST_HEAD}.")
+    if hidden_size % (2 * num_heads) or head_size > MAX_HEAD_SIZE:
+        raise wrong("n_embd", f"n_head times an even number up to {MAX_HEAD_SIZE}", hidden_size)
     return DecoderSpec(
-        vocab_size=count(config, "vocab_size"),
+        vocab_size=read_int(config, "vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=count(config, "n_inner", 4 * hidden_size),
-        num_layers=count(config, "n_layer", most=MOST_LAYERS),
+        intermediate_size=read_int(config, "n_inner", 4 * hidden_size),
+        num_layers=read_int(config, "n_layer", high=MAX_LAYERS),
         num_heads=num_heads,
         num_kv_heads=num_heads,
         head_size=head_size,
-        max_positions=count(config, "n_positions", 1024),
-        norm_eps=number(config, "layer_norm_epsilon", 1e-5),
+        max_positions=read_int(config, "n_positions", 1024),
+        norm_eps=read_float(config, "layer_norm_epsilon", 1e-5),
         rope=Rope((0.0,) * (head_size // 2)),
-        tied_head=flag(config, "tie_word_embeddings", True),
+        tied_head=read_bool(config, "tie_word_embeddings", True),
         qkv_bias=True,
         attention_out_bias=True,
         mlp_bias=True,

@@ -1,16 +1,26 @@
 """Llama 2 and 3, SmolLM2, and whatever else calls itself `llama`. Other families start from this description."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from crosswind.backend import DecoderSpec, Family, Rope, Storage
+from crosswind.checks import wrong
+from crosswind.config_readers import (
+    MAX_HEAD_SIZE,
+    MAX_LAYERS,
+    Config,
+    read_bool,
+    read_float,
+    read_int,
+    require,
+)
 from crosswind.models.rope import read_rope
-from crosswind.models.settings import LARGEST_HEAD, MOST_LAYERS, count, flag, number, require
 
 MODULES = {
     "embedding": ("model.embed_tokens",),
     "attention_norm": ("model.layers.{}.input_layernorm",),
     "qkv": tuple(f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
+    "query_norm": ("model.layers.{}.self_attn.q_norm",),
+    "key_norm": ("model.layers.{}.self_attn.k_norm",),
     "attention_out": ("model.layers.{}.self_attn.o_proj",),
     "mlp_norm": ("model.layers.{}.post_attention_layernorm",),
     "gate_up": ("model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"),
@@ -20,31 +30,30 @@ MODULES = {
 }
 
 
-def describe(
-    config: Mapping[str, Any], read_rope: Callable[[Mapping[str, Any], int], tuple[Rope, int]] = read_rope
-) -> DecoderSpec:
+def describe(config: Config, read_rope: Callable[[Config, int], tuple[Rope, int]] = read_rope) -> DecoderSpec:
+    """Reads the sizes, biases and RoPE under the keys that Llama's config has."""
     require(config, hidden_act=["silu", "swish"])
-    hidden_size, num_heads = count(config, "hidden_size"), count(config, "num_attention_heads")
-    num_kv_heads = count(config, "num_key_value_heads", num_heads)
+    hidden_size, num_heads = read_int(config, "hidden_size"), read_int(config, "num_attention_heads")
+    num_kv_heads = read_int(config, "num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
-        raise ValueError("In config.json, num_attention_heads must be a multiple of num_key_value_heads.")
-    head_size = count(config, "head_dim", hidden_size // num_heads, most=LARGEST_HEAD)
+        raise wrong("num_attention_heads", "a multiple of num_key_value_heads", num_heads)
+    head_size = read_int(config, "head_dim", hidden_size // num_heads, high=MAX_HEAD_SIZE)
     rope, max_positions = read_rope(config, head_size)
     return DecoderSpec(
-        vocab_size=count(config, "vocab_size"),
+        vocab_size=read_int(config, "vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=count(config, "intermediate_size"),
-        num_layers=count(config, "num_hidden_layers", most=MOST_LAYERS),
+        intermediate_size=read_int(config, "intermediate_size"),
+        num_layers=read_int(config, "num_hidden_layers", high=MAX_LAYERS),
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_size=head_size,
         max_positions=max_positions,
-        norm_eps=number(config, "rms_norm_eps", 1e-6),
+        norm_eps=read_float(config, "rms_norm_eps", 1e-6),
         rope=rope,
-        tied_head=flag(config, "tie_word_embeddings"),
-        qkv_bias=flag(config, "attention_bias"),
-        attention_out_bias=flag(config, "attention_bias"),
-        mlp_bias=flag(config, "mlp_bias"),
+        tied_head=read_bool(config, "tie_word_embeddings"),
+        qkv_bias=read_bool(config, "attention_bias"),
+        attention_out_bias=read_bool(config, "attention_bias"),
+        mlp_bias=read_bool(config, "mlp_bias"),
     )
 
 

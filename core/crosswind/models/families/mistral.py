@@ -1,24 +1,23 @@
 """Mistral is Llama with a sliding window, which its later versions turn off. Mixtral adds experts."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from crosswind.backend import DecoderSpec, Family, Storage
+from crosswind.config_readers import Config
 from crosswind.models.families import llama
-from crosswind.models.families.variations import STACKED_EXPERTS, with_experts, with_window
+from crosswind.models.families.variations import STACKED_EXPERTS, with_experts, with_windows
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
 _MIXTRAL_DEFAULTS = {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
 
 
-def describe_mistral(config: Mapping[str, Any]) -> DecoderSpec:
+def describe_mistral(config: Config) -> DecoderSpec:
     config = {**_DEFAULTS, **config}
     spec = replace(llama.describe(config), qkv_bias=False, attention_out_bias=False, mlp_bias=False)
-    return with_window(spec, config, [True] * spec.num_layers)
+    return with_windows(spec, config, lambda layer: True)
 
 
-def describe_mixtral(config: Mapping[str, Any]) -> DecoderSpec:
+def describe_mixtral(config: Config) -> DecoderSpec:
     return with_experts(describe_mistral({**_MIXTRAL_DEFAULTS, **config}), config, normalise=True)
 
 

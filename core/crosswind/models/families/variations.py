@@ -1,41 +1,48 @@
-"""What several families add to Llama: a sliding window, and experts in place of the MLP."""
+"""What several families add to Llama: sliding windows, experts in place of the MLP, and a nested config."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from crosswind.backend import DecoderSpec, Experts
-from crosswind.models.settings import MOST_EXPERTS, count, names
+from crosswind.backend import DecoderSpec, Experts, LayerSpec
+from crosswind.checks import wrong
+from crosswind.config_readers import MAX_EXPERTS, Config, read_int, read_names, read_section
 
 STACKED_EXPERTS = {
     "router": ("model.layers.{}.mlp.gate",),
     "gate_up": ("model.layers.{}.mlp.experts.gate_up_proj",),
     "down": ("model.layers.{}.mlp.experts.down_proj",),
 }
-"""As transformers 5 holds them in memory, and so as some tools save them: one tensor for all of a layer's experts."""
+"""transformers 5 holds all of a layer's experts in one tensor, and some tools save them that way."""
 
 
-def with_window(spec: DecoderSpec, config: Mapping[str, Any], sliding: Sequence[bool]) -> DecoderSpec:
-    """`sliding` says which layers have the window, unless the config lists their kinds."""
-    if kinds := names(config, "layer_types"):
-        if len(kinds) < spec.num_layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
-            raise ValueError(
-                "In config.json, layer_types must give each layer 'full_attention' or 'sliding_attention'."
-            )
-        sliding = [kind == "sliding_attention" for kind in kinds[: spec.num_layers]]
-    window = count(config, "sliding_window", 0, least=0, most=sys.maxsize)
-    if not window or not any(sliding):
-        return spec
-    if all(sliding) and window < spec.max_positions:
-        return replace(spec, window=window)
-    # Within the window, attention with it and without it are the same.
-    return replace(spec, max_positions=min(spec.max_positions, window))
+def text_config(config: Config) -> Config:
+    """The language model's settings, from a config that may nest them. The RoPE options arrive at the top level."""
+    nested, outer_keys = read_section(config, "text_config"), ("rope_scaling", "rope_theta", "tie_word_embeddings")
+    return {**nested, **{key: config[key] for key in outer_keys if config.get(key) is not None}} if nested else config
 
 
-def with_experts(spec: DecoderSpec, config: Mapping[str, Any], normalise: bool) -> DecoderSpec:
-    key = "num_experts" if "num_experts" in config else "num_local_experts"
-    experts = Experts(count(config, key, most=MOST_EXPERTS), count(config, "num_experts_per_tok"), normalise)
-    if experts.per_token > experts.count:
-        raise ValueError(f"In config.json, num_experts_per_tok must be at most {key}.")
-    return replace(spec, experts=experts)
+def with_attention(layer: LayerSpec, **changes: Any) -> LayerSpec:
+    return replace(layer, mixer=replace(layer.mixer, **changes))
+
+
+def with_windows(spec: DecoderSpec, config: Config, is_sliding: Callable[[int], bool], **changes: Any) -> DecoderSpec:
+    """Gives `sliding_window`, and any other changes to their attention, to the layers that `layer_types` marks.
+
+    If the config has no `layer_types`, `is_sliding` decides by the layer's number.
+    """
+    sliding = [is_sliding(number) for number in range(spec.num_layers)]
+    if types := read_names(config, "layer_types"):
+        if len(types) < spec.num_layers or not set(types) <= {"full_attention", "sliding_attention"}:
+            raise wrong("layer_types", "'full_attention' or 'sliding_attention' for each layer", types)
+        sliding = [name == "sliding_attention" for name in types]
+    window = read_int(config, "sliding_window", 0, low=0, high=sys.maxsize)
+    changes["window"] = window if 0 < window < spec.max_positions else None
+    layers = zip(spec.layers, sliding, strict=False)
+    return spec.with_layers(with_attention(layer, **changes) if slides else layer for layer, slides in layers)
+
+
+def with_experts(spec: DecoderSpec, config: Config, normalise: bool) -> DecoderSpec:
+    count = read_int(config, "num_experts" if "num_experts" in config else "num_local_experts", high=MAX_EXPERTS)
+    return replace(spec, experts=Experts(count, read_int(config, "num_experts_per_tok", high=count), normalise))

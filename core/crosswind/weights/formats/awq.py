@@ -1,10 +1,10 @@
 """AWQ's GEMM layout: 4 bits, stored [inputs, outputs], eight outputs to a word in an order of its own."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from crosswind.backend import StoredLinear, WeightFormat
-from crosswind.weights.formats.settings import Grouping, choice, group_size
+from crosswind.config_readers import Config, read_choice
+from crosswind.weights.formats.common import Grouping, read_group_size
 
 _FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
@@ -13,14 +13,14 @@ class Awq(WeightFormat):
     name = "awq"
     aliases = ("awq_marlin", "auto_awq", "moe_wna16")
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Config) -> None:
         super().__init__(settings)
         for key in ("version", "format"):
-            choice(settings, key, "gemm")
+            read_choice(settings, key, "gemm")
         if str(settings.get("backend")).lower() == "llm-awq":
-            choice(settings, "backend", "autoawq")
-        bits = choice(settings, "w_bit" if "w_bit" in settings else "bits", 4)
-        size = group_size(settings, "q_group_size" if "q_group_size" in settings else "group_size")
+            read_choice(settings, "backend", "autoawq")
+        bits = read_choice(settings, "w_bit" if "w_bit" in settings else "bits", 4)
+        size = read_group_size(settings, "q_group_size" if "q_group_size" in settings else "group_size")
         self._grouping = Grouping(bits, size)
 
     def read(self, stored: StoredLinear) -> Any:

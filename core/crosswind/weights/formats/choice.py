@@ -5,10 +5,11 @@ from typing import Any
 
 from crosswind.backend import WeightFormat
 from crosswind.config import EngineConfig
+from crosswind.config_readers import reading
 
 OLDER_FILES = ("quantize_config.json", "quant_config.json")
 """Where quantisers kept their settings before `config.json` had a place for them."""
-_TELLING_KEYS = {"w_bit": "awq", "wbits": "squeezellm", "zero_point": "awq", "desc_act": "gptq", "sym": "gptq"}
+_METHOD_BY_KEY = {"w_bit": "awq", "wbits": "squeezellm", "zero_point": "awq", "desc_act": "gptq", "sym": "gptq"}
 """Those files name no method, but each quantiser has keys of its own."""
 
 
@@ -17,20 +18,20 @@ def choose_format(
 ) -> WeightFormat | None:
     """`settings` are the checkpoint's, and empty if it is dense."""
     known = ", ".join(sorted(formats))
-    asked = _called(config.quantization, formats)
+    asked = _named(config.quantization, formats)
     if config.quantization and not asked:
         raise ValueError(f"quantization must be one of {known}, not {config.quantization!r}.")
     if not settings:
         if asked and not asked[0].quantises and config.load_format != "dummy":
-            loading = " or ".join(repr(name) for name in sorted(formats) if formats[name].quantises)
+            on_load = " or ".join(repr(name) for name in sorted(formats) if formats[name].quantises)
             raise ValueError(
                 f"quantization is {config.quantization!r}, but the weights of {config.model} are not quantised. "
-                f"Leave the option out, give a checkpoint in that format, or pass {loading} to quantise while loading."
+                f"Leave the option out, give a checkpoint in that format, or pass {on_load} to quantise while loading."
             )
         return asked[0]({}) if asked else None
 
-    method = settings.get("quant_method") or next((_TELLING_KEYS[k] for k in _TELLING_KEYS if k in settings), None)
-    stored = _called(method, formats) if method else asked
+    method = settings.get("quant_method") or next((_METHOD_BY_KEY[k] for k in _METHOD_BY_KEY if k in settings), None)
+    stored = _named(method, formats) if method else asked
     if not method and not asked:
         raise ValueError(f"{config.model} is quantised, but does not say how. Set quantization to one of {known}.")
     if not stored:
@@ -43,10 +44,11 @@ def choose_format(
             f"quantization is {config.quantization!r}, but {config.model} is quantised with {stored[0].name!r}. "
             f"Leave the option out, or set it to {stored[0].name!r}."
         )
-    return stored[0](settings)
+    with reading(f"the quantisation settings of {config.model}", "Use another quantisation of the model."):
+        return stored[0](settings)
 
 
-def _called(name: object, formats: Mapping[str, type[WeightFormat]]) -> list[type[WeightFormat]]:
+def _named(name: object, formats: Mapping[str, type[WeightFormat]]) -> list[type[WeightFormat]]:
     """Some of vLLM's names are those of kernels, and cover several formats."""
     name = name.lower() if isinstance(name, str) else name
     named = [kind for kind in formats.values() if name == kind.name.lower()]

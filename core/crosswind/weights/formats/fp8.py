@@ -1,11 +1,11 @@
 """FP8 (e4m3), with a scale for each tensor, each output or each block. It can also be made from dense weights."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from crosswind.backend import StoredLinear, WeightFormat
-from crosswind.weights.formats.settings import ACTIVATION_SCALES, CACHE_SCALES, block_shape, choice
+from crosswind.config_readers import Config, read_choice
+from crosswind.weights.formats.common import ACTIVATION_SCALES, CACHE_SCALES, read_block_shape
 
 
 class Fp8(WeightFormat):
@@ -13,13 +13,13 @@ class Fp8(WeightFormat):
     quantises = True
     ignored = ACTIVATION_SCALES + CACHE_SCALES
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Config) -> None:
         super().__init__(settings)
-        choice(settings, "fmt", "e4m3")
-        choice(settings, "format", "float8_e4m3fn", "e4m3", "fp8")
+        read_choice(settings, "fmt", "e4m3")
+        read_choice(settings, "format", "float8_e4m3fn", "e4m3", "fp8")
         # Whatever their name, scales multiply, except those of GPTQModel, which says so here.
-        self._scales_divide = choice(settings, "weight_scale_semantics", None, "inverse") == "inverse"
-        self._block = block_shape(settings, "weight_block_size")
+        self._scales_divide = read_choice(settings, "weight_scale_semantics", None, "inverse") == "inverse"
+        self._block = read_block_shape(settings, "weight_block_size")
 
     def read(self, stored: StoredLinear) -> Any:
         from crosswind.weights import repacking

@@ -1,30 +1,30 @@
 """GPTQ: 4 or 8 bits, stored [inputs, outputs] and packed along the inputs, whose groups may be scattered."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from crosswind.backend import StoredLinear, WeightFormat
-from crosswind.weights.formats.settings import Grouping, choice, group_size, pattern, tables
+from crosswind.config_readers import Config, read_choice
+from crosswind.weights.formats.common import Grouping, module_pattern, read_group_size, read_sections
 
 
 class Gptq(WeightFormat):
     name = "gptq"
     aliases = ("gptq_marlin", "gptq_bitblas", "auto_gptq", "marlin", "moe_wna16")
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Config) -> None:
         super().__init__(settings)
         key = "checkpoint_format" if "checkpoint_format" in settings else "format"
-        self._version_1 = choice(settings, key, "gptq", "gptq_v2") == "gptq"
-        choice(settings, "is_marlin_format", False)
-        choice(settings, "pack_dtype", "int32")
-        choice(settings, "rotation", None)
+        self._version_1 = read_choice(settings, key, "gptq", "gptq_v2") == "gptq"
+        read_choice(settings, "is_marlin_format", False)
+        read_choice(settings, "pack_dtype", "int32")
+        read_choice(settings, "rotation", None)
         self._by_gptqmodel = "gptqmodel" in str(settings.get("meta"))
-        static_groups = choice(settings, "static_groups", False, True)
-        self._act_order = choice(settings, "desc_act", False, True) and not static_groups
+        static_groups = read_choice(settings, "static_groups", False, True)
+        self._act_order = read_choice(settings, "desc_act", False, True) and not static_groups
         self._grouping = _grouping(settings)
         self._exceptions = [
-            (pattern("dynamic", modules.removeprefix("+:")), _grouping({**settings, **changes}))
-            for modules, changes in tables(settings, "dynamic").items()
+            (module_pattern("dynamic", modules.removeprefix("+:")), _grouping({**settings, **changes}))
+            for modules, changes in read_sections(settings, "dynamic").items()
             if not modules.startswith("-:")  # those were left dense, as their tensors show
         ]
 
@@ -47,7 +47,7 @@ class Gptq(WeightFormat):
         )
 
     def _zeros(self, stored: StoredLinear, grouping: Grouping) -> Any:
-        """Version 1 stores each less 1. GPTQModel subtracts from whole words, so there a 0 borrows from the next."""
+        """Version 1 stores zero - 1. GPTQModel subtracts from the packed int32, so there a 0 borrows from the next."""
         from crosswind.weights import repacking
 
         words = stored.tensor("qzeros", "int32", (grouping.count(stored.inputs), grouping.words(stored.outputs)))
@@ -62,5 +62,5 @@ class Gptq(WeightFormat):
         return random_int(outputs, inputs, generator, self._grouping)
 
 
-def _grouping(settings: Mapping[str, Any]) -> Grouping:
-    return Grouping(choice(settings, "bits", 4, 8), group_size(settings))
+def _grouping(settings: Config) -> Grouping:
+    return Grouping(read_choice(settings, "bits", 4, 8), read_group_size(settings))

@@ -1,18 +1,17 @@
 """SqueezeLLM's dense form: 4-bit codes, packed as GPTQ's are, and a table of 16 values for each output."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from crosswind.backend import StoredLinear, WeightFormat
-from crosswind.weights.formats.settings import choice
+from crosswind.config_readers import Config, read_choice
 
 
 class SqueezeLlm(WeightFormat):
     name = "squeezellm"
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Config) -> None:
         super().__init__(settings)
-        choice(settings, "wbits", 4)
+        read_choice(settings, "wbits", 4)
 
     def read(self, stored: StoredLinear) -> Any:
         from crosswind.weights.packed import TableWeight, pack_codes

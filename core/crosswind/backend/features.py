@@ -1,0 +1,39 @@
+"""The optional parts of the contract, and the version that introduced each."""
+
+from enum import Enum
+
+CONTRACT_VERSION = 2
+"""A release that adds a `Feature` raises it. Every earlier version stays valid."""
+
+
+class Feature(Enum):
+    """Something that a backend is asked to do only if it has claimed it. The value describes it in error messages."""
+
+    since: int
+    """The contract version that introduced it. A claim by a backend of an earlier version does not count."""
+
+    def __new__(cls, description: str, since: int) -> "Feature":
+        member = object.__new__(cls)
+        member._value_, member.since = description, since
+        return member
+
+    QUANTISATION = "quantised weights", 1
+    FP8_KV_CACHE = "an FP8 KV cache", 1
+    LORA = "LoRA adapters", 1
+    EXPERTS = "mixtures of experts", 1
+    SLIDING_WINDOW = "sliding-window attention", 1
+    GPT2_LAYERS = "GPT-2's kind of layer (layer norms, learned positions, GELU)", 1
+    EMBEDDINGS = "embeddings", 1
+    TRANSFORMERS = "models that run through transformers' modules", 1
+    GUIDANCE = "token masks (structured output, allowed_token_ids, bad_words)", 1
+    LOGITS_PROCESSORS = "logits processors", 1
+    DRAFTS = "speculative decoding", 1
+    TENSOR_PARALLELISM = "tensor parallelism", 1
+
+    MIXED_LAYERS = "models whose layers differ from one another", 2
+    ATTENTION_SCALE = "a custom scale on attention scores", 2
+    SOFT_CAP = "soft-capped attention scores or logits", 2
+    GATED_GELU = "an MLP with gated GELU", 2
+    SANDWICH_NORMS = "norms on the outputs of attention and the MLP", 2
+    NORM_OFFSET = "norms that multiply by 1 + weight", 2
+    EMBEDDING_SCALE = "scaled token embeddings", 2

@@ -1,0 +1,43 @@
+"""The blocks that layers are made of. Each has one file, with its table of modules and its reference computation.
+
+The references use only ops and tensor methods. So these files import no torch, and the engine can read the tables.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from crosswind.backend import DecoderSpec, LayerSpec, MoeSpec
+from crosswind.models.blocks.attention import AttentionBlock
+from crosswind.models.blocks.mlp import MlpBlock
+from crosswind.models.blocks.moe import MoeBlock
+from crosswind.weights.table import ModuleSpec, Rows, norm_module
+
+
+def blocks_of(layer: LayerSpec) -> tuple[AttentionBlock, MlpBlock | MoeBlock]:
+    return AttentionBlock(layer.mixer), MoeBlock(layer.mlp) if isinstance(layer.mlp, MoeSpec) else MlpBlock(layer.mlp)
+
+
+def decoder_modules(spec: DecoderSpec) -> list[ModuleSpec]:
+    """The whole table, in the order of loading. A tied head is left out."""
+    table = [module for module in outer_modules(spec) if not (module.kind == "head" and spec.tied_head)]
+    for number, layer in enumerate(spec.layers):
+        table += (replace(module, layer=number) for module in layer_modules(spec, layer))
+    return table
+
+
+def outer_modules(spec: DecoderSpec) -> Iterator[ModuleSpec]:
+    """The modules before and after the layers."""
+    vocabulary = (Rows(spec.vocab_size),)
+    yield ModuleSpec("embedding", "embedding", vocabulary, spec.hidden_size, "outputs")
+    if spec.learned_positions:
+        yield ModuleSpec("position_embedding", "embedding", (Rows(spec.max_positions),), spec.hidden_size)
+    yield ModuleSpec("head", "head", vocabulary, spec.hidden_size, "outputs")
+    yield norm_module("final_norm", spec.hidden_size, spec.layer_norm)
+
+
+def layer_modules(spec: DecoderSpec, layer: LayerSpec) -> Iterator[ModuleSpec]:
+    for name, block in zip(("attention", "mlp"), blocks_of(layer), strict=True):
+        yield norm_module(f"{name}_norm", spec.hidden_size, spec.layer_norm)
+        yield from block.modules(spec)
+        if layer.sandwich_norms:
+            yield norm_module(f"{name}_out_norm", spec.hidden_size, spec.layer_norm)

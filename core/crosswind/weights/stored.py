@@ -1,0 +1,182 @@
+"""Makes each module from a checkpoint: reads the slice of each part, repacks it if quantised, and concatenates."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from crosswind.backend import Setup, Storage
+from crosswind.log import logger
+from crosswind.weights.packed import Packed, Weight, stack, take_rows
+from crosswind.weights.reading import Checkpoint
+from crosswind.weights.slicing import Part, parts_of
+from crosswind.weights.table import ModuleSpec
+
+ROPE_BUFFERS = (".inv_freq", ".cos_cached", ".sin_cached")
+"""Older checkpoints store these, though they follow from `config.json`."""
+OLD_NORM_NAMES = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")
+MAX_MISSING = 10_000
+"""The search for missing tensors ends here: a wrong `config.json` may call for millions."""
+
+
+@dataclass
+class _StoredLinear:
+    """What a weight format is shown: `crosswind.backend.StoredLinear`."""
+
+    checkpoint: Checkpoint
+    name: str
+    outputs: int
+    inputs: int
+    rows: slice
+    columns: slice
+    device: torch.device
+
+    def has(self, suffix: str, kind: str | None = None) -> bool:
+        return self.checkpoint.has(f"{self.name}.{suffix}", kind)
+
+    def tensor(self, suffix: str, kind: str, *shapes: tuple[int, ...]) -> Tensor:
+        return self.checkpoint.take(f"{self.name}.{suffix}", kind, *shapes)
+
+
+class StoredWeights:
+    """A checkpoint, seen as a table's modules. `dummy.DummyWeights` has the same three methods."""
+
+    def __init__(self, table: Sequence[ModuleSpec], setup: Setup, device: torch.device) -> None:
+        self._checkpoint = checkpoint = Checkpoint(setup.folder, setup.config.load_format)
+        self._setup, self._format = setup, setup.weight_format
+        self._device, self._dtype = device, getattr(torch, setup.dtype)
+        for name in list(checkpoint.names()):
+            if setup.storage.skipped and re.match(setup.storage.skipped, name):
+                checkpoint.discard(name)
+            elif old := OLD_NORM_NAMES.search(name):
+                checkpoint.rename(name, name[: old.start()] + ("weight" if old[0] == "gamma" else "bias"))
+        self._storage = _as_stored(setup.storage, self._stored_names())
+        if setup.whole.tied_head:
+            self._tie_head()
+        self._check_names(table)
+
+    def weight(self, module: ModuleSpec) -> Weight:
+        pieces: list[Weight] = []
+        for part in self._parts(module):
+            pieces.append(take_rows(self._read(module, part), part.row_order()))
+            if part.padding:
+                pieces.append(torch.zeros(part.padding, part.width))
+        tensors = [piece for piece in pieces if isinstance(piece, Tensor)]
+        if len(tensors) < len(pieces):
+            return stack([piece if isinstance(piece, Packed) else self._upload([piece]) for piece in pieces])
+        if module.kind == "norm" and (offset := self._setup.whole.norm_offset):
+            return self._upload(tensors, torch.float32).add_(offset)
+        return self._upload(tensors)
+
+    def bias(self, module: ModuleSpec) -> Tensor:
+        take, parts = self._checkpoint.take, self._parts(module)
+        return self._upload([part.take_rows(take(f"{part.module}.bias", "float", part.shape[:1])) for part in parts])
+
+    def finish(self) -> None:
+        ignored = (*ROPE_BUFFERS, *self._storage.ignored)
+        self._checkpoint.check_all_taken(ignored + (self._format.ignored if self._format else ()))
+
+    def _parts(self, module: ModuleSpec) -> list[Part]:
+        return parts_of(module, self._storage.modules[module.name], self._setup.rank, self._setup.ranks)
+
+    def _read(self, module: ModuleSpec, part: Part) -> Weight:
+        """Packed and on the device, or else dense and on any device."""
+        packed = self._read_packed(module, part)
+        if packed is not None:
+            return packed if module.kind in ("projection", "head") else packed.dequantise(self._dtype)
+        tensor = self._read_dense(module, part)[part.rows]
+        if self._format and self._format.quantises and not self._format.settings and module.kind == "projection":
+            return self._format.quantise(tensor.to(self._device), part.columns).to(self._device)
+        return tensor[:, part.columns] if module.inputs else tensor
+
+    def _read_packed(self, module: ModuleSpec, part: Part) -> Packed | None:
+        if not (self._format and self._format.settings and module.inputs) or part.expert is not None:
+            return None
+        outputs, inputs = part.shape
+        stored = _StoredLinear(self._checkpoint, part.module, outputs, inputs, part.rows, part.columns, self._device)
+        packed: Packed | None = self._format.read(stored)
+        if packed is None:
+            return None
+        if packed.shape != (shape := (part.height - part.padding, part.width)):
+            raise ValueError(f"The {self._format.name} format read {part.module} as {packed.shape}, not {shape}.")
+        bias = f"{part.module}.bias"
+        if not module.bias and stored.has("bias") and not self._checkpoint.read(bias).any():
+            self._checkpoint.discard(bias)  # early quantisers gave every layer a bias of zeros
+        return packed.to(self._device)
+
+    def _read_dense(self, module: ModuleSpec, part: Part) -> Tensor:
+        take = self._checkpoint.take
+        if part.expert is not None:
+            return take(part.module, "float", (module.experts, *part.shape))[part.expert]
+        if self._storage.transposed and module.kind == "projection":
+            return take(f"{part.module}.weight", "float", part.shape[::-1]).T
+        return take(f"{part.module}.weight", "float", part.shape)
+
+    def _upload(self, pieces: list[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+        """Stack, convert and move in one copy."""
+        heights = [len(piece) for piece in pieces]
+        stacked = torch.empty((sum(heights), *pieces[0].shape[1:]), dtype=dtype or self._dtype, device=self._device)
+        for target, piece in zip(stacked.split(heights), pieces, strict=True):
+            target.copy_(piece)
+        return stacked
+
+    def _stored_names(self) -> set[str]:
+        """The names of the checkpoint's tensors, and of the modules that hold them."""
+        return {module for name in self._checkpoint.names() for module in (name, name.rpartition(".")[0])}
+
+    def _check_names(self, table: Sequence[ModuleSpec]) -> None:
+        """Most faults show in the names alone, so they are reported before minutes are spent on reading."""
+        stored, parts = self._stored_names(), (part for module in table for part in self._parts(module))
+        absent = (part.module + ".weight" * (part.expert is None) for part in parts if part.module not in stored)
+        if missing := set(islice(absent, MAX_MISSING)):
+            raise self._checkpoint.mismatch("lacks", missing)
+        if self._format and self._format.settings:
+            return
+        for name in self._checkpoint.names():
+            if name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")):
+                raise ValueError(
+                    f"The tensor {name} in {self._setup.folder} is quantised, but config.json does not say how. "
+                    "Restore its quantization_config, or give one in hf_overrides."
+                )
+
+    def _tie_head(self) -> None:
+        """A tied weight may be stored under either of its names, or under both. Leave it under the embedding's."""
+        checkpoint, modules = self._checkpoint, self._storage.modules
+        embedding, head = (f"{modules[name][0]}.weight" for name in ("embedding", "head"))
+        if not checkpoint.has(head):
+            return
+        if not checkpoint.has(embedding):
+            checkpoint.rename(head, embedding)
+            return
+        # Training moves every row of a head, so the first few tell, and the rest need not be read.
+        same = torch.equal(*(checkpoint.read(name).flatten()[: 1 << 18].float() for name in (embedding, head)))
+        if not same and self._setup.pooling is None:
+            logger.warning(
+                f"{head} differs from {embedding}, and is ignored because config.json ties the two. "
+                "To use it, set tie_word_embeddings to false there."
+            )
+        checkpoint.discard(head)
+
+
+def _as_stored(storage: Storage, stored: set[str]) -> Storage:
+    """The family's names as this checkpoint spells them."""
+
+    def spell(names: tuple[str, ...], prefix: str) -> tuple[str, ...]:
+        own = storage.optional_prefix
+        return tuple(prefix + name.removeprefix(own) if name.startswith(own) else name for name in names)
+
+    def is_stored(names: tuple[str, ...]) -> bool:
+        return bool(names) and names[0].format(0, 0) in stored
+
+    prefix = max(
+        (storage.optional_prefix, *storage.other_prefixes, ""),
+        key=lambda prefix: sum(is_stored(spell(names, prefix)) for names in storage.modules.values()),
+    )
+    modules = {module: spell(names, prefix) for module, names in storage.modules.items()}
+    alternatives = {module: spell(names, prefix) for module, names in storage.alternatives.items()}
+    return replace(
+        storage, modules=modules | {module: names for module, names in alternatives.items() if is_stored(names)}
+    )
