@@ -12,15 +12,15 @@ from torch import Tensor
 from crosswind.backend import Batch, Layout, Setup, logger
 from crosswind.runtime import TorchAttention, TorchDevice
 
-HEAD_SIZES = (64, 128, 192)
+HEAD_SIZES = (64, 128, 192, 256)
 MAX_SEQUENCES = 4096
 MAX_CONTEXT = 262_144
 MASK_SIZE = 2048  # the op reads this one mask in tiles, whatever the lengths
 CAUSAL_FROM_LAST_KEY, BAND_FROM_LAST_KEY = 3, 4
 
 
-class Call(NamedTuple):
-    """Neighbouring sequences that go to the op together. It wants their lengths on the host."""
+class FusedCall(NamedTuple):
+    """Neighbouring sequences that go to the op together. It takes their lengths as host lists."""
 
     sequences: slice
     tokens: slice
@@ -37,7 +37,10 @@ class AscendAttention(TorchAttention):
         if setup.config.fp8_kv_cache:
             self._longest_fused = 0
             logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", slower)
-        elif refusal := self._try_the_op(window=None):
+        elif spec.layer.mixer.soft_cap:
+            self._longest_fused = 0
+            logger.warning("The NPU's fused attention has no soft cap, which this model needs. %s.", slower)
+        elif refusal := self._probe_op(window=None):
             self._longest_fused = 0
             logger.warning(
                 "The NPU's fused attention refuses this model's heads, of size %d (%s). %s.",
@@ -45,7 +48,7 @@ class AscendAttention(TorchAttention):
                 refusal,
                 slower,
             )
-        elif spec.window and (refusal := self._try_the_op(window=2)):
+        elif spec.window and (refusal := self._probe_op(window=2)):
             self._longest_fused = min(spec.window, MAX_CONTEXT)
             logger.warning(
                 "The NPU's fused attention cannot slide a window (%s). %s, past %d tokens.",
@@ -54,7 +57,7 @@ class AscendAttention(TorchAttention):
                 spec.window,
             )
 
-    def plan(self, layout: Layout) -> Callable[[int], list[Call]]:
+    def plan(self, layout: Layout) -> Callable[[int], list[FusedCall]]:
         """From the number of blocks in the cache to the calls that each layer makes."""
         return functools.cache(functools.partial(split_calls, layout, self.setup.block_size))
 
@@ -73,7 +76,9 @@ class AscendAttention(TorchAttention):
         outputs = [self._run(call, query, layer_cache, batch.block_tables, window) for call in calls]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _run(self, call: Call, query: Tensor, layer_cache: Any, block_tables: Tensor, window: int | None) -> Tensor:
+    def _run(
+        self, call: FusedCall, query: Tensor, layer_cache: Any, block_tables: Tensor, window: int | None
+    ) -> Tensor:
         spec = self.setup.spec
         visible = {"sparse_mode": CAUSAL_FROM_LAST_KEY}
         if window and max(call.kv_lengths) > window:
@@ -90,15 +95,15 @@ class AscendAttention(TorchAttention):
             block_table=block_tables[call.sequences],
             num_heads=spec.num_heads,
             num_key_value_heads=spec.num_kv_heads,
-            scale=spec.head_size**-0.5,
+            scale=spec.layer.mixer.scale or spec.head_size**-0.5,
             input_layout="TND",
             block_size=self.setup.block_size,
             **visible,
         )
         return output
 
-    def _try_the_op(self, window: int | None) -> str | None:
-        """Why it cannot serve this model. CANN's releases differ, so the op itself is asked.
+    def _probe_op(self, window: int | None) -> str | None:
+        """Why the fused op cannot serve this model, or None. CANN's releases differ, so this makes a test call.
 
         Its documents leave open whether a band counts a token's own key, and say that a lone query has no band.
         """
@@ -110,20 +115,23 @@ class AscendAttention(TorchAttention):
         keys, length = zeros(1, self.setup.block_size, spec.num_kv_heads, spec.head_size), 5
         values = keys + self.device.upload(np.arange(keys.shape[1], dtype=np.float32)).to(keys.dtype)[:, None, None]
         for count in (2, 1):
-            call, query = Call(slice(1), slice(count), [count], [length]), zeros(count, spec.num_heads, spec.head_size)
+            call, query = (
+                FusedCall(slice(1), slice(count), [count], [length]),
+                zeros(count, spec.num_heads, spec.head_size),
+            )
             try:
                 mean = self._run(call, query, (keys, values), zeros(1, 1, dtype=torch.int32), window)[-1, 0, 0].item()
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 return str(error).strip()
-            seen, due = 2 * (length - mean) - 1, window or length
-            if not abs(seen - due) < 0.5:
-                return f"in a trial, a token saw {seen:.0f} keys in place of {due}"
+            seen, expected = 2 * (length - mean) - 1, window or length
+            if not abs(seen - expected) < 0.5:
+                return f"in a test call, a token saw {seen:.0f} keys in place of {expected}"
         return None
 
 
-def split_calls(layout: Layout, block_size: int, num_blocks: int) -> list[Call]:
+def split_calls(layout: Layout, block_size: int, num_blocks: int) -> list[FusedCall]:
     """Nearly always one call. But a call may not name more blocks than the cache has, and shared prefixes can."""
     blocks_before = np.concatenate([[0], (-(-layout.input_lengths // block_size)).cumsum()])
     tokens_before = np.concatenate([[0], layout.q_lens.cumsum()])
@@ -133,6 +141,8 @@ def split_calls(layout: Layout, block_size: int, num_blocks: int) -> list[Call]:
         end = min(max(fitting, first + 1), first + MAX_SEQUENCES)
         tokens = slice(int(tokens_before[first]), int(tokens_before[end]))
         query_ends = tokens_before[first + 1 : end + 1] - tokens.start
-        calls.append(Call(slice(first, end), tokens, query_ends.tolist(), layout.input_lengths[first:end].tolist()))
+        calls.append(
+            FusedCall(slice(first, end), tokens, query_ends.tolist(), layout.input_lengths[first:end].tolist())
+        )
         first = end
     return calls

@@ -23,7 +23,7 @@ class AscendExecutor(TorchExecutor):
         # Shapes change with every step, and a 310P would by default compile each op for each of them.
         torch_npu.npu.set_compile_mode(jit_compile=False)
         if Chip.detect().is_310p:
-            # Or whoever asks for NZ gets row-major: the cache, and before it MindIE for its weights.
+            # Without this, a request for the NZ layout gives row-major. The cache and MindIE's weights both need NZ.
             torch_npu.npu.config.allow_internal_format = True
         super().load()
 

@@ -24,7 +24,10 @@ class AscendOps(Ops):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if self.spec.layer_norm or not len(x):
             return super().norm(x, norm)
-        return torch_npu.npu_rms_norm(x.contiguous(), norm.weight, self.spec.norm_eps)[0]
+        # The op takes one dtype, and with `norm_offset` the weight is float32.
+        return torch_npu.npu_rms_norm(x.to(norm.weight.dtype).contiguous(), norm.weight, self.spec.norm_eps)[0].to(
+            x.dtype
+        )
 
     def rotate(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         if not self._fused_rope:

@@ -1,4 +1,4 @@
-"""Finds out what stands between this machine and an NPU, without importing torch."""
+"""Finds out why an NPU cannot be used on this machine, without importing torch."""
 
 import ctypes
 import functools
@@ -29,7 +29,7 @@ def keep_torch_npu_out_of_the_way() -> None:
             sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
 
 
-@functools.cache  # the answer has to outlast the hiding of torch_npu
+@functools.cache  # later, torch_npu may be hidden, and the answer must not change
 def _missing_software() -> str | None:
     if not find_spec("torch_npu"):
         return f"torch-npu is not installed. On x86_64 first {GET_CPU_TORCH}; then install Crosswind's [ascend] extra."

@@ -14,7 +14,7 @@ from tests.ascend.workload import CRAMPED, assert_follows, crowded_prompts
 from tests.support import quantised
 from tests.support.adapters import save, with_adapter
 from tests.support.architectures import write_architecture
-from tests.support.checkpoints import FAMILIES, SMOLLM2, write_tiny
+from tests.support.checkpoints import FAMILIES, MIXED_WINDOWS, SMOLLM2, write_tiny
 from tests.support.embedding import write_encoder
 from tests.support.oracle import Oracle
 
@@ -30,14 +30,28 @@ def greedy(**settings):
     return SamplingParams(**{"temperature": 0, "max_tokens": 6, "ignore_eos": True} | settings)
 
 
+SETTINGS = {
+    "gpt2": {"num_attention_heads": 3},
+    "qwen2": MIXED_WINDOWS,
+    "gemma2": {"attn_logit_softcapping": None},
+    "gemma3_text": {"head_dim": 256, "query_pre_attn_scalar": 200},
+}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_follows_transformers_on_the_fused_attention(family, tmp_path, fused_calls, warnings):
-    folder = write_tiny(tmp_path, family, **{"num_attention_heads": 3} if family == "gpt2" else {})
+    folder = write_tiny(tmp_path, family, **SETTINGS.get(family, {}))
     with start(folder, max_num_batched_tokens=30) as llm:
         fused_calls.clear()
         assert_follows(llm, Oracle(folder), PROMPTS, tolerance=0.05, max_tokens=4)
     assert fused_calls[ATTENTION] == fused_calls["npu_scatter_pa_kv_cache"] > 0
     assert not warnings
+
+
+def test_soft_capped_attention_runs_in_plain_pytorch_and_says_so(tiny, fused_calls, warnings):
+    with start(tiny("gemma2")) as llm:
+        assert_follows(llm, Oracle(tiny("gemma2")), PROMPTS, tolerance=0.05, max_tokens=4)
+    assert not fused_calls[ATTENTION] and "no soft cap" in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +78,7 @@ def test_a_cann_that_reads_the_band_otherwise_gets_no_window(reading, seen, tiny
 
 def test_transformers_modules_run_with_a_window_in_some_layers(tmp_path):
     write_architecture(tmp_path, "gemma3_text", head_dim=64, layer_types=["sliding_attention", "full_attention"])
-    with start(tmp_path, max_model_len=128) as llm:
+    with start(tmp_path, max_model_len=128, model_impl="transformers") as llm:
         assert_follows(llm, Oracle(tmp_path), PROMPTS, tolerance=0.05, max_tokens=4)
 
 

@@ -4,14 +4,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import openai
 import pytest
 
 from tests.support.checkpoints import SMOLLM2
+from tests.support.frozen import example_versions
 
-EXAMPLES = Path(__file__).parents[3] / "examples" / "ascend"
 WITHOUT_CANN = {"LD_LIBRARY_PATH": None, "PYTHONPATH": None}
 
 
@@ -68,20 +67,22 @@ def test_an_unusable_npu_is_explained(changes, message, tiny):
     assert "Traceback" not in done.stderr
 
 
-def test_the_offline_example_runs_on_an_atlas_a3():
+@pytest.mark.parametrize("example", example_versions("ascend/offline_inference.py"))
+def test_the_offline_example_runs_on_an_atlas_a3(example):
     options = ["--max-tokens", "3", "--kv-cache-memory-bytes", str(64 << 20)]
-    done = python(EXAMPLES / "offline_inference.py", SMOLLM2, *options, SIMULATED_CHIP="Ascend910_9391")
+    done = python(example, SMOLLM2, *options, SIMULATED_CHIP="Ascend910_9391")
     assert "Paris" in done.stdout, done.stderr
 
 
-def test_the_start_script_sets_up_cann_and_serves_from_the_npu(tmp_path):
+@pytest.mark.parametrize("script", example_versions("ascend/start_server.sh"))
+def test_the_start_script_sets_up_cann_and_serves_from_the_npu(script, tmp_path):
     (tmp_path / "ascend-toolkit").mkdir()
     (tmp_path / "ascend-toolkit" / "set_env.sh").write_text(f"export LD_LIBRARY_PATH='{os.environ['LD_LIBRARY_PATH']}'")
     (tmp_path / "crosswind").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m crosswind "$@"')  # in this environment
     (tmp_path / "crosswind").chmod(0o755)
     env = environment(LD_LIBRARY_PATH=None, ASCEND_ROOT=str(tmp_path), PATH=f"{tmp_path}:{os.environ['PATH']}")
     flags = ["--port=0", "--dtype=float16", "--max-model-len=256", "--num-gpu-blocks-override=4"]
-    command, log = [EXAMPLES / "start_server.sh", SMOLLM2, *flags], ""
+    command, log = [script, SMOLLM2, *flags], ""
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
         try:
             while not (url := re.search(r"http://127\.0\.0\.1:\d+", log)):

@@ -58,7 +58,7 @@ def fused_infer_attention_score(
     require(query.is_contiguous() and key.is_contiguous() and value.is_contiguous(), "inputs must be contiguous")
     tokens, heads, head_size = query.shape
     kv_heads = num_key_value_heads or num_heads
-    require(head_size in (64, 128, 192), "the head size must be 64, 128 or 192")
+    require(head_size in (64, 128, 192, 256), "the head size must be 64, 128, 192 or 256")
     require(heads == num_heads <= 256, "num_heads must be the query's, and at most 256")
     require(heads % kv_heads == 0 and heads // kv_heads <= 64, "each KV head must serve the same 1 to 64 query heads")
     require(block_size == 128, "block_size must be 128")
