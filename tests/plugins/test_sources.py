@@ -9,11 +9,11 @@ import pytest
 from crosswind.conformance import check
 
 ROOT = Path(__file__).parents[2]
-PUBLIC = ("crosswind", "crosswind.backend", "crosswind.runtime", "crosswind.conformance")
+PUBLIC = ("crosswind", "crosswind.backend", "crosswind.runtime", "crosswind.families", "crosswind.conformance")
 
 
 @pytest.mark.parametrize(
-    "folder", ["backends/cpu", "backends/cuda", "backends/ascend", "plugins/template", "plugins/jax"]
+    "folder", ["backends/cpu", "backends/cuda", "backends/ascend", "plugins/template", "plugins/jax", "plugins/smollm3"]
 )
 def test_a_backend_imports_only_public_names_whether_built_in_or_not(folder):
     nodes = [node for path in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
@@ -31,6 +31,14 @@ def test_the_backend_on_the_page_passes_the_check():
     exec(page.split("```python")[1].split("```")[0], names)
     (backend,) = names["crosswind_backends"]()
     check(backend, parts=["cache"], models=["llama"], dtype="float32", block_size=16).assert_passed()
+
+
+def test_the_family_on_the_page_is_the_example_plugin():
+    page = (ROOT / "docs" / "add-a-model.md").read_text()
+    assert (
+        page.split("```python\n")[1].split("```")[0]
+        == (ROOT / "plugins/smollm3/crosswind_smollm3/__init__.py").read_text()
+    )
 
 
 def test_the_template_is_under_100_lines():
