@@ -18,7 +18,7 @@ class TemplateOptions:
 
 class TemplateBackend(Backend):
     name = "template"
-    contract_version = 1
+    contract_version = 2
     automatic = False  # remove this once `probe` looks for your hardware
     options = TemplateOptions
 
