@@ -18,16 +18,16 @@ Class = TypeVar("Class", bound=type[Any])
 
 
 def screening_keywords(**unsupported: tuple[Any, ...]) -> Callable[[Class], Class]:
-    """Has a dataclass refuse unknown keywords by name.
+    """Makes a dataclass refuse unknown keywords by name.
 
-    `unsupported` are vLLM's fields that it lacks, each with the values besides None that it may pass over.
+    `unsupported` lists vLLM's fields that it lacks, each with the values, besides None, that are safe to ignore.
     """
 
     def decorate(cls: Class) -> Class:
-        fill, known = cls.__init__, {declared.name for declared in dataclasses.fields(cls)}
+        init, known = cls.__init__, {declared.name for declared in dataclasses.fields(cls)}
 
-        @functools.wraps(fill)
-        def screen_and_fill(self: Any, *arguments: Any, **given: Any) -> None:
+        @functools.wraps(init)
+        def checked_init(self: Any, *arguments: Any, **given: Any) -> None:
             for name in sorted(given.keys() - known):
                 value = given.pop(name)
                 if name not in unsupported:
@@ -36,9 +36,9 @@ def screening_keywords(**unsupported: tuple[Any, ...]) -> Callable[[Class], Clas
                     raise InputError(f"{cls.__name__} has no field {name!r}.{hint}", name)
                 if value is not None and not is_among(value, unsupported[name]):
                     raise InputError(f"Crosswind does not support {name}={value!r:.80}. Leave it out.", name)
-            fill(self, *arguments, **given)
+            init(self, *arguments, **given)
 
-        cls.__init__ = screen_and_fill
+        cls.__init__ = checked_init
         return cls
 
     return decorate
@@ -103,7 +103,7 @@ def items(name: str, value: Any) -> Iterable[Any]:
 
 
 def real(value: Any) -> float:
-    """A built-in number. What is no number becomes NaN, which fails every comparison."""
+    """As a built-in number. Any other value becomes NaN, which fails every comparison."""
     if type(value) in (float, int):
         return value
     try:

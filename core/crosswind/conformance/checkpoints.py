@@ -62,7 +62,7 @@ FEATURE_MODELS = {
     ),
     "gemma3": _config(
         "gemma3_text",
-        (1003, 192, 384),
+        (1003, 256, 384),
         (2, 1, 256),
         **_WINDOWS,
         query_pre_attn_scalar=200,

@@ -1,4 +1,4 @@
-"""Judges one sampled token, from the definition of sampling. It shares only the noise with any sampler."""
+"""Checks one sampled token against the definition of sampling. It shares only the noise with any sampler."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ from crosswind.sampling_params import SamplingParams
 
 Doubles = NDArray[np.float64]
 ROUNDING = 1e-3
-"""What float32 may do to a sum of probabilities, a logprob or a noisy score."""
+"""The error that float32 may cause in a sum of probabilities, a logprob or a score with noise."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Draw:
     position: int
     stop_token_ids: Sequence[int] = ()
     allowed: NDArray[np.bool_] | None = None
-    """What a mask or a processor leaves."""
+    """The tokens that a mask or a logits processor allows."""
 
     def __str__(self) -> str:
         return f"at position {self.position} under {self.settings} and seed {self.seed}"
@@ -65,9 +65,11 @@ class Draw:
         expect(allowed, f"{self}, the token {token_id}, of rank {rank}, should have been filtered out.")
         if shared_noise:
             scores = scaled + self._noise()
-            rivals = np.where(scaled >= self._cutoff(scaled, -tolerance / 4 - ROUNDING) + tolerance, scores, -math.inf)
-            wins = scores[token_id] >= rivals.max() - tolerance - ROUNDING
-            expect(wins, f"{self}, the noise picks the token {rivals.argmax()}, not {token_id}.")
+            candidates = np.where(
+                scaled >= self._cutoff(scaled, -tolerance / 4 - ROUNDING) + tolerance, scores, -math.inf
+            )
+            wins = scores[token_id] >= candidates.max() - tolerance - ROUNDING
+            expect(wins, f"{self}, the noise picks the token {candidates.argmax()}, not {token_id}.")
 
     def check_report(self, token_id: int, logprob: float, top: TopLogprobs | None, tolerance: float = 0) -> None:
         logits = self.logits.astype(np.float64)
@@ -102,15 +104,15 @@ class Draw:
             logits[~self.allowed] = -math.inf
         return (logits - logits.max()) / (params.temperature or 1)
 
-    def _cutoff(self, scaled: Doubles, extra_tolerance: float) -> float:
+    def _cutoff(self, scaled: Doubles, margin: float) -> float:
         """The lowest value that min-p, top-k and top-p keep. Equal values are kept or dropped together."""
         params = self.params
-        floor = min(math.log(params.min_p) - extra_tolerance, 0) if params.min_p else -1e300
+        floor = min(math.log(params.min_p) - margin, 0) if params.min_p else -1e300
         kept = -np.sort(-scaled[scaled >= floor])
         if 0 < params.top_k < len(kept):
             kept = kept[kept >= kept[params.top_k - 1]]
         if params.top_p < 1:
-            kept = kept[: np.searchsorted(_softmax(kept).cumsum(), params.top_p + extra_tolerance) + 1]
+            kept = kept[: np.searchsorted(_softmax(kept).cumsum(), params.top_p + margin) + 1]
         return kept[-1]
 
     def _noise(self) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""One model in one dtype and block size on the backend under test, and how its answers are judged."""
+"""One model in one dtype and block size on the backend under test, and the bounds on its errors."""
 
 import traceback
 from collections.abc import Iterator
@@ -97,16 +97,16 @@ class Harness:
 
     @contextmanager
     def case(self, name: str) -> Iterator[None]:
-        """Note how the body ends, and go on. Each case draws the same inputs, whatever ran before it."""
+        """Record whether the body passes, and go on. Each case draws the same inputs, whatever ran before it."""
         self.random = np.random.default_rng(list(name.encode()))
         try:
             yield
         except Exception as error:
-            self.note(name, error)
+            self.record_error(name, error)
         else:
             self._record(name, "passed")
 
-    def note(self, case: str, error: Exception) -> None:
+    def record_error(self, case: str, error: Exception) -> None:
         detail = str(error)
         if not isinstance(error, Mismatch | Skip):
             place = traceback.extract_tb(error.__traceback__)[-1]
@@ -129,9 +129,9 @@ class Harness:
         self.results.append(Result(self.options["device"], self.part, str(self), case, outcome, detail))
 
 
-def expect(condition: object, complaint: str) -> None:
+def expect(condition: object, message: str) -> None:
     if not condition:
-        raise Mismatch(complaint)
+        raise Mismatch(message)
 
 
 def expect_close(actual: NDArray[Any], expected: NDArray[Any], bound: float, what: str) -> None:

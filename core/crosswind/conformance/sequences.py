@@ -26,7 +26,7 @@ class NewTokens(NamedTuple):
 
 
 class ForwardChecker:
-    """Compares `forward_tensor`. It starts on a cache full of NaN, and hands out blocks in no order."""
+    """Compares `forward_tensor`. It starts on a cache full of NaN, and hands out blocks in random order."""
 
     def __init__(self, harness: Harness, running: RunningEngine) -> None:
         self.harness = harness
@@ -34,7 +34,7 @@ class ForwardChecker:
         self.engine, self.executor, self.setup, self.reference = running
         self.free: list[int] = harness.random.permutation(self.engine.info.num_blocks).tolist()
         self.tokens_written = 0
-        # Should `copy` be at fault, the blocks stay as they were, and only the cache's own cases fail.
+        # If `copy` is faulty, the blocks stay as they were, and only the cache's own cases fail.
         self.poison(self.free[0])
         self.executor.cache.copy([(self.free[0], block) for block in self.free[1:]])
 

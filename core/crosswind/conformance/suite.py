@@ -99,7 +99,7 @@ def _run(harness: Harness, part: str, run: Callable[[Harness], None]) -> None:
     try:
         run(harness)
     except Exception as error:
-        harness.note("starting or closing", error)
+        harness.record_error("starting or closing", error)
 
 
 class _HarnessFactory:

@@ -32,13 +32,13 @@ class MindIESampler(Sampler, ABC):
         # A copy, since MindIE works in place; and at most 0, so that no temperature overflows it.
         shifted = logits.float() - logits.amax(-1, keepdim=True)
         keys = noise_keys(sampling.seeds, sampling.positions).view(np.uint64).ravel()
-        drawn = self.ask(shifted, sampling, seeds=(keys >> np.uint64(1)).astype(np.int64))
+        drawn = self.call_mindie(shifted, sampling, seeds=(keys >> np.uint64(1)).astype(np.int64))
         # For logits that are not numbers MindIE may answer -1. Their logprob then fails that request alone.
         token_ids = self.to_device(np.asarray(drawn, np.int64).reshape(-1).clip(0, logits.shape[1] - 1))
         return token_ids, logits.log_softmax(-1, dtype=torch.float32).gather(1, token_ids.unsqueeze(1)).squeeze(1)
 
     @abstractmethod
-    def ask(self, logits: Tensor, sampling: Sampling[Tensor], seeds: Ints) -> NDArray[Any]:
+    def call_mindie(self, logits: Tensor, sampling: Sampling[Tensor], seeds: Ints) -> NDArray[Any]:
         """MindIE's token for each row."""
 
     def settings(self, sampling: Sampling[Tensor]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class MindIESampler(Sampler, ABC):
 class MetadataSampler(MindIESampler):
     """The 3.0 form."""
 
-    def ask(self, logits: Tensor, sampling: Sampling[Tensor], seeds: Ints) -> NDArray[Any]:
+    def call_mindie(self, logits: Tensor, sampling: Sampling[Tensor], seeds: Ints) -> NDArray[Any]:
         if not sampling.temperature.any():
             return self.generator.sample(logits, None).token_ids
         ids = np.arange(len(logits))
@@ -73,7 +73,7 @@ class MetadataSampler(MindIESampler):
 class ParamSampler(MindIESampler):
     """The 1.0 form."""
 
-    def ask(self, logits: Tensor, sampling: Sampling[Tensor], seeds: Ints) -> NDArray[Any]:
+    def call_mindie(self, logits: Tensor, sampling: Sampling[Tensor], seeds: Ints) -> NDArray[Any]:
         count, vocab_size = logits.shape
         only_padding = self.to_device(np.full((count, 1), vocab_size, np.int32))
         data, param = self.classes.SamplingData(all_input_ids=only_padding, output_ids=only_padding), None

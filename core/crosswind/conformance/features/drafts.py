@@ -45,7 +45,7 @@ def check_drafts(harness: Harness) -> None:
             row.output.append(token_id)
         for counts in DRAFTS:
             drafted = [(row, harness.tokens(count, setup).tolist()) for row, count in zip(rows, counts, strict=False)]
-            _settle(run, drafted, running.executor.submit(_verify(drafted)).result())
+            _check_and_advance(run, drafted, running.executor.submit(_verify(drafted)).result())
 
 
 def _prefill(harness: Harness, rows: list[_Row]) -> Step:
@@ -66,8 +66,8 @@ def _verify(drafted: list[tuple[_Row, list[int]]]) -> Step:
     return step
 
 
-def _settle(run: GenerationChecker, drafted: list[tuple[_Row, list[int]]], result: StepResult) -> None:
-    """Judge each draw as the one that follows the drafts before it."""
+def _check_and_advance(run: GenerationChecker, drafted: list[tuple[_Row, list[int]]], result: StepResult) -> None:
+    """Check each draw as the one that follows the drafts before it."""
     index = 0
     for row, drafts in drafted:
         first = index

@@ -22,7 +22,7 @@ SPAN = 50
 def check_masks(harness: Harness) -> None:
     with harness.start() as running:
         run, vocab_size = GenerationChecker(harness, running), running.setup.spec.vocab_size
-        running.engine.grammars = _Grammars()
+        running.engine.grammars = _RuleGrammars()
         scattered, edges = partial(_scattered, vocab_size), partial(_edges, vocab_size)
         for name, settings in (("plain draws", PLAIN), ("with penalties, bias and logprobs", SPECIAL)):
             with harness.case(name):
@@ -72,13 +72,13 @@ def _keep_span(prompt_ids: Sequence[int], output_ids: Sequence[int], logits: Any
     return logits
 
 
-class _Grammar:
+class _RuleGrammar:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.output_ids: list[int] = []
 
     def advance(self, token_id: int) -> bool:
-        """It takes any token. One that was forbidden is named when the output is judged."""
+        """It takes any token. One that was forbidden is reported when the output is checked."""
         self.output_ids.append(token_id)
         return True
 
@@ -86,12 +86,12 @@ class _Grammar:
         del self.output_ids[len(self.output_ids) - count :]
 
 
-class _Grammars:
+class _RuleGrammars:
     """A request's constraint is a `Rule`."""
 
     def start(self, request: NewRequest) -> Future[Grammar]:
         future: Future[Grammar] = Future()
-        future.set_result(_Grammar(request.constraint))
+        future.set_result(_RuleGrammar(request.constraint))
         return future
 
     def fill(self, grammars: Sequence[Any], masks: NDArray[np.int32]) -> Mapping[int, str]:

@@ -37,19 +37,19 @@ def _tables(weight: Tensor, random: Generator) -> TableWeight:
 
 def _fp8(weight: Tensor, random: Generator, group_size: int | None = None) -> Fp8Weight:
     groups = weight.unflatten(1, (-1, group_size or weight.shape[1]))
-    scales = _scales(groups, FP8_MAX, random, most_headroom=8)
+    scales = _scales(groups, FP8_MAX, random, max_headroom=8)
     return Fp8Weight(encode_fp8(groups / scales[..., None]).flatten(1), scales, groups.shape[2])
 
 
-def _unlike_parts(weight: Tensor, random: Generator) -> Packed:
+def _different_layouts(weight: Tensor, random: Generator) -> Packed:
     """Each part has an order of its own, so no two can share a layout, and the loader gives a `Stacked`."""
     order = torch.randperm(weight.shape[1], generator=random)
     return replace(_integers(weight[:, order], random, bits=4, group_size=64), input_order=order.int())
 
 
-def _scales(groups: Tensor, largest_code: float, random: Generator, most_headroom: float = 2) -> Tensor:
-    """They differ far more than a quantiser's would, so that a neighbour's in place of the right one shows."""
-    headroom = most_headroom ** torch.rand(groups.shape[:2], generator=random)
+def _scales(groups: Tensor, largest_code: float, random: Generator, max_headroom: float = 2) -> Tensor:
+    """They differ far more than a quantiser's would, so that reading a neighbour's scale gives a large error."""
+    headroom = max_headroom ** torch.rand(groups.shape[:2], generator=random)
     return (groups.abs().amax(-1) * headroom * 1.1 / largest_code).clamp(min=1e-4)
 
 
@@ -76,6 +76,6 @@ _PACKERS: dict[str, Packer] = {
     "tables": _tables,
     "fp8-rows": _fp8,
     "fp8-groups": partial(_fp8, group_size=128),
-    "stacked": _unlike_parts,
+    "stacked": _different_layouts,
 }
 FORMATS = {name: _format(name, pack) for name, pack in _PACKERS.items()}

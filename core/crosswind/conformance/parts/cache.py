@@ -1,4 +1,4 @@
-"""The cache engine, by behaviour alone: fill blocks, move them, spoil the old ones, and go on decoding."""
+"""The cache engine, by behaviour alone: fill blocks, move them, overwrite the old ones with NaN, and go on decoding."""
 
 import torch
 
@@ -38,14 +38,14 @@ def _size(running: RunningEngine) -> None:
 
 
 def _copy(run: ForwardChecker) -> None:
-    original, bystander = run.prefill(2 * run.block_size + 3, run.block_size + 1)
-    twins = [_with_new_blocks(run, original) for _ in range(2)]
-    run.executor.cache.copy([pair for twin in twins for pair in zip(original.blocks, twin.blocks, strict=True)])
-    run.decode([original, *twins, bystander], steps=2)
+    original, untouched = run.prefill(2 * run.block_size + 3, run.block_size + 1)
+    copies = [_with_new_blocks(run, original) for _ in range(2)]
+    run.executor.cache.copy([pair for copy in copies for pair in zip(original.blocks, copy.blocks, strict=True)])
+    run.decode([original, *copies, untouched], steps=2)
 
 
 def _swap(run: ForwardChecker) -> None:
-    *swapped, bystander = run.prefill(2 * run.block_size + 3, 5, run.block_size + 1)
+    *swapped, untouched = run.prefill(2 * run.block_size + 3, 5, run.block_size + 1)
     old = [block for sequence in swapped for block in sequence.blocks]
     last = run.engine.info.num_host_blocks - 1
     host = [last, *range(len(old) - 1)]
@@ -55,18 +55,18 @@ def _swap(run: ForwardChecker) -> None:
     returned = [_with_new_blocks(run, sequence) for sequence in swapped]
     new = [block for sequence in returned for block in sequence.blocks]
     run.executor.cache.swap_in(list(zip(host, new, strict=True))[::-1])
-    run.decode([*returned, bystander], steps=2)
+    run.decode([*returned, untouched], steps=2)
 
 
 def _chained_moves(run: ForwardChecker) -> None:
     first, second = run.prefill(run.block_size, run.block_size)
-    twin, cache = _with_new_blocks(run, first), run.executor.cache
-    (a,), (b,), (c,) = first.blocks, second.blocks, twin.blocks
+    copy, cache = _with_new_blocks(run, first), run.executor.cache
+    (a,), (b,), (c,) = first.blocks, second.blocks, copy.blocks
     cache.move_blocks(Step(swap_out=[(a, 0)]))
     cache.move_blocks(Step(swap_out=[(b, 1)], swap_in=[(0, b)], copies=[(b, c)]))
     cache.move_blocks(Step(swap_in=[(1, a)]))
     first.blocks, second.blocks = [b], [a]
-    run.decode([first, second, twin])
+    run.decode([first, second, copy])
 
 
 def _with_new_blocks(run: ForwardChecker, sequence: Sequence) -> Sequence:

@@ -89,9 +89,9 @@ def _long_context(run: ForwardChecker) -> None:
 
 def _long_shared_prefix(run: ForwardChecker) -> None:
     run.harness.require("paged_prefill")
-    parent, stranger = run.prefill(SHARED_PREFIX, 9)
+    parent, unrelated = run.prefill(SHARED_PREFIX, 9)
     children = [run.fork(parent, SHARED_PREFIX) for _ in range(20)]
     run.step(*(NewTokens(child, 1 + index % 7) for index, child in enumerate(children)))
     run.decode(children, steps=2)
-    cousin = run.fork(parent, SHARED_PREFIX // 2)
-    run.decode([*children[:9], stranger, cousin, *children[9:]])
+    half_shared = run.fork(parent, SHARED_PREFIX // 2)
+    run.decode([*children[:9], unrelated, half_shared, *children[9:]])

@@ -42,7 +42,7 @@ def _chunks_and_hits(harness: Harness) -> None:
 
 
 def _preemption(harness: Harness, mode: str) -> None:
-    """Four requests all but fill the cache, and then each needs another block. Two steps are in flight."""
+    """Four requests almost fill the cache, and then each needs another block. Two steps are in flight."""
     if mode == "swap":
         harness.require("swap")
     blocks = -(-32 // harness.block_size)

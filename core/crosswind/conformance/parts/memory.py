@@ -1,4 +1,4 @@
-"""An executor's life: it can size its cache, and `close` gives everything back."""
+"""An executor can size its cache, and `close` frees everything."""
 
 import gc
 import threading
@@ -24,7 +24,7 @@ def check_memory(harness: Harness) -> None:
         executor.close()
     with harness.case("cache_budget, and steps after it"):
         _budget(harness)
-    with harness.case("close gives everything back"):
+    with harness.case("close frees everything"):
         # The first round may set up what lasts as long as the process, such as a library's workspace.
         first, second = _left_after_a_round(harness), _left_after_a_round(harness)
         for what, count in second.items():

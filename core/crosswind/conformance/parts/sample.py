@@ -1,4 +1,4 @@
-"""`sample` alone, on logits that no model made."""
+"""`sample` alone, on random logits."""
 
 import itertools
 from dataclasses import replace
@@ -33,12 +33,12 @@ SETTINGS: dict[str, list[dict[str, Any]]] = {
 SETTINGS["all of them in one batch"] = [settings for group in SETTINGS.values() for settings in group]
 DISTRIBUTIONS = ({"temperature": 0.8}, {"top_k": 12, "top_p": 0.8, "temperature": 2})
 DISTRIBUTION_BATCHES = 25
-SMALL_VOCABULARY = 2048  # judging a draw sorts its row, so larger vocabularies get fewer draws
+SMALL_VOCABULARY = 2048  # checking a draw sorts its row, so larger vocabularies get fewer draws
 
 
 def check_sampling(harness: Harness) -> None:
     with harness.start() as running, torch.inference_mode():
-        sampler = _Sampler(harness, running)
+        sampler = _SamplerChecker(harness, running)
         small = running.setup.spec.vocab_size <= SMALL_VOCABULARY
         for name, group in SETTINGS.items():
             with harness.case(name):
@@ -53,7 +53,7 @@ def check_sampling(harness: Harness) -> None:
                 _distribution(sampler, settings)
 
 
-class _Sampler:
+class _SamplerChecker:
     def __init__(self, harness: Harness, running: RunningEngine) -> None:
         self.harness, self.executor, self.setup = harness, running.executor, running.setup
         # `sample` gets logits in the dtype that `forward_tensor` gives them, where torch can say which that is.
@@ -63,7 +63,7 @@ class _Sampler:
         self.dtype = logits.dtype if isinstance(logits, torch.Tensor) else None
 
     def draw(self, settings: dict[str, Any]) -> Draw:
-        """Its history is made of the likeliest tokens, and its stop token is the best, so that each setting tells."""
+        """Its history holds the likeliest tokens, and its stop token is the best, so each setting has an effect."""
         random = self.harness.random
         logits = torch.from_numpy(2.5 * random.standard_normal(self.setup.spec.vocab_size))
         rounded = logits.to(self.dtype or torch.float32).float().numpy()
@@ -100,7 +100,7 @@ class _Sampler:
             draw.check_report(token_id, logprob, result.top.get(index))
 
 
-def _seeds(sampler: _Sampler) -> None:
+def _seeds(sampler: _SamplerChecker) -> None:
     draws = [sampler.draw({"temperature": 2}) for _ in range(12)]
     together = sampler.sample(draws).token_ids
     alone = [sampler.sample([draw]).token_ids[0] for draw in draws[:3]]
@@ -116,19 +116,19 @@ def _seeds(sampler: _Sampler) -> None:
         expect(len(set(tokens)) > 3, f"ten draws that differ in their {field} give {tokens}.")
 
 
-def _nan(sampler: _Sampler) -> None:
+def _nan(sampler: _SamplerChecker) -> None:
     for settings in ({"temperature": 0}, {}, {"top_k": 5, "top_p": 0.5, "min_p": 0.1}, {"logprobs": 2}):
-        sound = sampler.draw(settings)
-        result = sampler.sample([replace(sound, logits=np.full_like(sound.logits, np.nan)), sound])
+        valid = sampler.draw(settings)
+        result = sampler.sample([replace(valid, logits=np.full_like(valid.logits, np.nan)), valid])
         token_id, logprob = result.token_ids[0], result.logprobs[0]
         expect(
-            0 <= token_id < len(sound.logits) and logprob != logprob,
-            f"{sound}, logits of NaN give token {token_id} and logprob {logprob}, not a valid token and NaN.",
+            0 <= token_id < len(valid.logits) and logprob != logprob,
+            f"{valid}, logits of NaN give token {token_id} and logprob {logprob}, not a valid token and NaN.",
         )
-        sound.check_token(result.token_ids[1], sampler.harness.capabilities.shared_noise)
+        valid.check_token(result.token_ids[1], sampler.harness.capabilities.shared_noise)
 
 
-def _distribution(sampler: _Sampler, settings: dict[str, Any]) -> None:
+def _distribution(sampler: _SamplerChecker, settings: dict[str, Any]) -> None:
     """Counts of the ten likeliest tokens, and of the rest as one, each within five standard deviations."""
     draw, total = sampler.draw(settings), DISTRIBUTION_BATCHES * MAX_SEQUENCES
     counts = np.zeros(len(draw.logits))

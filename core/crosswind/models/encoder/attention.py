@@ -25,12 +25,12 @@ class PaddedGroups:
     ) -> None:
         """`bias`, if any, is [heads, queries, keys] for the longest sequence that there can be."""
         starts = lengths.cumsum() - lengths
-        octaves = np.ceil(np.log2(np.maximum(lengths, SHORTEST_GROUP)))
+        size_classes = np.ceil(np.log2(np.maximum(lengths, SHORTEST_GROUP)))
         self._shapes: list[tuple[int, int]] = []
         self._masks: list[Tensor | None] = []
         tokens, are_real = [], []
-        for octave in np.unique(octaves):
-            members = octaves == octave
+        for size_class in np.unique(size_classes):
+            members = size_classes == size_class
             longest = int(lengths[members].max())
             is_real = np.arange(longest) < lengths[members, None]
             # Padding repeats a token of the same sequence, so that not even a NaN passes from one to another.
