@@ -35,7 +35,7 @@ from crosswind.entrypoints.batch.scan import scan_input
 from crosswind.entrypoints.batch.store import JobStore
 from crosswind.entrypoints.bench.workloads import workload
 from crosswind.entrypoints.flags import Parser, add_engine_flags, engine_options
-from crosswind.llm.offline import LaunchedLLM
+from crosswind.llm.offline import InternalLLM
 from crosswind.weights.finding import weight_entry
 
 MIXED = "requests=2048,prompt=100-1024,output=100-1024"  # long enough that a job must refill the engine as it goes
@@ -54,7 +54,7 @@ TINY = {
 
 def measure_rate(args: argparse.Namespace, scratch: Path) -> None:
     options = stand_ins(Path(args.model), scratch) | engine_options(args)
-    with LaunchedLLM(prepare(EngineConfig.from_options(**options))) as llm:
+    with InternalLLM(prepare(EngineConfig.from_options(**options))) as llm:
         decode = llm.get_tokenizer().decode
         rows = [{"prompt": decode(ids), "max_tokens": count} for ids, count in workload(args.workload)]
         source = write_rows(scratch / "mixed.jsonl", rows)
@@ -80,7 +80,7 @@ def generate(llm: LLM, rows: list[dict[str, Any]]) -> int:
     return sum(len(output.outputs[0].token_ids) for output in outputs)
 
 
-def run_job(llm: LaunchedLLM, path: Path) -> int:
+def run_job(llm: InternalLLM, path: Path) -> int:
     """What the command does, but for loading the model."""
     prompts, output = PromptBuilder(), path.with_suffix(".out")
     source = InputFile(path, None, None, prompts.required_columns)

@@ -14,7 +14,7 @@ class InputError(ValueError):
 
 
 def detached(error: InputError, index: int | None = None) -> InputError:
-    """A copy to keep as a value. An error that was raised holds its callers' frames, and so their `LLM`, alive."""
+    """A copy without the traceback, for an error that is kept. A traceback would keep the caller's `LLM` alive."""
     return InputError(str(error), error.param, index)
 
 
@@ -30,4 +30,4 @@ class EngineError(RuntimeError):
 
 
 class DeadEnd(EngineError):
-    """The request's own constraints left it no way on, so the fault is not the engine's."""
+    """The request's own constraints allow no next token, so the fault is not the engine's."""

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from crosswind.distributed.messages import Place
-from crosswind.distributed.placement import seat
+from crosswind.distributed.messages import WorkerLocation
+from crosswind.distributed.placement import place_worker
 from tests.support.reference import ReferenceBackend, decide, write_config
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -37,19 +37,19 @@ def test_more_ranks_than_devices_are_refused_unless_they_may_share(tmp_path):
 def test_on_one_host_each_rank_opens_its_own_device_and_keeps_to_loopback(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth0")
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
-    seats = [seat(rank, [Place()] * 3, 8, VISIBLE) for rank in range(3)]
-    assert [own.device_index for own in seats] == [0, 1, 2]
-    for _, environment in seats:
+    placements = [place_worker(rank, [WorkerLocation()] * 3, 8, VISIBLE) for rank in range(3)]
+    assert [own.device_index for own in placements] == [0, 1, 2]
+    for _, environment in placements:
         assert environment["LOCAL_WORLD_SIZE"] == "3" and VISIBLE not in environment
         assert {environment[f"{name}_SOCKET_IFNAME"] for name in ("GLOO", "NCCL", "HCCL")} <= {"lo", "lo0"}
 
 
 def test_across_nodes_a_rank_sees_its_neighbours_devices_and_uses_its_nodes_network(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    here, there = Place("a", "192.0.2.1", "eth0"), Place("b", "192.0.2.2", "bond1")
-    places = [replace(here, device="10"), replace(there, device="5"), replace(here, device="2")]
-    seats = [seat(rank, places, 1, VISIBLE) for rank in range(3)]
-    assert [(index, own[VISIBLE], own["GLOO_SOCKET_IFNAME"]) for index, own in seats] == [
+    here, there = WorkerLocation("a", "192.0.2.1", "eth0"), WorkerLocation("b", "192.0.2.2", "bond1")
+    locations = [replace(here, device="10"), replace(there, device="5"), replace(here, device="2")]
+    placements = [place_worker(rank, locations, 1, VISIBLE) for rank in range(3)]
+    assert [(index, own[VISIBLE], own["GLOO_SOCKET_IFNAME"]) for index, own in placements] == [
         (1, "2,10", "eth0"),
         (0, "5", "bond1"),
         (0, "2,10", "eth0"),

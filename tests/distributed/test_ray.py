@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pyarrow
@@ -13,10 +12,10 @@ import pytest
 
 from tests.support.checkpoints import write_tiny
 from tests.support.front_end import cpu_llm, greedy, small_tokenizer
+from tests.support.frozen import example_versions
 from tests.support.ranks import assert_only_loopback, descendants, ray_environment, wait_until_gone, workers
 
 pytestmark = pytest.mark.slow
-EXAMPLE = Path(__file__).parents[2] / "examples" / "ray_data.py"
 OPENING = """
 import json, sys
 from crosswind import LLM, DeviceError, SamplingParams
@@ -40,7 +39,7 @@ tell("ray" in sys.modules)
 """
 ON_TWO_NODES = """
 import runpy
-from crosswind.distributed.cluster import private_settings
+from crosswind.distributed.ray_cluster import private_settings
 
 with private_settings() as home:
     import ray.cluster_utils
@@ -112,10 +111,13 @@ def test_a_ray_that_crosswind_starts_keeps_to_loopback_and_ends_with_the_llm(mod
         wait_until_gone(started)
 
 
-def test_ranks_span_the_users_two_nodes_which_outlive_them_and_run_ray_data(model, one_rank, ray_folder, tmp_path):
+@pytest.mark.parametrize("example", example_versions("ray_data.py"))
+def test_ranks_span_the_users_two_nodes_which_outlive_them_and_run_ray_data(
+    example, model, one_rank, ray_folder, tmp_path
+):
     source, output = tmp_path / "in.parquet", tmp_path / "out"
     pyarrow.parquet.write_table(pyarrow.table({"prompt": ["the dog", "a " * 100]}), source)
-    with Script(ON_TWO_NODES, ray_folder, model, EXAMPLE, model, source, output, "--device=cpu") as script:
+    with Script(ON_TWO_NODES, ray_folder, model, example, model, source, output, "--device=cpu") as script:
         assert "has 1 CPU in all, and 2 are needed" in script.hear()
         assert script.hear() == one_rank[0]
         started, ranks = descendants(script.pid), workers(script.pid)

@@ -15,6 +15,7 @@ from crosswind import (
     RequestOutputKind,
     SamplingParams,
 )
+from crosswind.llm.commands import GetStats
 from tests.support.front_end import cpu_llm, greedy
 from tests.support.paced import environment
 from tests.support.server import PATIENCE, is_gone, paced_model
@@ -80,6 +81,30 @@ def test_leaving_the_loop_aborts(engine):
     asyncio.run(run())
 
 
+def test_the_callers_own_subclasses_need_not_be_importable_by_the_engine(engine):
+    class Params(SamplingParams):
+        pass
+
+    class Salt(str):
+        pass
+
+    prompt = {"prompt_token_ids": [5], "cache_salt": Salt("tenant")}
+    outputs = asyncio.run(collect(engine.generate(prompt, Params(max_tokens=3, ignore_eos=True))))
+    assert len(outputs[-1].outputs[0].token_ids) == 3
+
+
+def test_a_command_returns_its_result_once_the_engine_has_executed_it(engine):
+    async def cached_tokens():
+        return (await collect(engine.generate([9] * 70, greedy(max_tokens=1))))[-1].num_cached_tokens
+
+    async def run():
+        assert (await cached_tokens(), await cached_tokens() > 0) == (0, True)
+        assert await engine.reset_prefix_cache() and await cached_tokens() == 0
+        assert await engine._client.call(GetStats()) == engine.stats()
+
+    asyncio.run(run())
+
+
 def test_errors_are_those_of_llm(engine, tiny):
     with pytest.raises(InputError, match="token ids run from"):
         asyncio.run(collect(engine.generate([10**6])))
@@ -131,7 +156,7 @@ def test_a_killed_engine_fails_running_queued_and_later_requests_with_the_cause(
         not_yet_noticed = asyncio.create_task(collect(engine.generate([202], LONG)))
         later = collect(engine.generate([203], LONG))
         for waiting in (collect(running), queued, not_yet_noticed, later, engine.check_health()):
-            with pytest.raises(EngineError, match=r"ended by signal 9 .* out of memory"):
+            with pytest.raises(EngineError, match=r"ended by signal 9 .* host memory is short"):
                 await waiting
         await engine.abort("anything")
         engine.shutdown()

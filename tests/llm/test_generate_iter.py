@@ -6,7 +6,7 @@ import pytest
 from crosswind import SamplingParams
 from crosswind.errors import EngineError, InputError
 from crosswind.llm import in_order
-from crosswind.llm.offline import PIECE
+from crosswind.llm.offline import PROMPTS_PER_READ
 from tests.support.front_end import cpu_llm, greedy
 
 SEQUENCES = 4
@@ -44,10 +44,10 @@ def test_it_gives_what_generate_gives_in_the_same_order(llm):
 
 
 def test_a_bad_prompt_costs_only_itself(llm):
-    prompts = ["a"] * PIECE + [[], HI, [{"content": "no role"}], "a " * 3000, "a"]
+    prompts = ["a"] * PROMPTS_PER_READ + [[], HI, [{"content": "no role"}], "a " * 3000, "a"]
     *_, empty, chat, no_role, too_long, last = llm.generate_iter(prompts, greedy())
     assert [(type(error), error.index) for error in (empty, no_role, too_long)] == [
-        (InputError, PIECE + offset) for offset in (0, 2, 3)
+        (InputError, PROMPTS_PER_READ + offset) for offset in (0, 2, 3)
     ]
     assert ids([chat]) == ids(llm.chat(HI, greedy(), use_tqdm=False)) and last.finished
 
@@ -66,23 +66,23 @@ def test_a_slow_caller_is_not_run_far_ahead_of(llm):
     for _ in itertools.islice(llm.generate_iter(prompts, greedy(max_tokens=1)), 100):
         while llm.stats().running or llm.stats().waiting:
             time.sleep(0.001)
-    assert prompts.read <= 100 + 4 * SEQUENCES + PIECE
+    assert prompts.read <= 100 + 4 * SEQUENCES + PROMPTS_PER_READ
 
 
 def test_later_prompts_run_while_a_slow_one_holds_up_the_output(llm):
     prompts = Endless()
     first = next(llm.generate_iter(prompts, one_slow_then_quick(500)))
-    assert len(first.outputs[0].token_ids) == 500 and prompts.read > 4 * (2 * SEQUENCES + PIECE)
+    assert len(first.outputs[0].token_ids) == 500 and prompts.read > 4 * (2 * SEQUENCES + PROMPTS_PER_READ)
 
 
 def test_what_waits_behind_a_slow_prompt_is_bounded(llm, monkeypatch):
-    monkeypatch.setattr(in_order, "HELD_TOKENS", 20 * in_order.OUTCOME_TOKENS)
+    monkeypatch.setattr(in_order, "MAX_BUFFERED_TOKENS", 20 * in_order.OUTPUT_OVERHEAD_TOKENS)
     prompts = Endless()
     next(llm.generate_iter(prompts, one_slow_then_quick(300)))
-    assert prompts.read <= 20 + 2 * SEQUENCES + PIECE
+    assert prompts.read <= 20 + 2 * SEQUENCES + PROMPTS_PER_READ
 
 
-@pytest.mark.parametrize("good", [0, 3, PIECE, PIECE + 3])
+@pytest.mark.parametrize("good", [0, 3, PROMPTS_PER_READ, PROMPTS_PER_READ + 3])
 def test_an_error_of_the_source_comes_after_the_prompts_before_it(llm, good):
     def prompts():
         yield from ["a"] * good

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 from crosswind import SamplingParams, StructuredOutputsParams
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
-from crosswind.llm.offline import LaunchedLLM
+from crosswind.llm.offline import InternalLLM
 from tests.support.checkpoints import SMOLLM2
 from tests.support.front_end import greedy
 from tests.support.oracle import Oracle
@@ -36,7 +36,7 @@ CASES = {
 def start(**options):
     """It speculates in a batch of any size, so that the cases can run together."""
     launch = prepare(EngineConfig.from_options(model=TARGET, device="cpu", dtype="float32", **options))
-    return LaunchedLLM(replace(launch, capabilities=replace(launch.capabilities, max_speculating_seqs=1000)))
+    return InternalLLM(replace(launch, capabilities=replace(launch.capabilities, max_speculating_seqs=1000)))
 
 
 def complete(llm):

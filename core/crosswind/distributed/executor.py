@@ -1,7 +1,6 @@
 """Executors whose work is done in worker processes. The engine cannot tell them from any other."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,30 +21,30 @@ from crosswind.backend import (
     StepResult,
 )
 from crosswind.distributed.launchers import Launcher, LocalWorkers, RayWorkers
-from crosswind.distributed.messages import Call
-from crosswind.distributed.placement import seat
-from crosswind.distributed.ranks import Pending, Ranks
+from crosswind.distributed.messages import RpcRequest
+from crosswind.distributed.placement import place_worker
+from crosswind.distributed.worker_group import PendingRpc, WorkerGroup
 from crosswind.log import logger
 
 TARGET, DRAFT = 0, 1
 
 
 @dataclass
-class _Outcome:
-    step: int
-    asked: Pending | None = None
+class _SubmittedStep:
+    step_id: int
+    result: PendingRpc | None = None
 
 
 class RemoteExecutor(Executor[NDArray[Any]]):
     """Repeats each call on one model's executors, in the workers of the first `setup.ranks` ranks."""
 
-    _ranks: Ranks
+    _workers: WorkerGroup
 
     def __init__(self, model: int, device: str, setup: Setup, capabilities: Capabilities) -> None:
         self._model, self._device, self._capabilities = model, device, capabilities
         self.setup = replace(setup, folder=setup.folder.absolute())
         # Where `submit` computes the whole step, its result must not queue behind the next step.
-        self._reads_at_once = capabilities.steps_in_flight == 1
+        self._requests_results_early = capabilities.steps_in_flight == 1
         self._steps = 0
 
     @property
@@ -58,43 +57,43 @@ class RemoteExecutor(Executor[NDArray[Any]]):
         return self._bytes_per_block
 
     def cache_budget(self) -> int:
-        """The least of the ranks'. One that runs out of memory while it measures leaves the others waiting."""
+        """The smallest budget of any rank. A 0 is returned at once, since that rank has left the others waiting."""
         budgets = []
-        for budget in self._ranks.as_they_come(self._send("call", "cache_budget")):
+        for budget in self._workers.results_as_completed(self._send("call", "cache_budget")):
             if budget <= 0:
                 return 0
             budgets.append(budget)
         return min(budgets)
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
-        self._ranks.values(self._send("call", "allocate", num_blocks, num_host_blocks))
+        self._workers.results(self._send("call", "allocate", num_blocks, num_host_blocks))
 
     def submit(self, step: Step) -> Future:
         if any(admission.params.logits_processors for admission in step.admitted):
             step = replace(step, admitted=[_without_processors(admission) for admission in step.admitted])
         self._steps += 1
         self._send("submit", self._steps, step)
-        self._latest = _Outcome(self._steps)
-        if self._reads_at_once and not step.guided:
-            self._ask_for(self._latest)
+        self._latest = _SubmittedStep(self._steps)
+        if self._requests_results_early and not step.guided:
+            self._request_result(self._latest)
         return Deferred(partial(self._result, self._latest))
 
     def guide(self, guidance: Guidance) -> None:
-        """Only rank 0's draws count. The user's processors stay in this process, and their logits come to them."""
+        """Only rank 0's samples are used. It sends its logits to this process, where the user's processors run."""
         rows = [row for row, _ in guidance.processors]
-        others = [Call("guide", (self._model, None, []))] * (self.setup.ranks - 1)
-        pending = self._ranks.send([Call("guide", (self._model, guidance.masks, rows)), *others])
+        others = [RpcRequest("guide", (self._model, None, []))] * (self.setup.ranks - 1)
+        pending = self._workers.send([RpcRequest("guide", (self._model, guidance.masks, rows)), *others])
         if rows:
-            self._ranks.values(pending, [partial(_process, function) for _, function in guidance.processors])
-        if self._reads_at_once:
-            self._ask_for(self._latest)
+            self._workers.results(pending, [processor for _, processor in guidance.processors])
+        if self._requests_results_early:
+            self._request_result(self._latest)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        call = Call("call", (self._model, "load_adapter", slot, adapter), in_lockstep=False)
-        self._ranks.values(self._ranks.send([call] * self.setup.ranks))
+        call = RpcRequest("call", (self._model, "load_adapter", slot, adapter), has_collectives=False)
+        self._workers.results(self._workers.send([call] * self.setup.ranks))
 
     def check(self) -> None:
-        self._ranks.values(self._send("call", "check"))
+        self._workers.results(self._send("call", "check"))
 
     def to_device(self, array: NDArray[Any]) -> NDArray[Any]:
         """The devices are the workers'. In this process, arrays stay on the host."""
@@ -104,57 +103,62 @@ class RemoteExecutor(Executor[NDArray[Any]]):
         return array
 
     def _open(self, setups: list[Setup]) -> None:
-        """Waits here, where no time-out runs, since a node may have to download the model."""
-        self._ranks.values(self._ranks.send([Call("open", (self._model, self._device, setup)) for setup in setups]))
+        """Waits for every rank, outside any collective's timeout, since a node may have to download the model."""
+        calls = [RpcRequest("open", (self._model, self._device, setup)) for setup in setups]
+        self._workers.results(self._workers.send(calls))
 
     def _load(self) -> None:
-        self._weight_bytes, self._bytes_per_block = max(self._ranks.values(self._send("load")))
+        self._weight_bytes, self._bytes_per_block = max(self._workers.results(self._send("load")))
 
-    def _send(self, method: str, *arguments: Any) -> Pending:
-        return self._ranks.send([Call(method, (self._model, *arguments))] * self.setup.ranks)
+    def _send(self, method: str, *arguments: Any) -> PendingRpc:
+        return self._workers.send([RpcRequest(method, (self._model, *arguments))] * self.setup.ranks)
 
-    def _ask_for(self, outcome: _Outcome) -> Pending:
-        calls = [Call("result", (self._model, outcome.step, rank == 0)) for rank in range(self.setup.ranks)]
-        outcome.asked = self._ranks.send(calls)
-        return outcome.asked
+    def _request_result(self, submitted: _SubmittedStep) -> PendingRpc:
+        calls = [RpcRequest("result", (self._model, submitted.step_id, rank == 0)) for rank in range(self.setup.ranks)]
+        submitted.result = self._workers.send(calls)
+        return submitted.result
 
-    def _result(self, outcome: _Outcome) -> StepResult:
-        return self._ranks.values(outcome.asked or self._ask_for(outcome))[0]
+    def _result(self, submitted: _SubmittedStep) -> StepResult:
+        return self._workers.results(submitted.result or self._request_result(submitted))[0]
 
 
 class ShardedExecutor(RemoteExecutor):
-    """Starts one worker for each rank, and owns them. `kind` is the class of the executor that each will run."""
+    """Starts one worker for each rank, and owns them. Each worker runs an `executor_class`."""
 
-    def __init__(self, device: str, setup: Setup, capabilities: Capabilities, kind: type[Executor[Any]]) -> None:
+    def __init__(
+        self, device: str, setup: Setup, capabilities: Capabilities, executor_class: type[Executor[Any]]
+    ) -> None:
         config, devices = setup.config, capabilities.devices
         over_gloo = config.distributed_collectives == "gloo"
         if config.distributed_executor_backend != "ray" and devices is not None and setup.ranks > devices:
             if not over_gloo:
+                variable = executor_class.visible_devices or "what is visible"
                 raise ValueError(
                     f"tensor_parallel_size is {setup.ranks}, but this process sees {devices} {device} "
-                    f"device{'s' * (devices != 1)}. Lower it, check {kind.visible_devices or 'what is visible'}, or "
+                    f"device{'s' * (devices != 1)}. Lower it, check {variable}, or "
                     "use the devices of other machines with distributed_executor_backend='ray'."
                 )
             share = config.gpu_memory_utilization / -(-setup.ranks // devices)
             config = replace(config, gpu_memory_utilization=share)
-        if over_gloo and kind.collectives != "gloo":
+        if over_gloo and executor_class.collectives != "gloo":
             config = replace(config, enforce_eager=True)  # gloo goes through the host, which no graph can capture
         super().__init__(TARGET, device, replace(setup, config=config), capabilities)
-        self._kind = kind
-        self._collectives = "gloo" if over_gloo else kind.collectives
+        self._executor_class = executor_class
+        self._collectives = "gloo" if over_gloo else executor_class.collectives
 
     def load(self) -> None:
         count = self.setup.ranks
-        self._ranks = ranks = Ranks(self._launch())
-        places = ranks.values(ranks.send([Call("locate")] * count))
-        nodes = len({place.node for place in places})
-        seats = [seat(rank, places, self._capabilities.devices, self._kind.visible_devices) for rank in range(count)]
-        self.setup = replace(self.setup, device_index=seats[0].device_index)
-        ranks.send([Call("configure", (own.environment, logger.getEffectiveLevel())) for own in seats])
-        hosting = ranks.send([Call("host_meeting", (count, nodes > 1))])
-        self._open([replace(self.setup, rank=rank, device_index=own.device_index) for rank, own in enumerate(seats)])
-        (meeting,) = ranks.values(hosting)
-        ranks.send([Call("join", (meeting, self._collectives, rank, count)) for rank in range(count)])
+        self._workers = workers = WorkerGroup(self._launch())
+        locations = workers.results(workers.send([RpcRequest("get_location")] * count))
+        nodes = len({location.node for location in locations})
+        devices, variable = self._capabilities.devices, self._executor_class.visible_devices
+        placements = [place_worker(rank, locations, devices, variable) for rank in range(count)]
+        self.setup = replace(self.setup, device_index=placements[0].device_index)
+        workers.send([RpcRequest("configure", (each.environment, logger.getEffectiveLevel())) for each in placements])
+        starting_store = workers.send([RpcRequest("start_store", (count, nodes > 1))])
+        self._open([replace(self.setup, rank=i, device_index=each.device_index) for i, each in enumerate(placements)])
+        (store,) = workers.results(starting_store)
+        workers.send([RpcRequest("init_process_group", (store, self._collectives, i, count)) for i in range(count)])
         self._load()
         logger.info("%d ranks on %d node%s, joined by %s.", count, nodes, "s" * (nodes > 1), self._collectives)
 
@@ -163,12 +167,12 @@ class ShardedExecutor(RemoteExecutor):
         return DraftExecutor(self, setup)
 
     def close(self) -> None:
-        if hasattr(self, "_ranks"):
-            self._ranks.close()
+        if hasattr(self, "_workers"):
+            self._workers.close()
 
     def _launch(self) -> Launcher:
         if self.setup.config.distributed_executor_backend == "ray":
-            return RayWorkers(self.setup.ranks, self._kind.ray_resource)
+            return RayWorkers(self.setup.ranks, self._executor_class.ray_resource)
         return LocalWorkers(self.setup.ranks)
 
 
@@ -178,7 +182,7 @@ class DraftExecutor(RemoteExecutor):
         self._target = target
 
     def load(self) -> None:
-        self._ranks = self._target._ranks
+        self._workers = self._target._workers
         self._open([replace(self.setup, device_index=self._target.setup.device_index)])
         self._load()
 
@@ -205,8 +209,3 @@ def _without_processors(admission: Admission) -> Admission:
     params = copy.copy(admission.params)
     params.logits_processors = None
     return replace(admission, params=params)
-
-
-def _process(function: Callable[[Any], None], logits: Any) -> Any:
-    function(logits)
-    return logits

@@ -1,43 +1,33 @@
-"""The two ways to get workers. Either yields one socket for each, and nothing above knows which it was."""
+"""The two ways to start workers. Each gives one socket for each worker, so the code above need not tell them apart."""
 
-import contextlib
 import importlib.util
 import socket
-import subprocess
 import sys
+import tempfile
 import threading
-from typing import Protocol
 
-from crosswind.distributed.process import WorkerProcess, spawn
+from crosswind.child_process import ChildProcess, shut_down, socket_pairs
+from crosswind.distributed.messages import WorkerLocation
 
 RELAY_EXIT_SECONDS = 30
 
 
-class Launcher(Protocol):
-    sockets: list[socket.socket]
-
-    def cause_of_death(self, rank: int) -> str:
-        """The rest of a sentence about a worker whose socket has closed."""
-
-    def close(self) -> None:
-        """Returns when every worker has ended."""
+def start_worker(location: WorkerLocation) -> ChildProcess:
+    folder = tempfile.mkdtemp(prefix="crosswind-")  # mode 0700
+    return ChildProcess("crosswind.distributed.worker", folder, location, num_sockets=1, folder=folder)
 
 
 class LocalWorkers:
     def __init__(self, count: int) -> None:
-        self._workers: list[WorkerProcess] = []
-        try:
-            for _ in range(count):
-                self._workers.append(WorkerProcess())
-        except BaseException:
-            self.close()
-            raise
-        self.sockets = [worker.socket for worker in self._workers]
+        self._workers = [start_worker(WorkerLocation()) for _ in range(count)]
+        self.sockets = [worker.sockets[0] for worker in self._workers]
 
-    def cause_of_death(self, rank: int) -> str:
-        return self._workers[rank].cause_of_death()
+    def exit_reason(self, rank: int) -> str:
+        """Why the worker's socket has closed, in words that follow its name in a sentence."""
+        return self._workers[rank].exit_reason(timeout=1) or "has closed its connection."
 
     def close(self) -> None:
+        """Workers are killed, because they have nothing to save and may be stuck in a collective."""
         for worker in self._workers:  # all at once, or the others would log the loss of the first
             worker.kill()
         for worker in self._workers:
@@ -47,39 +37,37 @@ class LocalWorkers:
 class RayWorkers:
     """The relay uses the application's connection to Ray, if it has one. If not, it runs in a process of its own.
 
-    A process can hold one connection, and making it installs signal handlers, so Crosswind makes none in this one.
+    Crosswind never connects this process to Ray: it can have only one connection, which installs signal handlers.
     """
 
     def __init__(self, count: int, resource: str) -> None:
         require_ray("distributed_executor_backend='ray'")
-        pairs = [socket.socketpair() for _ in range(count)]
-        self.sockets, far_ends = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        for end in (*self.sockets, *far_ends):
-            end.setblocking(True)
-        self._relay: threading.Thread | subprocess.Popen[bytes]
+        self._relay: threading.Thread | ChildProcess
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            from crosswind.distributed.relay import relay
+            from crosswind.distributed.ray_relay import relay
 
-            self._relay = threading.Thread(None, relay, "crosswind-ray", (far_ends, resource), daemon=True)
+            self.sockets, relay_sockets = socket_pairs(count)
+            self._relay = threading.Thread(None, relay, "crosswind-ray", (relay_sockets, resource), daemon=True)
             self._relay.start()
         else:
-            self._relay = spawn("crosswind.distributed.relay", far_ends, resource)
+            module = "crosswind.distributed.ray_relay"
+            self._relay = ChildProcess(module, resource, num_sockets=count, grace_seconds=RELAY_EXIT_SECONDS)
+            self.sockets = self._relay.sockets
 
-    def cause_of_death(self, rank: int) -> str:
+    def exit_reason(self, rank: int) -> str:
         return "has died, or Ray has lost its node. Ray's logs may say why."
 
     def close(self) -> None:
-        for end in self.sockets:
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)  # which the relay hears even if a fork holds the socket open
-            end.close()
-        if isinstance(self._relay, threading.Thread):
-            self._relay.join(RELAY_EXIT_SECONDS)
+        if isinstance(self._relay, ChildProcess):
+            self._relay.close()
             return
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._relay.wait(RELAY_EXIT_SECONDS)
-        self._relay.kill()
-        self._relay.wait()
+        shut_down(self.sockets)
+        self._relay.join(RELAY_EXIT_SECONDS)
+        for end in self.sockets:
+            end.close()
+
+
+Launcher = LocalWorkers | RayWorkers
 
 
 def require_ray(purpose: str) -> None:

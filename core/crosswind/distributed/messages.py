@@ -1,4 +1,4 @@
-"""What the engine's process and a worker say to each other, pickled, over a socket pair that nobody else can reach."""
+"""The messages between the engine's process and a worker. They are pickled, and travel over a private socket pair."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,43 +6,41 @@ from typing import Any, NamedTuple
 LOOPBACK = "127.0.0.1"
 
 
-class Call(NamedTuple):
-    """A method of `Worker`. Calls run in order, and each gets one `Done` or `Failed`."""
+class RpcRequest(NamedTuple):
+    """A method of `Worker`. Calls run in order, and each gets one `RpcResult` or `RpcFailure`."""
 
     method: str
     arguments: tuple[Any, ...] = ()
-    in_lockstep: bool = True
-    """Whether it may have collectives. If so, its failure on any rank is the end of them all."""
+    has_collectives: bool = True
+    """If so, a failure on any rank ends every worker, since the others would wait for it for ever."""
 
 
-class Done(NamedTuple):
+class RpcResult(NamedTuple):
     value: Any
 
 
-class Failed(NamedTuple):
+class RpcFailure(NamedTuple):
     error: Exception
     trace: str = ""
 
 
-class Question(NamedTuple):
-    """In the middle of a call, a worker needs a function that exists only in the engine's process."""
+class LogitsToProcess(NamedTuple):
+    """A worker sends it during a call, because logits processors exist only in the engine's process."""
 
-    number: int
-    argument: Any
+    processor: int
+    logits: Any
 
 
-class Answer(NamedTuple):
-    value: Any
+class ProcessedLogits(NamedTuple):
+    logits: Any
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a worker has landed."""
-
+class WorkerLocation:
     node: str = ""
     address: str = LOOPBACK
     """The node's address, at which other nodes reach it."""
     interface: str = ""
     """The network interface that has this address."""
     device: str | None = None
-    """The accelerator that Ray has set aside for it, numbered as the node numbers them."""
+    """The node's id for the accelerator that Ray has assigned to the worker."""

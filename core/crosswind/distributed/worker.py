@@ -1,20 +1,16 @@
-"""One rank's process: `python -m crosswind.distributed.worker`, as `WorkerProcess` starts it.
+"""One rank's process: the loop that executes the calls of a `WorkerGroup`.
 
 It imports torch only after `Worker.configure`, since torch reads the environment once.
 """
 
 import gc
-import json
 import os
 import pickle
-import shutil
-import signal
 import socket
-import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -26,65 +22,72 @@ from typing import Any, NoReturn
 
 from crosswind.backend import Executor, Future, Guidance, Masks, Setup, Step, StepResult
 from crosswind.backend.registry import installed
-from crosswind.distributed.messages import Answer, Call, Done, Failed, Place, Question
-from crosswind.distributed.placement import apply
-from crosswind.distributed.process import outlive
+from crosswind.child_process import exit_child
+from crosswind.distributed.messages import (
+    LogitsToProcess,
+    ProcessedLogits,
+    RpcFailure,
+    RpcRequest,
+    RpcResult,
+    WorkerLocation,
+)
+from crosswind.distributed.placement import apply_environment
 from crosswind.errors import DeviceError
 from crosswind.log import logger, show_log
 from crosswind.weights.finding import ModelFiles
 
-Meeting = Path | tuple[str, int]
+StoreAddress = Path | tuple[str, int]
 """How ranks find each other: on one node a file in a private folder, and across nodes the address of rank 0's store."""
 
-PATIENCE = timedelta(minutes=30)
-"""How long a rank waits for the others. It first does so after reading its weights, which may take them far longer."""
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+"""How long a rank waits for the others. It is long because another rank may load its weights far more slowly."""
 
 
 class Worker:
-    """Makes the calls that the engine would make on an executor of its own. `model` tells a draft from the target."""
+    """Makes the calls that the engine would make on an executor of its own. `model` is `TARGET` or `DRAFT`."""
 
-    def __init__(self, connection: Connection, folder: Path, place: Place) -> None:
-        self._connection, self._folder, self._place = connection, folder, place
-        self._calls: SimpleQueue[Call] = SimpleQueue()
-        self._answers: SimpleQueue[Answer] = SimpleQueue()
-        self._store: Any = None  # it serves only as long as it is referred to
+    def __init__(self, connection: Connection, folder: Path, location: WorkerLocation) -> None:
+        self._connection, self._folder, self._location = connection, folder, location
+        self._calls: SimpleQueue[RpcRequest] = SimpleQueue()
+        self._processed_logits: SimpleQueue[ProcessedLogits] = SimpleQueue()
+        self._store: Any = None  # a `TCPStore` stops serving when it is dropped
         self._executors: dict[int, Executor[Any]] = {}
         self._in_flight: dict[int, deque[tuple[int, Future]]] = {}
 
     def listen(self) -> None:
-        """Returns when the engine's process hangs up."""
+        """Returns when the engine's process closes the connection."""
         with suppress(EOFError, OSError):
             while True:
                 message = self._connection.recv()
-                (self._answers if isinstance(message, Answer) else self._calls).put(message)
+                (self._processed_logits if isinstance(message, ProcessedLogits) else self._calls).put(message)
 
     def serve(self) -> None:
         while True:
             call = self._calls.get()
             try:
-                reply: Done | Failed = Done(getattr(self, call.method)(*call.arguments))
+                reply: RpcResult | RpcFailure = RpcResult(getattr(self, call.method)(*call.arguments))
             except Exception as error:
-                reply = Failed(_portable(error), traceback.format_exc())
+                reply = RpcFailure(_picklable(error), traceback.format_exc())
             self._connection.send(reply)
-            if isinstance(reply, Failed) and call.in_lockstep:
-                threading.Event().wait()  # to be ended, as its next collective would meet an earlier one of its peers
+            if isinstance(reply, RpcFailure) and call.has_collectives:
+                threading.Event().wait()  # until it is killed, since its collectives no longer match its peers'
 
     # The calls
 
-    def locate(self) -> Place:
-        return self._place
+    def get_location(self) -> WorkerLocation:
+        return self._location
 
     def configure(self, environment: Mapping[str, str | None], log_level: int) -> None:
-        apply(environment)
+        apply_environment(environment)
         logger.setLevel(log_level)
         show_log()
 
-    def host_meeting(self, ranks: int, across_nodes: bool) -> Meeting:
+    def start_store(self, ranks: int, across_nodes: bool) -> StoreAddress:
         if not across_nodes:
             return self._folder / "store"
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        address = self._place.address  # left to itself, torch's store would listen on every interface
+        address = self._location.address  # left to itself, torch's store would listen on every interface
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port = listener.getsockname()[1]
         self._store = TCPStore(address, port, ranks, True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -92,20 +95,20 @@ class Worker:
 
     def open(self, model: int, device: str, setup: Setup) -> None:
         if device not in installed().backends:
-            raise DeviceError(f"A worker at {self._place.address} has no {device!r} backend. Install it there.")
-        self._executors[model] = installed().backends[device].executor(replace(setup, folder=_fetch(setup)))
+            raise DeviceError(f"A worker at {self._location.address} has no {device!r} backend. Install it there.")
+        self._executors[model] = installed().backends[device].executor(replace(setup, folder=_fetch_weights(setup)))
         self._in_flight[model] = deque()
 
-    def join(self, meeting: Meeting, collectives: str, rank: int, ranks: int) -> None:
+    def init_process_group(self, store: StoreAddress, collectives: str, rank: int, ranks: int) -> None:
         import torch
         from torch.distributed import FileStore, TCPStore, init_process_group  # type: ignore[attr-defined]
 
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"])))
         if self._store is None:
-            self._store = FileStore(str(meeting), ranks) if isinstance(meeting, Path) else TCPStore(*meeting, ranks)
-        self._store.set_timeout(PATIENCE)  # NCCL's ranks meet at their first collective, under the store's own time-out
-        init_process_group(collectives, store=self._store, rank=rank, world_size=ranks, timeout=PATIENCE)
+            self._store = FileStore(str(store), ranks) if isinstance(store, Path) else TCPStore(*store, ranks)
+        self._store.set_timeout(COLLECTIVE_TIMEOUT)  # NCCL connects at its first collective, under this timeout
+        init_process_group(collectives, store=self._store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
 
     def load(self, model: int) -> tuple[int, int]:
         executor = self._executors[model]
@@ -116,35 +119,35 @@ class Worker:
     def call(self, model: int, method: str, *arguments: Any) -> Any:
         return getattr(self._executors[model], method)(*arguments)
 
-    def submit(self, model: int, number: int, step: Step) -> None:
-        self._in_flight[model].append((number, self._executors[model].submit(step)))
+    def submit(self, model: int, step_id: int, step: Step) -> None:
+        self._in_flight[model].append((step_id, self._executors[model].submit(step)))
 
     def guide(self, model: int, masks: Masks | None, processed_rows: list[int]) -> None:
-        processors = [(row, partial(self._process, number)) for number, row in enumerate(processed_rows)]
+        processors = [(row, partial(self._process_logits, index)) for index, row in enumerate(processed_rows)]
         self._executors[model].guide(Guidance(masks, processors))
 
-    def result(self, model: int, number: int, wanted: bool) -> StepResult | None:
+    def result(self, model: int, step_id: int, return_it: bool) -> StepResult | None:
         in_flight = self._in_flight[model]
-        while in_flight[0][0] < number:  # the engine need not read every result
+        while in_flight[0][0] < step_id:  # the engine need not read every result
             in_flight.popleft()
         result = in_flight.popleft()[1].result()
-        return result if wanted else None
+        return result if return_it else None
 
-    def _process(self, number: int, logits: Any) -> None:
+    def _process_logits(self, processor: int, logits: Any) -> None:
         # Not `send`, whose pickler would put the tensor in shared memory.
-        self._connection.send_bytes(pickle.dumps(Question(number, logits.to("cpu", copy=True))))
-        logits.copy_(self._answers.get().value)
+        self._connection.send_bytes(pickle.dumps(LogitsToProcess(processor, logits.to("cpu", copy=True))))
+        logits.copy_(self._processed_logits.get().logits)
 
 
-def _fetch(setup: Setup) -> Path:
-    """The engine's process has fetched the weights, but perhaps on another node."""
+def _fetch_weights(setup: Setup) -> Path:
+    """The engine's process has downloaded the weights, but perhaps on another node."""
     if setup.folder.is_dir():
         with suppress(ValueError):
             return ModelFiles(replace(setup.config, model=str(setup.folder))).fetch_weights()
     return ModelFiles(setup.config).fetch_weights()
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     """Not every exception survives pickling. These kinds are the ones that callers tell apart."""
     for kind in (DeviceError, ValueError, OSError):
         if isinstance(error, kind):
@@ -152,26 +155,16 @@ def _portable(error: Exception) -> Exception:
     return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals all at once, and requests may still run
-    parent, folder, place, descriptor = sys.argv[1:]
-    os.set_inheritable(int(descriptor), False)
-    os.set_blocking(int(descriptor), True)
-    worker = Worker(Connection(int(descriptor)), Path(folder), Place(**json.loads(place)))
+def main(folder: str, location: WorkerLocation, parent: socket.socket) -> None:
+    worker = Worker(Connection(os.dup(parent.fileno())), Path(folder), location)
 
-    def end_after(function: Any, *arguments: Any) -> NoReturn:
+    def run_then_exit(function: Callable[[], None]) -> NoReturn:
         try:
             with suppress(ConnectionError):
-                function(*arguments)
+                function()
         except BaseException:
             traceback.print_exc()
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)  # the main thread may be inside a collective that will never end
+        exit_child(folder)
 
-    threading.Thread(target=end_after, args=(outlive, int(parent)), daemon=True).start()
-    threading.Thread(target=end_after, args=(worker.listen,), daemon=True).start()
-    end_after(worker.serve)
-
-
-if __name__ == "__main__":
-    main()
+    threading.Thread(target=run_then_exit, args=(worker.listen,), daemon=True).start()
+    run_then_exit(worker.serve)

@@ -1,4 +1,4 @@
-"""`LLM`'s methods take one of a thing or many. These tell which."""
+"""Reads the arguments of `LLM`'s methods that may be either one value or a value for each prompt."""
 
 import copy
 import itertools
@@ -13,8 +13,8 @@ def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
 
 
-def each_of(name: str, given: Any) -> Iterator[Any]:
-    """A lazy `one_each`. `given` may outlast the prompts, and may yield one object that it keeps changing."""
+def iter_per_prompt(name: str, given: Any) -> Iterator[Any]:
+    """A lazy `per_prompt`. `given` may be longer than the prompts, and may keep changing the object it yields."""
     values = map(copy.copy, given) if _is_many(given) else itertools.repeat(given)
     for index in itertools.count():
         try:
@@ -27,8 +27,7 @@ def _is_many(given: Any) -> bool:
     return isinstance(given, Iterable) and not isinstance(given, str | Mapping)
 
 
-def listed(prompts: Any) -> list[Any]:
-    """One prompt or many, as a list of prompts."""
+def as_prompt_list(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     items = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
@@ -36,11 +35,11 @@ def listed(prompts: Any) -> list[Any]:
     return [items] if is_token_ids else items
 
 
-def one_each(name: str, given: Any, prompts: list[Any], read: Callable[[Any], Any] = lambda value: value) -> list[Any]:
-    """One value or one for each prompt, as a list of the latter. A single value is `read` only once."""
+def per_prompt(name: str, given: Any, prompts: list[Any], convert: Callable[[Any], Any] = lambda v: v) -> list[Any]:
+    """A list with a value for each prompt. A single value is converted once, and repeated."""
     if not _is_many(given):
-        return [read(given)] * len(prompts)
-    values = list(map(read, given))
+        return [convert(given)] * len(prompts)
+    values = list(map(convert, given))
     if len(values) != len(prompts):
         raise InputError(f"There are {len(prompts)} prompts but {len(values)} values of {name}.", name)
     return values

@@ -12,8 +12,9 @@ from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
 from crosswind.errors import InputError, detached
 from crosswind.inputs import PromptType
+from crosswind.llm.base_llm import BaseLLM, to_pooling_params
+from crosswind.llm.commands import ResetPrefixCache
 from crosswind.llm.engine_client import STEP_TIMEOUT, EngineClient, Submission
-from crosswind.llm.front_end import FrontEnd, for_pooling
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
 from crosswind.pooling_params import PoolingParams
@@ -24,29 +25,27 @@ T = TypeVar("T")
 
 
 class AsyncEngineArgs(SimpleNamespace):
-    """vLLM's holder of options, for `AsyncLLM.from_engine_args`. They are checked there."""
+    """Options in vLLM's form, for `AsyncLLM.from_engine_args`, which checks them."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model=model, **options)
 
 
-class AsyncLLM(FrontEnd):
+class _OpenRequest:
+    submission: Submission | None = None  # until its prompt has been read
+
+
+class AsyncLLM(BaseLLM[EngineClient]):
     """Takes `LLM`'s options, and blocks until the model is loaded. One event loop at a time may use it.
 
     `shutdown()`, `with` and `del` each end the engine's process. So does a step that outlasts `step_timeout` seconds.
     """
 
     def __init__(self, model: str | os.PathLike[str], *, step_timeout: float = STEP_TIMEOUT, **options: Any) -> None:
-        self._client = EngineClient(EngineConfig.from_options(model=model, **options), step_timeout=step_timeout)
-        self.info, self._input_processor, self._tokenizer = (
-            self._client.info,
-            self._client.input_processor,
-            self._client.tokenizer,
-        )
+        super().__init__(EngineClient(EngineConfig.from_options(model=model, **options), step_timeout=step_timeout))
         # Checking a grammar may take seconds, which other requests must not queue behind.
-        self._grammar_threads = ThreadPoolExecutor(thread_name_prefix="crosswind-reader")
-        self._calls: dict[str, Submission | None] = {}  # None while the prompt is being read
-        self._aborted_early: set[str] = set()
+        self._grammar_threads = ThreadPoolExecutor(thread_name_prefix="crosswind-grammar")
+        self._requests: dict[str, _OpenRequest] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -65,7 +64,7 @@ class AsyncLLM(FrontEnd):
 
         A caller that falls behind gets all that it missed in one output.
         """
-        return self._run(prompt, self._for_sampling(sampling_params), request_id, priority, lora_request, Reply.take)
+        return self._run(prompt, self._sampling_params(sampling_params), request_id, priority, lora_request, Reply.take)
 
     def beam_search(
         self,
@@ -88,20 +87,18 @@ class AsyncLLM(FrontEnd):
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
         """One output, with the prompt's embedding. It raises `EngineError` if the request is aborted."""
-        params = for_pooling(pooling_params, truncate_prompt_tokens)
+        params = to_pooling_params(truncate_prompt_tokens, pooling_params)
         return self._run(prompt, params, request_id, priority, lora_request, Reply.take_embedding)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Its last output has the reason `abort`. An id that is not running is passed over."""
+        """Its last output has the reason `abort`. An id that is not running is ignored."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
-            if call := self._calls.get(name):
-                self._client.cancel(call)
-            elif name in self._calls:
-                self._aborted_early.add(name)
+            if (request := self._requests.pop(name, None)) and request.submission:
+                self._client.cancel(request.submission)
 
     async def reset_prefix_cache(self) -> bool:
         """Requests made from now on find nothing that was cached before."""
-        self._client.reset_prefix_cache()
+        await self._client.call(ResetPrefixCache())
         return True
 
     async def check_health(self) -> None:
@@ -117,9 +114,6 @@ class AsyncLLM(FrontEnd):
         self._client.close()
         self._grammar_threads.shutdown(wait=False)
 
-    def __enter__(self) -> "AsyncLLM":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
@@ -129,34 +123,34 @@ class AsyncLLM(FrontEnd):
         name = uuid.uuid4().hex if request_id is None else request_id
         if not isinstance(name, str):
             raise InputError(f"request_id must be a string, not {name!r:.80}.", "request_id")
-        if name in self._calls:
+        if name in self._requests:
             raise InputError(f"A request with the id {name!r} is still running.", "request_id")
         self._client.attach()
-        self._calls[name] = call = None
+        self._requests[name] = request = _OpenRequest()
         try:
             has_grammar = isinstance(params, SamplingParams) and (params.structured_outputs or params.guided_decoding)
             threads = self._grammar_threads if has_grammar else None
-            prepared_prompts = self._input_processor.read([prompt], [params], [priority], [lora_request])
+            prepared_prompts = self._client.input_processor.read([prompt], [params], [priority], [lora_request])
             prepared = await asyncio.get_running_loop().run_in_executor(threads, prepared_prompts.__next__)
             if isinstance(prepared, InputError):
                 raise detached(prepared)
             prepared.request_id = name
-            self._calls[name] = call = self._client.submit([prepared], prepared.params.output_kind)
-            if name in self._aborted_early:
-                self._client.cancel(call)
-            while call.unfinished:
-                (reply,) = await call.news()
+            request.submission = submission = self._client.submit([prepared], prepared.params.output_kind)
+            if self._requests.get(name) is not request:  # it was aborted while its prompt was read
+                self._client.cancel(submission)
+            while submission.unfinished:
+                (reply,) = await submission.updated_replies()
                 if reply.finished:
-                    self._forget(name)  # callers often stop at the last output, and may then use the id again
+                    self._release(name, request)  # callers often stop at the last output, and then reuse the id
                 yield take(reply)
         finally:
-            if call is None or call.unfinished:
-                self._forget(name)
+            self._release(name, request)
 
-    def _forget(self, name: str) -> None:
-        self._aborted_early.discard(name)
-        if call := self._calls.pop(name):
-            self._client.cancel(call)
+    def _release(self, name: str, request: _OpenRequest) -> None:
+        if self._requests.get(name) is request:  # the id may already belong to a later request
+            del self._requests[name]
+        if request.submission and request.submission.unfinished:
+            self._client.cancel(request.submission)
 
 
 AsyncLLMEngine = AsyncLLM

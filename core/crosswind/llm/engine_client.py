@@ -1,118 +1,104 @@
-"""An engine process as an event loop sees it. `AsyncLLM` and the HTTP server are both thin layers over this."""
+"""The asyncio client of an engine process. `AsyncLLM` and the HTTP server are both thin layers over it."""
 
 import asyncio
+import os
+import shutil
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+import zmq
+
 from crosswind.backend.registry import installed
+from crosswind.child_process import ChildProcess
 from crosswind.config import EngineConfig
-from crosswind.engine.messages import EngineStats
+from crosswind.engine.messages import EngineInfo, EngineStats
 from crosswind.errors import EngineError
-from crosswind.llm import link
-from crosswind.llm.engine_process import EngineProcess
-from crosswind.log import logger
+from crosswind.llm.base_client import BaseEngineClient, BaseSubmission
+from crosswind.llm.channel import Channel
+from crosswind.llm.commands import Command, CommandResult, EngineExit, StepReport
+from crosswind.log import logger, show_log
 from crosswind.sampling_params import RequestOutputKind
-from crosswind.text.input_processor import InputProcessor, PreparedPrompt
-from crosswind.text.output_processor import OutputProcessor
+from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.reply import Reply
-from crosswind.text.tokenizer import Tokenizer
-from crosswind.weights.finding import ModelFiles
 
 STEP_TIMEOUT = 300.0
-WATCH_SECONDS = 0.25
-REPORTS_AT_ONCE = 64  # then the loop's other work gets a turn
+HEALTH_CHECK_SECONDS = 0.25
+STARTUP_POLL_MS = 100
+MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
 
 
-class Submission:
-    """The replies to jobs that were submitted together."""
+class Submission(BaseSubmission):
+    def __init__(self, kind: RequestOutputKind) -> None:
+        super().__init__(kind)
+        self._updated: dict[Reply, None] = {}
+        self._has_updates = asyncio.Event()
 
-    def __init__(self) -> None:
-        self.replies: dict[Reply, int] = {}
-        """Each with its job's place."""
-        self.unfinished = 0
-        """Replies whose end `news` has not yet told."""
-        self._news: dict[Reply, None] = {}
-        self._arrived = asyncio.Event()
-
-    async def news(self) -> list[Reply]:
-        """Wait for replies that have something to `take`. However long the caller stays away, each is listed once."""
-        await self._arrived.wait()
-        self._arrived.clear()
-        replies = list(self._news)
-        self._news.clear()
-        for reply in replies:
-            self.unfinished -= reply.finished
+    async def updated_replies(self) -> list[Reply]:
+        """Wait for replies that have something new. Each is listed once, however often it has changed."""
+        await self._has_updates.wait()
+        self._has_updates.clear()
+        replies = list(self._updated)
+        self._updated.clear()
+        self.unfinished -= sum(reply.finished for reply in replies)
         return replies
 
-    def hear(self, reply: Reply) -> None:
-        self._news[reply] = None
-        self._arrived.set()
+    def on_update(self, reply: Reply) -> None:
+        self._updated[reply] = None
+        self._has_updates.set()
 
 
-class EngineClient:
-    """Making one blocks until the engine is ready. From then on it belongs to one event loop at a time.
-
-    `input_processor` and `tokenizer` may be used from any thread.
-    """
+class EngineClient(BaseEngineClient):
+    """The constructor blocks until the engine is ready. After that, one event loop at a time may use the client."""
 
     def __init__(self, config: EngineConfig, allow_fallback: bool = True, step_timeout: float = STEP_TIMEOUT) -> None:
-        self.config = config
-        self._process = EngineProcess(config, allow_fallback)
+        super().__init__(config)
+        show_log()
+        self._channel = channel = Channel()
+        encoded_config = msgspec.msgpack.encode(vars(config), enc_hook=str)
+        arguments = (encoded_config, allow_fallback, channel.folder, logger.getEffectiveLevel())
+        self._process = ChildProcess("crosswind.llm.engine_main", *arguments, folder=channel.folder)
+        self._end_process = weakref.finalize(self, _end_process, self._process, channel, self._pid)
         try:
             installed()  # a backend may have to prepare for torch, which transformers imports
-            self.tokenizer = None if config.skip_tokenizer_init else self._load_tokenizer()
-            self.info = self._process.wait_until_ready()
-            self.input_processor = InputProcessor(config, self.info, self.tokenizer)
+            self._finish_starting(self._wait_until_ready, in_process=False)
         except BaseException:
-            self._process.close()
+            self._end_process()
             raise
         self.stats = EngineStats()
         """As of the last step."""
-        self.ended: str | None = None
-        """Why the engine no longer runs."""
-        self.on_report: Callable[[link.StepReport], None] | None = None
-        self._output_processor = OutputProcessor(self.tokenizer)
+        self.on_report: Callable[[StepReport], None] | None = None
         self._step_timeout = step_timeout
-        self._sent = 0
-        self._silent_since: float | None = None  # while a report is due
+        self._pending: deque[asyncio.Future[Any] | None] = deque()  # for each command whose result is still to come
+        self._waiting_since: float | None = None  # None unless a report is due
         self._loop: asyncio.AbstractEventLoop | None = None
         self._detach: Callable[[], object] = lambda: None
-        self._vocabulary: link.UseVocabulary | None = None  # as much of it as the engine has needed
 
     @property
     def open_sequences(self) -> int:
         return self._output_processor.open_sequences
 
-    def submit(self, prepared_prompts: Sequence[PreparedPrompt], kind: RequestOutputKind) -> Submission:
-        """The caller must `cancel` a call that it does not see to its end."""
+    def submit(self, prompts: Sequence[PreparedPrompt], kind: RequestOutputKind) -> Submission:
+        """The caller must `cancel` a submission that it does not read to its end."""
         self.attach()
-        call = Submission()
-        call.replies = {
-            self._output_processor.add(prepared, kind, call.hear): place
-            for place, prepared in enumerate(prepared_prompts)
-        }
-        call.unfinished = len(prepared_prompts)
-        requests = [request for prepared in prepared_prompts for request in prepared.requests]
-        if constraints := [request.constraint for request in requests if request.constraint]:
-            self._share_vocabulary(with_table=any(constraint.source for constraint in constraints))
-        self._send(link.Add.pack(requests))
-        return call
+        submission = Submission(kind)
+        submission.unfinished = len(prompts)
+        self.add_prompts(submission, list(prompts), range(len(prompts)))
+        return submission
 
-    def cancel(self, call: Submission) -> None:
-        """What still runs ends with the reason `abort`."""
-        if request_ids := [request_id for reply in call.replies for request_id in self._output_processor.abort(reply)]:
-            self._send(link.Abort(request_ids))
-
-    def reset_prefix_cache(self) -> None:
+    async def call(self, command: Command) -> Any:
+        """Have the engine execute it, and return the result."""
         self.attach()
-        self._send(link.ResetPrefixCache())
+        result = asyncio.get_running_loop().create_future()
+        self._send(command, result)
+        return await result
 
     def attach(self) -> None:
-        """Have the running loop read the engine's reports and watch over it. Raises if the engine has ended."""
-        if self.ended:
-            raise EngineError(self.ended)
+        """Have the running loop read the engine's messages and check its health. Raises if the engine has ended."""
+        self.check_open()
         loop = asyncio.get_running_loop()
         if loop is self._loop:
             return
@@ -120,83 +106,88 @@ class EngineClient:
             raise EngineError("This engine is in use by another event loop. Make every call from that one.")
         self._detach()
         self._loop = loop
-        # The loop holds the client weakly, so that dropping it ends the process.
-        loop.add_reader(self._process.descriptor, _weakly(self._read))
-        self._detach = weakref.finalize(self, _remove_reader, loop, self._process.descriptor)
-        loop.call_soon(_weakly(self._watch), loop)
+        # The loop holds the client weakly, so that dropping the client ends the process.
+        descriptor = self._channel.incoming.fileno()
+        loop.add_reader(descriptor, _weakly(self._read))
+        self._detach = weakref.finalize(self, _remove_reader, loop, descriptor, self._pid)
+        loop.call_soon(_weakly(self._check_regularly), loop)
 
     def check_health(self) -> None:
         """Raises if the engine has ended, even if the loop has not yet had a turn to notice."""
         self.attach()
-        self._inspect()
-        if self.ended:
-            raise EngineError(self.ended)
+        self._check_process()
+        self.check_open()
 
     def close(self, reason: str = "The engine has been shut down.") -> None:
         """Open requests fail with this reason, and the process is gone on return."""
-        if not self.ended:
-            self.ended = reason
-            self._detach()
-            self._process.close()
-            self.input_processor.close()
-            if not (self._loop and self._loop.is_closed()):
-                self._output_processor.fail_all(reason)
+        if self._exit:
+            return
+        self._exit = EngineExit(reason)
+        self._detach()
+        self._end_process()
+        self.input_processor.close()
+        if not (self._loop and self._loop.is_closed()):
+            self._output_processor.fail_all(reason)
+            for result in self._pending:
+                if result and not result.cancelled():
+                    result.set_exception(self._exit.error())
 
-    def _load_tokenizer(self) -> Tokenizer:
-        try:
-            return Tokenizer.load(self.config)
-        except ValueError:
-            ModelFiles(self.config)  # a misspelt model has no tokenizer either, and this says so better
-            raise
+    def _wait_until_ready(self) -> EngineInfo:
+        """Raises what `LLM` would have raised."""
+        channel = self._channel
+        while not channel.incoming.poll(STARTUP_POLL_MS):
+            if (reason := self._process.exit_reason()) and not channel.incoming.poll(STARTUP_POLL_MS):
+                raise EngineError(f"The engine process {reason}")
+        if isinstance(message := channel.receive(), EngineExit):
+            raise message.error()
+        while not (channel.outgoing.poll(STARTUP_POLL_MS, zmq.POLLOUT) or self._process.exit_reason()):
+            pass
+        shutil.rmtree(channel.folder, ignore_errors=True)  # the connections stay open, and nobody else can now connect
+        return message.value
 
-    def _share_vocabulary(self, with_table: bool) -> None:
-        if self._vocabulary is None or (with_table and not self._vocabulary.table):
-            self._vocabulary = link.UseVocabulary(
-                self.input_processor.token_table() if with_table else [], self.input_processor.eos_ids
-            )
-            self._send(self._vocabulary)
-
-    def _send(self, command: link.Command) -> None:
-        if not self.ended:
-            self._process.send(command)
-            self._sent += 1
-            self._silent_since = self._silent_since or time.monotonic()
+    def _send(self, command: Command, result: asyncio.Future[Any] | None = None) -> None:
+        if not self._exit:
+            self._channel.send(command)
+            self._pending.append(result)
+            self._waiting_since = self._waiting_since or time.monotonic()
 
     def _read(self) -> None:
-        for _ in range(REPORTS_AT_ONCE):
-            event = None if self.ended else self._process.receive()
-            if isinstance(event, link.StepReport):
-                self._take(event)
-            elif isinstance(event, link.Stopped):
-                self._fail(event.reason)
-            else:
-                return
+        """ZeroMQ's descriptor does not become readable again until every message has been read."""
+        for _ in range(MESSAGES_PER_TURN):
+            match None if self._exit else self._channel.receive():
+                case StepReport() as report:
+                    self._process_report(report)
+                case CommandResult(value):
+                    if (result := self._pending.popleft()) and not result.cancelled():
+                        result.set_result(value)
+                case EngineExit(reason):
+                    self._fail(reason)
+                case None:
+                    return
         asyncio.get_running_loop().call_soon(self._read)
 
-    def _take(self, report: link.StepReport) -> None:
+    def _process_report(self, report: StepReport) -> None:
         self.stats = report.stats
-        self._silent_since = time.monotonic() if report.busy or report.obeyed < self._sent else None
+        self._waiting_since = time.monotonic() if report.busy or self._pending else None
         if self.on_report:
             self.on_report(report)
-        if unwanted := self._output_processor.read(report.progress):
-            self._send(link.Abort(unwanted))
+        self._process_outputs(report.outputs)
 
-    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
-        if self.ended or loop is not self._loop:
-            return
-        loop.call_later(WATCH_SECONDS, _weakly(self._watch), loop)
-        self._inspect()
+    def _check_regularly(self, loop: asyncio.AbstractEventLoop) -> None:
+        if not self._exit and loop is self._loop:
+            loop.call_later(HEALTH_CHECK_SECONDS, _weakly(self._check_regularly), loop)
+            self._check_process()
 
-    def _inspect(self) -> None:
-        death = self._process.cause_of_death()
-        self._read()  # its last word says more, and a loop that was blocked has not yet seen the reports
-        if death:
-            self._fail(death)
-        elif self._silent_since and time.monotonic() - self._silent_since > self._step_timeout:
+    def _check_process(self) -> None:
+        exit_reason = self._process.exit_reason()
+        self._read()  # an `EngineExit` gives a better reason, and a loop that was blocked has not yet seen the reports
+        if exit_reason:
+            self._fail(f"The engine process {exit_reason}")
+        elif self._waiting_since and time.monotonic() - self._waiting_since > self._step_timeout:
             self._fail(f"A step has not ended within {self._step_timeout:g} s (step_timeout), so the engine is stuck.")
 
     def _fail(self, reason: str) -> None:
-        if not self.ended:
+        if not self._exit:
             logger.error("%s", reason)
             self.close(reason)
 
@@ -211,6 +202,13 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def _remove_reader(loop: asyncio.AbstractEventLoop, descriptor: int) -> None:
-    if not loop.is_closed():
+def _end_process(process: ChildProcess, channel: Channel, pid: int) -> None:
+    """An engine has nothing to save, and may be stuck in a step, so it is killed."""
+    if os.getpid() == pid:  # a fork must leave it alone
+        process.close()
+        channel.close()
+
+
+def _remove_reader(loop: asyncio.AbstractEventLoop, descriptor: int, pid: int) -> None:
+    if os.getpid() == pid and not loop.is_closed():  # a fork shares the loop's epoll set with its parent
         loop.remove_reader(descriptor)

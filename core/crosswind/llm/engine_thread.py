@@ -1,215 +1,184 @@
-"""The thread that runs an `LLM`'s engine. Signals never reach it, so Ctrl-C cannot land inside a step."""
+"""The thread that runs an `LLM`'s engine. Signals never reach it, so Ctrl-C cannot interrupt a step."""
 
 import gc
-import os
 import threading
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 from crosswind.engine.engine import Engine
-from crosswind.engine.messages import EngineInfo
 from crosswind.engine.startup import Launch, start
 from crosswind.errors import DeviceError, EngineError
-from crosswind.log import logger
+from crosswind.llm.base_client import BaseEngineClient, BaseSubmission
+from crosswind.llm.commands import Command, EngineExit, execute
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.grammar.matchers import GrammarMatchers
 from crosswind.text.input_processor import PreparedPrompt
-from crosswind.text.output_processor import OutputProcessor
 from crosswind.text.reply import Reply
 
 THREAD_NAME = "crosswind-engine"
 
-T = TypeVar("T")
-Result = tuple[int, Any]
-"""A job's place in its call, and its `RequestOutput`, `EmbeddingRequestOutput` or `EngineError`."""
+IndexedOutput = tuple[int, Any]
+"""A prompt's index, and its `RequestOutput`, `EmbeddingRequestOutput` or `EngineError`."""
+Inbox = SimpleQueue[Any]
+"""Where a caller waits for results, or for the exception that tells it that the engine has ended."""
 
 
-class _Command(NamedTuple):
-    action: Callable[[Engine], object]
-    inbox: SimpleQueue[Any]
-    """Where its sender waits."""
+class EngineThread(BaseEngineClient):
+    """Holds no reference to its `LLM`, so that the `LLM` can be garbage-collected and then close it.
 
-
-class Call:
-    """One caller's jobs. The public methods are the caller's; the others run on the engine's thread.
-
-    With `at_once`, results wait until no job runs: a caller that wakes takes the GIL from the engine.
+    Callers and the thread share only `SimpleQueue`s. Those have no lock that an interrupt could leave held, and a
+    finaliser may put into them at any moment, even on this thread. Outputs are processed on the engine's thread too.
     """
 
-    def __init__(self, thread: "EngineThread", kind: RequestOutputKind, at_once: bool = False) -> None:
-        self.unfinished = 0
-        self._thread = thread
-        self._kind = kind
-        self._at_once = at_once
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
-        self._running: dict[Reply, int] = {}
-        self._unsent: list[Result] = []
+    _engine: Engine
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch.setup.config)
+        self.max_num_seqs = launch.setup.max_num_seqs
+        self._tasks: SimpleQueue[tuple[Callable[[], object], Inbox] | None] = SimpleQueue()  # None closes the engine
+        self._inboxes: WeakSet[Inbox] = WeakSet()  # of the callers that may still be waiting
+        started: Inbox = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, args=(launch, started), name=THREAD_NAME, daemon=True)
+        del launch  # libraries keep errors from their imports, and with them this frame, which must not keep the model
+        if any(thread.name == THREAD_NAME for thread in threading.enumerate()):
+            gc.collect()  # an LLM that was dropped within a reference cycle must free its memory first
+        try:
+            self._thread.start()
+            self._finish_starting(partial(_receive, started), in_process=True)
+        except BaseException:
+            self._stop()
+            raise
+
+    def call(self, command: Command) -> Any:
+        """Have the engine execute it, and return the result."""
+        inbox: Inbox = SimpleQueue()
+        self.schedule(lambda: inbox.put(execute(self._engine, command)), inbox)
+        return _receive(inbox)
+
+    def run(
+        self, prompts: list[PreparedPrompt], kind: RequestOutputKind, all_at_once: bool = False
+    ) -> Generator[IndexedOutput, None, None]:
+        """Closing the iterator aborts whatever still runs."""
+        with closing(ThreadSubmission(self, kind, all_at_once)) as submission:
+            submission.add(prompts, range(len(prompts)))
+            while submission.unfinished:
+                yield from submission.receive()
+
+    def schedule(self, task: Callable[[], object], inbox: Inbox) -> None:
+        """Have the thread call `task` between two steps. If the engine ends, now or later, `inbox` gets the error."""
+        self.check_open()
+        self._tasks.put((task, inbox))
+        self.check_open()  # the thread sets `_exit` before it last reads the queue, so no task can go unnoticed
+
+    def close(self) -> None:
+        """Returns when everything is freed, unless the garbage collector calls it on the engine's own thread."""
+        self._stop()
+        self.input_processor.close()
+
+    def _stop(self) -> None:
+        self._tasks.put(None)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    # The rest runs on the engine's thread.
+
+    def _send(self, command: Command) -> None:
+        execute(self._engine, command)
+
+    def _run(self, launch: Launch, started: Inbox) -> None:
+        try:
+            self._engine = engine = start(launch)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the weights loaded so far
+            started.put(error)
+            return
+        started.put(engine.info)
+        try:
+            while self._run_next():
+                pass
+            self._exit = EngineExit("This LLM is closed.")
+        except BaseException as error:
+            self._exit = EngineExit.after(error, DeviceError)
+        try:
+            self._fail_callers(self._exit)
+        finally:
+            del self._engine
+            engine.close()
+            if isinstance(engine.grammars, GrammarMatchers):
+                engine.grammars.close()
+
+    def _run_next(self) -> bool:
+        """Run a task or, if none is queued, a step. An idle engine waits for a task. False means that it must close."""
+        if self._engine.busy and self._tasks.empty():
+            self._process_outputs(self._engine.step())
+        elif queued := self._tasks.get():
+            task, inbox = queued
+            self._inboxes.add(inbox)
+            task()
+        else:
+            return False
+        return True
+
+    def _fail_callers(self, engine_exit: EngineExit) -> None:
+        """No caller may be left waiting. Each gets its finished outputs first, and then the error."""
+        try:
+            self._output_processor.fail_all(engine_exit.reason)
+        finally:
+            while not self._tasks.empty():
+                if queued := self._tasks.get():
+                    self._inboxes.add(queued[1])
+            for inbox in self._inboxes:
+                inbox.put(engine_exit.error())
+
+
+class ThreadSubmission(BaseSubmission):
+    """The caller's thread calls every method but `on_update`. A reply is dropped as soon as it has finished.
+
+    With `all_at_once`, outputs are held until every prompt has finished, because a caller that wakes up takes the GIL
+    from the engine.
+    """
+
+    def __init__(self, client: EngineThread, kind: RequestOutputKind, all_at_once: bool = False) -> None:
+        super().__init__(kind)
+        self._client = client
+        self._all_at_once = all_at_once
+        self._inbox: Inbox = SimpleQueue()
+        self._unsent: list[IndexedOutput] = []
 
     @property
-    def has_results(self) -> bool:
+    def has_outputs(self) -> bool:
         return not self._inbox.empty()
 
-    def submit(self, prepared_prompts: Sequence[tuple[int, PreparedPrompt]]) -> None:
-        """Each job comes with the number that its results will carry."""
-        self.unfinished += len(prepared_prompts)
-        self._thread.send(partial(self._begin, prepared_prompts), self._inbox)
+    def add(self, prompts: list[PreparedPrompt], indices: Sequence[int]) -> None:
+        self.unfinished += len(prompts)
+        self._client.schedule(partial(self._client.add_prompts, self, prompts, indices), self._inbox)
 
-    def receive(self) -> list[Result]:
+    def receive(self) -> list[IndexedOutput]:
         """Waits for at least one."""
-        results: list[Result] = _receive(self._inbox)
-        self.unfinished -= sum(isinstance(outcome, EngineError) or outcome.finished for _, outcome in results)
-        return results
+        outputs: list[IndexedOutput] = _receive(self._inbox)
+        self.unfinished -= sum(isinstance(output, EngineError) or output.finished for _, output in outputs)
+        return outputs
 
     def close(self) -> None:
         """Abort whatever still runs."""
         if self.unfinished:
-            with suppress(EngineError, DeviceError):  # the engine has ended, and the jobs with it
-                self._thread.send(self._cancel, self._inbox)
+            with suppress(EngineError, DeviceError):  # the engine has ended, so nothing runs
+                self._client.schedule(partial(self._client.cancel, self), self._inbox)
 
-    def _begin(self, prepared_prompts: Sequence[tuple[int, PreparedPrompt]], engine: Engine) -> None:
-        output_processor, listener = self._thread.output_processor, self._hear
-        for index, prepared in prepared_prompts:
-            self._running[output_processor.add(prepared, self._kind, listener)] = index
-            for request in prepared.requests:
-                engine.add(request)
-
-    def _cancel(self, engine: Engine) -> None:
-        for reply in list(self._running):
-            engine.abort(self._thread.output_processor.abort(reply))
-
-    def _hear(self, reply: Reply) -> None:
-        index = self._running.pop(reply) if reply.finished else self._running[reply]
+    def on_update(self, reply: Reply) -> None:
+        index = self.replies.pop(reply) if reply.finished else self.replies[reply]
         self._unsent.append((index, reply.error or (reply.take_embedding() if reply.vector else reply.take())))
-        if not self._running or not self._at_once:
+        if not self.replies or not self._all_at_once:
             self._inbox.put(self._unsent)
             self._unsent = []
 
 
-class EngineThread:
-    """Holds no reference to its `LLM`, which can therefore be collected, and close it.
-
-    Callers and the thread meet only in `SimpleQueue`s. Those need no lock that an interrupt could leave held, and a
-    finaliser may put into them at any moment, even on this thread.
-    """
-
-    def __init__(self, launch: Launch) -> None:
-        self.output_processor = OutputProcessor(None)
-        self.read_ahead = 2 * launch.setup.max_num_seqs
-        """As many wait as run, so that even a step that ends every sequence is followed by a full one."""
-        self._commands: SimpleQueue[_Command | None] = SimpleQueue()  # None asks it to close
-        self._inboxes: WeakSet[SimpleQueue[Any]] = WeakSet()  # of the callers that may still be waiting
-        self._started: SimpleQueue[EngineInfo | BaseException] = SimpleQueue()
-        self._ended: Callable[[], Exception] | None = None  # makes the error that callers get from then on
-        self._guides: GrammarMatchers | None = None
-        self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, args=(launch,), name=THREAD_NAME, daemon=True)
-
-    def start(self) -> None:
-        if any(thread.name == THREAD_NAME for thread in threading.enumerate()):
-            gc.collect()  # an LLM that was dropped within a reference cycle must give its memory back first
-        self._thread.start()
-
-    def wait_until_ready(self) -> EngineInfo:
-        return _receive(self._started)
-
-    def use_vocabulary(self, table: Callable[[], Sequence[bytes]], eos_ids: Sequence[int]) -> None:
-        """What grammars need. It is not read until one comes."""
-
-        def hand_over(engine: Engine) -> None:
-            engine.grammars = self._guides = GrammarMatchers(engine.info.vocab_size, eos_ids, table)
-
-        self.ask(hand_over)
-
-    def check_open(self) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError("An LLM cannot be used after a fork. Make one in the process that uses it.")
-        if self._ended:
-            raise self._ended()
-
-    def ask(self, question: Callable[[Engine], T]) -> T:
-        """Call it between two steps."""
-        inbox: SimpleQueue[Any] = SimpleQueue()
-        self.send(lambda engine: inbox.put(question(engine)), inbox)
-        return _receive(inbox)
-
-    def run(
-        self, prepared_prompts: Sequence[PreparedPrompt], kind: RequestOutputKind, at_once: bool = False
-    ) -> Generator[Result, None, None]:
-        """Results as they come, or with `at_once` all at the end. Closing the iterator aborts whatever still runs."""
-        with closing(Call(self, kind, at_once)) as call:
-            call.submit(list(enumerate(prepared_prompts)))
-            while call.unfinished:
-                yield from call.receive()
-
-    def close(self) -> None:
-        """Returns when everything has been given back, unless the garbage collector calls it on the thread itself."""
-        self._commands.put(None)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join()
-
-    def send(self, action: Callable[[Engine], object], inbox: SimpleQueue[Any]) -> None:
-        """Have it called between two steps. If the engine ends, then or later, the error is put into `inbox`."""
-        self.check_open()
-        self._commands.put(_Command(action, inbox))
-        self.check_open()  # the thread sets `_ended` before its last look at the queue, so one of us sees the other
-
-    def _run(self, launch: Launch) -> None:
-        try:
-            engine = start(launch)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the weights loaded so far
-            self._started.put(error)
-            return
-        self._started.put(engine.info)
-        ended: Callable[[], Exception] = partial(EngineError, "This LLM is closed.")
-        try:
-            self._serve(engine)
-        except DeviceError as error:
-            ended = partial(DeviceError, str(error))
-        except BaseException as error:
-            logger.exception("The engine has stopped.")
-            ended = partial(EngineError, f"The engine has stopped after {type(error).__name__}: {error}")
-        try:
-            self._turn_away(ended)
-        finally:
-            engine.close()
-            if self._guides:
-                self._guides.close()
-
-    def _serve(self, engine: Engine) -> None:
-        while True:
-            if engine.busy and self._commands.empty():
-                engine.abort(self.output_processor.read(engine.step()))
-            elif not self._obey(engine):
-                return
-
-    def _obey(self, engine: Engine) -> bool:
-        """Wait for a command and carry it out. False if it is to close."""
-        command = self._commands.get()
-        if command:
-            self._inboxes.add(command.inbox)
-            command.action(engine)
-        return command is not None
-
-    def _turn_away(self, ended: Callable[[], Exception]) -> None:
-        """Nobody may be left waiting. A call first gets the outputs that it has earned."""
-        self._ended = ended
-        try:
-            self.output_processor.fail_all(str(ended()))
-        finally:
-            while not self._commands.empty():
-                if command := self._commands.get():
-                    self._inboxes.add(command.inbox)
-            for inbox in self._inboxes:
-                inbox.put(ended())
-
-
-def _receive(inbox: SimpleQueue[Any]) -> Any:
+def _receive(inbox: Inbox) -> Any:
     message = inbox.get()
     if isinstance(message, BaseException):
         raise message

@@ -1,112 +1,114 @@
-"""Runs any number of prompts in bounded memory, and gives their outcomes in the order that they came in."""
+"""Runs any number of prompts in bounded memory, and gives their outputs in the order that they came in."""
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 
 from crosswind.errors import EngineError, InputError, detached
-from crosswind.llm.engine_thread import Call, EngineThread
+from crosswind.llm.engine_thread import EngineThread, ThreadSubmission
 from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.input_processor import PreparedPrompt
 
-Outcome = RequestOutput | InputError | EngineError
-Piece = Iterable[PreparedPrompt | InputError]
+OutputOrError = RequestOutput | InputError | EngineError
+PromptGroup = Iterable[PreparedPrompt | InputError]
 
-HELD_TOKENS = 1 << 23
+MAX_BUFFERED_TOKENS = 1 << 23
 """How much may wait behind a slow prompt. A token in a list takes 40 bytes, so this is about 300 MB."""
-OUTCOME_TOKENS = 64  # an outcome's own objects, and a logprob's, in the same measure
-LOGPROB_TOKENS = 5
+OUTPUT_OVERHEAD_TOKENS = 64  # the memory of an output's own objects, counted in tokens
+LOGPROB_TOKENS = 5  # the same for one logprob
 
 
-def in_order(engine: EngineThread, pieces: Iterator[Piece]) -> Generator[Outcome, None, None]:
-    """Keeps about `engine.read_ahead` sequences running. If `pieces` raises, the prompts before that finish first."""
-    call = Call(engine, RequestOutputKind.FINAL_ONLY)
-    window, exhausted = _Window(call, engine.read_ahead), False
+def run_in_order(client: EngineThread, groups: Iterator[PromptGroup]) -> Generator[OutputOrError, None, None]:
+    """If `groups` raises, the prompts before that finish first."""
+    submission = ThreadSubmission(client, RequestOutputKind.FINAL_ONLY)
+    # As many sequences wait as run, so that even a step that ends every sequence is followed by a full one.
+    buffer, exhausted = _ReorderBuffer(submission, 2 * client.max_num_seqs), False
     failures: deque[Exception] = deque()  # popped to be raised, so that the error and this frame form no cycle
     try:
-        while window or not exhausted:
-            while window.running and call.has_results:
-                window.receive()
-            if not exhausted and window.has_room:
+        while buffer or not exhausted:
+            while buffer.running and submission.has_outputs:
+                buffer.receive()
+            if not exhausted and buffer.has_room:
                 try:
-                    piece = next(pieces)
+                    group = next(groups)
                 except StopIteration:
                     exhausted = True
                 except Exception as error:
                     exhausted = True
                     failures.append(error)
                 else:
-                    window.submit(piece)
-            elif not window.has_next:
-                window.receive()
-            if window.has_next:
-                outcome = window.pop()
-                if isinstance(outcome, EngineError):
-                    engine.check_open()  # an engine that is gone is no fault of this prompt
-                yield outcome
+                    buffer.submit(group)
+            elif not buffer.has_next:
+                buffer.receive()
+            if buffer.has_next:
+                output = buffer.pop()
+                if isinstance(output, EngineError):
+                    client.check_open()  # if the engine has ended, raise that instead of blaming this prompt
+                yield output
     finally:
-        call.close()
+        submission.close()
     if failures:
         raise failures.pop()
 
 
-class _Window:
-    """The prompts that have been read but not yet handed back, by their place in the input."""
+class _ReorderBuffer:
+    """The prompts that have been read but not yet returned, by their index in the input."""
 
-    def __init__(self, call: Call, sequences: int) -> None:
+    def __init__(self, submission: ThreadSubmission, max_sequences: int) -> None:
         self.running = 0
         """Sequences in the engine."""
-        self._call = call
-        self._sequences = sequences
-        self._held_tokens = 0
+        self._submission = submission
+        self._max_sequences = max_sequences
+        self._buffered_tokens = 0
         self._first = self._end = 0
-        self._choices: dict[int, int] = {}
-        self._held: dict[int, tuple[Outcome, int]] = {}
+        self._num_sequences: dict[int, int] = {}
+        self._buffered: dict[int, tuple[OutputOrError, int]] = {}
 
     def __len__(self) -> int:
         return self._end - self._first
 
     @property
     def has_next(self) -> bool:
-        return self._first in self._held
+        return self._first in self._buffered
 
     @property
     def has_room(self) -> bool:
-        """Outcomes may pile up behind a slow prompt, which keeps the engine full. Behind a slow caller it is no use."""
-        caller_lags = self.has_next and len(self._held) >= self._sequences
-        return self.running < self._sequences and self._held_tokens < HELD_TOKENS and not caller_lags
+        """Reading on behind a slow prompt keeps the engine full. Behind a slow caller it would only use memory."""
+        caller_lags = self.has_next and len(self._buffered) >= self._max_sequences
+        return self.running < self._max_sequences and self._buffered_tokens < MAX_BUFFERED_TOKENS and not caller_lags
 
-    def submit(self, piece: Piece) -> None:
-        prepared_prompts = []
-        for prepared in piece:
+    def submit(self, group: PromptGroup) -> None:
+        prompts, indices = [], []
+        for prepared in group:
             if isinstance(prepared, PreparedPrompt):
-                prepared_prompts.append((self._end, prepared))
-                self._choices[self._end] = len(prepared.requests)
+                prompts.append(prepared)
+                indices.append(self._end)
+                self._num_sequences[self._end] = len(prepared.requests)
                 self.running += len(prepared.requests)
             else:
-                self._hold(self._end, detached(prepared, self._end))
+                self._store(self._end, detached(prepared, self._end))
             self._end += 1
-        if prepared_prompts:
-            self._call.submit(prepared_prompts)
+        if prompts:
+            self._submission.add(prompts, indices)
 
     def receive(self) -> None:
-        for place, outcome in self._call.receive():
-            self.running -= self._choices.pop(place)
-            self._hold(place, outcome)
+        for index, output in self._submission.receive():
+            self.running -= self._num_sequences.pop(index)
+            self._store(index, output)
 
-    def pop(self) -> Outcome:
-        outcome, tokens = self._held.pop(self._first)
-        self._held_tokens -= tokens
+    def pop(self) -> OutputOrError:
+        output, tokens = self._buffered.pop(self._first)
+        self._buffered_tokens -= tokens
         self._first += 1
-        return outcome
+        return output
 
-    def _hold(self, place: int, outcome: Outcome) -> None:
-        tokens = OUTCOME_TOKENS + (0 if isinstance(outcome, Exception) else _size(outcome))
-        self._held[place] = outcome, tokens
-        self._held_tokens += tokens
+    def _store(self, index: int, output: OutputOrError) -> None:
+        tokens = OUTPUT_OVERHEAD_TOKENS + (0 if isinstance(output, Exception) else _size_in_tokens(output))
+        self._buffered[index] = output, tokens
+        self._buffered_tokens += tokens
 
 
-def _size(output: RequestOutput | EmbeddingRequestOutput) -> int:
+def _size_in_tokens(output: RequestOutput | EmbeddingRequestOutput) -> int:
     if isinstance(output, EmbeddingRequestOutput):
         return len(output.prompt_token_ids) + output.outputs.hidden_size
     tokens = len(output.prompt_token_ids) + sum(len(choice.token_ids) for choice in output.outputs)

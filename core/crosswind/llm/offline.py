@@ -1,20 +1,26 @@
 """`LLM`: a model in this process, for scripts and notebooks."""
 
+import gc
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Literal, overload
 
 from crosswind.beam_search import BeamSearchOutput, BeamSearchSequence
 from crosswind.config import EngineConfig
+from crosswind.engine.messages import EngineStats
 from crosswind.engine.startup import Launch, prepare
 from crosswind.errors import EngineError, InputError, detached
 from crosswind.inputs import PromptType
-from crosswind.llm.arguments import each_of, is_conversation, listed, one_each
-from crosswind.llm.front_end import for_pooling
-from crosswind.llm.in_order import Outcome, Piece, in_order
-from crosswind.llm.in_process import InProcess
+from crosswind.llm.arguments import as_prompt_list, is_conversation, iter_per_prompt, per_prompt
+from crosswind.llm.base_llm import BaseLLM, to_pooling_params
+from crosswind.llm.commands import GetStats, ResetPrefixCache
+from crosswind.llm.engine_thread import EngineThread
+from crosswind.llm.in_order import OutputOrError, PromptGroup, run_in_order
+from crosswind.llm.progress import ShowProgress, with_progress
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from crosswind.pooling_params import PoolingParams
@@ -26,20 +32,40 @@ from crosswind.text.prompts import Prompt
 Prompts = PromptType | Iterable[PromptType] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
-ShowProgress = bool | Callable[..., Any]
 
-PIECE = 16
-"""Prompts that `generate_iter` reads in one go. The engine's thread cannot have the GIL meanwhile."""
+PROMPTS_PER_READ = 16
+"""Prompts that `generate_iter` reads at a time. Meanwhile the engine's thread waits for the GIL."""
+
+GC_THRESHOLD = 20_000
 
 
-class LLM(InProcess):
+@contextmanager
+def _raised_gc_threshold() -> Iterator[None]:
+    """Raises the garbage collector's threshold for a while, unless the application or another call already has.
+
+    At Python's usual threshold, the outputs that a call keeps set off full collections, and each walks all of torch.
+    docs/offline.md gives the cost.
+    """
+    usual = gc.get_threshold()
+    raised = 0 < usual[0] < GC_THRESHOLD
+    try:
+        if raised:
+            gc.set_threshold(GC_THRESHOLD)
+        yield
+    finally:
+        if raised:
+            gc.set_threshold(*usual)
+
+
+class LLM(BaseLLM[EngineThread]):
     """A loaded model. The options are the fields of `EngineConfig`, and those that a backend adds.
 
-    Calls from several threads share the engine's batches. `close()`, `with` and `del` each give everything back.
+    Calls from several threads share the engine's batches. `close()`, `with` and `del` each free the model.
     """
 
     def __init__(self, model: str | os.PathLike[str], tokenizer: str | None = None, **options: Any) -> None:
-        self._start(prepare(EngineConfig.from_options(model=model, tokenizer=tokenizer, **options)))
+        super().__init__(EngineThread(prepare(EngineConfig.from_options(model=model, tokenizer=tokenizer, **options))))
+        weakref.finalize(self, self._client.close)
         del self  # libraries keep errors from their imports, and with them this frame, which must not keep the LLM
 
     @overload
@@ -55,7 +81,7 @@ class LLM(InProcess):
     @overload
     def generate(
         self, prompts: Prompts = None, sampling_params: Params = None, *, return_exceptions: bool, **options: Any
-    ) -> Sequence[Outcome]: ...
+    ) -> Sequence[OutputOrError]: ...
 
     def generate(  # type: ignore[misc]  # the overloads leave the keywords to this signature
         self,
@@ -67,7 +93,7 @@ class LLM(InProcess):
         priority: int | Sequence[int] | None = None,
         lora_request: Adapters = None,
         return_exceptions: bool = False,
-    ) -> Sequence[Outcome]:
+    ) -> Sequence[OutputOrError]:
         """Complete one prompt or many, under one `SamplingParams` and adapter or one each. The outputs are in order.
 
         A bad prompt raises `InputError` before anything runs. One that fails later raises `EngineError` once the
@@ -75,10 +101,9 @@ class LLM(InProcess):
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise InputError("Pass either prompts or prompt_token_ids.", "prompt")
-        given = listed(prompt_token_ids if prompts is None else prompts)
-        return self._run(
-            self._prepare_prompts(given, sampling_params, priority, lora_request), use_tqdm, return_exceptions
-        )
+        given = as_prompt_list(prompt_token_ids if prompts is None else prompts)
+        prepared = self._prepare_prompts(given, sampling_params, priority, lora_request)
+        return self._run(prepared, use_tqdm, return_exceptions)
 
     def chat(
         self,
@@ -107,9 +132,8 @@ class LLM(InProcess):
         }
         many = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages[:1])
         prompts = [self._render(each, template_options) for each in (messages if many else [messages])]
-        return self._run(
-            self._prepare_prompts(prompts, sampling_params, priority, lora_request), use_tqdm, return_exceptions
-        )
+        prepared = self._prepare_prompts(prompts, sampling_params, priority, lora_request)
+        return self._run(prepared, use_tqdm, return_exceptions)
 
     def generate_iter(
         self,
@@ -118,7 +142,7 @@ class LLM(InProcess):
         *,
         lora_request: LoRARequest | Iterable[LoRARequest | None] | None = None,
         **template_options: Any,
-    ) -> Generator[Outcome, None, None]:
+    ) -> Generator[OutputOrError, None, None]:
         """For each prompt or conversation, in order, its output or its own error. Memory is bounded, however many.
 
         The iterables are read lazily, some way ahead. Dropping the iterator aborts what still runs.
@@ -126,10 +150,10 @@ class LLM(InProcess):
         """
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InputError("generate_iter takes an iterable of prompts. Put a single one in a list.", "prompt")
-        self._engine.check_open()
-        params = each_of("sampling_params", self._for_sampling(sampling_params))
-        rows = zip(prompts, params, each_of("lora_request", lora_request), strict=False)
-        return in_order(self._engine, self._read_lazily(rows, template_options))
+        self._client.check_open()
+        params = iter_per_prompt("sampling_params", self._sampling_params(sampling_params))
+        rows = zip(prompts, params, iter_per_prompt("lora_request", lora_request), strict=False)
+        return run_in_order(self._client, self._read_lazily(rows, template_options))
 
     def stream(
         self,
@@ -147,9 +171,9 @@ class LLM(InProcess):
         (prepared,) = self._prepare_prompts([given], sampling_params, None, lora_request)
         if isinstance(prepared, InputError):
             raise detached(prepared)
-        if prepared.params.n > 1 or not (prepared.params.detokenize and self._tokenizer):
+        if prepared.params.n > 1 or not (prepared.params.detokenize and self._client.tokenizer):
             raise InputError("stream gives one text, so it needs a tokenizer, n=1 and detokenize=True.")
-        return self._pieces(prepared)
+        return self._stream_text(prepared)
 
     def beam_search(
         self,
@@ -160,9 +184,8 @@ class LLM(InProcess):
         concurrency_limit: int | None = None,  # the scheduler runs as many searches as fit
     ) -> list[BeamSearchOutput]:
         """For each prompt, its `params.beam_width` best continuations."""
-        outputs = self._run(
-            self._prepare_prompts(listed(prompts), for_beams(params), None, lora_request), use_tqdm, False
-        )
+        prepared = self._prepare_prompts(as_prompt_list(prompts), for_beams(params), None, lora_request)
+        outputs = self._run(prepared, use_tqdm, return_exceptions=False)
         return [
             BeamSearchOutput([self._beam(output, choice, params) for choice in output.outputs]) for output in outputs
         ]
@@ -182,50 +205,83 @@ class LLM(InProcess):
         """A vector for each prompt, in order. Errors are as for `generate`."""
         if pooling_task not in (None, "embed"):
             raise InputError(f"Crosswind does not support pooling_task={pooling_task!r:.80}.", "pooling_task")
-        given = listed(prompts)
-        params = one_each("pooling_params", pooling_params, given, lambda p: for_pooling(p, truncate_prompt_tokens))
+        given = as_prompt_list(prompts)
+        params = per_prompt("pooling_params", pooling_params, given, partial(to_pooling_params, truncate_prompt_tokens))
         return self._run(self._read(given, params, priority, lora_request), use_tqdm, return_exceptions)
 
     encode = embed
 
-    def _prepare_prompts(
-        self, prompts: list[Any], params: Params, priority: Any, adapters: Any
-    ) -> Iterable[PreparedPrompt | InputError]:
-        return self._read(prompts, one_each("sampling_params", params, prompts, self._for_sampling), priority, adapters)
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Running requests go on unharmed, so it always succeeds."""
+        self._client.call(ResetPrefixCache())
+        return True
+
+    def stats(self) -> EngineStats:
+        """The queues and the cache now, and totals since the start."""
+        return self._client.call(GetStats())
+
+    def close(self) -> None:
+        """Free the weights, the cache and the thread. Calls that are still running raise `EngineError`."""
+        self._client.close()
+
+    def _read(self, prompts: list[Any], params: Sequence[Any], priority: Any, lora_request: Any) -> PromptGroup:
+        self._client.check_open()
+        priorities = None if priority is None else per_prompt("priority", priority, prompts)
+        adapters = per_prompt("lora_request", lora_request, prompts)
+        return self._client.input_processor.read(prompts, params, priorities, adapters)
+
+    @_raised_gc_threshold()
+    def _run(self, prepared_prompts: PromptGroup, use_tqdm: ShowProgress, return_exceptions: bool) -> list[Any]:
+        results: list[Any] = []  # each prepared prompt is later replaced by its output
+        for prepared in prepared_prompts:
+            if isinstance(prepared, InputError) and not return_exceptions:
+                raise InputError(f"Prompt {prepared.index}: {prepared}", prepared.param, prepared.index)
+            results.append(prepared)
+        indices = [index for index, prepared in enumerate(results) if isinstance(prepared, PreparedPrompt)]
+        valid = [results[index] for index in indices]
+        with closing(self._client.run(valid, RequestOutputKind.FINAL_ONLY, all_at_once=not use_tqdm)) as outputs:
+            for index, output in with_progress(outputs, len(valid), use_tqdm) if use_tqdm else outputs:
+                results[indices[index]] = output
+        if not return_exceptions and any(isinstance(result, EngineError) for result in results):
+            raise _error_with_outputs(results)
+        return results
+
+    def _prepare_prompts(self, prompts: list[Any], params: Params, priority: Any, adapters: Any) -> PromptGroup:
+        params = per_prompt("sampling_params", params, prompts, self._sampling_params)
+        return self._read(prompts, params, priority, adapters)
 
     def _beam(self, output: RequestOutput, choice: CompletionOutput, params: BeamSearchParams) -> BeamSearchSequence:
         tokens = output.prompt_token_ids + choice.token_ids
         hides_stop = choice.finish_reason == "stop" and not params.include_stop_str_in_output
-        text = self._tokenizer.decode(tokens[:-1] if hides_stop else tokens) if self._tokenizer else None
+        text = self._client.tokenizer.decode(tokens[:-1] if hides_stop else tokens) if self._client.tokenizer else None
         return BeamSearchSequence(
             tokens, choice.logprobs or [], choice.cumulative_logprob, text, choice.finish_reason, choice.stop_reason
         )
 
     def _render(self, messages: Any, template_options: dict[str, Any]) -> Prompt | InputError:
         try:
-            return render_chat(self._tokenizer, messages, **template_options)
+            return render_chat(self._client.tokenizer, messages, **template_options)
         except InputError as error:
             return detached(error)
 
-    def _read_lazily(self, rows: Iterator[tuple[Any, Any, Any]], template_options: dict[str, Any]) -> Iterator[Piece]:
+    def _read_lazily(self, rows: Iterator[tuple[Any, ...]], template_options: dict[str, Any]) -> Iterator[PromptGroup]:
+        read = self._client.input_processor.read
         while True:
             prompts, params, adapters = [], [], []
             try:
-                for prompt, each, adapter in itertools.islice(rows, PIECE):
+                for prompt, each, adapter in itertools.islice(rows, PROMPTS_PER_READ):
                     prompts.append(self._render(prompt, template_options) if is_conversation(prompt) else prompt)
                     params.append(each)
                     adapters.append(adapter)
             except Exception:
-                yield self._input_processor.read(
-                    prompts, params, None, adapters
-                )  # what came before the failure still runs
+                yield read(prompts, params, None, adapters)  # the prompts before the failure still run
                 raise
             if not prompts:
                 return
-            yield self._input_processor.read(prompts, params, None, adapters)
+            yield read(prompts, params, None, adapters)
 
-    def _pieces(self, prepared: PreparedPrompt) -> Generator[str, None, None]:
-        with closing(self._engine.run([prepared], RequestOutputKind.DELTA)) as results:
+    def _stream_text(self, prepared: PreparedPrompt) -> Generator[str, None, None]:
+        with closing(self._client.run([prepared], RequestOutputKind.DELTA)) as results:
             for _, output in results:
                 if isinstance(output, EngineError):
                     raise EngineError(str(output))
@@ -233,15 +289,22 @@ class LLM(InProcess):
                     yield text
 
 
-class LaunchedLLM(LLM):
-    """For Crosswind's own commands, which call `prepare` themselves and may make their own jobs. Not public."""
+def _error_with_outputs(results: list[OutputOrError]) -> EngineError:
+    first, *rest = [index for index, result in enumerate(results) if isinstance(result, EngineError)]
+    others = f" (and {len(rest)} more)" if rest else ""
+    error = EngineError(f"Prompt {first}{others} failed: {results[first]}")
+    error.outputs = results
+    return error
+
+
+class InternalLLM(LLM):
+    """For Crosswind's own commands, which call `prepare` and `input_processor` themselves. Not public."""
 
     def __init__(self, launch: Launch) -> None:
-        self._start(launch)
-        self.config = launch.setup.config
-        self.tokenizer = self._tokenizer
-        self.input_processor = self._input_processor
+        BaseLLM.__init__(self, client := EngineThread(launch))
+        weakref.finalize(self, client.close)
+        self.config, self.tokenizer, self.input_processor = client.config, client.tokenizer, client.input_processor
 
-    def run_in_order(self, pieces: Iterator[Piece]) -> Generator[Outcome, None, None]:
-        """`generate_iter` for jobs from `input_processor`."""
-        return in_order(self._engine, pieces)
+    def run_in_order(self, groups: Iterator[PromptGroup]) -> Generator[OutputOrError, None, None]:
+        """`generate_iter` for prompts that `input_processor` has prepared."""
+        return run_in_order(self._client, groups)

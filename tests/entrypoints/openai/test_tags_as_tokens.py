@@ -9,7 +9,7 @@ import pytest
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.routes import CHAT
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.llm.offline import LaunchedLLM
+from crosswind.llm.offline import InternalLLM
 from tests.support.front_end import small_tokenizer
 from tests.support.reference import decide
 
@@ -28,7 +28,7 @@ def llm(request, tiny, tmp_path_factory):
     tokenizer.add_tokens(TAGS, special_tokens=request.param)
     tokenizer.add_tokens([OPENING, WRONG, RIGHT])
     tokenizer.save_pretrained(folder)
-    with LaunchedLLM(decide(folder, dtype="float32", num_gpu_blocks_override=64)) as llm:
+    with InternalLLM(decide(folder, dtype="float32", num_gpu_blocks_override=64)) as llm:
         yield llm
 
 

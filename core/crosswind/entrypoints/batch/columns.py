@@ -13,7 +13,7 @@ from crosswind.entrypoints.batch.prompts import PromptBuilder, get_cell, is_empt
 from crosswind.entrypoints.batch.rows import Cells, InputRow, batched, format_names
 from crosswind.entrypoints.flags import overridden_max_tokens
 from crosswind.errors import InputError, detached
-from crosswind.llm.offline import PIECE, LaunchedLLM
+from crosswind.llm.offline import PROMPTS_PER_READ, InternalLLM
 from crosswind.log import logger
 from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
@@ -39,7 +39,7 @@ class ColumnHandler:
                 logger.warning("The input has a column %r, so the job's own is called %r.", name, column)
         self._log_columns(columns)
 
-    def bind(self, llm: LaunchedLLM) -> ProcessRows:
+    def bind(self, llm: InternalLLM) -> ProcessRows:
         if self._prompts.chat and not (self.defaults.chat_template or llm.get_tokenizer().chat_template):
             raise ValueError(f"{llm.config.model} has no chat template. Give one with --chat-template.")
         return partial(self._process, llm)
@@ -54,7 +54,7 @@ class ColumnHandler:
         hit_limit = added.get("finish_reason") == "length"
         return RowStats(added["error"], hit_limit, added["prompt_tokens"] or 0, added.get("completion_tokens") or 0)
 
-    def _process(self, llm: LaunchedLLM, rows: Iterable[InputRow]) -> Iterator[Cells]:
+    def _process(self, llm: InternalLLM, rows: Iterable[InputRow]) -> Iterator[Cells]:
         max_tokens = overridden_max_tokens(llm.config)  # None allows the rest of the context
         fields = llm.input_processor.model_defaults | {"max_tokens": max_tokens} | self.defaults.sampling
         rows, ahead = itertools.tee(rows)
@@ -92,7 +92,7 @@ class ColumnHandler:
     def _params(self, fields: dict[str, Any]) -> Any:
         return SamplingParams(**fields)
 
-    def _run(self, llm: LaunchedLLM, requests: Iterator[RowRequest]) -> Generator[Any, None, None]:
+    def _run(self, llm: InternalLLM, requests: Iterator[RowRequest]) -> Generator[Any, None, None]:
         prompts, params, adapters = (map(itemgetter(i), copy) for i, copy in enumerate(itertools.tee(requests, 3)))
         return llm.generate_iter(prompts, params, lora_request=adapters, chat_template=self.defaults.chat_template)
 
@@ -115,8 +115,9 @@ class EmbeddingHandler(ColumnHandler):
     def _params(self, fields: dict[str, Any]) -> Any:
         return PoolingParams(truncate_prompt_tokens=fields.get("truncate_prompt_tokens"))
 
-    def _run(self, llm: LaunchedLLM, requests: Iterator[RowRequest]) -> Generator[Any, None, None]:
-        read, batches = llm.input_processor.read, (zip(*batch, strict=True) for batch in batched(requests, PIECE))
+    def _run(self, llm: InternalLLM, requests: Iterator[RowRequest]) -> Generator[Any, None, None]:
+        read = llm.input_processor.read
+        batches = (zip(*batch, strict=True) for batch in batched(requests, PROMPTS_PER_READ))
         return llm.run_in_order(read(texts, params, None, adapters) for texts, params, adapters in batches)
 
     def _cells(self, output: Any) -> Cells:

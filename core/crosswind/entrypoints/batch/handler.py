@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from crosswind.entrypoints.batch.rows import Cells, InputRow
-from crosswind.llm.offline import LaunchedLLM
+from crosswind.llm.offline import InternalLLM
 from crosswind.lora.request import LoRARequest
 
 DEFAULT_ADAPTER = ""
@@ -34,7 +34,7 @@ class RowStats(NamedTuple):
 class RowHandler(Protocol):
     defaults: RowDefaults
 
-    def bind(self, llm: LaunchedLLM) -> ProcessRows:
+    def bind(self, llm: InternalLLM) -> ProcessRows:
         """A record depends only on its row, so rows can be split freely between engines and between threads."""
 
     def matches(self, record: Cells, row: InputRow) -> bool:

@@ -19,7 +19,7 @@ from crosswind.entrypoints.openai.routes import EMBEDDINGS, ROUTES, Route
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import choose_tool_parser
 from crosswind.errors import EngineError, InputError
-from crosswind.llm.offline import LaunchedLLM
+from crosswind.llm.offline import InternalLLM
 
 RECORD_ID = "batch_req_{}"
 
@@ -30,12 +30,12 @@ class OpenAIHandler:
         adapters = list(defaults.adapters.values())
         self._settings = Settings(**parsers, chat_template=defaults.chat_template, lora_modules=adapters)
 
-    def bind(self, llm: LaunchedLLM) -> ProcessRows:
+    def bind(self, llm: InternalLLM) -> ProcessRows:
         settings = choose_tool_parser(replace(self._settings, served_model_name=[llm.config.model]), llm.tokenizer)
         return partial(self._process, llm, Preprocessor(llm, settings), settings)
 
     def _process(
-        self, llm: LaunchedLLM, reader: Preprocessor, settings: Settings, rows: Iterable[InputRow]
+        self, llm: InternalLLM, reader: Preprocessor, settings: Settings, rows: Iterable[InputRow]
     ) -> Iterator[Cells]:
         def read(row: InputRow) -> ResponseBuilder | ApiError:
             try:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from crosswind.backend.registry import installed
 from crosswind.config import EngineConfig
-from crosswind.distributed.cluster import connect, reserve
-from crosswind.distributed.placement import apply, share_of_cores
+from crosswind.distributed.placement import apply_environment, cpu_share_environment
+from crosswind.distributed.ray_cluster import connect, reserve
 from crosswind.engine.startup import Launch, prepare
 from crosswind.entrypoints.batch.handler import RowHandler
 from crosswind.entrypoints.batch.rows import Cells, InputRow, batched
@@ -23,10 +23,10 @@ from crosswind.errors import DeviceError, EngineError
 from crosswind.log import logger
 
 MAX_RESTARTS = 10
-"""Of each engine in one run. A row that crashes every engine must not keep the job going round for ever."""
+"""Of each engine in one run. A row that crashes every engine must not make the job restart engines for ever."""
 MAX_CHUNK_ROWS = 32
-ROWS_PER_SEQUENCE = 4  # a chunk keeps its place until its slowest row is done, so an engine needs more than it runs
-HELD_BYTES = 256 << 20
+ROWS_PER_SEQUENCE = 4  # a chunk ends only with its slowest row, so an engine must be sent more rows than it runs
+MAX_BUFFERED_BYTES = 256 << 20
 """How much output may wait behind a slow chunk."""
 
 
@@ -36,7 +36,7 @@ class Replica:
     def __init__(
         self, config: EngineConfig, handler: RowHandler, folder: Path, environment: Mapping[str, str | None]
     ) -> None:
-        apply(environment)
+        apply_environment(environment)
         with suppress(OSError):  # another node may lack it, and then needs absolute paths
             os.chdir(folder)
         self._config, self._handler = config, handler
@@ -55,7 +55,7 @@ class Replica:
             os._exit(1)  # the engine is lost, and Ray will start another
 
     def _started(self) -> BatchRunner:
-        """Not in `__init__`, from which Ray would pass on the death of the actor rather than the error."""
+        """Not in `__init__`: Ray reports an error there as the actor's death, and hides the cause."""
         with self._starting:
             self._runner = self._runner or BatchRunner(prepare(self._config, allow_fallback=False), self._handler)
             return self._runner
@@ -71,7 +71,7 @@ class Replicas:
 
     def __init__(self, actors: list[Any], chunk_rows: int, chunks_each: int) -> None:
         self._chunk_rows = chunk_rows
-        self.digests, *others = (_value(ready) for ready in [_when_ready(actor) for actor in actors])
+        self.digests, *others = (_get(ready) for ready in [_digests_when_ready(actor) for actor in actors])
         if any(digests != self.digests for digests in others):
             raise ValueError("The nodes hold different versions of the model, its chat template or an adapter.")
         self._idle = deque(actors * chunks_each)
@@ -80,37 +80,37 @@ class Replicas:
         """By Ray's future. With no chunk, the actor was lost, and the future tells when it is back."""
 
     def process(self, rows: Iterable[InputRow]) -> Iterator[Cells]:
-        fresh = itertools.starmap(_Chunk, enumerate(batched(rows, self._chunk_rows)))
-        again: deque[_Chunk] = deque()
+        new_chunks = itertools.starmap(_Chunk, enumerate(batched(rows, self._chunk_rows)))
+        lost_chunks: deque[_Chunk] = deque()
         done: dict[int, str] = {}
-        held = sent = written = 0
+        buffered = sent = written = 0
         while True:
-            while self._idle and (again or held < HELD_BYTES):
-                chunk = again.popleft() if again else next(fresh, None)
+            while self._idle and (lost_chunks or buffered < MAX_BUFFERED_BYTES):
+                chunk = lost_chunks.popleft() if lost_chunks else next(new_chunks, None)
                 if chunk is None:
                     break
                 actor, sent = self._idle.popleft(), max(sent, chunk.number + 1)
                 self._running[actor.process.remote(chunk.rows)] = actor, chunk
             if written == sent and self._idle:
                 return
-            chunk, records = self._next_outcome()
+            chunk, records = self._next_result()
             if chunk and records is None:
-                again.append(chunk)
+                lost_chunks.append(chunk)
             elif chunk and records:
-                done[chunk.number], held = records, held + len(records)
+                done[chunk.number], buffered = records, buffered + len(records)
             while written in done:
-                held -= len(done[written])
+                buffered -= len(done[written])
                 yield from json.loads(done.pop(written))
                 written += 1
 
-    def _next_outcome(self) -> tuple[_Chunk | None, str | None]:
+    def _next_result(self) -> tuple[_Chunk | None, str | None]:
         """A chunk without records was lost. Any engine may redo it, since the lost one's node may never return."""
         import ray
 
         (future,), _ = ray.wait(list(self._running))
         actor, chunk = self._running.pop(future)
         if chunk is None:
-            if _value(future) != self.digests:
+            if _get(future) != self.digests:
                 raise ValueError("A restarted engine found another version of the model, its template or an adapter.")
             self._idle.append(actor)
             return None, None
@@ -119,10 +119,10 @@ class Replicas:
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError):
             if (actor, None) not in self._running.values():
                 logger.warning("An engine was lost. Ray restarts it, and its rows are redone.")
-            self._running[_when_ready(actor)] = actor, None
+            self._running[_digests_when_ready(actor)] = actor, None
             return chunk, None
         except ray.exceptions.RayTaskError:
-            records = _value(future)
+            records = _get(future)
         self._idle.append(actor)
         return chunk, records
 
@@ -140,21 +140,21 @@ def replicas(launch: Launch, handler: RowHandler, count: int) -> Iterator[Replic
         import ray
 
         bundles = stack.enter_context(reserve(count, resource, setup.ranks))
-        kind, nodes = ray.remote(Replica), [bundle.node for bundle in bundles]
+        actor_class, nodes = ray.remote(Replica), [bundle.node for bundle in bundles]
         actors = [
-            kind.options(max_concurrency=chunks_each + 1, max_restarts=MAX_RESTARTS, **options).remote(
-                config, handler, Path.cwd(), share_of_cores(nodes.count(node))
+            actor_class.options(max_concurrency=chunks_each + 1, max_restarts=MAX_RESTARTS, **options).remote(
+                config, handler, Path.cwd(), cpu_share_environment(nodes.count(node))
             )
             for node, options in bundles
         ]
         yield Replicas(actors, chunk_rows, chunks_each)
 
 
-def _when_ready(actor: Any) -> Any:
+def _digests_when_ready(actor: Any) -> Any:
     return actor.digests.options(max_task_retries=-1).remote()
 
 
-def _value(future: Any) -> Any:
+def _get(future: Any) -> Any:
     """Raises what a single engine would have raised."""
     import ray
 

@@ -6,14 +6,14 @@ from crosswind.engine.startup import Launch
 from crosswind.entrypoints.batch.digests import adapter_digest, model_digest, value_digest
 from crosswind.entrypoints.batch.handler import RowHandler
 from crosswind.errors import InputError
-from crosswind.llm.offline import LaunchedLLM
+from crosswind.llm.offline import InternalLLM
 from crosswind.sampling_params import SamplingParams
 
 
 class BatchRunner:
     def __init__(self, launch: Launch, handler: RowHandler) -> None:
         """Raises `ValueError` for a setting that would make every row fail."""
-        llm, defaults = LaunchedLLM(launch), handler.defaults
+        llm, defaults = InternalLLM(launch), handler.defaults
         self.close = llm.close
         try:
             self.process = handler.bind(llm)

@@ -14,8 +14,8 @@ import prometheus_client as prometheus
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from crosswind.llm.commands import StepReport
 from crosswind.llm.engine_client import EngineClient, Submission
-from crosswind.llm.link import StepReport
 from crosswind.log import logger
 from crosswind.text.reply import Reply
 
@@ -203,7 +203,7 @@ class Metrics(Collector):
         if steps := report.stats.steps - before.steps:
             computed = report.stats.computed_tokens - before.computed_tokens
             self._histograms["iteration_tokens_total"].observe(computed / steps, steps)
-        request_ids = self._last_token_time.keys() & map(itemgetter(0), report.progress.tokens)
+        request_ids = self._last_token_time.keys() & map(itemgetter(0), report.outputs.tokens)
         for then, count in Counter(map(self._last_token_time.get, request_ids)).items():  # usually one value
             if then is not None:
                 self._histograms["inter_token_latency_seconds"].observe(report.time - then, count)

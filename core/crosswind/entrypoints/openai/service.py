@@ -119,7 +119,7 @@ class Service:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         ending = None
         while ending is None:
-            replies = await submission.news()
+            replies = await submission.updated_replies()
             if submission in self._disconnected:
                 return
             chunks: list[bytes] = []
@@ -135,7 +135,7 @@ class Service:
 
     async def _full_response(self, builder: ResponseBuilder, submission: Submission) -> bytes:
         while submission.unfinished:
-            for reply in await submission.news():
+            for reply in await submission.updated_replies():
                 if reply.error:
                     raise self._api_error(reply.error)
         if submission in self._disconnected:

@@ -4,15 +4,14 @@ import logging
 import os
 import secrets
 import site
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from crosswind.distributed.process import spawn
+from crosswind.child_process import KILL_SECONDS, ChildProcess
 from crosswind.errors import DeviceError
 from crosswind.log import logger
 
@@ -23,12 +22,12 @@ PLACEMENT_SECONDS = 60
 class Bundle(NamedTuple):
     node: str
     options: dict[str, Any]
-    """Those that put an actor in it."""
+    """The actor options that place an actor in this bundle."""
 
 
 @contextmanager
 def connect(cpus: int) -> Iterator[None]:
-    """To the running cluster, or else to a private one that ends with the block. Call it before Ray is imported."""
+    """Connect to the running cluster, or else start a private one for this block. Call it before importing Ray."""
     if _cluster_is_running():
         import ray
 
@@ -43,7 +42,7 @@ def connect(cpus: int) -> Iterator[None]:
 
 
 def _cluster_is_running() -> bool:
-    """As `ray.init()` decides it. `ray start` leaves the file."""
+    """The same test that `ray.init()` makes. `ray start` writes the file."""
     temp = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
     address = os.environ.get("RAY_ADDRESS")
     return address != "local" and bool(address or Path(temp, "ray", "ray_current_cluster").exists())
@@ -51,7 +50,7 @@ def _cluster_is_running() -> bool:
 
 @contextmanager
 def _private_cluster(cpus: int) -> Iterator[None]:
-    with private_settings() as restore_home, _janitor(os.environ["HOME"]):
+    with private_settings() as restore_home, closing(_start_cleaner(os.environ["HOME"])):
         import ray
 
         try:
@@ -69,20 +68,19 @@ def _private_cluster(cpus: int) -> Iterator[None]:
             ray.shutdown()
 
 
-@contextmanager
-def _janitor(folder: str) -> Iterator[None]:
-    end, far_end = socket.socketpair()
-    with spawn("crosswind.distributed.janitor", [far_end], folder), end:
-        end.recv(1)  # it is watching
-        yield
+def _start_cleaner(folder: str) -> ChildProcess:
+    module = "crosswind.distributed.ray_cleaner"
+    cleaner = ChildProcess(module, os.getpid(), num_sockets=1, folder=folder, grace_seconds=KILL_SECONDS)
+    cleaner.sockets[0].recv(1)  # wait until it is watching
+    return cleaner
 
 
 @contextmanager
 def private_settings() -> Iterator[dict[str, str]]:
-    """A Ray that is imported and started within it listens on loopback, wants a token, and contacts no other host.
+    """A Ray that is imported and started in this block listens on loopback, needs a token, and contacts no host.
 
     Even with reporting and dashboard off, Ray asks three clouds' metadata services what it runs on, unless its home
-    has a cluster's config. So it gets a home of its own. Yields the variables that give workers the real one back.
+    has a cluster's config. So it gets a temporary home. Yields the variables that restore the real one in workers.
     """
     if "ray" in sys.modules:
         raise DeviceError("Ray is imported already, and so cannot be kept to loopback. Run `ray start --head` first.")
@@ -96,7 +94,7 @@ def private_settings() -> Iterator[dict[str, str]]:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_worker_niceness": "0",  # by default an actor yields to every other process
-            "RAY_DEDUP_LOGS": "0",  # which holds lines back, to print them in the middle of the progress line
+            "RAY_DEDUP_LOGS": "0",  # deduplication delays lines, and then prints them inside the progress line
             "PYTHONUSERBASE": site.getuserbase(),
             "HOME": home,
         }
@@ -108,7 +106,7 @@ def private_settings() -> Iterator[dict[str, str]]:
 
 @contextmanager
 def reserve(count: int, resource: str, each: int = 1) -> Iterator[list[Bundle]]:
-    """One placement group, on as few nodes as will do."""
+    """A placement group of `count` bundles, with `each` of the resource in each, on as few nodes as possible."""
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 

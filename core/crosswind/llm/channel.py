@@ -1,0 +1,70 @@
+"""Carries messages between an engine process and its client, over two ZeroMQ sockets in a private folder."""
+
+import dataclasses
+import io
+import os
+import pickle
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import zmq
+
+from crosswind.llm.commands import StepReport
+from crosswind.sampling_params import SamplingParams
+
+MAX_TEMP_PATH_BYTES = 70  # a Unix socket's whole path has room for about 100 bytes
+
+_encode_report, _decode_report = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(StepReport).decode
+
+
+class Channel:
+    """The queues have no limit, so neither side ever waits for the other.
+
+    Step reports hold thousands of tokens, and travel as MessagePack for speed. All else is pickled, which sends a value
+    only once however many requests share it.
+    """
+
+    def __init__(self, folder: str | None = None) -> None:
+        """The client's end makes the folder, and the engine's end is given it."""
+        is_engine, too_long = folder is not None, len(os.fsencode(tempfile.gettempdir())) > MAX_TEMP_PATH_BYTES
+        self.folder = folder or tempfile.mkdtemp(prefix="crosswind-", dir="/tmp" if too_long else None)  # mode 0700
+        self._context = zmq.Context()
+        self.incoming, self.outgoing = self._context.socket(zmq.PULL), self._context.socket(zmq.PUSH)
+        commands, results = (self.incoming, self.outgoing) if is_engine else (self.outgoing, self.incoming)
+        for socket, name in ((commands, "commands"), (results, "results")):
+            socket.set_hwm(0)
+            (socket.connect if is_engine else socket.bind)(f"ipc://{self.folder}/{name}")
+
+    def send(self, message: object) -> None:
+        data = _encode_report(message) if isinstance(message, StepReport) else _pickle(message)
+        with suppress(zmq.Again):  # the engine's process is gone, which the client's health check will report
+            self.outgoing.send(data, zmq.NOBLOCK)
+
+    def receive(self) -> Any:
+        """The next message, or None if none has arrived."""
+        try:
+            data = self.incoming.recv(zmq.NOBLOCK)
+        except zmq.Again:
+            return None
+        return pickle.loads(data) if data.startswith(pickle.PROTO) else _decode_report(data)
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._context.destroy(linger_ms)
+
+
+def _pickle(message: object) -> bytes:
+    _Pickler(buffer := io.BytesIO()).dump(message)
+    return buffer.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Sends a user's subclass as its base class, since the engine's process cannot import the user's script."""
+        if isinstance(value, str):
+            return str, (str.__str__(value),)
+        if isinstance(value, SamplingParams) and type(value) is not SamplingParams:
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(SamplingParams)}
+            return SamplingParams, (), fields
+        return NotImplemented
