@@ -1,7 +1,6 @@
 """The two ways to start workers. Each gives one socket for each worker, so the code above need not tell them apart."""
 
 import importlib.util
-import socket
 import sys
 import tempfile
 import threading
