@@ -32,17 +32,14 @@ class OpenAIHandler:
 
     def bind(self, llm: InternalLLM) -> ProcessRows:
         settings = choose_tool_parser(replace(self._settings, served_model_name=[llm.config.model]), llm.tokenizer)
-        return partial(self._process, llm, Preprocessor(llm, settings), settings)
+        return partial(self._process, llm, Preprocessor(llm, settings))
 
-    def _process(
-        self, llm: InternalLLM, reader: Preprocessor, settings: Settings, rows: Iterable[InputRow]
-    ) -> Iterator[Cells]:
+    def _process(self, llm: InternalLLM, preprocessor: Preprocessor, rows: Iterable[InputRow]) -> Iterator[Cells]:
         def read(row: InputRow) -> ResponseBuilder | ApiError:
             try:
                 route = _route(row)
-                body = parse_body(self._body(row, route), route.body_type, settings.max_json_depth)
-                prompts = route.preprocess(reader, body)
-                return route.response_builder(body, prompts, str(row.number), settings, llm.tokenizer)
+                body = parse_body(self._body(row, route), route.body_type, self._settings.max_json_depth)
+                return route.prepare(preprocessor, str(row.number), body)
             except InputError as error:
                 return to_api_error(error)
             except ApiError as error:  # a copy, without the traceback that holds the row's frames
@@ -102,11 +99,11 @@ def _route(row: InputRow) -> Route:
     return ROUTES[url]
 
 
-def _response(answer: ResponseBuilder, results: list[Any]) -> Cells | ApiError:
+def _response(builder: ResponseBuilder, results: list[Any]) -> Cells | ApiError:
     for result in results:
         if isinstance(result, EngineError):
             return to_api_error(result)
-    return json.loads(answer.full_response(results))
+    return json.loads(builder.full_response(results))
 
 
 def _record(row: InputRow, body: Cells | ApiError) -> Cells:

@@ -67,6 +67,3 @@ def workload(name: str, seed: int = 0) -> list[SampleRequest]:
         SampleRequest(prefixes[index % shape.groups] + tokens(rng.randint(*shape.prompt)), rng.randint(*shape.output))
         for index in range(shape.requests)
     ]
-
-
-Request = SampleRequest
