@@ -177,7 +177,7 @@ def test_any_adapter_config(folder, options):
 
 
 def test_a_pattern_that_backtracks_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(patterns, "SECONDS", 0.02)
+    monkeypatch.setattr(patterns, "TIMEOUT_SECONDS", 0.02)
     with pytest.raises(ValueError, match=r"in rank_pattern, .* takes too long"):
         adapter_scale(tmp_path, ADAPTER | {"rank_pattern": {BACKTRACKS: 2}})
     with pytest.raises(ValueError, match=r"in dynamic, .* takes too long"):

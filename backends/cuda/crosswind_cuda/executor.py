@@ -90,7 +90,7 @@ class CudaExecutor(ReferenceCudaExecutor):
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         slots = self.runner.adapters
-        if not (self._graphs and slots and adapter.rank > slots.rank):
+        if not (self._graphs and slots and adapter.rank > slots.lora_rank):
             super().load_adapter(slot, adapter)
             return
         torch.cuda.synchronize()

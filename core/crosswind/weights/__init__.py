@@ -4,8 +4,8 @@
 2. `reading`: from files to tensors by name. They are mapped, so only the bytes that are used are read.
 3. `slicing`: which rows and columns of those tensors are this rank's share of each module.
 4. `repacking`, if they are quantised: from one of the checkpoints' `formats` to one of the layouts in `packed`.
-5. `stacking`: a module's parts (q, k and v; gate and up; the experts) are concatenated on the device.
+5. `stored`: a module's parts (q, k and v; gate and up; the experts) are concatenated on the device.
 
-`loader.load_modules` walks the path for one module at a time, and a backend's `Ops.pack` may then lay each out for
+`loader.load_table` walks the path for one module at a time, and a backend's `Ops.pack` may then lay each out for
 its kernels. Start reading there. `dummy` stands in for a checkpoint, and `adapters` reads LoRA's files.
 """
