@@ -14,7 +14,7 @@ from crosswind.config import EngineConfig
 from crosswind.conformance import check
 from crosswind.engine.startup import prepare
 from crosswind_cpu.thread_pool import ThreadPool
-from tests.support.checkpoints import SMOLLM2, write_tiny
+from tests.support.checkpoints import MIXED_WINDOWS, SMOLLM2, write_tiny
 from tests.support.oracle import Oracle
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -68,6 +68,9 @@ def test_an_uneven_model_matches_transformers_however_its_contexts_are_split(tmp
         ("mistral", {"sliding_window": 270, "num_key_value_heads": 1}),
         ("mistral", {"sliding_window": 3}),
         ("qwen3_moe", {"hidden_size": 76, "moe_intermediate_size": 20}),
+        ("qwen2", MIXED_WINDOWS),
+        ("gemma2", {"hidden_size": 78, "intermediate_size": 45, "head_dim": 22, "sliding_window": 270}),
+        ("gemma3_text", {"head_dim": 256}),
     ],
 )
 def test_the_other_kinds_of_layer_match_transformers_in_uneven_shapes(tmp_path, family, shape):
@@ -97,6 +100,14 @@ def test_a_decode_step_leaves_python_once_and_launches_nothing_for_its_layers(ti
         llm.generate(random_prompts(5), GREEDY)
     *_, last_step, _ = " ".join(calls).split("flush")
     assert last_step.count("launch") == (24 if enforce_eager else 3)  # the final norm, the head and the draw
+
+
+@pytest.mark.parametrize(("family", "launches"), [("gemma2", 4), ("gemma3_text", 3)])  # Gemma 2 caps its logits
+def test_layers_of_several_kinds_are_replayed_as_one_step(tiny, calls, family, launches):
+    with start(tiny(family)) as llm:
+        llm.generate(random_prompts(5), GREEDY)
+    *_, last_step, _ = " ".join(calls).split("flush")
+    assert last_step.split() == ["launch"] * launches
 
 
 def test_a_run_of_drafts_is_replayed_too_and_draws_what_single_steps_draw(tiny, calls):

@@ -18,15 +18,15 @@ MAX_SPLITS = 16
 
 
 class CpuAttention(Attention[Tensor]):
-    def __init__(self, setup: Setup, pool: ThreadPool) -> None:
-        spec = setup.spec
-        self.pool = pool
-        self.workspace = Workspace()
+    def __init__(self, setup: Setup, pool: ThreadPool, workspace: Workspace) -> None:
+        spec = setup.spec.layer.mixer
+        self.pool, self.workspace = pool, workspace
         self.block_size = setup.block_size
         self.kv_heads, self.group = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
         self.head_size, self.width = spec.head_size, padded(spec.head_size)
         self.window = spec.window or setup.max_model_len
-        self.scale_and_cap = torch.tensor([spec.head_size**-0.5, 0], dtype=torch.float32)
+        scale = spec.head_size**-0.5 if spec.scale is None else spec.scale
+        self.scale_and_cap = torch.tensor([scale, spec.soft_cap or 0], dtype=torch.float32)
 
     def plan(self, layout: Layout) -> Tensor:
         """[tiles, (sequence, first row, rows)]. It depends on `q_lens` alone, so a recorded step can keep it."""

@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from crosswind.backend import Adapter, Batch, Setup
+from crosswind.backend import Adapter, Attention, Batch, MoeSpec, Setup
 from crosswind.runtime import TorchDevice, TorchModelRunner
 from crosswind_cpu.attention import CpuAttention
 from crosswind_cpu.cores import default_threads
+from crosswind_cpu.linear import LinearOps
 from crosswind_cpu.ops import CpuOps
 from crosswind_cpu.sampler import CpuSampler
 from crosswind_cpu.thread_pool import ThreadPool
@@ -21,23 +22,29 @@ class CpuModelRunner(TorchModelRunner):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         self.setup = setup
         self.pool = ThreadPool(setup.options.cpu_threads or default_threads(ranks=setup.ranks))
-        self.attention = attention = self.make_attention(setup, device)
+        self.linear_ops = LinearOps(self.pool, getattr(torch, setup.dtype))  # all layers share its memory
+        self.attention = self.make_attention(setup, device)
         self.sampler = CpuSampler(device, self.pool)
         try:
-            self.load(setup, device, CpuOps(setup, attention))
+            self.load(setup, device, self.make_ops(setup, device, self.attention))
         except BaseException:
             self.pool.close()
             raise
         # Only the decoder calls `flush` before torch reads a result. A recorded step must not need that at all.
         self._can_defer = setup.architecture == "decoder"
-        needs_flush = setup.spec.experts or setup.ranks > 1 or setup.pooling
+        has_experts = any(isinstance(layer.mlp, MoeSpec) for layer in setup.spec.layers)
+        needs_flush = has_experts or setup.ranks > 1 or setup.pooling
         self._can_record = self._can_defer and not needs_flush and not setup.config.enforce_eager
         self.recorded_steps: dict[tuple[bool | int, ...], RecordedStep] = {}  # least recently used first
         max_blocks = -(-setup.max_model_len // setup.block_size)
         self.block_tables = torch.empty((setup.max_num_seqs, max_blocks), dtype=torch.int32)  # shared by all steps
 
     def make_attention(self, setup: Setup, device: TorchDevice) -> CpuAttention:
-        return CpuAttention(setup, self.pool)
+        return CpuAttention(setup, self.pool, self.linear_ops.workspace)
+
+    def make_ops(self, setup: Setup, device: TorchDevice, attention: Attention[Tensor]) -> CpuOps:
+        assert isinstance(attention, CpuAttention)
+        return CpuOps(setup, attention, self.linear_ops)
 
     def defer_launches(self) -> AbstractContextManager[None]:
         """`ThreadPool.defer_launches`, if the model allows it."""
@@ -74,6 +81,7 @@ class RecordedStep:
             adapter_slots=None if batch.adapter_slots is None else torch.empty_like(batch.adapter_slots),
             block_tables=runner.block_tables[: len(batch.q_lens)],
             plan=runner.attention.plan(batch.layout),
+            other_groups=(),  # the decoder makes them from this batch, so they share its input tensors
         )
         inputs = (self.batch.input_ids, self.batch.position_ids, self.batch.slots, self.batch.block_tables)
         self._inputs = [tensor.numpy() for tensor in inputs]

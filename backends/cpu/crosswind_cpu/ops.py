@@ -12,34 +12,32 @@ from crosswind_cpu.attention import CpuAttention
 from crosswind_cpu.kernels import rowwise
 from crosswind_cpu.kernels.linear import ADD, GATED_GELU, GATED_SILU, STORE
 from crosswind_cpu.linear import LinearOps
-from crosswind_cpu.memory import Workspace
 
 
 class CpuOps(Ops):
     """Torch computes nothing here but the choice of experts, so a pass without them can be recorded.
 
-    All results but the logits are in the workspace. A layer's weight is a list of `CpuMatrix`, or one for parts expert.
+    All results but the logits are in the workspace. A layer's weight is a list of `CpuMatrix`, or one for each expert.
     """
 
     attention: CpuAttention
 
-    def __init__(self, setup: Setup, attention: CpuAttention) -> None:
+    def __init__(self, setup: Setup, attention: CpuAttention, linear_ops: LinearOps) -> None:
         super().__init__(setup, torch.device("cpu"), attention)
-        self.pool = attention.pool
-        self.linear_ops = LinearOps(self.pool, getattr(torch, setup.dtype))
-        self.workspace = Workspace()
+        self.linear_ops, self.pool, self.workspace = linear_ops, linear_ops.pool, linear_ops.workspace
         self.eps = _scalar(setup.spec.norm_eps)
         self.gated, self.is_gelu = "gated" in setup.spec.activation, "gelu" in setup.spec.activation
         self.uses_rope = any(setup.spec.rope.frequencies)
 
     def pack(self, module: Module) -> Norm | Linear:
-        weight, bias, experts = module.weight, module.bias, self.spec.experts
-        if isinstance(weight, Tensor) and weight.ndim == 1:
+        weight, bias, spec = module.weight, module.bias, self.module_specs[module.name]
+        if isinstance(weight, Tensor) and spec.kind == "norm":
             return Norm(weight.float(), None if bias is None else bias.float())
-        if experts and module.name in ("gate_up", "down"):
-            size = weight.shape[0] // experts.count
-            parts = (take_rows(weight, slice(start, start + size)) for start in range(0, weight.shape[0], size))
-            return Linear([self.linear_ops.pack(expert, None) for expert in parts], None)
+        if spec.experts:
+            size = weight.shape[0] // spec.experts
+            experts = (slice(start, start + size) for start in range(0, weight.shape[0], size))
+            packed = [self.linear_ops.pack(take_rows(weight, e), None if bias is None else bias[e]) for e in experts]
+            return Linear(packed, None)
         return Linear(self.linear_ops.pack(weight, bias), None)
 
     def flush(self) -> None:
@@ -89,7 +87,7 @@ class CpuOps(Ops):
         return self._gate_up(self.workspace.get("activated", tokens, width), x, gate_up, adapter_slots)
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
-        """Tokens are sorted by expert, so that parts expert's weights are read once, and only if it is chosen."""
+        """Tokens are sorted by expert, so that each expert's weights are read once, and only if it is chosen."""
         experts = self.spec.experts
         assert experts is not None and layer.router is not None
         x = self.norm(hidden, layer.mlp_norm)
