@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from crosswind import BeamSearchParams, InputError, RequestOutputKind, SamplingParams, StructuredOutputsParams
-from crosswind.sampling_params import for_beams
+from crosswind.sampling_params import from_beam_params
 
 NOT_NUMBERS = [math.nan, np.float16("inf"), math.inf, -math.inf, "1", [1], 10**5000]
 REFUSED = {
@@ -153,7 +153,7 @@ def test_fields_that_do_not_go_together_are_refused(fields, message):
 def test_early_terminating_is_a_spelling_of_early_stopping():
     for level, meant in (("high", True), ("low", "never")):
         assert SamplingParams(use_beam_search=True, early_terminating=level).clone().early_stopping == meant
-        assert for_beams(BeamSearchParams(2, 5, early_terminating=level)).early_stopping == meant
+        assert from_beam_params(BeamSearchParams(2, 5, early_terminating=level)).early_stopping == meant
 
 
 def test_a_schema_is_read_when_it_is_given_and_keeps_its_order():

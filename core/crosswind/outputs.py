@@ -79,7 +79,7 @@ class EmbeddingOutput:
     @property
     def data(self) -> Any:
         """The same as a float32 torch tensor, which is how vLLM's `encode` gives it."""
-        torch = import_module("torch")  # only on demand: the engine imports these values, and must not need torch
+        torch = import_module("torch")  # not at the top: the engine imports this module, and must not need torch
         return torch.tensor(self.embedding, dtype=torch.float32)
 
 

@@ -107,13 +107,13 @@ class SamplingParams:
     """Sets `early_stopping`: "high" to True, and "low" to "never"."""
 
     def __post_init__(self) -> None:
-        """Leaves built-in values only, and no list or dict that the caller also holds."""
+        """Converts every value to a built-in type, and copies every list and dict."""
         self.n = whole_number("n", self.n, 1, MAX_CHOICES)
-        self._check_draw()
-        self._check_ending()
+        self._check_sampling()
+        self._check_stopping()
         self._check_reporting()
-        self._check_guidance()
-        self._check_search()
+        self._check_constraints()
+        self._check_beam_search()
 
     @classmethod
     def from_optional(cls, **fields: Any) -> "SamplingParams":
@@ -121,10 +121,10 @@ class SamplingParams:
         return cls(**{name: value for name, value in fields.items() if value is not None or name == "max_tokens"})
 
     def clone(self) -> "SamplingParams":
-        """A checked copy that shares nothing with this one. An attribute set under a wrong name is refused here."""
+        """A checked copy that shares nothing with this one. A misspelt attribute is refused here."""
         return type(self)(**vars(self))
 
-    def _check_draw(self) -> None:
+    def _check_sampling(self) -> None:
         temperature = number("temperature", self.temperature, 0, 2)
         self.temperature = temperature and max(temperature, MIN_TEMPERATURE)
         self.top_p = positive("top_p", self.top_p, 1)
@@ -139,11 +139,11 @@ class SamplingParams:
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
 
-    def _check_ending(self) -> None:
+    def _check_stopping(self) -> None:
         self.stop = [text("stop", stop) for stop in items("stop", self.stop)]
         if "" in self.stop:
             raise InputError("stop must not hold an empty string.", "stop")
-        # None is what a tokenizer gives for a token that it lacks, and scripts pass that on unseen.
+        # A tokenizer returns None for a token that it lacks, and scripts pass that on without checking.
         stop_ids = items("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = [whole_number("stop_token_ids", token, 0) for token in stop_ids if token is not None]
         self.ignore_eos = switch("ignore_eos", self.ignore_eos)
@@ -171,7 +171,7 @@ class SamplingParams:
         if not isinstance(self.output_kind, RequestOutputKind):
             raise wrong("output_kind", "a RequestOutputKind", self.output_kind)
 
-    def _check_guidance(self) -> None:
+    def _check_constraints(self) -> None:
         for name in ("structured_outputs", "guided_decoding"):
             if (given := getattr(self, name)) is not None:
                 setattr(self, name, read_structure(given, name))
@@ -190,7 +190,7 @@ class SamplingParams:
             if not callable(processor):
                 raise wrong("logits_processors", "a list of functions", processor)
 
-    def _check_search(self) -> None:
+    def _check_beam_search(self) -> None:
         if self.best_of is not None:
             self.best_of = whole_number("best_of", self.best_of, 1, MAX_CHOICES)
             if self.best_of < self.n:
@@ -201,8 +201,8 @@ class SamplingParams:
         self.length_penalty = number("length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY)
         self.early_stopping = _early_stopping(self.early_stopping, self.early_terminating)
         if not self.use_beam_search:
-            for name, idle in (("length_penalty", 1), ("early_terminating", None), ("early_stopping", False)):
-                if getattr(self, name) != idle:
+            for name, default in (("length_penalty", 1), ("early_terminating", None), ("early_stopping", False)):
+                if getattr(self, name) != default:
                     raise InputError(f"{name} has no effect without use_beam_search=True.", name)
         self.early_terminating = None
 
@@ -222,11 +222,11 @@ class BeamSearchParams:
     early_terminating: Literal["high", "low"] | None = None
 
     def __post_init__(self) -> None:
-        for_beams(self)
+        from_beam_params(self)
 
 
-def for_beams(given: Any) -> SamplingParams:
-    """What a `BeamSearchParams` stands for. A beam always reports its tokens' logprobs."""
+def from_beam_params(given: Any) -> SamplingParams:
+    """The `SamplingParams` that a `BeamSearchParams` stands for. A beam always reports its tokens' logprobs."""
     if not isinstance(given, BeamSearchParams):
         raise wrong("params", "a BeamSearchParams", given)
     fields = dict(vars(given))
@@ -247,11 +247,11 @@ def _early_stopping(given: Any, early_terminating: Any) -> bool | Literal["never
         return stopping
     if not is_among(early_terminating, ("high", "low")):
         raise wrong("early_terminating", '"high" or "low"', early_terminating)
-    meant: bool | Literal["never"] = True if early_terminating == "high" else "never"
-    if stopping not in (False, meant):
+    implied: bool | Literal["never"] = True if early_terminating == "high" else "never"
+    if stopping not in (False, implied):
         message = f"early_terminating={early_terminating!r} contradicts early_stopping={stopping!r}. Give one of them."
         raise InputError(message, "early_terminating")
-    return meant
+    return implied
 
 
 def _logit_bias(given: Any) -> dict[int, float]:
@@ -259,7 +259,7 @@ def _logit_bias(given: Any) -> dict[int, float]:
         raise wrong("logit_bias", "a dict from token ids to numbers", given)
     biases = {}
     for key, bias in given.items():
-        if isinstance(key, str):  # as JSON has it
+        if isinstance(key, str):  # JSON keys are strings
             if not (key.isdecimal() and len(key) < 19):
                 raise wrong("logit_bias", "keyed by token ids", key)
             key = int(key)

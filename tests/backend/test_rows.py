@@ -1,7 +1,7 @@
 import pytest
 
 from crosswind.backend import Admission, RowTable, Step
-from crosswind.backend.rows import BARRED
+from crosswind.backend.rows import BANNED_BIAS
 from crosswind.sampling_params import SamplingParams
 from tests.support.reference import decide, write_config
 
@@ -79,7 +79,7 @@ def test_the_prompt_and_the_output_each_have_their_own_report_and_only_the_outpu
 
 def test_min_tokens_overrides_a_bias_until_it_is_reached(table):
     first = admit(table, stop_token_ids=(7, 8), min_tokens=2, logit_bias={7: 5.0})
-    assert first.bias == decode(table, 3).bias == [(0, 7, BARRED), (0, 8, BARRED)]
+    assert first.bias == decode(table, 3).bias == [(0, 7, BANNED_BIAS), (0, 8, BANNED_BIAS)]
     assert decode(table, 4).bias == [(0, 7, 5.0)]
 
 

@@ -31,11 +31,11 @@ class Device:
         self.slots.remove(request_id)
 
     def step(self):
-        progress = EngineOutputs()
-        for request, slot in self.slots.seat(progress):
+        outputs = EngineOutputs()
+        for request, slot in self.slots.assign(outputs):
             assert self._held[slot] == request.adapter.name
             self.running[request.request_id] = slot
-        self.failed += progress.failed
+        self.failed += outputs.failed
 
     def run(self, name):
         request_id = self.add(name)
@@ -50,7 +50,7 @@ class Device:
         self.loads.append(adapter.name)
 
 
-def test_the_adapter_used_longest_ago_gives_way():
+def test_the_adapter_used_least_recently_is_evicted():
     device = Device(2)
     for name in "abacab":
         device.run(name)
@@ -110,9 +110,9 @@ def test_every_request_runs_or_fails_whatever_comes_and_goes(seed):
             device.end(ids.pop(rng.randrange(len(ids))))
         if rng.random() < 0.6:
             device.step()
-            assert device.running or not device.slots.num_waiting
+            assert device.running or not device.slots.waiting
     device.step()
     while device.running:
         device.end(rng.choice(list(device.running)))
         device.step()
-    assert not device.slots.num_waiting
+    assert not device.slots.waiting

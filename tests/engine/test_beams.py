@@ -50,7 +50,7 @@ def test_beams_that_stop_strings_leave_no_way_on_are_given_back(seed):
     sim, found = Simulation(), {}
     sim.add([seed], max_tokens=6, params=SamplingParams(stop=stops), beams=beams)
     for _ in range(30):
-        found |= sim.engine.step().searched
+        found |= sim.engine.step().beam_results
     assert len(found[0]) == len(letters) and not sim.engine.busy and sim.engine.stats().used_blocks == 0
 
 
@@ -75,7 +75,7 @@ def test_hypotheses_are_those_of_transformers(engine_and_oracle, length_penalty,
     for index, prompt in enumerate(prompts):
         engine.add(NewRequest(index, prompt, params, 0, 14, stops, beams=beams))
     while engine.busy:
-        found |= engine.step().searched
+        found |= engine.step().beam_results
     assert engine.stats().preemptions > preemptions
 
     for index, prompt in enumerate(prompts):

@@ -93,10 +93,16 @@ def test_nan_in_one_request_does_not_fail_those_that_share_its_prefix(poisoned):
     assert list(map(tokens, sound)) == list(map(tokens, alone))
 
 
-def test_nan_that_a_logits_processor_meets_does_not_stay_in_the_prefix_cache(poisoned):
-    processed = greedy(max_tokens=4, ignore_eos=True, logits_processors=[lambda output, logits: logits])
+def test_a_logits_processor_never_sees_nan_and_another_request_s_nan_does_not_fail_it(poisoned):
+    calls = []
+
+    def record(prompt, output, logits):
+        calls.append((prompt[-1], len(output), bool(logits.isnan().any())))
+
+    processed = greedy(max_tokens=4, ignore_eos=True, logits_processors=[record])
     with LLM(poisoned, **OPTIONS) as llm:
-        with pytest.raises(EngineError, match="not numbers"):
-            llm.generate([[*PREFIX, POISON, 5]], processed)
-        sound, plain = llm.generate([[*PREFIX, 5]] * 2, [processed, SHORT])
+        sick, sound = llm.generate([[*PREFIX, POISON, 5], [*PREFIX, 6]], processed, return_exceptions=True)
+        (plain,) = llm.generate([[*PREFIX, 6]], SHORT)
+    assert isinstance(sick, EngineError) and "try bfloat16" in str(sick)
     assert tokens(sound) == tokens(plain)
+    assert calls == [(6, length, False) for length in range(4)]

@@ -19,7 +19,7 @@ BACKENDS = {
 }
 
 VARIED_BACKENDS = [
-    ("chunked", "lookup"),
+    ("chunked", "ngram"),
     ("chunked", "model"),
     ("whole prompts", "model"),
     ("unmixed", None),
@@ -50,7 +50,7 @@ class Traffic:
             blocks=blocks,
             host_blocks=rng.choice([2, 6, 40]) if swap else 0,
             in_flight=in_flight,
-            by_priority=rng.random() < 0.6,
+            priority_scheduling=rng.random() < 0.6,
             prefix_caching=self.prefix_caching,
             max_model_len=self.max_model_len,
             max_num_seqs=max_num_seqs,
@@ -84,7 +84,7 @@ class Traffic:
         for _ in range(count):
             request_id = sim.add(prompt[: self.max_model_len - 1], sibling_group=group, **fields)
             if rng.random() < 0.05:
-                sim.device.not_numbers.add((request_id, rng.randint(1, len(prompt) + 3)))
+                sim.device.nan_at.add((request_id, rng.randint(1, len(prompt) + 3)))
 
     def vary(self, fields):
         pass
@@ -109,7 +109,7 @@ class Traffic:
         self.check_every_row_is_free()
 
     def check_who_shared_blocks(self):
-        for reader, writer in self.sim.device.borrowed:
+        for reader, writer in self.sim.device.slots_read:
             reader, writer = self.sim.requests[reader], self.sim.requests[writer]
             assert (reader.cache_salt, reader.adapter) == (writer.cache_salt, writer.adapter)
             if not self.prefix_caching and reader is not writer:
@@ -117,11 +117,11 @@ class Traffic:
 
     def check_every_row_is_free(self):
         sim = self.sim
-        for _ in range(sim.limits.max_num_seqs):
+        for _ in range(sim.config.max_num_seqs):
             sim.add([0], max_tokens=1, cache_salt="last")
         first = len(sim.device.steps)
         sim.run()
-        assert len(sim.device.steps[first].rows) == sim.limits.max_num_seqs
+        assert len(sim.device.steps[first].rows) == sim.config.max_num_seqs
 
 
 class VariedTraffic(Traffic):
@@ -179,7 +179,7 @@ def test_requests_yield_what_they_would_alone_and_leave_nothing_behind(seeds, ba
 @pytest.mark.parametrize(
     ("seeds", "backend", "drafts"),
     [
-        *(pytest.param(range(3), "chunked", drafts, id=f"few-{drafts}") for drafts in ("lookup", "model")),
+        *(pytest.param(range(3), "chunked", drafts, id=f"few-{drafts}") for drafts in ("ngram", "model")),
         *(pytest.param(range(3, 15), *case, marks=pytest.mark.slow, id=f"many-{case}") for case in VARIED_BACKENDS),
     ],
 )

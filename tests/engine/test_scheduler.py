@@ -34,9 +34,9 @@ def test_a_backend_that_cannot_mix_gets_the_prompt_first():
     assert [step.q_lens for step in sim.device.steps] == [[3], [5], [1, 1]]
 
 
-@pytest.mark.parametrize(("by_priority", "order"), [(False, [0, 1, 2, 3]), (True, [3, 1, 2, 0])])
-def test_requests_are_served_by_arrival_or_by_priority_and_then_arrival(by_priority, order):
-    sim = Simulation(max_num_seqs=1, by_priority=by_priority)
+@pytest.mark.parametrize(("priority_scheduling", "order"), [(False, [0, 1, 2, 3]), (True, [3, 1, 2, 0])])
+def test_requests_are_served_by_arrival_or_by_priority_and_then_arrival(priority_scheduling, order):
+    sim = Simulation(max_num_seqs=1, priority_scheduling=priority_scheduling)
     for priority in (5, 0, 0, -1):
         sim.add([1, 2], priority=priority)
     sim.run()
@@ -55,7 +55,7 @@ def test_a_small_request_does_not_overtake_a_large_one_that_waits_for_blocks():
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 2}, {"blocks": 5}], ids=["rows", "blocks"])
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_an_urgent_arrival_takes_the_place_of_the_least_urgent(scarce, in_flight):
-    sim = Simulation(by_priority=True, in_flight=in_flight, **scarce)
+    sim = Simulation(priority_scheduling=True, in_flight=in_flight, **scarce)
     idle, middling = sim.add([1] * 5, 4, priority=9), sim.add([2] * 5, 4, priority=5)
     sim.step()
     urgent, submitted = sim.add([3] * 5, 2, priority=0), len(sim.device.steps)
@@ -66,7 +66,7 @@ def test_an_urgent_arrival_takes_the_place_of_the_least_urgent(scarce, in_flight
 
 
 def test_the_most_urgent_request_may_take_the_whole_cache_at_once():
-    sim = Simulation(blocks=200, max_tokens=1000, by_priority=True)
+    sim = Simulation(blocks=200, max_tokens=1000, priority_scheduling=True)
     sim.add([1], 50, priority=1)
     sim.step()
     urgent = sim.add([2] * 799, 1)
@@ -75,7 +75,7 @@ def test_the_most_urgent_request_may_take_the_whole_cache_at_once():
 
 
 def test_nobody_is_preempted_if_that_could_not_make_room():
-    sim = Simulation(blocks=8, by_priority=True)
+    sim = Simulation(blocks=8, priority_scheduling=True)
     sim.add([1] * 17, 3, priority=0)
     sim.add([2], 3, priority=9)
     sim.step()
@@ -90,7 +90,7 @@ def test_nobody_is_preempted_if_that_could_not_make_room():
     ids=["with a more urgent request", "with the newcomer"],
 )
 def test_blocks_that_a_victim_shares_are_no_reason_to_preempt_it(first, last, urgent):
-    sim = Simulation(blocks=8, by_priority=True)
+    sim = Simulation(blocks=8, priority_scheduling=True)
     sim.add(first, 3, priority=0)
     sim.add(last, 3, priority=9)
     sim.step()
@@ -100,7 +100,7 @@ def test_blocks_that_a_victim_shares_are_no_reason_to_preempt_it(first, last, ur
 
 
 def test_blocks_that_only_victims_share_are_freed_by_preempting_them_all():
-    sim = Simulation(blocks=8, by_priority=True)
+    sim = Simulation(blocks=8, priority_scheduling=True)
     for _ in range(2):
         sim.add([1] * 17, 3, priority=9)
     sim.step()
@@ -214,7 +214,7 @@ def test_a_lost_device_ends_the_engine():
 def test_logits_that_are_not_numbers_fail_one_request_though_another_shares_its_blocks(in_flight):
     sim = Simulation(in_flight=in_flight)
     sick, healthy = sim.add(range(9)), sim.add(range(9))
-    sim.device.not_numbers.add((sick, 10))
+    sim.device.nan_at.add((sick, 10))
     sim.run()
     assert (sim.cached_tokens[healthy], sim.endings[healthy]) == (8, "length")
     assert "not numbers" in sim.endings[sick]
@@ -243,7 +243,7 @@ def lines_run_by(function):
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 3}, {"blocks": 7}], ids=["rows", "blocks"])
 def test_the_work_of_a_step_does_not_depend_on_how_many_wait(scarce):
     def work(waiting):
-        sim = Simulation(host_blocks=4, by_priority=True, **scarce)
+        sim = Simulation(host_blocks=4, priority_scheduling=True, **scarce)
         for index in range(waiting):
             sim.add([index % 12] * 5, max_tokens=9)
         return lines_run_by(lambda: [(sim.engine.step(), sim.engine.stats(), sim.abort(70 + n)) for n in range(30)])

@@ -5,19 +5,19 @@ import random
 
 import pytest
 
-from crosswind.engine.speculation.lookup import Echo
+from crosswind.engine.speculation.ngram import NgramIndex
 from tests.support.simulation import Simulation
 from tests.support.toy_model import LOOPING, run_alone
 
 PROMPT = [3, 1, 4, 1, 5, 9]
-both_drafters = pytest.mark.parametrize("drafts", ["lookup", "model"])
+both_proposers = pytest.mark.parametrize("drafts", ["ngram", "model"])
 
 
-def echo_of(token_ids, sizes=(2, 3, 4)):
-    echo = Echo(sizes)
+def index_of(token_ids, sizes=(2, 3, 4)):
+    index = NgramIndex(sizes)
     for _ in range(1 + len(token_ids) // 500):
-        echo.read(token_ids)
-    return echo
+        index.update(token_ids)
+    return index
 
 
 def draft_tokens_while(sim, request_id, more_tokens):
@@ -30,12 +30,12 @@ def draft_tokens_while(sim, request_id, more_tokens):
 @pytest.mark.parametrize("padding", [0, 50, 3000])
 def test_the_longest_match_wins_over_a_later_one(padding):
     token_ids = [1, 2, 3, 4, 10, 11, 12, *range(100, 100 + padding), 3, 4, 20, 21, 1, 2, 3, 4]
-    assert echo_of(token_ids).guess(token_ids, 3) == [10, 11, 12]
+    assert index_of(token_ids).predict(token_ids, 3) == [10, 11, 12]
 
 
 def test_a_guess_that_reaches_the_end_goes_round():
     token_ids = [9, 1, 2, 1, 2]
-    assert echo_of(token_ids).guess(token_ids, 5) == [1, 2, 1, 2, 1]
+    assert index_of(token_ids).predict(token_ids, 5) == [1, 2, 1, 2, 1]
 
 
 def test_a_token_costs_the_same_however_long_the_context():
@@ -49,31 +49,31 @@ def test_a_token_costs_the_same_however_long_the_context():
 
     def reads_for_one_more(length):
         token_ids = Counted(range(length))
-        echo = echo_of(token_ids)
+        index = index_of(token_ids)
         token_ids.append(7)
         token_ids.reads = 0
-        echo.read(token_ids)
+        index.update(token_ids)
         return token_ids.reads
 
     assert reads_for_one_more(20_000) == reads_for_one_more(50) > 0
 
 
 def test_a_lookup_stops_drafting_where_matches_mislead_and_begins_again_where_they_hold():
-    rng, token_ids, echo = random.Random(0), [], Echo((1, 2))
+    rng, token_ids, index = random.Random(0), [], NgramIndex((1, 2))
 
     def drafted_over(new_token_ids):
         count = 0
         for token_id in new_token_ids:
             token_ids.append(token_id)
-            echo.read(token_ids)
-            count += echo.reach(4, price=0.3)
+            index.update(token_ids)
+            count += index.num_likely_tokens(4, threshold=0.3)
         return count
 
     assert drafted_over(rng.randrange(20) for _ in range(300)) < 30
     assert drafted_over(token_ids[100:150]) > 100
 
 
-@both_drafters
+@both_proposers
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_accepted_drafts_save_steps_and_are_counted(drafts, in_flight, caplog):
     sim = Simulation(drafts=drafts, in_flight=in_flight)
@@ -100,7 +100,7 @@ def test_a_stop_token_ends_the_output_in_the_middle_of_an_accepted_run():
 
 
 def test_a_request_without_a_match_keeps_two_steps_in_flight():
-    sim = Simulation(drafts="lookup", in_flight=2)
+    sim = Simulation(drafts="ngram", in_flight=2)
     sim.add([20, 21, 22], max_tokens=4)
     assert len({token_id for token_id, _, _ in run_alone(sim.requests[0], 99)[:2]}) == 2
     for waited_for in (1, 2, 3):
@@ -109,7 +109,7 @@ def test_a_request_without_a_match_keeps_two_steps_in_flight():
 
 
 def test_the_step_after_one_that_verified_is_submitted_before_its_tokens_are_handed_over():
-    sim = Simulation(drafts="lookup", in_flight=2)
+    sim = Simulation(drafts="ngram", in_flight=2)
     request_id = sim.add(PROMPT, max_tokens=100, params=LOOPING)
     while len(sim.results[request_id]) < 90:
         sim.step()
@@ -130,7 +130,7 @@ def test_a_draft_model_rests_while_it_is_wrong_and_returns_when_it_is_right():
     assert draft_tokens_while(sim, request_id, 50) >= 40
 
 
-@both_drafters
+@both_proposers
 def test_a_large_batch_drafts_nothing_until_it_has_shrunk(drafts):
     sim = Simulation(drafts=drafts, blocks=256, max_num_seqs=16)
     last = sim.add(PROMPT, max_tokens=80, params=LOOPING)

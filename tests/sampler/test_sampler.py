@@ -108,7 +108,7 @@ def test_penalties_are_the_same_when_rows_are_taken_in_groups(monkeypatch, max_b
     rng = random.Random(2)
     logits, rows = random_logits(100), [random_row(rng) for _ in range(100)]
     at_once = sample(logits, rows)
-    monkeypatch.setattr(penalties, "MAX_BYTES_AT_ONCE", max_bytes)
+    monkeypatch.setattr(penalties, "MAX_GROUP_BYTES", max_bytes)
     assert torch.equal(sample(logits, rows).token_ids, at_once.token_ids)
 
 

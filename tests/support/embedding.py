@@ -31,7 +31,7 @@ def embed(engine, prompts):
     vectors = {}
     while engine.busy:
         progress = engine.step()
-        vectors |= {embedded.request_id: np.frombuffer(embedded.vector, np.float32) for embedded in progress.embedded}
+        vectors |= {embedded.request_id: np.frombuffer(embedded.vector, np.float32) for embedded in progress.embeddings}
     return [vectors.get(index) for index in range(len(prompts))]
 
 

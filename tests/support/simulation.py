@@ -16,11 +16,11 @@ from crosswind.backend import Deferred, Executor, StepResult, TopLogprobs
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import NewRequest
-from crosswind.engine.plan import Limits
-from crosswind.engine.scheduler import NOT_NUMBERS, Scheduler
-from crosswind.engine.speculation.draft_model import DraftModel
-from crosswind.engine.speculation.lookup import Lookup
-from crosswind.engine.speculation.speculator import Speculator
+from crosswind.engine.scheduler import NAN_ERROR, Scheduler
+from crosswind.engine.scheduler_config import SchedulerConfig
+from crosswind.engine.speculation.decoder import SpeculativeDecoder
+from crosswind.engine.speculation.draft_model import DraftModelProposer
+from crosswind.engine.speculation.ngram import NgramProposer
 from crosswind.sampling_params import SamplingParams
 from tests.support.toy_model import (
     PLAIN,
@@ -53,14 +53,14 @@ class Row:
     adapter_slot: int
     blocks: list = field(default_factory=list)
     drafted_from: float = math.inf
-    spoilt: bool = False
+    corrupted: bool = False
 
 
 class FakeExecutor:
     """It knows a request by its seed."""
 
-    def __init__(self, limits, block_size, num_blocks, num_host_blocks, is_draft=False):
-        self.limits, self.block_size, self.is_draft = limits, block_size, is_draft
+    def __init__(self, config, block_size, num_blocks, num_host_blocks, is_draft=False):
+        self.config, self.block_size, self.is_draft = config, block_size, is_draft
         self.cache = [[None] * block_size for _ in range(num_blocks)]  # a slot is (digest, its writer's seed)
         self.host = [None] * num_host_blocks
         self.rows, self.adapters = {}, {}
@@ -68,8 +68,8 @@ class FakeExecutor:
         self._unguided = None
         self.steps, self.seeds = [], []  # each step, and the seeds of its sequences
         self.waited_for = 0
-        self.borrowed = set()  # (reader, writer) of each slot read
-        self.not_numbers = set()  # (seed, position) where the logits are NaN. Others that read its slots get NaN too.
+        self.slots_read = set()  # (reader, writer) of each slot read
+        self.nan_at = set()  # (seed, position) where the logits are NaN. Others that read its slots get NaN too.
         self.fail_in = None  # "submit" or "result", once
         self.lost = False
 
@@ -78,7 +78,7 @@ class FakeExecutor:
         require(not self._unguided, "a guided step is followed by another before it is guided")
         self._move_blocks(step)
         for new in step.admitted:
-            require(0 <= new.row < self.limits.max_num_seqs, "no such row")
+            require(0 <= new.row < self.config.max_num_seqs, "no such row")
             self.rows[new.row] = Row(new.seed, new.prompt_length, list(new.token_ids), new.params, new.adapter_slot)
         for row, index, blocks in step.new_blocks:
             require(index <= len(self.rows[row].blocks), "a block table has a gap")
@@ -151,17 +151,17 @@ class FakeExecutor:
                 target[destination] = origin[source].copy()
 
     def _check_limits(self, step):
-        limits, sequences = self.limits, list(zip(step.rows, step.starts, step.q_lens, step.logit_counts, strict=True))
+        config, sequences = self.config, list(zip(step.rows, step.starts, step.q_lens, step.logit_counts, strict=True))
         require(0 < len(step.rows) == len(set(step.rows)), "a step is empty, or has a row twice")
-        require(sum(step.q_lens) <= limits.max_tokens, "too many tokens")
-        require(sum(step.logit_counts) <= limits.max_logit_rows, "too many rows of logits")
+        require(sum(step.q_lens) <= config.max_num_batched_tokens, "too many tokens")
+        require(sum(step.logit_counts) <= config.max_logit_rows, "too many rows of logits")
         for row, start, count, logits in sequences:
             known = len(self.rows[row].token_ids)
             require(count > 0 and 0 <= logits <= count, "a sequence computes nothing, or has too many logits")
-            require(start + count <= min(known, limits.max_model_len - 1), "a token does not exist, or is not needed")
-            require(limits.chunked_prefill or logits or self.is_draft, "a prompt is cut, though chunking is off")
-            require(limits.paged_prefill or start == 0 or count == 1, "several tokens follow cached ones")
-        if not limits.mixed_batches:
+            require(start + count <= min(known, config.max_model_len - 1), "a token does not exist, or is not needed")
+            require(config.chunked_prefill or logits or self.is_draft, "a prompt is cut, though chunking is off")
+            require(config.paged_prefill or start == 0 or count == 1, "several tokens follow cached ones")
+        if not config.mixed_batches:
             prompts = {start == 0 or len(self.rows[row].token_ids) - start > 1 for row, start, _, _ in sequences}
             require(len(prompts) == 1, "prompts and decoding are mixed")
 
@@ -180,12 +180,12 @@ class FakeExecutor:
                 written.add(slot)
                 self.cache[block][offset] = chain[position], row.seed
 
-        logits, sick = [], {seed for seed, _ in self.not_numbers}
+        logits, nan_seeds = [], {seed for seed, _ in self.nan_at}
         for row, chain, count in zip(rows, chains, step.logit_counts, strict=True):
             slots = [slot for block in row.blocks for slot in self.cache[block]][: len(chain)]
             require([slot and slot[0] for slot in slots] == chain, f"request {row.seed} reads a wrong slot")
-            self.borrowed.update((row.seed, writer) for _, writer in slots)
-            row.spoilt = any(writer != row.seed and writer in sick for _, writer in slots)
+            self.slots_read.update((row.seed, writer) for _, writer in slots)
+            row.corrupted = any(writer != row.seed and writer in nan_seeds for _, writer in slots)
             logits += [(row, last + 1, chain[last]) for last in range(len(chain) - count, len(chain))]
         return logits
 
@@ -207,9 +207,7 @@ class FakeExecutor:
                     logprobs, token_ids = zip(*likeliest(digest)[: row.params.logprobs], strict=True)
                     result.top[index] = TopLogprobs(position, list(token_ids), list(logprobs))
             result.token_ids.append(token_id)
-            result.logprobs.append(
-                math.nan if row.spoilt or (row.seed, position) in self.not_numbers else score(digest)
-            )
+            result.logprobs.append(math.nan if row.corrupted or (row.seed, position) in self.nan_at else score(digest))
         for row, _, _ in logits:
             row.drafted_from = math.inf
 
@@ -222,33 +220,18 @@ class FakeExecutor:
 class Simulation:
     """An engine on a `FakeExecutor`, with a record of all that it reports. A request's seed is its id."""
 
-    def __init__(
-        self,
-        block_size=4,
-        blocks=64,
-        host_blocks=0,
-        in_flight=1,
-        by_priority=False,
-        prefix_caching=True,
-        drafts=None,
-        **limits,
-    ):
-        """`drafts` is "lookup" or "model"."""
-        defaults = {"max_model_len": blocks * block_size, "max_num_seqs": 8, "max_tokens": 256, "max_logit_rows": 256}
-        self.limits = Limits(**defaults | limits)
-        self.device = FakeExecutor(self.limits, block_size, blocks, host_blocks)
-        self.scheduler = Scheduler(
-            self.limits, BlockManager(block_size, blocks, host_blocks), by_priority, prefix_caching
-        )
-        self.draft_device = FakeExecutor(self.limits, block_size, blocks, 0, is_draft=True)
+    def __init__(self, block_size=4, blocks=64, host_blocks=0, in_flight=1, drafts=None, max_tokens=256, **config):
+        """`drafts` is "ngram" or "model". `max_tokens` is short for `max_num_batched_tokens`."""
+        defaults = {"max_model_len": blocks * block_size, "max_num_seqs": 8, "max_logit_rows": 256}
+        self.config = SchedulerConfig(max_num_batched_tokens=max_tokens, **defaults | config)
+        self.device = FakeExecutor(self.config, block_size, blocks, host_blocks)
+        self.scheduler = Scheduler(self.config, BlockManager(block_size, blocks, host_blocks))
+        self.draft_device = FakeExecutor(self.config, block_size, blocks, 0, is_draft=True)
         self.draft_device.mistakes = lambda digest: 0 if digest % 6 else 1
-        drafters = {
-            "lookup": Lookup(1, 3),
-            "model": DraftModel(self.draft_device, 0.05, self.scheduler.blocks, self.limits.max_tokens),
-        }
-        amendments = [Speculator(drafters[drafts], self.scheduler, most_drafts=4, largest_batch=8)] if drafts else []
-        info = SimpleNamespace(vocab_size=VOCABULARY, max_model_len=self.limits.max_model_len)
-        self.engine = Engine(info, self.scheduler, self.device, in_flight, max_adapters=2, amendments=amendments)
+        proposers = {"ngram": NgramProposer(1, 3), "model": DraftModelProposer(self.draft_device, 0.05, self.scheduler)}
+        callbacks = [SpeculativeDecoder(proposers[drafts], self.scheduler, 4, max_batch_size=8)] if drafts else []
+        info = SimpleNamespace(vocab_size=VOCABULARY)
+        self.engine = Engine(info, self.scheduler, self.device, in_flight, max_adapters=2, callbacks=callbacks)
         self.grammars = self.engine.grammars = ToyGrammars()
         self.requests = []
         self.hypotheses = {}
@@ -268,14 +251,14 @@ class Simulation:
 
     def step(self):
         was_busy, waited_for, to_fail = self.engine.busy, self.device.waited_for, self.device.fail_in
-        progress = self.engine.step()
+        outputs = self.engine.step()
         failed_now = to_fail and not self.device.fail_in
-        excused = failed_now or progress.failed or self.grammars.compiling
+        excused = failed_now or outputs.failed or self.grammars.compiling
         assert not was_busy or excused or self.device.waited_for > waited_for, "the engine spins"
-        for started in progress.started:
+        for started in outputs.started:
             assert started.request_id not in self.cached_tokens
             self.cached_tokens[started.request_id] = started.num_cached_tokens
-        for token in progress.tokens:
+        for token in outputs.tokens:
             assert token.request_id in self.cached_tokens and token.request_id not in self.endings
             results, request = self.results[token.request_id], self.requests[token.request_id]
             results.append((token.token_id, token.logprob, token.finish_reason))
@@ -288,14 +271,14 @@ class Simulation:
                 )
             if token.finish_reason:
                 self.endings[token.request_id] = token.finish_reason
-        for request_id, hypotheses in progress.searched:
+        for request_id, hypotheses in outputs.beam_results:
             assert request_id in self.cached_tokens and request_id not in self.endings
             self.hypotheses[request_id] = [[token.token_id for token in tokens] for tokens, _ in hypotheses]
             self.endings[request_id] = "stop"
-        for request_id, reason, _ in progress.failed:
+        for request_id, reason, _ in outputs.failed:
             assert request_id >= 0 and request_id not in self.endings
             assert any(own in reason for own in FAILURES) or (failed_now and "injected" in reason), reason
-            assert reason != NOT_NUMBERS or request_id in dict(self.device.not_numbers), "NaN is catching"
+            assert reason != NAN_ERROR or request_id in dict(self.device.nan_at), "NaN is catching"
             self.endings[request_id] = reason
         self._audit_blocks()
 
@@ -308,18 +291,18 @@ class Simulation:
             self.step()
         assert not self.engine.busy, "a request starves"
         for request in self.requests:
-            expected, results = run_alone(request, self.limits.max_model_len), self.results[request.request_id]
+            expected, results = run_alone(request, self.config.max_model_len), self.results[request.request_id]
             cut_short = self.endings[request.request_id] not in ("stop", "length")
             assert results == (expected[: len(results)] if cut_short else expected)
             if request.beams and not cut_short:
-                assert self.hypotheses[request.request_id] == search_alone(request, self.limits.max_model_len)
+                assert self.hypotheses[request.request_id] == search_alone(request, self.config.max_model_len)
         stats = self.engine.stats()
         assert (stats.running, stats.swapped, stats.waiting, stats.used_blocks, stats.used_host_blocks) == (0,) * 5
 
     def _audit_blocks(self):
-        blocks, requests = self.scheduler.blocks, self.scheduler.requests.values()
-        held = Counter(block for request in requests for block in request.blocks)
-        assert blocks.pool.holders == [held[block] for block in range(blocks.pool.size)]
+        blocks, requests = self.scheduler.block_manager, self.scheduler.requests.values()
+        held = Counter(block for request in requests for block in request.block_table)
+        assert blocks.pool.ref_counts == [held[block] for block in range(blocks.pool.size)]
         assert blocks.pool.num_free == blocks.pool.size - len(held)
-        on_host = [block for request in requests for block in request.host_blocks]
-        assert len(on_host) == len(set(on_host)) == blocks.used_host_blocks
+        on_host = [block for request in requests for block in blocks.swapped.get(request, ())]
+        assert len(on_host) == len(set(on_host)) == blocks.num_used_host_blocks

@@ -1,4 +1,4 @@
-"""An executor's memory of the running requests, which turns a `Step` into a `Layout` and a `Sampling`."""
+"""An executor's table of the running requests. It turns a `Step` into a `Layout` and a `Sampling`."""
 
 import math
 
@@ -9,8 +9,8 @@ from crosswind.backend.batch import Array, Ints, Layout, Sampling
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import Admission, Step
 
-BARRED = -1e30
-"""The bias of a stop token before `min_tokens`. It is finite, so that a grammar which allows nothing else can end."""
+BANNED_BIAS = -1e30
+"""The bias of a stop token before `min_tokens`. It is finite, so that a grammar that allows nothing else can end."""
 
 
 class RowTable:
@@ -23,11 +23,11 @@ class RowTable:
         self._block_tables = np.zeros((count, math.ceil(setup.max_model_len / setup.block_size)), np.int32)
         self._integers = np.zeros((5, count), np.int64)
         self._floats = np.zeros((6, count), np.float32)
-        self._special: dict[int, Admission] = {}  # the rows that need more than a plain draw
+        self._non_plain: dict[int, Admission] = {}  # by row: see `Sampling.plain`
         self._adapter_slots = np.full(count, NO_ADAPTER, np.int32) if setup.config.enable_lora else None
 
     def apply(self, step: Step, history: Array) -> tuple[Ints, Layout, Sampling[Array]]:
-        """Take in the step's changes. Returns each new token's row, the batch's layout, and how to sample it."""
+        """Apply the step's changes. Returns each new token's row, the batch's layout, and how to sample it."""
         if step.admitted:
             self._admit(step.admitted)
         for row, index, blocks in step.new_blocks:
@@ -41,7 +41,7 @@ class RowTable:
         return token_rows, layout, self._sampling(history, token_rows[wanted], layout.position_ids[wanted] + 1)
 
     def _admit(self, admissions: list[Admission]) -> None:
-        """Each table is written once for them all, since a call of NumPy costs more than a row does."""
+        """Each table is written once for all admissions, because a NumPy call costs more than a row does."""
         rows, integers, floats = [], [], []
         for admission in admissions:
             params = admission.params
@@ -54,9 +54,9 @@ class RowTable:
             integers.append((admission.prompt_length, admission.seed, top_k, prompt_top, output_top))
             floats.append((params.temperature, top_p, min_p, *penalties))
             if penalties != (1, 0, 0) or prompt_top >= 0 or output_top >= 0 or params.logit_bias or params.min_tokens:
-                self._special[admission.row] = admission
+                self._non_plain[admission.row] = admission
             else:
-                self._special.pop(admission.row, None)
+                self._non_plain.pop(admission.row, None)
         self._integers.T[rows], self._floats.T[rows] = integers, floats
         if self._adapter_slots is not None:
             self._adapter_slots[rows] = [admission.adapter_slot for admission in admissions]
@@ -79,9 +79,9 @@ class RowTable:
             frequency_penalty=frequency,
             num_top=np.where(positions < prompt_lengths, prompt_top, output_top),
         )
-        if self._special:
+        if self._non_plain:
             for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
-                if admission := self._special.get(row):
+                if admission := self._non_plain.get(row):
                     sampling.plain = False
                     sampling.bias += ((index, *entry) for entry in _bias(admission, position).items())
         return sampling
@@ -93,5 +93,5 @@ def _bias(admission: Admission, position: int) -> dict[int, float]:
         return {}
     bias = admission.params.logit_bias or {}
     if generated < admission.params.min_tokens:
-        return bias | dict.fromkeys(admission.stop_token_ids, BARRED)
+        return bias | dict.fromkeys(admission.stop_token_ids, BANNED_BIAS)
     return bias

@@ -1,4 +1,4 @@
-"""The step loop, the scheduler and the block manager. They hold integers, and know no device.
+"""The step loop, the scheduler and the block manager. They work on integers, and know nothing about devices.
 
-Read `engine.py`, `request.py`, `scheduler.py` and `block_manager.py`. That is all that a plain request meets.
+Start with `engine.py`, `request.py`, `scheduler.py` and `block_manager.py`. A plain request needs nothing else.
 """

@@ -1,6 +1,6 @@
-"""Decides which adapters are on the device. A request waits here for its adapter, and only then meets the scheduler."""
+"""Decides which LoRA adapters are on the device. A request reaches the scheduler only when its adapter is loaded."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -11,13 +11,7 @@ from crosswind.log import logger
 
 
 @dataclass(slots=True)
-class _Slot:
-    index: int
-    users: int = 0
-
-
-@dataclass(slots=True)
-class _Queue:
+class _AdapterQueue:
     """The requests that wait for one adapter."""
 
     adapter: Adapter
@@ -26,91 +20,82 @@ class _Queue:
 
 
 class AdapterSlots:
-    """A request keeps its slot until it ends, preempted or not. The idle adapter that was used longest ago gives way.
+    """A request keeps its slot until it finishes, even if preempted. The least recently used idle adapter is evicted.
 
-    When no slot is idle, one is closed to newcomers for each adapter that waits, so that a steady stream of requests
-    cannot keep that adapter out. All the requests that have gathered for an adapter then enter together.
+    If no adapter is idle, one slot is drained for each adapter that waits: it takes no new requests, so a steady stream
+    of them cannot starve that adapter. All the requests that wait for an adapter start together.
     """
 
-    def __init__(self, count: int, load: Callable[[int, Adapter], None]) -> None:
-        self.changed = False  # whether `seat` could seat anybody that it could not last time
-        self._load = load
-        self._empty = [_Slot(index) for index in reversed(range(count))]
-        self._loaded: OrderedDict[bytes, _Slot] = OrderedDict()  # by digest, least recently used first
-        self._queues: dict[bytes, _Queue] = {}  # oldest first
-        self._waiting: dict[int, bytes] = {}  # the digest, by request id
-        self._seated: dict[int, bytes] = {}
-
-    @property
-    def num_waiting(self) -> int:
-        return len(self._waiting)
+    def __init__(self, num_slots: int, load_adapter: Callable[[int, Adapter], None]) -> None:
+        self.waiting: dict[int, bytes] = {}  # the adapter's digest, by request id
+        self._assigned: dict[int, bytes] = {}
+        self._queues: dict[bytes, _AdapterQueue] = {}  # oldest first
+        self._slots: OrderedDict[bytes, int] = OrderedDict()  # of the loaded adapters, least recently used first
+        self._ref_counts: Counter[bytes] = Counter()
+        self._free_slots = list(reversed(range(num_slots)))
+        self._load_adapter = load_adapter
+        self._changed = False  # whether `assign` could do more than it did last time
 
     def add(self, request: NewRequest, adapter: Adapter) -> None:
-        queue = self._queues.setdefault(adapter.digest, _Queue(adapter, request.priority))
+        queue = self._queues.setdefault(adapter.digest, _AdapterQueue(adapter, request.priority))
         queue.adapter = adapter  # the same weights, from the folder that was seen last
         queue.priority = min(queue.priority, request.priority)
         queue.requests[request.request_id] = request
-        self._waiting[request.request_id] = adapter.digest
-        self.changed = True
+        self.waiting[request.request_id] = adapter.digest
+        self._changed = True
 
     def remove(self, request_id: int) -> None:
-        """The request has ended, seated or not. One that has no adapter is passed over."""
-        if digest := self._seated.pop(request_id, None):
-            self._loaded[digest].users -= 1
-            self._loaded.move_to_end(digest)
-            self.changed |= not self._loaded[digest].users
-        elif digest := self._waiting.pop(request_id, None):
+        """The request has finished or was aborted. One without an adapter is ignored."""
+        if digest := self._assigned.pop(request_id, None):
+            self._ref_counts[digest] -= 1
+            self._slots.move_to_end(digest)
+            self._changed |= not self._ref_counts[digest]
+        elif digest := self.waiting.pop(request_id, None):
             del self._queues[digest].requests[request_id]
             if not self._queues[digest].requests:
                 del self._queues[digest]
-                self.changed = True
+                self._changed = True
 
-    def seat(self, progress: EngineOutputs) -> Iterator[tuple[NewRequest, int]]:
-        """Load what can be loaded, between steps, and give the requests that may now run, each with its slot."""
-        self.changed = False
-        closed: set[bytes] = set()
-        for queue in sorted(self._queues.values(), key=lambda queue: queue.priority):
-            digest = queue.adapter.digest
-            if digest in closed:
+    def assign(self, outputs: EngineOutputs) -> Iterator[tuple[NewRequest, int]]:
+        """Between steps, load the adapters that fit. Yields the requests that can now run, each with its slot."""
+        if not self._changed:
+            return
+        self._changed = False
+        draining: set[bytes] = set()
+        for digest, queue in sorted(self._queues.items(), key=lambda item: item[1].priority):
+            if digest in draining:
                 continue
-            if digest not in self._loaded:
-                slot = self._vacate()
-                if slot is None:
-                    still_open = [other for other in self._loaded if other not in closed]
-                    closed.update(sorted(still_open, key=lambda other: self._loaded[other].users)[:1])
-                    continue
-                if failure := self._fill(slot, queue.adapter):
-                    progress.failed += [RequestFailure(request.request_id, failure) for request in self._take(digest)]
-                    continue
-            slot = self._loaded[digest]
-            for request in self._take(digest):
-                slot.users += 1
-                self._seated[request.request_id] = digest
-                yield request, slot.index
+            if not (digest in self._slots or self._free_slots or self._evict_idle_adapter()):
+                candidates = [loaded for loaded in self._slots if loaded not in draining]
+                draining.update(sorted(candidates, key=self._ref_counts.__getitem__)[:1])
+                continue
+            error = None if digest in self._slots else self._load(queue.adapter)
+            for request_id, request in self._queues.pop(digest).requests.items():
+                del self.waiting[request_id]
+                if error is None:
+                    self._ref_counts[digest] += 1
+                    self._assigned[request_id] = digest
+                    yield request, self._slots[digest]
+                else:
+                    outputs.failed.append(RequestFailure(request_id, error))
 
-    def _fill(self, slot: _Slot, adapter: Adapter) -> str | None:
-        """Returns why the adapter did not load. The slot then counts as empty, whatever was written to it."""
+    def _load(self, adapter: Adapter) -> str | None:
+        """Load the adapter into a free slot. If that fails, the slot stays free, and the error message is returned."""
         try:
-            self._load(slot.index, adapter)
+            self._load_adapter(self._free_slots[-1], adapter)
         except DeviceError:
             raise
+        except ValueError as error:
+            return str(error)
         except Exception as error:
-            self._empty.append(slot)
-            if isinstance(error, ValueError):
-                return str(error)
             logger.exception("The adapter %r did not load.", adapter.name)
             return f"Loading the adapter {adapter.name!r} failed with {type(error).__name__}: {error}"
-        self._loaded[adapter.digest] = slot
+        self._slots[adapter.digest] = self._free_slots.pop()
         return None
 
-    def _vacate(self) -> _Slot | None:
-        if self._empty:
-            return self._empty.pop()
-        idle = [digest for digest, slot in self._loaded.items() if not slot.users]
-        return self._loaded.pop(min(idle, key=self._queues.__contains__)) if idle else None  # an unwanted one first
-
-    def _take(self, digest: bytes) -> list[NewRequest]:
-        requests = self._queues.pop(digest).requests
-        for request_id in requests:
-            del self._waiting[request_id]
-        return list(requests.values())
+    def _evict_idle_adapter(self) -> bool:
+        if idle := [digest for digest in self._slots if not self._ref_counts[digest]]:
+            victim = min(idle, key=self._queues.__contains__)  # prefer one that no request waits for
+            self._free_slots.append(self._slots.pop(victim))
+            del self._ref_counts[victim]
+        return bool(idle)

@@ -1,4 +1,4 @@
-"""Gives requests their blocks: fresh ones, those of a cached prefix, or their own back from the host."""
+"""Allocates each request's KV cache blocks: new ones, those of a cached prefix, or its own, swapped back in."""
 
 from collections import Counter
 from hashlib import sha256
@@ -9,172 +9,154 @@ from crosswind.engine.block_pool import BlockPool
 from crosswind.engine.request import Request
 
 
-class Match(NamedTuple):
-    """What a request that is about to run need not compute."""
+class PrefixMatch(NamedTuple):
+    """The tokens that a waiting request need not compute, because they are cached or swapped out."""
 
-    tokens: int
-    shared: list[int]
-    """Cached blocks that it can use as they are."""
-    copied: int | None
-    """A cached block that it has to write into, and so needs a copy of."""
-    cost: int
-    """The free blocks that admitting it would take."""
+    num_tokens: int
+    blocks: list[int]
+    """Cached blocks. If the request has to write into the last one, it gets a copy of it."""
+    num_required_blocks: int
+    """How many free blocks it takes to admit the request."""
 
 
 class BlockManager:
-    """Whatever must happen to a block on the device is noted in the step being planned."""
+    """Keeps the block tables. Copies, swaps and changes to a table are recorded in the `Step` being scheduled."""
 
     def __init__(self, block_size: int, num_blocks: int, num_host_blocks: int) -> None:
         self.block_size = block_size
         self.pool = BlockPool(num_blocks)
+        self.swapped: dict[Request, list[int]] = {}  # the host blocks of each request that is swapped out
         self._num_host_blocks = num_host_blocks
         self._free_host_blocks = list(reversed(range(num_host_blocks)))
-        # These three concern the step being planned, and `seal` empties them.
-        self._unwritten: set[int] = set()  # published, but the step has yet to write them
-        self._copy_sources: list[int] = []  # held, or a swap could overwrite one before it is copied
-        self._vacated_host_blocks: list[int] = []  # not yet free, or a swap out could overwrite one before it is read
+        # These three belong to the step being scheduled, and `end_step` empties them.
+        self._unwritten_blocks: set[int] = set()  # in the prefix cache, but only this step will write them
+        self._copy_sources: list[int] = []  # still referenced, or a swap-in could overwrite one before it is copied
+        self._host_blocks_to_free: list[int] = []  # not yet free, or a swap-out could overwrite one before it is read
 
     @property
-    def used_host_blocks(self) -> int:
-        return self._num_host_blocks - len(self._free_host_blocks) - len(self._vacated_host_blocks)
+    def num_used_host_blocks(self) -> int:
+        return self._num_host_blocks - len(self._free_host_blocks) - len(self._host_blocks_to_free)
 
-    def match(self, request: Request) -> Match:
-        """Look a request up, and change nothing. Tokens whose logits are wanted must be computed, cached or not."""
-        limit = request.computed if request.host_blocks else request.next_logit
-        hits = self._cached_prefix(request, (limit + 1) // self.block_size)
+    def match_prefix(self, request: Request) -> PrefixMatch:
+        """Look the request up, without allocating. A token whose logits are needed is computed even if it is cached."""
+        is_swapped = request in self.swapped
+        limit = request.num_computed_tokens if is_swapped else request.next_logit
+        hits = self._find_cached_blocks(request, (limit + 1) // self.block_size)
         shared = hits[: limit // self.block_size]
-        own = self._blocks_for(request.length) - len(shared)
-        cost = own + sum(not self.pool.holders[block] for block in shared)
-        if request.host_blocks:
-            return Match(limit, shared, None, cost)
-        # A hit that covers the token whose logits are wanted is copied. Copies precede the forward pass, so the source
-        # must be written already, and it stays held during the step, so it takes a block of its own.
-        if len(hits) > len(shared) and hits[-1] not in self._unwritten and cost < self.pool.num_free:
-            return Match(limit, shared, hits[-1], cost)
-        return Match(len(shared) * self.block_size, shared, None, cost)
+        num_new = self._num_blocks(request.num_tokens) - len(shared)
+        num_required = num_new + sum(not self.pool.ref_counts[block] for block in shared)
+        if is_swapped:
+            return PrefixMatch(limit, shared, num_required)
+        # If the last hit holds the token whose logits are needed, it can be copied. Copies run before the forward pass,
+        # so the source must be written already. It stays referenced during the step, which takes one more free block.
+        if len(hits) > len(shared) and hits[-1] not in self._unwritten_blocks and num_required < self.pool.num_free:
+            return PrefixMatch(limit, hits, num_required)
+        return PrefixMatch(len(shared) * self.block_size, shared, num_required)
 
-    def admit(self, request: Request, row: int, match: Match, step: Step) -> None:
-        """Blocks for all its present tokens, so that a prompt once begun can be finished."""
-        self.pool.hold(match.shared)
-        if match.copied is not None:
-            self.pool.hold([match.copied])
-            self._copy_sources.append(match.copied)
-        own = [self.pool.take() for _ in range(self._blocks_for(request.length) - len(match.shared))]
-        if match.copied is not None:
-            step.copies.append((match.copied, own[0]))
-        step.swap_in += zip(request.host_blocks[len(match.shared) :], own, strict=False)
-        self._vacate(request)
-        request.blocks = match.shared + own
-        request.computed, request.published = match.tokens, len(match.shared)
-        request.writable = len(request.blocks) * self.block_size
-        step.new_blocks.append((row, 0, request.blocks.copy()))
+    def allocate(self, request: Request, match: PrefixMatch, step: Step) -> None:
+        """Allocate blocks for all the request's present tokens, so that a prefill that starts can also finish."""
+        table = request.block_table = match.blocks.copy()
+        self.pool.touch(table)
+        request.num_computed_tokens, request.num_cached_blocks = match.num_tokens, len(table)
+        if match.num_tokens < len(table) * self.block_size:
+            self._copy_on_write(table, step)
+            request.num_cached_blocks -= 1
+        new_blocks = [self.pool.allocate() for _ in range(self._num_blocks(request.num_tokens) - len(table))]
+        if host_blocks := self.swapped.pop(request, None):
+            step.swap_in += zip(host_blocks[len(table) :], new_blocks, strict=False)
+            self._host_blocks_to_free += host_blocks
+        table += new_blocks
+        request.num_writable_tokens = len(table) * self.block_size
+        self.send_block_table(request, 0, step)
 
-    def grow(self, request: Request, row: int, step: Step) -> bool:
-        """Make room past `request.writable`. False if that takes a free block, and there is none.
-
-        Nobody writes into a block that others hold, so a last block that `follow` has shared is copied first.
-        """
-        blocks = request.blocks
-        is_full = request.writable == len(blocks) * self.block_size
-        if is_full or self.pool.holders[blocks[-1]] > 1:
+    def append_slots(self, request: Request, step: Step) -> bool:
+        """Raise `request.num_writable_tokens`. Returns False if that needs a free block and there is none."""
+        table = request.block_table
+        is_full = request.num_writable_tokens == len(table) * self.block_size
+        if is_full or self.pool.ref_counts[table[-1]] > 1:
             if not self.pool.num_free:
                 return False
-            block = self.pool.take()
-            if not is_full:
-                self._copy_sources.append(shared := blocks.pop())
-                step.copies.append((shared, block))
-            step.new_blocks.append((row, len(blocks), [block]))
-            blocks.append(block)
-        request.writable = len(blocks) * self.block_size
+            if is_full:
+                table.append(self.pool.allocate())
+            else:
+                self._copy_on_write(table, step)
+            self.send_block_table(request, (len(table) - 1) * self.block_size, step)
+        request.num_writable_tokens = len(table) * self.block_size
         return True
 
-    def follow(self, heir: Request, parent: Request) -> int:
-        """Have a request share another's blocks in place of its own, as many. Returns how many stay as they were."""
-        common = len(parent.blocks)
-        while common and heir.blocks[common - 1] != parent.blocks[common - 1]:
-            common -= 1
-        self.pool.hold(parent.blocks[common:])
-        self.pool.release(heir.blocks[common:])
-        heir.blocks[common:] = parent.blocks[common:]
-        heir.digests[common:] = parent.digests[common:] if len(heir.digests) >= common else []
-        heir.published = min(heir.published, common)
-        heir.writable = parent.writable = parent.computed
-        return common
+    def send_block_table(self, request: Request, position: int, step: Step) -> None:
+        """Tell the executor which blocks hold the request's tokens from `position` on."""
+        assert request.row is not None
+        index = position // self.block_size
+        step.new_blocks.append((request.row, index, request.block_table[index:]))
 
-    def publish(self, request: Request, in_this_step: bool) -> None:
-        """Offer the prefix cache each full block that is computed, or sure to be, and whose tokens the host knows."""
-        full = min(request.computed, len(request.token_ids)) // self.block_size
-        if request.salt is None or full <= request.published:
+    def cache_blocks(self, request: Request, in_this_step: bool) -> None:
+        """Add to the prefix cache each full block that is computed or scheduled, and whose tokens the host knows."""
+        num_full = min(request.num_computed_tokens, len(request.token_ids)) // self.block_size
+        if request.hash_seed is None or num_full <= request.num_cached_blocks:
             return
-        self._hash(request, full)
-        for index in range(request.published, full):
-            self.pool.publish(request.blocks[index], request.digests[index])
+        self._hash_blocks(request, num_full)
+        for index in range(request.num_cached_blocks, num_full):
+            self.pool.cache_block(request.block_table[index], request.block_hashes[index])
         if in_this_step:
-            self._unwritten.update(request.blocks[request.published : full])
-        request.published = full
+            self._unwritten_blocks.update(request.block_table[request.num_cached_blocks : num_full])
+        request.num_cached_blocks = num_full
 
-    def would_free(self, victims: list[Request], count: int, match: Match) -> bool:
-        """Whether evicting them all gains `count` blocks. One that others hold, or that `match` needs, is no gain."""
-        if count <= 0:
+    def can_free(self, victims: list[Request], num_blocks: int, match: PrefixMatch) -> bool:
+        """Whether preempting all victims frees `num_blocks`. Blocks that others or `match` use do not count."""
+        if num_blocks <= 0:
             return True
-        if count > sum(len(victim.blocks) for victim in victims):  # the usual answer, and much quicker
+        if num_blocks > sum(len(victim.block_table) for victim in victims):  # the usual case, and much quicker
             return False
-        held = Counter(block for victim in victims for block in victim.blocks)
-        freed = {block for block, holders in held.items() if holders == self.pool.holders[block]}
-        return count <= len(freed.difference(match.shared))
+        ref_counts = Counter(block for victim in victims for block in victim.block_table)
+        freed = {block for block, count in ref_counts.items() if count == self.pool.ref_counts[block]}
+        return num_blocks <= len(freed.difference(match.blocks[: match.num_tokens // self.block_size]))
 
-    def evict(self, request: Request, step: Step) -> None:
-        """Take a request's blocks away. What it has computed moves to the host if there is room, or else is lost."""
-        count = self._blocks_for(request.computed)
-        if count > len(self._free_host_blocks):
-            self.release(request)
-            return
-        request.host_blocks = [self._free_host_blocks.pop() for _ in range(count)]
-        step.swap_out += zip(request.blocks, request.host_blocks, strict=False)
-        self._release_device_blocks(request)
+    def swap_out_or_free(self, request: Request, step: Step) -> None:
+        """Free a preempted request's blocks. Their contents move to the host if it has room, and are lost otherwise."""
+        num_computed_tokens, table = request.num_computed_tokens, request.block_table
+        self.free(request)
+        if 0 < (num_blocks := self._num_blocks(num_computed_tokens)) <= len(self._free_host_blocks):
+            self.swapped[request] = [self._free_host_blocks.pop() for _ in range(num_blocks)]
+            step.swap_out += zip(table, self.swapped[request], strict=False)
+            request.num_computed_tokens = num_computed_tokens
 
-    def release(self, request: Request) -> None:
-        self._release_device_blocks(request)
-        self._vacate(request)
-        request.computed = 0
+    def free(self, request: Request) -> None:
+        if request.block_table:
+            self.cache_blocks(request, in_this_step=False)
+            self.pool.free(request.block_table)
+            request.block_table = []
+        self._host_blocks_to_free += self.swapped.pop(request, ())
+        request.num_computed_tokens = 0
 
-    def seal(self) -> None:
-        """The step is planned, and all that it moves has moved by the time the next one starts."""
-        self._unwritten.clear()
-        self.pool.release(self._copy_sources)
+    def end_step(self) -> None:
+        """The step is fully scheduled. Its copies and swaps will be done before the next step starts."""
+        self._unwritten_blocks.clear()
+        self.pool.free(self._copy_sources)
         self._copy_sources.clear()
-        self._free_host_blocks += self._vacated_host_blocks
-        self._vacated_host_blocks.clear()
+        self._free_host_blocks += self._host_blocks_to_free
+        self._host_blocks_to_free.clear()
 
-    def _release_device_blocks(self, request: Request) -> None:
-        if request.blocks:
-            self.publish(request, in_this_step=False)
-            self.pool.release(request.blocks)
-            request.blocks = []
+    def _copy_on_write(self, table: list[int], step: Step) -> None:
+        """Replace the table's last block with a copy, because a shared block must never be written."""
+        source, table[-1] = table[-1], self.pool.allocate()
+        self._copy_sources.append(source)
+        step.copies.append((source, table[-1]))
 
-    def _vacate(self, request: Request) -> None:
-        self._vacated_host_blocks += request.host_blocks
-        request.host_blocks = []
-
-    def _cached_prefix(self, request: Request, max_blocks: int) -> list[int]:
-        if request.salt is None:
+    def _find_cached_blocks(self, request: Request, max_blocks: int) -> list[int]:
+        if request.hash_seed is None:
             return []
-        self._hash(request, max_blocks)
-        hits = []
-        for digest in request.digests[:max_blocks]:
-            if (block := self.pool.find(digest)) is None:
-                break
-            hits.append(block)
-        return hits
+        self._hash_blocks(request, max_blocks)
+        return self.pool.get_cached_prefix(request.block_hashes[:max_blocks])
 
-    def _hash(self, request: Request, num_blocks: int) -> None:
-        """Extend the request's chain, in which each digest stands for its block and all that came before."""
-        assert request.salt is not None
-        digests, size = request.digests, self.block_size
-        digest = digests[-1] if digests else request.salt
-        for start in range(len(digests) * size, num_blocks * size, size):
-            digest = sha256(digest + request.token_ids[start : start + size].tobytes()).digest()
-            digests.append(digest)
+    def _hash_blocks(self, request: Request, num_blocks: int) -> None:
+        """Extend `request.block_hashes`. Each hash covers its block's tokens and the hash of the block before."""
+        assert request.hash_seed is not None
+        hashes, size = request.block_hashes, self.block_size
+        block_hash = hashes[-1] if hashes else request.hash_seed
+        for start in range(len(hashes) * size, num_blocks * size, size):
+            block_hash = sha256(block_hash + request.token_ids[start : start + size].tobytes()).digest()
+            hashes.append(block_hash)
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+    def _num_blocks(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)

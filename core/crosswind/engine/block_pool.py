@@ -1,53 +1,56 @@
-"""The device's blocks: who holds them, what they contain, and which to reuse next. Every operation is O(1) a block."""
+"""The device's blocks: their reference counts, the prefix cache and the free list. Each call is O(1) per block."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 
 class BlockPool:
-    """A block that nobody holds keeps its contents until it is taken again, so the free list is the eviction order."""
+    """A free block stays in the prefix cache until it is allocated again, so the free list is the eviction order."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.holders = [0] * size
+        self.ref_counts = [0] * size
         self._free = OrderedDict.fromkeys(range(size))
-        self._block_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._hash_to_block: dict[bytes, int] = {}
+        self._block_to_hash: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
         return len(self._free)
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         block, _ = self._free.popitem(last=False)
-        if (digest := self._digest_of.pop(block, None)) is not None:
-            del self._block_of[digest]
-        self.holders[block] = 1
+        if (block_hash := self._block_to_hash.pop(block, None)) is not None:
+            del self._hash_to_block[block_hash]
+        self.ref_counts[block] = 1
         return block
 
-    def hold(self, blocks: Iterable[int]) -> None:
+    def touch(self, blocks: Iterable[int]) -> None:
+        """Add a reference to each block."""
         for block in blocks:
-            if not self.holders[block]:
+            if not self.ref_counts[block]:
                 del self._free[block]
-            self.holders[block] += 1
+            self.ref_counts[block] += 1
 
-    def release(self, blocks: list[int]) -> None:
+    def free(self, blocks: list[int]) -> None:
         # The end of a sequence is useless without its start, so it is evicted first.
         for block in reversed(blocks):
-            self.holders[block] -= 1
-            if not self.holders[block]:
+            self.ref_counts[block] -= 1
+            if not self.ref_counts[block]:
                 self._free[block] = None
-                if block not in self._digest_of:
+                if block not in self._block_to_hash:
                     self._free.move_to_end(block, last=False)
 
-    def find(self, digest: bytes) -> int | None:
-        return self._block_of.get(digest)
+    def get_cached_prefix(self, block_hashes: list[bytes]) -> list[int]:
+        """The blocks with these hashes, up to the first miss."""
+        return [self._hash_to_block[each] for each in takewhile(self._hash_to_block.__contains__, block_hashes)]
 
-    def publish(self, block: int, digest: bytes) -> None:
-        if digest not in self._block_of:
-            self._block_of[digest] = block
-            self._digest_of[block] = digest
+    def cache_block(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._hash_to_block:
+            self._hash_to_block[block_hash] = block
+            self._block_to_hash[block] = block_hash
 
-    def unpublish_all(self) -> None:
-        self._block_of.clear()
-        self._digest_of.clear()
+    def reset_prefix_cache(self) -> None:
+        self._hash_to_block.clear()
+        self._block_to_hash.clear()

@@ -1,28 +1,28 @@
-"""In an engine that pools, a request's one result is a vector."""
+"""With a pooling model, a request's only result is a vector."""
 
 import numpy as np
 
 from crosswind.backend import StepResult
-from crosswind.engine.amendment import Amendment
 from crosswind.engine.messages import EmbeddingResult, EngineOutputs
-from crosswind.engine.plan import Plan
 from crosswind.engine.scheduler import Scheduler
+from crosswind.engine.scheduler_output import SchedulerOutput
+from crosswind.engine.step_callback import StepCallback
 
 
-class Embeddings(Amendment):
+class EmbeddingCallback(StepCallback):
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
-    def sift(self, plan: Plan, result: StepResult, progress: EngineOutputs) -> StepResult:
-        if result.embeddings is None:  # no prompt reached its end
+    def filter_result(self, scheduled: SchedulerOutput, result: StepResult, outputs: EngineOutputs) -> StepResult:
+        if result.embeddings is None:  # no prompt ended in this step
             return result
         finite = np.all(np.isfinite(result.embeddings), axis=1).tolist()
-        for request, vector, is_finite in zip(plan.recipients, result.embeddings, finite, strict=True):
+        for request, vector, is_finite in zip(scheduled.recipients, result.embeddings, finite, strict=True):
             if request.finished:
                 continue
             if is_finite:
-                progress.embedded.append(EmbeddingResult(request.request_id, vector.tobytes()))
+                outputs.embeddings.append(EmbeddingResult(request.request_id, vector.tobytes()))
                 self._scheduler.finish(request)
             else:
-                self._scheduler.retry_uncached(request, progress)
-        return plan.strike(result, range(len(plan.recipients)))
+                self._scheduler.retry_uncached(request, outputs)
+        return scheduled.drop_results(result, range(len(scheduled.recipients)))

@@ -1,4 +1,4 @@
-"""The step loop: plan a step, submit it, and take in the result of the oldest."""
+"""The step loop: schedule a step, submit it to the executor, and process the result of the oldest step in flight."""
 
 import re
 from collections import deque
@@ -6,20 +6,20 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from crosswind.backend import Executor, Future
+from crosswind.backend import NO_ADAPTER, Executor, Future
 from crosswind.engine.adapter_slots import AdapterSlots
-from crosswind.engine.amendment import Amendment
-from crosswind.engine.beams.searches import Searches
+from crosswind.engine.beams.manager import BeamSearchManager
 from crosswind.engine.grammar import Grammars
-from crosswind.engine.guide import Guide
-from crosswind.engine.lobby import Lobby
+from crosswind.engine.guided_decoding import GuidedDecodingManager
 from crosswind.engine.messages import EngineInfo, EngineOutputs, EngineStats, NewRequest
-from crosswind.engine.plan import Plan
+from crosswind.engine.request import Request
 from crosswind.engine.scheduler import Scheduler
+from crosswind.engine.scheduler_output import SchedulerOutput
+from crosswind.engine.step_callback import StepCallback
 from crosswind.errors import DeviceError
 from crosswind.log import logger
 
-# Each library has its own error for it, some only a message, and a worker's arrives as text.
+# Matched by text, because every library has its own exception class, and a worker's error arrives as a string.
 OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory", re.IGNORECASE)
 MEMORY_REMEDY = (
     "Memory ran out. Close whatever else uses the device, or start the engine with a lower gpu_memory_utilization, "
@@ -28,11 +28,7 @@ MEMORY_REMEDY = (
 
 
 class Engine:
-    """Token ids in, token ids out. The thread that started it makes every call.
-
-    Features meet the loop in three places. The `Lobby` holds a request until it can run, an `Amendment` adds to a step
-    and takes from its result, and the `Guide` comes between a step's forward pass and its draw.
-    """
+    """Token ids in, token ids out. Only the thread that started the engine may call it."""
 
     def __init__(
         self,
@@ -41,54 +37,59 @@ class Engine:
         executor: Executor[Any],
         steps_in_flight: int,
         max_adapters: int,
-        amendments: Sequence[Amendment],
+        callbacks: Sequence[StepCallback],
     ) -> None:
         self.info = info
+        self.grammars: Grammars | None = None  # the caller sets this before the first request with a constraint
         self._scheduler = scheduler
         self._executor = executor
         self._steps_in_flight = steps_in_flight
-        self._in_flight: deque[tuple[Plan, Future]] = deque()  # oldest first
-        searches = Searches(scheduler, info.max_model_len)
-        self._amendments = (searches, *amendments)
-        self._guide = Guide(scheduler, info.vocab_size)
-        self._lobby = Lobby(scheduler, AdapterSlots(max_adapters, executor.load_adapter), self._guide, searches)
+        self._in_flight: deque[tuple[SchedulerOutput, Future]] = deque()  # oldest first
+        self._adapters = AdapterSlots(max_adapters, executor.load_adapter)
+        self._guided = GuidedDecodingManager(scheduler, executor, info.vocab_size)
+        self._beams = BeamSearchManager(scheduler)
+        self._callbacks = (self._beams, *callbacks)
+        scheduler.on_finish = self._adapters.remove
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.requests or self._in_flight or self._lobby.num_unregistered)
-
-    @property
-    def grammars(self) -> Grammars | None:
-        """Whoever has the tokenizer sets this, before the first request with a constraint."""
-        return self._guide.grammars
-
-    @grammars.setter
-    def grammars(self, grammars: Grammars) -> None:
-        self._guide.grammars = grammars
+        return bool(self._scheduler.requests or self._in_flight or self._adapters.waiting)
 
     def add(self, request: NewRequest) -> None:
-        self._lobby.add(request)
+        if request.adapter:
+            self._adapters.add(request, request.adapter)
+        else:
+            self._add_to_scheduler(request, NO_ADAPTER)
 
     def abort(self, request_ids: Iterable[int]) -> None:
-        """Nothing more is heard of these requests. Those that have already ended are passed over."""
+        """These requests produce no more outputs. Ids of finished requests are ignored."""
         for request_id in request_ids:
-            self._lobby.abort(request_id)
+            self._beams.abort(request_id)
+            if request := self._scheduler.requests.get(request_id):
+                self._scheduler.finish(request)
+            self._adapters.remove(request_id)
 
     def step(self) -> EngineOutputs:
-        """Give the device work for later, then wait for its oldest. Raises `DeviceError` if the device is lost."""
-        progress = EngineOutputs()
+        """Submit new steps, then wait for the oldest one. Raises `DeviceError` if the device is lost."""
+        outputs = EngineOutputs()
         try:
-            self._lobby.let_in(progress, not self._in_flight)
-            self._feed(progress)
+            for new, adapter_slot in self._adapters.assign(outputs):
+                self._add_to_scheduler(new, adapter_slot)
+            self._guided.enqueue_compiled(outputs, device_idle=not self._in_flight)
+            self._submit_steps(outputs)
             if self._in_flight:
-                self._receive(progress)
+                self._process_oldest_step(outputs)
                 if not self._in_flight and self._steps_in_flight > 1:
-                    self._feed(progress)  # the device waited for that result, and need not wait for our caller too
+                    self._submit_steps(outputs)  # keep the device busy while the caller reads the outputs
         except Exception as error:
-            if not isinstance(error, DeviceError):  # whose message says it all
+            if not isinstance(error, DeviceError):  # its message needs no traceback
                 logger.exception("A step failed, and with it the requests that were running.")
-            self._recover(_with_remedy(f"A step failed with {type(error).__name__}: {error}"), progress)
-        return progress
+            self.check_device()
+            self._in_flight.clear()
+            self._scheduler.recover(_with_remedy(f"A step failed with {type(error).__name__}: {error}"), outputs)
+            for callback in self._callbacks:
+                callback.after_failure(outputs)
+        return outputs
 
     def check_device(self) -> None:
         """Wait for the device, and raise `DeviceError` if it is lost."""
@@ -99,53 +100,58 @@ class Engine:
             raise DeviceError(_with_remedy(reason)) from error
 
     def reset_prefix_cache(self) -> None:
-        self._scheduler.blocks.pool.unpublish_all()
+        self._scheduler.block_manager.pool.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()
-        stats.waiting += self._lobby.num_unregistered
+        stats.waiting += len(self._adapters.waiting)
         return stats
 
     def close(self) -> None:
         self._in_flight.clear()
-        with ExitStack() as stack:  # each is closed, whichever raises
+        with ExitStack() as stack:  # closes them all, even if one raises
             stack.callback(self._executor.close)
-            for amendment in self._amendments:
-                stack.callback(amendment.close)
+            for callback in self._callbacks:
+                stack.callback(callback.close)
 
-    def _feed(self, progress: EngineOutputs) -> None:
-        """Submit steps until enough are in flight, or the next cannot be planned without a result."""
+    def _add_to_scheduler(self, new: NewRequest, adapter_slot: int) -> None:
+        if new.beams:
+            self._beams.add(new, adapter_slot)
+            return
+        request = Request(new, self._scheduler.config, adapter_slot)
+        self._scheduler.add(request, ready=new.constraint is None)
+        if new.constraint is not None:
+            self._guided.compile(request, new, self.grammars)
+
+    def _submit_steps(self, outputs: EngineOutputs) -> None:
+        """Submit steps until enough are in flight, or until the next one depends on a result."""
         in_flight = self._in_flight
-        while len(in_flight) < self._steps_in_flight and not (in_flight and in_flight[-1][0].awaited):
-            plan = self._scheduler.schedule(progress)
-            if plan is None:
+        while len(in_flight) < self._steps_in_flight and not (in_flight and in_flight[-1][0].synchronous):
+            scheduled = self._scheduler.schedule(outputs)
+            if scheduled is None:
                 return
-            for amendment in self._amendments:
-                amendment.amend(plan)
-            in_flight.append((plan, self._executor.submit(plan.step)))
-            self._guide_if_oldest(progress)
+            for callback in self._callbacks:
+                callback.before_submit(scheduled)
+            in_flight.append((scheduled, self._executor.submit(scheduled.step)))
+            self._sample_guided_step(outputs)
 
-    def _receive(self, progress: EngineOutputs) -> None:
-        plan, future = self._in_flight.popleft()
+    def _process_oldest_step(self, outputs: EngineOutputs) -> None:
+        scheduled, future = self._in_flight.popleft()
         result = future.result()
-        for amendment in self._amendments:
-            result = amendment.sift(plan, result, progress)
-        self._scheduler.update(plan, result, progress)
-        for amendment in self._amendments:
-            amendment.follow_up(progress)
-        self._guide_if_oldest(progress)
+        for callback in self._callbacks:
+            result = callback.filter_result(scheduled, result, outputs)
+        self._scheduler.update(scheduled, result, outputs)
+        for callback in self._callbacks:
+            callback.after_update(outputs)
+        self._sample_guided_step(outputs)
 
-    def _guide_if_oldest(self, progress: EngineOutputs) -> None:
-        """Masks need the tokens of the step before. With at most two in flight, no step is submitted meanwhile."""
-        if len(self._in_flight) == 1 and (plan := self._in_flight[0][0]).step.guided:
-            self._guide.guide(plan, self._executor, progress)
+    def _sample_guided_step(self, outputs: EngineOutputs) -> None:
+        """Masks depend on the previous step's tokens, so a guided step samples once it is the only step in flight.
 
-    def _recover(self, reason: str, progress: EngineOutputs) -> None:
-        self.check_device()
-        self._in_flight.clear()
-        self._scheduler.recover(reason, progress)
-        for amendment in self._amendments:
-            amendment.recover(progress)
+        At most two steps are in flight, so no other step is submitted between its forward pass and its sampling.
+        """
+        if len(self._in_flight) == 1 and (scheduled := self._in_flight[0][0]).step.guided:
+            self._guided.sample(scheduled, self.grammars, outputs)
 
 
 def _with_remedy(reason: str) -> str:

@@ -1,4 +1,4 @@
-"""What goes into an engine and what comes out. All of it is plain data, fit to cross to another process."""
+"""What goes into an engine and what comes out. All of it is plain data that can be sent to another process."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,23 +14,23 @@ FinishReason = Literal["stop", "length"]
 
 
 class BeamSearchConfig(NamedTuple):
-    """A beam search. A hypothesis scores its logprob divided by its length to the power of `length_penalty`."""
+    """A hypothesis's score is its logprob, divided by its length to the power of `length_penalty`."""
 
     width: int
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     token_bytes: Sequence[bytes] = ()
-    """The text of each token, if there are stop strings. A beam that completes one has to make room for another."""
+    """The text of each token, if there are stop strings. A beam that completes one is finished."""
 
 
 @dataclass(slots=True)
 class NewRequest:
-    """One sequence. The sender has checked it: the ids are in the vocabulary, and the prompt leaves room."""
+    """One sequence. The sender has checked it: the ids are in the vocabulary, and there is room for output."""
 
     request_id: int
     prompt_token_ids: list[int]
     params: SamplingParams
-    """Only for how tokens are drawn and reported. The fields below replace its seed, limit and stop ids."""
+    """How tokens are sampled and reported. The fields below replace its seed, `max_tokens` and stop ids."""
     seed: int
     """In [0, 2**63)."""
     max_tokens: int
@@ -39,9 +39,9 @@ class NewRequest:
     """Every token that ends it, EOS included."""
     priority: int = 0
     cache_salt: str | None = None
-    """Cached blocks pass only between requests with the same salt."""
+    """Only requests with the same salt share cached blocks."""
     sibling_group: int | None = None
-    """The same for the choices of one prompt, which share its blocks even when the prefix cache is off."""
+    """Equal for all choices of one prompt, which share its blocks even when the prefix cache is off."""
     adapter: Adapter | None = None
     constraint: Any = None
     """Plain data that says which tokens may be drawn. Only the engine's `Grammars` read it."""
@@ -69,20 +69,18 @@ class Token(NamedTuple):
 
 class Hypothesis(NamedTuple):
     tokens: list[Token]
-    """The last has the finish reason."""
+    """The last token has the finish reason."""
     score: float
 
 
 class BeamSearchResult(NamedTuple):
-    """A beam search has ended."""
-
     request_id: int
     hypotheses: list[Hypothesis]
-    """Best first, and as many as the search was wide."""
+    """Best first, and one for each beam."""
 
 
 class EmbeddingResult(NamedTuple):
-    """All that a request yields from an engine that pools."""
+    """The only output of a request to a pooling model."""
 
     request_id: int
     vector: bytes
@@ -93,17 +91,17 @@ class RequestFailure(NamedTuple):
     request_id: int
     reason: str
     dead_end: bool = False
-    """Its own constraints left it no way on, so the fault is not the engine's."""
+    """The request's own constraints or logits processors failed, so it is not an error of the engine."""
 
 
 @dataclass(slots=True)
 class EngineOutputs:
-    """What one turn of the step loop brought, to be read in the order of these fields."""
+    """The outputs of one call of `Engine.step`. Read them in the order of these fields."""
 
     started: list[RequestStarted] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
-    searched: list[BeamSearchResult] = field(default_factory=list)
-    embedded: list[EmbeddingResult] = field(default_factory=list)
+    beam_results: list[BeamSearchResult] = field(default_factory=list)
+    embeddings: list[EmbeddingResult] = field(default_factory=list)
     failed: list[RequestFailure] = field(default_factory=list)
 
 
@@ -125,7 +123,7 @@ class EngineInfo:
     """The model's `generation_config.json`. Its `eos_token_id` is always a list, which includes `config.json`'s."""
     features: frozenset[Feature] = frozenset()
     pooling: Pooling | None = None
-    """Given if the engine embeds, and so never generates."""
+    """Set if the engine computes embeddings. It then cannot generate."""
     adapter_targets: Mapping[str, Target] = field(default_factory=dict)
     """Empty if LoRA is off."""
 
@@ -146,6 +144,6 @@ class EngineStats:
     """Prompt tokens looked up in the prefix cache."""
     prefix_hits: int = 0
     drafts: int = 0
-    """How often a request had drafted tokens verified."""
+    """How many times a request's draft tokens were verified."""
     draft_tokens: int = 0
     accepted_tokens: int = 0

@@ -1,90 +1,79 @@
 """One sequence, as the scheduler and the block manager see it."""
 
-import copy
+import itertools
 from array import array
+from hashlib import sha256
 
 from crosswind.backend.step import Admission
 from crosswind.engine.grammar import Grammar
 from crosswind.engine.messages import FinishReason, NewRequest
+from crosswind.engine.scheduler_config import SchedulerConfig
 
-Rank = tuple[int, int, int]
-"""Priority, arrival, and a beam's place within its search. Lower is more urgent, and no two are equal."""
+SortKey = tuple[int, ...]
+"""Priority, then order of arrival. The lowest key is served first, and no two requests have the same key."""
 
 
 class Request:
-    """A request has `length` tokens, of which `computed` are in the cache. A step closes the gap.
+    """A request has `num_tokens` tokens, and the KV cache holds `num_computed_tokens` of them. Steps compute the rest.
 
-    The counts advance when a step is scheduled, not when it ends, so `length` may include a token that is still on
-    the device, and that `token_ids` lacks.
+    Both counts advance when a step is scheduled, not when it ends. So `num_tokens` may include a sampled token that is
+    still on the device, and not yet in `token_ids`.
     """
 
-    def __init__(self, new: NewRequest, rank: Rank, max_model_len: int, salt: bytes | None, adapter_slot: int) -> None:
+    _arrivals = itertools.count()
+
+    def __init__(self, new: NewRequest, config: SchedulerConfig, adapter_slot: int) -> None:
         self.request_id = new.request_id
         self.params = new.params
         self.seed = new.seed
         self.stop_token_ids = frozenset(new.stop_token_ids)
-        self.rank = rank
+        self.sort_key: SortKey = (new.priority if config.priority_scheduling else 0, next(self._arrivals))
         self.adapter_slot = adapter_slot
+        self.token_ids = array("I", new.prompt_token_ids)  # an unsigned array fills three times as fast as a signed one
+        self.num_prompt_tokens = self.num_tokens = len(self.token_ids)
+        self.max_num_tokens = min(self.num_prompt_tokens + new.max_tokens, config.max_model_len)
+        self.num_computed_tokens = 0
+
+        # The logits at a position give the token after it. These are the first position whose logits must still be
+        # scheduled, and the first position whose result has not arrived.
+        self.next_logit = self.next_result = self.num_prompt_tokens - 1 if new.params.prompt_logprobs is None else 0
+
         self.guided = new.constraint is not None or bool(new.params.logits_processors)
-        self.token_ids = array("I", new.prompt_token_ids)  # unsigned, which fills three times as fast
-        self.prompt_length = self.length = len(self.token_ids)
-        self.max_length = min(self.prompt_length + new.max_tokens, max_model_len)
-        self.computed = 0
-
-        # The logits at a position give the token after it. Those before `next_logit` have been asked for or are not
-        # wanted, and the results of those before `next_result` have come.
-        self.next_logit = self.next_result = self.prompt_length - 1 if new.params.prompt_logprobs is None else 0
-
         self.grammar: Grammar | None = None
-        self.heard = self.prompt_length  # the grammar has moved past the tokens before this
+        self.grammar_position = self.num_prompt_tokens  # the first token that the grammar has not consumed
 
-        self.admissions = 0
+        self.num_admissions = 0
         self.finished = False
-        self.row: int | None = None
-        self.blocks: list[int] = []
-        self.writable = 0  # it may compute up to here without asking the block manager
-        self.host_blocks: list[int] = []
-        self.salt = salt  # starts the hash chain; None keeps the request out of the prefix cache
-        self.digests: list[bytes] = []
-        self.published = 0  # blocks offered to the prefix cache
+        self.row: int | None = None  # in the executor's tables, while the request is running
 
-    @property
-    def awaits_results(self) -> bool:
-        return self.next_result < self.next_logit
+        self.block_table: list[int] = []
+        self.num_writable_tokens = 0  # computing more tokens than this needs `BlockManager.append_slots`
+        self.hash_seed = _hash_seed(new, config)
+        self.block_hashes: list[bytes] = []
+        self.num_cached_blocks = 0
 
-    def admission(self) -> Admission:
+    def to_admission(self) -> Admission:
         assert self.row is not None
         stops = tuple(self.stop_token_ids)
         return Admission(
-            self.row, self.token_ids[:], self.prompt_length, self.params, self.seed, stops, self.adapter_slot
+            self.row, self.token_ids[:], self.num_prompt_tokens, self.params, self.seed, stops, self.adapter_slot
         )
 
-    def append(self, token_id: int) -> FinishReason | None:
+    def append_token(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
         if token_id in self.stop_token_ids:
             return "stop"
-        return "length" if len(self.token_ids) == self.max_length else None
+        return "length" if len(self.token_ids) == self.max_num_tokens else None
 
-    def resume_after(self, token_id: int) -> None:
-        """A beam is given the token that it awaited, and wants one more."""
-        self.token_ids.append(token_id)
-        self.length = len(self.token_ids)
-        self.max_length = self.length + 1
-        self.next_logit = self.next_result = self.length - 1
+    def discard_results_in_flight(self) -> None:
+        self.num_tokens, self.next_logit = len(self.token_ids), self.next_result
 
-    def stretch(self, count: int) -> None:
-        """Its step in flight computes so many drafts more, or fewer if negative, and draws after each."""
-        self.computed += count
-        self.next_logit += count
-        self.length += count
 
-    def forget_results_in_flight(self) -> None:
-        self.length, self.next_logit = len(self.token_ids), self.next_result
-
-    def successor(self) -> "Request":
-        """The same request, but outside the prefix cache. This one ends, so its results in flight are dropped."""
-        successor = copy.copy(self)
-        successor.salt = None
-        successor.forget_results_in_flight()
-        self.finished = True
-        return successor
+def _hash_seed(new: NewRequest, config: SchedulerConfig) -> bytes | None:
+    """The parent hash of the first block. Only requests with equal seeds share blocks, and None shares none."""
+    weights = new.adapter.digest if new.adapter else b""
+    if config.prefix_caching:
+        return sha256(ascii((weights, new.cache_salt)).encode()).digest()
+    if new.sibling_group is not None and config.paged_prefill:
+        return sha256(b"siblings %d %b" % (new.sibling_group, weights)).digest()
+    return None

@@ -18,7 +18,7 @@ from crosswind.llm.engine_client import STEP_TIMEOUT, EngineClient, Submission
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
 from crosswind.pooling_params import PoolingParams
-from crosswind.sampling_params import BeamSearchParams, SamplingParams, for_beams
+from crosswind.sampling_params import BeamSearchParams, SamplingParams, from_beam_params
 from crosswind.text.reply import Reply
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class AsyncLLM(BaseLLM[EngineClient]):
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """One output, whose choices are the beams, best first."""
-        return self.generate(prompt, for_beams(params), request_id, lora_request=lora_request)
+        return self.generate(prompt, from_beam_params(params), request_id, lora_request=lora_request)
 
     def encode(
         self,

@@ -24,7 +24,7 @@ from crosswind.llm.progress import ShowProgress, with_progress
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from crosswind.pooling_params import PoolingParams
-from crosswind.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, for_beams
+from crosswind.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, from_beam_params
 from crosswind.text.chat import Message, render_chat
 from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.prompts import Prompt
@@ -184,7 +184,7 @@ class LLM(BaseLLM[EngineThread]):
         concurrency_limit: int | None = None,  # the scheduler runs as many searches as fit
     ) -> list[BeamSearchOutput]:
         """For each prompt, its `params.beam_width` best continuations."""
-        prepared = self._prepare_prompts(as_prompt_list(prompts), for_beams(params), None, lora_request)
+        prepared = self._prepare_prompts(as_prompt_list(prompts), from_beam_params(params), None, lora_request)
         outputs = self._run(prepared, use_tqdm, return_exceptions=False)
         return [
             BeamSearchOutput([self._beam(output, choice, params) for choice in output.outputs]) for output in outputs

@@ -1,1 +1,1 @@
-"""What sampling means, in tensor ops that any device has."""
+"""The reference sampler, in tensor ops that every device has."""

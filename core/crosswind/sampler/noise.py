@@ -1,7 +1,7 @@
 """The randomness of sampling, as a pure function of (seed, position, token).
 
 No generator keeps state, so a seed gives the same draw in any batch, after a preemption and on every backend.
-A faster sampler must reproduce `token_noise`; `noise_keys` runs on the host and serves them all.
+A faster sampler must reproduce `token_noise`; `noise_keys` runs on the host for every backend.
 """
 
 import numpy as np
@@ -35,5 +35,5 @@ def token_noise(keys: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
         bits = (bits ^ bits >> 16) * multiplier & 0xFFFFFFFF
     bits = (bits ^ bits >> 15) * TOKEN_MULTIPLIERS[0] & 0xFFFFFFFF
     uniform = (((bits >> 1).float() + 0.5) * 2**-31).clamp(max=LARGEST_UNIFORM)
-    # The winners are the smallest uniforms, where float32 is finest, so even very rare tokens get their due.
+    # The winners are the smallest uniforms, where float32 is finest, so even very rare tokens are drawn fairly.
     return -torch.log(-torch.log1p(-uniform))

@@ -1,4 +1,4 @@
-"""Repetition, frequency and presence penalties, counted afresh from the tokens that the device holds."""
+"""Repetition, frequency and presence penalties, counted at every step from the tokens that the device holds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,30 +12,30 @@ from crosswind.backend import Ints, Sampling
 
 LARGEST_REPETITION = 1e30
 """A repetition penalty is clamped to this and its inverse, or logits would turn infinite and their differences NaN."""
-MAX_BYTES_AT_ONCE = 192 << 20  # or one very long history would pad a thousand short ones to gigabytes
+MAX_GROUP_BYTES = 192 << 20  # without groups, one very long history would pad a thousand short ones to gigabytes
 
 ToDevice = Callable[[NDArray[Any]], Tensor]
 
 
-def penalise(logits: Tensor, sampling: Sampling[Tensor], to_device: ToDevice) -> None:
+def apply_penalties(logits: Tensor, sampling: Sampling[Tensor], to_device: ToDevice) -> None:
     """In place, on float32. Repetition looks at prompt and output; the other two at the output alone."""
-    strengths = np.stack([sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty])
-    (chosen,) = ((strengths.T != (1, 0, 0)).any(axis=1) & (sampling.positions >= sampling.prompt_lengths)).nonzero()
+    penalties = np.stack([sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty])
+    (chosen,) = ((penalties.T != (1, 0, 0)).any(axis=1) & (sampling.positions >= sampling.prompt_lengths)).nonzero()
     chosen = chosen[np.argsort(-sampling.positions[chosen])]
     while len(chosen):
         # A row takes some 40 bytes for each token of the group's longest history, and 4 for each logit.
-        size = max(1, MAX_BYTES_AT_ONCE // (40 * int(sampling.positions[chosen[0]]) + 4 * logits.shape[1]))
+        size = max(1, MAX_GROUP_BYTES // (40 * int(sampling.positions[chosen[0]]) + 4 * logits.shape[1]))
         group, chosen = chosen[:size], chosen[size:]
-        _penalise_group(logits, sampling, group, strengths[:, group], to_device)
+        _apply_to_group(logits, sampling, group, penalties[:, group], to_device)
 
 
-def _penalise_group(
-    logits: Tensor, sampling: Sampling[Tensor], chosen: Ints, strengths: NDArray[Any], to_device: ToDevice
+def _apply_to_group(
+    logits: Tensor, sampling: Sampling[Tensor], chosen: Ints, penalties: NDArray[Any], to_device: ToDevice
 ) -> None:
     longest = int(sampling.positions[chosen].max())
     where = np.stack([chosen, sampling.rows[chosen], sampling.prompt_lengths[chosen], sampling.positions[chosen]])
     indices, rows, prompt_lengths, lengths = to_device(where).unsqueeze(2)
-    repetition, frequency, presence = to_device(strengths).unsqueeze(2)
+    repetition, frequency, presence = to_device(penalties).unsqueeze(2)
     repetition = repetition.clamp(1 / LARGEST_REPETITION, LARGEST_REPETITION)
 
     # Only the logits of tokens in the history are touched. A shorter history is padded with its own first token,

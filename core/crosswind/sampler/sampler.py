@@ -1,7 +1,6 @@
 """The reference sampler. In order: bias, penalties, masks, processors, temperature, min-p, top-k, top-p, and a draw."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,31 +8,30 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import Sampled, Sampling
-from crosswind.sampler.masks import masked
+from crosswind.backend import Masks, Sampled, Sampling
 from crosswind.sampler.noise import noise_keys, token_noise
-from crosswind.sampler.penalties import penalise
+from crosswind.sampler.penalties import ToDevice, apply_penalties
 
-ROWS_AT_ONCE = 32  # a sort and its noise take some 60 bytes for each logit
-LARGEST_LOGIT = 1e30  # processors force a token with infinity, whose difference from itself is NaN
+ROWS_PER_CHUNK = 32  # a sort and its noise take some 60 bytes for each logit
+MAX_LOGIT = 1e30  # a processor may force a token with inf, and inf - inf is NaN
 
 
 class Sampler:
-    """It never waits for the device: every decision is taken on the host's copy of the parameters.
+    """It never waits for the device: every branch depends only on the host's copy of the parameters.
 
     A backend makes it fast by overriding `draw`, which is all that a plain batch needs.
     """
 
-    def __init__(self, to_device: Callable[[NDArray[Any]], Tensor]) -> None:
+    def __init__(self, to_device: ToDevice) -> None:
         self.to_device = to_device
 
     def sample(self, logits: Tensor, sampling: Sampling[Tensor]) -> Sampled[Tensor]:
         if sampling.plain:
             return Sampled(*self.draw(logits, sampling))
-        token_ids, _ = self.draw(self._process(self.adjust(logits, sampling), sampling), sampling)
-        if (given := sampling.positions < sampling.prompt_lengths).any():
+        token_ids, _ = self.draw(self._apply_processors(self.adjust(logits, sampling), sampling), sampling)
+        if (in_prompt := sampling.positions < sampling.prompt_lengths).any():
             prompt_ids = sampling.history[self.to_device(sampling.rows), self.to_device(sampling.positions)]
-            token_ids = torch.where(self.to_device(given), prompt_ids, token_ids)
+            token_ids = torch.where(self.to_device(in_prompt), prompt_ids, token_ids)
 
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         taken = logprobs.gather(1, token_ids.long().unsqueeze(1))
@@ -45,8 +43,8 @@ class Sampler:
 
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
         """Masks, temperature, the filters and the draw. Returns the token ids, and their logprobs under `logits`."""
-        allowed = masked(logits, sampling.masks, self.to_device)
-        slices = [slice(start, start + ROWS_AT_ONCE) for start in range(0, len(logits), ROWS_AT_ONCE)]
+        allowed = self._apply_masks(logits, sampling.masks)
+        slices = [slice(start, start + ROWS_PER_CHUNK) for start in range(0, len(logits), ROWS_PER_CHUNK)]
         token_ids = torch.cat([self._draw_rows(allowed[rows].float(), sampling, rows) for rows in slices])
         return token_ids, logits.log_softmax(-1, dtype=torch.float32).gather(1, token_ids.unsqueeze(1)).squeeze(1)
 
@@ -67,15 +65,24 @@ class Sampler:
         if sampling.bias:
             rows, token_ids, values = (np.array(column) for column in zip(*sampling.bias, strict=True))
             adjusted[self.to_device(rows), self.to_device(token_ids)] += self.to_device(values.astype(np.float32))
-        penalise(adjusted, sampling, self.to_device)
+        apply_penalties(adjusted, sampling, self.to_device)
         return adjusted
 
-    def _process(self, adjusted: Tensor, sampling: Sampling[Tensor]) -> Tensor:
+    def _apply_masks(self, logits: Tensor, masks: Masks | None) -> Tensor:
+        """A copy in which forbidden tokens have -inf. Without masks, the logits themselves."""
+        if masks is None:
+            return logits
+        # The host unpacks the bits, because not every device has bitwise ops.
+        bits = np.unpackbits(~masks.bits.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
+        indices, forbidden = self.to_device(masks.indices), self.to_device(bits.view(np.bool_))
+        return logits.index_copy(0, indices, logits[indices].masked_fill(forbidden, -math.inf))
+
+    def _apply_processors(self, adjusted: Tensor, sampling: Sampling[Tensor]) -> Tensor:
         if sampling.processors:
-            adjusted = masked(adjusted, sampling.masks, self.to_device)  # so that a processor chooses among the allowed
+            adjusted = self._apply_masks(adjusted, sampling.masks)  # a processor must see which tokens are allowed
             for index, process in sampling.processors:
                 process(adjusted[index])
-            adjusted.clamp_(max=LARGEST_LOGIT)
+            adjusted.clamp_(max=MAX_LOGIT)
         return adjusted
 
     def _draw_rows(self, logits: Tensor, sampling: Sampling[Tensor], rows: slice) -> Tensor:

@@ -15,8 +15,8 @@ from crosswind.errors import InputError, detached
 from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
+from crosswind.text.params_processor import ParamsProcessor, ProcessedParams, model_defaults
 from crosswind.text.prompts import Prompt, TokenIdValidator
-from crosswind.text.rules import RuleMaker, Rules, model_defaults
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
@@ -54,9 +54,9 @@ class InputProcessor:
     ) -> None:
         self.model_defaults = model_defaults(info.generation_config, config.override_generation_config)
         self.adapters = AdapterCatalogue(info.adapter_targets, config)
-        self._rule_maker = RuleMaker(config, info, tokenizer, in_process)
-        self.eos_ids = self._rule_maker.eos_ids
-        self.token_table = self._rule_maker.token_table
+        self._params_processor = ParamsProcessor(config, info, tokenizer, in_process)
+        self.eos_ids = self._params_processor.eos_ids
+        self.token_table = self._params_processor.token_table
         self._config = config
         self._info = info
         self._tokenizer = tokenizer
@@ -78,18 +78,18 @@ class InputProcessor:
         """
         arrival_time = time.time()
         given: object = None
-        rules: Rules | None = None
+        processed: ProcessedParams | None = None
         adapters: dict[LoRARequest, Adapter] = {}
         for index, prompt in enumerate(self._tokenize(prompts)):
             try:
                 if isinstance(prompt, InputError):
                     raise detached(prompt)
-                if rules is None or params[index] is not given:
-                    rules, given = self._rule_maker.make(params[index]), params[index]
+                if processed is None or params[index] is not given:
+                    processed, given = self._params_processor.process(params[index]), params[index]
                 priority = self._priority(priorities[index]) if priorities else 0
                 lora_request = lora_requests[index] if lora_requests else None
                 adapter = None if lora_request is None else self._adapter(lora_request, adapters)
-                prepared = self._prepare_prompt(prompt, rules, priority, adapter, arrival_time)
+                prepared = self._prepare_prompt(prompt, processed, priority, adapter, arrival_time)
                 prepared.lora_request = lora_request
                 outcome: PreparedPrompt | InputError = prepared
             except InputError as error:
@@ -98,7 +98,7 @@ class InputProcessor:
 
     def close(self) -> None:
         """End the processes that check grammars."""
-        self._rule_maker.close()
+        self._params_processor.close()
 
     def _tokenize(self, prompts: Sequence[Any]) -> Iterator[Prompt | InputError]:
         lower_case = bool(self._info.pooling and self._info.pooling.lower_case)
@@ -125,46 +125,46 @@ class InputProcessor:
         return found[request]
 
     def _prepare_prompt(
-        self, prompt: Prompt, rules: Rules, priority: int, adapter: Adapter | None, arrival_time: float
+        self, prompt: Prompt, processed: ProcessedParams, priority: int, adapter: Adapter | None, arrival_time: float
     ) -> PreparedPrompt:
         if prompt.token_ids is None:
             raise InputError("skip_tokenizer_init is set, so a prompt must be token ids and not text.", "prompt")
-        params = rules.params
-        token_ids = self._truncate_and_check(prompt, rules)
+        params = processed.params
+        token_ids = self._truncate_and_check(prompt, processed)
         room = max(self._info.max_model_len - len(token_ids), 1)
-        constraint = rules.constraint(token_ids) if rules.constraint else None
+        constraint = processed.constraint(token_ids) if processed.constraint else None
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-        prompt_id, count = next(self._prompt_ids), 1 if rules.beams else params.best_of or params.n
+        prompt_id, count = next(self._prompt_ids), 1 if processed.beams else params.best_of or params.n
         requests = [
             NewRequest(
                 request_id=next(self._request_ids),
                 prompt_token_ids=token_ids,
-                params=rules.sibling_params if choice else rules.first_params,
+                params=processed.sibling_params if choice else processed.first_params,
                 seed=(seed + choice) % SEED_MODULUS,
                 max_tokens=min(params.max_tokens or room, room),
-                stop_token_ids=rules.stop_token_ids,
+                stop_token_ids=processed.stop_token_ids,
                 priority=priority,
                 cache_salt=prompt.cache_salt,
                 sibling_group=prompt_id if count > 1 else None,
                 adapter=adapter,
                 constraint=constraint,
-                beams=rules.beams,
+                beams=processed.beams,
             )
             for choice in range(count)
         ]
         eos_token_id = self.eos_ids[0] if self.eos_ids and not params.ignore_eos else None
         prepared = PreparedPrompt(str(prompt_id), prompt.text, token_ids, params, requests, eos_token_id, arrival_time)
-        if rules.pooling and self._info.pooling:
-            prepared.dimensions, prepared.normalised = rules.pooling.dimensions, self._info.pooling.normalise
+        if processed.pooling and self._info.pooling:
+            prepared.dimensions, prepared.normalised = processed.pooling.dimensions, self._info.pooling.normalise
         return prepared
 
-    def _truncate_and_check(self, prompt: Prompt, rules: Rules) -> list[int]:
+    def _truncate_and_check(self, prompt: Prompt, processed: ProcessedParams) -> list[int]:
         """For generation, keep the prompt's end and leave room for one token. For an embedding, keep its beginning."""
         token_ids, limit = self._token_ids.check(prompt.token_ids, "prompt"), self._info.max_model_len
-        longest = limit if rules.pooling else limit - 1
-        if keep := (rules.pooling or rules.params).truncate_prompt_tokens:
+        longest = limit if processed.pooling else limit - 1
+        if keep := (processed.pooling or processed.params).truncate_prompt_tokens:
             keep = longest if keep == -1 else keep
-            if rules.pooling:
+            if processed.pooling:
                 has_special_tokens = prompt.text is not None and prompt.add_special_tokens
                 suffix = min(self._tokenizer.num_suffix_tokens, keep) if self._tokenizer and has_special_tokens else 0
                 del token_ids[keep - suffix : len(token_ids) - suffix]
@@ -173,7 +173,7 @@ class InputProcessor:
         if not token_ids:
             raise InputError("The prompt is empty. It needs at least one token.", "prompt")
         if len(token_ids) > longest:
-            output = "" if rules.pooling else ", and the output needs at least 1"
+            output = "" if processed.pooling else ", and the output needs at least 1"
             raise InputError(
                 f"The prompt has {len(token_ids)} tokens, but max_model_len is {limit}{output}. "
                 "Shorten it, set truncate_prompt_tokens, or raise max_model_len.",

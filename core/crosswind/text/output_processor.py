@@ -55,11 +55,11 @@ class OutputProcessor:
                 choice.token_ids.append(token.token_id)
                 choice.cumulative_logprob += token.logprob
 
-        for request_id, hypotheses in outputs.searched:
+        for request_id, hypotheses in outputs.beam_results:
             if reply := self._replies.get(request_id):
                 _fill_from_beams(reply, hypotheses)
                 updated[self._finish_at_once(request_id, now)] = None
-        for request_id, vector in outputs.embedded:
+        for request_id, vector in outputs.embeddings:
             if reply := self._replies.get(request_id):
                 reply.vector = vector
                 reply.choices[0].finish_reason = "stop"

@@ -18,7 +18,7 @@ def check_beams(harness: Harness) -> None:
         while engine.busy:
             progress = engine.step()
             expect(not progress.failed, f"the search fails: {progress.failed}")
-            hypotheses += [hypothesis for searched in progress.searched for hypothesis in searched.hypotheses]
+            hypotheses += [hypothesis for result in progress.beam_results for hypothesis in result.hypotheses]
         expect(len(hypotheses) == WIDTH, f"a search of width {WIDTH} ends with {len(hypotheses)} hypotheses.")
         for hypothesis in hypotheses:
             run.check_tokens(CheckedRequest(prompt, GREEDY, DEPTH), hypothesis.tokens, Context(), drawn=False)

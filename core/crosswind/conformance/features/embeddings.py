@@ -27,7 +27,7 @@ def check_embeddings(harness: Harness) -> None:
                 while engine.busy:
                     progress = engine.step()
                     expect(not progress.failed, f"a request fails: {progress.failed}")
-                    vectors |= dict(progress.embedded)
+                    vectors |= dict(progress.embeddings)
                 actual = np.stack([np.frombuffer(vectors[index], np.float32) for index in range(len(prompts))])
                 expected = _reference(launch.setup, prompts)
                 expect_close(actual, expected, harness.bound, f"the embedding of prompts of {list(lengths)} tokens")

@@ -1,1 +1,1 @@
-"""Beam search: which continuations go on, and how they take over the rows and blocks of those that do not."""
+"""Beam search: which candidates survive, and how they take over the rows and blocks of the beams that were dropped."""

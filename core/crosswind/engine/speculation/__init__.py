@@ -1,1 +1,1 @@
-"""Speculative decoding: cheap guesses at the next tokens, which one step of the model verifies together."""
+"""Speculative decoding: a cheap proposer drafts the next tokens, and one step of the model verifies them all."""

@@ -1,4 +1,4 @@
-"""Drafts by a smaller model, on an executor of its own that uses the same rows and block ids as the target's."""
+"""Proposes with a smaller model. It has its own executor, which uses the same rows and block ids as the target's."""
 
 import copy
 from collections.abc import Iterator
@@ -7,124 +7,119 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from crosswind.backend import NO_ADAPTER, Executor, Step, StepResult
-from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.request import Request
+from crosswind.engine.scheduler import Scheduler
+from crosswind.engine.speculation.decoder import Proposer
 
-FIRST_CHANCE = 0.8
 LEARNING_RATE = 0.1
-RECOVERY_RATE = 0.005  # while a request rests, its chance drifts back, so that it tries again every few dozen tokens
-GREATEST_COST = 0.5  # a draft model of any size gets a try
+RECOVERY_RATE = 0.005  # the acceptance rate rises while a request gets no drafts, so it retries every few dozen tokens
+MAX_MODEL_COST = 0.5  # so that even a large draft model is tried
 
 
 @dataclass(slots=True)
-class _Shadow:
-    """A request as the draft's executor knows it."""
+class _DraftState:
+    """A request's estimated acceptance rate, and how much of the request the draft model's executor has."""
 
-    chance: float = FIRST_CHANCE
-    """That its next draft is accepted."""
-    admissions: int = 0
-    tokens: int = 0
-    blocks: int = 0
-    computed: int = 0
+    acceptance_rate: float = 0.8
+    num_admissions: int = 0
+    num_tokens: int = 0
+    num_computed_tokens: int = 0
 
 
-class DraftModel:
-    """A `Drafter` that draws with the target's seeds, so the two agree as often as their logits allow.
+class DraftModelProposer(Proposer):
+    """It samples with the target's seeds, so the two models agree as often as their logits allow.
 
-    It runs only for the requests that speculate, and first computes what they have gained since. So it costs nothing
-    while they rest, and needs no swaps and no copies.
+    It runs only for the requests that get drafts, and first computes the tokens that they have gained since its last
+    run. So it costs nothing for the other requests, and needs no swaps and no block copies.
     """
 
     needs_last_token = True
 
-    def __init__(self, executor: Executor[Any], relative_size: float, blocks: BlockManager, max_tokens: int) -> None:
+    def __init__(self, executor: Executor[Any], relative_size: float, scheduler: Scheduler) -> None:
         self._executor = executor
-        self._cost = min(relative_size, GREATEST_COST)
-        self._block_size = blocks.block_size
-        self._max_tokens = max_tokens
-        self._shadows: WeakKeyDictionary[Request, _Shadow] = WeakKeyDictionary()
-        self._contents: dict[int, bytes] = {}  # the digest of each full block of the draft's cache
+        self._model_cost = min(relative_size, MAX_MODEL_COST)
+        self._block_manager = scheduler.block_manager
+        self._max_num_batched_tokens = scheduler.config.max_num_batched_tokens
+        self._states: WeakKeyDictionary[Request, _DraftState] = WeakKeyDictionary()
+        self._block_hashes: dict[int, bytes] = {}  # of each full block in the draft model's KV cache
 
-    def worth_drafting(self, request: Request, most: int, price: float) -> int:
-        shadow = self._shadows.get(request) or self._shadows.setdefault(request, _Shadow())
+    def num_useful_drafts(self, request: Request, limit: int, cost: float) -> int:
+        state = self._states.get(request) or self._states.setdefault(request, _DraftState())
         count = 0
-        while count < most and shadow.chance ** (count + 1) > price + self._cost:
+        while count < limit and state.acceptance_rate ** (count + 1) > cost + self._model_cost:
             count += 1
         if not count:
-            shadow.chance += (1 - shadow.chance) * RECOVERY_RATE
+            state.acceptance_rate += (1 - state.acceptance_rate) * RECOVERY_RATE
         return count
 
-    def draft(self, counts: dict[Request, int]) -> dict[Request, list[int]]:
-        """The first step catches up. A request that is too far behind for one step drafts later."""
-        first, room = Step(), self._max_tokens
+    def propose(self, counts: dict[Request, int]) -> dict[Request, list[int]]:
+        """The first step catches up with the target. A request that needs more than one step gets its drafts later."""
+        first, budget = Step(), self._max_num_batched_tokens
         drafts: dict[Request, list[int]] = {}
         for request, count in counts.items():
-            if room:
-                room -= self._catch_up(request, count, room, first)
+            if budget:
+                budget -= self._catch_up(request, count, budget, first)
                 if first.logit_counts[-1]:
                     drafts[request] = []
-        most = max((counts[request] for request in drafts), default=1)
-        rounds = [[request for request in drafts if counts[request] > depth] for depth in range(most)]
-        steps = [first, *(_decoding_step(rounds[depth], depth) for depth in range(1, most))]
-        for requests, result in zip(rounds, self._run(steps), strict=True):
+        num_steps = max((counts[request] for request in drafts), default=1)
+        batches = [[request for request in drafts if counts[request] > depth] for depth in range(num_steps)]
+        steps = [first, *(_decode_step(batches[depth], depth) for depth in range(1, num_steps))]
+        for requests, result in zip(batches, self._run(steps), strict=True):
             for request, token_id in zip(requests, result.token_ids, strict=True):
                 drafts[request].append(token_id)
         return drafts
 
-    def learn(self, request: Request, drafted: int, accepted: int) -> None:
-        shadow = self._shadows[request]
-        shadow.computed += min(accepted, drafted - 1)  # the last draft was drawn, but never computed
-        for right in [True] * accepted + [False] * (accepted < drafted):
-            shadow.chance += (right - shadow.chance) * LEARNING_RATE
+    def record_acceptance(self, request: Request, num_drafts: int, num_accepted: int) -> None:
+        state = self._states[request]
+        state.num_computed_tokens += min(num_accepted, num_drafts - 1)  # the last draft was sampled, but not computed
+        for accepted in [True] * num_accepted + [False] * (num_accepted < num_drafts):
+            state.acceptance_rate += (accepted - state.acceptance_rate) * LEARNING_RATE
 
-    def forget(self) -> None:
-        self._contents.clear()
+    def reset(self) -> None:
+        self._block_hashes.clear()
 
     def close(self) -> None:
         self._executor.close()
 
-    def _catch_up(self, request: Request, count: int, room: int, step: Step) -> int:
-        """Add the tokens that the draft's cache lacks, up to `room`, and return how many."""
-        shadow, length, size = self._shadows[request], len(request.token_ids), self._block_size
-        row = self._tell(request, shadow, step)
-        start, digests = shadow.computed, request.digests
-        for index in range(start // size, min(len(digests), (length - 1) // size)):
-            if self._contents.get(request.blocks[index]) != digests[index]:
+    def _catch_up(self, request: Request, num_drafts: int, budget: int, step: Step) -> int:
+        """Schedule the tokens that the draft model's KV cache lacks, at most `budget`, and return how many."""
+        state, length, size = self._states[request], len(request.token_ids), self._block_manager.block_size
+        self._update_row(request, state, step)
+        start, table, hashes = state.num_computed_tokens, request.block_table, request.block_hashes
+        for index in range(start // size, min(len(hashes), (length - 1) // size)):
+            if self._block_hashes.get(table[index]) != hashes[index]:
                 break
             start = (index + 1) * size
-        shadow.computed = end = min(length, start + room)
-        last_written = end + count - 2 if end == length else end - 1
+        state.num_computed_tokens = end = min(length, start + budget)
+        last_written = end + num_drafts - 2 if end == length else end - 1
         for index in range(start // size, last_written // size + 1):
-            if index < min(len(digests), end // size):
-                self._contents[request.blocks[index]] = digests[index]
+            if index < min(len(hashes), end // size):
+                self._block_hashes[table[index]] = hashes[index]
             else:
-                self._contents.pop(request.blocks[index], None)
-        step.rows.append(row)
+                self._block_hashes.pop(table[index], None)
         step.starts.append(start)
         step.q_lens.append(end - start)
         step.logit_counts.append(int(end == length))
         return end - start
 
-    def _tell(self, request: Request, shadow: _Shadow, step: Step) -> int:
-        """Bring the request's row up to date, and return it."""
-        row = request.row
-        assert row is not None
-        if shadow.admissions != request.admissions:
-            admission = request.admission()
+    def _update_row(self, request: Request, state: _DraftState, step: Step) -> None:
+        """Add the request's row to the step, with the tokens and blocks that the executor does not have yet."""
+        assert request.row is not None
+        step.rows.append(request.row)
+        if state.num_admissions != request.num_admissions:
+            admission = request.to_admission()
             admission.params = copy.copy(admission.params)
             admission.params.logprobs = admission.params.prompt_logprobs = None
             admission.adapter_slot = NO_ADAPTER
             step.admitted.append(admission)
-            shadow.admissions, shadow.blocks, shadow.computed = request.admissions, 0, 0
+            state.num_admissions, state.num_tokens, state.num_computed_tokens = request.num_admissions, 0, 0
         else:
-            step.new_tokens.append((row, shadow.tokens, request.token_ids[shadow.tokens :]))
-        if shadow.blocks < len(request.blocks):
-            step.new_blocks.append((row, shadow.blocks, request.blocks[shadow.blocks :]))
-        shadow.tokens, shadow.blocks = len(request.token_ids), len(request.blocks)
-        return row
+            step.new_tokens.append((request.row, state.num_tokens, request.token_ids[state.num_tokens :]))
+        self._block_manager.send_block_table(request, state.num_tokens, step)
+        state.num_tokens = len(request.token_ids)
 
     def _run(self, steps: list[Step]) -> Iterator[StepResult]:
-        """With two in flight: each step finds the last one's tokens on the device."""
+        """Two steps are in flight, since each finds the previous step's tokens on the device."""
         previous = self._executor.submit(steps[0])
         for step in steps[1:]:
             following = self._executor.submit(step)
@@ -133,7 +128,7 @@ class DraftModel:
         yield previous.result()
 
 
-def _decoding_step(requests: list[Request], depth: int) -> Step:
+def _decode_step(requests: list[Request], depth: int) -> Step:
     rows = [request.row for request in requests if request.row is not None]
     starts = [len(request.token_ids) + depth - 1 for request in requests]
     return Step(rows, starts, [1] * len(rows), [1] * len(rows))

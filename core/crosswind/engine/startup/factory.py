@@ -1,19 +1,19 @@
-"""Starts an engine that has been decided on: loads the model, sizes the cache, and puts the parts together."""
+"""Builds the engine that `prepare` has configured: loads the model, sizes the KV cache, and connects the parts."""
 
 import time
 
 from crosswind.backend import Setup
-from crosswind.engine.amendment import Amendment
 from crosswind.engine.block_manager import BlockManager
-from crosswind.engine.embeddings import Embeddings
+from crosswind.engine.embeddings import EmbeddingCallback
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import EngineInfo
-from crosswind.engine.plan import Limits
 from crosswind.engine.scheduler import Scheduler
-from crosswind.engine.speculation.draft_model import DraftModel
-from crosswind.engine.speculation.lookup import Lookup
-from crosswind.engine.speculation.speculator import Drafter, Speculator
+from crosswind.engine.scheduler_config import SchedulerConfig
+from crosswind.engine.speculation.decoder import Proposer, SpeculativeDecoder
+from crosswind.engine.speculation.draft_model import DraftModelProposer
+from crosswind.engine.speculation.ngram import NgramProposer
 from crosswind.engine.startup.launch import Launch
+from crosswind.engine.step_callback import StepCallback
 from crosswind.log import logger
 from crosswind.models.adapter_targets import adapter_targets
 from crosswind.vllm_options import NGRAM
@@ -36,20 +36,21 @@ def start(launch: Launch) -> Engine:
 def _start(launch: Launch) -> Engine:
     setup, config, capabilities = launch.setup, launch.setup.config, launch.capabilities
     info = _load_and_allocate(launch)
-    limits = Limits(
+    scheduler_config = SchedulerConfig(
         max_model_len=info.max_model_len,
         max_num_seqs=setup.max_num_seqs,
-        max_tokens=setup.max_num_batched_tokens,
+        max_num_batched_tokens=setup.max_num_batched_tokens,
         max_logit_rows=setup.max_logit_rows,
+        priority_scheduling=config.scheduling_policy == "priority",
+        prefix_caching=launch.prefix_caching,
         chunked_prefill=launch.chunked_prefill,
         mixed_batches=capabilities.mixed_batches,
         paged_prefill=capabilities.paged_prefill,
     )
-    blocks = BlockManager(info.block_size, info.num_blocks, info.num_host_blocks)
-    scheduler = Scheduler(limits, blocks, config.scheduling_policy == "priority", launch.prefix_caching)
+    scheduler = Scheduler(scheduler_config, BlockManager(info.block_size, info.num_blocks, info.num_host_blocks))
     steps_in_flight = {None: min(capabilities.steps_in_flight, 2), True: 2, False: 1}[config.async_scheduling]
     logger.info("The engine is ready after %.1f s.", time.perf_counter() - launch.began)
-    return Engine(info, scheduler, launch.executor, steps_in_flight, config.max_loras, _amendments(launch, scheduler))
+    return Engine(info, scheduler, launch.executor, steps_in_flight, config.max_loras, _callbacks(launch, scheduler))
 
 
 def _load_and_allocate(launch: Launch) -> EngineInfo:
@@ -57,14 +58,14 @@ def _load_and_allocate(launch: Launch) -> EngineInfo:
     executor.load()
     weight_bytes, block_bytes = executor.weight_bytes, executor.bytes_per_block
     if draft := launch.draft and launch.draft.executor:
-        draft.load()  # before the cache is sized, so that its weights count
+        draft.load()  # before the cache is sized, so that its weights' memory is accounted for
         weight_bytes += draft.weight_bytes
         block_bytes += draft.bytes_per_block
     num_blocks = _count_blocks(launch, block_bytes)
-    max_model_len = _fit_context(setup, num_blocks)
+    max_model_len = _fit_max_model_len(setup, num_blocks)
     swaps = config.preemption_mode == "swap" and block_bytes
     num_host_blocks = int(config.swap_space * GIB) // executor.bytes_per_block if swaps else 0
-    # Host blocks may be pinned, so none are set aside beyond what all the running requests could hold.
+    # Host blocks may be pinned memory, so allocate no more than all running requests could fill.
     num_host_blocks = min(num_host_blocks, setup.max_num_seqs * -(-max_model_len // setup.block_size))
     executor.allocate(num_blocks, num_host_blocks)
     if draft:
@@ -94,33 +95,33 @@ def _load_and_allocate(launch: Launch) -> EngineInfo:
     )
 
 
-def _amendments(launch: Launch, scheduler: Scheduler) -> list[Amendment]:
+def _callbacks(launch: Launch, scheduler: Scheduler) -> list[StepCallback]:
     setup, config = launch.setup, launch.setup.config
     if setup.pooling:
-        return [Embeddings(scheduler)]
-    drafter: Drafter
+        return [EmbeddingCallback(scheduler)]
+    proposer: Proposer
     if launch.draft:
         relative_size = launch.draft.executor.weight_bytes / max(launch.executor.weight_bytes, 1)
-        drafter = DraftModel(launch.draft.executor, relative_size, scheduler.blocks, setup.max_num_batched_tokens)
+        proposer = DraftModelProposer(launch.draft.executor, relative_size, scheduler)
     elif config.speculative_model == NGRAM:
-        drafter = Lookup(config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max)
+        proposer = NgramProposer(config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max)
     else:
         return []
-    most = config.num_speculative_tokens or DEFAULT_DRAFT_TOKENS
-    return [Speculator(drafter, scheduler, most, launch.capabilities.max_speculating_seqs)]
+    max_drafts = config.num_speculative_tokens or DEFAULT_DRAFT_TOKENS
+    return [SpeculativeDecoder(proposer, scheduler, max_drafts, launch.capabilities.max_speculating_seqs)]
 
 
 def _count_blocks(launch: Launch, block_bytes: int) -> int:
     setup, config = launch.setup, launch.setup.config
-    if not block_bytes:  # an encoder keeps nothing in its blocks, so no request need ever wait for one
+    if not block_bytes:  # an encoder has no KV cache, so its blocks are free, and every request gets enough
         return setup.max_num_seqs * -(-setup.max_model_len // setup.block_size)
     if config.num_gpu_blocks_override:
         return config.num_gpu_blocks_override
     return (config.kv_cache_memory_bytes or launch.executor.cache_budget()) // block_bytes
 
 
-def _fit_context(setup: Setup, num_blocks: int) -> int:
-    """One request of the greatest length must fit in the cache alone, or it could wait for ever."""
+def _fit_max_model_len(setup: Setup, num_blocks: int) -> int:
+    """A request of max_model_len tokens must fit in the empty cache, or it could wait for ever."""
     capacity = num_blocks * setup.block_size
     remedy = "Give it more memory with gpu_memory_utilization or kv_cache_memory_bytes"
     if capacity >= setup.max_model_len:

@@ -1,4 +1,4 @@
-"""What follows from a request's parameters for this model, and which of them it refuses."""
+"""Checks a request's parameters against the model and the backend, and derives what the engine needs from them."""
 
 import copy
 import inspect
@@ -25,38 +25,38 @@ FEATURES = dict.fromkeys(CONSTRAINT_FIELDS, Feature.GUIDANCE) | {"logits_process
 
 
 @dataclass(slots=True)
-class Rules:
-    """Worked out once for all the prompts that share their parameters."""
+class ProcessedParams:
+    """Computed once for all the prompts that share their parameters."""
 
     params: SamplingParams
     """A checked copy of what the caller gave, with `guided_decoding` under its newer name."""
     first_params: SamplingParams
-    """What the engine needs of that, for a prompt's first sequence."""
+    """The part of `params` that the engine needs, for a prompt's first choice."""
     sibling_params: SamplingParams
     stop_token_ids: tuple[int, ...] = ()
     constraint: Callable[[list[int]], Constraint] | None = None
-    """For a prompt."""
+    """Takes a prompt's token ids."""
     beams: BeamSearchConfig | None = None
     pooling: PoolingParams | None = None
 
 
-class RuleMaker:
+class ParamsProcessor:
     """Several threads may call it at once. `in_process` says that the engine can call the caller's functions."""
 
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer | None, in_process: bool) -> None:
         self._config = config
         self._info = info
         self._in_process = in_process
-        self._vocabulary = TokenIdValidator(info.vocab_size)
+        self._validator = TokenIdValidator(info.vocab_size)
         self._has_tokenizer = tokenizer is not None
         eos_ids = dict.fromkeys(
             [*(tokenizer.eos_token_ids if tokenizer else ()), *info.generation_config["eos_token_id"]]
         )
         self.eos_ids = [token for token in eos_ids if isinstance(token, int) and 0 <= token < info.vocab_size]
-        self._constraints = ConstraintBuilder(tokenizer, self._vocabulary, self.eos_ids)
+        self._constraints = ConstraintBuilder(tokenizer, self._validator, self.eos_ids)
         self.token_table = self._constraints.token_table
 
-    def make(self, given: Any) -> Rules:
+    def process(self, given: Any) -> ProcessedParams:
         if isinstance(given, PoolingParams):
             return self._for_embedding(given.clone())
         if not isinstance(given, SamplingParams):
@@ -69,20 +69,20 @@ class RuleMaker:
     def close(self) -> None:
         self._constraints.close()
 
-    def _for_embedding(self, pooling: PoolingParams) -> Rules:
+    def _for_embedding(self, pooling: PoolingParams) -> ProcessedParams:
         if self._info.pooling is None:
             remedy = "Use an embedding model, or start this one with runner='pooling'"
             raise InputError(f"This model is set up to generate, and cannot embed. {remedy}.", "model")
         if (pooling.dimensions or 0) > (width := self._info.pooling.width):
             raise InputError(f"dimensions is {pooling.dimensions}, but the model gives only {width}.", "dimensions")
         params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-        return Rules(params, params, params, pooling=pooling)
+        return ProcessedParams(params, params, params, pooling=pooling)
 
-    def _for_generation(self, params: SamplingParams) -> Rules:
+    def _for_generation(self, params: SamplingParams) -> ProcessedParams:
         self._check_support(params)
         if params.logit_bias:
-            self._vocabulary.check(list(params.logit_bias), "logit_bias")
-        stop_ids = self._vocabulary.check(params.stop_token_ids, "stop_token_ids") if params.stop_token_ids else []
+            self._validator.check(list(params.logit_bias), "logit_bias")
+        stop_ids = self._validator.check(params.stop_token_ids, "stop_token_ids") if params.stop_token_ids else []
         stops = tuple({*stop_ids, *(() if params.ignore_eos else self.eos_ids)})
         params.logprobs = self._logprob_count("logprobs", params.logprobs)
         params.prompt_logprobs = self._logprob_count("prompt_logprobs", params.prompt_logprobs)
@@ -94,11 +94,11 @@ class RuleMaker:
         if constraint or params.logits_processors:
             first = sibling = copy.copy(params)
             vars(first).update(dict.fromkeys(CONSTRAINT_FIELDS))  # they may be large, and every rank would be sent them
-            first.logits_processors = list(map(_taking_the_prompt, params.logits_processors or ())) or None
+            first.logits_processors = list(map(_with_three_arguments, params.logits_processors or ())) or None
         if params.prompt_logprobs is not None:
             sibling = copy.copy(first)
             sibling.prompt_logprobs = None
-        return Rules(params, first, sibling, stops, constraint, beams)
+        return ProcessedParams(params, first, sibling, stops, constraint, beams)
 
     def _check_support(self, params: SamplingParams) -> None:
         device = self._info.device
@@ -117,37 +117,37 @@ class RuleMaker:
     def _logprob_count(self, name: str, asked: int | None) -> int | None:
         if asked is None:
             return None
-        count, limit = self._vocabulary.size if asked == -1 else asked, self._config.max_logprobs
+        count, limit = self._validator.size if asked == -1 else asked, self._config.max_logprobs
         if count > limit:
             raise InputError(f"{name} asks for {count} tokens, but max_logprobs is {limit}.", name)
-        return min(count, self._vocabulary.size)
+        return min(count, self._validator.size)
 
     def _beams(self, params: SamplingParams, stop_tokens: int) -> BeamSearchConfig:
         for name in NOT_WITH_BEAMS:
             if getattr(params, name):
                 raise InputError(f"Beam search cannot be combined with {name}. Leave one of them out.", name)
         width = params.best_of or params.n
-        if width > (limit := min(MAX_BEAMS, self._vocabulary.size - stop_tokens)):
+        if width > (limit := min(MAX_BEAMS, self._validator.size - stop_tokens)):
             raise InputError(f"A beam search may be at most {limit} wide, not {width}.", "best_of")
         stopping: bool | Literal["never"] = "never" if isinstance(params.early_stopping, str) else params.early_stopping
         return BeamSearchConfig(width, params.length_penalty, stopping, self.token_table() if params.stop else ())
 
 
-def _taking_the_prompt(processor: Callable[..., Any]) -> Callable[..., Any]:
+def _with_three_arguments(processor: Callable[..., Any]) -> Callable[..., Any]:
     """The engine calls every processor with `(prompt_ids, output_ids, logits)`."""
     try:
         signature = inspect.signature(processor)
-    except ValueError:  # native code may not say
-        return partial(_without_the_prompt, processor)
-    if _binds(signature, 2):
-        return partial(_without_the_prompt, processor)
-    if _binds(signature, 3):
+    except ValueError:  # a native function may have no signature
+        return partial(_call_without_prompt, processor)
+    if _accepts_arguments(signature, 2):
+        return partial(_call_without_prompt, processor)
+    if _accepts_arguments(signature, 3):
         return processor
     message = f"logits_processors must take (output_ids, logits) or (prompt_ids, output_ids, logits), not {signature}."
     raise InputError(message, "logits_processors")
 
 
-def _binds(signature: inspect.Signature, count: int) -> bool:
+def _accepts_arguments(signature: inspect.Signature, count: int) -> bool:
     try:
         signature.bind(*range(count))
     except TypeError:
@@ -155,21 +155,21 @@ def _binds(signature: inspect.Signature, count: int) -> bool:
     return True
 
 
-def _without_the_prompt(processor: Callable[..., Any], prompt_ids: Any, output_ids: Any, logits: Any) -> Any:
+def _call_without_prompt(processor: Callable[..., Any], prompt_ids: Any, output_ids: Any, logits: Any) -> Any:
     return processor(output_ids, logits)
 
 
 def model_defaults(generation_config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The fields of `SamplingParams` that the model's `generation_config.json` sets, or the user in its place."""
-    offered, defaults = {**generation_config, **(overrides or {})}, {}
+    """The fields of `SamplingParams` that the model's `generation_config.json` sets, after the overrides."""
+    given, defaults = {**generation_config, **(overrides or {})}, {}
     for name, field in MODEL_DEFAULTS.items():
-        if offered.get(name) is not None:
+        if given.get(name) is not None:
             try:
-                defaults[field] = model_default(name, offered[name])
+                defaults[field] = model_default(name, given[name])
             except InputError as error:
-                logger.warning("A value in the model's generation_config.json is passed over: %s", error)
+                logger.warning("A value in the model's generation_config.json is ignored: %s", error)
     if defaults:
         listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
-        amended = " and override_generation_config" if overrides else ""
-        logger.info("Sampling defaults from the model's generation_config.json%s: %s.", amended, listed)
+        overridden = " and override_generation_config" if overrides else ""
+        logger.info("Sampling defaults from the model's generation_config.json%s: %s.", overridden, listed)
     return defaults

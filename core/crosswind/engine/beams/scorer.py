@@ -1,0 +1,129 @@
+"""Scores and selects the candidates of a beam search, as transformers does."""
+
+import math
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+from crosswind.backend import TopLogprobs
+from crosswind.engine.messages import FinishReason, Hypothesis, NewRequest, Token
+
+MAX_EXPONENT = 600  # keeps an extreme length_penalty from overflowing
+NUM_EXTRA_CANDIDATES = 256  # for each beam, if penalties or stop strings may rule out its most likely tokens
+
+
+class BeamNode(NamedTuple):
+    """A beam's output as a linked list, last token first, so that beams share their common prefix."""
+
+    cum_logprob: float
+    """With the penalties applied."""
+    token: Token | None = None
+    parent: "BeamNode | None" = None
+    text_suffix: bytes = b""
+    """The end of the beam's text, long enough to hold the start of any stop string."""
+
+    def tokens(self) -> list[Token]:
+        tokens, node = [], self
+        while node.token and node.parent:
+            tokens.append(node.token)
+            node = node.parent
+        return tokens[::-1]
+
+
+class BeamScorer:
+    """Takes every beam's most likely tokens, and keeps the best running beams and the best finished hypotheses."""
+
+    def __init__(self, new: NewRequest, max_tokens: int) -> None:
+        assert new.beams
+        self._request_id = new.request_id
+        self._params = params = new.params
+        self._width, self._length_penalty, self._early_stopping, self._token_bytes = new.beams
+        self._stop_token_ids = frozenset(new.stop_token_ids)
+        self._max_tokens = max_tokens
+        self._stops = [stop.encode() for stop in params.stop or ()]
+        self._suffix_length = max(map(len, self._stops), default=1) - 1
+        self._penalised = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
+        self._prompt_token_ids = frozenset(new.prompt_token_ids if self._penalised else ())
+        # A single beam may supply every candidate that stops and every candidate that continues.
+        self._num_candidates = self._width + len(self._stop_token_ids)
+        if self._stops or self._penalised:
+            self._num_candidates += NUM_EXTRA_CANDIDATES
+        self.num_logprobs = max(self._num_candidates, params.logprobs or 0)  # that each beam must report
+        self._length = 0
+        self._token_counts: list[dict[int, int]] = [{}]  # of each running beam's output, if there are penalties
+        self._finished: list[tuple[float, BeamNode]] = []  # with their scores, best first
+
+    def step(self, beams: Sequence[BeamNode], tops: Sequence[TopLogprobs]) -> list[tuple[int, BeamNode]]:
+        """The beams that continue, best first, each with the index of its parent. Empty when the search is over."""
+        self._length += 1
+        banned = self._stop_token_ids if self._length <= self._params.min_tokens else ()
+        candidates = [
+            (beam.cum_logprob + logprob, parent, index)
+            for parent, (beam, top) in enumerate(zip(beams, tops, strict=True))
+            for index, logprob in enumerate(self._apply_penalties(parent, top))
+            if top.token_ids[index] not in banned
+        ]
+        candidates.sort(key=itemgetter(0), reverse=True)
+        running: list[tuple[int, BeamNode]] = []
+        for order, (cum_logprob, parent, index) in enumerate(candidates):
+            if len(running) == self._width or (order == self._width and self._length == self._max_tokens):
+                break
+            suffix, stopped = self._append_text(beams[parent].text_suffix, tops[parent].token_ids[index])
+            token = self._make_token(tops[parent], index, stopped)
+            node = BeamNode(cum_logprob, token, beams[parent], suffix)
+            if not token.finish_reason:
+                running.append((parent, node))
+            elif order < self._width:
+                self._finished.append((self._score(cum_logprob, self._length), node))
+        if self._penalised:
+            self._token_counts = [self._count_token(parent, node) for parent, node in running]
+        self._finished.sort(key=itemgetter(0), reverse=True)
+        del self._finished[self._width :]
+        return running if running and self._can_improve(running[0][1]) else []
+
+    def hypotheses(self) -> list[Hypothesis]:
+        return [Hypothesis(node.tokens(), score) for score, node in self._finished]
+
+    def _count_token(self, parent: int, node: BeamNode) -> dict[int, int]:
+        assert node.token
+        counts, token_id = self._token_counts[parent], node.token.token_id
+        return counts | {token_id: counts.get(token_id, 0) + 1}
+
+    def _apply_penalties(self, parent: int, top: TopLogprobs) -> list[float]:
+        """As in transformers, they apply to the logprobs and not to the logits."""
+        logprobs, params = list(top.logprobs[: self._num_candidates]), self._params
+        if self._penalised:
+            counts = self._token_counts[parent]
+            for index, token_id in enumerate(top.token_ids[: self._num_candidates]):
+                if token_id in counts or token_id in self._prompt_token_ids:
+                    logprobs[index] *= params.repetition_penalty
+                if token_id in counts:
+                    logprobs[index] -= params.presence_penalty + params.frequency_penalty * counts[token_id]
+        return logprobs
+
+    def _append_text(self, suffix: bytes, token_id: int) -> tuple[bytes, bool]:
+        """The text suffix after this token, and whether the token completes a stop string."""
+        text = suffix + (self._token_bytes[token_id] if token_id < len(self._token_bytes) else b"")
+        stopped = any(stop in text[max(len(suffix) + 1 - len(stop), 0) :] for stop in self._stops)
+        return text[max(len(text) - self._suffix_length, 0) :], stopped and self._length > self._params.min_tokens
+
+    def _make_token(self, top: TopLogprobs, index: int, completes_stop: bool) -> Token:
+        token_id, count = top.token_ids[index], self._params.logprobs
+        reason: FinishReason | None = None
+        if completes_stop or token_id in self._stop_token_ids:
+            reason = "stop"
+        elif self._length == self._max_tokens:
+            reason = "length"
+        reported = None if count is None else TopLogprobs(index + 1, top.token_ids[:count], top.logprobs[:count])
+        return Token(self._request_id, token_id, top.logprobs[index], reported, reason)
+
+    def _can_improve(self, best: BeamNode) -> bool:
+        if len(self._finished) < self._width:
+            return True
+        if self._early_stopping is True:
+            return False
+        length = self._max_tokens if self._early_stopping == "never" and self._length_penalty > 0 else self._length
+        return self._score(best.cum_logprob, length) > self._finished[-1][0]
+
+    def _score(self, cum_logprob: float, length: int) -> float:
+        return cum_logprob * math.exp(min(-self._length_penalty * math.log(length), MAX_EXPONENT))

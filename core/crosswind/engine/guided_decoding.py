@@ -1,0 +1,135 @@
+"""Grammars and logits processors. The host builds a step's token masks while the device runs the forward pass."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from crosswind.backend import Executor, Guidance, Masks
+from crosswind.engine.grammar import Grammar, Grammars
+from crosswind.engine.messages import EngineOutputs, NewRequest
+from crosswind.engine.request import Request
+from crosswind.engine.scheduler import Scheduler
+from crosswind.engine.scheduler_output import SchedulerOutput
+
+IDLE_WAIT_SECONDS = 0.005  # an engine with nothing to run waits this long for a grammar, then checks for commands
+NO_TOKEN_LEFT = "The request's constraints and sampling parameters together leave no token to draw."
+
+_MaskedRow = tuple[Request, Grammar, int]
+"""A row of logits that needs a mask, with its index."""
+
+
+class GuidedDecodingManager:
+    """A grammar only consumes tokens that have reached the host, so preemption does not affect it."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor[Any], vocab_size: int) -> None:
+        self._scheduler = scheduler
+        self._executor = executor
+        self._num_compiling = 0
+        self._compiled: SimpleQueue[tuple[Request, Future[Grammar]]] = SimpleQueue()
+        self._bitmask = np.empty((0, -(-vocab_size // 32)), np.int32)
+        self._errors: list[tuple[Request, str]] = []  # of the step being sampled
+
+    def compile(self, request: Request, new: NewRequest, grammars: Grammars | None) -> None:
+        """The request keeps its sort key, and joins the waiting queue when its grammar is compiled."""
+        try:
+            if grammars is None:
+                raise ValueError("This engine has no grammars.")
+            future = grammars.start(new)
+        except Exception as error:
+            future = Future()
+            future.set_exception(error)
+        self._num_compiling += 1
+        future.add_done_callback(lambda done: self._compiled.put((request, done)))
+
+    def enqueue_compiled(self, outputs: EngineOutputs, device_idle: bool) -> None:
+        scheduler = self._scheduler
+        while self._num_compiling:
+            idle = device_idle and not (scheduler.running or scheduler.waiting.peek() or outputs.failed)
+            try:
+                request, future = self._compiled.get(block=idle, timeout=IDLE_WAIT_SECONDS)
+            except Empty:
+                return
+            self._num_compiling -= 1
+            try:
+                request.grammar = future.result()
+            except Exception as error:
+                scheduler.fail(request, str(error) or type(error).__name__, outputs)
+            if not request.finished:
+                scheduler.add(request)
+
+    def sample(self, scheduled: SchedulerOutput, grammars: Grammars | None, outputs: EngineOutputs) -> None:
+        """Let the device sample the only step in flight. The results of all earlier steps have been processed."""
+        last_rows = {request: index for index, request in enumerate(scheduled.recipients) if request.guided}
+        rows: list[_MaskedRow] = []
+        processors = []
+        self._errors.clear()
+        for request, last_row in last_rows.items():
+            if request.finished or request.next_logit < request.num_prompt_tokens:  # only prompt logprobs so far
+                continue
+            if grammar := request.grammar:
+                for token_id in request.token_ids[request.grammar_position :]:
+                    if not grammar.advance(token_id):
+                        self._errors.append((request, NO_TOKEN_LEFT))
+                request.grammar_position = len(request.token_ids)
+                rows.append((request, grammar, last_row))
+            if request.params.logits_processors:
+                processors.append((last_row, partial(self._apply_processors, request)))
+        masks = self._build_masks(grammars, rows, scheduled) if rows and grammars else None
+        self._executor.guide(Guidance(masks, processors))
+        for request, reason in self._errors:
+            self._scheduler.fail(request, reason, outputs, dead_end=True)
+
+    def _build_masks(self, grammars: Grammars, rows: list[_MaskedRow], scheduled: SchedulerOutput) -> Masks:
+        if len(self._bitmask) < len(scheduled.recipients):
+            self._bitmask = self._executor.mask_memory(2 * len(scheduled.recipients), self._bitmask.shape[1])
+        if not (drafts := scheduled.draft_token_ids):
+            return Masks(np.array(self._fill_bitmask(grammars, rows, 0)), self._bitmask[: len(rows)])
+        # One round fills the masks of the next token, and one more follows each draft token that the grammar allows.
+        # A forbidden draft token cannot be sampled, so it will be rejected, and the rows after it need no masks.
+        rows = [(request, grammar, last_row - len(drafts.get(request, ()))) for request, grammar, last_row in rows]
+        indices: list[int] = []
+        num_consumed: Counter[Grammar] = Counter()
+        while rows:
+            indices += self._fill_bitmask(grammars, rows, len(indices))
+            rows = [
+                (request, grammar, index + 1)
+                for request, grammar, index in rows
+                for draft in drafts.get(request, [])[num_consumed[grammar] :][:1]
+                if draft not in request.stop_token_ids and grammar.advance(draft)
+            ]
+            num_consumed.update(grammar for _, grammar, _ in rows)
+        for grammar, count in num_consumed.items():
+            grammar.rollback(count)
+        order = np.argsort(indices)
+        return Masks(np.array(indices)[order], self._bitmask[order])
+
+    def _fill_bitmask(self, grammars: Grammars, rows: list[_MaskedRow], start: int) -> Sequence[int]:
+        """Write the rows' masks into `_bitmask[start:]`, and return the rows' indices."""
+        requests, row_grammars, indices = zip(*rows, strict=True)
+        for failed, reason in grammars.fill(row_grammars, self._bitmask[start : start + len(rows)]).items():
+            self._errors.append((requests[failed], reason))
+        return indices
+
+    def _apply_processors(self, request: Request, logits: Any) -> None:
+        """Whatever the user's code does, only its own request fails."""
+        token_ids = request.token_ids.tolist()
+        prompt, output = token_ids[: request.num_prompt_tokens], token_ids[request.num_prompt_tokens :]
+        try:
+            if math.isnan(logits.max()):  # the scheduler will retry this token, and a processor may keep state
+                return
+            for processor in request.params.logits_processors or ():
+                changed = processor(prompt, output, logits)
+                if changed is not None and changed is not logits:
+                    if getattr(changed, "shape", None) != logits.shape:
+                        raise TypeError(f"It must return logits of shape {tuple(logits.shape)}, not {changed!r:.80}.")
+                    logits[:] = changed
+            if not float(logits.max()) > -math.inf:
+                raise ValueError("It left no token to draw, or logits that are not numbers.")
+        except BaseException as error:
+            self._errors.append((request, f"A logits processor failed with {type(error).__name__}: {error}"))
