@@ -3,7 +3,18 @@ from dataclasses import fields, replace
 
 import pytest
 
-from crosswind.backend import AttentionSpec, DecoderSpec, Experts, Feature, LayerSpec, MlpSpec, MoeSpec, Rope
+from crosswind.backend import (
+    AttentionSpec,
+    DecoderSpec,
+    Experts,
+    Feature,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    MoeSpec,
+    Rope,
+)
 from crosswind.backend.spec_fields import can_shard, shard
 from crosswind.families import with_attention
 
@@ -12,6 +23,8 @@ VERSION_1 = {
     Rope: "frequencies magnitude stored_order",
     Experts: "count per_token normalise",
     AttentionSpec: "num_heads num_kv_heads head_size rope qk_norm qkv_bias out_bias",
+    LatentAttentionSpec: "num_heads query_latent_size nope_size value_size rope scale",
+    GatedDeltaSpec: "key_heads value_heads key_size value_size",
     MlpSpec: "size bias",
     MoeSpec: "expert",
     LayerSpec: "mixer mlp",
@@ -20,7 +33,7 @@ VERSION_1 = {
         tied_head qk_norm qkv_bias attention_out_bias mlp_bias activation window experts given_layers
     """,
 }
-"""The fields that every backend honours, or whose features are declared by the field that they stand for."""
+"""The fields that every backend honours, or whose feature another field declares."""
 
 
 @pytest.mark.parametrize("kind", VERSION_1)

@@ -204,7 +204,7 @@ def test_memory_peaks_at_the_weights_and_one_shard(tmp_path, name, save):
     setup = decide(tmp_path, load_format="dummy").setup
     by_shard = {f"{layer}-{name}": {} for layer in range(6)}
     for module in decoder_modules(setup.spec):
-        for part in parts_of(module, setup.storage.modules[module.name], rank=0, ranks=1):
+        for part in parts_of(module, setup.storage, rank=0, ranks=1):
             by_shard[f"{module.layer or 0}-{name}"][f"{part.module}.weight"] = torch.ones(
                 part.shape, dtype=torch.bfloat16
             )

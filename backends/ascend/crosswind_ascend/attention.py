@@ -37,7 +37,7 @@ class AscendAttention(TorchAttention):
         if setup.config.fp8_kv_cache:
             self._longest_fused = 0
             logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", slower)
-        elif spec.layer.mixer.soft_cap:
+        elif spec.attention.soft_cap:
             self._longest_fused = 0
             logger.warning("The NPU's fused attention has no soft cap, which this model needs. %s.", slower)
         elif refusal := self._probe_op(window=None):
@@ -95,7 +95,7 @@ class AscendAttention(TorchAttention):
             block_table=block_tables[call.sequences],
             num_heads=spec.num_heads,
             num_key_value_heads=spec.num_kv_heads,
-            scale=spec.layer.mixer.scale or spec.head_size**-0.5,
+            scale=spec.attention.scale or spec.head_size**-0.5,
             input_layout="TND",
             block_size=self.setup.block_size,
             **visible,

@@ -19,7 +19,7 @@ MAX_SPLITS = 16
 
 class CpuAttention(Attention[Tensor]):
     def __init__(self, setup: Setup, pool: ThreadPool, workspace: Workspace) -> None:
-        spec = setup.spec.layer.mixer
+        spec = setup.spec.attention
         self.pool, self.workspace = pool, workspace
         self.block_size = setup.block_size
         self.kv_heads, self.group = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads

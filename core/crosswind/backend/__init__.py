@@ -2,6 +2,17 @@
 
 from crosswind.backend.adapter import NO_ADAPTER, Adapter
 from crosswind.backend.batch import Batch, Ints, Layout, Sampled, Sampling
+from crosswind.backend.blocks import (
+    AttentionSpec,
+    Experts,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    MoeSpec,
+    Rope,
+)
+from crosswind.backend.cache_groups import CacheGroup
 from crosswind.backend.contract import (
     Attention,
     Backend,
@@ -17,7 +28,7 @@ from crosswind.backend.family import Family, Storage
 from crosswind.backend.features import Feature
 from crosswind.backend.formats import StoredLinear, WeightFormat
 from crosswind.backend.hooks import hookimpl
-from crosswind.backend.model import AttentionSpec, DecoderSpec, Experts, LayerSpec, MlpSpec, MoeSpec, Rope
+from crosswind.backend.model import DecoderSpec
 from crosswind.backend.pooling import Dense, Pooling
 from crosswind.backend.rows import RowTable
 from crosswind.backend.setup import Setup
@@ -39,6 +50,7 @@ __all__ = [
     "Batch",
     "BlockPairs",
     "CacheEngine",
+    "CacheGroup",
     "CallReader",
     "CallStart",
     "Capabilities",
@@ -51,8 +63,10 @@ __all__ = [
     "Family",
     "Feature",
     "Future",
+    "GatedDeltaSpec",
     "Guidance",
     "Ints",
+    "LatentAttentionSpec",
     "LayerSpec",
     "Layout",
     "Masks",

@@ -4,7 +4,7 @@ Shapes: B sequences, T new tokens in all, S rows of logits. `Array` is the backe
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -37,6 +37,13 @@ class Layout:
     """[S] the tokens whose logits are wanted, ascending. May be empty."""
     adapter_slots: Ints | None = None
     """[T] int32: each token's adapter, or `NO_ADAPTER`. None if no token has one."""
+    other_groups: "Sequence[Layout]" = ()
+    """This is the layout of the first of `Setup.cache_groups`, and these are the others', with their tables and slots.
+
+    Empty if they would all equal this one. A state group's tables are [B, 1], and its `slots` are each token's slot.
+    """
+    draft_counts: Ints | None = None
+    """[B], as in `Step`. None if all are 0."""
 
     @classmethod
     def build(cls, starts: Ints, q_lens: Ints, logit_counts: Ints, block_tables: Ints, block_size: int) -> "Layout":
@@ -79,9 +86,9 @@ class Batch(Generic[Array]):
     adapter_slots: Array | None = None
     """[T] int32, as in the layout."""
     other_groups: "Sequence[Batch[Array]]" = ()
-    """Layers that share an `Attention` form a group. This batch is the first group's, and these are the others'.
+    """This batch is for the first of `Setup.cache_groups`, and these are for the others.
 
-    They differ in `plan`. The decoder makes them if they are not given.
+    They differ in `block_tables`, `slots`, `layout` and `plan`. If there are none, the decoder copies this batch.
     """
 
     @classmethod
@@ -89,7 +96,7 @@ class Batch(Generic[Array]):
         cls, input_ids: Array, layout: Layout, kv_cache: Any, to_device: Callable[[NDArray[Any]], Array]
     ) -> "Batch[Array]":
         tokens = len(layout.position_ids)
-        return cls(
+        batch = cls(
             input_ids=input_ids,
             position_ids=to_device(layout.position_ids),
             is_prefill=tokens > len(layout.q_lens) or not layout.position_ids.all(),
@@ -103,6 +110,12 @@ class Batch(Generic[Array]):
             layout=layout,
             adapter_slots=None if layout.adapter_slots is None else to_device(layout.adapter_slots),
         )
+        if layout.other_groups:
+            batch.other_groups = [
+                replace(batch, block_tables=to_device(own.block_tables), slots=to_device(own.slots), layout=own)
+                for own in layout.other_groups
+            ]
+        return batch
 
 
 @dataclass(slots=True)

@@ -65,7 +65,10 @@ class Attention(ABC, Generic[Array]):
     """Causal attention over the paged cache, for any mix of new and cached tokens."""
 
     def plan(self, layout: Layout) -> Any:
-        """Work out, once a step, what every layer will need. The result is `batch.plan`."""
+        """Work out, once a step, what every layer will need. The result is `batch.plan`.
+
+        A cache group's layers share one plan, so it may depend only on their heads and their window.
+        """
         return None
 
     @abstractmethod
@@ -76,6 +79,10 @@ class Attention(ABC, Generic[Array]):
     def attend(self, query: Array, layer_cache: Any, batch: Batch[Array]) -> Array:
         """From queries [T, heads, head size] to outputs of the same shape. The new keys are in the cache already."""
 
+    def attend_with_sinks(self, query: Array, sinks: Array, layer_cache: Any, batch: Batch[Array]) -> Array:
+        """The same, where each head's softmax also has one score from `sinks`, [heads] float32, with no value."""
+        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.ATTENTION_SINKS.value}.")
+
 
 class CacheEngine(ABC):
     """The KV cache's memory and layout. The core knows blocks only by number."""
@@ -84,10 +91,16 @@ class CacheEngine(ABC):
     """Over all layers. Known before `allocate`."""
     kv_cache: Any
     """What the model runner finds in `batch.kv_cache`."""
+    bytes_per_state: int = 0
+    """Of one slot of recurrent state, over all layers."""
 
     @abstractmethod
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         """Replace any earlier cache. A block may hold anything, NaN included, past the end of its sequence."""
+
+    def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
+        """For a model with recurrent state. `allocate` is called afterwards."""
+        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.GATED_DELTA.value}.")
 
     @abstractmethod
     def copy(self, pairs: BlockPairs) -> None:
@@ -149,13 +162,21 @@ class Executor(ABC, Generic[Array]):
     def bytes_per_block(self) -> int:
         return self.cache.bytes_per_block
 
+    @property
+    def bytes_per_state(self) -> int:
+        return self.cache.bytes_per_state
+
     @abstractmethod
     def load(self) -> None:
         """Open the device, and make `runner` and `cache`."""
 
     @abstractmethod
     def cache_budget(self) -> int:
-        """Bytes that the KV cache may take, leaving room for the largest step. Not asked if the user set them."""
+        """Bytes for the KV cache and any recurrent state, leaving room for the largest step."""
+
+    def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
+        """Called before `allocate`, and only for a model with recurrent state."""
+        self.cache.allocate_states(num_slots, num_host_slots)
 
     @abstractmethod
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:

@@ -14,9 +14,9 @@ class Storage:
     modules: Mapping[str, tuple[str, ...]]
     """For each of the decoder's modules, the checkpoint's modules that stack into it.
 
-    The first `{}` in a name is the layer's number, and the second is the expert's. One name for `qkv` or `gate_up`
-    means that its parts are stacked already. If the name of an expert's module has no second `{}`, it is that of one
-    tensor, [experts, outputs, inputs].
+    The first `{}` in a name is the layer's number, and the second is the expert's. Parts that have the same name,
+    or a single name for all of them, are stacked in one tensor already. If the name of an expert's module has no second
+    `{}`, it is that of one tensor, [experts, outputs, inputs]. A norm with no name has no stored weight.
     """
     alternatives: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Names that some of the family's checkpoints have in place of those in `modules`."""
@@ -30,6 +30,12 @@ class Storage:
     """What a checkpoint may have in place of `optional_prefix`, such as "model.language_model."."""
     skipped: str | None = None
     """A regular expression that matches the start of the names of unused parts, such as a vision tower."""
+    interleaved: tuple[str, ...] = ()
+    """The modules whose stacked parts alternate, head by head, or in an MLP row by row."""
+    transposed_experts: bool = False
+    """A dense tensor of all the experts is [experts, inputs, outputs]."""
+    plain_norms: tuple[str, ...] = ()
+    """The norms to which `norm_offset` is not added."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,12 @@ class Family:
     model_type: str
     """As `config.json` spells it."""
     describe: Callable[[Mapping[str, Any]], DecoderSpec]
-    """From `config.json`. Raises `ValueError` for a setting that the decoder would not reproduce."""
+    """From `config.json`, with the option `max_model_len` added. Raises `ValueError` for what it cannot reproduce."""
     storage: Storage
     since: int = 1
     """Above 1 for a type that ran through transformers before this version of the contract gave it a family.
 
     It still runs that way on a backend of an earlier version, and whenever `describe` refuses it.
     """
+    storage_for: Callable[[DecoderSpec], Storage] | None = None
+    """For a family whose names depend on the model. Its result replaces `storage`."""

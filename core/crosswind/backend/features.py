@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-CONTRACT_VERSION = 2
+CONTRACT_VERSION = 3
 """A release that adds a `Feature` raises it. Every earlier version stays valid."""
 
 
@@ -37,3 +37,18 @@ class Feature(Enum):
     SANDWICH_NORMS = "norms on the outputs of attention and the MLP", 2
     NORM_OFFSET = "norms that multiply by 1 + weight", 2
     EMBEDDING_SCALE = "scaled token embeddings", 2
+
+    CACHE_GROUPS = "a block table for each group of layers, with blocks freed behind a window", 3
+    GATED_DELTA = "gated delta net layers", 3
+    LATENT_ATTENTION = "latent attention (MLA)", 3
+    ATTENTION_GATE = "a gate on the attention's output", 3
+    ATTENTION_SINKS = "attention sinks", 3
+    POSITION_SCALE = "queries that are scaled by their position", 3
+    NORM_ACROSS_HEADS = "a query and key norm across all heads", 3
+    SHARED_KV = "layers that read another layer's KV cache", 3
+    ROUTERS = "routers with sigmoid scores, biases, groups or scales", 3
+    SHARED_EXPERTS = "shared experts", 3
+    CLAMPED_SWIGLU = "gpt-oss's clamped SwiGLU, in experts with biases", 3
+    EXTRA_NORMS = "norms on embeddings, values or expert branches, or with their own epsilon", 3
+    OUTPUT_SCALES = "scaled layer outputs or logits", 3
+    LAYER_INPUTS = "per-layer embeddings", 3

@@ -6,9 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from crosswind.backend.blocks import LayerSpec
+from crosswind.backend.cache_groups import CacheGroup, cache_groups
 from crosswind.backend.family import Storage
 from crosswind.backend.formats import WeightFormat
-from crosswind.backend.model import DecoderSpec, LayerSpec
+from crosswind.backend.model import DecoderSpec
 from crosswind.backend.pooling import Pooling
 from crosswind.backend.spec_fields import shard
 from crosswind.config import EngineConfig
@@ -50,11 +52,18 @@ class Setup:
     """The number of devices that share the model."""
     device_index: int = 0
     """Which of the visible devices this rank opens."""
+    split_cache: bool = False
+    """Each paged group has its own block table, and blocks behind its window are freed. If not, all share one table."""
 
     @cached_property
     def spec(self) -> DecoderSpec:
         """This rank's part. The vocabulary stays whole, and KV heads are repeated if they are fewer than the ranks."""
         return self.whole.with_layers(shard(layer, self.ranks) for layer in self.whole.layers)
+
+    @cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """A model whose layers are all alike has one. They are the same on every rank."""
+        return cache_groups(self.spec, self.split_cache)
 
     def for_layer(self, layer: LayerSpec) -> "Setup":
         """As if every layer were this one of `whole.layers`. Its `Ops` and its `Attention` are made from the result."""

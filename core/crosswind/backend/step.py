@@ -55,6 +55,18 @@ class Step:
     copies: BlockPairs = field(default_factory=list)
     guided: bool = False
     """`submit` starts only the forward pass. The executor's next call is `guide`, which samples."""
+    group_blocks: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
+    """(group, row, index, block ids): as `new_blocks`, which is for group 0, but for the other `Setup.cache_groups`.
+
+    A state group's only entry is the row's slot. Entries behind a window are valid ids, but may hold anything.
+    """
+    state_snapshots: BlockPairs = field(default_factory=list)
+    """The moves between slots of recurrent state run in this order: snapshots, swap out, swap in, copies."""
+    state_swap_out: BlockPairs = field(default_factory=list)
+    state_swap_in: BlockPairs = field(default_factory=list)
+    state_copies: BlockPairs = field(default_factory=list)
+    draft_counts: list[int] = field(default_factory=list)
+    """Empty, or how many of each sequence's last tokens leave its recurrent state unchanged. Fewer than `q_lens`."""
 
 
 class Masks(NamedTuple):

@@ -110,7 +110,7 @@ def _tensors(
 ) -> dict[str, Tensor]:
     tensors = {}
     for module in table:
-        shapes = {part.module: part.shape for part in parts_of(module, storage.modules[module.name], rank=0, ranks=1)}
+        shapes = {part.module: part.shape for part in parts_of(module, storage, rank=0, ranks=1)}
         for name, shape in shapes.items():
             weight = _weight(shape, generator, _GAINS.get(module.name, 1))
             if spec.experts:

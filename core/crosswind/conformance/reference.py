@@ -63,7 +63,7 @@ class _DenseAttention(Attention[Tensor]):
     """Shares nothing with the paged default, which is under test as well."""
 
     def __init__(self, setup: Setup) -> None:
-        self.spec = setup.spec.layer.mixer
+        self.spec = setup.spec.attention
         self.window = self.spec.window or setup.max_model_len
         self.fp8 = setup.config.fp8_kv_cache
 

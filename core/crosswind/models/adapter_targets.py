@@ -11,9 +11,9 @@ def adapter_targets(spec: DecoderSpec, storage: Storage) -> dict[str, Target]:
     for module in decoder_modules(spec):
         if not (module.takes_lora and module.inputs):
             continue
-        names, sizes = storage.modules[module.name], [rows.size for rows in module.parts]
-        for template, outputs in zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True):
-            name = template.format(module.layer)
+        templates = module.stored_names(storage)
+        for template in templates:
+            name, outputs = template.format(module.layer), module.stored_rows(templates, template)
             others = [prefix + name.removeprefix(storage.optional_prefix) for prefix in storage.other_prefixes]
             for spelling in (name, name.partition(".")[2], *others):
                 targets[spelling] = Target(name, outputs, module.inputs)

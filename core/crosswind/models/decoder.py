@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from crosswind.backend import Attention, Batch, Setup
+from crosswind.backend.cache_groups import group_of_each_layer
 from crosswind.models.blocks import blocks_of, decoder_modules
 from crosswind.models.blocks.mlp import add_output
 from crosswind.models.layers import Layer, Linear, Norm
 from crosswind.models.ops import Ops
 from crosswind.models.sharded import shard
 from crosswind.weights.loader import Module, load_table, weight_bytes
+from crosswind.weights.packed import dense
 
 
 def load_modules(setup: Setup, device: torch.device | str = "cpu") -> Iterator[Module]:
@@ -23,28 +25,35 @@ def load_modules(setup: Setup, device: torch.device | str = "cpu") -> Iterator[M
 
 
 class Decoder:
-    def __init__(self, ops: Ops, modules: Iterable[Module], layer_ops: Sequence[Ops] = ()) -> None:
-        """`ops` runs the embedding, the first layer and the head. If layers differ, `layer_ops` has each layer's."""
-        layer_ops = layer_ops or [ops] * ops.spec.num_layers
+    def __init__(
+        self, ops: Ops, modules: Iterable[Module], layer_ops: Sequence[Ops] = (), groups: Sequence[int] = ()
+    ) -> None:
+        """`ops` runs the embedding, the first layer and the head.
+
+        If layers differ, `layer_ops` has each layer's ops, and `groups` its index in `Setup.cache_groups`.
+        """
+        layer_ops, groups = layer_ops or [ops] * ops.spec.num_layers, groups or [0] * ops.spec.num_layers
         distinct = _distinct([ops, *layer_ops])
         self.ops, self._other_ops = ops, distinct[1:]
         self._blocks = [blocks_of(each.spec.layer) for each in distinct]
-        self.attentions = _distinct([each.attention for each in distinct])
-        """One for each group of layers. See `Batch.other_groups`."""
+        by_group = {group: own.attention for group, own in zip(groups, layer_ops, strict=True)}
+        self.attentions = [by_group.get(group, ops.attention) for group in range(max(groups, default=0) + 1)]
+        """For each cache group, the `Attention` that plans for it."""
         self.weight_bytes = 0
         packed: dict[int | None, dict[str, Any]] = defaultdict(dict)
         for module in modules:
-            packed[module.layer][module.name] = (ops if module.layer is None else layer_ops[module.layer]).pack(module)
+            packed[module.layer][module.name] = _pack(ops if module.layer is None else layer_ops[module.layer], module)
             self.weight_bytes += weight_bytes(module)
             if module.name == "embedding" and isinstance(module.weight, Tensor):  # rounded, as it was in training
                 self._embedding_scale = torch.tensor(ops.spec.embedding_scale, dtype=module.weight.dtype).item()
-        outer = packed.pop(None)
+        self._outer = outer = packed.pop(None)
         self.embedding: Linear = outer["embedding"]
         self.position_embedding: Linear | None = outer.get("position_embedding")
-        self.layers = [
-            Layer(**weights, ops_index=distinct.index(own), group=self.attentions.index(own.attention))
-            for weights, own in zip(packed.values(), layer_ops, strict=False)
-        ]
+        self.layers: list[Layer] = []
+        for number, weights in enumerate(packed.values()):
+            declared = {each.name: weights.pop(each.name) for each in fields(Layer) if each.name in weights}
+            self.layers.append(Layer(**declared, ops_index=distinct.index(layer_ops[number]), group=groups[number]))
+            vars(self.layers[-1]).update(weights, number=number)
         self.final_norm: Norm = outer["final_norm"]
         self.head: Linear = outer.get("head", self.embedding)
 
@@ -53,32 +62,60 @@ class Decoder:
 
     def hidden_states(self, batch: Batch[Tensor]) -> Tensor:
         """The residual stream after the last layer, at `batch.lm_head_indices`."""
-        others = batch.other_groups or [replace(batch, plan=each.plan(batch.layout)) for each in self.attentions[1:]]
-        groups, adapter_slots = (batch, *others), batch.adapter_slots
-        hidden = self._embed(batch)
+        groups, adapter_slots = self._planned_groups(batch), batch.adapter_slots
+        hidden, inputs = self._embed(batch), None
+        if self.ops.spec.layer_input_size:
+            inputs = self.ops.layer_inputs(batch.input_ids, hidden, self._outer)
         for layer, layer_cache in zip(self.layers, batch.kv_cache, strict=True):
             ops, (mixer, mlp) = self.ops_of(layer), self._blocks[layer.ops_index]
             mixed = mixer.forward(ops, hidden, layer, layer_cache, groups[layer.group])
-            if layer is self.layers[-1] and batch.lm_head_indices is not None:
-                # Every key and value is in the cache by now, so only the tokens that need logits go on.
+            if layer is self.layers[-1] and (wanted := batch.lm_head_indices) is not None:
+                # The cache is complete by now, so only the tokens that need logits go on.
                 ops.flush()
-                hidden, mixed = hidden[batch.lm_head_indices], mixed[batch.lm_head_indices]
-                adapter_slots = None if adapter_slots is None else adapter_slots[batch.lm_head_indices]
+                hidden, mixed = hidden[wanted], mixed[wanted]
+                adapter_slots, inputs = (None if each is None else each[wanted] for each in (adapter_slots, inputs))
             hidden = add_output(ops, hidden, mixed, layer.attention_out, layer.attention_out_norm, adapter_slots)
             hidden = mlp.forward(ops, hidden, layer, adapter_slots)
+            if inputs is not None:
+                hidden = ops.add_layer_input(hidden, inputs[:, layer.number], layer, adapter_slots)
+            if ops.spec.layer.output_scale:
+                hidden = ops.scale(hidden, layer.output_scale)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self.ops.head(hidden, self.final_norm, self.head), self.ops.spec.logit_soft_cap
-        return self.ops.soft_cap(logits, cap) if cap else logits
+        ops, spec = self.ops, self.ops.spec
+        logits = ops.head(hidden, self.final_norm, self.head)
+        if spec.logit_scale != 1:
+            logits = ops.scale(logits, spec.logit_scale)
+        return ops.soft_cap(logits, spec.logit_soft_cap) if spec.logit_soft_cap else logits
+
+    def _planned_groups(self, batch: Batch[Tensor]) -> tuple[Batch[Tensor], ...]:
+        others = batch.other_groups or [replace(batch, plan=None) for _ in self.attentions[1:]]
+        for group, attention in zip(others, self.attentions[1:], strict=True):
+            if group.plan is None:
+                group.plan = attention.plan(group.layout)
+        return batch, *others
 
     def _embed(self, batch: Batch[Tensor]) -> Tensor:
-        hidden = self.ops.embed(batch.input_ids, self.embedding)
-        if self.ops.spec.embedding_scale != 1:
-            hidden = self.ops.scale(hidden, self._embedding_scale)
+        ops = self.ops
+        hidden = ops.embed(batch.input_ids, self.embedding)
+        if ops.spec.embedding_norm:
+            hidden = ops.add_norm(ops.zeros_like(hidden), hidden, self._outer["embedding_norm"])
+        if ops.spec.embedding_scale != 1:
+            hidden = ops.scale(hidden, self._embedding_scale)
         if self.position_embedding is not None:
-            hidden = self.ops.add_positions(hidden, batch.position_ids, self.position_embedding)
+            hidden = ops.add_positions(hidden, batch.position_ids, self.position_embedding)
         return hidden
+
+
+def _pack(ops: Ops, module: Module) -> Any:
+    spec = ops.module_specs[module.name]
+    if spec.kind == "parameter":
+        return dense(module.weight, torch.float32).item() if module.name == "output_scale" else module.weight
+    packed = ops.pack(module)
+    if spec.eps and isinstance(packed, Norm):
+        packed.eps = spec.eps
+    return packed
 
 
 def _distinct(parts: list[Any]) -> list[Any]:
@@ -100,4 +137,5 @@ def build_decoder(
             attentions[layer.mixer] = make_attention(setup.for_layer(layer))
         if layer not in ops:
             ops[layer] = shard(make_ops(setup.for_layer(layer), attentions[layer.mixer]), setup)
-    return Decoder(ops[first], load_modules(setup, first_ops.device), [ops[layer] for layer in layers])
+    groups = group_of_each_layer(setup.spec, setup.cache_groups)
+    return Decoder(ops[first], load_modules(setup, first_ops.device), [ops[layer] for layer in layers], groups)

@@ -1,7 +1,7 @@
 """The decoder's weights, as `Ops.pack` leaves them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ from crosswind.models.adapters import Adapters
 class Norm:
     weight: Tensor
     bias: Tensor | None = None
+    eps: float | None = None
+    """If it is not the model's `norm_eps`. The decoder sets it after `Ops.pack`."""
 
 
 @dataclass(slots=True)
@@ -22,8 +24,10 @@ class Linear:
     adapters: Adapters | None = None
 
 
-@dataclass(slots=True)
+@dataclass
 class Layer:
+    """Besides these fields, it has an attribute for each other module in its blocks' tables, and its `number`."""
+
     attention_norm: Norm
     qkv: Linear
     attention_out: Linear
@@ -40,4 +44,8 @@ class Layer:
     ops_index: int = 0
     """Layers with equal `LayerSpec`s have the same one. See `Decoder.ops_of`."""
     group: int = 0
-    """Its index in `Decoder.attentions`."""
+    """Its index in `Setup.cache_groups`."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...

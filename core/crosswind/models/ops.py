@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import functional
 
-from crosswind.backend import Attention, Batch, Setup
+from crosswind.backend import Attention, Batch, GatedDeltaSpec, Setup
 from crosswind.models import blocks
 from crosswind.models.layers import Layer, Linear, Norm
 from crosswind.models.rope import rope_table
@@ -16,6 +16,7 @@ from crosswind.weights.packed import Weight, dense, take_rows
 from crosswind.weights.table import ModuleSpec
 
 MAX_UNPACKED = 1 << 22  # a packed weight is dequantised this many values at a time
+SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 
 
 class Ops:
@@ -30,7 +31,9 @@ class Ops:
         self.spec = setup.spec
         self.device = device
         self.attention = attention
-        self.rope_table = torch.from_numpy(rope_table(setup.spec.rope, setup.max_model_len)).to(device)
+        self._ranks = setup.ranks
+        positions = 0 if isinstance(self.spec.layer.mixer, GatedDeltaSpec) else setup.max_model_len
+        self.rope_table = torch.from_numpy(rope_table(self.spec.rope, positions)).to(device)
 
     @cached_property
     def module_specs(self) -> dict[str, ModuleSpec]:
@@ -53,7 +56,7 @@ class Ops:
         return functional.embedding(input_ids, embedding.weight)
 
     def scale(self, hidden: Tensor, factor: float) -> Tensor:
-        """For a model that scales its embeddings. May overwrite `hidden`."""
+        """For a model that scales its embeddings, its layers' outputs or its logits. May overwrite `hidden`."""
         return hidden.mul_(factor)
 
     def add_positions(self, hidden: Tensor, position_ids: Tensor, table: Linear) -> Tensor:
@@ -63,6 +66,14 @@ class Ops:
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         """Norm, QKV, RoPE, cache write and attention. Returns [tokens, heads * head size]."""
         return blocks.attention.attend(self, hidden, layer, layer_cache, batch)
+
+    def attend_latent(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        """Takes the place of `attend` for a `LatentAttentionSpec`. Returns [tokens, heads * value size]."""
+        return blocks.latent_attention.attend_latent(self, hidden, layer, layer_cache, batch)
+
+    def gated_delta(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        """Takes the place of `attend` for a `GatedDeltaSpec`. Returns [tokens, value heads * value size]."""
+        return blocks.gated_delta.gated_delta(self, hidden, layer, layer_cache, batch)
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         """`hidden + linear(x)`. May overwrite `hidden`."""
@@ -83,6 +94,22 @@ class Ops:
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
         """`residual + experts(norm(hidden))`. May overwrite `residual`, which may be `hidden` itself."""
         return blocks.moe.add_experts(self, residual, hidden, layer)
+
+    def add_all_experts(self, residual: Tensor, hidden: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:
+        """`add_experts`, and the shared expert as well."""
+        return blocks.moe.add_all_experts(self, residual, hidden, layer, adapter_slots)
+
+    def zeros_like(self, hidden: Tensor) -> Tensor:
+        """A new residual stream, which stays valid until the layer ends."""
+        return torch.zeros_like(hidden)
+
+    def layer_inputs(self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any]) -> Tensor:
+        """The per-layer embeddings, [tokens, layers, size]. `hidden` holds the token embeddings."""
+        return blocks.layer_inputs.layer_inputs(self, input_ids, hidden, modules)
+
+    def add_layer_input(self, hidden: Tensor, inputs: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:
+        """Adds the block that one layer's `inputs`, [tokens, size], gate. May overwrite `hidden`."""
+        return blocks.layer_inputs.add_layer_input(self, hidden, inputs, layer, adapter_slots)
 
     def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self.linear(self.norm(hidden, norm), head)
@@ -107,6 +134,18 @@ class Ops:
         rows = slice(expert * outputs, (expert + 1) * outputs)
         return self.product(x, take_rows(linear.weight, rows), None if linear.bias is None else linear.bias[rows])
 
+    def route(self, logits: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+        """From the router's logits to each token's float32 weights and its experts, both [tokens, per token]."""
+        return blocks.moe.route(self, logits, layer)
+
+    def mean_over_ranks(self, x: Tensor) -> Tensor:
+        """For a norm across the heads of every rank. May overwrite `x`."""
+        if self._ranks == 1:
+            return x
+        self.flush()
+        distributed.all_reduce(x)
+        return x.div_(self._ranks)
+
     def product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`."""
         if isinstance(weight, Tensor):
@@ -119,10 +158,11 @@ class Ops:
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        eps = norm.eps or self.spec.norm_eps
         if self.spec.layer_norm:
-            return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, self.spec.norm_eps)
+            return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, eps)
         wide = x.float()
-        normed = wide * (wide.square().mean(-1, keepdim=True) + self.spec.norm_eps).rsqrt()
+        normed = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
         return (normed.to(norm.weight.dtype) * norm.weight).to(x.dtype)  # with `norm_offset` the weight is float32
 
     def rotate(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,5 +179,8 @@ class Ops:
         if self.spec.activation == "gelu":
             return functional.gelu(gate_up, approximate="tanh")
         gate, up = gate_up.chunk(2, dim=-1)
+        if self.spec.activation == "clamped_swiglu":
+            gate = gate.clamp(max=SWIGLU_LIMIT)
+            return (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1) * gate * (SWIGLU_SLOPE * gate).sigmoid()
         is_gelu = self.spec.activation == "gated_gelu"
         return (functional.gelu(gate, approximate="tanh") if is_gelu else functional.silu(gate)) * up

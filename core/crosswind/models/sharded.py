@@ -13,9 +13,10 @@ _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all
 
 LOCAL_OPS = frozenset(
     {"pack", "flush", "scale", "add_positions", "attend", "add_norm", "mlp_input", "soft_cap"}
+    | {"attend_latent", "gated_delta", "zeros_like", "layer_inputs", "add_layer_input", "route", "mean_over_ranks"}
     | {"linear", "expert_linear", "product", "norm", "rotate", "activate"}
 )
-"""The ops that need nothing from another rank. Every other op needs a method below that adds its collective."""
+"""The ops whose results need no sum over the ranks. Every other op needs a method below that adds its collective."""
 
 
 def shard(ops: Ops, setup: Setup) -> Ops:
@@ -33,7 +34,7 @@ class ShardedOps:
         self._vocab_rows = -(-self._vocab_size // setup.ranks)
 
     def __getattr__(self, name: str) -> Any:
-        if name in vars(Ops) and name not in LOCAL_OPS:
+        if callable(vars(Ops).get(name)) and name not in LOCAL_OPS:
             raise NotImplementedError(f"The op {name} has no form for tensor parallelism.")
         return getattr(self._ops, name)
 
@@ -55,6 +56,9 @@ class ShardedOps:
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
         return self._sum(self._ops.add_experts(self._on_first_rank(residual), hidden, layer))
+
+    def add_all_experts(self, residual: Tensor, hidden: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:
+        return self._sum(self._ops.add_all_experts(self._on_first_rank(residual), hidden, layer, adapter_slots))
 
     def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
         part = self._ops.head(hidden, norm, head)

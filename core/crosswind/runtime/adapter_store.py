@@ -50,7 +50,7 @@ class AdapterStore:
         for module in decoder_modules(setup.whole):
             if module.takes_lora and module.layer is not None:
                 key = module.layer, module.name
-                names, slots = setup.storage.modules[module.name], config.max_loras
+                names, slots = setup.storage, config.max_loras
                 parts = self._parts[key] = parts_of(module, names, setup.rank, setup.ranks)
                 ends = tuple(accumulate(part.height for part in parts))
                 a = torch.zeros(slots, len(parts) * self.lora_rank, parts[0].width, dtype=self._dtype, device=device)

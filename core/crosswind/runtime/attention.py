@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from crosswind.backend import Attention, AttentionSpec, Batch, Setup
+from crosswind.backend import Attention, AttentionSpec, Batch, LatentAttentionSpec, Setup
 from crosswind.runtime.device import TorchDevice
 from crosswind.weights.packed import decode_fp8, encode_fp8
 
@@ -26,9 +26,14 @@ class TorchAttention(Attention[Tensor]):
             cache[blocks, offsets] = encode_fp8(new.float()) if self.setup.config.fp8_kv_cache else new
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
-        outputs, block_size, spec = [], self.setup.block_size, self.setup.spec.layer.mixer
-        window = spec.window
-        lengths = batch.layout.input_lengths.tolist()
+        return self._attend(query, None, layer_cache, batch)
+
+    def attend_with_sinks(self, query: Tensor, sinks: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        return self._attend(query, sinks, layer_cache, batch)
+
+    def _attend(self, query: Tensor, sinks: Tensor | None, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        outputs, block_size, spec = [], self.setup.block_size, self.setup.spec.attention
+        window, lengths = spec.window, batch.layout.input_lengths.tolist()
         for queries, table, length in zip(query.split(batch.q_lens), batch.block_tables, lengths, strict=True):
             cached = length - len(queries)
             unseen_blocks = max(0, cached + 1 - window) // block_size if window else 0
@@ -38,7 +43,7 @@ class TorchAttention(Attention[Tensor]):
             for piece in queries.split(max(1, MAX_SCORES // (len(key) * query.shape[1]))):
                 start = max(0, end + 1 - window) if window else 0
                 end += len(piece)
-                outputs.append(_attend_to_end(piece, key[start:end], value[start:end], spec))
+                outputs.append(_attend_to_end(piece, key[start:end], value[start:end], sinks, spec))
         return torch.cat(outputs)
 
     def _read(self, cache: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
@@ -46,7 +51,9 @@ class TorchAttention(Attention[Tensor]):
         return decode_fp8(stored).to(dtype) if self.setup.config.fp8_kv_cache else stored
 
 
-def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+def _attend_to_end(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, spec: AttentionSpec | LatentAttentionSpec
+) -> Tensor:
     """Causal attention of a sequence's last tokens, given only keys that at least one of them can see.
 
     All three are [tokens, heads, head size].
@@ -62,12 +69,15 @@ def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpe
         if spec.window:
             mask &= positions > own - spec.window
     key, value = key.transpose(0, 1), value.transpose(0, 1)
-    if spec.soft_cap:  # torch's fused kernels have no cap
-        scale = spec.scale or spec.head_size**-0.5
-        scores = (rows.float() @ key.float().mT * (scale / spec.soft_cap)).tanh_().mul_(spec.soft_cap)
-        output = (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(-1).to(
-            value.dtype
-        ) @ value
+    if spec.soft_cap or sinks is not None:  # torch's fused kernels have neither
+        scores = rows.float() @ key.float().mT * (spec.scale or spec.head_size**-0.5)
+        if spec.soft_cap:
+            scores = scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+        if mask is not None:
+            scores.masked_fill_(~mask, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(num_kv_heads, -1).repeat(1, count).unsqueeze(2)], dim=2)
+        output = scores.softmax(-1)[..., :length].to(value.dtype) @ value
     else:
         output = functional.scaled_dot_product_attention(rows[None], key[None], value[None], mask, scale=spec.scale)[0]
     return output.unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)

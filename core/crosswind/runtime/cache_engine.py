@@ -16,28 +16,30 @@ MAX_BYTES_AT_ONCE = 64 << 20  # blocks are gathered before they move, in memory 
 class TorchCacheEngine(CacheEngine):
     """`kv_cache` is a (key, value) pair for each layer, each [blocks, *block_shape].
 
-    An FP8 cache is uint8, and holds the bits of float8_e4m3fn values with no scale.
+    Under latent attention the two are one tensor. An FP8 cache is uint8, and holds the bits of
+    float8_e4m3fn values with no scale.
     """
 
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         self.setup = setup
         self.device = device
         self.dtype: torch.dtype = torch.uint8 if setup.config.fp8_kv_cache else getattr(torch, setup.dtype)
-        self.bytes_per_block = setup.spec.num_layers * 2 * math.prod(self.block_shape()) * self.dtype.itemsize
+        mixer, _ = blocks_of(setup.spec.layer)
+        self._leading = setup.spec.num_layers, len(mixer.cache_shapes)
+        self.bytes_per_block = math.prod(self._leading) * math.prod(self.block_shape()) * self.dtype.itemsize
         self.release()
 
     def block_shape(self) -> tuple[int, ...]:
-        mixer, _ = blocks_of(self.setup.spec.layer)
-        return self.setup.block_size, *mixer.cache_shape
+        return self.setup.block_size, self.setup.spec.num_kv_heads, self.setup.spec.head_size
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         self.release()
-        layers, block = self.setup.spec.num_layers, self.block_shape()
+        leading, block = self._leading, self.block_shape()
         # Left uninitialised, so that host memory is touched only as it is used.
-        self.blocks = torch.empty((layers, 2, num_blocks, *block), dtype=self.dtype, device=self.device.torch)
+        self.blocks = torch.empty((*leading, num_blocks, *block), dtype=self.dtype, device=self.device.torch)
         pinned = num_host_blocks > 0 and not self.device.is_host
-        self.host_blocks = torch.empty((num_host_blocks, layers, 2, *block), dtype=self.dtype, pin_memory=pinned)
-        self.kv_cache = [(key, value) for key, value in self.blocks]
+        self.host_blocks = torch.empty((num_host_blocks, *leading, *block), dtype=self.dtype, pin_memory=pinned)
+        self.kv_cache = [(tensors[0], tensors[-1]) for tensors in self.blocks]
 
     def release(self) -> None:
         self.blocks = self.host_blocks = torch.empty(0)

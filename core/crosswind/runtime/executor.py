@@ -2,7 +2,8 @@
 
 import gc
 from array import array as typed_array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
@@ -28,6 +29,7 @@ from crosswind.backend import (
 )
 from crosswind.runtime.cache_engine import TorchCacheEngine
 from crosswind.runtime.device import TorchDevice
+from crosswind.runtime.grouped_cache import make_cache
 from crosswind.runtime.memory import largest_step
 from crosswind.runtime.model_runner import TorchModelRunner
 
@@ -73,15 +75,18 @@ class TorchExecutor(Executor[Tensor]):
                 f"memory of {device.torch}. Close whatever else uses the device, choose a smaller model or a 16-bit "
                 "dtype, or lower a very large max_model_len."
             ) from None
-        self.cache = self.cache_class(setup, device)
+        self.cache = make_cache(setup, device, self.cache_class)
 
     def cache_budget(self) -> int:
         if self.device.is_host:
             return HOST_CACHE_BYTES
         module = self.device.module
         step, num_blocks = largest_step(self.setup)
+        state_bytes = len(step.rows) * self.cache.bytes_per_state
         module.empty_cache()
         try:
+            if state_bytes:
+                self.cache.allocate_states(len(step.rows), 0)
             self.cache.allocate(num_blocks, 0)
             self.submit(step).result()
         except torch.OutOfMemoryError:
@@ -91,18 +96,19 @@ class TorchExecutor(Executor[Tensor]):
         free, total = module.mem_get_info()
         ours = module.memory_reserved() - self._reserved_by_others
         spare = int(min(total * self.setup.config.gpu_memory_utilization - ours, free))
+        if state_bytes:
+            self.cache.allocate_states(1, 0)
         self.cache.allocate(1, 0)
         module.empty_cache()
-        return spare + num_blocks * self.cache.bytes_per_block - HEADROOM_BYTES
+        return spare + num_blocks * self.cache.bytes_per_block + state_bytes - HEADROOM_BYTES
+
+    def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
+        with _out_of_memory_as_error("A pool of recurrent states", num_slots * self.cache.bytes_per_state):
+            self.cache.allocate_states(num_slots, num_host_slots)
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
-        try:
+        with _out_of_memory_as_error("A KV cache", num_blocks * self.cache.bytes_per_block):
             self.cache.allocate(num_blocks, num_host_blocks)
-        except RuntimeError as error:  # the host's allocator has no error class of its own
-            raise ValueError(
-                f"A KV cache of {num_blocks * self.cache.bytes_per_block / 2**30:.1f} GiB does not fit. Lower "
-                f"kv_cache_memory_bytes, num_gpu_blocks_override, gpu_memory_utilization or swap_space. ({error})"
-            ) from None
 
     @torch.inference_mode()
     def submit(self, step: Step) -> Future:
@@ -182,3 +188,14 @@ class TorchExecutor(Executor[Tensor]):
             places = np.repeat(shifts, lengths) + np.arange(len(tokens))
             on_device, values = self.to_device(np.stack([places, np.asarray(tokens)]))
             history.scatter_(0, on_device, values.int())
+
+
+@contextmanager
+def _out_of_memory_as_error(what: str, nbytes: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # the host's allocator has no error class of its own
+        raise ValueError(
+            f"{what} of {nbytes / 2**30:.1f} GiB does not fit. Lower "
+            f"kv_cache_memory_bytes, num_gpu_blocks_override, gpu_memory_utilization or swap_space. ({error})"
+        ) from None

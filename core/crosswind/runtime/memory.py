@@ -10,6 +10,7 @@ def largest_step(setup: Setup) -> tuple[Step, int]:
     """As many tokens and rows of logits as a step may have, with every costly option on; and the blocks it needs.
 
     Activations do not depend on how the tokens are divided, so it has the fewest sequences, and so the fewest blocks.
+    Each sequence's slot of recurrent state is its row.
     """
     params = SamplingParams(top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.1, logprobs=setup.config.max_logprobs)
     step, blocks = Step(), itertools.count()
@@ -22,6 +23,11 @@ def largest_step(setup: Setup) -> tuple[Step, int]:
         tokens, logits = tokens - count, logits - logit_count
         step.admitted.append(Admission(row, [0] * count, count - logit_count + 1, params, seed=row))
         step.new_blocks.append((row, 0, [next(blocks) for _ in range(0, count, setup.block_size)]))
+        for index, group in enumerate(setup.cache_groups[1:], 1):
+            if group.kind == "state":
+                step.group_blocks.append((index, row, 0, [row]))
+            elif setup.split_cache:
+                step.group_blocks.append((index, row, 0, [next(blocks) for _ in range(0, count, setup.block_size)]))
         step.rows.append(row)
         step.starts.append(0)
         step.q_lens.append(count)

@@ -31,7 +31,7 @@ class TorchModelRunner(ModelRunner[Tensor]):
         self.load(setup, device, self.make_ops(setup, device, self.attention))
 
     def make_attention(self, setup: Setup, device: TorchDevice) -> Attention[Tensor]:
-        """Called once for each kind of attention that the model's layers have, which is `setup.spec.layer.mixer`."""
+        """Called once for each distinct mixer, which is `setup.spec.layer.mixer`. A recurrent one uses only `plan`."""
         return self.attention_class(setup, device)
 
     def make_ops(self, setup: Setup, device: TorchDevice, attention: Attention[Tensor]) -> Ops:
@@ -56,6 +56,7 @@ class TorchModelRunner(ModelRunner[Tensor]):
                 lambda each: self.make_attention(each, device),
                 lambda each, attention: self.make_ops(each, device, attention),
             )
+            self.attention = self.decoder.attentions[0]
             if setup.config.enable_lora:
                 self.adapters = AdapterStore(setup, device.torch, self.decoder.layers)
             forward, self.weight_bytes = self._states if setup.pooling else self._logits, self.decoder.weight_bytes

@@ -11,6 +11,8 @@ from crosswind.weights.table import ModuleSpec
 
 DEVIATION = 0.02
 """It gives activations of a real model's size: a device runs faster on zeros than it would in service."""
+PARAMETERS = {"conv": (0, 0.5), "decay_log": (-2, 1), "expert_scales": (1, DEVIATION), "output_scale": (1, DEVIATION)}
+"""The mean and deviation of those that are not small in a real model."""
 
 
 class DummyWeights:
@@ -22,10 +24,14 @@ class DummyWeights:
 
     def weight(self, module: ModuleSpec) -> Weight:
         shape, weight_format = self._shape(module), self._setup.weight_format
-        if weight_format and module.kind == "projection":
+        if weight_format and module.quantisable:
             return weight_format.random(shape[0], shape[1], self._generator)
+        if module.kind == "parameter":
+            return self._random(shape, *PARAMETERS.get(module.name, (0, DEVIATION))).float()
         if module.kind == "norm":
-            return self._random(shape, mean=1).to(torch.float32 if self._setup.whole.norm_offset else self._dtype)
+            return self._random(shape, mean=module.factor, deviation=module.factor * DEVIATION).to(
+                torch.float32 if self._setup.whole.norm_offset else self._dtype
+            )
         # Smaller embeddings would be drowned by the layers' outputs, and all tokens would go to the same few experts.
         return self._random(shape, deviation=1 if module.kind == "embedding" else DEVIATION)
 
@@ -36,7 +42,7 @@ class DummyWeights:
         pass
 
     def _shape(self, module: ModuleSpec) -> tuple[int, ...]:
-        parts = parts_of(module, [""], self._setup.rank, self._setup.ranks)
+        parts = parts_of(module, None, self._setup.rank, self._setup.ranks)
         return (sum(part.height for part in parts), parts[0].width)[: len(parts[0].shape)]
 
     def _random(self, shape: tuple[int, ...], mean: float = 0, deviation: float = DEVIATION) -> Tensor:

@@ -1,11 +1,11 @@
 """Which rows and columns of which stored tensors make up one rank's share of a module."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from crosswind.backend import Storage
 from crosswind.weights.table import ModuleSpec
 
 
@@ -13,12 +13,14 @@ class Part(NamedTuple):
     """Rows of a module that come from one stored tensor: the queries of `qkv`, say, or one expert's gate."""
 
     module: str
-    """The checkpoint's name for it."""
+    """The checkpoint's name for it. Empty for a norm that has no stored weight."""
     shape: tuple[int, ...]
     """Of all that is stored under that name: [outputs, inputs], or a vector's [size]."""
     rows: slice
     columns: slice
     order: tuple[int, ...] | None = None
+    """If given, only these rows are taken from each `period` of the selected rows, and in this order."""
+    period: int = 1
     padding: int = 0
     """Rows of zeros that follow, so that every rank has the same share of the vocabulary."""
     expert: int | None = None
@@ -26,7 +28,8 @@ class Part(NamedTuple):
 
     @property
     def height(self) -> int:
-        return self.rows.stop - self.rows.start + self.padding
+        selected = self.rows.stop - self.rows.start
+        return (selected // self.period * len(self.order) if self.order else selected) + self.padding
 
     @property
     def width(self) -> int:
@@ -36,33 +39,39 @@ class Part(NamedTuple):
         """An index that takes the selected rows from the checkpoint's order to the decoder's."""
         if self.order is None:
             return slice(None)
-        return torch.arange(self.height).view(-1, len(self.order))[:, list(self.order)].flatten()
+        return torch.arange(self.rows.stop - self.rows.start).view(-1, self.period)[:, list(self.order)].flatten()
 
     def take_rows(self, tensor: Tensor) -> Tensor:
         """From any tensor with a row for each stored output, such as a bias or an adapter's B."""
         return tensor[self.rows][self.row_order()]
 
 
-def parts_of(module: ModuleSpec, names: Sequence[str], rank: int, ranks: int) -> list[Part]:
-    """One rank's parts of a module, in the order in which they stack. `names` is its entry in `Storage.modules`."""
+def parts_of(module: ModuleSpec, storage: Storage | None, rank: int, ranks: int) -> list[Part]:
+    """One rank's parts of a module, in the order in which they stack. Without a `storage`, their names are numbers."""
 
     def share(size: int, pieces: int) -> slice:
         piece, length = rank * pieces // ranks, -(-size // pieces)
         return slice(min(piece * length, size), min((piece + 1) * length, size))
 
-    fused = len(names) < len(module.parts)  # one stored tensor holds all the parts
+    names = module.stored_names(storage) if storage else [str(index) for index in range(len(module.parts))]
+    is_interleaved = storage is not None and module.storage_key(storage) in storage.interleaved
     inputs = () if module.inputs is None else (module.inputs,)
     columns = share(module.inputs or 0, ranks if module.sharded == "inputs" else 1)
-    parts, start, total = [], 0, sum(rows.size for rows in module.parts)
-    for name, (size, max_shards, order) in zip(
-        [*names] * len(module.parts) if fused else names, module.parts, strict=True
-    ):
+    parts: list[Part] = []
+    for index, (name, (size, max_shards, order, copy_of)) in enumerate(zip(names, module.parts, strict=True)):
+        if copy_of is not None:
+            parts.append(parts[copy_of]._replace(order=order))
+            continue
+        total, start = module.stored_rows(names, name), module.stored_rows(names[:index], name)
         pieces = min(ranks, max_shards or ranks) if module.sharded == "outputs" else 1
-        own = share(size, pieces)
-        padding = -(-size // pieces) - (own.stop - own.start)
-        rows = slice(start + own.start, start + own.stop)
-        parts.append(Part(name, (total if fused else size, *inputs), rows, columns, order, padding))
-        start += size if fused else 0
+        if is_interleaved and total > size:
+            runs = module.interleaved
+            picked = tuple(start // runs + row for row in order or range(size // runs))
+            parts.append(Part(name, (total, *inputs), share(total, pieces), columns, picked, total // runs))
+        else:
+            own = share(size, pieces)
+            rows, padding = slice(start + own.start, start + own.stop), -(-size // pieces) - (own.stop - own.start)
+            parts.append(Part(name, (total, *inputs), rows, columns, order, len(order or [0]), padding))
     return [
         part._replace(
             module=part.module.format(module.layer, expert),

@@ -67,20 +67,27 @@ class StoredWeights:
         tensors = [piece for piece in pieces if isinstance(piece, Tensor)]
         if len(tensors) < len(pieces):
             return stack([piece if isinstance(piece, Packed) else self._upload([piece]) for piece in pieces])
-        if module.kind == "norm" and (offset := self._setup.whole.norm_offset):
-            return self._upload(tensors, torch.float32).add_(offset)
-        return self._upload(tensors)
+        if module.kind != "norm":
+            return self._upload(tensors, torch.float32 if module.kind == "parameter" else None)
+        weight, offset = self._upload(tensors, torch.float32), self._setup.whole.norm_offset
+        if self._parts(module)[0].module and module.name not in self._storage.plain_norms:
+            weight += offset
+        return (weight * module.factor).to(torch.float32 if offset else self._dtype)
 
     def bias(self, module: ModuleSpec) -> Tensor:
-        take, parts = self._checkpoint.take, self._parts(module)
-        return self._upload([part.take_rows(take(f"{part.module}.bias", "float", part.shape[:1])) for part in parts])
+        def stored(part: Part) -> Tensor:
+            if part.expert is None:
+                return self._checkpoint.take(f"{part.module}.bias", "float", part.shape[:1])
+            return self._checkpoint.take(f"{part.module}_bias", "float", (module.experts, part.shape[0]))[part.expert]
+
+        return self._upload([part.take_rows(stored(part)) for part in self._parts(module)])
 
     def finish(self) -> None:
         ignored = (*ROPE_BUFFERS, *self._storage.ignored)
         self._checkpoint.check_all_taken(ignored + (self._format.ignored if self._format else ()))
 
     def _parts(self, module: ModuleSpec) -> list[Part]:
-        return parts_of(module, self._storage.modules[module.name], self._setup.rank, self._setup.ranks)
+        return parts_of(module, self._storage, self._setup.rank, self._setup.ranks)
 
     def _read(self, module: ModuleSpec, part: Part) -> Weight:
         """Packed and on the device, or else dense and on any device."""
@@ -88,19 +95,20 @@ class StoredWeights:
         if packed is not None:
             return packed if module.kind in ("projection", "head") else packed.dequantise(self._dtype)
         tensor = self._read_dense(module, part)[part.rows]
-        if self._format and self._format.quantises and not self._format.settings and module.kind == "projection":
+        if self._format and self._format.quantises and not self._format.settings and module.quantisable:
             return self._format.quantise(tensor.to(self._device), part.columns).to(self._device)
         return tensor[:, part.columns] if module.inputs else tensor
 
     def _read_packed(self, module: ModuleSpec, part: Part) -> Packed | None:
-        if not (self._format and self._format.settings and module.inputs) or part.expert is not None:
+        is_matrix = module.inputs and module.kind != "parameter"
+        if not (self._format and self._format.settings and is_matrix) or part.expert is not None:
             return None
         outputs, inputs = part.shape
         stored = _StoredLinear(self._checkpoint, part.module, outputs, inputs, part.rows, part.columns, self._device)
         packed: Packed | None = self._format.read(stored)
         if packed is None:
             return None
-        if packed.shape != (shape := (part.height - part.padding, part.width)):
+        if packed.shape != (shape := (part.rows.stop - part.rows.start, part.width)):
             raise ValueError(f"The {self._format.name} format read {part.module} as {packed.shape}, not {shape}.")
         bias = f"{part.module}.bias"
         if not module.bias and stored.has("bias") and not self._checkpoint.read(bias).any():
@@ -109,11 +117,17 @@ class StoredWeights:
 
     def _read_dense(self, module: ModuleSpec, part: Part) -> Tensor:
         take = self._checkpoint.take
+        if not part.module:
+            return torch.ones(part.shape)
+        if part.expert is not None and self._storage.transposed_experts:
+            return take(part.module, "float", (module.experts, *part.shape[::-1]))[part.expert].T
         if part.expert is not None:
             return take(part.module, "float", (module.experts, *part.shape))[part.expert]
         if self._storage.transposed and module.kind == "projection":
             return take(f"{part.module}.weight", "float", part.shape[::-1]).T
-        return take(f"{part.module}.weight", "float", part.shape)
+        name = part.module if self._checkpoint.has(part.module) else f"{part.module}.weight"
+        convolution = [(part.shape[0], 1, *part.shape[1:])] if module.kind == "parameter" else []
+        return take(name, "float", part.shape, *convolution).view(part.shape)
 
     def _upload(self, pieces: list[Tensor], dtype: torch.dtype | None = None) -> Tensor:
         """Stack, convert and move in one copy."""
@@ -125,7 +139,7 @@ class StoredWeights:
 
     def _stored_names(self) -> set[str]:
         """The names of the checkpoint's tensors, and of the modules that hold them."""
-        return {module for name in self._checkpoint.names() for module in (name, name.rpartition(".")[0])}
+        return {"", *(module for name in self._checkpoint.names() for module in (name, name.rpartition(".")[0]))}
 
     def _check_names(self, table: Sequence[ModuleSpec]) -> None:
         """Most faults show in the names alone, so they are reported before minutes are spent on reading."""
@@ -168,8 +182,10 @@ def _as_stored(storage: Storage, stored: set[str]) -> Storage:
         own = storage.optional_prefix
         return tuple(prefix + name.removeprefix(own) if name.startswith(own) else name for name in names)
 
+    templates = {re.sub(r"(?<=\.)\d+(?=\.|$)", "{}", name) for name in stored}  # some modules are not in layer 0
+
     def is_stored(names: tuple[str, ...]) -> bool:
-        return bool(names) and names[0].format(0, 0) in stored
+        return bool(names) and (names[0] in templates or names[0].format(0, 0) in stored)
 
     prefix = max(
         (storage.optional_prefix, *storage.other_prefixes, ""),

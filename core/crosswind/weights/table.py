@@ -1,7 +1,10 @@
 """An entry in a model's table of modules. Loading, sharding, quantisation and LoRA all follow from that table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from crosswind.backend import Storage
 
 
 class Rows(NamedTuple):
@@ -12,6 +15,8 @@ class Rows(NamedTuple):
     """Into how many pieces they can be cut. With more ranks than that, neighbouring ranks hold the same piece."""
     order: tuple[int, ...] | None = None
     """`Rope.stored_order`, for queries and keys."""
+    copy_of: int | None = None
+    """The index of an earlier part, if these rows are not stored but repeat that one's."""
 
 
 @dataclass(frozen=True)
@@ -19,8 +24,11 @@ class ModuleSpec:
     """A weight, and perhaps a bias. Its sizes are those of the spec that it was made from."""
 
     name: str
-    kind: Literal["norm", "embedding", "head", "projection", "router"]
-    """Only projections and the head may stay quantised. Only projections take LoRA, or are quantised while loading."""
+    kind: Literal["norm", "embedding", "head", "projection", "router", "per_head", "parameter"]
+    """Only projections and the head may stay quantised. "per_head" stacks a small matrix for each attention head.
+
+    A "parameter" is a small float32 tensor, which the layer holds as it is. `Ops.pack` never sees one.
+    """
     parts: tuple[Rows, ...]
     """They are stacked along the outputs."""
     inputs: int | None = None
@@ -33,11 +41,43 @@ class ModuleSpec:
     experts: int = 0
     """If not 0, the parts are repeated for this many experts, one after another."""
     layer: int | None = None
+    key: str | None = None
+    """Its entry in `Storage.modules`, if that has one by this name. Otherwise the entry is `name`."""
+    interleaved: int = 1
+    """If `Storage.interleaved` lists it, a tensor that holds several parts has this many runs of rows from each."""
+    lora: bool = True
+    """False for a projection that cannot take LoRA."""
+    keep_dense: bool = False
+    """True for a projection that is too small and too sensitive to quantise while loading."""
+    eps: float | None = None
+    """For a norm whose epsilon is not the model's."""
+    factor: float = 1
+    """The loader multiplies a norm's weight by it."""
 
     @property
     def takes_lora(self) -> bool:
-        return self.kind == "projection" and not self.experts
+        return self.kind == "projection" and self.lora
+
+    @property
+    def quantisable(self) -> bool:
+        """Whether a format that quantises while loading is applied to it."""
+        return self.kind == "projection" and not self.keep_dense
+
+    def storage_key(self, storage: Storage) -> str:
+        return self.key if self.key and self.key in storage.modules else self.name
+
+    def stored_names(self, storage: Storage) -> list[str]:
+        """The name of the tensor that holds each part, still with its `{}`."""
+        names = storage.modules[self.storage_key(storage)] or ("",)
+        names = names * len(self.parts) if len(names) == 1 else names
+        return [names[index if rows.copy_of is None else rows.copy_of] for index, rows in enumerate(self.parts)]
+
+    def stored_rows(self, names: Sequence[str], name: str) -> int:
+        """How many rows the parts with this name have, among as many parts as there are `names`."""
+        return sum(
+            rows.size for each, rows in zip(names, self.parts, strict=False) if each == name and rows.copy_of is None
+        )
 
 
-def norm_module(name: str, size: int, bias: bool, order: tuple[int, ...] | None = None) -> ModuleSpec:
+def norm_module(name: str, size: int, bias: bool = False, order: tuple[int, ...] | None = None) -> ModuleSpec:
     return ModuleSpec(name, "norm", (Rows(size, order=order),), bias=bias)

@@ -26,7 +26,7 @@ def setup_of(folder, **options):
 
 def first_parts(setup, name):
     module = next(module for module in decoder_modules(setup.whole) if module.name == name)
-    return parts_of(module, setup.storage.modules[name], setup.rank, setup.ranks)
+    return parts_of(module, setup.storage, setup.rank, setup.ranks)
 
 
 def projections(setup):

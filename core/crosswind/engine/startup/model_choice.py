@@ -13,7 +13,6 @@ from crosswind.config_readers import (
     reading,
 )
 from crosswind.log import logger
-from crosswind.models.blocks import blocks_of
 from crosswind.models.encoder.families import ENCODERS, describe_encoder
 from crosswind.models.families.variations import with_attention
 from crosswind.models.pooling_config import PoolingConfig, has_pooling_config, read_pooling_config
@@ -87,6 +86,11 @@ def choose_draft(target: ChosenModel, registry: Registry, backend: BackendSuppor
     if config.speculative_model in (None, NGRAM):
         return None
     draft = choose_model(config.for_draft(), registry, backend)
+    if Feature.GATED_DELTA in draft.spec.features:
+        raise ValueError(
+            f"The draft model {config.speculative_model} has recurrent layers, whose state cannot be rolled back past "
+            f"rejected drafts. Choose a draft model with attention only, or {NGRAM!r}."
+        )
     if draft.spec.vocab_size != target.spec.vocab_size:
         difference = f"it has {draft.spec.vocab_size} tokens, not {target.spec.vocab_size}"
     elif _tokens_differ(draft.files, target.files):
@@ -169,12 +173,11 @@ def _decoder(
         _refuse_own_embedding_code(config, files)
     try:
         with reading("config.json"):
-            spec, storage = family.describe(files.config), family.storage
+            spec = family.describe(files.config | {"max_model_len": config.max_model_len})
+        storage = family.storage_for(spec) if family.storage_for else family.storage
     except ValueError as error:
         hint = "" if family.since > 1 else " If transformers runs the model as it is, try model_impl='transformers'."
         raise ValueError(f"{error}{hint}") from None
-    if len({blocks_of(layer)[0].cache_shape for layer in spec.layers}) > 1:
-        raise ValueError(f"The layers of {config.model} differ in their KV heads, which one KV cache cannot hold.")
     if Feature.MIXED_LAYERS in spec.features - backend.features:
         # Within the smallest window, layers with and without one compute the same.
         reach = min(layer.mixer.window or spec.max_positions for layer in spec.layers)

@@ -5,16 +5,37 @@ The references use only ops and tensor methods. So these files import no torch, 
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from crosswind.backend import DecoderSpec, LayerSpec, MoeSpec
+from crosswind.backend import (
+    AttentionSpec,
+    DecoderSpec,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    MoeSpec,
+)
+from crosswind.models.blocks import layer_inputs
 from crosswind.models.blocks.attention import AttentionBlock
+from crosswind.models.blocks.gated_delta import GatedDeltaBlock
+from crosswind.models.blocks.latent_attention import LatentAttentionBlock
 from crosswind.models.blocks.mlp import MlpBlock
 from crosswind.models.blocks.moe import MoeBlock
 from crosswind.weights.table import ModuleSpec, Rows, norm_module
 
+MixerBlock = AttentionBlock | LatentAttentionBlock | GatedDeltaBlock
+_BLOCKS: dict[type, Any] = {
+    AttentionSpec: AttentionBlock,
+    LatentAttentionSpec: LatentAttentionBlock,
+    GatedDeltaSpec: GatedDeltaBlock,
+    MlpSpec: MlpBlock,
+    MoeSpec: MoeBlock,
+}
 
-def blocks_of(layer: LayerSpec) -> tuple[AttentionBlock, MlpBlock | MoeBlock]:
-    return AttentionBlock(layer.mixer), MoeBlock(layer.mlp) if isinstance(layer.mlp, MoeSpec) else MlpBlock(layer.mlp)
+
+def blocks_of(layer: LayerSpec) -> tuple[MixerBlock, MlpBlock | MoeBlock]:
+    return _BLOCKS[type(layer.mixer)](layer.mixer), _BLOCKS[type(layer.mlp)](layer.mlp)
 
 
 def decoder_modules(spec: DecoderSpec) -> list[ModuleSpec]:
@@ -31,6 +52,10 @@ def outer_modules(spec: DecoderSpec) -> Iterator[ModuleSpec]:
     yield ModuleSpec("embedding", "embedding", vocabulary, spec.hidden_size, "outputs")
     if spec.learned_positions:
         yield ModuleSpec("position_embedding", "embedding", (Rows(spec.max_positions),), spec.hidden_size)
+    if spec.embedding_norm:
+        yield norm_module("embedding_norm", spec.hidden_size, spec.layer_norm)
+    if spec.layer_input_size:
+        yield from layer_inputs.outer_modules(spec)
     yield ModuleSpec("head", "head", vocabulary, spec.hidden_size, "outputs")
     yield norm_module("final_norm", spec.hidden_size, spec.layer_norm)
 
@@ -40,4 +65,8 @@ def layer_modules(spec: DecoderSpec, layer: LayerSpec) -> Iterator[ModuleSpec]:
         yield norm_module(f"{name}_norm", spec.hidden_size, spec.layer_norm)
         yield from block.modules(spec)
         if layer.sandwich_norms:
-            yield norm_module(f"{name}_out_norm", spec.hidden_size, spec.layer_norm)
+            yield replace(norm_module(f"{name}_out_norm", spec.hidden_size, spec.layer_norm), eps=layer.sandwich_eps)
+    if spec.layer_input_size:
+        yield from layer_inputs.layer_modules(spec)
+    if layer.output_scale:
+        yield ModuleSpec("output_scale", "parameter", (Rows(1),))

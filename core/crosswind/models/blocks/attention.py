@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from crosswind.backend import AttentionSpec, Batch, DecoderSpec
@@ -11,7 +12,7 @@ from crosswind.weights.table import ModuleSpec, Rows, norm_module
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from crosswind.models.layers import Layer
+    from crosswind.models.layers import Layer, Norm
     from crosswind.models.ops import Ops
 
 
@@ -21,18 +22,24 @@ class AttentionBlock(NamedTuple):
     def modules(self, model: DecoderSpec) -> Iterator[ModuleSpec]:
         spec, hidden, order = self.spec, model.hidden_size, self.spec.rope.stored_order
         queries = Rows(spec.num_heads * spec.head_size, order=order)
-        values = Rows(spec.num_kv_heads * spec.head_size, max_shards=spec.num_kv_heads)
-        parts = queries, values._replace(order=order), values
-        yield ModuleSpec("qkv", "projection", parts, hidden, "outputs", spec.qkv_bias)
-        if spec.qk_norm:
-            yield norm_module("query_norm", spec.head_size, model.layer_norm, order)
-            yield norm_module("key_norm", spec.head_size, model.layer_norm, order)
+        keys = Rows(spec.num_kv_heads * spec.head_size, spec.num_kv_heads, order)
+        values = keys._replace(order=None, copy_of=1 if spec.value_from_key else None)
+        has_kv = spec.kv_source is None
+        parts = queries, *(keys, values) * has_kv, *(Rows(queries.size),) * spec.output_gate
+        yield ModuleSpec("qkv", "projection", parts, hidden, "outputs", spec.qkv_bias, interleaved=spec.num_heads)
+        for name, rows in (("query_norm", queries), ("key_norm", keys))[: spec.qk_norm * (1 + has_kv)]:
+            norm = norm_module(name, spec.head_size, model.layer_norm, order)
+            yield replace(norm, parts=(rows,), sharded="outputs") if spec.norm_across_heads else norm
+        if spec.value_norm and has_kv:
+            yield norm_module("value_norm", spec.head_size, model.layer_norm)
+        if spec.sinks:
+            yield ModuleSpec("sinks", "parameter", (Rows(spec.num_heads),), sharded="outputs")
         yield ModuleSpec("attention_out", "projection", (Rows(hidden),), queries.size, "inputs", spec.out_bias)
 
     @property
-    def cache_shape(self) -> tuple[int, ...]:
-        """Of one token's key, and of its value."""
-        return self.spec.num_kv_heads, self.spec.head_size
+    def cache_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """What a token keeps: its key and its value."""
+        return ((self.spec.num_kv_heads, self.spec.head_size),) * 2
 
     def forward(self, ops: Ops, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         """The input of `layer.attention_out`."""
@@ -42,11 +49,32 @@ class AttentionBlock(NamedTuple):
 def attend(ops: Ops, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
     """The reference for `Ops.attend`."""
     spec = ops.spec.layer.mixer
+    assert isinstance(spec, AttentionSpec)
     qkv = ops.linear(ops.norm(hidden, layer.attention_norm), layer.qkv, batch.adapter_slots)
-    heads = qkv.unflatten(1, (-1, spec.head_size))
-    query, key, value = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-    if layer.query_norm is not None and layer.key_norm is not None:
-        query, key = ops.norm(query, layer.query_norm), ops.norm(key, layer.key_norm)
-    query, key = ops.rotate(query, key, batch.position_ids)
-    ops.attention.write(key, value, layer_cache, batch)
-    return ops.attention.attend(query, layer_cache, batch).flatten(1)
+    kv_heads = spec.num_kv_heads if spec.kv_source is None else 0
+    counts = [spec.num_heads, kv_heads, kv_heads, spec.num_heads * spec.output_gate]
+    query, key, value, gate = qkv.unflatten(1, (-1, spec.head_size)).split(counts, dim=1)
+
+    def normed(heads: Tensor, norm: Norm | None) -> Tensor:
+        if norm is None:
+            return heads
+        return _norm_across_heads(ops, heads, norm) if spec.norm_across_heads else ops.norm(heads, norm)
+
+    query = normed(query, layer.query_norm)
+    query, key = ops.rotate(query, normed(key, layer.key_norm) if kv_heads else query[:, :1], batch.position_ids)
+    if spec.position_scale:
+        strength, period = spec.position_scale
+        query = query * (1 + strength * (batch.position_ids // period).float().log1p()).to(query.dtype)[:, None, None]
+    if kv_heads:
+        ops.attention.write(key, ops.norm(value, layer.value_norm) if spec.value_norm else value, layer_cache, batch)
+    if spec.sinks:
+        output = ops.attention.attend_with_sinks(query, layer.sinks, layer_cache, batch)
+    else:
+        output = ops.attention.attend(query, layer_cache, batch)
+    return (output * gate.sigmoid() if spec.output_gate else output).flatten(1)
+
+
+def _norm_across_heads(ops: Ops, heads: Tensor, norm: Norm) -> Tensor:
+    wide = heads.flatten(1).float()
+    mean_square = ops.mean_over_ranks(wide.square().mean(-1, keepdim=True))
+    return (wide * (mean_square + ops.spec.norm_eps).rsqrt() * norm.weight).to(heads.dtype).view(heads.shape)

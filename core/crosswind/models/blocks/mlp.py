@@ -21,7 +21,7 @@ class MlpBlock(NamedTuple):
     def modules(self, model: DecoderSpec) -> Iterator[ModuleSpec]:
         spec, hidden, gated = self.spec, model.hidden_size, self.spec.activation != "gelu"
         parts = (Rows(spec.size),) * (2 if gated else 1)
-        yield ModuleSpec("gate_up", "projection", parts, hidden, "outputs", spec.bias, gated)
+        yield ModuleSpec("gate_up", "projection", parts, hidden, "outputs", spec.bias, gated, interleaved=spec.size)
         yield ModuleSpec("down", "projection", (Rows(hidden),), spec.size, "inputs", spec.bias)
 
     def forward(self, ops: Ops, hidden: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:

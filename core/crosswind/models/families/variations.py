@@ -18,8 +18,11 @@ STACKED_EXPERTS = {
 
 
 def text_config(config: Config) -> Config:
-    """The language model's settings, from a config that may nest them. The RoPE options arrive at the top level."""
-    nested, outer_keys = read_section(config, "text_config"), ("rope_scaling", "rope_theta", "tie_word_embeddings")
+    """The language model's settings, from a config that may nest them. The user's options arrive at the top level."""
+    nested, outer_keys = (
+        read_section(config, "text_config"),
+        ("rope_scaling", "rope_theta", "tie_word_embeddings", "max_model_len"),
+    )
     return {**nested, **{key: config[key] for key in outer_keys if config.get(key) is not None}} if nested else config
 
 
