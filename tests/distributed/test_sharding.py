@@ -78,3 +78,13 @@ def test_experts_with_guidance_beams_swapping_and_a_draft_model_at_two_steps_in_
         return outputs
 
     assert_same(run(2), run(1))
+
+
+def test_sandwich_norms_follow_the_sum_over_ranks(tmp_path):
+    model = write_tiny(tmp_path, "gemma2")
+
+    def run(ranks):
+        with cpu_llm(model, tensor_parallel_size=ranks, skip_tokenizer_init=True) as llm:
+            return llm.generate([list(range(5, 45))], SamplingParams(seed=0, max_tokens=8, ignore_eos=True))
+
+    assert_same(run(2), run(1))
