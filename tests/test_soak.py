@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.soak.answers import read_answer
 from benchmarks.soak.clients import EVERY_KIND, Client
-from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, Request, Rest
+from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, IdleState, Request
 from benchmarks.soak.forms import FORMS, TOOL_FORMS
 from benchmarks.soak.refusals import CHAT
 from benchmarks.soak.server import LOAD, Server
@@ -52,7 +52,7 @@ def evidence():
     evidence = Evidence()
     evidence.exercised.update([*EVERY_KIND, *JUDGED])
     metrics = dict.fromkeys(LOAD, 0) | dict.fromkeys(COUNTERS.values(), 1)
-    evidence.rests = [Rest(dict(metrics), {"server": 300, "engine": 400}) for _ in range(9)]
+    evidence.idle_states = [IdleState(dict(metrics), {"server": 300, "engine": 400}) for _ in range(9)]
     assert not failed(evidence)
     return evidence
 
@@ -81,7 +81,7 @@ def test_a_5xx_or_a_broken_connection_fails(faulty, evidence, path):
 
 
 def test_a_failure_that_no_client_stayed_to_see_fails(evidence):
-    evidence.rests[-1].metrics["request_success_total:error"] = 1
+    evidence.idle_states[-1].metrics["request_success_total:error"] = 1
     assert failed(evidence) == {Check.SERVER_ERRORS}
 
 
@@ -91,15 +91,15 @@ def test_a_hang_fails(faulty, evidence):
     assert failed(evidence) == {Check.HANGS}
 
 
-def test_a_block_that_is_held_at_rest_fails(faulty, evidence):
-    evidence.rests[0] = asyncio.run(faulty.rest(seconds=0))
+def test_a_block_that_is_held_when_idle_fails(faulty, evidence):
+    evidence.idle_states[0] = asyncio.run(faulty.idle_state(seconds=0))
     assert failed(evidence) == {Check.BLOCKS}
 
 
 def test_a_server_that_hoards_memory_fails(faulty, evidence):
-    for rest in evidence.rests[3:]:
+    for state in evidence.idle_states[3:]:
         ask(faulty, "/hoard", evidence)
-        rest.memory = asyncio.run(faulty.rest(seconds=0)).memory
+        state.memory = asyncio.run(faulty.idle_state(seconds=0)).memory
     assert failed(evidence) == {Check.MEMORY}
 
 
@@ -112,8 +112,8 @@ def test_a_server_that_hoards_memory_fails(faulty, evidence):
     ],
 )
 def test_steady_growth_fails_but_a_warm_up_or_one_spike_does_not(evidence, sizes, flat):
-    for rest, size in zip(evidence.rests, sizes, strict=True):
-        rest.memory["engine"] = size
+    for state, size in zip(evidence.idle_states, sizes, strict=True):
+        state.memory["engine"] = size
     assert failed(evidence) == (set() if flat else {Check.MEMORY})
 
 
@@ -126,7 +126,7 @@ def test_a_traceback_and_an_unclean_exit_each_fail(faulty, evidence):
 def test_whatever_was_never_exercised_fails(evidence):
     for counts, names in (
         (evidence.exercised, [*EVERY_KIND, *JUDGED]),
-        (evidence.rests[-1].metrics, COUNTERS.values()),
+        (evidence.idle_states[-1].metrics, COUNTERS.values()),
     ):
         for name in names:
             counts[name] = 0

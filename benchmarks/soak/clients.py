@@ -12,12 +12,12 @@ from typing import Any
 import h11
 
 from benchmarks.soak.answers import read_answer
+from benchmarks.soak.connection import LEAVING, SLOW, ClientLeft, Connection
 from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, Request
 from benchmarks.soak.forms import FORMS, TOOL_FORMS
 from benchmarks.soak.refusals import REFUSALS
 from benchmarks.soak.server import Server
 from benchmarks.soak.traffic import KINDS, Traffic
-from benchmarks.soak.wire import LEAVING, SLOW, Connection, Left
 
 EVERY_KIND = (*KINDS, *REFUSALS, *SLOW, *LEAVING, "side routes", "adapter loaded at run time")
 SIDE_ROUTES = [
@@ -38,23 +38,24 @@ async def soak(
     """The first round is a warm-up, in which kernels are compiled, and its time does not count."""
     traffic = Traffic(tokenizer, list(adapters), seed)
     length, end = min(seconds / LEAST_ROUNDS, LONGEST_ROUND), None
-    while end is None or time.monotonic() < end or len(evidence.rests) < LEAST_ROUNDS:
-        names = [f"{seed}-{len(evidence.rests)}-{index}" for index in range(count)]
+    while end is None or time.monotonic() < end or len(evidence.idle_states) < LEAST_ROUNDS:
+        names = [f"{seed}-{len(evidence.idle_states)}-{index}" for index in range(count)]
         clients = [Client(name, server, traffic, tokenizer, adapters, evidence) for name in names]
         await asyncio.gather(*(client.run(length * FLOOD_SHARE) for client in clients))
         trickle = length * (1 - FLOOD_SHARE)
         await asyncio.gather(*(client.run(trickle, trickling=True) for client in clients[:TRICKLING_CLIENTS]))
         try:
-            evidence.rests.append(await server.rest())
+            evidence.idle_states.append(await server.idle_state())
         except (OSError, h11.ProtocolError, asyncio.TimeoutError) as error:
-            evidence.blame(Fault(Check.HANGS, f"The server gives no metrics: {error!r}"))
+            evidence.add_fault(Fault(Check.HANGS, f"The server gives no metrics: {error!r}"))
         if evidence.fault_counts[Check.HANGS]:
             return
         end = end or time.monotonic() + seconds
-        memory = ", ".join(f"{name} {size:.0f} MiB" for name, size in evidence.rests[-1].memory.items())
+        memory = ", ".join(f"{name} {size:.0f} MiB" for name, size in evidence.idle_states[-1].memory.items())
         faults = evidence.fault_counts.total()
         print(
-            f"Round {len(evidence.rests)}: {evidence.requests:,} requests, {faults} faults, {memory}", file=sys.stderr
+            f"Round {len(evidence.idle_states)}: {evidence.requests:,} requests, {faults} faults, {memory}",
+            file=sys.stderr,
         )
 
 
@@ -80,24 +81,26 @@ class Client:
             while time.monotonic() < end and self._server.alive:
                 await self._act(trickling)
 
-    async def ask(self, request: Request, manner: str = "") -> list[Choice]:
+    async def ask(self, request: Request, behaviour: str = "") -> list[Choice]:
         evidence = self._evidence
         evidence.requests += 1
         try:
-            status, data = await asyncio.wait_for(self._connection.exchange(request, manner), self._server.patience)
+            status, data = await asyncio.wait_for(self._connection.exchange(request, behaviour), self._server.patience)
             choices = read_answer(request, status, data, self._tokenizer)
-        except Left:
-            evidence.exercised[manner] += 1
+        except ClientLeft:
+            evidence.exercised[behaviour] += 1
         except asyncio.TimeoutError:
-            evidence.blame(Fault(Check.HANGS, f"There was no whole answer in {self._server.patience:g} s."), request)
+            evidence.add_fault(
+                Fault(Check.HANGS, f"There was no whole answer in {self._server.patience:g} s."), request
+            )
         except (OSError, h11.ProtocolError) as error:
-            evidence.blame(Fault(Check.SERVER_ERRORS, f"The connection broke: {error!r}"), request)
+            evidence.add_fault(Fault(Check.SERVER_ERRORS, f"The connection broke: {error!r}"), request)
         except Fault as fault:
-            evidence.blame(fault, request)
+            evidence.add_fault(fault, request)
         else:
             finished = any(choice.finish_reason != "length" for choice in choices)
             evidence.exercised.update(request.kinds if finished else request.kinds.difference(FORMS, TOOL_FORMS))
-            evidence.exercised.update({manner}.intersection(SLOW))
+            evidence.exercised.update({behaviour}.intersection(SLOW))
             return choices
         return []
 
@@ -111,22 +114,22 @@ class Client:
             await self.ask(dataclasses.replace(rng.choice(SIDE_ROUTES), kinds={"side routes"}))
         else:
             request = self._traffic.request(rng, self._earlier, repetitive=trickling and rng.random() < 0.5)
-            manners = ("leaves in mid-stream",) if trickling else (*SLOW, *LEAVING)
-            manner = rng.choice(manners) if rng.random() < 0.25 else ""
-            as_guest = request.adapter and rng.random() < 0.1
-            for choice in await (self._ask_as_guest if as_guest else self.ask)(request, manner):
+            behaviours = ("leaves in mid-stream",) if trickling else (*SLOW, *LEAVING)
+            behaviour = rng.choice(behaviours) if rng.random() < 0.25 else ""
+            ask = self._ask_with_temporary_adapter if request.adapter and rng.random() < 0.1 else self.ask
+            for choice in await ask(request, behaviour):
                 self._earlier = choice.prompt_ids + choice.token_ids
                 if choice.logprobs or "greedy" in request.kinds:
-                    self._evidence.offer(request, choice)
+                    self._evidence.add_to_sample(request, choice)
 
-    async def _ask_as_guest(self, request: Request, manner: str) -> list[Choice]:
+    async def _ask_with_temporary_adapter(self, request: Request, behaviour: str) -> list[Choice]:
         """With its adapter under a name that exists only for this request."""
         assert request.adapter and isinstance(request.body, dict)
         request.body.pop("lora_name", None)
-        name = request.body["model"] = f"guest-{self._name}"
+        name = request.body["model"] = f"temporary-{self._name}"
         request.kinds.add("adapter loaded at run time")
         path = str(self._adapters[request.adapter])
         await self.ask(Request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}))
-        choices = await self.ask(request, manner)
+        choices = await self.ask(request, behaviour)
         await self.ask(Request("/v1/unload_lora_adapter", {"lora_name": name}))
         return choices

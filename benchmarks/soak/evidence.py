@@ -63,7 +63,7 @@ class Choice:
 
 
 @dataclass
-class Rest:
+class IdleState:
     """The server after a round, once every client has gone."""
 
     metrics: dict[str, float]
@@ -75,7 +75,7 @@ class Evidence:
     def __init__(self, sample_size: int = 0, seed: int = 0) -> None:
         self.requests = 0
         self.exercised: Counter[str] = Counter()
-        self.rests: list[Rest] = []
+        self.idle_states: list[IdleState] = []
         self.fault_counts: Counter[Check] = Counter()
         self.faults: list[tuple[Fault, Request | None]] = []
         self.sample: list[tuple[Request, Choice]] = []
@@ -84,12 +84,12 @@ class Evidence:
         self._offered = 0
         self._random = random.Random(seed)
 
-    def blame(self, fault: Fault, request: Request | None = None) -> None:
+    def add_fault(self, fault: Fault, request: Request | None = None) -> None:
         self.fault_counts[fault.check] += 1
         if self.fault_counts[fault.check] <= FAULTS_KEPT:
             self.faults.append((fault, request))
 
-    def offer(self, request: Request, choice: Choice) -> None:
+    def add_to_sample(self, request: Request, choice: Choice) -> None:
         """Every choice of the run has the same chance to end up in the sample."""
         self._offered += 1
         if len(self.sample) < self._sample_size:

@@ -81,7 +81,7 @@ class Reference:
             evidence.worst_gap = max(evidence.worst_gap, worst)
             if not worst <= TOLERANCE:
                 complaint = f"Of {len(gap)} {kind}, number {int(gap.argmax())} is off by {worst:.2g}."
-                evidence.blame(Fault(Check.REFERENCE, f"{complaint} The tokens are {choice.token_ids}."), request)
+                evidence.add_fault(Fault(Check.REFERENCE, f"{complaint} The tokens are {choice.token_ids}."), request)
 
     def logits(self, token_ids: torch.Tensor, adapter: str | None) -> torch.Tensor:
         if adapter:

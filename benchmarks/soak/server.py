@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.soak.evidence import Check, Evidence, Fault, Request, Rest
-from benchmarks.soak.wire import Connection
+from benchmarks.soak.connection import Connection
+from benchmarks.soak.evidence import Check, Evidence, Fault, IdleState, Request
 
 BASE = "base"
 CONTEXT = 768
@@ -67,27 +67,29 @@ class Server:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    async def rest(self, seconds: float = RELEASE_SECONDS) -> Rest:
+    async def idle_state(self, seconds: float = RELEASE_SECONDS) -> IdleState:
         """Call it when every client has gone. The server gets so many seconds to let go of what it holds."""
         deadline = time.monotonic() + seconds
         while True:
             metrics = await asyncio.wait_for(self._metrics(), self.patience)
             if not any(metrics[name] for name in LOAD) or time.monotonic() > deadline:
-                return Rest(metrics, self._memory())
+                return IdleState(metrics, self._memory())
             await asyncio.sleep(0.05)
 
     def stop(self, evidence: Evidence) -> None:
         if not self.alive:
-            evidence.blame(Fault(Check.PROCESS, f"The server ended by itself, with status {self._process.returncode}."))
+            evidence.add_fault(
+                Fault(Check.PROCESS, f"The server ended by itself, with status {self._process.returncode}.")
+            )
         else:
             self._process.terminate()
             try:
                 if status := self._process.wait(self.patience):
-                    evidence.blame(Fault(Check.PROCESS, f"After SIGTERM the server's status was {status}."))
+                    evidence.add_fault(Fault(Check.PROCESS, f"After SIGTERM the server's status was {status}."))
             except subprocess.TimeoutExpired:
-                evidence.blame(Fault(Check.HANGS, "The server did not stop on SIGTERM."))
+                evidence.add_fault(Fault(Check.HANGS, "The server did not stop on SIGTERM."))
         for last_line in re.findall(r"Traceback \(most recent call last\):\n(?: .*\n)*(.*)", self._log.read_text()):
-            evidence.blame(Fault(Check.PROCESS, f"The log has a traceback: {last_line}"))
+            evidence.add_fault(Fault(Check.PROCESS, f"The log has a traceback: {last_line}"))
 
     async def _metrics(self) -> dict[str, float]:
         with closing(Connection(self.port)) as connection:

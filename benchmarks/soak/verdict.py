@@ -51,17 +51,17 @@ def report(evidence: Evidence, findings: list[Finding]) -> str:
         lines.append(f"{'ok  ' if finding.passed else 'FAIL'} {finding.check.value}")
         lines += [f"       {complaint:.300}" for complaint in finding.complaints[:COMPLAINTS_SHOWN]]
     outcome = "PASSED" if all(finding.passed for finding in findings) else "FAILED"
-    return "\n".join([*lines, f"{outcome} after {evidence.requests:,} requests in {len(evidence.rests)} rounds."])
+    return "\n".join([*lines, f"{outcome} after {evidence.requests:,} requests in {len(evidence.idle_states)} rounds."])
 
 
 def _audit(evidence: Evidence) -> Iterator[tuple[Check, str]]:
-    for number, rest in enumerate(evidence.rests, 1):
-        if held := {name: rest.metrics[name] for name in LOAD if rest.metrics[name]}:
+    for number, state in enumerate(evidence.idle_states, 1):
+        if held := {name: state.metrics[name] for name in LOAD if state.metrics[name]}:
             yield Check.BLOCKS, f"After round {number}, with no client left: {held}."
     for name in FAILURE_COUNTERS:  # these include the failures that no client stayed to see
         if count := _total(evidence, name):
             yield Check.SERVER_ERRORS, f"The server's own {name} is {count}."
-    if len(evidence.rests) < LEAST_ROUNDS:
+    if len(evidence.idle_states) < LEAST_ROUNDS:
         yield Check.MEMORY, "There were too few rounds to tell."
     for name, size in _growth(evidence).items():
         if size > MOST_GROWTH_MIB:
@@ -72,10 +72,10 @@ def _audit(evidence: Evidence) -> Iterator[tuple[Check, str]]:
 
 def _growth(evidence: Evidence) -> dict[str, float]:
     """Caches fill in the first third. Medians pass over a single high reading."""
-    rests, third = evidence.rests, len(evidence.rests) // 3
-    if len(rests) < LEAST_ROUNDS:
+    idle_states, third = evidence.idle_states, len(evidence.idle_states) // 3
+    if len(idle_states) < LEAST_ROUNDS:
         return {}
-    sizes = {name: [rest.memory[name] for rest in rests] for name in rests[0].memory}
+    sizes = {name: [state.memory[name] for state in idle_states] for name in idle_states[0].memory}
     return {name: median(each[-third:]) - median(each[-2 * third : -third]) for name, each in sizes.items()}
 
 
@@ -85,4 +85,4 @@ def _exercised(evidence: Evidence) -> dict[str, int]:
 
 
 def _total(evidence: Evidence, counter: str) -> int:
-    return int(evidence.rests[-1].metrics.get(counter, 0)) if evidence.rests else 0
+    return int(evidence.idle_states[-1].metrics.get(counter, 0)) if evidence.idle_states else 0

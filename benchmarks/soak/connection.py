@@ -1,4 +1,4 @@
-"""An HTTP client with bad manners: it can dawdle, and leave at any stage."""
+"""An HTTP client that can be slow on purpose, and can leave at any stage."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ SMALL_WINDOW = 4096
 SMALL_SEGMENT = 536  # with loopback's own, the kernel would buffer megabytes, and the server never have to wait
 
 
-class Left(Exception):
+class ClientLeft(Exception):
     """The client has left, as it meant to."""
 
 
@@ -37,17 +37,17 @@ class Connection:
         self._socket: socket.socket | None = None
         self._http = h11.Connection(h11.CLIENT)
 
-    async def exchange(self, request: Request, manner: str = "") -> tuple[int, bytes]:
+    async def exchange(self, request: Request, behaviour: str = "") -> tuple[int, bytes]:
         """The status and the body. A client that means to leave still gets an answer that is over too soon."""
         reusable = False
         try:
-            await self._connect(small_window=manner in ("slow reader", "leaves unread"))
-            await self._send(request, manner)
-            status, data = await self._receive(manner)
+            await self._connect(small_window=behaviour in ("slow reader", "leaves unread"))
+            await self._send(request, behaviour)
+            status, data = await self._receive(behaviour)
             # After a refusal, the server may be about to close over a body that it did not read.
-            reusable = status == 200 and not manner and self._http.our_state is self._http.their_state is h11.DONE
+            reusable = status == 200 and not behaviour and self._http.our_state is self._http.their_state is h11.DONE
             return status, data
-        except Left:
+        except ClientLeft:
             if self._socket and self._random.random() < 0.5:  # a reset in place of an orderly close
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             raise
@@ -73,20 +73,20 @@ class Connection:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SMALL_SEGMENT)
         await asyncio.get_running_loop().sock_connect(self._socket, ("127.0.0.1", self._port))
 
-    async def _send(self, request: Request, manner: str) -> None:
+    async def _send(self, request: Request, behaviour: str) -> None:
         payload = json.dumps(request.body).encode() if isinstance(request.body, dict) else request.body or b""
         framing = ("transfer-encoding", "chunked") if request.chunked else ("content-length", str(len(payload)))
         method, headers = "GET" if request.body is None else "POST", [("host", "127.0.0.1"), framing]
         head = self._http.send(h11.Request(method=method, target=request.path, headers=headers))
         data = head + self._http.send(h11.Data(payload)) + self._http.send(h11.EndOfMessage())
-        match manner:
+        match behaviour:
             case "leaves in the headers":
                 await self._write(data[: self._random.randrange(len(head))])
-                raise Left
+                raise ClientLeft
             case "leaves in the body":
                 await self._write(data[: self._random.randrange(len(head), len(data))])
                 await self._pause(0.05)
-                raise Left
+                raise ClientLeft
             case "slow writer":
                 step = len(data) // 5 + 1
                 for start in range(0, len(data), step):
@@ -95,24 +95,24 @@ class Connection:
             case _:
                 await self._write(data)
 
-    async def _receive(self, manner: str) -> tuple[int, bytes]:
+    async def _receive(self, behaviour: str) -> tuple[int, bytes]:
         assert self._socket
         pauses = {"leaves at once": 0, "leaves while waiting": 0.2, "leaves unread": 2}
-        if manner in pauses:
-            await self._pause(pauses[manner])
-            raise Left
+        if behaviour in pauses:
+            await self._pause(pauses[behaviour])
+            raise ClientLeft
         status, data, reads = 0, bytearray(), 0
         while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
             if isinstance(event, h11.Response):
                 status = event.status_code
-                if manner == "leaves at the first byte" and status == 200:
-                    raise Left
+                if behaviour == "leaves at the first byte" and status == 200:
+                    raise ClientLeft
             elif isinstance(event, h11.Data):
                 data += event.data
             else:
-                if manner == "leaves in mid-stream" and data and status == 200 and self._random.random() < 0.3:
-                    raise Left
-                if manner == "slow reader" and (reads := reads + 1) < 10:
+                if behaviour == "leaves in mid-stream" and data and status == 200 and self._random.random() < 0.3:
+                    raise ClientLeft
+                if behaviour == "slow reader" and (reads := reads + 1) < 10:
                     await self._pause(0.4)
                 self._http.receive_data(await asyncio.get_running_loop().sock_recv(self._socket, 1 << 16))
         return status, bytes(data)
