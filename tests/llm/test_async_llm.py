@@ -2,6 +2,8 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
+from collections import Counter
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ from crosswind import (
     SamplingParams,
 )
 from crosswind.llm.commands import GetStats
+from crosswind.llm.engine_client import READ_SECONDS
 from tests.support.front_end import cpu_llm, greedy
 from tests.support.paced import environment
 from tests.support.server import PATIENCE, is_gone, paced_model
@@ -67,6 +70,67 @@ def test_abort_ends_a_request_at_any_stage_and_frees_its_id(engine):
         assert (await being_read)[-1].outputs[0].finish_reason == "abort"
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("stage", ["being read", "running"])
+def test_an_id_can_be_used_again_straight_after_abort(engine, stage):
+    async def run():
+        first = engine.generate([5], LONG, "name")
+        if stage == "running":
+            await anext(first)
+        aborted = asyncio.create_task(collect(first))
+        await asyncio.sleep(0)
+        await engine.abort("name")
+        second = engine.generate([6], LONG, "name")
+        assert not (await anext(second)).finished
+        assert (await aborted)[-1].outputs[0].finish_reason == "abort"
+
+        with pytest.raises(InputError, match="still running"):  # the first one's end has not freed the second's id
+            await anext(engine.generate([7], LONG, "name"))
+        assert not (await anext(second)).finished
+        await engine.abort("name")
+        assert (await collect(second))[-1].outputs[0].finish_reason == "abort"
+
+    asyncio.run(run())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_is_told_to_make_its_own_and_cannot_harm_the_parents(engine):
+    async def run():
+        outputs = engine.generate([5], greedy(max_tokens=100, ignore_eos=True))
+        await anext(outputs)
+        if not (child := os.fork()):
+            try:
+                for use in (collect(engine.generate([5])), engine.reset_prefix_cache(), engine.check_health()):
+                    with pytest.raises(EngineError, match="after a fork"):
+                        use.send(None)
+                engine.shutdown()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert len((await collect(outputs))[-1].outputs[0].token_ids) == 100
+
+    asyncio.run(asyncio.wait_for(run(), PATIENCE))
+
+
+def test_slow_reports_are_spread_over_the_turns_of_the_loop(engine, monkeypatch):
+    turn, turns_with_a_report = 0, []
+
+    def read_slowly(report):
+        turns_with_a_report.append(turn)
+        time.sleep(READ_SECONDS)
+
+    async def run():
+        nonlocal turn
+        task = asyncio.create_task(collect(engine.generate([5], greedy(max_tokens=60, ignore_eos=True))))
+        while not task.done():
+            turn += 1
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(engine._client, "on_report", read_slowly)
+    asyncio.run(run())
+    assert len(turns_with_a_report) >= 60 and max(Counter(turns_with_a_report).values()) <= 2
 
 
 def test_leaving_the_loop_aborts(engine):

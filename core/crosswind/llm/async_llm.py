@@ -91,7 +91,7 @@ class AsyncLLM(BaseLLM[EngineClient]):
         return self._run(prompt, params, request_id, priority, lora_request, Reply.take_embedding)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Its last output has the reason `abort`. An id that is not running is ignored."""
+        """Its last output has the reason `abort`, and its id is free at once. An id that is not running is ignored."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
             if (request := self._requests.pop(name, None)) and request.submission:
                 self._client.cancel(request.submission)
@@ -103,7 +103,7 @@ class AsyncLLM(BaseLLM[EngineClient]):
 
     async def check_health(self) -> None:
         """Raises `EngineError` if the engine has ended."""
-        self._client.check_health()
+        await self._client.check_health()
 
     def stats(self) -> EngineStats:
         """The queues and the cache after the last step, and totals since the start."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import operator
 import os
 import pickle
 import tempfile
@@ -11,12 +12,14 @@ from typing import Any
 import msgspec
 import zmq
 
+from crosswind.engine.messages import NewRequest
 from crosswind.llm.commands import StepReport
 from crosswind.sampling_params import SamplingParams
 
 MAX_TEMP_PATH_BYTES = 70  # a Unix socket's whole path has room for about 100 bytes
 
 _encode_report, _decode_report = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(StepReport).decode
+_request_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(NewRequest)))
 
 
 class Channel:
@@ -61,7 +64,9 @@ def _pickle(message: object) -> bytes:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Sends a user's subclass as its base class, since the engine's process cannot import the user's script."""
+        if type(value) is NewRequest:  # thousands may come at once, and a tuple is far quicker than the default dict
+            return NewRequest, _request_fields(value)
+        # A user's subclass is sent as its base class, since the engine's process cannot import the user's script.
         if isinstance(value, str):
             return str, (str.__str__(value),)
         if isinstance(value, SamplingParams) and type(value) is not SamplingParams:

@@ -13,7 +13,7 @@ import msgspec
 import zmq
 
 from crosswind.backend.registry import installed
-from crosswind.child_process import ChildProcess
+from crosswind.child_process import ChildProcess, refuse_windows
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo, EngineStats
 from crosswind.errors import EngineError
@@ -28,7 +28,7 @@ from crosswind.text.reply import Reply
 STEP_TIMEOUT = 300.0
 HEALTH_CHECK_SECONDS = 0.25
 STARTUP_POLL_MS = 100
-MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
+READ_SECONDS = 0.01  # after this long, the loop's other work gets a turn. One report may hold thousands of logprobs.
 
 
 class Submission(BaseSubmission):
@@ -56,6 +56,7 @@ class EngineClient(BaseEngineClient):
 
     def __init__(self, config: EngineConfig, allow_fallback: bool = True, step_timeout: float = STEP_TIMEOUT) -> None:
         super().__init__(config)
+        refuse_windows()
         show_log()
         self._channel = channel = Channel()
         encoded_config = msgspec.msgpack.encode(vars(config), enc_hook=str)
@@ -74,6 +75,7 @@ class EngineClient(BaseEngineClient):
         self._step_timeout = step_timeout
         self._pending: deque[asyncio.Future[Any] | None] = deque()  # for each command whose result is still to come
         self._waiting_since: float | None = None  # None unless a report is due
+        self._next_read: asyncio.Handle | None = None  # set while messages may be left unread
         self._loop: asyncio.AbstractEventLoop | None = None
         self._detach: Callable[[], object] = lambda: None
 
@@ -105,17 +107,20 @@ class EngineClient(BaseEngineClient):
         if self._loop and self._loop.is_running():
             raise EngineError("This engine is in use by another event loop. Make every call from that one.")
         self._detach()
-        self._loop = loop
+        self._loop, self._next_read = loop, None
         # The loop holds the client weakly, so that dropping the client ends the process.
         descriptor = self._channel.incoming.fileno()
-        loop.add_reader(descriptor, _weakly(self._read))
+        loop.add_reader(descriptor, _weakly(self._read_unless_scheduled))
         self._detach = weakref.finalize(self, _remove_reader, loop, descriptor, self._pid)
         loop.call_soon(_weakly(self._check_regularly), loop)
 
-    def check_health(self) -> None:
+    async def check_health(self) -> None:
         """Raises if the engine has ended, even if the loop has not yet had a turn to notice."""
         self.attach()
         self._check_process()
+        while self._process.exit_status() is not None and not self._exit:  # its last messages are still being read
+            await asyncio.sleep(0)
+            self._check_process()
         self.check_open()
 
     def close(self, reason: str = "The engine has been shut down.") -> None:
@@ -151,9 +156,14 @@ class EngineClient(BaseEngineClient):
             self._pending.append(result)
             self._waiting_since = self._waiting_since or time.monotonic()
 
+    def _read_unless_scheduled(self) -> None:
+        if not self._next_read:
+            self._read()
+
     def _read(self) -> None:
         """ZeroMQ's descriptor does not become readable again until every message has been read."""
-        for _ in range(MESSAGES_PER_TURN):
+        self._next_read, deadline = None, time.monotonic() + READ_SECONDS
+        while time.monotonic() < deadline:
             match None if self._exit else self._channel.receive():
                 case StepReport() as report:
                     self._process_report(report)
@@ -164,7 +174,7 @@ class EngineClient(BaseEngineClient):
                     self._fail(reason)
                 case None:
                     return
-        asyncio.get_running_loop().call_soon(self._read)
+        self._next_read = asyncio.get_running_loop().call_soon(_weakly(self._read))
 
     def _process_report(self, report: StepReport) -> None:
         self.stats = report.stats
@@ -180,7 +190,9 @@ class EngineClient(BaseEngineClient):
 
     def _check_process(self) -> None:
         exit_reason = self._process.exit_reason()
-        self._read()  # an `EngineExit` gives a better reason, and a loop that was blocked has not yet seen the reports
+        self._read_unless_scheduled()
+        if self._next_read:  # unread messages may hold outputs, an `EngineExit`, or proof that the engine is not stuck
+            return
         if exit_reason:
             self._fail(f"The engine process {exit_reason}")
         elif self._waiting_since and time.monotonic() - self._waiting_since > self._step_timeout:
