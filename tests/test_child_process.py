@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from crosswind import AsyncLLM
 from crosswind.child_process import ChildProcess
+from crosswind.entrypoints.cli import main
 
 pytestmark = pytest.mark.slow
 PATIENCE = 120
@@ -52,3 +54,12 @@ def test_closing_ends_the_child_and_removes_its_folder(start_echo, tmp_path, gra
     assert child.exit_reason() is None
     child.close()
     assert child.exit_status() == status and not folder.exists()
+
+
+def test_on_windows_the_error_names_wsl(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "platform", "win32")
+    for start in (lambda: ChildProcess("json"), lambda: AsyncLLM("no-model")):
+        with pytest.raises(OSError, match="WSL"):
+            start()
+    for command in ("serve", "batch"):
+        assert main([command, "no-model"]) == 1 and "WSL" in capsys.readouterr().err

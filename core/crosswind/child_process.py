@@ -33,6 +33,7 @@ class ChildProcess:
     def __init__(
         self, module: str, *arguments: object, num_sockets: int = 0, folder: str | None = None, grace_seconds: float = 0
     ) -> None:
+        refuse_windows()
         self._parent_pid, self._folder, self._grace_seconds = os.getpid(), folder, grace_seconds
         self.sockets, child_sockets = socket_pairs(num_sockets)
         descriptors = [end.fileno() for end in child_sockets]
@@ -85,6 +86,15 @@ class ChildProcess:
             end.close()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def refuse_windows() -> None:
+    """Child processes, the server and batch jobs need Unix sockets, signals and file locks."""
+    if sys.platform == "win32":
+        raise OSError(
+            "On Windows, Crosswind cannot serve, run batch jobs, use AsyncLLM, structured output or several devices. "
+            "Install it within WSL 2, the Windows Subsystem for Linux (`wsl --install`)."
+        )
 
 
 def socket_pairs(count: int) -> tuple[list[socket.socket], list[socket.socket]]:

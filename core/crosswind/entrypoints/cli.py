@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from crosswind import __version__
+from crosswind.child_process import refuse_windows
 from crosswind.entrypoints.flags import Parser
 from crosswind.errors import DeviceError, EngineError
 from crosswind.log import logger
@@ -28,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     name = _top_parser().parse_args([ALIASES.get(word, word) for word in argv[:1]]).command
     try:
+        if name in ("serve", "batch"):  # before their imports fail
+            refuse_windows()
         command = import_module(f"crosswind.entrypoints.{name}")
         parser = Parser(prog=f"crosswind {name}", description=command.__doc__)
         command.add_arguments(parser)
