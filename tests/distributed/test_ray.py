@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pyarrow
@@ -17,7 +18,9 @@ from tests.support.ranks import assert_only_loopback, descendants, ray_environme
 
 pytestmark = pytest.mark.slow
 OPENING = """
-import json, sys
+import sys
+sys.path.remove("")
+import json
 from crosswind import LLM, DeviceError, SamplingParams
 
 def sharded():
@@ -101,7 +104,9 @@ class Script(subprocess.Popen):
         super().__exit__(*error)
 
 
-def test_a_ray_that_crosswind_starts_keeps_to_loopback_and_ends_with_the_llm(model, one_rank, ray_folder):
+def test_a_ray_that_crosswind_starts_keeps_to_loopback_and_ends_with_the_llm(model, one_rank, ray_folder, monkeypatch):
+    Path(ray_folder, "torch.py").write_text("raise SystemExit('It was imported from the working directory.')")
+    monkeypatch.chdir(ray_folder)
     with Script(WITHOUT_RAY, ray_folder, model) as script:
         assert script.hear() == one_rank[0]
         started = descendants(script.pid)

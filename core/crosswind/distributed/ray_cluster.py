@@ -5,6 +5,7 @@ import os
 import secrets
 import site
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -31,7 +32,7 @@ def connect(cpus: int) -> Iterator[None]:
     if _cluster_is_running():
         import ray
 
-        ray.init(logging_level=logging.WARNING)
+        _init_ray()
         try:
             yield
         finally:
@@ -39,6 +40,18 @@ def connect(cpus: int) -> Iterator[None]:
     else:
         with _private_cluster(cpus):
             yield
+
+
+def _init_ray(**options: Any) -> None:
+    """Ray puts the working directory first on every actor's path, so it is given one that holds no user's files."""
+    import ray
+
+    working_directory = Path.cwd()
+    os.chdir(sysconfig.get_path("stdlib"))
+    try:
+        ray.init(logging_level=logging.WARNING, **options)
+    finally:
+        os.chdir(working_directory)
 
 
 def _cluster_is_running() -> bool:
@@ -54,12 +67,11 @@ def _private_cluster(cpus: int) -> Iterator[None]:
         import ray
 
         try:
-            ray.init(
-                "local",
+            _init_ray(
+                address="local",
                 num_cpus=cpus,
                 object_store_memory=OBJECT_STORE_BYTES,
                 include_dashboard=False,
-                logging_level=logging.WARNING,
                 runtime_env={"env_vars": restore_home},
             )
             os.environ |= restore_home
