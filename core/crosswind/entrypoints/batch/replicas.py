@@ -1,8 +1,8 @@
 """Data parallelism: several engines, each a Ray actor, answer one job's rows. Only the job's own process writes."""
 
 import itertools
-import json
 import os
+import pickle
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -46,10 +46,10 @@ class Replica:
     def digests(self) -> dict[str, Any]:
         return self._started().digests
 
-    def process(self, rows: list[InputRow]) -> str:
+    def process(self, rows: list[InputRow]) -> bytes:
         runner = self._started()
         try:
-            return json.dumps(list(runner.process(rows)))
+            return pickle.dumps(list(runner.process(rows)))
         except (DeviceError, EngineError) as error:
             logger.error("%s", error)
             os._exit(1)  # the engine is lost, and Ray will start another
@@ -82,7 +82,7 @@ class Replicas:
     def process(self, rows: Iterable[InputRow]) -> Iterator[Cells]:
         new_chunks = itertools.starmap(_Chunk, enumerate(batched(rows, self._chunk_rows)))
         lost_chunks: deque[_Chunk] = deque()
-        done: dict[int, str] = {}
+        done: dict[int, bytes] = {}
         buffered = sent = written = 0
         while True:
             while self._idle and (lost_chunks or buffered < MAX_BUFFERED_BYTES):
@@ -100,10 +100,10 @@ class Replicas:
                 done[chunk.number], buffered = records, buffered + len(records)
             while written in done:
                 buffered -= len(done[written])
-                yield from json.loads(done.pop(written))
+                yield from pickle.loads(done.pop(written))
                 written += 1
 
-    def _next_result(self) -> tuple[_Chunk | None, str | None]:
+    def _next_result(self) -> tuple[_Chunk | None, bytes | None]:
         """A chunk without records was lost. Any engine may redo it, since the lost one's node may never return."""
         import ray
 
