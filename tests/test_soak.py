@@ -13,21 +13,36 @@ from benchmarks.soak.answers import read_answer
 from benchmarks.soak.clients import EVERY_KIND, Client
 from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, IdleState, Request
 from benchmarks.soak.forms import FORMS, TOOL_FORMS
+from benchmarks.soak.isolation import HeavyRequest, measure
 from benchmarks.soak.refusals import CHAT
 from benchmarks.soak.server import LOAD, Server
 from benchmarks.soak.verdict import COUNTERS, JUDGED, judge
 
 FAULTY_SERVER = """
-import http.server, time
+import http.server, threading, time
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    hoard = []
+    hoard, lock = [], threading.Lock()
 
     def do_GET(self):
         if self.path == "/hang":
             time.sleep(60)
         elif self.path == "/hoard":
             self.hoard.append(b"x" * (20 << 20))
+        elif self.path == "/work":
+            with self.lock:
+                end = time.thread_time() + 0.4
+                while time.thread_time() < end:
+                    pass
+            time.sleep(0.3)  # a thread that has ended can no longer be read, and the real server's threads live on
+        elif self.path == "/descheduled":
+            with self.lock:
+                time.sleep(0.4)
+        elif self.path == "/hoard-much":
+            self.hoard.append(b"x" * (300 << 20))
+        elif self.path == "/health":
+            with self.lock:
+                pass
         elif self.path == "/raise":
             raise RuntimeError("planted")
         self.send_response(500 if self.path == "/fail" else 200)
@@ -69,7 +84,7 @@ def ask(server, path, evidence):
 
 @pytest.mark.slow
 def test_the_server_holds_for_a_minute():
-    command = [sys.executable, "-m", "benchmarks.soak", "--minutes", "1", "--device", "cpu"]
+    command = [sys.executable, "-m", "benchmarks.soak", "--only", "mixed", "--minutes", "1", "--device", "cpu"]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode == 0 and "PASSED" in run.stdout, run.stdout + run.stderr
 
@@ -115,6 +130,25 @@ def test_steady_growth_fails_but_a_warm_up_or_one_spike_does_not(evidence, sizes
     for state, size in zip(evidence.idle_states, sizes, strict=True):
         state.memory["engine"] = size
     assert failed(evidence) == (set() if flat else {Check.MEMORY})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "check", "fails"),
+    [
+        ("/work", Check.PAUSES, True),
+        ("/descheduled", Check.PAUSES, False),
+        ("/hoard-much", Check.REQUEST_MEMORY, True),
+        ("/hoard", Check.REQUEST_MEMORY, False),
+        ("/fail", Check.SERVER_ERRORS, True),
+    ],
+)
+def test_a_heavy_request_fails_by_its_cpu_time_or_memory_and_not_by_wall_time(
+    faulty, evidence, monkeypatch, path, check, fails
+):
+    monkeypatch.setattr("benchmarks.soak.isolation.SETTLE_SECONDS", 0.03)
+    asyncio.run(measure(faulty, HeavyRequest("heavy", [Request(path)]), None, evidence))
+    assert (check in failed(evidence)) == fails
 
 
 def test_a_traceback_and_an_unclean_exit_each_fail(faulty, evidence):

@@ -1,4 +1,4 @@
-"""Soak a real server with a small cache in seeded mixed traffic, and judge how it held.
+"""Soak a real server in seeded mixed traffic, send others the heaviest requests allowed, and judge how they held.
 
     python -m benchmarks.soak [--model MODEL] [--minutes 15] [--seed 0] [flags of crosswind serve]
 
@@ -17,6 +17,7 @@ import transformers
 
 from benchmarks.soak.clients import soak
 from benchmarks.soak.evidence import Evidence
+from benchmarks.soak.heavy import run_heavy_requests
 from benchmarks.soak.reference import Reference, write_random_model
 from benchmarks.soak.server import Server, serve_command
 from benchmarks.soak.verdict import judge, report
@@ -32,29 +33,38 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--sample", type=int, default=500, help="How many answers transformers judges.")
     parser.add_argument("--patience", type=float, default=180, help="Seconds after which a request has hung.")
+    parser.add_argument("--only", choices=("mixed", "heavy"), help="Run one of the two parts.")
+    parser.add_argument("--heavy", default="", metavar="REGEX", help="Send only the heavy requests of such a name.")
     args, server_flags = parser.parse_known_args()
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # or the server would be left running
     transformers.logging.disable_progress_bar()
     folder = Path(tempfile.mkdtemp(prefix="crosswind-soak-"))
-    model = args.model or write_random_model(folder / "model")
-    reference = Reference(model)
-    adapters = reference.write_adapters(folder / "adapters")
-    evidence = Evidence(args.sample, args.seed)
-    with Server([*serve_command(model, adapters), *server_flags], folder / "server.log", args.patience) as server:
-        asyncio.run(soak(server, reference.tokenizer, adapters, evidence, args.minutes * 60, args.clients, args.seed))
-        server.stop(evidence)
-    for request, choice in evidence.sample:
-        reference.judge(request, choice, evidence)
+    evidence, mixed, heavy = Evidence(args.sample, args.seed), args.only != "heavy", args.only != "mixed"
+    if heavy:
+        run_heavy_requests(folder, server_flags, args.heavy, args.patience, evidence)
+    if mixed:
+        _run_mixed_traffic(folder, server_flags, args, evidence)
 
-    findings = judge(evidence)
+    findings = judge(evidence, mixed, heavy)
     print(report(evidence, findings))
     if all(finding.passed for finding in findings):
         shutil.rmtree(folder)
         return 0
     evidence.write_faults(folder / "faults.jsonl")
-    print(f"The server's log, the adapters and the requests that failed are in {folder}.")
+    print(f"The servers' logs, the adapters and the requests that failed are in {folder}.")
     return 1
+
+
+def _run_mixed_traffic(folder: Path, server_flags: list[str], args: argparse.Namespace, evidence: Evidence) -> None:
+    model = args.model or write_random_model(folder / "model")
+    reference = Reference(model)
+    adapters = reference.write_adapters(folder / "adapters")
+    with Server([*serve_command(model, adapters), *server_flags], folder / "server.log", args.patience) as server:
+        asyncio.run(soak(server, reference.tokenizer, adapters, evidence, args.minutes * 60, args.clients, args.seed))
+        server.stop(evidence)
+    for request, choice in evidence.sample:
+        reference.judge(request, choice, evidence)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import random
 import socket
 import struct
+from collections.abc import Callable
 
 import h11
 
@@ -37,13 +38,18 @@ class Connection:
         self._socket: socket.socket | None = None
         self._http = h11.Connection(h11.CLIENT)
 
-    async def exchange(self, request: Request, behaviour: str = "") -> tuple[int, bytes]:
-        """The status and the body. A client that means to leave still gets an answer that is over too soon."""
+    async def exchange(
+        self, request: Request, behaviour: str = "", on_data: Callable[[int, bytes], None] | None = None
+    ) -> tuple[int, bytes]:
+        """The status and the body. A client that means to leave still gets an answer that is over too soon.
+
+        `on_data` takes the status and each piece of the body as it arrives, and the body is then not kept.
+        """
         reusable = False
         try:
             await self._connect(small_window=behaviour in ("slow reader", "leaves unread"))
             await self._send(request, behaviour)
-            status, data = await self._receive(behaviour)
+            status, data = await self._receive(behaviour, on_data)
             # After a refusal, the server may be about to close over a body that it did not read.
             reusable = status == 200 and not behaviour and self._http.our_state is self._http.their_state is h11.DONE
             return status, data
@@ -95,7 +101,7 @@ class Connection:
             case _:
                 await self._write(data)
 
-    async def _receive(self, behaviour: str) -> tuple[int, bytes]:
+    async def _receive(self, behaviour: str, on_data: Callable[[int, bytes], None] | None) -> tuple[int, bytes]:
         assert self._socket
         pauses = {"leaves at once": 0, "leaves while waiting": 0.2, "leaves unread": 2}
         if behaviour in pauses:
@@ -107,6 +113,8 @@ class Connection:
                 status = event.status_code
                 if behaviour == "leaves at the first byte" and status == 200:
                     raise ClientLeft
+            elif isinstance(event, h11.Data) and on_data:
+                on_data(status, event.data)
             elif isinstance(event, h11.Data):
                 data += event.data
             else:
@@ -114,6 +122,7 @@ class Connection:
                     raise ClientLeft
                 if behaviour == "slow reader" and (reads := reads + 1) < 10:
                     await self._pause(0.4)
+                await asyncio.sleep(0)  # `sock_recv` gives other clients no turn for as long as data keeps coming
                 self._http.receive_data(await asyncio.get_running_loop().sock_recv(self._socket, 1 << 16))
         return status, bytes(data)
 

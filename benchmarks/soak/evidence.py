@@ -22,6 +22,8 @@ class Check(enum.Enum):
     ANSWERS = "right statuses and shapes"
     REFERENCE = "follows transformers"
     PROCESS = "clean log and exit"
+    PAUSES = "no request pauses another"
+    REQUEST_MEMORY = "bounded memory for each request"
     COVERAGE = "everything exercised"
 
 
@@ -71,11 +73,25 @@ class IdleState:
     """Resident MiB, by process."""
 
 
+@dataclass
+class Impact:
+    """What one heavy request did to the server's other clients."""
+
+    name: str
+    status: int = 0
+    """0 if the client left before the answer began."""
+    pauses: dict[str, float] = field(default_factory=dict)
+    """The longest wait of each other client, in seconds of host time."""
+    memory_mib: float = 0.0
+    """The peak growth of all the server's processes, less the size of the answer, for each request sent."""
+
+
 class Evidence:
     def __init__(self, sample_size: int = 0, seed: int = 0) -> None:
         self.requests = 0
         self.exercised: Counter[str] = Counter()
         self.idle_states: list[IdleState] = []
+        self.impacts: list[Impact] = []
         self.fault_counts: Counter[Check] = Counter()
         self.faults: list[tuple[Fault, Request | None]] = []
         self.sample: list[tuple[Request, Choice]] = []

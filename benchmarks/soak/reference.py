@@ -17,21 +17,23 @@ WORDS = 1000
 RANKS = {"ash": 4, "birch": 8, "cedar": 16, "elm": 6, "fir": 24}
 
 
-def write_random_model(folder: Path) -> str:
+def write_random_model(
+    folder: Path, words: int = WORDS, context: int = CONTEXT, width: int = 128, layers: int = 2
+) -> str:
     """Its weights are large enough for one wrong block of the cache to change what it says."""
     folder.mkdir()
-    write_tokenizer(folder, WORDS)
+    write_tokenizer(folder, words)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save_pretrained(folder)
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),
-        hidden_size=128,
+        hidden_size=width,
         intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=2,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
         num_key_value_heads=1,
-        max_position_embeddings=CONTEXT,
+        max_position_embeddings=context,
         initializer_range=0.12,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,

@@ -10,6 +10,8 @@ from benchmarks.soak.evidence import Check, Evidence
 from benchmarks.soak.server import LOAD
 
 MOST_GROWTH_MIB = 16
+LONGEST_PAUSE = 0.2
+MOST_REQUEST_MIB = 256
 COUNTERS = {
     "preemptions": "num_preemptions_total",
     "prefix hits": "prefix_cache_hits_total",
@@ -20,6 +22,8 @@ COUNTERS = {
 FAILURE_COUNTERS = ("http_requests_total:5xx", "request_success_total:error")
 JUDGED = [f"{kind} judged {on}" for kind in ("greedy tokens", "logprobs") for on in ("on the base", "with an adapter")]
 COMPLAINTS_SHOWN = 3
+MIXED_CHECKS = (Check.BLOCKS, Check.MEMORY, Check.FORMS, Check.REFERENCE, Check.COVERAGE)
+HEAVY_CHECKS = (Check.PAUSES, Check.REQUEST_MEMORY)
 
 
 class Finding(NamedTuple):
@@ -31,27 +35,34 @@ class Finding(NamedTuple):
         return not self.complaints
 
 
-def judge(evidence: Evidence) -> list[Finding]:
+def judge(evidence: Evidence, mixed: bool = True, heavy: bool = True) -> list[Finding]:
+    """The checks of a part that did not run are left out."""
     complaints: dict[Check, list[str]] = {check: [] for check in Check}
     for fault, _ in evidence.faults:
         complaints[fault.check].append(str(fault))
-    for check, complaint in _audit(evidence):
+    for check, complaint in (*(_audit(evidence) if mixed else ()), *_audit_impacts(evidence)):
         complaints[check].append(complaint)
-    return [Finding(*entry) for entry in complaints.items()]
+    unchecked = (*(() if mixed else MIXED_CHECKS), *(() if heavy else HEAVY_CHECKS))
+    return [Finding(check, found) for check, found in complaints.items() if found or check not in unchecked]
 
 
 def report(evidence: Evidence, findings: list[Finding]) -> str:
     counts = ", ".join(f"{kind} {count:,}" for kind, count in _exercised(evidence).items())
     growth = ", ".join(f"{name} {size:+.1f} MiB" for name, size in _growth(evidence).items())
-    lines = [
-        textwrap.fill(f"Exercised: {counts}.", 120),
-        f"Memory: {growth or 'not measured'}. Farthest from transformers: {evidence.worst_gap:.1e}.",
-    ]
+    lines = (
+        [
+            textwrap.fill(f"Exercised: {counts}.", 120),
+            f"Memory: {growth or 'not measured'}. Farthest from transformers: {evidence.worst_gap:.1e}.",
+        ]
+        if evidence.idle_states
+        else []
+    )
     for finding in findings:
         lines.append(f"{'ok  ' if finding.passed else 'FAIL'} {finding.check.value}")
         lines += [f"       {complaint:.300}" for complaint in finding.complaints[:COMPLAINTS_SHOWN]]
     outcome = "PASSED" if all(finding.passed for finding in findings) else "FAILED"
-    return "\n".join([*lines, f"{outcome} after {evidence.requests:,} requests in {len(evidence.idle_states)} rounds."])
+    mixed = f"{evidence.requests:,} requests in {len(evidence.idle_states)} rounds"
+    return "\n".join([*lines, f"{outcome} after {mixed}, and {len(evidence.impacts)} heavy requests."])
 
 
 def _audit(evidence: Evidence) -> Iterator[tuple[Check, str]]:
@@ -68,6 +79,15 @@ def _audit(evidence: Evidence) -> Iterator[tuple[Check, str]]:
             yield Check.MEMORY, f"The {name} grew by {size:.0f} MiB from the middle third of the run to the last."
     if missing := [kind for kind, count in _exercised(evidence).items() if not count]:
         yield Check.COVERAGE, f"Never seen: {', '.join(missing)}."
+
+
+def _audit_impacts(evidence: Evidence) -> Iterator[tuple[Check, str]]:
+    for impact in evidence.impacts:
+        for client, seconds in impact.pauses.items():
+            if seconds > LONGEST_PAUSE:
+                yield Check.PAUSES, f"{impact.name}: {client} waited {seconds:.2f} s."
+        if impact.memory_mib > MOST_REQUEST_MIB:
+            yield Check.REQUEST_MEMORY, f"{impact.name}: {impact.memory_mib:,.0f} MiB beyond its answer."
 
 
 def _growth(evidence: Evidence) -> dict[str, float]:

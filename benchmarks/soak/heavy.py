@@ -1,0 +1,107 @@
+"""Requests within the default limits whose work is a product of those limits, and the servers that take them."""
+
+import asyncio
+import gc
+import random
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.soak.evidence import Check, Evidence, Json, Request
+from benchmarks.soak.isolation import HeavyRequest, measure
+from benchmarks.soak.reference import Reference, write_random_model
+from benchmarks.soak.refusals import CHAT, COMPLETIONS
+from benchmarks.soak.server import TEMPLATE, Server
+
+VOCABULARY, CONTEXT = 49_152, 32_768
+EMBEDDING_WIDTH = 1024
+MIB = 1 << 20
+# No limit on requests is lowered. Steps are small, so that the model's own arithmetic is never the longest pause.
+FLAGS = f"""
+    --host 127.0.0.1 --port 0 --dtype float32 --generation-config vllm --max-model-len {CONTEXT}
+    --block-size 16 --num-gpu-blocks-override 6000 --max-num-seqs 32 --max-num-batched-tokens 64
+    --disable-log-requests --disable-uvicorn-access-log
+""".split()
+LORA_FLAGS = ["--enable-lora", "--allow-runtime-lora-updating"]
+
+
+def run_heavy_requests(folder: Path, server_flags: list[str], names: str, patience: float, evidence: Evidence) -> None:
+    """Sends those whose name matches the regex `names`."""
+
+    def run(model: str, flags: list[str], requests: Iterator[HeavyRequest], stream: Request | None) -> None:
+        warm_up, *others = requests
+        if not (chosen := [heavy for heavy in others if re.search(names, heavy.name)]):
+            return
+        command = [sys.executable, "-m", "crosswind", "serve", model, *FLAGS, *flags, *server_flags]
+        with Server(command, Path(f"{model}.log"), patience) as server:
+            gc.freeze()  # a full collection in this process would look like a pause of the server
+            asyncio.run(measure(server, warm_up, stream, Evidence()))
+            for heavy in chosen:
+                if server.alive and not evidence.fault_counts[Check.HANGS]:
+                    asyncio.run(measure(server, heavy, stream, evidence))
+                    impact = evidence.impacts[-1]
+                    pauses = ", ".join(f"{client} {seconds:.2f} s" for client, seconds in impact.pauses.items())
+                    status = impact.status or "left"
+                    print(f"{impact.name}: {status}, {impact.memory_mib:,.0f} MiB; {pauses}", file=sys.stderr)
+            server.stop(evidence)
+
+    model = write_random_model(folder / "generating", VOCABULARY, CONTEXT, width=64, layers=1)
+    adapter = Reference(model).write_adapters(folder / "heavy-adapters")["ash"]
+    stream = _completion(max_tokens=8000, stream=True, temperature=0, ignore_eos=True)
+    run(model, [*LORA_FLAGS, "--chat-template", TEMPLATE], _for_generation(adapter), stream)
+    model = write_random_model(folder / "embedding", context=CONTEXT, width=EMBEDDING_WIDTH, layers=1)
+    run(model, ["--runner", "pooling"], _for_embedding(), None)
+
+
+def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
+    rng = random.Random(0)
+
+    def token_ids(count: int) -> list[int]:
+        return rng.choices(range(VOCABULARY - 1), k=count)
+
+    def bias(count: int) -> Json:
+        return {str(token): rng.uniform(-1, 1) for token in range(count)}
+
+    load_adapter = Request("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": str(adapter), "load_inplace": True})
+    request = _completion(prompt=token_ids(200), echo=True, logprobs=20, logit_bias=bias(2), guided_regex="a+", n=32)
+    yield HeavyRequest("Warm-up", [request], probe=load_adapter)
+
+    long, short = (_completion(guided_regex=r"(\w+ ?){1,200}", max_tokens=count) for count in (600, 8))
+    yield HeavyRequest("A regex that exhausts its lexer", [long], neighbour=short, may_be_refused=True)
+    requests = [_completion(400, guided_regex="a?" * (100_000 + number)) for number in range(8)]
+    yield HeavyRequest("8 slow grammars whose clients leave", requests, probe=load_adapter, leaves_after=0.5)
+    schema = {"type": "object", "properties": {f"field{number}": {"type": "integer"} for number in range(501)}}
+    yield HeavyRequest("501 optional properties", [_completion(guided_json=schema)], may_be_refused=True)
+
+    scored = {"prompt": token_ids(1000), "echo": True, "logprobs": 20, "n": 150, "max_tokens": 1}
+    yield HeavyRequest("Echoed logprobs, n=150, streamed", [_completion(stream=True, **scored)])
+    yield HeavyRequest("Echoed logprobs, n=150, whole", [_completion(**scored)])
+    request = _completion(logit_bias=bias(VOCABULARY), n=128, max_tokens=4)
+    yield HeavyRequest("A bias for every token, n=128", [request])
+
+    request = _completion(prompt=["hello"] * 16, n=1024, max_tokens=1)
+    yield HeavyRequest("16 short prompts, n=1024", [request], leaves_after=1.5)
+    request = _completion(prompt=[token_ids(500) for _ in range(4096)])
+    yield HeavyRequest("4,096 prompts", [request], leaves_after=2, may_be_refused=True)
+    request = _completion(prompt=[token_ids(32_000) for _ in range(15)], n=1024)
+    yield HeavyRequest("15 long prompts, n=1024", [request], leaves_after=2, may_be_refused=True)
+
+    for count, status in ((2000, 200), (50_000, 400)):
+        request = Request(CHAT, {"messages": [{"role": "user", "content": "a"}] * count}, status=status)
+        yield HeavyRequest(f"A chat of {count:,} messages", [request], leaves_after=1.5)
+    yield HeavyRequest("/detokenize of 2 million ids", [Request("/detokenize", {"tokens": token_ids(2_000_000)})])
+    yield HeavyRequest("8 million ids", [Request(COMPLETIONS, b'{"prompt":[%b0]}' % (b"0," * 8_000_000), status=400)])
+    text = "many words " * (8 * MIB // 11)
+    yield HeavyRequest("A prompt of 8 MiB", [_completion(400, prompt=text)])
+    yield HeavyRequest("A prompt of 8 MiB, truncated", [_completion(prompt=text, truncate_prompt_tokens=100)])
+    yield HeavyRequest("/tokenize of 8 MiB", [Request("/tokenize", {"prompt": text})])
+
+
+def _for_embedding() -> Iterator[HeavyRequest]:
+    yield HeavyRequest("Warm-up", [Request("/v1/embeddings", {"input": ["a"] * 100})])
+    yield HeavyRequest("4,096 embeddings as floats", [Request("/v1/embeddings", {"input": ["a"] * 4096})])
+
+
+def _completion(status: int = 200, **fields: object) -> Request:
+    return Request(COMPLETIONS, {"prompt": "hello", **fields}, status=status)
