@@ -23,10 +23,10 @@ import crosswind
 from crosswind.config import EngineConfig
 from crosswind.weights.finding import ModelFiles
 
-def fetch(**options):
+def fetch(skipped=None, **options):
     files = ModelFiles(EngineConfig(**options))
     assert files.quantised == ("quantization_config" in files.config)
-    return {path.name: path.read_text() for path in files.fetch_weights().iterdir()}
+    return {path.name: path.read_text() for path in files.fetch_weights(skipped).iterdir()}
 
 def generate(**options):
     with crosswind.LLM(**options, device="cpu", dtype="float32", num_gpu_blocks_override=16) as llm:
@@ -68,6 +68,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404)
         if name not in hub.commits[commit]:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if hub.together and self.command == "GET" and name.endswith(".safetensors"):
+            hub.together.wait(timeout=60)
         content = hub.commits[commit][name]
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
         if start := int(self.headers.get("Range", "0").removeprefix("bytes=").partition("-")[0]):
@@ -98,6 +100,7 @@ class MockHub(ThreadingHTTPServer):
 
     def reset(self, files):
         self.commits, self.main, self.state, self.asked = {MAIN: files}, MAIN, "up", []
+        self.together = None  # a barrier at which downloads of weights wait for one another
 
     @contextlib.contextmanager
     def unplugged(self):

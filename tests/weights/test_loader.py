@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -7,17 +8,19 @@ from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from crosswind.models.blocks import decoder_modules
 from crosswind.models.decoder import load_modules
-from crosswind.weights import loader
+from crosswind.weights import loader, reading
 from crosswind.weights.slicing import parts_of
 from tests.support.checkpoints import write_tiny
+from tests.support.oracle import Oracle
 from tests.support.quantised import original, write_original
-from tests.support.reference import decide, edit_config, generate, random_prompts, running, write_config
+from tests.support.reference import assert_greedy, decide, edit_config, generate, random_prompts, running, write_config
 
 HEAD, EMBEDDING, KEY = "lm_head.weight", "model.embed_tokens.weight", "model.layers.1.self_attn.k_proj.weight"
 
@@ -91,11 +94,64 @@ def test_a_tied_weight_may_be_stored_under_either_name_or_both(folder, tensors, 
     for stored in (both, both | {HEAD: None}, both | {EMBEDDING: None}):
         store(folder, stored)
         assert output(folder) == expected
+        assert "head" not in {module.name for module in load(folder)}
     assert "differs" not in caplog.text
 
-    store(folder, tensors)
-    assert output(folder) == expected
-    assert "set tie_word_embeddings to false" in caplog.text
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trained_rows", [slice(None), slice(-1, None)], ids=["every row", "one added token"])
+def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(tmp_path, caplog, trained_rows):
+    write_tiny(tmp_path, "qwen2", tie_word_embeddings=True, vocab_size=6000)  # compared in two chunks
+    tensors, prompts = load_file(tmp_path / "model.safetensors"), random_prompts(9, 20)
+    with running(tmp_path) as engine:
+        tied = generate(engine, prompts)
+    head = tensors[EMBEDDING].clone()
+    head[trained_rows] = head[trained_rows].flip(0) + 3 * head[tied[0][0].token_id]
+    store(tmp_path, tensors | {HEAD: head})
+    with running(tmp_path) as engine:
+        outputs = generate(engine, prompts)
+    assert_greedy(Oracle(tmp_path), prompts, outputs)
+    assert outputs != tied
+    assert "despite tie_word_embeddings" in caplog.text
+
+
+def write_sparse(path, tensors, hole_bytes):
+    """A safetensors file whose first tensor is a hole that takes no room on disk."""
+    header, end = (
+        {"unused.inv_freq": {"dtype": "U8", "shape": [hole_bytes], "data_offsets": [0, hole_bytes]}},
+        hole_bytes,
+    )
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": "F16", "shape": tensor.shape, "data_offsets": [end, end := end + tensor.nbytes]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.seek(hole_bytes, os.SEEK_CUR)
+        file.writelines(tensor.numpy().tobytes() for tensor in tensors.values())
+
+
+def test_a_file_larger_than_memory_loads(tmp_path):
+    expected = load(write_original(tmp_path))
+    memory = psutil.virtual_memory().total + psutil.swap_memory().total
+    path = tmp_path / "model.safetensors"
+    write_sparse(path, original(), min(2 * memory, 2**40 - 2))
+    try:
+        found = load(tmp_path)
+    finally:
+        path.unlink()
+    assert all(torch.equal(ours.weight, theirs.weight) for ours, theirs in zip(found, expected, strict=True))
+
+
+def test_many_tensors_in_use_hold_few_file_descriptors_and_none_afterwards(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "WINDOW_BYTES", 1 << 20)
+    save_file({str(index): torch.full((1000,), index) for index in range(1000)}, tmp_path / "model.safetensors")
+    checkpoint, process = reading.Checkpoint(tmp_path, "auto"), psutil.Process()
+    before = process.num_fds()
+    tensors = [checkpoint.read(str(index)) for index in range(1000)]
+    assert all((tensor == index).all() for index, tensor in enumerate(tensors))
+    assert process.num_fds() <= before + 10
+    del tensors
+    assert process.num_fds() <= before
 
 
 @pytest.mark.slow

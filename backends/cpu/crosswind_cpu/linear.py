@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from crosswind.runtime import Adapters, Fp8Weight, IntWeight, Stacked, TableWeight, Weight
+from crosswind.runtime import Adapters, Fp4Weight, Fp8Weight, IntWeight, Stacked, TableWeight, Weight
 from crosswind_cpu.kernels import lora, target
 from crosswind_cpu.kernels.fixed_point import GROUP_SIZE, MAX_GROUP_SIZE
 from crosswind_cpu.kernels.linear import BLOCK_ROWS
@@ -60,6 +60,8 @@ class LinearOps:
         if isinstance(weight, Tensor):
             kind = CpuFixedPointMatrix if target.FIXED_POINT and weight.dtype == torch.bfloat16 else CpuFloatMatrix
             return kind(self.pool, self.arena, weight, bias)
+        if isinstance(weight, Fp4Weight):
+            weight = weight.to_fp8()
         assert isinstance(weight, IntWeight | Fp8Weight | TableWeight)
         integer_inputs = False
         if isinstance(weight, IntWeight) and target.FIXED_POINT and self.dtype != torch.float32:

@@ -37,6 +37,7 @@ class Feature(Enum):
     SANDWICH_NORMS = "norms on the outputs of attention and the MLP", 2
     NORM_OFFSET = "norms that multiply by 1 + weight", 2
     EMBEDDING_SCALE = "scaled token embeddings", 2
+    LORA_VOCABULARY = "adapters that change the embedding or the LM head", 2
 
     CACHE_GROUPS = "a block table for each group of layers, with blocks freed behind a window", 3
     GATED_DELTA = "gated delta net layers", 3
@@ -52,3 +53,4 @@ class Feature(Enum):
     EXTRA_NORMS = "norms on embeddings, values or expert branches, or with their own epsilon", 3
     OUTPUT_SCALES = "scaled layer outputs or logits", 3
     LAYER_INPUTS = "per-layer embeddings", 3
+    FP4 = "weights in FP4", 3

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol
 
+from crosswind.backend.features import Feature
+
 
 class StoredLinear(Protocol):
     """One linear layer of a checkpoint, and the part of it that is wanted."""
@@ -23,7 +25,7 @@ class StoredLinear(Protocol):
         """Whether the checkpoint holds the tensor `<name>.<suffix>`, and of this kind if one is given."""
 
     def tensor(self, suffix: str, kind: str, *shapes: tuple[int, ...]) -> Any:
-        """That tensor, mapped from its file, so that only what is used is read.
+        """That tensor, mapped from its file, so that only what is used is read. Do not change it in place.
 
         Raises `ValueError` unless it is there, has one of these shapes, and is of this kind: "float" for 16 bits or
         more, "integer" for any width, or the name of a dtype.
@@ -43,6 +45,8 @@ class WeightFormat(ABC):
     """Whether `quantise` can make it from a dense checkpoint while that loads."""
     ignored: ClassVar[tuple[str, ...]] = ()
     """The name endings of tensors that `read` does not use. Any other unread tensor is an error."""
+    features: frozenset[Feature] = frozenset()
+    """What a backend must claim for this checkpoint's layouts, besides `QUANTISATION`. `__init__` may set it."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         """Raise `ValueError` for settings that `read` would get wrong. They are empty if the weights are dense."""

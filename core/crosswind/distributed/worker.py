@@ -143,8 +143,8 @@ def _fetch_weights(setup: Setup) -> Path:
     """The engine's process has downloaded the weights, but perhaps on another node."""
     if setup.folder.is_dir():
         with suppress(ValueError):
-            return ModelFiles(replace(setup.config, model=str(setup.folder))).fetch_weights()
-    return ModelFiles(setup.config).fetch_weights()
+            return ModelFiles(replace(setup.config, model=str(setup.folder))).fetch_weights(setup.storage.skipped)
+    return ModelFiles(setup.config).fetch_weights(setup.storage.skipped)
 
 
 def _picklable(error: Exception) -> Exception:

@@ -16,6 +16,7 @@ from crosswind.sampler.penalties import LARGEST_REPETITION
 from crosswind.sampler.sampler import Sampler
 from crosswind.weights.loader import Module
 from crosswind.weights.packed import (
+    Fp4Weight,
     Fp8Weight,
     IntWeight,
     Packed,
@@ -39,6 +40,7 @@ __all__ = [
     "TOKEN_MULTIPLIERS",
     "Adapters",
     "Decoder",
+    "Fp4Weight",
     "Fp8Weight",
     "IntWeight",
     "Layer",

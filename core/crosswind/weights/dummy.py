@@ -1,11 +1,13 @@
 """Random weights, made on the device, for measuring speed without a checkpoint."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from crosswind.backend import Setup
 from crosswind.weights.formats.common import Grouping
-from crosswind.weights.packed import Fp8Weight, IntWeight, TableWeight, Weight
+from crosswind.weights.packed import Fp4Weight, Fp8Weight, IntWeight, TableWeight, Weight
 from crosswind.weights.slicing import parts_of
 from crosswind.weights.table import ModuleSpec
 
@@ -18,7 +20,8 @@ PARAMETERS = {"conv": (0, 0.5), "decay_log": (-2, 1), "expert_scales": (1, DEVIA
 class DummyWeights:
     """Every rank draws the same numbers, so a module that is not sharded is the same on each."""
 
-    def __init__(self, setup: Setup, device: torch.device) -> None:
+    def __init__(self, table: Sequence[ModuleSpec], setup: Setup, device: torch.device) -> None:
+        self.table = list(table)
         self._setup, self._dtype = setup, getattr(torch, setup.dtype)
         self._generator = torch.Generator(device).manual_seed(0)
 
@@ -69,6 +72,14 @@ def random_fp8(outputs: int, inputs: int, generator: torch.Generator, block: tup
     codes = _integers(0x57, 0x7F, (outputs, inputs), generator) | _integers(0, 2, (outputs, inputs), generator) << 7
     size = block[1] if block else inputs
     return Fp8Weight(codes, _around(DEVIATION / 175, (outputs, -(-inputs // size)), generator), size)
+
+
+def random_fp4(outputs: int, inputs: int, generator: torch.Generator, is_mx: bool) -> Fp4Weight:
+    """The codes have a deviation of 2.9. Scales are 2 ** -7 in MXFP4, and from 1 to 2 in NVFP4."""
+    codes, size = _integers(0, 256, (outputs, inputs // 2), generator), 32 if is_mx else 16
+    scales = _integers(*(120, 121) if is_mx else (0x38, 0x40), (outputs, -(-inputs // size)), generator)
+    row_scales = torch.full((outputs, 1), 1 if is_mx else DEVIATION / 2.9 / 1.47, device=generator.device)
+    return Fp4Weight(codes, scales, row_scales.float(), size, "e8m0" if is_mx else "e4m3")
 
 
 def _integers(low: int, high: int, shape: tuple[int, int], generator: torch.Generator) -> Tensor:

@@ -35,10 +35,11 @@ class _ProgressBar(tqdm):  # type: ignore[type-arg]
 
 def load_table(table: Sequence[ModuleSpec], setup: Setup, device: torch.device) -> Iterator[Module]:
     """Yield the modules one at a time, on `device` and in the setup's dtype."""
-    is_dummy = setup.config.load_format == "dummy"
-    source = DummyWeights(setup, device) if is_dummy else StoredWeights(table, setup, device)
+    source = (DummyWeights if setup.config.load_format == "dummy" else StoredWeights)(table, setup, device)
+    if len(source.table) > len(table) and setup.rank == 0:
+        logger.warning("The stored head differs from the embedding, so it is used despite tie_word_embeddings.")
     for module in _ProgressBar(
-        table,
+        source.table,
         desc="Loading weights",
         unit="module",
         delay=QUIET_SECONDS,

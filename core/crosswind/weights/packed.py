@@ -8,7 +8,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -149,6 +149,36 @@ class Fp8Weight(_Rowwise):
         values = decode_fp8(self.codes)
         _by_group(Tensor.mul_, values, self.scales, self.group_size)
         return values.to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Fp4Weight(_Rowwise):
+    """MXFP4 or NVFP4: `code * scale * row scale`, where a code is the bits of an e2m1 float."""
+
+    scales: Tensor
+    """uint8, [outputs, groups]: the bits of an 8-bit float."""
+    row_scales: Tensor
+    """float32, [outputs, 1]. They hold NVFP4's scale for the whole tensor, so that tensors can be stacked."""
+    group_size: int
+    """32 for MXFP4 and 16 for NVFP4, or less if a rank's columns start within a group. The last may be short."""
+    scale_format: Literal["e8m0", "e4m3"]
+    """MXFP4's scale is `2 ** (bits - 127)`, and NVFP4's is a float8_e4m3fn."""
+
+    _by_row = ("codes", "scales", "row_scales")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * 2
+
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        return self.to_fp8().dequantise(dtype)
+
+    def to_fp8(self) -> Fp8Weight:
+        """The same values in about twice the memory, for a backend that has kernels for FP8 only."""
+        codes, is_mx = unpack_codes(self.codes, 4), self.scale_format == "e8m0"
+        scales = (self.scales.int() << 23).view(torch.float32) if is_mx else decode_fp8(self.scales)
+        # Shifted into an e4m3, the bits give 1/64 of the value.
+        return Fp8Weight((codes & 8) << 4 | (codes & 7) << 2, scales * self.row_scales * 64, self.group_size)
 
 
 @dataclass(frozen=True, eq=False)

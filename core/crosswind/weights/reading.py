@@ -2,7 +2,9 @@
 
 import functools
 import math
+import mmap
 import pickle
+import weakref
 import zipfile
 from collections.abc import Callable, Collection, KeysView
 from pathlib import Path
@@ -16,6 +18,7 @@ from crosswind.weights.finding import weight_files
 from crosswind.weights.finding.files import damaged, one_line, unreadable
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
+WINDOW_BYTES = 256 << 20
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -104,6 +107,8 @@ def _index(shard: Path, unpickle: Callable[[Path], dict[str, Tensor]]) -> dict[s
     except pickle.UnpicklingError:
         raise damaged(shard, "is damaged, or holds code as well as tensors, which Crosswind never runs") from None
     except Exception as error:  # unpickling damaged bytes can raise anything
+        if "unable to mmap" in str(error):
+            raise ValueError(f"{shard} is a pickle too large for the free memory. Convert it to safetensors.") from None
         raise damaged(shard, f"is damaged or incomplete ({one_line(error):.300})") from None
 
 
@@ -124,6 +129,31 @@ class _TensorHeader(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
+class _Window:
+    """A range of a file that is mapped while any tensor in it is alive, so that its pages are released afterwards.
+
+    A whole file may be too large to map. A mapping for each tensor would not do either: each holds a file descriptor,
+    and a layer can have a thousand tensors of experts.
+    """
+
+    def __init__(self, path: Path, start: int) -> None:
+        self.path = path
+        self.start = self.end = start - start % mmap.ALLOCATIONGRANULARITY
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
+
+    def read(self, start: int, end: int) -> Tensor:
+        if (mapping := self._mapping()) is None:
+            try:
+                with self.path.open("rb") as file:
+                    mapping = mmap.mmap(
+                        file.fileno(), self.end - self.start, access=mmap.ACCESS_COPY, offset=self.start
+                    )
+            except OSError as error:
+                raise unreadable(self.path, error) from None
+            self._mapping = weakref.ref(mapping)
+        return torch.frombuffer(mapping, dtype=torch.uint8, offset=start - self.start, count=end - start)
+
+
 def _index_safetensors(shard: Path) -> dict[str, Callable[[], Tensor]]:
     """Parses the header once. The safetensors library does so for each mapping, and it can be megabytes long."""
     size = shard.stat().st_size
@@ -135,25 +165,28 @@ def _index_safetensors(shard: Path) -> dict[str, Callable[[], Tensor]]:
     header.pop("__metadata__", None)
     entries = {name: msgspec.convert(entry, _TensorHeader) for name, entry in header.items()}
     readers: dict[str, Callable[[], Tensor]] = {}
-    reached = data_start
+    reached, window = data_start, _Window(shard, data_start)
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         start, end = (data_start + offset for offset in entry.data_offsets)
         if not reached == start <= end:
             raise ValueError(f"the tensor {name} does not start where the one before it ends")
         if end > size:
             raise EOFError(f"the tensor {name} is cut short")
-        readers[name], reached = functools.partial(_map, shard, name, entry, start, end), end
+        if end - window.start > WINDOW_BYTES:
+            window = _Window(shard, start)
+        readers[name] = functools.partial(_read_tensor, window, name, entry, start, end)
+        reached = window.end = end
     if reached < size:  # a download that resumed at a wrong offset has extra bytes among its tensors
         raise ValueError(f"it is {size - reached} bytes longer than its tensors")
     return readers
 
 
-def _map(shard: Path, name: str, entry: _TensorHeader, start: int, end: int) -> Tensor:
-    """Each tensor has its own mapping, so that its pages are released when it is freed."""
+def _read_tensor(window: _Window, name: str, entry: _TensorHeader, start: int, end: int) -> Tensor:
     dtype = _DTYPES.get(entry.dtype)
     if dtype is None or not 0 < end - start == math.prod(entry.shape) * dtype.itemsize:
         raise ValueError(
-            f"The tensor {name} in {shard} cannot be read: it has {end - start} bytes for {entry.dtype} {entry.shape}."
+            f"The tensor {name} in {window.path} cannot be read: "
+            f"it has {end - start} bytes for {entry.dtype} {entry.shape}."
         )
-    data = torch.from_file(str(shard), shared=False, size=end, dtype=torch.uint8)[start:]
+    data = window.read(start, end)
     return (data.clone() if start % dtype.itemsize else data).view(dtype).view(entry.shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crosswind.backend import StoredLinear
 from crosswind.weights.formats.common import Grouping
-from crosswind.weights.packed import FP8_MAX, Fp8Weight, IntWeight, encode_fp8, pack_codes
+from crosswind.weights.packed import FP8_MAX, Fp4Weight, Fp8Weight, IntWeight, encode_fp8, pack_codes
 
 SMALLEST_GROUP = 32
 """Groups are never split below this size, the smallest that the kernels support."""
@@ -100,11 +100,30 @@ def fp8_weight(stored: StoredLinear, scale_suffix: str, block: tuple[int, int] |
         scales = stored.tensor(scale_suffix, "float", (), (1,), (1, 1), (outputs,), (outputs, 1))
         return Fp8Weight(codes, scales.float().reshape(-1, 1).expand(outputs, 1)[stored.rows], codes.shape[1])
     height, width = block
-    scales = stored.tensor(scale_suffix, "float", (-(-outputs // height), -(-inputs // width)))
+    down, across = -(-outputs // height), -(-inputs // width)
+    # ModelOpt keeps an axis of size 1 for each side of a block, and no axes at all for a single block.
+    shapes = [(down, across), (down, 1, across, 1), *[()] * (down == across == 1)]
+    scales = stored.tensor(scale_suffix, "float", *shapes).reshape(down, across)
     size = math.gcd(width, columns.start)  # a rank's columns may start within a block
     row_blocks = torch.arange(stored.rows.start, stored.rows.stop) // height
     column_blocks = torch.arange(columns.start, columns.stop, size) // width
     return Fp8Weight(codes, scales.float()[row_blocks[:, None], column_blocks], size)
+
+
+def fp4_weight(stored: StoredLinear, codes_suffix: str, tensor_scale: Tensor | None) -> Fp4Weight:
+    """NVFP4 if there is a `tensor_scale`, which multiplies, and otherwise MXFP4."""
+    outputs, inputs, columns = stored.outputs, stored.inputs, stored.columns
+    if columns.start % 2 or columns.stop % 2:
+        raise ValueError(f"Each rank needs an even number of {stored.name}'s inputs. Lower tensor_parallel_size.")
+    codes = stored.tensor(codes_suffix, "uint8", (outputs, inputs // 2))
+    codes = codes[stored.rows, columns.start // 2 : columns.stop // 2]
+    group_size, scale_dtype = (32, "uint8") if tensor_scale is None else (16, "float8_e4m3fn")
+    scales = stored.tensor("weight_scale", scale_dtype, (outputs, -(-inputs // group_size))).view(torch.uint8)
+    size = math.gcd(group_size, columns.start)  # a rank's columns may start within a group
+    scales = scales[stored.rows][:, torch.arange(columns.start, columns.stop, size) // group_size]
+    if tensor_scale is None:
+        return Fp4Weight(codes, scales, torch.ones(len(codes), 1), size, "e8m0")
+    return Fp4Weight(codes, scales, tensor_scale.float().reshape(1, 1).repeat(len(codes), 1), size, "e4m3")
 
 
 def quantise_fp8(weight: Tensor, columns: slice) -> Fp8Weight:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from crosswind.backend import Setup, Storage
-from crosswind.log import logger
 from crosswind.weights.packed import Packed, Weight, stack, take_rows
 from crosswind.weights.reading import Checkpoint
 from crosswind.weights.slicing import Part, parts_of
@@ -42,7 +41,7 @@ class _StoredLinear:
 
 
 class StoredWeights:
-    """A checkpoint, seen as a table's modules. `dummy.DummyWeights` has the same three methods."""
+    """A checkpoint, seen as a table's modules. `dummy.DummyWeights` has the same members."""
 
     def __init__(self, table: Sequence[ModuleSpec], setup: Setup, device: torch.device) -> None:
         self._checkpoint = checkpoint = Checkpoint(setup.folder, setup.config.load_format)
@@ -54,9 +53,12 @@ class StoredWeights:
             elif old := OLD_NORM_NAMES.search(name):
                 checkpoint.rename(name, name[: old.start()] + ("weight" if old[0] == "gamma" else "bias"))
         self._storage = _as_stored(setup.storage, self._stored_names())
-        if setup.whole.tied_head:
-            self._tie_head()
-        self._check_names(table)
+        self._ignored = (*ROPE_BUFFERS, *self._storage.ignored, *(self._format.ignored if self._format else ()))
+        self.table = list(table)
+        """The modules to load. It has a head even if `config.json` ties it, if the checkpoint has a different one."""
+        if setup.whole.tied_head and not self._tie_head():
+            self.table += (replace(each, name="head", kind="head") for each in table if each.name == "embedding")
+        self._check_names(self.table)
 
     def weight(self, module: ModuleSpec) -> Weight:
         pieces: list[Weight] = []
@@ -83,8 +85,7 @@ class StoredWeights:
         return self._upload([part.take_rows(stored(part)) for part in self._parts(module)])
 
     def finish(self) -> None:
-        ignored = (*ROPE_BUFFERS, *self._storage.ignored)
-        self._checkpoint.check_all_taken(ignored + (self._format.ignored if self._format else ()))
+        self._checkpoint.check_all_taken(self._ignored)
 
     def _parts(self, module: ModuleSpec) -> list[Part]:
         return parts_of(module, self._storage, self._setup.rank, self._setup.ranks)
@@ -156,23 +157,28 @@ class StoredWeights:
                     "Restore its quantization_config, or give one in hf_overrides."
                 )
 
-    def _tie_head(self) -> None:
-        """A tied weight may be stored under either of its names, or under both. Leave it under the embedding's."""
-        checkpoint, modules = self._checkpoint, self._storage.modules
-        embedding, head = (f"{modules[name][0]}.weight" for name in ("embedding", "head"))
-        if not checkpoint.has(head):
-            return
-        if not checkpoint.has(embedding):
-            checkpoint.rename(head, embedding)
-            return
-        # Training moves every row of a head, so the first few tell, and the rest need not be read.
-        same = torch.equal(*(checkpoint.read(name).flatten()[: 1 << 18].float() for name in (embedding, head)))
-        if not same and self._setup.pooling is None:
-            logger.warning(
-                f"{head} differs from {embedding}, and is ignored because config.json ties the two. "
-                "To use it, set tie_word_embeddings to false there."
-            )
-        checkpoint.discard(head)
+    def _tie_head(self) -> bool:
+        """Leaves a tied weight under the embedding's name alone. False if the stored head is a different matrix."""
+        checkpoint = self._checkpoint
+        embedding, head = (self._storage.modules[name][0] for name in ("embedding", "head"))
+        head_tensors = [name for name in checkpoint.names() if name.startswith(f"{head}.")]
+        if embedding not in self._stored_names():
+            for name in head_tensors:
+                checkpoint.rename(name, embedding + name.removeprefix(head))
+        elif self._setup.pooling or _are_equal(checkpoint, f"{embedding}.weight", f"{head}.weight"):
+            checkpoint.discard(f"{head}.weight")
+        elif not all(name.endswith(self._ignored) for name in head_tensors):
+            return False
+        return True
+
+
+def _are_equal(checkpoint: Checkpoint, *names: str) -> bool:
+    if not all(checkpoint.has(name, "float") for name in names):
+        return False
+    first, second = map(checkpoint.read, names)
+    # Every row counts, since added tokens are the last ones. Comparing in chunks bounds the memory for conversion.
+    chunks = zip(first.flatten().split(1 << 20), second.flatten().split(1 << 20), strict=False)
+    return first.shape == second.shape and all(torch.equal(ours.float(), theirs.float()) for ours, theirs in chunks)
 
 
 def _as_stored(storage: Storage, stored: set[str]) -> Storage:

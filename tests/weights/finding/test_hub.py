@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,17 @@ def cached(user, pattern):
 def test_only_one_format_of_weights_is_downloaded(hub, user, offered, load_format, taken):
     hub.commits[MAIN] = offered
     assert user.fetch(load_format=load_format) == taken
+
+
+def test_shards_are_downloaded_in_parallel(hub, user):
+    hub.commits[MAIN], hub.together = SHARDED, threading.Barrier(2)
+    assert user.fetch() == SHARDED
+    assert not hub.together.broken
+
+
+def test_a_shard_of_skipped_tensors_is_not_downloaded(hub, user):
+    hub.commits[MAIN] = SHARDED
+    assert user.fetch(skipped="b").keys() == SHARDED.keys() - {"2.safetensors"}
 
 
 @pytest.mark.parametrize("files", [SINGLE | GENERATION, SHARDED, BIN, NAMED], ids=["single", "sharded", "bin", "named"])

@@ -1,10 +1,13 @@
 import json
 
 import pytest
+import transformers
 
 from crosswind.config import EngineConfig
+from crosswind.runtime import load_modules
 from crosswind.weights.finding import ModelFiles, weight_entry
-from tests.support.reference import write_config
+from tests.support.architectures import tiny_config
+from tests.support.reference import decide, write_config
 
 INDEX = "model.safetensors.index.json"
 
@@ -49,6 +52,19 @@ def test_weights_may_have_any_name_if_no_other_file_could_be_meant(tmp_path, pre
     for name in present.split():
         (tmp_path / name).touch()
     assert weight_entry(tmp_path, load_format) == (taken and tmp_path / taken)
+
+
+def test_a_shard_that_holds_only_an_unused_part_is_not_needed(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=tiny_config("gemma3_text"), vision_config=vision)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path, max_shard_size="20KB")
+    expected = list(load_modules(decide(tmp_path).setup))
+    weight_map = json.loads((tmp_path / INDEX).read_text())["weight_map"]
+    unused = set(weight_map.values()) - {shard for name, shard in weight_map.items() if "language_model" in name}
+    for shard in unused:
+        (tmp_path / shard).unlink()
+    found = zip(load_modules(decide(tmp_path).setup), expected, strict=True)
+    assert unused and all(ours.weight.equal(theirs.weight) for ours, theirs in found)
 
 
 def test_a_model_is_a_folder_with_a_config_and_not_a_gguf_file(tmp_path):

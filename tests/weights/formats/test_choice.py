@@ -14,8 +14,8 @@ from crosswind.config import EngineConfig
 from crosswind.models.decoder import load_modules
 from crosswind.weights.finding import ModelFiles
 from crosswind.weights.packed import IntWeight
-from tests.support.quantised import original, write_original
-from tests.support.reference import decide, edit_config, write_config
+from tests.support.quantised import FOLDER, original, write_original
+from tests.support.reference import ReferenceBackend, decide, edit_config, write_config
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -67,7 +67,7 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
     ("settings", "asked", "message"),
     [
         (None, "awq", "are not quantised. Leave the option out, .* or pass 'fp8'"),
-        (None, "aqw", "one of awq, compressed-tensors, fp8, gptq, squeezellm, not 'aqw'"),
+        (None, "aqw", "one of awq, compressed-tensors, fp8, gptq, modelopt, squeezellm, not 'aqw'"),
         (GPTQ, "awq", "quantised with 'gptq'. Leave the option out, or set it to 'gptq'"),
         (AWQ, "fp8", "set it to 'awq'"),
         ({"quant_method": "bitsandbytes"}, None, "with 'bitsandbytes'. Crosswind reads awq, "),
@@ -84,7 +84,9 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
         ({"quant_method": "fp8", "fmt": "e5m2"}, None, "fmt is 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, None, "weight_block_size"),
         (compressed("int-quantized", num_bits=4), None, "num_bits is 4"),
-        (compressed("nvfp4-pack-quantized", type="float"), None, "format is 'nvfp4-pack-quantized'"),
+        (compressed("nvfp4-pack-quantized", type="float", group_size=32), None, "group_size is 32"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, None, "group_size is 32"),
+        (compressed("nvfp4-pack-quantized", type="float", num_bits=8), None, "format is 'nvfp4-pack-quantized'"),
         (compressed(targets="Linear"), None, "targets must .* not 'Linear'"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, None, "sparse-24"),
         (compressed() | {"transform_config": {"config_groups": {}}}, None, "transform_config"),
@@ -93,6 +95,27 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
 def test_what_cannot_be_honoured_is_refused_before_the_weights_are_looked_for(tmp_path, settings, asked, message):
     with pytest.raises(ValueError, match=message):
         decide(write_config(tmp_path, quantization_config=settings), quantization=asked)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_algo": "W4A16_AWQ"}, "W4A16_AWQ"),
+        ({"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}, "MXFP8"),
+    ],
+)
+def test_modelopts_other_kinds_are_refused_by_name_before_the_weights_are_looked_for(tmp_path, settings, named):
+    (write_config(tmp_path) / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    with pytest.raises(ValueError, match=f"quant_algo is '{named}'"):
+        decide(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["compressed-mxfp4", "compressed-nvfp4", "modelopt-nvfp4-mixed"])
+def test_a_backend_of_the_first_release_never_gets_fp4(name):
+    with pytest.raises(ValueError, match="backend does not support weights in FP4"):
+        decide(FOLDER / name, ReferenceBackend(contract_version=1))
+    assert decide(FOLDER / "modelopt-fp8", ReferenceBackend(contract_version=1)).setup.weight_format
 
 
 class Int8(WeightFormat):

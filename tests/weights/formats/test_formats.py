@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from crosswind.models.blocks import decoder_modules
 from crosswind.models.decoder import load_modules
-from crosswind.weights.packed import Fp8Weight, IntWeight, Packed, Stacked, TableWeight, dense
+from crosswind.weights.packed import Fp4Weight, Fp8Weight, IntWeight, Packed, Stacked, TableWeight, dense
 from crosswind.weights.slicing import parts_of
 from tests.support.quantised import FOLDER, NAMES, PROMPT, original, sketch, write_original
 from tests.support.reference import decide, edit_config, generate, running, write_config
@@ -217,6 +217,34 @@ def test_the_fp8_method_keeps_the_same_tensors_and_may_add_scales_for_activation
     assert_same(matrices(folder), matrices(FOLDER / name))
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("modelopt")])
+def test_modelopts_settings_may_be_in_either_of_its_files_alone(tmp_path, name):
+    older, newer = (shutil.copytree(FOLDER / name, tmp_path / age) for age in ("older", "newer"))
+    edit_config(older, "quantization_config")
+    (newer / "hf_quant_config.json").unlink()
+    assert_same(matrices(older, quantization="modelopt"), matrices(FOLDER / name))
+    assert_same(matrices(older), matrices(newer))
+
+
+@pytest.mark.parametrize("name", ["compressed-mxfp4", "modelopt-nvfp4-mixed"])
+def test_fp4_parts_with_different_tensor_scales_become_one_matrix(name):
+    assert isinstance(projections(setup_of(FOLDER / name))["gate_up"], Fp4Weight)
+
+
+def test_a_quantised_head_is_used_though_the_config_ties_it(tmp_path):
+    folder = copy_of("compressed-fp8-channel", tmp_path)
+    tensors, query = load_file(folder / "model.safetensors"), "model.layers.0.self_attn.q_proj"
+    edit_tensors(folder, {f"lm_head.{end}": tensors[f"{query}.{end}"][:32] for end in ("weight", "weight_scale")})
+    (head,) = (module.weight for module in load_modules(setup_of(folder)) if module.name == "head")
+    assert_same(head.dequantise(torch.float32), matrices(folder)[f"{query}.weight"][:32])
+
+
+@pytest.mark.parametrize("name", ["compressed-mxfp4", "compressed-nvfp4"])
+def test_dummy_fp4_weights_are_of_a_real_models_size(name):
+    values = projections(setup_of(FOLDER / name, load_format="dummy"))["gate_up"].dequantise(torch.float32)
+    assert abs(values.mean()) < 0.001 and 0.018 < values.std() < 0.024
+
+
 def test_an_early_gptq_file_has_biases_of_zero_and_no_group_index(tmp_path):
     folder = copy_of("gptq-4", tmp_path)
     edit_tensors(folder, {f"{DOWN}.bias": torch.zeros(128), f"{DOWN}.g_idx": None})
@@ -258,7 +286,8 @@ def test_a_quantised_head_stays_packed_and_is_padded_for_the_last_rank(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "name", ["awq", "gptq-act-order", "fp8-block", "compressed-fp8-channel", "compressed-int4-experts"]
+    "name",
+    ["awq", "gptq-act-order", "fp8-block", "compressed-fp8-channel", "compressed-int4-experts", "compressed-nvfp4"],
 )
 @pytest.mark.slow
 def test_any_missing_or_misshapen_tensor_is_named(tmp_path, name):

@@ -2,11 +2,12 @@
 
     python -m tests.weights.quantised.make [NAME ...]
 
-It needs an environment of its own, with auto-round 0.16.1, gptqmodel 7.7.0 and llmcompressor 0.15.0, and uses nothing
-of Crosswind's. Beside each checkpoint goes `expected.safetensors`: a sketch of each matrix as the quantiser's own code
-restores it, and the logprobs that transformers gives with those matrices.
+It needs an environment of its own, with auto-round 0.16.1, gptqmodel 7.7.0, llmcompressor 0.15.0 or nvidia-modelopt
+0.47.0, and uses nothing of Crosswind's. Beside each checkpoint goes `expected.safetensors`: a sketch of each matrix as
+the quantiser's own code restores it, and the logprobs that transformers gives with those matrices.
 """
 
+import copy
 import json
 import os
 import shutil
@@ -55,6 +56,41 @@ def llmcompressor(source, target, inputs=None, **weights):
     )
 
 
+def llmcompressor_preset(source, target, scheme):
+    from llmcompressor import model_free_ptq
+
+    model_free_ptq(source, target, scheme=scheme, ignore=["lm_head", "model.embed_tokens"], device="cpu")
+
+
+def modelopt(source, target, preset, attention_in_fp8=False):
+    from modelopt.torch import export, quantization
+
+    config = copy.deepcopy(getattr(quantization, preset))
+    if attention_in_fp8:
+        config["quant_cfg"].append({"quantizer_name": "*self_attn*_proj*", "cfg": {"num_bits": (4, 3), "axis": None}})
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16)
+    model = quantization.quantize(model, config, lambda model: model(torch.randint(3, 32, (4, 64))))
+    export.export_hf_checkpoint(model, export_dir=target)
+
+
+def restore_modelopt(folder):
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    tensors, restored = load_file(folder / "model.safetensors"), {}
+    for module in (name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")):
+        codes, scale = tensors[f"{module}.weight"], tensors[f"{module}.weight_scale"]
+        if codes.dtype == torch.uint8:
+            packed = NVFP4QTensor(torch.Size((len(codes), codes.shape[1] * 2)), torch.float32, codes)
+            double_scale = tensors[f"{module}.weight_scale_2"]
+            restored[module] = packed.dequantize(scale=scale, double_scale=double_scale, block_sizes={-1: 16})
+        elif scale.ndim > 1:
+            blocks = {"scale": scale.flatten(1), "block_sizes": {-1: 128, -2: 128}}
+            restored[module] = FP8QTensor(codes.shape, torch.float32, codes).dequantize(**blocks)
+        else:
+            restored[module] = FP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale.reshape(-1, 1))
+    return restored
+
+
 def restore_gptqmodel(folder, backend="gptq_torch"):
     """GPTQModel's plain PyTorch layers, applied to the identity."""
     from gptqmodel import GPTQModel
@@ -75,8 +111,23 @@ def restore_compressed(folder):
     tensors, restored = load_file(folder / "model.safetensors"), {}
     for module in (name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")):
         own = {name.removeprefix(f"{module}."): tensors[name] for name in tensors if name.startswith(f"{module}.")}
-        own["weight_scale"] = own["weight_scale"].float()
+        if own["weight_scale"].is_floating_point():
+            own["weight_scale"] = own["weight_scale"].float()
         restored[module] = compressor.decompress(own, QuantizationScheme(**group))["weight"]
+    return restored
+
+
+def restore_compressed_nvfp4(folder):
+    """The two steps of its `decompress`, which would round to bfloat16."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize, preset_name_to_scheme
+
+    tensors, restored = load_file(folder / "model.safetensors"), {}
+    arguments = preset_name_to_scheme("NVFP4A16", ["Linear"]).weights
+    for module in (name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")):
+        packed, scale, global_scale = (tensors[f"{module}.weight_{end}"] for end in ("packed", "scale", "global_scale"))
+        values = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], dtype=torch.float32)
+        restored[module] = dequantize(values, scale.float(), args=arguments, global_scale=global_scale)
     return restored
 
 
@@ -124,6 +175,12 @@ RECIPES = {
     ),
     "compressed-int4": (partial(llmcompressor, num_bits=4, group_size=64), restore_compressed),
     "compressed-int4-experts": (partial(llmcompressor, num_bits=4, group_size=32, symmetric=False), restore_compressed),
+    "compressed-nvfp4": (partial(llmcompressor_preset, scheme="NVFP4A16"), restore_compressed_nvfp4),
+    "compressed-mxfp4": (partial(llmcompressor_preset, scheme="MXFP4A16"), restore_compressed),
+    "modelopt-fp8": (partial(modelopt, preset="FP8_DEFAULT_CFG"), restore_modelopt),
+    "modelopt-fp8-channel": (partial(modelopt, preset="FP8_PER_CHANNEL_PER_TOKEN_CFG"), restore_modelopt),
+    "modelopt-fp8-block": (partial(modelopt, preset="FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"), restore_modelopt),
+    "modelopt-nvfp4-mixed": (partial(modelopt, preset="W4A16_NVFP4_CFG", attention_in_fp8=True), restore_modelopt),
 }
 
 
@@ -152,8 +209,9 @@ def make(name, scratch):
     expected["logprobs"] = model(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
 
     (FOLDER / name).mkdir(exist_ok=True)
-    for file in ("config.json", "model.safetensors"):
-        shutil.copyfile(written / file, FOLDER / name / file)
+    for file in ("config.json", "hf_quant_config.json", "model.safetensors"):
+        if (written / file).exists():
+            shutil.copyfile(written / file, FOLDER / name / file)
     save_file(expected, FOLDER / name / "expected.safetensors")
 
 

@@ -8,7 +8,17 @@ import torch
 from torch import Generator, Tensor
 
 from crosswind.backend import StoredLinear, WeightFormat
-from crosswind.weights.packed import FP8_MAX, Fp8Weight, IntWeight, Packed, TableWeight, encode_fp8, pack_codes
+from crosswind.weights.packed import (
+    FP8_MAX,
+    Fp4Weight,
+    Fp8Weight,
+    IntWeight,
+    Packed,
+    TableWeight,
+    decode_fp8,
+    encode_fp8,
+    pack_codes,
+)
 
 Packer = Callable[[Tensor, Generator], Packed]
 
@@ -39,6 +49,21 @@ def _fp8(weight: Tensor, random: Generator, group_size: int | None = None) -> Fp
     groups = weight.unflatten(1, (-1, group_size or weight.shape[1]))
     scales = _scales(groups, FP8_MAX, random, max_headroom=8)
     return Fp8Weight(encode_fp8(groups / scales[..., None]).flatten(1), scales, groups.shape[2])
+
+
+def _fp4(weight: Tensor, random: Generator, is_mx: bool) -> Fp4Weight:
+    groups, magnitudes = weight.unflatten(1, (-1, 32 if is_mx else 16)), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    wanted = _scales(groups, 6, random)
+    if is_mx:
+        row_scales, bits = torch.ones(len(weight), 1), (wanted.log2().ceil() + 127).byte()
+        scales = 2 ** (bits.float() - 127)
+    else:
+        row_scales = wanted.amax(1, keepdim=True) / FP8_MAX
+        bits = encode_fp8(wanted / row_scales)
+        scales = decode_fp8(bits) * row_scales
+    nearest = torch.bucketize(groups.abs() / scales[..., None], (magnitudes[1:] + magnitudes[:-1]) / 2)
+    codes = pack_codes((nearest + 8 * (groups < 0)).byte().flatten(1), 4)
+    return Fp4Weight(codes, bits, row_scales, groups.shape[2], "e8m0" if is_mx else "e4m3")
 
 
 def _different_layouts(weight: Tensor, random: Generator) -> Packed:
@@ -76,6 +101,8 @@ _PACKERS: dict[str, Packer] = {
     "tables": _tables,
     "fp8-rows": _fp8,
     "fp8-groups": partial(_fp8, group_size=128),
+    "nvfp4": partial(_fp4, is_mx=False),
+    "mxfp4": partial(_fp4, is_mx=True),
     "stacked": _different_layouts,
 }
 FORMATS = {name: _format(name, pack) for name, pack in _PACKERS.items()}

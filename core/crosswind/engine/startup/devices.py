@@ -109,6 +109,7 @@ def _needed_features(model: ChosenModel) -> Iterator[tuple[Feature, str]]:
         (window, Feature.SLIDING_WINDOW, f"{elsewhere}, or set max_model_len to at most {window}"),
         *((feature in spec.features, feature, elsewhere) for feature in Feature),
         (model.weight_format, Feature.QUANTISATION, dense),
+        *((True, feature, dense) for feature in (model.weight_format.features if model.weight_format else ())),
         (config.fp8_kv_cache, Feature.FP8_KV_CACHE, "Leave out kv_cache_dtype"),
         (config.enable_lora, Feature.LORA, "Leave out enable_lora"),
         (config.speculative_model, Feature.DRAFTS, "Leave out speculative_model"),

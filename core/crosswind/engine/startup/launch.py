@@ -80,7 +80,7 @@ def _fetch_model(model: ChosenModel) -> dict[str, Any]:
     """Download the weights, and give the fields of `Setup` that describe the model."""
     return {
         "config": model.config,
-        "folder": model.files.fetch_weights(),
+        "folder": model.files.fetch_weights(model.storage.skipped),
         "whole": model.spec,
         "storage": model.storage,
         "model_config": model.files.config,

@@ -1,6 +1,8 @@
 """Downloads models from the Hugging Face hub into its cache."""
 
 import errno
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -11,6 +13,7 @@ from crosswind.weights.finding.files import one_line
 from crosswind.weights.finding.source import Unreachable
 
 CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
+MAX_PARALLEL_DOWNLOADS = 8  # as in huggingface_hub's snapshot_download
 
 
 class HuggingFaceHub:
@@ -31,6 +34,13 @@ class HuggingFaceHub:
         if cached := [path for path in known.values() if isinstance(path, str)]:
             return Path(cached[0])
         return next(filter(None, (self._download(name) for name in names if known[name] is None)), None)
+
+    def download(self, names: Sequence[str]) -> None:
+        pool = ThreadPoolExecutor(MAX_PARALLEL_DOWNLOADS)
+        try:
+            list(pool.map(self.find, names))
+        finally:  # after an error or Ctrl-C, do not wait for the other downloads
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def names(self) -> list[str]:
         try:

@@ -16,7 +16,7 @@ from crosswind.weights.finding.files import read_json
 from crosswind.weights.finding.overrides import apply_overrides
 from crosswind.weights.finding.shards import shards, sole_weight_file, weight_entry, weight_file_names
 from crosswind.weights.finding.source import LocalFolder, ModelSource, Unreachable
-from crosswind.weights.formats.choice import OLDER_FILES, choose_format
+from crosswind.weights.formats.choice import SETTINGS_FILES, choose_format
 
 _ONLY_FORMAT = "Crosswind reads checkpoints in transformers' format, and not GGUF."
 
@@ -63,8 +63,11 @@ class ModelFiles:
         """Raises `ValueError` if the format is unsupported, or if the `quantization` option contradicts it."""
         return choose_format(self._engine_config, self._quantisation, formats)
 
-    def fetch_weights(self) -> Path:
-        """Downloads the weights into `folder` if they are not there yet, in one file format only."""
+    def fetch_weights(self, skipped: str | None = None) -> Path:
+        """Downloads the weights into `folder` if they are not there yet, in one file format only.
+
+        A shard is left out if the names of all its tensors match `skipped`, which is `Storage.skipped`.
+        """
         if (load_format := self._engine_config.load_format) == "dummy":
             return self.folder
         names = weight_file_names(load_format)
@@ -75,9 +78,11 @@ class ModelFiles:
             entry = self.find(name)
         if entry is None:
             raise ValueError(f"{self._name} has none of these: {', '.join(names)}.")
-        for shard in shards(entry):
-            if self.find(shard.name) is None:
-                raise ValueError(f"{self._name} lacks {shard.name:.200}, which {entry.name} lists. Download it again.")
+        shard_names = [shard.name for shard in shards(entry, skipped)]
+        self._source.download(shard_names)
+        for name in shard_names:
+            if self.find(name) is None:
+                raise ValueError(f"{self._name} lacks {name:.200}, which {entry.name} lists. Download it again.")
         return self.folder
 
     @functools.cached_property
@@ -86,7 +91,7 @@ class ModelFiles:
         if settings and not isinstance(settings, Mapping):
             raise ValueError(f"config.json must give quantization_config as an object, not {settings!r:.80}.")
         try:
-            return settings or (read_json(path) if (path := self.find(*OLDER_FILES)) else {})
+            return settings or (read_json(path) if (path := self.find(*SETTINGS_FILES)) else {})
         except Unreachable:  # if the weights turn out to be quantised, the loader reports it
             return {}
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -45,6 +46,10 @@ class ModelScope:
             if not is_small and (path := self._download([name]) / name).is_file():
                 return path
         return None
+
+    def download(self, names: Sequence[str]) -> None:
+        if missing := [name for name in names if not (self._folder / name).is_file()]:
+            self._download(missing)
 
     def names(self) -> list[str]:
         from modelscope.hub.api import HubApi

@@ -25,9 +25,10 @@ def weight_entry(folder: Path, load_format: str) -> Path | None:
 
 
 def weight_files(folder: Path, load_format: str) -> list[Path]:
+    """Those that are in the folder. `ModelFiles.fetch_weights` has checked that they include all that are needed."""
     if (entry := weight_entry(folder, load_format)) is None:
         raise ValueError(f"{folder} has none of these: {', '.join(weight_file_names(load_format))}.")
-    return shards(entry)
+    return [shard for shard in shards(entry) if shard.exists()]
 
 
 def sole_weight_file(names: Iterable[str], load_format: str) -> str | None:
@@ -43,12 +44,13 @@ def _formats(load_format: str) -> list[str]:
     return list(WEIGHT_FILES) if load_format == "auto" else [load_format]
 
 
-def shards(path: Path) -> list[Path]:
-    """The files that hold the tensors: those that an index lists, or the file itself."""
+def shards(path: Path, skipped: str | None = None) -> list[Path]:
+    """The files that hold the tensors: the file itself, or those that an index lists for tensors not `skipped`."""
     if path.suffix != ".json":
         return [path]
     weight_map = read_json(path).get("weight_map")
-    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
-    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+    weight_map = weight_map if isinstance(weight_map, dict) else {}
+    if not weight_map or not all(isinstance(name, str) and Path(name).name == name for name in weight_map.values()):
         raise ValueError(f"{path} must have a weight_map from tensor names to files in the same folder.")
-    return [path.parent / name for name in sorted(set(names))]
+    names = {name for tensor, name in weight_map.items() if not (skipped and re.match(skipped, tensor))}
+    return [path.parent / name for name in sorted(names)]

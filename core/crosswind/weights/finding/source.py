@@ -1,5 +1,6 @@
 """The interface for a place that a model's files come from, and its implementation for a local folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,9 @@ class ModelSource(Protocol):
 
     def find(self, *names: str) -> Path | None:
         """The first of these files that exists, downloaded if none is cached. Raises `ValueError` on a failure."""
+
+    def download(self, names: Sequence[str]) -> None:
+        """Downloads, in parallel, those of these files that exist and are not cached. Call `find` first."""
 
     def names(self) -> list[str]:
         """The names of the model's files, without those in subfolders."""
@@ -43,6 +47,9 @@ class LocalFolder:
             except OSError as error:
                 raise unreadable(path, error) from None
         return None
+
+    def download(self, names: Sequence[str]) -> None:
+        pass
 
     def names(self) -> list[str]:
         try:

@@ -7,9 +7,17 @@ from crosswind.backend import WeightFormat
 from crosswind.config import EngineConfig
 from crosswind.config_readers import reading
 
-OLDER_FILES = ("quantize_config.json", "quant_config.json")
-"""Where quantisers kept their settings before `config.json` had a place for them."""
-_METHOD_BY_KEY = {"w_bit": "awq", "wbits": "squeezellm", "zero_point": "awq", "desc_act": "gptq", "sym": "gptq"}
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+"""Where quantisers keep their settings, if `config.json` does not have them."""
+_METHOD_BY_KEY = {
+    "w_bit": "awq",
+    "wbits": "squeezellm",
+    "zero_point": "awq",
+    "desc_act": "gptq",
+    "sym": "gptq",
+    "quantization": "modelopt",
+    "quant_algo": "modelopt",
+}
 """Those files name no method, but each quantiser has keys of its own."""
 
 
