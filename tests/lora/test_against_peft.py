@@ -1,7 +1,6 @@
 """Adapters on the CPU backend, in float32, with PEFT as the judge."""
 
 import dataclasses
-import random
 import shutil
 
 import pytest
@@ -14,14 +13,12 @@ from crosswind.engine.startup import prepare
 from crosswind.models.decoder import load_modules
 from crosswind.weights.packed import dense
 from tests.support import quantised
-from tests.support.adapters import save, with_adapter
-from tests.support.front_end import cpu_llm, greedy
+from tests.support.adapters import PARAMS, PROMPT, check, lora_llm, save, with_adapter
+from tests.support.front_end import greedy
 from tests.support.oracle import Oracle
 
 pytestmark = pytest.mark.slow
 
-PARAMS = greedy(max_tokens=8, ignore_eos=True, logprobs=0)
-PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 32), k=37)}
 STYLES = {
     "plain": {},
     "stabilised": {"r": 16, "use_rslora": True},
@@ -29,24 +26,6 @@ STYLES = {
     "partial": {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]},
     "wide": {"r": 40, "lora_alpha": 16},
 }
-
-
-def lora_llm(model, **options):
-    return cpu_llm(model, enable_lora=True, skip_tokenizer_init=True, **options)
-
-
-def check(llm, cases, params=PARAMS):
-    """One batch, of a request for each pair of an oracle and its `LoRARequest`. All have the same prompt."""
-    oracles, requests = zip(*cases, strict=True)
-    outputs = llm.generate([PROMPT] * len(cases), params, lora_request=list(requests), use_tqdm=False)
-    for oracle, request, output in zip(oracles, requests, outputs, strict=True):
-        (choice,) = output.outputs
-        logprobs = [entries[token].logprob for token, entries in zip(choice.token_ids, choice.logprobs, strict=True)]
-        oracle.assert_greedy(output.prompt_token_ids, choice.token_ids, logprobs)
-        assert output.lora_request == request
-    distinct = {round(output.outputs[0].cumulative_logprob, 2) for output in outputs}
-    assert len(distinct) >= len(set(map(id, oracles)))
-    return outputs
 
 
 @pytest.fixture(scope="module")
@@ -114,11 +93,9 @@ def test_the_older_file_format_and_bfloat16(llm, base, tmp_path):
     ("options", "named"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["norm"]}, "norm.weight"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"trainable_token_indices": [3]}, "trainable_token_indices"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A"),
-        ({"target_modules": ["lm_head"]}, "lm_head"),
     ],
 )
 def test_what_would_not_match_is_refused_by_name(llm, base, tmp_path, options, named):

@@ -14,7 +14,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from crosswind.backend.adapter import Target
+from crosswind.backend.adapter import AdapterTargets, Target
 from crosswind.config import EngineConfig
 from crosswind.models.decoder import load_modules
 from crosswind.weights import patterns
@@ -155,7 +155,7 @@ def adapter_scale(folder, options):
     tensors = {f"{MODULE}.lora_{factor}.weight": np.ones(shape, np.float32) for factor, shape in shapes.items()}
     safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(options))
-    return AdapterFiles(folder).factors({MODULE: Target(MODULE, 6, 4)})[MODULE].scale
+    return AdapterFiles(folder).weights(AdapterTargets({MODULE: Target(MODULE, 6, 4)})).lora[MODULE].scale
 
 
 @settings(fuzz, max_examples=100)

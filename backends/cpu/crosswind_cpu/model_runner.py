@@ -52,7 +52,7 @@ class CpuModelRunner(TorchModelRunner):
 
     def forward_tensor(self, batch: Batch[Tensor]) -> Tensor:
         with self.defer_launches():
-            if not self._can_record or batch.lm_head_indices is not None:
+            if not self._can_record or batch.lm_head_indices is not None or not self.can_replay(batch.layout):
                 return super().forward_tensor(batch)
             shape = (batch.adapter_slots is None, *batch.q_lens)
             recorded = self.recorded_steps.pop(shape, None)

@@ -153,7 +153,7 @@ class CudaExecutor(ReferenceCudaExecutor):
     def _replays(self, layout: Layout) -> bool:
         longest = self.setup.config.max_seq_len_to_capture
         too_long = longest and layout.input_lengths.max() > longest
-        return bool(self._graphs) and self._forward.fits(layout) and not too_long
+        return bool(self._graphs) and self._forward.fits(layout) and not too_long and self.runner.can_replay(layout)
 
     def _graph_functions(self, decoder: Decoder, kv_cache: Any) -> Graphs:
         """Largest first."""

@@ -1,6 +1,6 @@
 """A LoRA adapter as the engine and the executors know it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 NO_ADAPTER = -1
 """The slot of a token that runs on the base model."""
@@ -25,3 +25,14 @@ class Target(NamedTuple):
     module: str
     outputs: int
     inputs: int
+    """For the embedding, the size of the vocabulary."""
+    kind: Literal["projection", "embedding", "head"] = "projection"
+
+
+class AdapterTargets(NamedTuple):
+    """What an adapter's tensors are checked against."""
+
+    modules: dict[str, Target]
+    """By every name that an adapter may use."""
+    skipped: str | None = None
+    """`Storage.skipped`. An adapter's tensors for those unused parts of the model are ignored."""

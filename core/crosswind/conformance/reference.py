@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crosswind.backend import Adapter, Attention, Batch, Ints, Layout, Setup
 from crosswind.models.decoder import build_decoder
-from crosswind.runtime import Ops
+from crosswind.runtime import Ops, TorchDevice
 from crosswind.runtime.adapter_store import AdapterStore
 
 
@@ -29,20 +29,18 @@ class Reference:
     def __init__(self, setup: Setup, adapter: Adapter | None = None) -> None:
         """Every token has the adapter."""
         setup, host = replace(setup, dtype="float32", ranks=1), torch.device("cpu")
-        self.decoder = build_decoder(
-            setup,
-            Ops(setup, host, _DenseAttention(setup)),
-            _DenseAttention,
-            lambda each, attention: Ops(each, host, attention),
-        )
-        self._adapted = adapter is not None
+        ops = Ops(setup, host, _DenseAttention(setup))
+        self.decoder = build_decoder(setup, ops, _DenseAttention, lambda each, attention: Ops(each, host, attention))
+        self._adapters = None
         if adapter:
-            AdapterStore(setup, host, self.decoder.layers).load(0, adapter)
+            self._adapters = AdapterStore(setup, TorchDevice("cpu"), self.decoder, ops)
+            self._adapters.load(0, adapter)
 
     def forward(self, context: Context, token_ids: Ints, logit_count: int) -> NDArray[np.float32]:
         """Extend the context, and return the logits of its last `logit_count` tokens."""
-        hidden = self.decoder.hidden_states(self._extend(context, token_ids, logit_count))
-        return self.decoder.logits(hidden).numpy()
+        batch = self._extend(context, token_ids, logit_count)
+        decoder = self._adapters.decoder_for(batch.layout) if self._adapters else self.decoder
+        return decoder.logits(decoder.hidden_states(batch)).numpy()
 
     def attend(self, context: Context, hidden: NDArray[np.float32], number: int) -> NDArray[np.float32]:
         """Extend the context through one layer's `attend` alone."""
@@ -54,7 +52,7 @@ class Reference:
         start, count, logits = np.array([[context.length], [len(token_ids)], [logit_count]])
         context.length += len(token_ids)
         layout = Layout.build(start, count, logits, np.zeros((1, 1), np.int32), block_size=context.length)
-        layout.adapter_slots = np.zeros(len(token_ids), np.int32) if self._adapted else None
+        layout.adapter_slots = np.zeros(len(token_ids), np.int32) if self._adapters else None
         kv_cache = [(context, layer) for layer in range(len(self.decoder.layers))]
         return Batch.build(torch.from_numpy(token_ids), layout, kv_cache, torch.from_numpy)
 

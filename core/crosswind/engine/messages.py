@@ -1,10 +1,10 @@
 """What goes into an engine and what comes out. All of it is plain data that can be sent to another process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from crosswind.backend.adapter import Adapter, Target
+from crosswind.backend.adapter import Adapter, AdapterTargets
 from crosswind.backend.features import Feature
 from crosswind.backend.pooling import Pooling
 from crosswind.backend.step import TopLogprobs
@@ -124,8 +124,8 @@ class EngineInfo:
     features: frozenset[Feature] = frozenset()
     pooling: Pooling | None = None
     """Set if the engine computes embeddings. It then cannot generate."""
-    adapter_targets: Mapping[str, Target] = field(default_factory=dict)
-    """Empty if LoRA is off."""
+    adapter_targets: AdapterTargets | None = None
+    """None if LoRA is off."""
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from crosswind.backend import Adapter, Attention, Batch, ModelRunner, Sampled, Sampling, Setup
+from crosswind.backend import Adapter, Attention, Batch, Layout, ModelRunner, Sampled, Sampling, Setup
 from crosswind.models.decoder import Decoder, build_decoder
 from crosswind.models.encoder.model import Encoder
 from crosswind.models.ops import Ops
@@ -58,7 +58,7 @@ class TorchModelRunner(ModelRunner[Tensor]):
             )
             self.attention = self.decoder.attentions[0]
             if setup.config.enable_lora:
-                self.adapters = AdapterStore(setup, device.torch, self.decoder.layers)
+                self.adapters = AdapterStore(setup, device, self.decoder, ops)
             forward, self.weight_bytes = self._states if setup.pooling else self._logits, self.decoder.weight_bytes
         self._forward = Embedder(forward, setup.pooling, device.torch, device.upload) if setup.pooling else forward
 
@@ -73,15 +73,22 @@ class TorchModelRunner(ModelRunner[Tensor]):
             raise ValueError("The engine was started without enable_lora.")
         self.adapters.load(slot, adapter)
 
+    def can_replay(self, layout: Layout) -> bool:
+        """False if only `forward_tensor` computes this step correctly, and a graph of the decoder's calls would not."""
+        return not (self.adapters and self.adapters.changes_vocabulary(layout))
+
     def _logits(self, batch: Batch[Tensor]) -> Tensor:
-        return self.decoder.logits(self._hidden_states(batch))
+        decoder = self._prepare(batch)
+        return decoder.logits(decoder.hidden_states(batch))
 
     def _states(self, batch: Batch[Tensor]) -> Tensor:
-        states = self.decoder.ops.norm(self._hidden_states(batch), self.decoder.final_norm)
-        self.decoder.ops.flush()
+        decoder = self._prepare(batch)
+        states = decoder.ops.norm(decoder.hidden_states(batch), decoder.final_norm)
+        decoder.ops.flush()
         return states.clone()  # the ops may reuse its memory
 
-    def _hidden_states(self, batch: Batch[Tensor]) -> Tensor:
+    def _prepare(self, batch: Batch[Tensor]) -> Decoder:
+        """Plans the batch's attention, and returns the decoder to run it on."""
         if batch.plan is None:
             batch.plan = self.attention.plan(batch.layout)
-        return self.decoder.hidden_states(batch)
+        return self.adapters.decoder_for(batch.layout) if self.adapters else self.decoder

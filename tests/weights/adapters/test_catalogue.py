@@ -1,26 +1,31 @@
 """What is said of an adapter's files before they reach the engine."""
 
+import dataclasses
 import json
 import shutil
 import time
 
 import numpy as np
+import peft
 import pytest
 from safetensors.numpy import save_file
 
 from crosswind import LoRARequest
-from crosswind.backend.adapter import Target
+from crosswind.backend.adapter import AdapterTargets, Target
 from crosswind.config import EngineConfig
 from crosswind.weights.adapters import catalogue as adapter_catalogue
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
+from crosswind.weights.adapters.config import KNOWN
 
 MODULE = "model.layers.0.self_attn.q_proj"
 A, B = (f"base_model.model.{MODULE}.lora_{factor}.weight" for factor in "AB")
+HEAD = "base_model.model.lm_head.weight"
 WEIGHTS = "adapter_model.safetensors"
 
 
 def catalogue(**options):
-    return AdapterCatalogue({MODULE: Target(MODULE, 6, 4)}, EngineConfig("test", enable_lora=True, **options))
+    modules = {MODULE: Target(MODULE, 6, 4), "lm_head": Target("lm_head", 9, 4, "head")}
+    return AdapterCatalogue(AdapterTargets(modules, "vision_tower"), EngineConfig("test", enable_lora=True, **options))
 
 
 def write(folder, tensors=None, **options):
@@ -35,13 +40,14 @@ def write(folder, tensors=None, **options):
     "options",
     [
         {"peft_type": "IA3"},
-        {"bias": "all"},
+        {"use_dora": True},
+        {"modules_to_save": 5},
+        {"modules_to_save": ["lm_head"]},
         {"lora_bias": True},
         {"init_lora_weights": "olora"},
         {"layer_replication": [[0, 1]]},
         {"alora_invocation_tokens": [5]},
         {"target_parameters": ["experts.down_proj"]},
-        {"an_option_of_next_year": True},
         {"lora_alpha": "many"},
         {"rank_pattern": {"(": 2}},
         {"alpha_pattern": [2]},
@@ -53,9 +59,28 @@ def test_an_option_that_is_not_honoured_is_refused_by_name(tmp_path, options):
         catalogue().find(write(tmp_path, **options))
 
 
-def test_an_unknown_option_that_is_off_does_no_harm(tmp_path):
-    adapter = catalogue().find(write(tmp_path, use_next_year=False, next_year_config=None))
+def test_options_that_peft_ignores_are_ignored_with_a_warning_if_they_are_on(tmp_path, caplog):
+    request = write(tmp_path, unsloth_training_method="qlora", use_next_year=False, next_year_config=None)
+    with pytest.warns(UserWarning, match="unsloth_training_method.* are ignored"):
+        peft.PeftConfig.from_pretrained(tmp_path)
+    adapter = catalogue().find(request)
     assert (adapter.name, adapter.rank) == ("sql", 2)
+    assert "unsloth_training_method" in caplog.text and "next_year" not in caplog.text
+
+
+def test_no_option_of_the_installed_peft_is_taken_for_a_tools_label():
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= KNOWN
+
+
+def test_options_that_found_nothing_to_train_do_no_harm(tmp_path):
+    assert catalogue().find(write(tmp_path, bias="all", modules_to_save=["classifier", "head"])).rank == 2
+
+
+def test_tensors_for_a_part_that_is_not_loaded_are_ignored(tmp_path):
+    vision = {"base_model.model.vision_tower.q_proj.lora_A.weight": np.ones((30, 7))}
+    assert catalogue().find(write(tmp_path, vision)).rank == 2
+    with pytest.raises(ValueError, match="no tensors"):
+        catalogue().find(write(tmp_path, vision | {A: None, B: None}))
 
 
 @pytest.mark.parametrize(
@@ -66,6 +91,10 @@ def test_an_unknown_option_that_is_off_does_no_harm(tmp_path):
         ({A: np.ones((2, 5))}, rf"{A} in the shape \[2, 5\].* \[2, 4\]"),
         ({A: np.ones((3, 4)), B: np.ones((6, 3))}, rf"{A} in the shape \[3, 4\]"),
         ({B: np.full((6, 2), np.nan)}, f"not finite in the tensor {B}"),
+        ({HEAD: np.ones((11, 4))}, rf"{HEAD} in the shape \[11, 4\].* vocabulary was resized"),
+        ({HEAD: np.full((9, 4), np.inf)}, f"not finite in the tensor {HEAD}"),
+        ({f"{MODULE}.base_layer.bias": np.ones(6)}, "base_layer.bias, for which there is no"),
+        ({f"{MODULE}.weight": np.ones((6, 4))}, "q_proj.weight, for which there is no"),
         ({B: np.ones((6, 2), np.int8)}, f"{B} is I8"),
         ({A.replace(".0.", ".1."): np.ones((2, 4))}, "layers.1.self_attn.q_proj.lora_A.weight, for which there is no"),
     ],
@@ -103,7 +132,7 @@ def test_the_options_that_an_adapter_needs_are_named(tmp_path):
     with pytest.raises(ValueError, match="rank 2, but max_lora_rank is 1"):
         catalogue(max_lora_rank=1).find(write(tmp_path))
     with pytest.raises(ValueError, match="enable_lora"):
-        AdapterCatalogue({}, EngineConfig("test")).find(write(tmp_path))
+        AdapterCatalogue(None, EngineConfig("test")).find(write(tmp_path))
 
 
 def test_the_digest_follows_both_files(tmp_path):

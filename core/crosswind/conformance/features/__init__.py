@@ -56,6 +56,8 @@ FEATURE_CHECKS = {
     "tables": _packed("tables"),
     "fp8-rows": _packed("fp8-rows", FP8_INPUTS),
     "fp8-groups": _packed("fp8-groups"),
+    "nvfp4": _packed("nvfp4")._replace(needs=(Feature.QUANTISATION, Feature.FP4)),
+    "mxfp4": _packed("mxfp4")._replace(needs=(Feature.QUANTISATION, Feature.FP4)),
     "stacked": _packed("stacked"),
     "experts": FeatureCheck((Feature.EXPERTS,), check_layers, "qwen3_moe"),
     "experts-normalised": FeatureCheck((Feature.EXPERTS,), check_layers, "mixtral"),
@@ -71,6 +73,9 @@ FEATURE_CHECKS = {
     "adapters": FeatureCheck((Feature.LORA,), check_adapters, "plain", _LORA),
     "adapters-int4": FeatureCheck((Feature.LORA, Feature.QUANTISATION), check_adapters, "plain", _LORA | _INT4),
     "adapters-gemma2": FeatureCheck((*_GEMMA, Feature.SOFT_CAP, Feature.LORA), check_adapters, "gemma2", _LORA),
+    "adapters-vocabulary": FeatureCheck(
+        (Feature.LORA, Feature.LORA_VOCABULARY), partial(check_adapters, vocabulary=True), "plain", _LORA
+    ),
     "masks": FeatureCheck((Feature.GUIDANCE,), check_masks),
     "processors": FeatureCheck((Feature.LOGITS_PROCESSORS,), check_processors),
     "beams": FeatureCheck((), check_beams),

@@ -2,7 +2,7 @@
 
 import time
 
-from crosswind.backend import Setup
+from crosswind.backend import Feature, Setup
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.embeddings import EmbeddingCallback
 from crosswind.engine.engine import Engine
@@ -78,6 +78,7 @@ def _load_and_allocate(launch: Launch) -> EngineInfo:
             f"{setup.block_size} tokens, and {num_host_blocks:,} host blocks. Maximum concurrency at "
             f"{max_model_len:,} tokens a request: {num_blocks * setup.block_size / max_model_len:.1f}."
         )
+    lora_vocabulary = Feature.LORA_VOCABULARY in launch.capabilities.features
     return EngineInfo(
         device=launch.device,
         dtype=setup.dtype,
@@ -91,7 +92,7 @@ def _load_and_allocate(launch: Launch) -> EngineInfo:
         generation_config=launch.generation_config,
         features=launch.capabilities.features,
         pooling=setup.pooling,
-        adapter_targets=adapter_targets(setup.whole, setup.storage) if config.enable_lora else {},
+        adapter_targets=adapter_targets(setup.whole, setup.storage, lora_vocabulary) if config.enable_lora else None,
     )
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
-from crosswind.backend.adapter import Adapter, Target
+from crosswind.backend.adapter import Adapter, AdapterTargets
 from crosswind.config import EngineConfig
 from crosswind.errors import InputError
+from crosswind.log import logger
 from crosswind.lora.request import LoRARequest
 from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES, AdapterFiles
 from crosswind.weights.finding import source_of
@@ -23,7 +23,7 @@ class AdapterCatalogue:
     Several threads may call it at once.
     """
 
-    def __init__(self, targets: Mapping[str, Target], config: EngineConfig) -> None:
+    def __init__(self, targets: AdapterTargets | None, config: EngineConfig) -> None:
         self._targets = targets
         self._config = config
         self._folders: dict[str, Path] = {}  # by `lora_path`
@@ -33,10 +33,11 @@ class AdapterCatalogue:
         """With `may_be_deleted`, a known adapter whose files are gone is accepted: it may still be in memory."""
         if not isinstance(request, LoRARequest):
             raise InputError(f"lora_request must be a LoRARequest, not {request!r:.80}.", "lora_request")
-        if not self._targets:
+        if self._targets is None:
             raise InputError("Adapters need enable_lora=True (--enable-lora) at the start.", "lora_request")
         try:
-            return self._adapter(self._folder(request.lora_path), may_be_deleted)._replace(name=request.lora_name)
+            adapter = self._adapter(self._folder(request.lora_path), self._targets, may_be_deleted)
+            return adapter._replace(name=request.lora_name)
         except ValueError as error:
             message = f"The adapter {request.lora_name!r:.200} in {request.lora_path:.400} {error}"
             raise InputError(message, "lora_request") from None
@@ -56,14 +57,17 @@ class AdapterCatalogue:
             self._folders[path] = config_file.parent.resolve()
         return self._folders[path]
 
-    def _adapter(self, folder: Path, may_be_deleted: bool) -> Adapter:
+    def _adapter(self, folder: Path, targets: AdapterTargets, may_be_deleted: bool) -> Adapter:
         now, stats = time.time_ns(), _file_stats(folder)
         adapter, known_stats = self._known.get(folder, (None, None))
         if adapter and (stats == known_stats or (may_be_deleted and not stats)):
             return adapter
         files = AdapterFiles(folder)
         if adapter is None or adapter.digest != files.digest:
-            lora_rank = max(len(factors.a) for factors in files.factors(self._targets).values())
+            weights = files.weights(targets)
+            if unknown := ", ".join(weights.unknown_options):
+                logger.warning("The adapter in %s sets unknown options, which are ignored: %.300r", folder, unknown)
+            lora_rank = max((len(lora.a) for lora in weights.lora.values()), default=1)
             if 0 < self._config.max_lora_rank < lora_rank:
                 raise ValueError(
                     f"has rank {lora_rank}, but max_lora_rank is {self._config.max_lora_rank}. "

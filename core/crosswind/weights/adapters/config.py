@@ -1,4 +1,4 @@
-"""Reads PEFT's `adapter_config.json`. Each option is applied, or does not affect inference, or is refused by name."""
+"""Reads PEFT's `adapter_config.json`. Each of its options is applied, or does not affect inference, or is refused."""
 
 import json
 import math
@@ -7,23 +7,30 @@ from typing import Any
 
 from crosswind.weights.patterns import Pattern
 
-APPLIED = {"r", "lora_alpha", "rank_pattern", "alpha_pattern"}
+APPLIED = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "modules_to_save"}
 IGNORED = {
     # The tensors show which modules are adapted, and A and B have the same shapes whatever the base's layout.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    # The tensors also show whether biases were trained, and whether the head has the embedding's changes.
+    *("bias", "ensure_weight_tying"),
     # These concern training, or only go with an option that is refused.
     *("lora_dropout", "inference_mode", "runtime_config", "megatron_config", "megatron_core", "velora_config"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "qalora_group_size"),
-    *("ensure_weight_tying", "enable_lora", "merge_weights"),
+    *("enable_lora", "merge_weights"),
     *("task_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision"),
 }
+UNSUPPORTED = {
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "trainable_token_indices", "target_parameters"),
+    *("layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
+}
+"""PEFT saves these also when they are off."""
 ALLOWED_VALUES = {
     "peft_type": ("LORA",),
-    "bias": ("none",),
     "use_rslora": (True, False),
     # The other initialisations (PiSSA, OLoRA, LoftQ and more) change the base weights, and the adapter relies on that.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
+KNOWN = APPLIED | IGNORED | UNSUPPORTED | ALLOWED_VALUES.keys()
 MERGE = "Merge it into the model with PEFT's merge_and_unload(), and run the result."
 
 
@@ -39,11 +46,20 @@ class AdapterConfig:
             raise ValueError("has an adapter_config.json that is not a JSON object.")
         options = {name: value for name, value in options.items() if value is not None}
         for name, value in options.items():
-            if not _is_supported(name, value):
+            if (name in UNSUPPORTED and value) or value not in ALLOWED_VALUES.get(name, [value]):
                 raise ValueError(f"sets {name:.80}={value!r:.80}, which Crosswind does not support. {MERGE}")
+        self.unknown_options = [name for name, value in options.items() if value and name not in KNOWN]
+        """Training tools add labels of their own. PEFT ignores them with a warning."""
+        self._modules_to_save = options.get("modules_to_save") or []
+        if not isinstance(self._modules_to_save, list):
+            raise ValueError("has a modules_to_save that is not a list of names.")
         self.lora_rank = _by_module(options, "r", "rank_pattern")
         self._alpha = _by_module(options, "lora_alpha", "alpha_pattern")
         self._use_rslora = bool(options.get("use_rslora"))
+
+    def saves(self, module: str) -> bool:
+        """Whether a copy of the whole module was trained."""
+        return any(f".{module}".endswith(f".{name}") for name in self._modules_to_save)
 
     def scale(self, module: str) -> float:
         lora_rank = self.lora_rank(module)
@@ -61,13 +77,6 @@ def _by_module(options: dict[str, Any], name: str, patterns_name: str) -> Callab
         for pattern, value in patterns.items()
     ]
     return lambda module: next((value for pattern, value in overrides if pattern.matches(module)), default)
-
-
-def _is_supported(name: str, value: Any) -> bool:
-    """An unknown option is accepted only if it is off. PEFT saves each new option, also when it is not used."""
-    if name in ALLOWED_VALUES:
-        return value in ALLOWED_VALUES[name]
-    return name in APPLIED or name in IGNORED or not value
 
 
 def _number(name: str, value: Any) -> float:

@@ -3,7 +3,6 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,15 +11,27 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from crosswind.backend.adapter import Target
+from crosswind.backend.adapter import AdapterTargets, Target
 from crosswind.weights.adapters.config import MERGE, AdapterConfig
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(?:\.default)?\.weight")
-FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
+SUFFIXES = {
+    "lora_A.weight": "a",
+    "lora_B.weight": "b",
+    "lora_embedding_A": "a",
+    "lora_embedding_B": "b",
+    "modules_to_save.weight": "trained",
+    "base_layer.weight": "base",
+    "original_module.weight": "base",
+    "weight": "trained or base",
+}
+"""What a tensor is, by the end of its name. Only the embedding and the head may be stored whole."""
+TENSOR_NAME = re.compile(rf"(?P<module>.+?)\.(?P<suffix>{'|'.join(map(re.escape, SUFFIXES))})")
+DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
-Matrix = NDArray[np.floating[Any]]
+Matrix = NDArray[Any]
+"""numpy has no bfloat16, so uint16 holds its bits."""
 
 
 class LoraWeights(NamedTuple):
@@ -31,6 +42,17 @@ class LoraWeights(NamedTuple):
     b: Matrix
     """[outputs, LoRA rank]"""
     scale: float
+
+
+class AdapterWeights(NamedTuple):
+    """Each table is by the module's name in the base checkpoint."""
+
+    lora: dict[str, LoraWeights]
+    trained: dict[str, Matrix]
+    """From `modules_to_save`: [vocabulary, hidden size]. It replaces that module alone, even in a tied model."""
+    base: dict[str, Matrix]
+    """The base model's embedding or head, as they were during training. PEFT saves them beside their LoRA."""
+    unknown_options: list[str]
 
 
 class AdapterFiles:
@@ -49,31 +71,40 @@ class AdapterFiles:
             raise ValueError(f"cannot be read: {error.filename}: {error.strerror}.") from None
         self.digest = sha256(sha256(self._config).digest() + sha256(self._weights).digest()).digest()
 
-    def factors(self, targets: Mapping[str, Target]) -> dict[str, LoraWeights]:
-        """The weights of each adapted module, by the module's name in the base checkpoint."""
+    def weights(self, targets: AdapterTargets) -> AdapterWeights:
         config = AdapterConfig(self._config)
-        pairs: dict[str, dict[str, Matrix]] = defaultdict(dict)
+        modules: dict[str, dict[str, Matrix]] = defaultdict(dict)
         for name, tensor in sorted(self._tensors().items()):
-            match = TENSOR_NAME.fullmatch(name)
-            if not match or match["module"] not in targets:
+            short_name = name.removeprefix("base_model.model.").replace(".default", "")
+            if targets.skipped and re.match(targets.skipped, short_name):
+                continue
+            match = TENSOR_NAME.fullmatch(short_name)
+            if not match or match["module"] not in targets.modules:
                 raise _unknown_tensor(name, targets)
-            module, target = match["module"], targets[match["module"]]
-            lora_rank = config.lora_rank(module)
-            shape = (lora_rank, target.inputs) if match["factor"] == "A" else (target.outputs, lora_rank)
-            if tensor.shape != shape or not tensor.size:
-                raise ValueError(
-                    f"has the tensor {name} in the shape {list(tensor.shape)}, but its {CONFIG_FILE} and the model "
-                    f"call for {list(shape)}. Check that it was trained on this model."
-                )
-            if not np.isfinite(tensor).all():
-                raise ValueError(f"has values that are not finite in the tensor {name}. Its training has diverged.")
-            pairs[module][match["factor"]] = tensor
-        if not pairs:
-            raise ValueError(f"has no tensors in {self._path.name}. Save it again.")
-        for module, pair in pairs.items():
-            if missing := {"A", "B"} - pair.keys():
-                raise ValueError(f"lacks the tensor {module}.lora_{missing.pop()}.weight. Save it again.")
-        return {targets[name].module: LoraWeights(ab["A"], ab["B"], config.scale(name)) for name, ab in pairs.items()}
+            module, role, target = match["module"], SUFFIXES[match["suffix"]], targets.modules[match["module"]]
+            if role == "trained or base":
+                role = "trained" if config.saves(module) else "base"
+            if target.kind == "projection" and role not in ("a", "b"):
+                raise _unknown_tensor(name, targets)
+            _check_tensor(name, tensor, _shape(target, role, config.lora_rank(module)), target)
+            modules[module][role] = tensor
+        if not modules:
+            raise ValueError(f"has no tensors in {self._path.name} for any module that Crosswind runs. Save it again.")
+
+        weights = AdapterWeights({}, {}, {}, config.unknown_options)
+        for module, tensors in modules.items():
+            name = targets.modules[module].module
+            if ("a" in tensors) != ("b" in tensors):
+                raise ValueError(f"lacks the tensor {module}.lora_{'B' if 'a' in tensors else 'A'}. Save it again.")
+            if "a" in tensors:
+                weights.lora[name] = LoraWeights(_widen(tensors["a"]), _widen(tensors["b"]), config.scale(module))
+            for role, table in (("trained", weights.trained), ("base", weights.base)):
+                if role in tensors:
+                    table[name] = tensors[role]
+        for target in targets.modules.values():
+            if config.saves(target.module) and target.module not in weights.trained:
+                raise ValueError(f"lacks the tensor {target.module}.weight, which its modules_to_save calls for.")
+        return weights
 
     def _tensors(self) -> dict[str, Matrix]:
         try:
@@ -88,12 +119,33 @@ class AdapterFiles:
             ) from None
 
 
+def _shape(target: Target, role: str, lora_rank: float) -> tuple[float, float]:
+    if role in ("a", "b"):
+        return (lora_rank, target.inputs) if role == "a" else (target.outputs, lora_rank)
+    return (target.inputs, target.outputs) if target.kind == "embedding" else (target.outputs, target.inputs)
+
+
+def _check_tensor(name: str, tensor: Matrix, shape: tuple[float, float], target: Target) -> None:
+    if tensor.shape != shape or not tensor.size:
+        resized = "" if target.kind == "projection" else f" If its vocabulary was resized: {MERGE}"
+        raise ValueError(
+            f"has the tensor {name} in the shape {list(tensor.shape)}, but its {CONFIG_FILE} and the model "
+            f"call for {list(shape)}. Check that it was trained on this model.{resized}"
+        )
+    # A whole embedding may take gigabytes, so it is widened a few rows at a time.
+    if not all(np.isfinite(_widen(tensor[start : start + 4096])).all() for start in range(0, len(tensor), 4096)):
+        raise ValueError(f"has values that are not finite in the tensor {name}. Its training has diverged.")
+
+
 def _matrix(name: str, dtype: str, shape: list[int], data: bytearray) -> Matrix:
-    if dtype == "BF16":  # numpy has no bfloat16, which is the upper half of a float32
-        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
-    if dtype not in FLOATS:
+    if dtype not in DTYPES:
         raise TypeError(f"{name} is {dtype}")
-    return np.frombuffer(data, FLOATS[dtype]).reshape(shape)
+    return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+
+
+def _widen(tensor: Matrix) -> Matrix:
+    """bfloat16 is the upper half of a float32."""
+    return (tensor.astype(np.uint32) << 16).view(np.float32) if tensor.dtype == np.uint16 else tensor
 
 
 def _unpickle(data: bytes) -> dict[str, Matrix]:
@@ -105,9 +157,9 @@ def _unpickle(data: bytes) -> dict[str, Matrix]:
     return {str(name): tensor.detach().float().numpy() for name, tensor in tensors.items()}
 
 
-def _unknown_tensor(name: str, targets: Mapping[str, Target]) -> ValueError:
-    kinds = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in targets))
+def _unknown_tensor(name: str, targets: AdapterTargets) -> ValueError:
+    kinds = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in targets.modules))
     return ValueError(
-        f"has the tensor {name}, for which there is no place: this model takes LoRA on its layers' {kinds} only. "
-        f"Check target_modules, and that it was trained on this model. Or else: {MERGE}"
+        f"has the tensor {name}, for which there is no place: here, this model takes LoRA on {kinds} only. "
+        f"Check target_modules, modules_to_save and bias, and that it was trained on this model. Or else: {MERGE}"
     )
