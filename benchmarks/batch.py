@@ -26,7 +26,6 @@ from crosswind import LLM, SamplingParams
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
 from crosswind.entrypoints.batch.columns import ColumnHandler
-from crosswind.entrypoints.batch.digests import file_digest
 from crosswind.entrypoints.batch.handler import RowDefaults
 from crosswind.entrypoints.batch.input_file import InputFile
 from crosswind.entrypoints.batch.job import Job
@@ -86,11 +85,12 @@ def run_job(llm: InternalLLM, path: Path) -> int:
     source = InputFile(path, None, None, prompts.required_columns)
     output.unlink(missing_ok=True)
     with closing(JobStore(output, path)) as store:
-        store.begin({"input_digest": file_digest(path)})
+        store.begin({"input_digest": source.digest})
         num_rows, columns, _ = scan_input(source, prompts)
         handler = ColumnHandler(prompts, columns, RowDefaults(SAMPLING, seed=0))
         job = Job(source, num_rows, handler, store, retry=False, serial=False)
         job.run(handler.bind(llm))
+        source.check_unchanged()
     return job.stats.completion_tokens
 
 

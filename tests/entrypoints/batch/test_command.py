@@ -2,6 +2,7 @@ import fcntl
 import os
 import pty
 import random
+import re
 import resource
 import shutil
 import signal
@@ -19,7 +20,8 @@ from crosswind import SamplingParams
 from crosswind.entrypoints.batch.handler import row_seed
 from crosswind.entrypoints.cli import main
 from tests.support.batch_jobs import ENGINE, batch, read_rows, words, write_rows
-from tests.support.front_end import cpu_llm
+from tests.support.front_end import cpu_llm, greedy
+from tests.support.logged import logged_warnings
 
 HI = [{"role": "user", "content": "Hi"}]
 pytestmark = pytest.mark.slow
@@ -73,6 +75,50 @@ def test_an_input_column_is_never_overwritten_nor_taken_for_a_failure(model, tmp
     assert (row["completion"], row["error"], row["output_error"]) == ("gold", "none", "x") and row["output_completion"]
 
 
+def test_a_column_that_overrides_a_flag_gets_a_warning_and_can_be_kept_as_data(model, tmp_path):
+    (source := tmp_path / "in.csv").write_text("prompt,Temperature\nthe dog,1.9\n")
+    flags = "--temperature", 0, "--max-tokens", 8, "--ignore-eos"
+    with logged_warnings() as warnings:
+        assert batch(model, source, tmp_path / "sampled", *flags) == 0
+        (warning,) = warnings
+        assert batch(model, source, tmp_path / "data", *flags, "--data-columns", "Temperature") == 0
+    assert warnings == [warning] and re.search("override --temperature: 'Temperature'.*--data-columns", warning)
+    with cpu_llm(model) as llm:
+        text = llm.generate("the dog", greedy(max_tokens=8, ignore_eos=True))[0].outputs[0].text
+    (sampled,), (data,) = read_rows(tmp_path / "sampled"), read_rows(tmp_path / "data")
+    assert sampled["completion"] != data["completion"] == text and data["Temperature"] == "1.9"
+
+
+def test_a_prompt_that_is_cut_to_fit_leaves_room_for_the_output(model, tmp_path):
+    rows = [{"prompt": "a " * 100}, {"prompt": "a " * 100, "max_tokens": 20}, {"prompt": "你好", "max_tokens": 64}]
+    source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    assert batch(model, source, output, "--truncate-prompt-tokens", -1, "--max-tokens", 10, "--ignore-eos") == 0
+    assert [(row["prompt_tokens"], row["completion_tokens"]) for row in read_rows(output)] == [
+        (54, 10),
+        (44, 20),
+        (7, 57),
+    ]
+
+
+def test_numbers_are_copied_as_written_also_by_a_retry(model, tmp_path):
+    start = '{"prompt": "a", "top_p": 0.50, "x": [1e999, 0.12345678901234567890123, {"y": -0}], "z": NaN'
+    source, output = write_rows(tmp_path / "in.jsonl", [start + "}", "broken"]), tmp_path / "out.jsonl"
+    for flags in ([], ["--retry-failed"]):
+        assert batch(model, source, output, "--max-tokens", 1, *flags) == 3
+        assert output.read_text("utf-8").startswith(start + ', "completion": ')
+
+
+def test_control_characters_of_a_row_never_reach_the_terminal(model, tmp_path, capsys):
+    bad = "\x1b]0;title\x07\x9b2J\u202e"
+    source, output = write_rows(tmp_path / "in.jsonl", [bad, {"prompt": "a"}]), tmp_path / "out.jsonl"
+    with logged_warnings() as warnings:
+        assert batch(model, source, output, "--max-tokens", 1) == 3
+    assert batch(model, write_rows(source, [bad]), tmp_path / "refused.jsonl") == 1
+    *_, summary, refusal = capsys.readouterr().err.splitlines()
+    assert all(text.endswith(r"\x1b]0;title\x07\x9b2J\u202e") for text in (warnings[0], summary, refusal))
+    assert read_rows(output)[0]["error"].endswith(bad)
+
+
 def test_it_resumes_with_other_resources_but_not_as_another_job(model, tmp_path, capsys):
     source, output = write_rows(tmp_path / "in.jsonl", [{"prompt": "a", "text": "b"}] * 4), tmp_path / "out.jsonl"
     assert batch(model, source, output) == 0
@@ -91,6 +137,8 @@ def test_it_resumes_with_other_resources_but_not_as_another_job(model, tmp_path,
         "chat template": (model, source, output, "--chat-template", "chatml"),
         "sampling": (model, source, output, "--temperature", 0.5),
         "generation config": (model, source, output, "--generation-config", "vllm"),
+        "data columns": (model, source, output, "--data-columns"),
+        "parse json": (model, source, output, "--parse-json"),
         "seed": (model, source, output, "--seed", 1),
     }.items():
         assert batch(*arguments) == 1
@@ -115,6 +163,8 @@ def test_it_resumes_with_other_resources_but_not_as_another_job(model, tmp_path,
         (["--guided-regex", "a", "--guided-choice", "a"], "exactly one"),
         (["--lora-modules", "a=x", "a=y"], "twice"),
         (["--reasoning-parser", "qwen3"], "only in OpenAI batch files"),
+        (["--export", "out.xlsx"], ".csv or a .parquet"),
+        (["--export", "no/out.csv"], "folder that exists"),
         (["-dp", "0"], "at least 1"),
     ],
 )

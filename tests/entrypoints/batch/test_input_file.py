@@ -109,12 +109,29 @@ def test_a_bad_row_costs_only_itself_and_tells_its_line(read):
         good,
         "Line 4: It is not JS",
         "Line 5: It is not a ",
-        "Line 6: It is not a ",
+        "Line 6: It is nested",
         good,
     ]
     _, unclosed, second, extra, third = read("a.csv", 'id,prompt\n1,"a\nb"\n2,"open\n3,c\n4,d,e\n5,"f"\n')
     assert unclosed.startswith("Line 4: Its quotes") and extra.startswith("Line 6: It has 3 cells")
     assert [second, third] == [{"id": "3", "prompt": "c"}, {"id": "5", "prompt": "f"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad", "shown"),
+    [
+        ("a.jsonl", b'{"prompt": "a"}\n', b'{"id": 7, "prompt": broken', None),
+        ("a.jsonl", b'{"prompt": "a"}\n', b"[7]", None),
+        ("a.jsonl", b'{"prompt": "a"}\n', b"x" * 5000, "x" * 2000 + "..."),
+        ("a.csv", b"id,prompt\n", b'7,"open', None),
+        ("a.csv", b"id,prompt\n", b'7,"two\nlines",extra', None),
+        ("a.txt", b"a\n", b"caf\xe9", r"caf\xe9"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_error_of_an_unreadable_row_ends_with_its_text(read, name, good, bad, shown):
+    (error,) = (row for row in read(name, good * 2 + bad + b"\n" + good * 200) if isinstance(row, str))
+    assert error.startswith("Line 3: ") and error.endswith(f" Its text: {shown or bad.decode()}")
 
 
 def test_the_quirks_of_json_lines_may_all_meet_in_one_file(read):
@@ -127,12 +144,13 @@ def test_a_stray_byte_in_a_large_file_costs_only_its_row_and_is_told_of_at_once(
     warned = []
     rows = read("a.txt", b"a\n" * 200 + b"\xff\n" + b"a\n")
     assert rows[200].startswith("Line 201: It has bytes") and rows[201] == {"prompt": "a"}
-    assert re.match("1 of 202 rows cannot be read.* Line 201: .*--encoding", *warned)
+    assert re.match("1 of 202 rows cannot be read.*--encoding.* Line 201: ", *warned)
 
 
 def test_a_row_too_deep_to_write_back_is_a_bad_row(read):
     wide, deep = {"prompt": "a", "x": [[]] * 400}, '{"prompt": "a", "x": ' + "[" * 400 + "]" * 400 + "}"
-    assert read("a.jsonl", f"{json.dumps(wide)}\n{deep}") == [wide, "Line 2: It is nested more than 300 deep."]
+    first, second = read("a.jsonl", f"{json.dumps(wide)}\n{deep}")
+    assert first == wide and second.startswith("Line 2: It is nested more than 300 deep.")
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16-le"])

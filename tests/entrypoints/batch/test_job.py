@@ -120,9 +120,19 @@ def test_an_edited_output_is_refused_and_left_as_it_is(folder, edit, line):
     assert folder.output.read_bytes() == edited
 
 
-def test_an_input_that_shrinks_under_the_job_is_no_success(folder):
-    with pytest.raises(ValueError, match="it had 6 rows, and then 4"):
-        folder.run(rows=ROWS[:4])
+def test_a_damaged_line_of_the_retry_file_is_redone(folder):
+    folder.run(failing=range(6))
+    with pytest.raises(InterruptedError):
+        folder.run(retry=True, crash_after=4)
+    folder.retry.write_bytes(folder.retry.read_bytes().replace(b'"id": 2', b'"id": 9'))
+    assert folder.run() == [2, 3, 4, 5]
+    assert [row["id"] for row in read_rows(folder.output) if "error" not in row] == list(range(6))
+
+
+def test_a_nan_that_an_older_job_stored_as_nan_still_matches_its_row(folder):
+    folder.run()
+    folder.output.write_bytes(folder.output.read_bytes().replace(b"null", b"NaN"))
+    assert folder.run() == []
 
 
 def test_a_job_goes_on_when_nobody_reads_its_log(folder, monkeypatch):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from crosswind import StructuredOutputsParams
+from crosswind.entrypoints.batch.json_text import from_json
 from crosswind.entrypoints.batch.prompts import PromptBuilder
 from crosswind.errors import InputError
 
@@ -82,6 +83,15 @@ def test_a_row_gives_its_form_in_any_spelling_that_the_server_takes(cells, form)
 def test_a_malformed_form_is_that_rows_error(cells):
     with pytest.raises(InputError, match="guided_choice"):
         PromptBuilder().sampling_fields(cells)
+
+
+@pytest.mark.parametrize(("data_columns", "fields"), [(["temperature"], {"top_k": 5}), ([], {})])
+def test_a_data_column_is_no_sampling_field(data_columns, fields):
+    assert PromptBuilder(data_columns=data_columns).sampling_fields({"Temperature": "31", "top_k": 5}) == fields
+
+
+def test_a_number_reaches_the_prompt_as_it_was_written():
+    assert PromptBuilder(template="{a} {b}").build(from_json('{"a": 1.10, "b": [1e999]}')) == "1.10 [1e999]"
 
 
 def test_a_column_that_goes_into_the_prompt_is_no_sampling_field():

@@ -11,7 +11,8 @@ from typing import Any
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
 from crosswind.entrypoints.batch.columns import ColumnHandler, EmbeddingHandler
-from crosswind.entrypoints.batch.digests import file_digest, model_digest
+from crosswind.entrypoints.batch.digests import model_digest
+from crosswind.entrypoints.batch.export import check_export_path, export_table
 from crosswind.entrypoints.batch.flags import add_arguments, read_config, read_defaults, read_parsers
 from crosswind.entrypoints.batch.handler import RowDefaults, RowHandler
 from crosswind.entrypoints.batch.input_file import InputFile
@@ -35,8 +36,10 @@ def run(args: argparse.Namespace) -> int:
     show_log()
     config = read_config(args)
     defaults, parsers = read_defaults(args, config), read_parsers(args)
-    prompts = PromptBuilder(args.prompt_column, args.template, args.chat, args.system_prompt)
+    prompts = PromptBuilder(args.prompt_column, args.template, args.chat, args.system_prompt, args.data_columns)
     input_file = InputFile(args.input_file, args.format, args.encoding, prompts.required_columns)
+    if args.export:
+        check_export_path(args.export, input_file.path, args.output_file)
 
     with closing(JobStore(args.output_file, input_file.path)) as store:
         # Each setting is checked as soon as it is known, so that a mistake is reported before the weights load.
@@ -45,14 +48,14 @@ def run(args: argparse.Namespace) -> int:
         if store.is_new and not args.format:
             check_not_a_table(input_file)
         num_rows, columns, is_openai = scan_input(input_file, prompts)
-        if is_openai and (args.prompt_column or args.template or prompts.chat):
-            raise ValueError("An OpenAI batch file holds complete requests. Leave out the flags that build prompts.")
-        if parsers and not is_openai:
-            raise ValueError("Tool calls and reasoning are parsed only in OpenAI batch files. Leave the parsers out.")
+        _check_flags_fit_file(args, is_openai, bool(parsers))
         openai_handler = OpenAIHandler(defaults, parsers) if is_openai else None
         launch = prepare(config, allow_fallback=False)
         embeds = launch.setup.pooling is not None
-        if embeds and (unused := defaults.sampling.keys() - {"truncate_prompt_tokens"}):
+        unused = (defaults.sampling.keys() - {"truncate_prompt_tokens"}) | (
+            {"parse_json"} if args.parse_json else set()
+        )
+        if embeds and unused:
             raise ValueError(f"{config.model} is an embedding model, so it has no use for {', '.join(sorted(unused))}.")
         settings["model_digest"] = model_digest(launch.setup.folder, config.load_format)
         settings["runner"] = "pooling" if embeds else None
@@ -66,8 +69,21 @@ def run(args: argparse.Namespace) -> int:
             with closing(BatchRunner(launch, handler)) if count == 1 else replicas(launch, handler, count) as runner:
                 store.begin(settings | runner.digests)
                 job.run(runner.process)
+            input_file.check_unchanged()
+        if args.export:
+            assert isinstance(handler, ColumnHandler)
+            export_table(store.output.snapshot(), handler.table_row, args.export)
     print(job.stats.summary(), file=sys.stderr)
     return SOME_ROWS_FAILED if job.stats.failed else 0
+
+
+def _check_flags_fit_file(args: argparse.Namespace, is_openai: bool, has_parsers: bool) -> None:
+    if has_parsers and not is_openai:
+        raise ValueError("Tool calls and reasoning are parsed only in OpenAI batch files. Leave the parsers out.")
+    if is_openai and (args.prompt_column or args.template or args.chat or args.system_prompt is not None):
+        raise ValueError("An OpenAI batch file holds complete requests. Leave out the flags that build prompts.")
+    if is_openai and (args.data_columns is not None or args.parse_json or args.export):
+        raise ValueError("An OpenAI batch file has no columns. Leave out --data-columns, --parse-json and --export.")
 
 
 def _job_settings(
@@ -75,13 +91,15 @@ def _job_settings(
 ) -> dict[str, Any]:
     """What must not change between the runs of a job. These names are stored on disk, and None means absent."""
     return {
-        "input_digest": file_digest(input_file.path),
+        "input_digest": input_file.digest,
         "format": input_file.format,
         "encoding": input_file.encoding,
         "prompt_column": args.prompt_column,
         "template": args.template,
         "chat": args.chat,
         "system_prompt": args.system_prompt,
+        "data_columns": args.data_columns,
+        "parse_json": args.parse_json,
         "tokenizer": config.tokenizer,
         "seed": config.seed,
         "sampling": defaults.sampling,

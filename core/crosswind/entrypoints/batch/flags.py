@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat", action="store_true", default=None, help="Send the prompt as a user's message.")
     add("--system-prompt", metavar="TEXT", help="Open each conversation with this. Implies --chat.")
     add("--chat-template", metavar="FILE", help="A Jinja template, or chatml or llama2, if not the model's own.")
+    add("--data-columns", metavar="NAME", nargs="*", help="Columns that set no sampling parameter. With no name, all.")
+    add(
+        "--parse-json", action="store_true", default=None, help="Add the column `parsed`: the completion, read as JSON."
+    )
+    add("--export", type=Path, metavar="FILE", help="When the job is done, also write it as a .csv or .parquet table.")
     add("--retry-failed", action="store_true", help="Redo the rows that have an error.")
     add("--one-at-a-time", action="store_true", help="Run each row alone, to find a row that crashes the job.")
     add("--truncate-prompt-tokens", type=int, metavar="N", help="Cut each prompt to so many tokens; -1 to what fits.")
@@ -76,7 +81,7 @@ def read_defaults(args: argparse.Namespace, config: EngineConfig) -> RowDefaults
     for request in read_lora_modules(args.lora_modules or ()):
         if adapters.setdefault(request.lora_name, request) is not request:
             raise ValueError(f"--lora-modules names {request.lora_name!r} twice.")
-    return RowDefaults(sampling, config.seed or 0, chat_template, adapters)
+    return RowDefaults(sampling, config.seed or 0, chat_template, adapters, bool(args.parse_json))
 
 
 def read_parsers(args: argparse.Namespace) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class RowDefaults(NamedTuple):
     seed: int
     chat_template: str | None = None
     adapters: Mapping[str, LoRARequest] = {}
+    parse_json: bool = False
 
 
 class RowStats(NamedTuple):

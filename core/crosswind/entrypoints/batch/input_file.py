@@ -1,10 +1,9 @@
-"""The input file, which can be read as rows any number of times."""
+"""The input file, which gives the same rows each time that it is read, or an error."""
 
 import codecs
 import gzip
 import io
 import itertools
-import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,8 +12,21 @@ from typing import IO, Any
 
 import msgspec
 
-from crosswind.entrypoints.batch.rows import UNDECODABLE, InputRow, RawRow, is_undecodable
+from crosswind.entrypoints.batch.digests import file_digest
+from crosswind.entrypoints.batch.json_text import from_json
+from crosswind.entrypoints.batch.rows import (
+    UNDECODABLE,
+    Cells,
+    InputRow,
+    RawRow,
+    is_undecodable,
+    printable,
+    with_raw_text,
+)
+from crosswind.entrypoints.batch.snapshot import FileChangedError, FileSnapshot
+from crosswind.entrypoints.batch.store import START_OVER
 from crosswind.entrypoints.batch.tables import Line, read_table
+from crosswind.log import logger
 
 FORMATS = {
     "jsonl": (".jsonl", ".ndjson", ".json"),
@@ -36,7 +48,6 @@ UNSUPPORTED_FILES = {
     rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed, but not with gzip. Unpack it.",
 }
 """The keys match the first bytes of the file."""
-MAX_DEPTH = 300  # far from Python's limit, so a row that is read can also be written, pickled and read back
 JSON_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")  # how an array, or an indented object, begins
 ENCODING_REMEDY = "Name its encoding, as in --encoding gbk, cp1252 or utf-16-le, or save it as UTF-8."
 PARQUET_ROWS = 64  # converted at a time; the conversion holds the GIL, which stalls the engine's thread
@@ -48,7 +59,13 @@ class InputFile:
         if not path.is_file():
             why = "is not a regular file, and a job must read it twice" if path.exists() else "does not exist"
             raise ValueError(f"The input {path} {why}.")
-        with path.open("rb") as file:
+        self._changed_message = (
+            f"The job stopped because the input changed. The output holds only rows of the earlier {path}. "
+            f"To resume, restore that content. {START_OVER}"
+        )
+        self._snapshot = FileSnapshot(path, self._changed_message)
+        self.digest = self._snapshot.digest
+        with self._snapshot.open() as file:
             start = file.read(16)
         for mark, why in UNSUPPORTED_FILES.items():
             if re.match(mark, start):
@@ -63,7 +80,14 @@ class InputFile:
             raise ValueError(f"The name of {path} does not show its format. Pass --format: {', '.join(FORMATS)}.")
         self.path, self.format, self.encoding = path, format, codecs.lookup(encoding).name
         self.required_columns = required
-        self._open: Any = gzip.open if start.startswith(GZIP) else open
+        self._gzipped = start.startswith(GZIP)
+
+    def check_unchanged(self) -> None:
+        """The rows come from a snapshot, which misses a change to a part that was read already, or to a new file."""
+        if not self.path.exists():
+            logger.warning("The input %s was moved or deleted while the job ran. All its rows were read.", self.path)
+        elif file_digest(self.path) != self.digest:
+            raise FileChangedError(self.path, self._changed_message)
 
     def __iter__(self) -> Iterator[InputRow]:
         unit = "Row" if self.format == "parquet" else "Line"
@@ -73,7 +97,8 @@ class InputFile:
 
     def _parse(self) -> Iterator[RawRow]:
         try:
-            with self._open(self.path, "rb") as file:
+            with self._snapshot.open() as stored:
+                file: Any = gzip.open(stored) if self._gzipped else stored  # noqa: SIM115
                 if self.format == "parquet":
                     yield from _read_parquet(file)
                 elif self.format == "jsonl":
@@ -103,7 +128,8 @@ class InputFile:
 def _read_plain_lines(lines: Iterable[Line], column: str) -> Iterator[RawRow]:
     for number, line in lines:
         if line.strip():
-            yield number, UNDECODABLE if is_undecodable(line) else {column: line.removesuffix("\n")}
+            cells = {column: line.removesuffix("\n")}
+            yield number, with_raw_text(UNDECODABLE, line) if is_undecodable(line) else cells
 
 
 def _read_json_lines(lines: Iterable[Line]) -> Iterator[RawRow]:
@@ -112,25 +138,18 @@ def _read_json_lines(lines: Iterable[Line]) -> Iterator[RawRow]:
     if first and JSON_DOCUMENT.match(first[0][1]):
         raise ValueError("It is one JSON document, but a job needs an object on each line. `jq -c '.[]'` makes that.")
     for number, line in itertools.chain(first, non_blank):
-        try:
-            value = json.loads(line.strip())
-        except (ValueError, RecursionError) as error:
-            value = error
-        if is_undecodable(line):
-            yield number, UNDECODABLE
-        elif isinstance(value, json.JSONDecodeError):
-            yield number, f"It is not JSON: {value.msg.removesuffix(' at')} at character {value.pos + 1}."
-        elif line.count("[") + line.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
-            yield number, f"It is nested more than {MAX_DEPTH} deep."
-        else:
-            yield number, value if isinstance(value, dict) else 'It is not a JSON object, such as {"prompt": "Hi"}.'
+        content = _json_cells(line)
+        yield number, with_raw_text(content, line) if isinstance(content, str) else content
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)]:
-        depth, level = depth + 1, list(itertools.chain.from_iterable(level))
-    return depth
+def _json_cells(line: str) -> Cells | str:
+    if is_undecodable(line):
+        return UNDECODABLE
+    try:
+        value = from_json(line.strip())
+    except ValueError as error:
+        return f"It {error}."
+    return value if isinstance(value, dict) else 'It is not a JSON object, such as {"prompt": "Hi"}.'
 
 
 def _read_parquet(file: IO[bytes]) -> Iterator[RawRow]:
@@ -146,4 +165,4 @@ def _read_parquet(file: IO[bytes]) -> Iterator[RawRow]:
         for number, cells in enumerate(rows, 1):
             yield number, msgspec.to_builtins(cells, str_keys=True, enc_hook=str)
     except pyarrow.ArrowException as error:
-        raise ValueError(f"It cannot be read as Parquet ({error}).") from None
+        raise ValueError(f"It cannot be read as Parquet ({printable(str(error))}).") from None

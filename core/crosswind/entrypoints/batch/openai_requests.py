@@ -58,6 +58,7 @@ class OpenAIHandler:
                 else:
                     next(results)
                     yield _record(row, request)
+            next(results, None)  # if reading the rows failed, the error is raised here
 
     def matches(self, record: Cells, row: InputRow) -> bool:
         return record.get("id") == RECORD_ID.format(row.number) and "response" in record

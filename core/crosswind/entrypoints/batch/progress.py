@@ -10,6 +10,7 @@ from functools import partial
 from tqdm import tqdm
 
 from crosswind.entrypoints.batch.handler import RowStats
+from crosswind.entrypoints.batch.rows import printable
 
 TERMINAL_INTERVAL, LOG_INTERVAL = 0.5, 30.0  # seconds
 LINE_FORMAT = "{desc}: {n:,} of {total:,} ({percentage:.0f}%){postfix}, {remaining} left, {elapsed} so far"
@@ -34,7 +35,8 @@ class JobStats:
         return row
 
     def summary(self) -> str:
-        advice = f"\n--retry-failed redoes the failed rows. The first: {self.first_error}" if self.failed else ""
+        first = self.first_error and printable(self.first_error)
+        advice = f"\n--retry-failed redoes the failed rows. The first: {first}" if first else ""
         return (
             f"{self.rows:,} rows: {self.failed:,} failed, {self.hit_length_limit:,} cut at the length limit. "
             f"{self.prompt_tokens:,} prompt tokens, {self.completion_tokens:,} completion tokens.{advice}"

@@ -4,10 +4,11 @@ import ast
 import json
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+from crosswind.entrypoints.batch.json_text import to_json
 from crosswind.entrypoints.batch.rows import Cells, format_names, normalize_name
 from crosswind.entrypoints.openai.body import parse_body
 from crosswind.entrypoints.openai.errors import ApiError
@@ -34,8 +35,14 @@ class PromptBuilder:
     """The prompt is a template over columns, or one column, or else the row's `prompt` or `messages`."""
 
     def __init__(
-        self, column: str | None = None, template: str | None = None, chat: bool = False, system: str | None = None
+        self,
+        column: str | None = None,
+        template: str | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        data_columns: Collection[str] | None = None,
     ) -> None:
+        """The `data_columns` set no sampling parameter. An empty list stands for every column."""
         if column and template:
             raise ValueError("Give --prompt-column or --template, not both.")
         self.chat = chat or system is not None
@@ -47,6 +54,8 @@ class PromptBuilder:
             self.required_columns = [list(dict.fromkeys(name for _, name in self._template if name))]
         in_prompt = {normalize_name(name) for group in self.required_columns for name in group}
         self._sampling_columns = (SAMPLING_COLUMNS | STRUCTURED_OUTPUT_COLUMNS) - in_prompt
+        if data_columns is not None:
+            self._sampling_columns -= set(map(normalize_name, data_columns or self._sampling_columns))
 
     def build(self, cells: Cells) -> str | list[Any]:
         """A text, or a conversation."""
@@ -129,7 +138,7 @@ def _cell_text(cells: Cells, name: str) -> str:
     value = get_cell(cells, name)
     if value != "" and is_empty(value):
         raise _missing_column_error(cells, [name])
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else to_json(value)
 
 
 def _parse_messages(name: str, value: Any) -> list[Any]:

@@ -13,6 +13,7 @@ RawRow = tuple[int, Cells | str]
 """What a reader yields: a line number, and that row's cells or an error message."""
 
 UNDECODABLE = "It has bytes that are not text in the file's encoding."
+MAX_RAW_TEXT = 2000  # characters
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -24,6 +25,18 @@ class InputRow(NamedTuple):
     cells: Cells
     error: str | None = None
     """If set, the row fails without being run. A row that could not be read has no cells."""
+
+
+def with_raw_text(error: str, text: str) -> str:
+    """The error of a row that has no cells, with the text from which the user can recognise and repair that row."""
+    text = text.removesuffix("\n")
+    shown = _ESCAPED_BYTE.sub(lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", text[:MAX_RAW_TEXT])
+    return f"{error} Its text: {shown}" + "..." * (len(text) > MAX_RAW_TEXT)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a row's text cannot send commands to the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def is_undecodable(text: str) -> bool:

@@ -2,7 +2,7 @@
 
 from crosswind.entrypoints.batch.input_file import ENCODING_REMEDY, InputFile
 from crosswind.entrypoints.batch.prompts import PromptBuilder
-from crosswind.entrypoints.batch.rows import UNDECODABLE, InputRow, normalize_name
+from crosswind.entrypoints.batch.rows import UNDECODABLE, InputRow, normalize_name, printable
 from crosswind.errors import InputError
 from crosswind.log import logger
 
@@ -20,15 +20,15 @@ def scan_input(file: InputFile, prompts: PromptBuilder) -> tuple[int, list[str],
         columns.update(dict.fromkeys(row.cells))
         if row.error:
             unreadable += 1
-            first_unreadable = first_unreadable or f"{row.location}: {row.error}"
-        if row.error == UNDECODABLE:
+            first_unreadable = first_unreadable or printable(f"{row.location}: {row.error}")
+        if row.error and row.error.startswith(UNDECODABLE):
             undecodable += 1
             first_undecodable = first_undecodable or row.location
         if not usable:  # the first usable row decides the kind of file
             error = _prompt_error(row, prompts)
             is_openai = bool(error) and "custom_id" in row.cells and isinstance(row.cells.get("body"), dict)
             usable = is_openai or not error
-            first_error = first_error or f"{row.location}: {error}"
+            first_error = first_error or printable(f"{row.location}: {error}")
     if first_undecodable and undecodable >= MAX_UNDECODABLE_SHARE * count:
         raise ValueError(f"{file.path} is not {file.encoding}, from {first_undecodable.lower()}. {ENCODING_REMEDY}")
     if not count:
@@ -36,8 +36,8 @@ def scan_input(file: InputFile, prompts: PromptBuilder) -> tuple[int, list[str],
     if not usable:
         raise ValueError(f"No row of {file.path} gives a prompt. {first_error}")
     if unreadable:  # warn now: once the job has begun, it refuses a corrected file and another encoding
-        remedy = f" {ENCODING_REMEDY}" if undecodable else ""
-        logger.warning("%d of %d rows cannot be read, and will fail. %s%s", unreadable, count, first_unreadable, remedy)
+        remedy = f"{ENCODING_REMEDY} " if undecodable else ""
+        logger.warning("%d of %d rows cannot be read, and will fail. %s%s", unreadable, count, remedy, first_unreadable)
     return count, list(columns), is_openai
 
 

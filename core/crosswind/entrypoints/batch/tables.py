@@ -6,7 +6,15 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from crosswind.entrypoints.batch.rows import UNDECODABLE, Cells, RawRow, format_names, is_undecodable, normalize_name
+from crosswind.entrypoints.batch.rows import (
+    UNDECODABLE,
+    Cells,
+    RawRow,
+    format_names,
+    is_undecodable,
+    normalize_name,
+    with_raw_text,
+)
 
 Line = tuple[int, str]
 
@@ -42,7 +50,10 @@ def read_table(lines: Iterator[Line], required: Sequence[Sequence[str]]) -> Iter
             if dialect["delimiter"] not in ("\t", NO_DELIMITER):  # these are often written with no quoting at all
                 error = 'Its quotes do not pair up. Within a quoted cell, write a quote as "".'
         if error or any(value.strip() for value in values):
-            yield buffer.taken[0][0], error or _cells(columns, values)
+            content = error or _cells(columns, values)
+            if isinstance(content, str):
+                content = with_raw_text(content, "".join(line for _, line in buffer.taken))
+            yield buffer.taken[0][0], content
 
 
 class _LineBuffer:
@@ -65,6 +76,7 @@ class _LineBuffer:
 
     def put_back_all_but_first(self) -> None:
         self._put_back.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
 
 
 def _find_header(lines: list[str], required: Sequence[Sequence[str]]) -> tuple[int, dict[str, Any]]:
