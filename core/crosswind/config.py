@@ -7,7 +7,14 @@ from typing import Any, Literal
 
 from crosswind.options import check_options, option
 from crosswind.sampling_params import MODEL_DEFAULTS, model_default
-from crosswind.vllm_options import IGNORED_OPTIONS, NGRAM, UNSUPPORTED_OPTIONS, speculation_options, split_options
+from crosswind.vllm_options import (
+    IGNORED_OPTIONS,
+    NGRAM,
+    UNSUPPORTED_OPTIONS,
+    check_vllm_environment,
+    speculation_options,
+    split_options,
+)
 
 
 @dataclass(frozen=True)
@@ -159,6 +166,7 @@ class EngineConfig:
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
         """Read options as a vLLM user writes them."""
+        check_vllm_environment()
         known, others = split_options(options, OPTION_NAMES)
         return cls(**known, backend_options=others)
 

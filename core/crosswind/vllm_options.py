@@ -1,5 +1,9 @@
-"""How vLLM's users write options: those that Crosswind ignores, those that it refuses, and other spellings."""
+"""How vLLM's users write options: those that Crosswind ignores, those that it refuses, and other spellings.
 
+Nothing is ignored in silence: it gets a warning, or an error if it affects results.
+"""
+
+import functools
 import numbers
 import operator
 import os
@@ -7,7 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from crosswind.checks import is_among, real
-from crosswind.log import logger
+from crosswind.log import logger, show_log
 
 NGRAM = "[ngram]"
 """The `speculative_model` that drafts by n-gram lookup."""
@@ -48,16 +52,59 @@ UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
 }
 """vLLM's options for features that Crosswind lacks, each with the values that leave the feature off."""
 
+VARIABLE_PREFIX = "VLLM_"
+READ_VARIABLES = ("ALLOW_RUNTIME_LORA_UPDATING", "API_KEY", "LOGGING_LEVEL", "USE_MODELSCOPE")
+REFUSED_VARIABLES = {
+    "BATCH_INVARIANT": (("0", "false"), "Here the last bits of a logit may depend on the batch."),
+    "ENFORCE_STRICT_TOOL_CALLING": (("1", "true"), "Here a strict or forced tool call always follows its schema."),
+    "MODEL_REDIRECT_PATH": ((), "Give the folder itself as the model."),
+}
+"""vLLM's variables that affect results, each with the values that ask for nothing, and what holds instead."""
+VARIABLE_FLAGS = {
+    "CPU_KVCACHE_SPACE": "--kv-cache-memory-bytes",
+    "EXECUTE_MODEL_TIMEOUT_SECONDS": "--step-timeout",
+    "HTTP_MAX_REQUEST_BODY_SIZE": "--max-body-bytes",
+    "MAX_COMPLETION_PROMPTS": "--max-prompts",
+    "MAX_N_SEQUENCES": "--max-n",
+    "MAX_NUM_BAD_WORDS": "--max-stops",
+    "MAX_STOP_STRINGS": "--max-stops",
+}
+"""vLLM's variables that set a limit, each with the flag that sets it here."""
+
+
+@functools.cache  # once in a process, however many engines it starts
+def warn_ignored(names: str, advice: str = "") -> None:
+    show_log()
+    logger.warning("No effect in Crosswind: %s.%s", names, advice and f" {advice}")
+
+
+def check_vllm_environment() -> None:
+    """It never prints a value, which may be a secret."""
+    ignored = []
+    for variable, value in sorted(os.environ.items()):
+        name = variable.removeprefix(VARIABLE_PREFIX)
+        if name == variable or name in READ_VARIABLES or not value.strip():
+            continue
+        if name not in REFUSED_VARIABLES:
+            ignored.append(variable + (f" (use {VARIABLE_FLAGS[name]})" if name in VARIABLE_FLAGS else ""))
+            continue
+        harmless, advice = REFUSED_VARIABLES[name]
+        if value.strip().lower() not in harmless:
+            raise ValueError(f"Crosswind does not support {variable}, which affects results. Unset it. {advice}")
+    if ignored:
+        warn_ignored(", ".join(ignored))
+
 
 def split_options(options: Mapping[str, Any], known: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the `known` options as built-in values, and the remaining ones, which a backend may claim."""
-    recognised, others = {}, {}
+    recognised, others, ignored = {}, {}, []
     for name, value in options.items():
         if name in known:
             if not _means_default(name, value):
                 recognised[name] = _to_builtin(name, value)
         elif name in IGNORED_OPTIONS:
-            logger.debug("%s has no effect in Crosswind, and is ignored.", name)
+            if value is not None:
+                ignored.append(name)
         elif name == "hf_token":
             if not (value is None or value is True):  # never print the value: it is a secret
                 raise ValueError("Crosswind does not take hf_token. Set HF_TOKEN in the environment.")
@@ -65,6 +112,10 @@ def split_options(options: Mapping[str, Any], known: Collection[str]) -> tuple[d
             others[name] = value
         elif value is not None and not is_among(value, UNSUPPORTED_OPTIONS[name]):
             raise ValueError(f"Crosswind does not support {name}={value!r}. Leave the option out.")
+        elif name == "structured_outputs_config" and value:  # it names a backend, and llguidance is the only one
+            ignored.append(name)
+    if ignored:
+        warn_ignored(", ".join(ignored))
     return recognised, others
 
 
@@ -78,6 +129,8 @@ def speculation_options(entries: Mapping[str, Any]) -> dict[str, Any]:
     }
     tuning = ("disable_by_batch_size", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
     given = {key: value for key, value in entries.items() if value is not None and key not in tuning}
+    if ignored := [f"{key} in speculative_config" for key in tuning if entries.get(key) is not None]:
+        warn_ignored(", ".join(ignored))
     method = given.pop("method", None)
     if not is_among(method, (None, "ngram", "draft_model")):
         raise ValueError(f"The method of speculative_config must be 'ngram' or 'draft_model', not {method!r}.")

@@ -32,7 +32,7 @@ A backend may add options of its own, which `crosswind generate --help` lists. A
 
 ## vLLM options that are ignored
 
-They bear on neither results nor security:
+They affect neither results nor security. A warning names those that are given:
 
 {ignored}.
 

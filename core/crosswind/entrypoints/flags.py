@@ -19,6 +19,8 @@ from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS, "hf_token")
 VLLM_SWITCHES = ("calculate_", "disable_", "enable_", "fully_", "multi_step_", "use_", "worker_use_")
 """A vLLM option whose name has one of these prefixes takes no value."""
+VLLM_DEST = "vllm_"
+"""Sets their values apart from those of a command's own flags, such as the server's `--disable-log-stats`."""
 SHORT_FLAGS = {
     "data_parallel_size": ("-dp",),
     "optimization_level": ("-O",),
@@ -124,13 +126,14 @@ def add_engine_flags(parser: argparse.ArgumentParser, listed: Container[str] | N
         add_options(parser, f"options of the {name} backend", backend.options)
     for name in VLLM_OPTIONS:
         kind = bool if name.startswith(VLLM_SWITCHES) else Mapping[str, Any]
-        _add_option(parser, name, kind, argparse.SUPPRESS)
+        _add_option(parser, name, kind, argparse.SUPPRESS, dest=VLLM_DEST + name)
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options that were given, with `model` if the command has one, for `LLM` or `EngineConfig.from_options`."""
-    known = {*OPTION_NAMES, *VLLM_OPTIONS, *installed().option_owners()}
-    return {name: value for name, value in vars(args).items() if name in known}
+    names = {name: name for name in (*OPTION_NAMES, *installed().option_owners())}
+    names |= {VLLM_DEST + name: name for name in VLLM_OPTIONS}
+    return {names[dest]: value for dest, value in vars(args).items() if dest in names}
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
@@ -172,7 +175,7 @@ def add_options(
             _add_option(group, option.name, kind, argparse.SUPPRESS if listed and option.name not in listed else help)
 
 
-def _add_option(group: Any, name: str, kind: Any, help: str) -> None:
+def _add_option(group: Any, name: str, kind: Any, help: str, dest: str | None = None) -> None:
     settings: dict[str, Any]
     if kind is bool:
         settings = {"action": argparse.BooleanOptionalAction}
@@ -184,7 +187,7 @@ def _add_option(group: Any, name: str, kind: Any, help: str) -> None:
         settings = {"type": size if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
     flags = [_flag(name), *SHORT_FLAGS.get(name, ())]
     with suppress(argparse.ArgumentError):  # the command already has a flag of this name
-        group.add_argument(*flags, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **settings)
+        group.add_argument(*flags, dest=dest, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **settings)
 
 
 def size(word: str) -> int | str:

@@ -2,20 +2,22 @@
 
 import argparse
 
-IGNORED_SWITCHES = (
-    "--disable-frontend-multiprocessing",
-    "--enable-prompt-tokens-details",  # always on
-    "--enable-reasoning",  # --reasoning-parser is enough
-    "--enable-request-id-headers",  # always on
-    "--enable-server-load-tracking",
-)
-IGNORED_WITH_A_VALUE = (
-    "--api-server-count",
-    "--chat-template-content-format",  # a text model always gets the parts as one string
-    "--disable-access-log-for-endpoints",
-    "--max-log-len",
-    "--stream-interval",
-)
+from crosswind.vllm_options import warn_ignored
+
+IGNORED_SWITCHES = {
+    "--disable-frontend-multiprocessing": "The engine always has a process of its own.",
+    "--enable-prompt-tokens-details": "The usage always has them.",
+    "--enable-reasoning": "Only --reasoning-parser decides that.",
+    "--enable-request-id-headers": "A response always has X-Request-Id.",
+    "--enable-server-load-tracking": "There is no /load. Read vllm:num_requests_running from /metrics.",
+}
+IGNORED_WITH_A_VALUE = {
+    "--api-server-count": "One process serves HTTP.",
+    "--chat-template-content-format": "A text model always gets the parts as one string.",
+    "--disable-access-log-for-endpoints": "--disable-uvicorn-access-log drops every line.",
+    "--max-log-len": "Prompts are logged only under --log-prompts.",
+    "--stream-interval": "Text is sent as soon as it is ready.",
+}
 UNSUPPORTED = {
     "--enable-force-include-usage": "Send stream_options.include_usage with each request.",
     "--enable-ssl-refresh": "Restart the server with the new certificate.",
@@ -30,6 +32,16 @@ UNSUPPORTED = {
 """These affect results or security, so ignoring one would mislead the user."""
 
 
+class _IgnoreFlag(argparse.Action):
+    def __call__(self, *_: object, **__: object) -> None:
+        flag = self.option_strings[0]
+        warn_ignored(flag, (IGNORED_SWITCHES | IGNORED_WITH_A_VALUE)[flag])
+
+
+class _IgnoreSwitch(_IgnoreFlag, argparse.BooleanOptionalAction):
+    """Takes no value, and has a `--no-` form."""
+
+
 class _RefuseFlag(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         (flag,) = self.option_strings
@@ -37,7 +49,9 @@ class _RefuseFlag(argparse.Action):
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(*IGNORED_SWITCHES, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    parser.add_argument(*IGNORED_WITH_A_VALUE, help=argparse.SUPPRESS)
+    for flag in IGNORED_SWITCHES:
+        parser.add_argument(flag, action=_IgnoreSwitch, help=argparse.SUPPRESS)
+    for flag in IGNORED_WITH_A_VALUE:
+        parser.add_argument(flag, action=_IgnoreFlag, help=argparse.SUPPRESS)
     for flag in UNSUPPORTED:
         parser.add_argument(flag, action=_RefuseFlag, nargs="?", help=argparse.SUPPRESS)

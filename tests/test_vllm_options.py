@@ -1,0 +1,92 @@
+"""Whatever is accepted for vLLM's sake works, or says that it does nothing."""
+
+import os
+import re
+
+import pytest
+
+from crosswind import LLM, vllm_options
+from crosswind.config import EngineConfig
+from crosswind.entrypoints import flags, serve
+from crosswind.entrypoints.openai.vllm_flags import IGNORED_SWITCHES, IGNORED_WITH_A_VALUE
+from tests.support import public_surface
+from tests.support.logged import logged_warnings
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("VLLM_")]:
+        monkeypatch.delenv(name)
+    vllm_options.warn_ignored.cache_clear()
+    with logged_warnings() as messages:
+        yield messages
+
+
+@pytest.fixture(scope="module")
+def parser():
+    serve.add_arguments(parser := flags.Parser())
+    return parser
+
+
+def read_server_flags(parser, *words):
+    args = parser.read(["--model", "m", *words])
+    return serve.read_settings(args), EngineConfig.from_options(**flags.engine_options(args))
+
+
+def test_every_ignored_option_is_named_once(warnings):
+    options = dict.fromkeys(sorted(vllm_options.IGNORED_OPTIONS), 1)
+    assert EngineConfig.from_options(model="m", **dict.fromkeys(options)) == EngineConfig("m") and not warnings
+    for _ in range(2):
+        assert EngineConfig.from_options(model="m", **options) == EngineConfig("m")
+    assert warnings == [f"No effect in Crosswind: {', '.join(options)}."]
+
+
+def test_ignored_entries_of_an_option_are_named(warnings):
+    speculation = {"method": "ngram", "num_speculative_tokens": 2, "enforce_eager": True}
+    EngineConfig.from_options(
+        model="m", speculative_config=speculation, structured_outputs_config={"backend": "outlines"}
+    )
+    assert "structured_outputs_config" in warnings[0] and "enforce_eager in speculative_config" in warnings[1]
+
+
+@pytest.mark.parametrize(
+    "words", [*([flag] for flag in IGNORED_SWITCHES), *([flag, "1"] for flag in IGNORED_WITH_A_VALUE)]
+)
+def test_every_ignored_flag_of_the_server_is_named(parser, warnings, words):
+    assert read_server_flags(parser, *words) == read_server_flags(parser)
+    (warning,) = warnings
+    assert f"No effect in Crosswind: {words[0]}." in warning
+
+
+def test_a_flag_that_works_only_in_the_server_gets_no_warning_there(parser, warnings):
+    settings, _ = read_server_flags(parser, "--disable-log-stats", "--disable-log-requests")
+    assert settings.disable_log_stats and settings.disable_log_requests and not warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "refused", "accepted"),
+    [
+        ("VLLM_BATCH_INVARIANT", "1", "0"),
+        ("VLLM_ENFORCE_STRICT_TOOL_CALLING", "False", "True"),
+        ("VLLM_MODEL_REDIRECT_PATH", "redirects.json", ""),
+    ],
+)
+def test_a_variable_that_affects_results_is_refused(monkeypatch, warnings, name, refused, accepted):
+    monkeypatch.setenv(name, refused)
+    with pytest.raises(ValueError, match=f"does not support {name}.*Unset it"):
+        LLM("./no/such/model")
+    monkeypatch.setenv(name, accepted)
+    assert EngineConfig.from_options(model="m") == EngineConfig("m") and not warnings
+
+
+def test_other_variables_are_named_without_their_values(monkeypatch, warnings):
+    for name in ("VLLM_API_KEY", "VLLM_MAX_N_SEQUENCES", "VLLM_OF_A_LATER_RELEASE"):
+        monkeypatch.setenv(name, "secret")
+    EngineConfig.from_options(model="m")
+    assert warnings == ["No effect in Crosswind: VLLM_MAX_N_SEQUENCES (use --max-n), VLLM_OF_A_LATER_RELEASE."]
+
+
+def test_the_tables_of_variables_name_what_the_source_has(parser):
+    read = re.findall(r"\bVLLM_(\w+)", " ".join(public_surface.variables()))
+    assert sorted(vllm_options.READ_VARIABLES) == read
+    assert set(vllm_options.VARIABLE_FLAGS.values()) <= parser.actions.keys()
