@@ -19,11 +19,14 @@ NGRAM = "[ngram]"
 IGNORED_OPTIONS = frozenset(
     """
     attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
-    disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_log_requests disable_log_stats
-    disable_logprobs_during_spec_decoding disable_mm_preprocessor_cache enable_expert_parallel enable_log_requests
-    fully_sharded_loras guided_decoding_backend long_prefill_token_threshold lora_extra_vocab_size
-    max_context_len_to_capture max_cudagraph_capture_size max_long_partial_prefills
-    max_num_partial_prefills max_parallel_loading_workers multi_step_stream_outputs num_scheduler_steps
+    disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_hybrid_kv_cache_manager
+    disable_log_requests disable_log_stats disable_logprobs_during_spec_decoding disable_mm_preprocessor_cache
+    enable_expert_parallel enable_log_requests enable_mamba_cache_stochastic_rounding
+    enable_mamba_shared_prefix_checkpoint fully_sharded_loras gdn_prefill_backend guided_decoding_backend
+    language_model_only long_prefill_token_threshold lora_extra_vocab_size mamba_backend mamba_block_size
+    mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds mamba_ssm_cache_dtype mamba_ssu_algorithm
+    max_context_len_to_capture max_cudagraph_capture_size max_long_partial_prefills max_num_partial_prefills
+    max_parallel_loading_workers mm_processor_cache_gb multi_step_stream_outputs num_scheduler_steps
     optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor
     speculative_disable_by_batch_size speculative_draft_tensor_parallel_size speculative_max_model_len
     tokenizer_pool_size use_tqdm_on_load use_v2_block_manager worker_use_ray
@@ -108,6 +111,8 @@ def split_options(options: Mapping[str, Any], known: Collection[str]) -> tuple[d
         elif name == "hf_token":
             if not (value is None or value is True):  # never print the value: it is a secret
                 raise ValueError("Crosswind does not take hf_token. Set HF_TOKEN in the environment.")
+        elif name == "limit_mm_per_prompt" and isinstance(value, Mapping) and value:  # any image is refused
+            ignored.append(name)
         elif name not in UNSUPPORTED_OPTIONS:
             others[name] = value
         elif value is not None and not is_among(value, UNSUPPORTED_OPTIONS[name]):

@@ -17,7 +17,7 @@ from crosswind.sampling_params import SamplingParams
 from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 
 VLLM_OPTIONS = (*sorted(IGNORED_OPTIONS), *UNSUPPORTED_OPTIONS, "hf_token")
-VLLM_SWITCHES = ("calculate_", "disable_", "enable_", "fully_", "multi_step_", "use_", "worker_use_")
+VLLM_SWITCHES = ("calculate_", "disable_", "enable_", "fully_", "language_model_", "multi_step_", "use_", "worker_use_")
 """A vLLM option whose name has one of these prefixes takes no value."""
 VLLM_DEST = "vllm_"
 """Sets their values apart from those of a command's own flags, such as the server's `--disable-log-stats`."""
