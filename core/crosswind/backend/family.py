@@ -33,7 +33,7 @@ class Storage:
     interleaved: tuple[str, ...] = ()
     """The modules whose stacked parts alternate, head by head, or in an MLP row by row."""
     transposed_experts: bool = False
-    """A dense tensor of all the experts is [experts, inputs, outputs]."""
+    """A tensor of all the experts may be [experts, inputs, outputs]. The checkpoint's shapes show whether it is."""
     plain_norms: tuple[str, ...] = ()
     """The norms to which `norm_offset` is not added."""
 

@@ -11,7 +11,10 @@ class StoredLinear(Protocol):
     """One linear layer of a checkpoint, and the part of it that is wanted."""
 
     name: str
-    """As in the checkpoint, such as `model.layers.0.self_attn.q_proj`."""
+    """As in the checkpoint, such as `model.layers.0.self_attn.q_proj`.
+
+    It may be that of a tensor of all the experts. This is then one of them, and `weight_x` is read from `<name>_x`.
+    """
     outputs: int
     inputs: int
     rows: slice

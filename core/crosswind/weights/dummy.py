@@ -7,6 +7,7 @@ from torch import Tensor
 
 from crosswind.backend import Setup
 from crosswind.weights.formats.common import Grouping
+from crosswind.weights.formats.mxfp4 import Mxfp4
 from crosswind.weights.packed import Fp4Weight, Fp8Weight, IntWeight, TableWeight, Weight
 from crosswind.weights.slicing import parts_of
 from crosswind.weights.table import ModuleSpec
@@ -27,7 +28,7 @@ class DummyWeights:
 
     def weight(self, module: ModuleSpec) -> Weight:
         shape, weight_format = self._shape(module), self._setup.weight_format
-        if weight_format and module.quantisable:
+        if weight_format and module.quantisable and (module.experts or not isinstance(weight_format, Mxfp4)):
             return weight_format.random(shape[0], shape[1], self._generator)
         if module.kind == "parameter":
             return self._random(shape, *PARAMETERS.get(module.name, (0, DEVIATION))).float()

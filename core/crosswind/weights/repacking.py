@@ -96,14 +96,15 @@ def fp8_weight(stored: StoredLinear, scale_suffix: str, block: tuple[int, int] |
     """The checkpoint has a scale for each `block`. Without one, it has a scale for the tensor or for each output."""
     outputs, inputs, columns = stored.outputs, stored.inputs, stored.columns
     codes = stored.tensor("weight", "float8_e4m3fn", (outputs, inputs)).view(torch.uint8)[stored.rows, columns]
+    kind = "float8_e8m0fnu" if stored.has(scale_suffix, "float8_e8m0fnu") else "float"  # only powers of two
     if block is None:
-        scales = stored.tensor(scale_suffix, "float", (), (1,), (1, 1), (outputs,), (outputs, 1))
+        scales = stored.tensor(scale_suffix, kind, (), (1,), (1, 1), (outputs,), (outputs, 1))
         return Fp8Weight(codes, scales.float().reshape(-1, 1).expand(outputs, 1)[stored.rows], codes.shape[1])
     height, width = block
     down, across = -(-outputs // height), -(-inputs // width)
     # ModelOpt keeps an axis of size 1 for each side of a block, and no axes at all for a single block.
     shapes = [(down, across), (down, 1, across, 1), *[()] * (down == across == 1)]
-    scales = stored.tensor(scale_suffix, "float", *shapes).reshape(down, across)
+    scales = stored.tensor(scale_suffix, kind, *shapes).reshape(down, across)
     size = math.gcd(width, columns.start)  # a rank's columns may start within a block
     row_blocks = torch.arange(stored.rows.start, stored.rows.stop) // height
     column_blocks = torch.arange(columns.start, columns.stop, size) // width
@@ -112,13 +113,18 @@ def fp8_weight(stored: StoredLinear, scale_suffix: str, block: tuple[int, int] |
 
 def fp4_weight(stored: StoredLinear, codes_suffix: str, tensor_scale: Tensor | None) -> Fp4Weight:
     """NVFP4 if there is a `tensor_scale`, which multiplies, and otherwise MXFP4."""
-    outputs, inputs, columns = stored.outputs, stored.inputs, stored.columns
+    group_size, scale_dtype = (32, "uint8") if tensor_scale is None else (16, "float8_e4m3fn")
+    codes = stored.tensor(codes_suffix, "uint8", (stored.outputs, stored.inputs // 2))
+    scales = stored.tensor("weight_scale", scale_dtype, (stored.outputs, -(-stored.inputs // group_size)))
+    return slice_fp4(stored, codes, scales.view(torch.uint8), tensor_scale)
+
+
+def slice_fp4(stored: StoredLinear, codes: Tensor, scales: Tensor, tensor_scale: Tensor | None = None) -> Fp4Weight:
+    """This rank's rows and columns, from the bytes of the whole matrix."""
+    columns, group_size = stored.columns, 32 if tensor_scale is None else 16
     if columns.start % 2 or columns.stop % 2:
         raise ValueError(f"Each rank needs an even number of {stored.name}'s inputs. Lower tensor_parallel_size.")
-    codes = stored.tensor(codes_suffix, "uint8", (outputs, inputs // 2))
     codes = codes[stored.rows, columns.start // 2 : columns.stop // 2]
-    group_size, scale_dtype = (32, "uint8") if tensor_scale is None else (16, "float8_e4m3fn")
-    scales = stored.tensor("weight_scale", scale_dtype, (outputs, -(-inputs // group_size))).view(torch.uint8)
     size = math.gcd(group_size, columns.start)  # a rank's columns may start within a group
     scales = scales[stored.rows][:, torch.arange(columns.start, columns.stop, size) // group_size]
     if tensor_scale is None:

@@ -40,6 +40,23 @@ class _StoredLinear:
         return self.checkpoint.take(f"{self.name}.{suffix}", kind, *shapes)
 
 
+@dataclass
+class _StoredExpert(_StoredLinear):
+    """One expert, in tensors that hold all of a layer's. `weight_scale_inv` is stored as `<name>_scale_inv`."""
+
+    expert: int
+    experts: int
+    transposed: bool
+
+    def has(self, suffix: str, kind: str | None = None) -> bool:
+        return self.checkpoint.has(self.name + suffix.removeprefix("weight"), kind)
+
+    def tensor(self, suffix: str, kind: str, *shapes: tuple[int, ...]) -> Tensor:
+        stacked = [(self.experts, *(shape[::-1] if self.transposed else shape)) for shape in shapes]
+        tensor = self.checkpoint.take(self.name + suffix.removeprefix("weight"), kind, *stacked)[self.expert]
+        return tensor.permute(*reversed(range(tensor.ndim))) if self.transposed and tensor.ndim else tensor
+
+
 class StoredWeights:
     """A checkpoint, seen as a table's modules. `dummy.DummyWeights` has the same members."""
 
@@ -59,6 +76,8 @@ class StoredWeights:
         if setup.whole.tied_head and not self._tie_head():
             self.table += (replace(each, name="head", kind="head") for each in table if each.name == "embedding")
         self._check_names(self.table)
+        if self._storage.transposed_experts and any(map(self._has_untransposed_experts, table)):
+            self._storage = replace(self._storage, transposed_experts=False)
 
     def weight(self, module: ModuleSpec) -> Weight:
         pieces: list[Weight] = []
@@ -102,17 +121,23 @@ class StoredWeights:
 
     def _read_packed(self, module: ModuleSpec, part: Part) -> Packed | None:
         is_matrix = module.inputs and module.kind != "parameter"
-        if not (self._format and self._format.settings and is_matrix) or part.expert is not None:
+        if not (self._format and self._format.settings and is_matrix):
             return None
         outputs, inputs = part.shape
         stored = _StoredLinear(self._checkpoint, part.module, outputs, inputs, part.rows, part.columns, self._device)
+        if part.expert is not None:
+            if self._checkpoint.has(part.module, "float"):
+                return None
+            # FP8 keeps the dense tensor's name and axes. MXFP4's blocks always run along the inputs.
+            transposed = self._storage.transposed_experts and self._checkpoint.has(part.module)
+            stored = _StoredExpert(**vars(stored), expert=part.expert, experts=module.experts, transposed=transposed)
         packed: Packed | None = self._format.read(stored)
         if packed is None:
             return None
         if packed.shape != (shape := (part.rows.stop - part.rows.start, part.width)):
             raise ValueError(f"The {self._format.name} format read {part.module} as {packed.shape}, not {shape}.")
         bias = f"{part.module}.bias"
-        if not module.bias and stored.has("bias") and not self._checkpoint.read(bias).any():
+        if not module.bias and self._checkpoint.has(bias) and not self._checkpoint.read(bias).any():
             self._checkpoint.discard(bias)  # early quantisers gave every layer a bias of zeros
         return packed.to(self._device)
 
@@ -140,7 +165,8 @@ class StoredWeights:
 
     def _stored_names(self) -> set[str]:
         """The names of the checkpoint's tensors, and of the modules that hold them."""
-        return {"", *(module for name in self._checkpoint.names() for module in (name, name.rpartition(".")[0]))}
+        names = [name.removesuffix("_blocks") for name in self._checkpoint.names()]  # MXFP4's experts
+        return {"", *names, *(name.rpartition(".")[0] for name in names)}
 
     def _check_names(self, table: Sequence[ModuleSpec]) -> None:
         """Most faults show in the names alone, so they are reported before minutes are spent on reading."""
@@ -151,11 +177,18 @@ class StoredWeights:
         if self._format and self._format.settings:
             return
         for name in self._checkpoint.names():
-            if name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")):
+            if name.endswith((".qweight", ".weight_packed", ".weight_scale", "_scale_inv", "_proj_blocks")):
                 raise ValueError(
                     f"The tensor {name} in {self._setup.folder} is quantised, but config.json does not say how. "
                     "Restore its quantization_config, or give one in hf_overrides."
                 )
+
+    def _has_untransposed_experts(self, module: ModuleSpec) -> bool:
+        """transformers may save them either way. The shape tells, since gate_up and down cannot both be square."""
+        part = self._parts(module)[0]
+        if part.expert is None or not self._checkpoint.has(part.module):
+            return False
+        return self._checkpoint.read(part.module).shape[1:] == part.shape != part.shape[::-1]
 
     def _tie_head(self) -> bool:
         """Leaves a tied weight under the embedding's name alone. False if the stored head is a different matrix."""

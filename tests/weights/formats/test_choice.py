@@ -43,10 +43,17 @@ def format_of(folder, formats=None, **options):
         ({"bits": 4}, "gptq", "gptq"),
         (compressed(), None, "compressed-tensors"),
         (None, "fp8", "fp8"),
+        ({"quant_method": "fp8", "fmt": "float8_e4m3fn", "scale_fmt": "ue8m0"}, None, "fp8"),
+        ({"quant_method": "mxfp4"}, "gpt_oss_mxfp4", "mxfp4"),
     ],
 )
 def test_the_format_is_the_checkpoints_under_any_of_its_names(tmp_path, settings, asked, name):
     assert format_of(write_config(tmp_path, quantization_config=settings), quantization=asked).name == name
+
+
+def test_the_settings_may_be_in_the_language_models_config_as_kimis_are(tmp_path):
+    nested = {"quantization_config": compressed(strategy="group", group_size=32)}
+    assert format_of(write_config(tmp_path, text_config=nested)).name == "compressed-tensors"
 
 
 @pytest.mark.parametrize(
@@ -67,7 +74,7 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
     ("settings", "asked", "message"),
     [
         (None, "awq", "are not quantised. Leave the option out, .* or pass 'fp8'"),
-        (None, "aqw", "one of awq, compressed-tensors, fp8, gptq, modelopt, squeezellm, not 'aqw'"),
+        (None, "aqw", "one of awq, compressed-tensors, fp8, gptq, modelopt, mxfp4, squeezellm, not 'aqw'"),
         (GPTQ, "awq", "quantised with 'gptq'. Leave the option out, or set it to 'gptq'"),
         (AWQ, "fp8", "set it to 'awq'"),
         ({"quant_method": "bitsandbytes"}, None, "with 'bitsandbytes'. Crosswind reads awq, "),
@@ -83,6 +90,7 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
         (GPTQ | {"rotation": "hadamard"}, None, "rotation is 'hadamard'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, None, "fmt is 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, None, "weight_block_size"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, None, "expert_dtype is 'fp4'"),
         (compressed("int-quantized", num_bits=4), None, "num_bits is 4"),
         (compressed("nvfp4-pack-quantized", type="float", group_size=32), None, "group_size is 32"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, None, "group_size is 32"),

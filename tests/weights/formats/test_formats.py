@@ -217,6 +217,15 @@ def test_the_fp8_method_keeps_the_same_tensors_and_may_add_scales_for_activation
     assert_same(matrices(folder), matrices(FOLDER / name))
 
 
+def test_fp8_scales_may_be_named_scale_and_stored_as_exponents(tmp_path):
+    floats, exponents = (copy_of("fp8-block", tmp_path / kind) for kind in ("floats", "exponents"))
+    name = f"{DOWN}.weight_scale_inv"
+    scales = load_file(floats / "model.safetensors")[name].float().log2().ceil().exp2()
+    edit_tensors(floats, {name: scales, f"{DOWN}.activation_scale": torch.ones(())})
+    edit_tensors(exponents, {name: None, f"{DOWN}.scale": scales.to(torch.float8_e8m0fnu)})
+    assert_same(matrices(exponents), matrices(floats))
+
+
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("modelopt")])
 def test_modelopts_settings_may_be_in_either_of_its_files_alone(tmp_path, name):
     older, newer = (shutil.copytree(FOLDER / name, tmp_path / age) for age in ("older", "newer"))

@@ -88,6 +88,8 @@ class ModelFiles:
     @functools.cached_property
     def _quantisation(self) -> Mapping[str, Any]:
         settings = self.config.get("quantization_config") or self.config.get("compression_config")
+        if not settings and isinstance(nested := self.config.get("text_config"), Mapping):
+            settings = nested.get("quantization_config")
         if settings and not isinstance(settings, Mapping):
             raise ValueError(f"config.json must give quantization_config as an object, not {settings!r:.80}.")
         try:

@@ -6,7 +6,7 @@ from crosswind.checks import whole_number, wrong
 from crosswind.config_readers import Config, read_section
 from crosswind.weights.patterns import Pattern
 
-ACTIVATION_SCALES = (".input_scale", ".act_scale", ".input_zero_point", ".output_scale")
+ACTIVATION_SCALES = (".input_scale", ".act_scale", "activation_scale", ".input_zero_point", ".output_scale")
 CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale", ".k_zero_point", ".v_zero_point")
 """These formats quantise only weights, and the FP8 KV cache has a scale of 1."""
 

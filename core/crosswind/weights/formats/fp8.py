@@ -15,7 +15,8 @@ class Fp8(WeightFormat):
 
     def __init__(self, settings: Config) -> None:
         super().__init__(settings)
-        read_choice(settings, "fmt", "e4m3")
+        read_choice(settings, "fmt", "e4m3", "float8_e4m3fn")
+        read_choice(settings, "expert_dtype", "fp8")
         read_choice(settings, "format", "float8_e4m3fn", "e4m3", "fp8")
         # Whatever their name, scales multiply, except those of GPTQModel, which says so here.
         self._scales_divide = read_choice(settings, "weight_scale_semantics", None, "inverse") == "inverse"
@@ -26,8 +27,9 @@ class Fp8(WeightFormat):
 
         if stored.has("weight", "float"):
             return None
-        named_inverse = stored.has("weight_scale_inv") or (self._block and not stored.has("weight_scale"))
-        weight = repacking.fp8_weight(stored, "weight_scale_inv" if named_inverse else "weight_scale", self._block)
+        suffixes = ("weight_scale_inv", "weight_scale", "scale")
+        suffix = next(filter(stored.has, suffixes), "weight_scale_inv" if self._block else "weight_scale")
+        weight = repacking.fp8_weight(stored, suffix, self._block)
         return replace(weight, scales=1 / weight.scales) if self._scales_divide else weight
 
     def quantise(self, weight: Any, columns: slice) -> Any:
