@@ -4,7 +4,7 @@ from crosswind.config_readers import read_bool, read_choice, read_float, read_in
 from crosswind.models.families.llama import MODULES as LLAMA_MODULES
 from crosswind.models.families.llama import describe as describe_llama
 from crosswind.models.families.variations import with_attention, with_windows
-from crosswind.models.rope import read_adjacent_rope, read_rope
+from crosswind.models.rope import read_adjacent_rope, read_partial_rope, read_rope
 
 __all__ = [
     "LLAMA_MODULES",
@@ -15,6 +15,7 @@ __all__ = [
     "read_float",
     "read_int",
     "read_names",
+    "read_partial_rope",
     "read_rope",
     "read_section",
     "require",

@@ -9,6 +9,10 @@ from tests.support.reference import SMALL_CONFIG
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 SLIDING = {"use_sliding_window": True, "sliding_window": 64}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+TODAYS_TYPES = """
+    qwen3_5_text qwen3_5_moe_text qwen3_next gpt_oss gemma4_text gemma4_unified_text deepseek_v3 glm4_moe_lite
+    minimax_m2 phi3
+""".split()  # noqa: SIM905
 GPT2 = {"n_embd": 32, "n_head": 4, "n_layer": 2}
 CHATGLM3_6B = {
     "add_qkv_bias": True,
@@ -31,13 +35,26 @@ def describe(model_type, config):
 
 @pytest.mark.parametrize(
     "model_type",
-    ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "glm", "gpt2", "gemma2", "gemma3_text", "gemma3"],
+    [
+        "llama",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "mistral",
+        "mixtral",
+        "glm",
+        "gpt2",
+        "gemma2",
+        "gemma3_text",
+        "gemma3",
+        *TODAYS_TYPES,
+    ],
 )
 def test_a_setting_that_is_left_out_has_transformers_default(model_type):
     whole = transformers.AutoConfig.for_model(model_type).to_dict()
     sizes = """
         vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads n_embd n_head n_layer
-        moe_intermediate_size num_experts num_local_experts num_experts_per_tok
+        moe_intermediate_size num_experts num_local_experts n_routed_experts num_experts_per_tok
     """
     assert describe(model_type, {key: whole[key] for key in sizes.split() if key in whole}) == describe(
         model_type, whole
@@ -115,8 +132,14 @@ def test_each_layer_has_its_own_window(model_type, settings, windows, reach):
         ("mistral", {"sliding_window": -1}, "sliding_window"),
         ("mistral", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 3}, "num_experts_per_tok"),
-        ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ("qwen3_5", {"linear_num_value_heads": 24}, "linear_num_value_heads"),
+        ("qwen3_5", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("gpt_oss", EXPERTS | {"swiglu_limit": 10}, "swiglu_limit"),
+        ("gemma4", {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 0}, "num_kv_shared_layers"),
+        ("deepseek_v3", EXPERTS | {"n_group": 3, "topk_group": 1}, "n_group"),
+        ("deepseek_v2", EXPERTS | {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("mistral3", {"text_config": {"model_type": "llama"}}, "model_type"),
         ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation"),
         ("gemma2", {"attn_logit_softcapping": 0}, "attn_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

@@ -74,6 +74,7 @@ def test_they_match_on_real_weights_too(smollm2_oracle):
         ("gemma2", {"tie_word_embeddings": True, "attn_logit_softcapping": None, "attention_bias": True}),
         ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 2, "query_pre_attn_scalar": 64}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 32, "norm_topk_prob": True}),
+        ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
         ("mistral", {"sliding_window": None}),
         ("mixtral", {"sliding_window": 16, "num_experts_per_tok": 1}),
         ("glm", {"partial_rotary_factor": 1.0, "attention_bias": False, "tie_word_embeddings": True}),

@@ -10,6 +10,10 @@ from tests.support.chatglm import TWIN
 
 class Oracle:
     def __init__(self, model):
+        """`model` is a name, a folder or a model of transformers."""
+        if isinstance(model, torch.nn.Module):
+            self.model = model
+            return
         if (twin := Path(model) / TWIN).is_dir():
             model = twin
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()

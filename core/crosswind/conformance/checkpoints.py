@@ -86,7 +86,8 @@ def write_checkpoint(folder: Path, model: str, families: Mapping[str, Family], d
         _pool_by_mean(folder)
     else:
         family = families[config["model_type"]]
-        spec, storage = family.describe(config), family.storage
+        spec = family.describe(config)
+        storage = family.storage_for(spec) if family.storage_for else family.storage
         tensors = _tensors(decoder_modules(spec), spec, storage, generator)
         if not spec.tied_head:
             tensors[f"{storage.modules['embedding'][0]}.weight"][POISON] = torch.nan

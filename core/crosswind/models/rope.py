@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.backend import Rope
+from crosswind.checks import items, number, wrong
 from crosswind.config_readers import (
     MAX_SIZE,
     Config,
@@ -28,26 +30,49 @@ def rope_table(rope: Rope, num_positions: int) -> NDArray[np.float32]:
 
 def read_rope(config: Config, head_size: int) -> tuple[Rope, int]:
     """The rotation that `config.json` describes, in the old spelling or the new, and how many positions it reaches."""
-    settings = _settings(config)
+    settings = rope_settings(config)
+    if settings["rope_type"] == "proportional":  # the frequencies are those of a whole head, and the low ones are 0
+        rope, max_positions = _scaled(
+            {**settings, "rope_type": "linear", "factor": settings.get("factor", 1)}, head_size
+        )
+        pairs = _rotary_dim(settings, head_size) // 2
+        return Rope(rope.frequencies[:pairs] + (0.0,) * (head_size // 2 - pairs)), max_positions
     if head_size % 2 or read_float(settings, "partial_rotary_factor", 1) != 1:
         raise ValueError("This family rotates whole heads, so it takes no partial_rotary_factor and no odd head_dim.")
     return _scaled(settings, head_size)
 
 
+def read_partial_rope(config: Config, head_size: int) -> tuple[Rope, int]:
+    """The same for a model that may rotate only the first part of each head, and pairs that part's two halves."""
+    rope, max_positions, rotary_dim = _first_part(config, head_size)
+    half, middle = rotary_dim // 2, (rotary_dim + head_size) // 2
+    order = (*range(half), *range(rotary_dim, middle), *range(half, rotary_dim), *range(middle, head_size))
+    return replace(rope, stored_order=order if rotary_dim < head_size else None), max_positions
+
+
 def read_adjacent_rope(config: Config, head_size: int) -> tuple[Rope, int]:
     """The same for a model that pairs dimensions 2j and 2j + 1, and may rotate only the first part of each head."""
-    settings = _settings(config)
+    rope, max_positions, _ = _first_part(config, head_size)
+    return replace(rope, stored_order=(*range(0, head_size, 2), *range(1, head_size, 2))), max_positions
+
+
+def _first_part(config: Config, head_size: int) -> tuple[Rope, int, int]:
+    settings = rope_settings(config)
+    rotary_dim = _rotary_dim(settings, head_size)
+    rope, max_positions = _scaled(settings, rotary_dim)
+    unrotated = (0.0,) * ((head_size - rotary_dim) // 2)
+    return replace(rope, frequencies=rope.frequencies + unrotated), max_positions, rotary_dim
+
+
+def _rotary_dim(settings: Config, head_size: int) -> int:
     rotary_dim = int(head_size * read_float(settings, "partial_rotary_factor", 1))
     if head_size % 2 or rotary_dim % 2 or not 0 < rotary_dim <= head_size:
         raise ValueError("In config.json, head_dim must be even, and so must its part by partial_rotary_factor.")
-    rope, max_positions = _scaled(settings, rotary_dim)
-    unrotated = (0.0,) * ((head_size - rotary_dim) // 2)
-    evens_then_odds = (*range(0, head_size, 2), *range(1, head_size, 2))
-    return Rope(rope.frequencies + unrotated, rope.magnitude, evens_then_odds), max_positions
+    return rotary_dim
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    """Both spellings as one flat table, with the kind of scaling as `rope_type`."""
+def rope_settings(config: Config) -> dict[str, Any]:
+    """Both spellings of the RoPE settings as one flat table, with the kind of scaling as `rope_type`."""
     new, old = (read_section(config, key) for key in ("rope_parameters", "rope_scaling"))
     # Model cards tell users to add `rope_scaling` by hand, also to a file whose theta is in `rope_parameters`.
     scaling = old or new
@@ -56,7 +81,7 @@ def _settings(config: Config) -> dict[str, Any]:
     kind = scaling.get("rope_type") or scaling.get("type")
     if not kind and scaling.get("factor") not in (None, 1):
         raise ValueError("config.json gives a factor for RoPE scaling, but no rope_type.")
-    return {**config, **new, **old, "rope_type": kind or "default"}
+    return {**config, **new, **old, "rope_type": "default" if kind in (None, "mrope") else kind}
 
 
 def _scaled(settings: Config, rotary_dim: int) -> tuple[Rope, int]:
@@ -66,8 +91,10 @@ def _scaled(settings: Config, rotary_dim: int) -> tuple[Rope, int]:
     max_positions = read_int(settings, "max_position_embeddings", 2048)
     if kind in ("default", "dynamic"):  # dynamic scaling changes nothing until past `max_positions`
         return Rope(tuple(frequencies.tolist())), max_positions
+    if kind == "longrope":
+        return _long_rope(settings, frequencies, max_positions)
     if kind not in ("linear", "llama3", "yarn"):
-        raise ValueError(f"config.json has RoPE scaling {kind!r:.80}, not dynamic, linear, llama3 or yarn.")
+        raise ValueError(f"config.json has RoPE scaling {kind!r:.80}, not dynamic, linear, llama3, longrope or yarn.")
 
     # Each kind divides the low frequencies by `factor`. `kept` is the share of each frequency that stays unscaled.
     factor = read_float(settings, "factor", low=1e-3)
@@ -81,6 +108,19 @@ def _scaled(settings: Config, rotary_dim: int) -> tuple[Rope, int]:
     if kind == "yarn":
         kept, magnitude = _yarn_kept(settings, theta, trained, rotary_dim), _yarn_magnitude(settings, factor)
     return Rope(tuple((frequencies * (kept + (1 - kept) / factor)).tolist()), magnitude), max_positions
+
+
+def _long_rope(settings: Config, frequencies: NDArray[np.float64], max_positions: int) -> tuple[Rope, int]:
+    """Cached keys cannot change their factors, so one set serves all requests. As in vLLM, `max_model_len` chooses."""
+    trained = read_int(settings, "original_max_position_embeddings", max_positions, low=2)
+    is_long = (settings.get("max_model_len") or 0) > trained
+    key = "long_factor" if is_long else "short_factor"
+    factors = [number(key, each, 1e-3, 1e6) for each in items(key, settings.get(key))]
+    if len(factors) != len(frequencies):
+        raise wrong(key, f"a list of {len(frequencies)} numbers for longrope", settings.get(key))
+    growth = math.log(max(read_float(settings, "factor", max_positions / trained), 1), trained)
+    magnitude = read_float(settings, "attention_factor", math.sqrt(1 + growth), high=100)
+    return Rope(tuple((frequencies / factors).tolist()), magnitude), max_positions if is_long else trained
 
 
 def _yarn_kept(settings: Config, theta: float, trained: int, rotary_dim: int) -> NDArray[np.float64]:

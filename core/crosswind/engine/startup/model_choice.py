@@ -1,5 +1,6 @@
 """Decides, from a checkpoint's small files, what will run it, and whether it generates or embeds."""
 
+import difflib
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -198,7 +199,8 @@ def _without_windows(spec: DecoderSpec, at_least: int) -> DecoderSpec:
 
 def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Registry, embeds: bool) -> ChosenModel:
     model_type = files.config["model_type"]
-    natives = f"The native decoders are {', '.join(sorted(registry.families))}; the encoders, {', '.join(ENCODERS)}."
+    nearest = difflib.get_close_matches(model_type, [*registry.families, *ENCODERS], n=3, cutoff=0)
+    natives = f"The nearest types that Crosswind runs natively are {', '.join(nearest)}."
     if config.model_impl in ("native", "vllm"):
         raise ValueError(
             f"{config.model} is of model_type {model_type!r}, for which Crosswind has no family. {natives}"

@@ -1,14 +1,24 @@
 """The built-in families. They register through the same hook as a plugin's."""
 
 from crosswind.backend import Family, hookimpl
-from crosswind.models.families.gemma import GEMMA2, GEMMA3, GEMMA3_TEXT
-from crosswind.models.families.glm import CHATGLM, GLM
-from crosswind.models.families.gpt2 import GPT2
-from crosswind.models.families.llama import LLAMA
-from crosswind.models.families.mistral import MISTRAL, MIXTRAL
-from crosswind.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
+from crosswind.models.families import (
+    deepseek,
+    gemma,
+    gemma4,
+    glm,
+    gpt2,
+    gpt_oss,
+    llama,
+    minimax,
+    mistral,
+    muse_glimmer,
+    phi3,
+    qwen,
+    qwen3_5,
+)
 
 
 @hookimpl
 def crosswind_families() -> list[Family]:
-    return [CHATGLM, GEMMA2, GEMMA3, GEMMA3_TEXT, GLM, GPT2, LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE]
+    files = (deepseek, gemma, gemma4, glm, gpt2, gpt_oss, llama, minimax, mistral, muse_glimmer, phi3, qwen, qwen3_5)
+    return [family for file in files for family in file.FAMILIES]

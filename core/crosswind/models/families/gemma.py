@@ -6,13 +6,13 @@ Of `gemma3`, which also sees images, only the language model is loaded.
 
 from dataclasses import replace
 
-from crosswind.backend import DecoderSpec, Family, Storage
+from crosswind.backend import DecoderSpec, Family
 from crosswind.config_readers import Config, read_float, read_int, read_section, require
 from crosswind.models.families import llama
-from crosswind.models.families.variations import text_config, with_attention, with_windows
+from crosswind.models.families.variations import language_model, text_config, with_attention, with_windows
 from crosswind.models.rope import read_rope
 
-_DEFAULTS = {
+DEFAULTS = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -31,13 +31,14 @@ _GEMMA2_DEFAULTS = {
 _GEMMA3_DEFAULTS = {"vocab_size": 262_208, "max_position_embeddings": 131_072}
 
 
+def read_soft_cap(config: Config, key: str) -> float | None:
+    return None if config.get(key) is None else read_float(config, key, low=1e-3, high=6e4)  # float16 must hold it
+
+
 def _describe(config: Config) -> DecoderSpec:
     require(config, hidden_activation=["gelu_pytorch_tanh", "gelu_new"], use_bidirectional_attention=[False])
     spec = llama.describe({**config, "hidden_act": None, "mlp_bias": False})
-    score_cap, logit_cap = (
-        None if config.get(key) is None else read_float(config, key, low=1e-3, high=6e4)
-        for key in ("attn_logit_softcapping", "final_logit_softcapping")
-    )
+    score_cap, logit_cap = (read_soft_cap(config, f"{name}_logit_softcapping") for name in ("attn", "final"))
     scalar = read_float(config, "query_pre_attn_scalar", 256, low=1e-3)
     spec = replace(
         spec, activation="gated_gelu", embedding_scale=spec.hidden_size**0.5, norm_offset=1, logit_soft_cap=logit_cap
@@ -47,12 +48,12 @@ def _describe(config: Config) -> DecoderSpec:
 
 
 def describe_gemma2(config: Config) -> DecoderSpec:
-    config = {**_DEFAULTS, **_GEMMA2_DEFAULTS, **config}
+    config = {**DEFAULTS, **_GEMMA2_DEFAULTS, **config}
     return with_windows(_describe(config), config, lambda layer: layer % 2 == 0)
 
 
 def describe_gemma3(config: Config) -> DecoderSpec:
-    config = {**_DEFAULTS, **_GEMMA3_DEFAULTS, **text_config(config)}
+    config = {**DEFAULTS, **_GEMMA3_DEFAULTS, **text_config(config)}
     require(config, attn_logit_softcapping=[None])
     by_type, period = read_section(config, "rope_parameters"), read_int(config, "sliding_window_pattern", 6)
     # In the older spelling, rope_theta and rope_scaling are for the full layers only.
@@ -71,19 +72,12 @@ def describe_gemma3(config: Config) -> DecoderSpec:
     return with_windows(spec, config, lambda layer: (layer + 1) % period > 0, rope=local_rope)
 
 
-_MODULES = llama.MODULES | {
+MODULES = llama.MODULES | {
     "attention_out_norm": ("model.layers.{}.post_attention_layernorm",),
     "mlp_norm": ("model.layers.{}.pre_feedforward_layernorm",),
     "mlp_out_norm": ("model.layers.{}.post_feedforward_layernorm",),
 }
-_WITH_VISION = Storage(
-    _MODULES,
-    alternatives={"head": ("language_model.lm_head",)},
-    optional_prefix="model.",
-    other_prefixes=("language_model.model.", "model.language_model.", "language_model."),
-    skipped=r"(model\.)?(vision_tower|multi_modal_projector)\.",
+FAMILIES = (
+    Family("gemma2", describe_gemma2, language_model(MODULES), since=2),
+    *(Family(name, describe_gemma3, language_model(MODULES), since=2) for name in ("gemma3", "gemma3_text")),
 )
-
-GEMMA2 = Family("gemma2", describe_gemma2, Storage(_MODULES, optional_prefix="model."), since=2)
-GEMMA3_TEXT = Family("gemma3_text", describe_gemma3, Storage(_MODULES, optional_prefix="model."), since=2)
-GEMMA3 = Family("gemma3", describe_gemma3, _WITH_VISION, since=2)

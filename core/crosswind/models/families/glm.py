@@ -68,5 +68,7 @@ _CHATGLM_MODULES = {
     "head": ("transformer.output_layer",),
 }
 
-GLM = Family("glm", describe_glm, Storage(llama.MODULES | {"gate_up": ("model.layers.{}.mlp.gate_up_proj",)}))
-CHATGLM = Family("chatglm", describe_chatglm, Storage(_CHATGLM_MODULES))
+FAMILIES = (
+    Family("glm", describe_glm, Storage(llama.MODULES | {"gate_up": ("model.layers.{}.mlp.gate_up_proj",)})),
+    Family("chatglm", describe_chatglm, Storage(_CHATGLM_MODULES)),
+)

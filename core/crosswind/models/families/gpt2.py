@@ -48,4 +48,5 @@ _MODULES = {
 }
 _MASKS = (".attn.bias", ".attn.masked_bias")
 
-GPT2 = Family("gpt2", describe, Storage(_MODULES, transposed=True, optional_prefix="transformer.", ignored=_MASKS))
+_STORAGE = Storage(_MODULES, transposed=True, optional_prefix="transformer.", ignored=_MASKS)
+FAMILIES = (Family("gpt2", describe, _STORAGE),)

@@ -15,7 +15,7 @@ from crosswind.config_readers import (
 )
 from crosswind.models.rope import read_rope
 
-MODULES = {
+MODULES: dict[str, tuple[str, ...]] = {
     "embedding": ("model.embed_tokens",),
     "attention_norm": ("model.layers.{}.input_layernorm",),
     "qkv": tuple(f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
@@ -57,4 +57,4 @@ def describe(config: Config, read_rope: Callable[[Config, int], tuple[Rope, int]
     )
 
 
-LLAMA = Family("llama", describe, Storage(MODULES))
+FAMILIES = (Family("llama", describe, Storage(MODULES)),)

@@ -1,14 +1,29 @@
-"""Qwen 1.5, 2 and 2.5 are Llama with biases on Q, K and V. Qwen3 has norms on each head's query and key instead."""
+"""Qwen 1.5, 2 and 2.5 are Llama with biases on Q, K and V. Qwen3 has norms on each head's query and key instead.
+
+For text alone, their vision-language models are the same, since M-RoPE is then plain RoPE.
+"""
 
 from dataclasses import replace
 from typing import Any
 
-from crosswind.backend import DecoderSpec, Family, Storage
-from crosswind.config_readers import Config, read_bool, read_int, read_section, require
+from crosswind.backend import DecoderSpec, Family, MoeSpec, Storage
+from crosswind.checks import items
+from crosswind.config_readers import Config, read_bool, read_int, read_section
 from crosswind.models.families import llama
-from crosswind.models.families.variations import STACKED_EXPERTS, with_experts, with_windows
+from crosswind.models.families.variations import (
+    EXPERTS,
+    STACKED_EXPERTS,
+    expert_mlp,
+    language_model,
+    read_experts,
+    text_config,
+    with_experts,
+    with_windows,
+)
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_VL2_DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
+_VL3_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 5e5}
 
 
 def _describe(config: Config, **changes: Any) -> DecoderSpec:
@@ -31,20 +46,43 @@ def describe_qwen3(config: Config) -> DecoderSpec:
 
 
 def describe_qwen3_moe(config: Config) -> DecoderSpec:
-    require(config, decoder_sparse_step=[1], mlp_only_layers=[[]])  # every layer has experts
     # In this model, a window covers every layer, whatever else the config says.
-    own = {"intermediate_size": read_int(config, "moe_intermediate_size"), "max_window_layers": 0, "layer_types": None}
-    spec = _describe({"num_key_value_heads": 4, **config, **own}, qk_norm=True)
-    return with_experts(spec, config, normalise=read_bool(config, "norm_topk_prob"))
+    own = {"max_window_layers": 0, "layer_types": None}
+    spec = _describe({"num_key_value_heads": 4, "intermediate_size": 6144, **config, **own}, qk_norm=True)
+    routing = read_experts(config, read_bool(config, "norm_topk_prob"))
+    return with_sparse_layers(spec, config, MoeSpec(expert_mlp(config), routing))
 
 
-_EXPERT = "model.layers.{}.mlp.experts.{}"
-_EXPERTS = {
-    "router": ("model.layers.{}.mlp.gate",),
-    "gate_up": (_EXPERT + ".gate_proj", _EXPERT + ".up_proj"),
-    "down": (_EXPERT + ".down_proj",),
-}
+def with_sparse_layers(spec: DecoderSpec, config: Config, moe: MoeSpec) -> DecoderSpec:
+    step, dense = (
+        read_int(config, "decoder_sparse_step", 1),
+        list(items("mlp_only_layers", config.get("mlp_only_layers"))),
+    )
+    return with_experts(spec, moe, lambda number: (number + 1) % step == 0 and number not in dense)
 
-QWEN2 = Family("qwen2", describe_qwen2, Storage(llama.MODULES))
-QWEN3 = Family("qwen3", describe_qwen3, Storage(llama.MODULES))
-QWEN3_MOE = Family("qwen3_moe", describe_qwen3_moe, Storage(llama.MODULES | _EXPERTS, alternatives=STACKED_EXPERTS))
+
+def describe_qwen2_5_vl(config: Config) -> DecoderSpec:
+    return describe_qwen2({**_VL2_DEFAULTS, **text_config(config)})
+
+
+def describe_qwen3_vl(config: Config) -> DecoderSpec:
+    return describe_qwen3({**_VL3_DEFAULTS, **text_config(config)})
+
+
+def describe_qwen3_vl_moe(config: Config) -> DecoderSpec:
+    return describe_qwen3_moe(
+        {**_VL3_DEFAULTS, "num_key_value_heads": 16, **text_config(config), "norm_topk_prob": True}
+    )
+
+
+_MOE_MODULES = {**llama.MODULES, **EXPERTS}
+FAMILIES = (
+    Family("qwen2", describe_qwen2, Storage(llama.MODULES)),
+    Family("qwen3", describe_qwen3, Storage(llama.MODULES)),
+    Family("qwen3_moe", describe_qwen3_moe, Storage(_MOE_MODULES, STACKED_EXPERTS)),
+    Family("qwen2_5_vl", describe_qwen2_5_vl, language_model(llama.MODULES)),
+    Family("qwen3_vl", describe_qwen3_vl, language_model(llama.MODULES)),
+    Family(
+        "qwen3_vl_moe", describe_qwen3_vl_moe, language_model(_MOE_MODULES, STACKED_EXPERTS, transposed_experts=True)
+    ),
+)
