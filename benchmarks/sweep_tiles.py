@@ -29,8 +29,8 @@ from crosswind_cuda.packing import pack_experts, pack_matrix
 from crosswind_cuda.tiles import AdapterTile, MatmulTile, MatvecTile
 
 LAYERS = [
-    *[(6144, 4096, "store"), (4096, 4096, "add"), (28672, 4096, "gate"), (4096, 14336, "add")],
-    *[(2048, 1536, "store"), (17920, 1536, "gate"), (1536, 8960, "add")],
+    *[(6144, 4096, "store"), (4096, 4096, "add"), (28672, 4096, "gated_silu"), (4096, 14336, "add")],
+    *[(2048, 1536, "store"), (17920, 1536, "gated_silu"), (1536, 8960, "add")],
 ]
 MIXTURES = [(Experts(128, 8, True), 2048, 768), (Experts(8, 2, True), 4096, 14336)]
 PRESENT = "present"
@@ -106,7 +106,7 @@ def expert_cases() -> Iterator[Case]:
 
         def layer(x: torch.Tensor, logits: torch.Tensor, gate_up: Any = gate_up, down: Any = down) -> None:
             routing = route(logits, gate_up.experts)
-            down.multiply(gate_up.multiply(x, routing, "gate"), routing, "store")
+            down.multiply(gate_up.multiply(x, routing, "gated_silu"), routing, "store")
 
         for tokens in (1, 8, 64, 256, 1024, 8192):
             launches = [partial(layer, random(tokens, hidden), random(tokens, mixture.count)) for _ in range(4)]
@@ -120,12 +120,12 @@ def adapter_cases() -> Iterator[Case]:
     stores = []
     for (outputs, inputs, epilogue), ends in zip(LAYERS, [(4096, 5120), (), (14336,), ()], strict=False):
         store = Adapters(random(8, 16 * (len(ends) + 1), inputs), random(8, outputs, 16), (*ends, outputs))
-        stores.append((store, epilogue == "gate"))
+        stores.append((store, epilogue))
     for tokens in (1, 64, 256, 8192):
         slots = torch.arange(tokens, dtype=torch.int32, device="cuda") // (512 if tokens > 256 else 1) % 8
         launches = [
-            partial(adapters.add_adapters, random(tokens, s.b.shape[1]), random(tokens, s.a.shape[2]), s, slots, gated)
-            for s, gated in stores
+            partial(adapters.add_adapters, random(tokens, s.b.shape[1]), random(tokens, s.a.shape[2]), s, slots, end)
+            for s, end in stores
         ]
         options = itertools.product(
             (16,) if tokens == 1 else (32, 64), (4, 8) if tokens <= 256 else (1,), (64, 128, 256)

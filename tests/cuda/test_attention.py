@@ -62,6 +62,10 @@ def test_a_sliding_window_and_an_fp8_cache_match_the_reference(options, block_si
         check([*BATCHES["mixed"], (700, 5), (99, 1), (100, 1)], dtype, block_size, **options)
 
 
+def test_scores_are_scaled_and_soft_capped_before_they_are_masked():
+    check([(130, 1), (100, 20)], scale=0.3, soft_cap=3, window=50)
+
+
 @pytest.mark.parametrize("block_size", [16, 64])
 def test_shared_prefixes_are_read_by_the_prefill_kernel(block_size, monkeypatch):
     monkeypatch.setattr(work_list, "MIN_SAVED_BYTES", 1)
@@ -71,9 +75,9 @@ def test_shared_prefixes_are_read_by_the_prefill_kernel(block_size, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 8), (12, 2)])
-def test_batches_of_real_size(heads, kv_heads):
-    shape, rng = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": 128}, np.random.default_rng(0)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(16, 8, 128), (12, 2, 128), (8, 4, 256)])
+def test_batches_of_real_size(heads, kv_heads, head_size):
+    shape, rng = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": head_size}, np.random.default_rng(0)
     check([(32_000, 1)], "bfloat16", **shape)
     check([(0, 4096), (2000, 3000)], "bfloat16", **shape)
     check([(cached, 1) for cached in rng.integers(0, 2000, 250)] + [(30_000, 40)], "bfloat16", **shape)

@@ -151,7 +151,7 @@ def test_the_largest_steps_stay_within_the_share_of_memory(model, request):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests above do more")
 def test_the_step_that_graphs_record_follows_transformers_in_the_interpreter(tmp_path, monkeypatch):
-    folder = write_tiny(tmp_path, "qwen3", hidden_size=64, intermediate_size=64, num_attention_heads=4, head_dim=16)
+    folder = write_tiny(tmp_path, "gemma2", hidden_size=64, intermediate_size=64, num_attention_heads=4, head_dim=16)
     monkeypatch.setattr(CudaBackend, "probe", lambda self: None)
     monkeypatch.setattr(CudaBackend, "capabilities", lambda self, options: Capabilities(features=FEATURES))
     monkeypatch.setattr(CudaBackend, "executor", lambda self, setup: executor.CudaExecutor(setup, "cpu"))

@@ -36,7 +36,7 @@ def test_a_checkpoint_from_another_quantiser_gives_its_own_logprobs(name):
             torch.testing.assert_close(actual, expected[length - 1], atol=0.25 if fp8_inputs else 0.03, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_adapters_share_graphs_with_the_base_model_and_may_outgrow_their_slots(tiny, tmp_path, family):
     base = Oracle(tiny(family))
     oracles = [base, *(with_adapter(base, seed, r=rank) for seed, rank in enumerate((4, 16, 24)))]

@@ -49,7 +49,7 @@ def check(weight, dtype, tokens, tolerance):
     exact = weight.dequantise(torch.float32)
     gate, up = (functional.rms_norm(x.float(), [inputs], gain.float(), 1e-6) @ exact.T + bias).chunk(2, dim=1)
     alternating = torch.stack(bias.chunk(2), dim=1).flatten()
-    gated = pack_matrix(weight, gated=True).multiply(x, RowNorm(gain, None, 1e-6), alternating, "gate")
+    gated = pack_matrix(weight, gated=True).multiply(x, RowNorm(gain, None, 1e-6), alternating, "gated_silu")
     assert_near(gated, functional.silu(gate) * up, tolerance)
     added = pack_matrix(weight).multiply(x, None, bias, "add", residual.clone())
     assert_near(added, residual + x.float() @ exact.T + bias, tolerance)

@@ -14,14 +14,25 @@ from tests.support.cuda import DEVICE, DTYPES, ON_GPU, assert_near, make_layout,
 AWKWARD = {"hidden_size": 72, "intermediate_size": 88, "vocab_size": 51, "head_size": 48}
 BIASES = {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True}
 REAL = {"hidden_size": 1536, "intermediate_size": 8960, "vocab_size": 151_936, "num_heads": 12, "head_size": 128}
+GEMMA = {
+    "activation": "gated_gelu",
+    "norm_offset": 1,
+    "qk_norm": True,
+    "scale": 0.3,
+    "soft_cap": 2,
+    "logit_soft_cap": 1,
+}
 SHAPES = {
     "plain": {},
     "awkward": AWKWARD | BIASES | {"qk_norm": True},
     "gpt2": BIASES | {"layer_norm": True, "activation": "gelu"},
+    "gemma": GEMMA,
+    "int4 gemma": GEMMA | {"quantization": "awq"},
     "fp8 cache": {"kv_cache_dtype": "fp8"},
     "int4": BIASES | {"quantization": "awq"},
     "experts": {"experts": Experts(5, 2, normalise=True), "intermediate_size": 72},
     "int4 experts": {"experts": Experts(6, 3, normalise=False), "intermediate_size": 96, "quantization": "awq"},
+    "gelu experts": {"experts": Experts(3, 2, normalise=True), "activation": "gated_gelu"},
     "fallback experts": {"experts": Experts(3, 2, normalise=True), "intermediate_size": 72, "quantization": "awq"},
 }
 
@@ -76,6 +87,7 @@ def check(dtype, tokens, shape, rank=0):
             ops.embed(ids, decoder.embedding),
             ops.attend(hidden, layer, tuple(cache), batch),
             decoder.logits(hidden),
+            ops.add_norm(hidden.clone(), hidden.flip(1), layer.attention_norm),
         ]
         if spec.experts:
             return [*results, ops.add_experts(hidden / 100, hidden, layer)]
@@ -104,7 +116,7 @@ def test_the_wide_ops_match_the_reference(dtype, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rank", "shape"), [(8, AWKWARD | BIASES), (64, {"quantization": "awq"})], ids=str)
+@pytest.mark.parametrize(("rank", "shape"), [(8, AWKWARD | BIASES), (64, GEMMA | {"quantization": "awq"})], ids=str)
 def test_tokens_of_several_adapters_and_of_none_share_the_ops(dtype, rank, shape):
     for tokens in [1, 19, *[1100] * ON_GPU]:
         check(dtype, tokens, shape, rank)
@@ -114,6 +126,7 @@ def test_tokens_of_several_adapters_and_of_none_share_the_ops(dtype, rank, shape
 @pytest.mark.parametrize("tokens", [1, 2, 20, 50, 100, 200, 500, 3000])
 def test_the_wide_ops_match_at_real_size(tokens):
     check("bfloat16", tokens, REAL | {"qkv_bias": True})
+    check("bfloat16", tokens, REAL | GEMMA | {"num_heads": 4, "head_size": 256})
     check("bfloat16", tokens, REAL | {"quantization": "awq"}, rank=16)
     check("bfloat16", tokens, REAL | {"intermediate_size": 768, "experts": Experts(16, 8, normalise=True)})
 

@@ -14,7 +14,7 @@ OPTIONS = {"device": "cuda", "skip_tokenizer_init": True, "max_model_len": 256, 
 TWO_RANKS = {"tensor_parallel_size": 2, "distributed_collectives": "gloo"}
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gemma3_text"])
 def test_two_ranks_match_one(tiny, family):
     prompts = random_prompts(3, 40, 150, vocab_size=1000)
     fields = [{"temperature": 0}, {"seed": 1}, {"seed": 2, "allowed_token_ids": [7, 500, 999]}]

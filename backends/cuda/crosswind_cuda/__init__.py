@@ -15,7 +15,7 @@ LARGE_CARD_BYTES = 60 << 30
 
 class CudaBackend(Backend):
     name = "cuda"
-    contract_version = 1
+    contract_version = 2
 
     def probe(self) -> Unusable | None:
         return why_unusable()

@@ -1,11 +1,11 @@
 """Paged attention on the Triton kernels, and the KV cache's layout for them."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from crosswind.backend import Batch, Layout, Setup
+from crosswind.backend import AttentionSpec, Batch, Layout, Setup
 from crosswind.runtime import TorchAttention, TorchCacheEngine, TorchDevice
 from crosswind_cuda import gpu
 from crosswind_cuda.kernels.attention import attend, merge
@@ -23,6 +23,7 @@ class CudaCacheEngine(TorchCacheEngine):
 class CudaAttention(TorchAttention):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         super().__init__(setup, device)
+        self._spec = cast(AttentionSpec, setup.spec.attention)
         spec, itemsize = setup.spec, getattr(torch, setup.dtype).itemsize
         cache_itemsize = 1 if setup.config.fp8_kv_cache else itemsize
         self._decode_tile, self._prefill_tile = tiles = attention_tiles(
@@ -50,7 +51,7 @@ class CudaAttention(TorchAttention):
         decode_tile = self._decode_tile._replace(stages=2) if query.shape[0] == 1 else self._decode_tile
         for programs, tile in ((plan.prefill_programs, self._prefill_tile), (plan.decode_programs, decode_tile)):
             if programs:
-                attend(plan.words, programs, query, layer_cache, results, self.setup.spec.window, tile)
+                attend(plan.words, programs, query, layer_cache, results, self._spec, tile)
         if plan.has_parts:
             merge(plan.words, results)
         return results[0]

@@ -5,14 +5,14 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import Adapter, Future, Ints, Layout, Sampling, Setup, StepResult, logger
+from crosswind.backend import Adapter, Future, Ints, Layout, MoeSpec, Sampling, Setup, StepResult, logger
 from crosswind.runtime import Decoder, TorchModelRunner
 from crosswind_cuda.attention import CudaAttention, CudaCacheEngine
 from crosswind_cuda.experts import FallbackExperts
@@ -35,8 +35,6 @@ class CudaModelRunner(TorchModelRunner):
     ops_class = CudaOps
     sampler_class = CudaSampler
 
-    attention: CudaAttention
-
 
 class CudaExecutor(ReferenceCudaExecutor):
     runner_class = CudaModelRunner
@@ -56,7 +54,8 @@ class CudaExecutor(ReferenceCudaExecutor):
         # Other architectures, and experts that the kernel does not support, have steps that depend on host data.
         if self.setup.architecture == "decoder" and not _has_fallback_experts(self.runner.decoder):
             self.history[0, 0] = 0  # what a graph's padding reads
-            self._forward = StaticForward(self.setup, self.runner.attention.planner, self.history)
+            planners = [cast(CudaAttention, attention).planner for attention in self.runner.decoder.attentions]
+            self._forward = StaticForward(self.setup, planners, self.history)
             self._sampler = StaticSampler(self._forward, self.history, self.setup.spec.vocab_size, self.device)
             self._uses_graphs = not (self.setup.config.enforce_eager or self.setup.pooling)
             self.cache.allocate(1, 0)
@@ -163,14 +162,16 @@ class CudaExecutor(ReferenceCudaExecutor):
 
     def _graph_bytes(self) -> int:
         """The graphs' own memory pool, and what the driver takes for each graph."""
-        spec, forward = self.setup.spec, self._forward
-        choices = spec.experts.per_token if spec.experts else 1
-        per_token = choices * 3 * spec.intermediate_size + (choices + 11) * spec.hidden_size
-        activations = forward.token_sizes[-1] * per_token
-        if self.setup.weight_format and not spec.experts:  # a matrix is unpacked for the larger steps
-            head = self.runner.decoder.head.weight
-            head_rows = 0 if isinstance(head, KernelMatrix) and head.weight.kind == "dense" else spec.vocab_size
-            activations += max(3 * spec.intermediate_size, head_rows) * spec.hidden_size
+        spec, forward, head = self.setup.spec, self._forward, self.runner.decoder.head.weight
+        dense_head = isinstance(head, KernelMatrix) and head.weight.kind == "dense"
+        activations = 0
+        for layer in set(spec.layers):
+            mlp = layer.mlp
+            size, choices = (mlp.expert.size, mlp.routing.per_token) if isinstance(mlp, MoeSpec) else (mlp.size, 1)
+            elements = forward.token_sizes[-1] * (choices * 3 * size + (choices + 11) * spec.hidden_size)
+            if self.setup.weight_format and not isinstance(mlp, MoeSpec):  # larger steps dequantise a whole matrix
+                elements += max(3 * size, 0 if dense_head else spec.vocab_size) * spec.hidden_size
+            activations = max(activations, elements)
         logits = max(forward.row_sizes[-1], 5 * MAX_ADJUSTED_ROWS) * spec.vocab_size
         scratch = (activations + logits) * forward.hidden.element_size()
         return scratch + len(forward.graph_keys()) * spec.num_layers * (64 << 10)

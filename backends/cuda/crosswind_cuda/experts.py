@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import Experts
 from crosswind.runtime import Packed, dense
 from crosswind_cuda.kernels.experts import Routing, expert_matmul
+from crosswind_cuda.kernels.rowwise import gated_activation
 from crosswind_cuda.kernels.weights import KernelWeight
-from crosswind_cuda.tiles import Epilogue, expert_tile
+from crosswind_cuda.tiles import GATED, Epilogue, expert_tile
 
 
 @dataclass(slots=True)
@@ -38,7 +40,6 @@ class FallbackExperts:
                 pairs = routing.pairs.flatten()[start : start + count]
                 weight = dense(self.weight.rows(slice(expert * outputs, (expert + 1) * outputs)), x.dtype)
                 out[pairs] = functional.linear(x[pairs % len(x)], weight)
-        if epilogue != "gate":
+        if epilogue not in GATED:
             return out.mul_(routing.pair_weights.view(-1, 1))
-        gate, up = out.chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return gated_activation(torch.stack(out.chunk(2, dim=1), dim=2).flatten(1), epilogue)

@@ -13,7 +13,7 @@ from crosswind_cuda.kernels.matvec import matvec
 from crosswind_cuda.kernels.packed_matmul import packed_matmul, unpack
 from crosswind_cuda.kernels.rowwise import RowNorm, empty_padded, gated_activation, normalise, normalise_to_fp8
 from crosswind_cuda.kernels.weights import KernelWeight
-from crosswind_cuda.tiles import Epilogue, dense_tile, fp8_tile, packed_tile
+from crosswind_cuda.tiles import GATED, Epilogue, dense_tile, fp8_tile, packed_tile
 
 
 class Matrix(ABC):
@@ -41,7 +41,7 @@ class KernelMatrix(Matrix):
 
         def out() -> Tensor:
             return (
-                empty_padded(x, tokens, weight.outputs // (1 + (epilogue == "gate"))) if residual is None else residual
+                empty_padded(x, tokens, weight.outputs // (1 + (epilogue in GATED))) if residual is None else residual
             )
 
         if not tokens:
@@ -97,4 +97,4 @@ class StackedMatrix(Matrix):
 def _apply_epilogue(product: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
     if residual is not None:
         return residual.add_(product)
-    return gated_activation(product) if epilogue == "gate" else product
+    return gated_activation(product, epilogue) if epilogue in GATED else product

@@ -1,6 +1,6 @@
 """The decoder's ops on the Triton kernels."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -9,20 +9,22 @@ from crosswind.runtime import Layer, Linear, Module, Norm, Ops
 from crosswind_cuda.kernels.adapters import add_adapters
 from crosswind_cuda.kernels.experts import route
 from crosswind_cuda.kernels.rope import rotate_and_write
-from crosswind_cuda.kernels.rowwise import RowNorm, add_parts, gather_rows, normalise
+from crosswind_cuda.kernels.rowwise import RowNorm, add_norm, add_parts, gather_rows, normalise, soft_cap
 from crosswind_cuda.matrices import Matrix
 from crosswind_cuda.packing import interleaved_order, pack_experts, pack_matrix
-from crosswind_cuda.tiles import Epilogue
+from crosswind_cuda.tiles import GATED, Epilogue
 
 
 class CudaOps(Ops):
     """Its `Linear`s hold a `Matrix`, or a layer's experts."""
 
     def pack(self, module: Module) -> Norm | Linear:
-        packed, gated = super().pack(module), module.name == "gate_up" and self.spec.activation == "gated_silu"
+        packed, gated = super().pack(module), self.module_specs[module.name].gated
         if isinstance(packed, Norm):
             return packed
-        if self.spec.experts and module.name in ("gate_up", "down"):
+        if self.spec.experts and self.module_specs[module.name].experts:
+            if module.bias is not None or self.spec.activation not in GATED:
+                raise ValueError("The cuda backend cannot run experts that have biases or no gate. Use device='cpu'.")
             return Linear(pack_experts(module.weight, gated, self.spec.experts), None)
         bias = module.bias[interleaved_order(len(module.bias))] if gated and module.bias is not None else module.bias
         return Linear(pack_matrix(module.weight, gated), bias)
@@ -40,22 +42,31 @@ class CudaOps(Ops):
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         return self._apply(x, None, linear, adapter_slots, "add", hidden)
 
+    def project(self, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
+        return self._apply(x, None, linear, adapter_slots, "store")
+
+    def add_norm(self, hidden: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        return add_norm(hidden, x, RowNorm(norm.weight, norm.bias, self.spec.norm_eps))
+
     def mlp_input(self, hidden: Tensor, norm: Norm, gate_up: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         if self.spec.activation == "gelu":
             return self.activate(self._apply(hidden, norm, gate_up, adapter_slots, "store"))
-        return self._apply(hidden, norm, gate_up, adapter_slots, "gate")
+        return self._apply(hidden, norm, gate_up, adapter_slots, self.spec.activation)
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
         assert self.spec.experts and layer.router
         if tokens := hidden.shape[0]:
             x = normalise(hidden, self._row_norm(layer.mlp_norm))
             routing = route(self._apply(x, None, layer.router, None, "store"), self.spec.experts)
-            inner = layer.gate_up.weight.multiply(x, routing, "gate")
+            inner = layer.gate_up.weight.multiply(x, routing, cast(Epilogue, self.spec.activation))
             add_parts(residual, layer.down.weight.multiply(inner, routing, "store").unflatten(0, (-1, tokens)))
         return residual
 
     def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self._apply(hidden, norm, head, None, "store")
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return soft_cap(logits, cap)
 
     def _row_norm(self, norm: Norm | None) -> RowNorm | None:
         return None if norm is None else RowNorm(norm.weight, norm.bias, self.spec.norm_eps)
@@ -73,6 +84,6 @@ class CudaOps(Ops):
         row_norm = self._row_norm(norm)
         if adapter_slots is None or linear.adapters is None:
             return matrix.multiply(x, row_norm, linear.bias, epilogue, residual)
-        x, gated = normalise(x, row_norm), epilogue == "gate"
+        x, gated = normalise(x, row_norm), epilogue in GATED
         base = matrix.multiply(x, None, linear.bias, "store" if gated else epilogue, residual)
-        return add_adapters(base, x, linear.adapters, adapter_slots, gated)
+        return add_adapters(base, x, linear.adapters, adapter_slots, epilogue)

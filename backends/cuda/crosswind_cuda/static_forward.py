@@ -6,6 +6,8 @@ independently of the number of tokens.
 
 import bisect
 import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,11 +39,14 @@ class ForwardKey(NamedTuple):
 
 
 class StaticForward:
-    """One buffer holds all inputs: sampling records, which end at a fixed offset, then columns, then the work list."""
+    """One buffer holds all inputs: sampling records, which end at a fixed offset, then columns, then work lists.
 
-    def __init__(self, setup: Setup, planner: AttentionPlanner, history: Tensor) -> None:
+    Each group of layers has its own planner and work list. The first list follows the columns directly.
+    """
+
+    def __init__(self, setup: Setup, planners: Sequence[AttentionPlanner], history: Tensor) -> None:
         self._setup = setup
-        self._planner = planner
+        self._planners = planners
         self._history = history
         self.token_sizes = _sizes_up_to(setup.max_num_batched_tokens)
         self.row_sizes = _sizes_up_to(setup.max_logit_rows)
@@ -50,7 +55,8 @@ class StaticForward:
 
         self._columns_offset = rows * RECORD_WORDS
         blocks = -(-setup.max_model_len // setup.block_size)
-        words = self._work_offset(tokens) + planner.max_words(tokens, setup.max_num_seqs, blocks)
+        sizes = [-(-planner.max_words(tokens, setup.max_num_seqs, blocks) // 4) * 4 for planner in planners]
+        *self._other_offsets, words = (self._work_offset(tokens) + end for end in itertools.accumulate(sizes))
         self._inputs = history.new_zeros(words)
         self.hidden = history.new_zeros((rows, setup.spec.hidden_size), dtype=getattr(torch, setup.dtype))
         buffers = [torch.zeros(words, dtype=torch.int32, pin_memory=history.is_cuda) for _ in range(STAGING_BUFFERS)]
@@ -70,14 +76,13 @@ class StaticForward:
         return len(layout.slots) <= self.token_sizes[-1]
 
     def upload(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> tuple[ForwardKey, int]:
-        """Send a step's inputs in one copy. Returns the graph to run, and the padded number of rows of logits."""
+        """Send the inputs, in one copy for each work list. Returns the graph to run, and the padded rows of logits."""
         count, logit_rows, row_length = len(token_rows), len(sampling.rows), self._setup.max_model_len
         tokens, rows = _padded_size(self.token_sizes, count), _padded_size(self.row_sizes, logit_rows)
-        work = self._planner.plan(layout, self._planner.prefill_programs(tokens))
+        plans = [planner.plan(layout, planner.prefill_programs(tokens)) for planner in self._planners]
         staging, words = next(self._staging)
 
         begin, work_offset = self._columns_offset - rows * RECORD_WORDS, self._work_offset(tokens)
-        end = work_offset + len(work.words)
         history_indices = sampling.rows * row_length + sampling.positions
         words[begin : self._columns_offset] = sampling_records(sampling, rows, history_indices).ravel()
         columns = words[self._columns_offset : work_offset].view(np.int64).reshape(len(PADDING), -1)
@@ -86,16 +91,20 @@ class StaticForward:
         columns[3, :logit_rows] = layout.lm_head_indices
         if has_lora := layout.adapter_slots is not None:
             columns[4].view(np.int32)[:count] = layout.adapter_slots
-        words[work_offset:end] = work.words
-        self._inputs[begin:end].copy_(staging[begin:end], non_blocking=True)
-        return ForwardKey(tokens, work.prefill_programs > 0, has_lora), rows
+        for plan, offset in zip(plans, (work_offset, *self._other_offsets), strict=True):
+            start, end = begin if offset == work_offset else offset, offset + len(plan.words)
+            words[offset:end] = plan.words
+            self._inputs[start:end].copy_(staging[start:end], non_blocking=True)
+        return ForwardKey(tokens, any(plan.prefill_programs for plan in plans), has_lora), rows
 
     def run(self, key: ForwardKey, decoder: Decoder, kv_cache: Any) -> None:
-        work_offset, planner = self._work_offset(key.tokens), self._planner
+        work_offset = self._work_offset(key.tokens)
         columns = self._inputs[self._columns_offset : work_offset].view(torch.int64).view(len(PADDING), -1)
         history_indices, position_ids, slots, logit_rows = columns[:4, : key.tokens]
-        prefill_programs = planner.prefill_programs(key.tokens) if key.has_prefill else 0
-        plan = WorkList(self._inputs[work_offset:], planner.decode_programs(key.tokens), prefill_programs, True)
+        plans = []
+        for planner, offset in zip(self._planners, (work_offset, *self._other_offsets), strict=True):
+            prefill_programs = planner.prefill_programs(key.tokens) if key.has_prefill else 0
+            plans.append(WorkList(self._inputs[offset:], planner.decode_programs(key.tokens), prefill_programs, True))
         unused: Any = None  # the kernels find tables and lengths in the work list
         batch = Batch(
             input_ids=self._history.view(-1).index_select(0, history_indices),
@@ -110,8 +119,9 @@ class StaticForward:
             q_lens=unused,
             layout=unused,
             adapter_slots=columns[4].view(torch.int32)[: key.tokens] if key.has_lora else None,
-            plan=plan,
+            plan=plans[0],
         )
+        batch.other_groups = [replace(batch, plan=plan) for plan in plans[1:]]
         gather_rows(decoder.hidden_states(batch), logit_rows[: len(self.hidden)], out=self.hidden)
 
     def records(self, rows: int) -> Tensor:

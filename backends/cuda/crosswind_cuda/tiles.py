@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 from crosswind.backend import DecoderSpec, Experts
 from crosswind_cuda import gpu
 
-Epilogue = Literal["store", "add", "gate"]
+Epilogue = Literal["store", "add", "gated_silu", "gated_gelu"]
 """What a linear layer does with its result: store it, add it to the residual, or gate each pair of outputs."""
+GATED = ("gated_silu", "gated_gelu")
 
 MAX_SPLITS = 4
 MAX_TILED_TOKENS = 2048  # a larger step takes the tiles of this size
@@ -55,7 +56,7 @@ class AdapterTile(NamedTuple):
 def matvec_tile(inputs: int, kind: str, epilogue: Epilogue) -> MatvecTile:
     if kind == "dense":  # small programs, of 32 to 80 weights a thread, so that the next kernels' can start early
         block = next((block for block in (512, 1024, 2048) if inputs <= 4.5 * block), 4096)
-        rows = 4 if inputs <= 1024 else 2 if block < 4096 or epilogue == "gate" else 1
+        rows = 4 if inputs <= 1024 else 2 if block < 4096 or epilogue in GATED else 1
         return MatvecTile(rows, block, block // 256)
     # As many rows as fit in the registers, since they share the cost of preparing the inputs.
     warp_block = 1024 if kind == "int4" else 512
@@ -121,11 +122,11 @@ def dense_tile(tokens: int, outputs: int, inputs: int, epilogue: Epilogue, items
     info, weights = gpu.current(), outputs * inputs
     if not info.hopper or itemsize != 2 or inputs % 8:
         return None
-    if epilogue == "gate" and tokens > 512:
+    if epilogue in GATED and tokens > 512:
         return MatmulTile(128, 256, 64, 8, 4) if inputs <= 3072 else None
-    if epilogue == "gate" and 128 < tokens <= 256 and outputs <= 64 * info.num_sms:
+    if epilogue in GATED and 128 < tokens <= 256 and outputs <= 64 * info.num_sms:
         return MatmulTile(128, 128, 64, 8, 6)
-    if tokens > (256 if weights <= 4 << 20 else 128 if weights <= 8 << 20 or epilogue == "gate" else 64):
+    if tokens > (256 if weights <= 4 << 20 else 128 if weights <= 8 << 20 or epilogue in GATED else 64):
         return None
     for width, depth, stages in ((32, 256, 4), (64, 128, 6), (128, 128, 4)):  # the narrowest that makes one wave
         programs = -(-tokens // 64) * -(-outputs // width)
@@ -147,15 +148,19 @@ def attention_tiles(
     group = 1 << (spec.num_heads // spec.num_kv_heads - 1).bit_length()
     head_bytes = itemsize << (spec.head_size - 1).bit_length()
     # Each of these is rows, keys, warps, stages, and programs per SM.
-    if head_bytes > 256:
-        keys = 32 if head_bytes == 512 else 16
-        decode, prefill = (16, keys, 4, 2, 2), (32, keys, 4, 2, 1)
-    elif not gpu.current().hopper:
-        decode, prefill = (16, 32, 4, 3, 3), (64, 32, 4, 3, 2)
-    else:
+    hopper = gpu.current().hopper and (head_bytes <= 256 or (head_bytes, itemsize) == (512, 2))
+    if hopper and head_bytes == 512:
+        large = block_size >= 64 and cache_itemsize == 2
+        decode, prefill = (16, 32, 4, 3, 3), (128, 64, 8, 2, 1) if large else (64, 32, 4, 2, 2)
+    elif hopper:
         large = block_size >= 128 and itemsize == cache_itemsize == 2
         decode, prefill = (16, 64, 4, 3, 3), (128, 128, 8, 3, 1) if large else (64, 64, 4, 3, 2)
-    tma = gpu.current().hopper and head_bytes <= 256 and block_size >= 64 and spec.head_size * cache_itemsize % 16 == 0
+    elif head_bytes > 256:
+        keys = 32 if head_bytes == 512 else 16
+        decode, prefill = (16, keys, 4, 2, 2), (32, keys, 4, 2, 1)
+    else:
+        decode, prefill = (16, 32, 4, 3, 3), (64, 32, 4, 3, 2)
+    tma = hopper and block_size >= 64 and spec.head_size * cache_itemsize % 16 == 0
     return (
         AttentionTile(False, max(group, decode[0]), *decode[1:], tma),
         AttentionTile(True, max(group, prefill[0]), *prefill[1:], tma),

@@ -11,8 +11,8 @@ from torch import Tensor
 from crosswind.runtime import Adapters
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
 from crosswind_cuda.kernels.matmul import store_tile
-from crosswind_cuda.kernels.rowwise import empty_padded
-from crosswind_cuda.tiles import adapter_tile
+from crosswind_cuda.kernels.rowwise import empty_padded, is_gated
+from crosswind_cuda.tiles import GATED, Epilogue, adapter_tile
 
 MAX_PARTS = 3
 
@@ -71,7 +71,7 @@ def _expand(
     launch_dependents()
     left, rows = tl.program_id(0) * BLOCK, tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     outputs = left + tl.arange(0, BLOCK)
-    if EPILOGUE == "gate":  # gate and up are interleaved in the base's output, but not in B
+    if is_gated(EPILOGUE):  # gate and up are interleaved in the base's output, but not in B
         parts, b_rows = outputs % 2, outputs // 2 + outputs % 2 * FIRST_END
     else:
         parts, b_rows = (outputs >= FIRST_END).to(tl.int32) + (outputs >= SECOND_END), outputs
@@ -97,10 +97,10 @@ def _expand(
     store_tile(result, None, out, rows, rows < tokens, left, OUTPUTS, EPILOGUE)
 
 
-def add_adapters(base: Tensor, x: Tensor, adapters: Adapters, slots: Tensor, gated: bool) -> Tensor:
-    """`base` plus the adapters' term for `x`, in place. If `gated`, a new tensor with each pair of outputs gated."""
+def add_adapters(base: Tensor, x: Tensor, adapters: Adapters, slots: Tensor, epilogue: Epilogue) -> Tensor:
+    """`base` plus the adapters' term for `x`, in place. A gated epilogue returns a new tensor."""
     (tokens, inputs), (count, outputs, rank), width = x.shape, adapters.b.shape, adapters.a.shape[1]
-    tile = adapter_tile(tokens, x.element_size())
+    tile, gated = adapter_tile(tokens, x.element_size()), epilogue in GATED
     low_rank = x.new_empty((tile.splits, tokens, width), dtype=torch.float32)
     token_tiles, columns = -(-tokens // tile.tokens), min(max(triton.next_power_of_2(width), 16), 64)
     launch(
@@ -114,7 +114,7 @@ def add_adapters(base: Tensor, x: Tensor, adapters: Adapters, slots: Tensor, gat
     launch(
         _expand,
         (-(-outputs // tile.outputs), token_tiles),
-        *(low_rank, adapters.b, slots, base, out, tokens, outputs, *ends, rank, width, "gate" if gated else "store"),
+        *(low_rank, adapters.b, slots, base, out, tokens, outputs, *ends, rank, width, epilogue if gated else "store"),
         *(tile.splits, tile.tokens, min(columns, 32) if gated else 16, tile.outputs),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -8,12 +8,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from crosswind.backend import AttentionSpec
 from crosswind_cuda import work_list
 from crosswind_cuda.kernels.fp8 import from_fp8
 from crosswind_cuda.kernels.launch import launch, launch_dependents, prefetch, wait_for_previous
+from crosswind_cuda.kernels.rowwise import tanh
 from crosswind_cuda.tiles import AttentionTile, merge_tile
 
 HEADER, ENTRY, ITEM = (tl.constexpr(size) for size in (work_list.HEADER, work_list.ENTRY, work_list.ITEM))
+LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-1e30)  # a finite floor for a running maximum, so that a row that sees no key stays a number
 
 
@@ -60,6 +63,7 @@ def _attend(
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     SCALE: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     PREFILL: tl.constexpr,
     ROWS: tl.constexpr,
@@ -119,12 +123,14 @@ def _attend(
             # Looked up one iteration early, or Triton would pipeline this load instead of the tiles' loads.
             page = _pages(table, kv_head, first + KEYS, end, KV_HEADS, BLOCK_SIZE, KEYS)
             scores = tl.dot(query, key.T, input_precision="ieee")
+            if SOFT_CAP > 0:
+                scores = tanh(scores * (SCALE / SOFT_CAP))
             if first + KEYS - 1 > mask_after:
                 seen = (origin + key_range)[None, :]
                 scores = tl.where((seen >= first) & (seen <= last_visible[:, None]), scores, -float("inf"))
             if WINDOW and origin < mask_before:
                 scores = tl.where((origin + key_range)[None, :] >= first_visible[:, None], scores, -float("inf"))
-            state = _online_softmax(scores, value, state, SCALE)
+            state = _online_softmax(scores, value, state, (SOFT_CAP if SOFT_CAP > 0 else SCALE) * LOG2_E)
 
         output, row_max, row_sum = state
         output *= (1 / tl.maximum(row_sum, 1e-30))[:, None]
@@ -144,7 +150,7 @@ def attend(
     query: Tensor,
     layer_cache: Any,
     results: tuple[Tensor, ...],
-    window: int | None,
+    spec: AttentionSpec,
     tile: AttentionTile,
 ) -> None:
     """`results` are the output, and the buffers for the parts and their log-sum-exps."""
@@ -157,8 +163,8 @@ def attend(
         _attend,
         (programs, kv_heads) if tile.prefill else (kv_heads, programs),
         *(work, query, *layer_cache, *tiles, *results),
-        *(query.stride(0), query.shape[1], kv_heads, head_size, block_size, math.log2(math.e) / math.sqrt(head_size)),
-        *(window or 0, int(tile.prefill), tile.rows, tile.keys, dims),
+        *(query.stride(0), query.shape[1], kv_heads, head_size, block_size, spec.scale or head_size**-0.5),
+        *(spec.soft_cap or 0, spec.window or 0, int(tile.prefill), tile.rows, tile.keys, dims),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

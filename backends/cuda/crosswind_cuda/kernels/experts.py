@@ -16,7 +16,7 @@ from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_pr
 from crosswind_cuda.kernels.matmul import program_tile, store_tile
 from crosswind_cuda.kernels.packed_matmul import tile_product
 from crosswind_cuda.kernels.weights import KernelWeight
-from crosswind_cuda.tiles import Epilogue, MatmulTile
+from crosswind_cuda.tiles import GATED, Epilogue, MatmulTile
 
 SORT_BLOCK = tl.constexpr(2048)
 
@@ -129,14 +129,14 @@ def _expert_matmul(
 
 
 def expert_matmul(x: Tensor, weight: KernelWeight, routing: Routing, epilogue: Epilogue, tile: MatmulTile) -> Tensor:
-    """Returns a row for each pair. With "gate", `x` has a row for each token. Else the results get `pair_weights`."""
+    """Returns a row for each pair. If gated, `x` has a row for each token. If not, the results get `pair_weights`."""
     experts, pairs = routing.segments.shape[1], routing.pairs.numel()
     outputs, max_tiles = weight.outputs // experts, min(pairs, experts + pairs // tile.tokens)
-    out = x.new_empty(pairs, outputs // 2 if epilogue == "gate" else outputs)
+    out = x.new_empty(pairs, outputs // 2 if epilogue in GATED else outputs)
     launch(
         _expert_matmul,
         (max_tiles * -(-outputs // tile.outputs),),
-        *(x, weight.values, weight.scales, None if epilogue == "gate" else routing.pair_weights, *routing[1:]),
+        *(x, weight.values, weight.scales, None if epilogue in GATED else routing.pair_weights, *routing[1:]),
         *(out, x.shape[0], max_tiles, outputs, epilogue, weight.kind, weight.inputs, weight.group),
         *(experts, triton.next_power_of_2(experts), tile.tokens, tile.outputs, tile.inputs),
         num_warps=tile.warps,

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
-from crosswind_cuda.kernels.rowwise import add_parts, gate
+from crosswind_cuda.kernels.rowwise import add_parts, gate, is_gated
 from crosswind_cuda.tiles import Epilogue, MatmulTile
 
 TILE_GROUP = tl.constexpr(16)  # tiles of tokens that run together, so that L2 serves both them and the weights
@@ -40,8 +40,8 @@ def store_tile(
     columns, width = left + tl.arange(0, OUTPUTS), outputs
     if bias is not None:
         result += tl.load(bias + columns, (columns < outputs) & (tl.program_id(1) == 0), 0.0)[None, :]
-    if EPILOGUE == "gate":
-        result = gate(result.reshape(result.shape[0], OUTPUTS // 2, 2))
+    if is_gated(EPILOGUE):
+        result = gate(result.reshape(result.shape[0], OUTPUTS // 2, 2), EPILOGUE)
         columns, width = left // 2 + tl.arange(0, OUTPUTS // 2), outputs // 2
     pointers = out + rows[:, None].to(tl.int64) * width + columns[None, :]
     mask = valid[:, None] & (columns < width)[None, :]

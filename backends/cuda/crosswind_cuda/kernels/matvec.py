@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
 from crosswind_cuda.kernels.packed_matvec import load_packed, packed_products
-from crosswind_cuda.kernels.rowwise import RowNorm, gate
+from crosswind_cuda.kernels.rowwise import RowNorm, gate, is_gated
 from crosswind_cuda.kernels.weights import KernelWeight
 from crosswind_cuda.tiles import Epilogue, matvec_tile
 
@@ -63,10 +63,10 @@ def _matvec(
         result += biases
     if EPILOGUE == "add":
         result += residual
-    if EPILOGUE == "gate":
-        result = gate(result.reshape(ROWS // 2, 2))
+    if is_gated(EPILOGUE):
+        result = gate(result.reshape(ROWS // 2, 2), EPILOGUE)
     offsets = tl.program_id(0) * result.shape[0] + tl.arange(0, result.shape[0])
-    tl.store(out + offsets, result, offsets < (OUTPUTS // 2 if EPILOGUE == "gate" else OUTPUTS))
+    tl.store(out + offsets, result, offsets < (OUTPUTS // 2 if is_gated(EPILOGUE) else OUTPUTS))
 
 
 def matvec(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crosswind_cuda.kernels.fp8 import FP8_MAX, to_fp8
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
-from crosswind_cuda.tiles import MAX_SPLITS
+from crosswind_cuda.tiles import MAX_SPLITS, Epilogue
 
 COLUMNS = tl.constexpr(1024)
 ROW_PADDING = 64
@@ -51,6 +51,7 @@ def _normalise(
     out: tl.tensor,
     scales: tl.tensor,
     EPS: tl.constexpr,
+    ADD: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -61,12 +62,15 @@ def _normalise(
         norm_weight = tl.load(weight + columns, mask, 0.0)
     wait_for_previous()
     row = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+    residual = tl.load(out + offsets, mask) if ADD else None
     if bias is not None:
         row = tl.where(mask, row - tl.sum(row) / WIDTH, 0.0)
     if weight is not None:
         row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * norm_weight
     if bias is not None:
         row += tl.load(bias + columns, mask, 0.0)
+    if ADD:
+        row += residual
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(row)), 1e-20) / FP8_MAX + tl.sum(row * 0)  # a NaN must reach the scale
         tl.store(scales + tl.program_id(0), scale)
@@ -78,6 +82,11 @@ def normalise(x: Tensor, norm: RowNorm | None) -> Tensor:
     return x if norm is None else _launch_normalise(x, norm, empty_padded(x, *x.shape), None)
 
 
+def add_norm(hidden: Tensor, x: Tensor, norm: RowNorm) -> Tensor:
+    """`hidden += norm(x)`"""
+    return _launch_normalise(x, norm, hidden, None, add=True)
+
+
 def normalise_to_fp8(x: Tensor, norm: RowNorm | None) -> tuple[Tensor, Tensor]:
     """The rows in FP8, and the scale of each."""
     scales = x.new_empty(x.shape[0], dtype=torch.float32)
@@ -85,37 +94,66 @@ def normalise_to_fp8(x: Tensor, norm: RowNorm | None) -> tuple[Tensor, Tensor]:
     return out.view(torch.float8_e4m3fn), scales
 
 
-def _launch_normalise(x: Tensor, norm: RowNorm | None, out: Tensor, scales: Tensor | None) -> Tensor:
+def _launch_normalise(x: Tensor, norm: RowNorm | None, out: Tensor, scales: Tensor | None, add: bool = False) -> Tensor:
     (rows, width), (weight, bias, eps) = x.shape, norm or (None, None, 0.0)
     block = 1 << (width - 1).bit_length()
     warps = 4 if block <= 2048 else 8 if block <= 8192 else 16
-    launch(_normalise, (rows,), x, weight, bias, out, scales, eps, width, block, num_warps=warps)
+    launch(_normalise, (rows,), x, weight, bias, out, scales, eps, add, width, block, num_warps=warps)
     return out
 
 
+@triton.constexpr_function
+def is_gated(epilogue: str) -> bool:
+    return epilogue.startswith("gated")
+
+
 @triton.jit
-def gate(pairs: tl.tensor) -> tl.tensor:
-    """From [..., 2] of (gate, up) in float32 to silu(gate) * up."""
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def gate(pairs: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
+    """From [..., 2] of (gate, up) in float32 to activation(gate) * up. GELU's tanh form is a sigmoid too."""
     gates, ups = tl.split(pairs)
-    return gates * tl.sigmoid(gates) * ups
+    if EPILOGUE == "gated_gelu":
+        result = gates * tl.sigmoid(1.5957691216057308 * gates * (1 + 0.044715 * gates * gates)) * ups
+    else:
+        result = gates * tl.sigmoid(gates) * ups
+    return result
 
 
 @triton.jit
-def _gated_activation(pairs: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _gated_activation(pairs: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, EPILOGUE: tl.constexpr) -> None:
     launch_dependents()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
     inputs, outputs = 2 * first + tl.arange(0, 2 * COLUMNS), first + tl.arange(0, COLUMNS)
     wait_for_previous()
     values = tl.load(pairs + row * 2 * WIDTH + inputs, inputs < 2 * WIDTH).to(tl.float32)
-    tl.store(out + row * WIDTH + outputs, gate(values.reshape(COLUMNS, 2)), outputs < WIDTH)
+    tl.store(out + row * WIDTH + outputs, gate(values.reshape(COLUMNS, 2), EPILOGUE), outputs < WIDTH)
 
 
-def gated_activation(pairs: Tensor) -> Tensor:
+def gated_activation(pairs: Tensor, epilogue: Epilogue) -> Tensor:
     """Gate and up are interleaved along each row."""
     rows, width = pairs.shape[0], pairs.shape[1] // 2
     out = empty_padded(pairs, rows, width)
-    launch(_gated_activation, (rows, -(-width // COLUMNS.value)), pairs, out, width)
+    launch(_gated_activation, (rows, -(-width // COLUMNS.value)), pairs, out, width, epilogue)
     return out
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    launch_dependents()
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    pointers, mask = x + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    wait_for_previous()
+    tl.store(pointers, CAP * tanh(tl.load(pointers, mask).to(tl.float32) * (1 / CAP)), mask)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """`cap * tanh(x / cap)`, in place."""
+    launch(_soft_cap, (x.shape[0], -(-x.shape[1] // COLUMNS.value)), x, cap, x.shape[1])
+    return x
 
 
 @triton.jit(do_not_specialize=["count", "rows"])
