@@ -1,8 +1,8 @@
 """Times the GPU's products under many tiles, for choosing those of `crosswind_cuda.tiles`.
 
-`python benchmarks/sweep_tiles.py int4 fp8 experts adapters` prints, for each shape and number of tokens, the time of
-the present choice and the best few, in microseconds. Each is a graph of launches, over more weights than L2
-holds.
+`python benchmarks/sweep_tiles.py int4 fp8 fp8-block experts adapters` prints, for each shape and number of tokens,
+the time of the present choice and the best few, in microseconds. Each is a graph of launches, over more weights than
+L2 holds.
 """
 
 import argparse
@@ -56,15 +56,16 @@ def matmul_tiles(tokens: int, shapes: list[tuple[int, ...]], splits: tuple[int, 
 
 def linear_cases(kind: str) -> Iterator[Case]:
     generator, warp_block = torch.Generator("cuda"), 1024 if kind == "int4" else 512
+    block = (128, 128) if kind == "fp8-block" else None
     for outputs, inputs, epilogue in LAYERS:
-        make = partial(random_int, grouping=Grouping(4, 128)) if kind == "int4" else partial(random_fp8, block=None)
+        make = partial(random_int, grouping=Grouping(4, 128)) if kind == "int4" else partial(random_fp8, block=block)
         copies = min(max(3, (300 << 20) // (outputs * inputs)), 24)
         weights = [pack_matrix(make(outputs, inputs, generator)) for _ in range(copies)]
         norm = None if epilogue == "add" else RowNorm(random(1, inputs)[0], None, 1e-6)
         for tokens in (1, 8, 32, 64, 128, 192, 256, 512, 1024, 2048, 8192):
             x, residual = random(tokens, inputs), random(tokens, outputs) if epilogue == "add" else None
             launches = [partial(weight.multiply, x, norm, None, epilogue, residual) for weight in weights]
-            splits = (1, 2, 4) if epilogue == "add" and tokens <= 256 else (1,)
+            splits = (1, 2, 4) if tokens <= 256 else (1,)
             if tokens == 1:
                 chooser = matvec, "matvec_tile"
                 tiles = [
@@ -78,6 +79,10 @@ def linear_cases(kind: str) -> Iterator[Case]:
                 shapes += [(64, 128, 128, 8, 4), (64, 128, 64, 4, 4), (128, 64, 64, 4, 4), (128, 128, 64, 8, 4)]
                 shapes += [(128, 128, 128, 8, 3), (128, 128, 64, 4, 4), (128, 256, 64, 16, 4), (256, 128, 64, 8, 4)]
                 chooser, tiles = (matrices, "packed_tile"), [None, *matmul_tiles(tokens, shapes, splits)]
+            elif block:
+                shapes = [(rows, 64, 128, 4, stages) for rows in (16, 32, 64, 128) for stages in (4, 6, 8)]
+                shapes += [(16, 128, 128, 4, 5), (128, 128, 128, 4, 3), (256, 128, 128, 8, 4)]
+                chooser, tiles = (matrices, "block_fp8_tile"), matmul_tiles(tokens, shapes, splits)
             else:
                 shapes = [(64, 32, 256, 4, 4), (64, 32, 256, 4, 8), (64, 64, 256, 4, 3), (64, 64, 256, 4, 6)]
                 shapes += [(64, 128, 256, 4, 4), (64, 128, 128, 4, 4), (64, 256, 128, 4, 5), (128, 64, 128, 4, 4)]
@@ -153,7 +158,7 @@ def microseconds(case: Case, tile: Any) -> float:
 
 def main() -> None:
     suites = {"experts": expert_cases, "adapters": adapter_cases} | {
-        k: partial(linear_cases, k) for k in ("int4", "fp8")
+        k: partial(linear_cases, k) for k in ("int4", "fp8", "fp8-block")
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=suites)

@@ -121,5 +121,5 @@ def test_an_encoder_plans_no_cudnn_attention_and_leaves_the_application_its_choi
 def test_transformers_own_modules_run_on_the_attention_kernels(tmp_path, model_type, settings):
     write_architecture(tmp_path, model_type, **settings)
     given = [[token % 200 for token in prompt] for prompt in prompts(5, 60)]
-    with start(tmp_path, num_gpu_blocks_override=None, gpu_memory_utilization=0.05) as llm:
+    with start(tmp_path, model_impl="transformers", num_gpu_blocks_override=None, gpu_memory_utilization=0.05) as llm:
         assert_follows(Oracle(tmp_path), llm.generate(given, greedy(20), use_tqdm=False), 2e-3)

@@ -8,8 +8,10 @@ from crosswind.runtime import Stacked
 from crosswind.weights.dummy import random_fp8, random_int, random_table
 from crosswind.weights.formats.common import Grouping
 from crosswind_cuda import matrices
+from crosswind_cuda.kernels.block_fp8_matmul import block_fp8_matmul
 from crosswind_cuda.kernels.rowwise import RowNorm, normalise_to_fp8
 from crosswind_cuda.packing import pack_matrix
+from crosswind_cuda.tiles import MatmulTile
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU, assert_near
 
 OUTPUTS, INPUTS = 44, 352  # neither is a whole number of tiles, and the last group of 128 is short
@@ -60,20 +62,34 @@ def check(weight, dtype, tokens, tolerance):
 def test_a_packed_matrix_multiplies_as_its_dequantised_form(name, dtype, monkeypatch):
     weight = WEIGHTS[name](torch.Generator(DEVICE).manual_seed(0))
     for tokens in [1, 5, *[200] * ON_GPU]:
-        check(weight, dtype, tokens, "fp8" if name == "fp8" and tokens > 1 else dtype)
-    monkeypatch.setattr(matrices, "fp8_tile", lambda *shape: None)  # as on other cards than Hopper
+        check(weight, dtype, tokens, "fp8" if "fp8" in name and tokens > 1 else dtype)
+    for chooser in ("fp8_tile", "block_fp8_tile"):  # as on other cards than Hopper
+        monkeypatch.setattr(matrices, chooser, lambda *shape: None)
     check(weight, dtype, 5, dtype)
     monkeypatch.setattr(matrices, "packed_tile", lambda *shape: None)  # as for the largest steps
     check(weight, dtype, 5, dtype)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 20, 50, 100, 3000])
+@pytest.mark.parametrize("tokens", [1, 16, 20, 50, 100, 200, 500, 3000])
 def test_packed_matrices_of_real_size(tokens):
     generator = torch.Generator(DEVICE).manual_seed(0)
-    for outputs, inputs in [(6144, 4096), (4096, 14336)]:
+    for outputs, inputs in [(6144, 4096), (28672, 4096), (4096, 14336)]:
         check(integers(generator, outputs=outputs, inputs=inputs), "bfloat16", tokens, "bfloat16")
         check(random_fp8(outputs, inputs, generator, None), "bfloat16", tokens, "fp8")
+        check(random_fp8(outputs, inputs, generator, (128, 128)), "bfloat16", tokens, "fp8")
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_block_scales_may_be_zero_negative_and_far_apart(splits):
+    weight = random_fp8(OUTPUTS, 640, torch.Generator(DEVICE).manual_seed(0), (128, 128))
+    factors = torch.tensor([0, -1, 1e-6, 1, 300], device=DEVICE)[torch.randint(5, weight.scales.shape)]
+    weight = replace(weight, scales=weight.scales * factors)
+    x, x_scales = normalise_to_fp8(torch.randn(7, 640, device=DEVICE), None)
+    out, tile = torch.empty(7, OUTPUTS, device=DEVICE), MatmulTile(16, 64, 128, 4, 3, splits)
+    block_fp8_matmul(x, x_scales, pack_matrix(weight).weight, None, out, "store", tile)
+    expected = x.float() * x_scales[:, None] @ weight.dequantise(torch.float32).T
+    assert ((out - expected).abs() <= 0.01 * expected.abs().amax(0) + 1e-12).all()  # each output by its own size
 
 
 def test_a_row_that_is_not_numbers_stays_so_in_fp8():

@@ -19,7 +19,7 @@ GEMMA = {
     "norm_offset": 1,
     "qk_norm": True,
     "scale": 0.3,
-    "soft_cap": 2,
+    "soft_cap": 2.5,
     "logit_soft_cap": 1,
 }
 SHAPES = {

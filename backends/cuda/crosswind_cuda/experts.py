@@ -19,6 +19,10 @@ class KernelExperts:
     weight: KernelWeight
     experts: Experts
 
+    @property
+    def has_matvec(self) -> bool:
+        return self.weight.kind != "table"
+
     def multiply(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
         """As `expert_matmul`."""
         tile = expert_tile(routing.pair_weights.shape[1], self.experts, x.element_size(), self.weight.kind != "dense")
@@ -31,6 +35,7 @@ class FallbackExperts:
 
     weight: Packed
     experts: Experts
+    has_matvec = False
 
     def multiply(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
         outputs = self.weight.shape[0] // self.experts.count

@@ -7,9 +7,10 @@ from torch import Tensor
 from crosswind.backend import Batch
 from crosswind.runtime import Layer, Linear, Module, Norm, Ops
 from crosswind_cuda.kernels.adapters import add_adapters
-from crosswind_cuda.kernels.experts import route
+from crosswind_cuda.kernels.experts import choose_experts, route
+from crosswind_cuda.kernels.matvec import matvec
 from crosswind_cuda.kernels.rope import rotate_and_write
-from crosswind_cuda.kernels.rowwise import RowNorm, add_norm, add_parts, gather_rows, normalise, soft_cap
+from crosswind_cuda.kernels.rowwise import RowNorm, add_norm, gather_rows, normalise, soft_cap, sum_parts
 from crosswind_cuda.matrices import Matrix
 from crosswind_cuda.packing import interleaved_order, pack_experts, pack_matrix
 from crosswind_cuda.tiles import GATED, Epilogue
@@ -51,15 +52,23 @@ class CudaOps(Ops):
     def mlp_input(self, hidden: Tensor, norm: Norm, gate_up: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         if self.spec.activation == "gelu":
             return self.activate(self._apply(hidden, norm, gate_up, adapter_slots, "store"))
-        return self._apply(hidden, norm, gate_up, adapter_slots, self.spec.activation)
+        return self._apply(hidden, norm, gate_up, adapter_slots, cast(Epilogue, self.spec.activation))
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
         assert self.spec.experts and layer.router
-        if tokens := hidden.shape[0]:
-            x = normalise(hidden, self._row_norm(layer.mlp_norm))
-            routing = route(self._apply(x, None, layer.router, None, "store"), self.spec.experts)
-            inner = layer.gate_up.weight.multiply(x, routing, cast(Epilogue, self.spec.activation))
-            add_parts(residual, layer.down.weight.multiply(inner, routing, "store").unflatten(0, (-1, tokens)))
+        experts, activation = self.spec.experts, cast(Epilogue, self.spec.activation)
+        norm = self._row_norm(layer.mlp_norm)
+        gate_up, down, tokens = layer.gate_up.weight, layer.down.weight, hidden.shape[0]
+        if tokens == 1 and gate_up.has_matvec and down.has_matvec and not self.spec.layer_norm:
+            choices = choose_experts(self._apply(hidden, layer.mlp_norm, layer.router, None, "store"), experts)
+            inner = hidden.new_empty(experts.per_token, self.spec.intermediate_size)
+            matvec(hidden, norm, gate_up.weight, None, inner, activation, choices)
+            matvec(inner, None, down.weight, None, residual, "add", choices)
+        elif tokens:
+            x = normalise(hidden, norm)
+            routing = route(self._apply(x, None, layer.router, None, "store"), experts)
+            inner = gate_up.multiply(x, routing, activation)
+            sum_parts(residual, down.multiply(inner, routing, "store").unflatten(0, (-1, tokens)), "add")
         return residual
 
     def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:

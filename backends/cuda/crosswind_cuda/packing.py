@@ -10,6 +10,7 @@ from crosswind_cuda.kernels.weights import CHUNK, KernelWeight
 from crosswind_cuda.matrices import FallbackMatrix, KernelMatrix, Matrix, StackedMatrix
 
 REPACK_CHUNK_BYTES = 32 << 20
+SMALLEST_FP8_SCALE = 1e-20  # in place of 0, because `block_fp8_matmul` divides by scales
 
 
 def interleaved_order(rows: int, experts: int = 1) -> Tensor:
@@ -56,7 +57,8 @@ def _kernel_weight(weight: Weight) -> KernelWeight:
     if isinstance(weight, TableWeight):
         return KernelWeight("table", _int4_words(weight.codes), weight.table.float().contiguous(), *geometry)
     if isinstance(weight, Fp8Weight):
-        return KernelWeight("fp8", weight.codes.contiguous(), weight.scales.contiguous(), *geometry)
+        scales = weight.scales.masked_fill(weight.scales.abs() < SMALLEST_FP8_SCALE, SMALLEST_FP8_SCALE)
+        return KernelWeight("fp8", weight.codes.contiguous(), scales.contiguous(), *geometry)
     assert isinstance(weight, IntWeight)
     # A 16-bit scale leaves the lowest byte of its float32 free.
     scales = (weight.scales.float().view(torch.int32) & ~0xFF | weight.zeros).view(torch.float32).contiguous()

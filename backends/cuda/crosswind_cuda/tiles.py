@@ -53,7 +53,13 @@ class AdapterTile(NamedTuple):
 
 
 @functools.cache
-def matvec_tile(inputs: int, kind: str, epilogue: Epilogue) -> MatvecTile:
+def matvec_tile(inputs: int, kind: str, epilogue: Epilogue, summed: int) -> MatvecTile:
+    """`summed` is the number of experts whose rows a program adds up, or 1."""
+    if summed > 1:
+        if kind == "dense" and inputs * summed <= 8192:
+            return MatvecTile(4, 256, 4)
+        tile = matvec_tile(inputs, kind, epilogue, 1)
+        return tile._replace(rows=max(1, tile.rows * 2 >> (summed - 1).bit_length()))
     if kind == "dense":  # small programs, of 32 to 80 weights a thread, so that the next kernels' can start early
         block = next((block for block in (512, 1024, 2048) if inputs <= 4.5 * block), 4096)
         rows = 4 if inputs <= 1024 else 2 if block < 4096 or epilogue in GATED else 1
@@ -83,20 +89,43 @@ def fp8_tile(tokens: int, outputs: int, inputs: int, epilogue: Epilogue) -> Matm
 
 
 @functools.cache
+def block_fp8_tile(tokens: int, outputs: int, inputs: int, epilogue: Epilogue) -> MatmulTile | None:
+    """As `fp8_tile`, for weights with a scale for each group of 128 inputs or more."""
+    info, tokens = gpu.current(), min(tokens, MAX_TILED_TOKENS)
+    if not info.hopper:
+        return None
+    if tokens <= 64:
+        tile = MatmulTile(_token_tile(tokens), 64, 128, 4, 8 if tokens <= 32 else 6)
+        return _split(tile, tokens, outputs, inputs, 2 * info.num_sms)
+    small, large = MatmulTile(128, 64, 128, 4, 8), MatmulTile(256, 128, 128, 8, 4)
+    if tokens > 896 or (tokens > 128 and inputs > 8192):
+        return _split(large, tokens, outputs, inputs, info.num_sms)
+    if _programs(small, tokens, outputs) <= info.num_sms:
+        return _split(small, tokens, outputs, inputs, info.num_sms)
+    if _programs(small, tokens, outputs) <= 2 * info.num_sms:
+        return small._replace(stages=4)
+    return MatmulTile(128, 128, 128, 4, 3)
+
+
+@functools.cache
 def packed_tile(tokens: int, outputs: int, inputs: int, epilogue: Epilogue, itemsize: int) -> MatmulTile | None:
     """None where it is faster to dequantise the whole matrix first."""
-    info, splits = gpu.current(), MAX_SPLITS if epilogue == "add" and inputs >= 2048 else 1
+    info = gpu.current()
     if tokens > 256:
         return None
     if itemsize == 4 or not info.hopper:
+        splits = MAX_SPLITS if epilogue == "add" and inputs >= 2048 else 1
         return MatmulTile(16 if tokens <= 16 else 64, 64, 128 // itemsize, 4, 3, splits)
-    if tokens <= 32:
-        return MatmulTile(16 if tokens <= 16 else 32, 64, 256, 4, 4, splits)
-    if outputs > 128 * info.num_sms:
-        return MatmulTile(64, 128, 128, 8, 4) if tokens <= 64 else MatmulTile(128, 128, 64, 8, 4)
-    if splits > 1:
-        return MatmulTile(64, 64, 128, 4, 5, splits) if tokens <= 128 else MatmulTile(128, 128, 128, 8, 3, splits)
-    return MatmulTile(64, 64, 128, 4, 3)
+    many_outputs = outputs > 128 * info.num_sms
+    if tokens <= 64 and many_outputs:
+        return MatmulTile(_token_tile(tokens), 128, 256, 8, 3) if tokens <= 32 else MatmulTile(64, 128, 128, 8, 4)
+    if tokens <= 64:
+        block, stages = (256, 4) if tokens <= 16 else (128, 5) if tokens <= 32 else (128, 3)
+        return _split(MatmulTile(_token_tile(tokens), 64, block, 4, stages), tokens, outputs, inputs, 3 * info.num_sms)
+    if many_outputs:
+        return MatmulTile(64 if 128 < tokens <= 192 else 128, 128, 128, 4, 3)
+    tile = MatmulTile(128, 128 if tokens > 128 and inputs > 8192 else 64, 128, 4, 3)
+    return _split(tile, tokens, outputs, inputs, 2 * info.num_sms)
 
 
 @functools.cache
@@ -107,6 +136,11 @@ def expert_tile(tokens: int, experts: Experts, itemsize: int, packed: bool) -> M
     if per_expert <= 16:
         return MatmulTile(16 if per_expert <= 8 else 32, 64, 128, 4, 4)
     return MatmulTile(64, 128, 64, 4, 4) if per_expert <= 64 else MatmulTile(128, 128 if packed else 256, 64, 8, 4)
+
+
+def sort_tile(tokens: int) -> tuple[int, int]:
+    """The pairs that a program of the experts' sort reads at a time, and warps."""
+    return (512, 4) if tokens <= 64 else (2048, 8) if tokens <= 256 else (8192, 16)
 
 
 def adapter_tile(tokens: int, itemsize: int) -> AdapterTile:
@@ -165,3 +199,16 @@ def attention_tiles(
         AttentionTile(False, max(group, decode[0]), *decode[1:], tma),
         AttentionTile(True, max(group, prefill[0]), *prefill[1:], tma),
     )
+
+
+def _token_tile(tokens: int) -> int:
+    return max(16, 1 << (tokens - 1).bit_length())
+
+
+def _programs(tile: MatmulTile, tokens: int, outputs: int) -> int:
+    return -(-tokens // tile.tokens) * -(-outputs // tile.outputs)
+
+
+def _split(tile: MatmulTile, tokens: int, outputs: int, inputs: int, wave: int) -> MatmulTile:
+    """With as many splits as fit in a wave of programs."""
+    return tile._replace(splits=max(1, min(wave // _programs(tile, tokens, outputs), inputs // 1024, MAX_SPLITS)))

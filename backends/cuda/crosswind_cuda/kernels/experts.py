@@ -10,15 +10,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crosswind.backend import Experts
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
 from crosswind_cuda.kernels.matmul import program_tile, store_tile
-from crosswind_cuda.kernels.packed_matmul import tile_product
+from crosswind_cuda.kernels.packed_matmul import load_inputs, tile_product
 from crosswind_cuda.kernels.weights import KernelWeight
-from crosswind_cuda.tiles import GATED, Epilogue, MatmulTile
-
-SORT_BLOCK = tl.constexpr(2048)
+from crosswind_cuda.tiles import GATED, Epilogue, MatmulTile, sort_tile
 
 
 class Routing(NamedTuple):
@@ -49,7 +48,7 @@ def _choose_experts(
     keys, choices = probabilities.to(tl.int32, bitcast=True) & 0x7FFFFFFF, tl.full((BLOCK,), CHOICES, tl.int32)
     keys = tl.where(experts < EXPERTS, keys, -1)
     for choice in range(CHOICES):
-        best = experts == tl.argmax(keys, 0)
+        best = experts == tl.min(tl.where(keys == tl.max(keys), experts, BLOCK))  # two instructions, unlike argmax
         keys, choices = tl.where(best, -1, keys), tl.where(best, choice, choices)
     total = tl.sum(tl.where(choices < CHOICES, probabilities, 0.0) if NORMALISE else probabilities)
     pairs = choices * tl.num_programs(0) + token
@@ -58,16 +57,18 @@ def _choose_experts(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _sort_pairs(chosen: tl.tensor, pairs: tl.tensor, segments: tl.tensor, count: tl.tensor) -> None:
+def _sort_pairs(
+    chosen: tl.tensor, pairs: tl.tensor, segments: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """Each expert's program counts the pairs that come before its own, and then lists its own."""
     launch_dependents()
-    expert, lanes, earlier = tl.program_id(0), tl.arange(0, SORT_BLOCK), tl.zeros((SORT_BLOCK,), tl.int32)
+    expert, lanes, earlier = tl.program_id(0), tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.int32)
     wait_for_previous()
-    for first in range(0, count, SORT_BLOCK):
+    for first in range(0, count, BLOCK):
         earlier += tl.load(chosen + first + lanes, first + lanes < count, expert) < expert
     start = tl.sum(earlier)
     end = start
-    for first in range(0, count, SORT_BLOCK):
+    for first in range(0, count, BLOCK):
         own = (tl.load(chosen + first + lanes, first + lanes < count, -1) == expert).to(tl.int32)
         tl.store(pairs + end + tl.cumsum(own) - 1, first + lanes, own != 0)
         end += tl.sum(own)
@@ -75,14 +76,21 @@ def _sort_pairs(chosen: tl.tensor, pairs: tl.tensor, segments: tl.tensor, count:
     tl.store(segments + tl.num_programs(0) + expert, end - start)
 
 
-def route(logits: Tensor, experts: Experts) -> Routing:
+def choose_experts(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Each pair's expert and its weight, both [choices, tokens]."""
     tokens, block = logits.shape[0], triton.next_power_of_2(experts.count)
     pair_weights = logits.new_empty((experts.per_token, tokens), dtype=torch.float32)
-    chosen, pairs = (torch.empty_like(pair_weights, dtype=torch.int32) for _ in range(2))
-    segments = pairs.new_empty(2, experts.count)
+    chosen = torch.empty_like(pair_weights, dtype=torch.int32)
     choosing = (experts.count, experts.per_token, experts.normalise, block)
     launch(_choose_experts, (tokens,), logits, chosen, pair_weights, *choosing, num_warps=1)
-    launch(_sort_pairs, (experts.count,), chosen, pairs, segments, pair_weights.numel())
+    return chosen, pair_weights
+
+
+def route(logits: Tensor, experts: Experts) -> Routing:
+    chosen, pair_weights = choose_experts(logits, experts)
+    pairs, segments = torch.empty_like(chosen), chosen.new_empty(2, experts.count)
+    block, warps = sort_tile(logits.shape[0])
+    launch(_sort_pairs, (experts.count,), chosen, pairs, segments, chosen.numel(), block, num_warps=warps)
     return Routing(pair_weights, pairs, segments)
 
 
@@ -90,6 +98,7 @@ def route(logits: Tensor, experts: Experts) -> Routing:
 def _expert_matmul(
     x: tl.tensor,
     values: tl.tensor,
+    value_tiles: tl.tensor,
     scales: tl.tensor,
     pair_weights: tl.tensor,
     pairs: tl.tensor,
@@ -120,12 +129,20 @@ def _expert_matmul(
     expert = tl.max(tl.where(own, experts, -1))
     if expert >= 0:
         start, count = tl.sum(tl.where(own, starts + done, 0)), tl.sum(tl.where(own, counts - done, 0))
-        rows = tl.load(pairs + start + tl.minimum(tl.arange(0, TOKENS), count - 1))
-        weight_rows = expert * outputs + tl.minimum(left + tl.arange(0, OUTPUTS), outputs - 1)
-        result = tile_product(x, values, scales, rows % x_count, weight_rows, 0, INPUTS, KIND, INPUTS, GROUP, BLOCK)
+        valid = tl.arange(0, TOKENS) < count
+        rows = tl.load(pairs + start + tl.arange(0, TOKENS), valid, 0)
+        x_rows = tl.where(valid, rows % x_count, -1)
+        if value_tiles is None:
+            weight_rows = expert * outputs + tl.minimum(left + tl.arange(0, OUTPUTS), outputs - 1)
+            result = tile_product(x, values, scales, x_rows, weight_rows, 0, INPUTS, KIND, INPUTS, GROUP, BLOCK).T
+        else:
+            result = tl.zeros((TOKENS, OUTPUTS), tl.float32)
+            for first in range(0, INPUTS, BLOCK):
+                inputs = load_inputs(x, x_rows, first, INPUTS, BLOCK)
+                result = tl.dot(inputs, value_tiles.load([expert * outputs + left, first]).T, result)
         if pair_weights is not None:
             result *= tl.load(pair_weights + rows)[:, None]
-        store_tile(result, None, out, rows, tl.arange(0, TOKENS) < count, left, outputs, EPILOGUE)
+        store_tile(result, None, out, rows, valid, left, outputs, EPILOGUE)
 
 
 def expert_matmul(x: Tensor, weight: KernelWeight, routing: Routing, epilogue: Epilogue, tile: MatmulTile) -> Tensor:
@@ -133,10 +150,12 @@ def expert_matmul(x: Tensor, weight: KernelWeight, routing: Routing, epilogue: E
     experts, pairs = routing.segments.shape[1], routing.pairs.numel()
     outputs, max_tiles = weight.outputs // experts, min(pairs, experts + pairs // tile.tokens)
     out = x.new_empty(pairs, outputs // 2 if epilogue in GATED else outputs)
+    tma = weight.kind == "dense" and tile.outputs == 256 and weight.inputs % 8 == 0  # only Hopper has that tile
+    tiles = TensorDescriptor.from_tensor(weight.values, [tile.outputs, tile.inputs]) if tma else None
     launch(
         _expert_matmul,
         (max_tiles * -(-outputs // tile.outputs),),
-        *(x, weight.values, weight.scales, None if epilogue in GATED else routing.pair_weights, *routing[1:]),
+        *(x, weight.values, tiles, weight.scales, None if epilogue in GATED else routing.pair_weights, *routing[1:]),
         *(out, x.shape[0], max_tiles, outputs, epilogue, weight.kind, weight.inputs, weight.group),
         *(experts, triton.next_power_of_2(experts), tile.tokens, tile.outputs, tile.inputs),
         num_warps=tile.warps,

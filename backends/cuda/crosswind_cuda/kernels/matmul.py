@@ -10,8 +10,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
-from crosswind_cuda.kernels.rowwise import add_parts, gate, is_gated
-from crosswind_cuda.tiles import Epilogue, MatmulTile
+from crosswind_cuda.kernels.rowwise import gate, is_gated, sum_parts
+from crosswind_cuda.tiles import GATED, Epilogue, MatmulTile
 
 TILE_GROUP = tl.constexpr(16)  # tiles of tokens that run together, so that L2 serves both them and the weights
 
@@ -50,6 +50,22 @@ def store_tile(
     tl.store(pointers, result, mask)
 
 
+@triton.jit
+def store_transposed(
+    result: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    left: tl.tensor,
+    outputs: tl.tensor,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    """`store_tile` for [outputs, rows]. Rounding first halves what the transposition moves through shared memory."""
+    result = result.to(out.dtype.element_ty).T.to(tl.float32)
+    store_tile(result, bias, out, tl.program_id(1) * tokens + rows, rows < tokens, left, outputs, EPILOGUE)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
     x: tl.tensor,
@@ -82,14 +98,27 @@ def _matmul(
     store_tile(result, bias, out, tl.program_id(1) * tokens + rows, rows < tokens, left, outputs, EPILOGUE)
 
 
-def split_k(out: Tensor, inputs: int, tile: MatmulTile) -> tuple[int, int, Tensor]:
-    """With `tile.splits`, several programs divide the inputs of one tile, and `add_parts` then sums their results.
+class SplitK:
+    """With `tile.splits`, several programs divide the inputs of one tile, and another kernel sums their results."""
 
-    Returns the number of inputs in a split, the number of splits, and the tensor that they write to.
-    """
-    split_size = -(-inputs // (tile.splits * tile.inputs)) * tile.inputs
-    splits = -(-inputs // split_size)
-    return split_size, splits, out.new_empty((splits, *out.shape), dtype=torch.float32) if splits > 1 else out
+    def __init__(self, out: Tensor, inputs: int, epilogue: Epilogue, tile: MatmulTile) -> None:
+        self._out, self._epilogue = out, epilogue
+        self.size = -(-inputs // (tile.splits * tile.inputs)) * tile.inputs
+        self.count = -(-inputs // self.size)
+        self.target, self.epilogue = out, epilogue
+        if self.count > 1:
+            shape = (self.count, out.shape[0], out.shape[1] * (2 if epilogue in GATED else 1))
+            self.target, self.epilogue = out.new_empty(shape, dtype=torch.float32), "store"
+
+    def finish(self) -> Tensor:
+        return sum_parts(self._out, self.target, self._epilogue) if self.count > 1 else self._out
+
+
+def input_descriptor(x: Tensor, tile: MatmulTile) -> TensorDescriptor:
+    """It includes the spare rows after `x`: TMA reads those much faster than it fills missing rows with zeros."""
+    inputs = x.shape[1]
+    readable = (x.untyped_storage().nbytes() // x.element_size() - x.storage_offset()) // inputs
+    return TensorDescriptor(x, [readable, inputs], [inputs, 1], [tile.tokens, tile.inputs])
 
 
 def matmul(
@@ -103,20 +132,14 @@ def matmul(
 ) -> Tensor:
     """`scales` are those of the rows of `x` and of `weight`."""
     tokens, (outputs, inputs) = x.shape[0], weight.shape
-    split_size, splits, target = split_k(out, inputs, tile)
-    # TMA reads rows of garbage, whose results are dropped, much faster than it fills missing rows with zeros.
-    readable = (x.untyped_storage().nbytes() // x.element_size() - x.storage_offset()) // inputs
+    split = SplitK(out, inputs, epilogue, tile)
     launch(
         _matmul,
-        (-(-tokens // tile.tokens) * -(-outputs // tile.outputs), splits),
-        TensorDescriptor(x, [readable, inputs], [inputs, 1], [tile.tokens, tile.inputs]),
-        TensorDescriptor.from_tensor(weight, [tile.outputs, tile.inputs]),
-        *(*scales, bias, target, tokens, outputs, inputs, split_size),
-        "store" if splits > 1 else epilogue,
-        *(tile.tokens, tile.outputs, tile.inputs),
+        (-(-tokens // tile.tokens) * -(-outputs // tile.outputs), split.count),
+        *(input_descriptor(x, tile), TensorDescriptor.from_tensor(weight, [tile.outputs, tile.inputs])),
+        *(*scales, bias, split.target, tokens, outputs, inputs, split.size),
+        *(split.epilogue, tile.tokens, tile.outputs, tile.inputs),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if splits > 1:
-        add_parts(out, target)
-    return out
+    return split.finish()

@@ -5,12 +5,22 @@ import triton.language as tl
 from torch import Tensor
 
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
-from crosswind_cuda.kernels.matmul import program_tile, split_k, store_tile
-from crosswind_cuda.kernels.rowwise import add_parts
+from crosswind_cuda.kernels.matmul import SplitK, program_tile, store_transposed
 from crosswind_cuda.kernels.weights import KernelWeight, weight_tile
 from crosswind_cuda.tiles import Epilogue, MatmulTile
 
 UNPACK_TILE = (32, 256)
+
+
+@triton.jit
+def load_inputs(
+    x: tl.tensor, rows: tl.tensor, first: tl.tensor, INPUTS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Missing rows are masked. Reading one real row in their place would be slow, since all would hit one address."""
+    columns, mask = first + tl.arange(0, BLOCK)[None, :], rows[:, None] >= 0
+    if INPUTS % BLOCK:
+        mask = mask & (columns < INPUTS)
+    return tl.load(x + rows[:, None].to(tl.int64) * INPUTS + columns, mask, 0.0)
 
 
 @triton.jit
@@ -27,16 +37,17 @@ def tile_product(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [x rows, weight rows], over the inputs from `start` to `end`. All those rows must exist."""
+    """float32 [weight rows, x rows], over the inputs from `start` to `end`. An x row of -1 is zeros."""
     # The weights are the left operand, because only that one can go from registers to Hopper's tensor cores.
     result = tl.zeros((weight_rows.shape[0], x_rows.shape[0]), tl.float32)
     for step in range(start // BLOCK, tl.cdiv(end, BLOCK)):
-        columns = step * BLOCK + tl.arange(0, BLOCK)[None, :]
-        pointers = x + x_rows[:, None].to(tl.int64) * INPUTS + columns
-        inputs = tl.load(pointers) if INPUTS % BLOCK == 0 else tl.load(pointers, columns < INPUTS, 0.0)
+        inputs = load_inputs(x, x_rows, step * BLOCK, INPUTS, BLOCK)
         tile = weight_tile(values, scales, weight_rows, step * BLOCK, x.dtype.element_ty, KIND, INPUTS, GROUP, BLOCK)
         result = tl.dot(tile, inputs.T, result, input_precision="ieee")
-    return result.T
+        if KIND != "dense" and tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
+            # Triton leaves the product running, and the next iteration may then overwrite the registers that it reads.
+            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+    return result
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -60,30 +71,27 @@ def _packed_matmul(
     launch_dependents()
     token_tile, output_tile = program_tile(tl.cdiv(tokens, TOKENS), tl.cdiv(outputs, OUTPUTS))
     rows, left, start = token_tile * TOKENS + tl.arange(0, TOKENS), output_tile * OUTPUTS, tl.program_id(1) * split_size
-    x_rows, weight_rows = tl.minimum(rows, tokens - 1), tl.minimum(left + tl.arange(0, OUTPUTS), outputs - 1)
+    x_rows, weight_rows = tl.where(rows < tokens, rows, -1), tl.minimum(left + tl.arange(0, OUTPUTS), outputs - 1)
     end = tl.minimum(start + split_size, INPUTS)
     wait_for_previous()
     result = tile_product(x, values, scales, x_rows, weight_rows, start, end, KIND, INPUTS, GROUP, BLOCK)
-    store_tile(result, bias, out, tl.program_id(1) * tokens + rows, rows < tokens, left, outputs, EPILOGUE)
+    store_transposed(result, bias, out, rows, tokens, left, outputs, EPILOGUE)
 
 
 def packed_matmul(
     x: Tensor, weight: KernelWeight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, tile: MatmulTile
 ) -> Tensor:
-    tokens = x.shape[0]
-    split_size, splits, target = split_k(out, weight.inputs, tile)
+    tokens, split = x.shape[0], SplitK(out, weight.inputs, epilogue, tile)
     launch(
         _packed_matmul,
-        (-(-tokens // tile.tokens) * -(-weight.outputs // tile.outputs), splits),
-        *(x, weight.values, weight.scales, bias, target, tokens, weight.outputs, split_size),
-        *("store" if splits > 1 else epilogue, weight.kind, weight.inputs, weight.group),
+        (-(-tokens // tile.tokens) * -(-weight.outputs // tile.outputs), split.count),
+        *(x, weight.values, weight.scales, bias, split.target, tokens, weight.outputs, split.size),
+        *(split.epilogue, weight.kind, weight.inputs, weight.group),
         *(tile.tokens, tile.outputs, tile.inputs),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if splits > 1:
-        add_parts(out, target)
-    return out
+    return split.finish()
 
 
 @triton.jit

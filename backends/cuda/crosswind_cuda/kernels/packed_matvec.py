@@ -46,29 +46,32 @@ def _byte_products(codes: tl.tensor, scales: tl.tensor, vectors: tl.tensor, KIND
 def load_packed(
     values: tl.tensor,
     scales: tl.tensor,
-    first: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    top: tl.tensor,
+    last_row: tl.tensor,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """This program's codes [rows, chunks, elements of a chunk] from input `first` on, and each chunk's scale."""
+    """For each block of the rows from `top` on: the codes [rows, chunks, elements], and each chunk's scale."""
     CHUNK: tl.constexpr = 32 if KIND == "int4" else 16
     ELEMENTS: tl.constexpr = 4 if KIND == "int4" else 16
     CHUNKS: tl.constexpr = BLOCK // CHUNK
     WIDTH: tl.constexpr = INPUTS // CHUNK * ELEMENTS
-    top, skipped, flat = tl.program_id(0) * ROWS, first // CHUNK * ELEMENTS, tl.arange(0, ROWS * CHUNKS)
-    rows, columns = tl.minimum(top + tl.arange(0, ROWS), OUTPUTS - 1), tl.arange(0, CHUNKS * ELEMENTS)[None, :]
-    pointers = values + rows[:, None].to(tl.int64) * WIDTH + columns
-    codes = tl.load(pointers + skipped, columns < WIDTH - skipped, 0, eviction_policy="evict_first")
-    if GROUP:  # loaded as one dimension, or neighbouring threads would get different rows
-        flat_rows, flat_inputs = tl.minimum(top + flat // CHUNKS, OUTPUTS - 1), first + flat % CHUNKS * CHUNK
-        chunk_scales = tl.load(scales + scale_offsets(flat_rows, flat_inputs, INPUTS, GROUP)).reshape(ROWS, CHUNKS)
-    else:
-        chunk_scales = tl.load(scales + rows[:, None])
-    return codes.reshape(ROWS, CHUNKS, ELEMENTS), chunk_scales
+    rows, columns = tl.minimum(top + tl.arange(0, ROWS), last_row), tl.arange(0, CHUNKS * ELEMENTS)[None, :]
+    pointers, flat = values + rows[:, None].to(tl.int64) * WIDTH + columns, tl.arange(0, ROWS * CHUNKS)
+    blocks = ()  # type: tuple[tuple[tl.tensor, ...], ...]
+    for first in tl.static_range(0, INPUTS, BLOCK):
+        skipped = first // CHUNK * ELEMENTS
+        codes = tl.load(pointers + skipped, columns < WIDTH - skipped, 0, eviction_policy="evict_first")
+        if GROUP:  # loaded as one dimension, or neighbouring threads would get different rows
+            flat_rows, flat_inputs = tl.minimum(top + flat // CHUNKS, last_row), first + flat % CHUNKS * CHUNK
+            chunk_scales = tl.load(scales + scale_offsets(flat_rows, flat_inputs, INPUTS, GROUP)).reshape(ROWS, CHUNKS)
+        else:
+            chunk_scales = tl.load(scales + rows[:, None])
+        blocks += ((codes.reshape(ROWS, CHUNKS, ELEMENTS), chunk_scales),)
+    return blocks
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_pr
 from crosswind_cuda.tiles import MAX_SPLITS, Epilogue
 
 COLUMNS = tl.constexpr(1024)
-ROW_PADDING = 64
+ROW_PADDING = 256
 
 
 class RowNorm(NamedTuple):
@@ -157,20 +157,32 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["count", "rows"])
-def _add_parts(
-    hidden: tl.tensor, parts: tl.tensor, count: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, MAX_PARTS: tl.constexpr
+def _sum_parts(
+    out: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     launch_dependents()
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    offsets, mask = tl.program_id(0) * WIDTH + columns, columns < WIDTH
+    offsets, mask = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     wait_for_previous()
-    total = tl.load(hidden + offsets, mask).to(tl.float32)
+    total = tl.load(out + offsets, mask).to(tl.float32) if EPILOGUE == "add" else tl.zeros((COLUMNS,), tl.float32)
     for part in tl.static_range(MAX_PARTS):  # unrolled, so that all the loads are in flight together
         total += tl.load(parts + part * rows * WIDTH + offsets, mask & (part < count), 0.0)
-    tl.store(hidden + offsets, total, mask)
+    if is_gated(EPILOGUE):
+        total = gate(total.reshape(COLUMNS // 2, 2), EPILOGUE)
+        columns = tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        offsets, mask = tl.program_id(0).to(tl.int64) * (WIDTH // 2) + columns, columns < WIDTH // 2
+    tl.store(out + offsets, total, mask)
 
 
-def add_parts(hidden: Tensor, parts: Tensor) -> None:
-    """`hidden += parts.sum(0)`, always in the same order."""
+def sum_parts(out: Tensor, parts: Tensor, epilogue: Epilogue) -> Tensor:
+    """Apply the epilogue to `parts.sum(0)`, which is always summed in the same order."""
     count, rows, width = parts.shape
-    launch(_add_parts, (rows, -(-width // COLUMNS.value)), hidden, parts, count, rows, width, max(count, MAX_SPLITS))
+    unrolled = max(count, MAX_SPLITS)
+    launch(_sum_parts, (rows, -(-width // COLUMNS.value)), out, parts, count, rows, width, unrolled, epilogue)
+    return out

@@ -13,6 +13,7 @@ from torch import Tensor
 from crosswind_cuda.kernels.fp8 import from_fp8
 
 CHUNK = 32
+_MASK_AND_SET = tl.constexpr("{ .reg .b32 t; lop3.b32 t, $2, 0x000F000F, $3, 0xEA; mov.b32 {$0, $1}, t; }")
 
 Kind = Literal["dense", "int4", "int8", "table", "fp8"]
 
@@ -60,8 +61,13 @@ def _load(values: tl.tensor, rows: tl.tensor, first: tl.tensor, WIDTH: tl.conste
 
 @triton.jit
 def _pairs(words: tl.tensor, SHIFT: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
-    pairs = words >> SHIFT & 0x000F000F | HIGH * 0x10001
-    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    if tl.target_info.is_cuda():  # the compiler would take four instructions for this one
+        operands = [words >> SHIFT, tl.full((1, 1), HIGH * 0x10001, tl.int32)]
+        halves = tl.inline_asm_elementwise(_MASK_AND_SET, "=h,=h,r,r", operands, (tl.int16, tl.int16), True, pack=1)
+    else:
+        pairs = words >> SHIFT & 0x000F000F | HIGH * 0x10001
+        halves = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
+    return tl.join(halves[0], halves[1])
 
 
 @triton.jit

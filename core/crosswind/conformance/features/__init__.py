@@ -55,7 +55,7 @@ FEATURE_CHECKS = {
     "act-order": _packed("act-order"),
     "tables": _packed("tables"),
     "fp8-rows": _packed("fp8-rows", FP8_INPUTS),
-    "fp8-groups": _packed("fp8-groups"),
+    "fp8-groups": _packed("fp8-groups", FP8_INPUTS),
     "nvfp4": _packed("nvfp4")._replace(needs=(Feature.QUANTISATION, Feature.FP4)),
     "mxfp4": _packed("mxfp4")._replace(needs=(Feature.QUANTISATION, Feature.FP4)),
     "stacked": _packed("stacked"),
