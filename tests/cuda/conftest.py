@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from crosswind_cuda import gpu
+from crosswind_cuda import gpu, tiles
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +17,8 @@ def _seed():
 def _interpreter(monkeypatch):
     """Without a GPU, the kernels' logic runs in Triton's interpreter, with Hopper's tiles on a card of 4 processors."""
     if torch.cuda.is_available():
+        for choose in vars(tiles).values():  # some tests pretend to have another GPU
+            getattr(choose, "cache_clear", lambda: None)()
         return
     from triton.runtime import interpreter
 

@@ -21,7 +21,7 @@ from tests.support.cuda import make_setup
 VARIANTS = {
     "plain": {},
     "int4": {"quantization": "awq", "enable_lora": True, "window": 100, "max_tokens": 128},
-    "gemma": {"activation": "gated_gelu", "soft_cap": 50.0, "logit_soft_cap": 30, "head_size": 256, "max_tokens": 16},
+    "blackwell": {"quantization": "awq", "soft_cap": 50.0, "logit_soft_cap": 30.0, "head_size": 256, "max_tokens": 2},
     "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8", "experts": Experts(4, 2, True), "max_tokens": 128},
 }
 

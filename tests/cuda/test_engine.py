@@ -9,7 +9,7 @@ import triton
 from crosswind import LLM, EngineError, SamplingParams
 from crosswind.backend import Capabilities
 from crosswind.runtime import FEATURES
-from crosswind_cuda import CudaBackend, executor, gpu
+from crosswind_cuda import CudaBackend, executor, gpu, ops
 from crosswind_cuda.kernels import launch
 from tests.support.checkpoints import FAMILIES, write_tiny
 from tests.support.cuda_engine import SMALL, assert_follows, greedy, prompts
@@ -51,6 +51,26 @@ def test_a_card_without_triton_runs_the_reference_ops(tiny, monkeypatch, caplog)
         assert llm.info.dtype == "float16"
         outputs = llm.generate(prompts(6, 100), greedy(40, logprobs=0), use_tqdm=False)
     assert_follows(Oracle(tiny("qwen3")), outputs, 5e-2)
+
+
+def fail_to_compile(*arguments):
+    raise triton.OutOfResources(200_000, 100_000, "shared memory")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [(None, None), (fail_to_compile, "kernel failed"), (lambda x, *rest: 2 * x.flip(0), "logits differ")],
+    ids=["sound", "no compile", "wrong"],
+)
+def test_an_untested_gpu_checks_the_kernels_and_falls_back(tiny, monkeypatch, caplog, fault, warning):
+    monkeypatch.setattr(gpu, "current", lambda now=gpu.current()._replace(hopper=False): now)  # noqa: B008
+    if fault:
+        monkeypatch.setattr(ops, "add_norm", fault)
+    with LLM(tiny("gemma2"), device="cuda", dtype="float16", num_gpu_blocks_override=40, **SMALL) as llm:
+        outputs = llm.generate(prompts(6, 100), greedy(20, logprobs=0), use_tqdm=False)
+    assert_follows(Oracle(tiny("gemma2")), outputs, 5e-2)
+    assert warning in caplog.text if fault else "reference ops" not in caplog.text
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +178,7 @@ def test_the_step_that_graphs_record_follows_transformers_in_the_interpreter(tmp
     monkeypatch.setattr(executor, "capture", dict)  # each "replay" runs the function itself
     monkeypatch.setattr(launch, "load", lambda kernels: None)
     with LLM(folder, device="cuda", async_scheduling=True, **SMALL | {"max_num_batched_tokens": 30}) as llm:
-        params = [greedy(7), greedy(2, logprobs=1), greedy(1, prompt_logprobs=0)]  # the last steps are plain
+        params = [greedy(7), greedy(3, logprobs=1), greedy(1, prompt_logprobs=0)]  # the last steps are plain
         params += [greedy(5, logit_bias=dict.fromkeys(range(1000), 7), allowed_token_ids=list(range(1000)))]
         outputs = llm.generate(prompts(4, 8), params, use_tqdm=False)
     assert_follows(Oracle(folder), outputs, 5e-2)

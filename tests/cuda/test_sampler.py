@@ -5,12 +5,15 @@ from scipy.stats import chisquare
 
 from crosswind.backend import Masks, Sampling
 from crosswind.runtime import Sampler, TorchDevice
-from crosswind_cuda.sampler import CudaSampler
+from crosswind_cuda.kernels import sampling as kernels
+from crosswind_cuda.kernels.logprobs import REPORT_WORDS, top_logprobs
+from crosswind_cuda.sampler import CudaSampler, sampling_records
+from crosswind_cuda.static_sampler import read_outputs
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU
 
 # temperature, top-k, top-p, min-p
 SETTINGS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 0, 0.5, 0), (1.5, 5, 1, 0), (1, 1, 1, 0), (0.7, 20, 0.8, 0)]
-SETTINGS += [(2, 0, 1, 0.3), (1.2, 300, 0.6, 0.01), (0.01, 0, 0.9, 0), (1, 0, 1e-6, 0), (1, 0, 1, 1)]
+SETTINGS += [(2, 0, 1, 0.3), (1.2, 300, 0.6, 0.01), (0.01, 0, 0.9, 0), (1, 0, 1e-6, 0), (1, 0, 1, 1), (3, 4000, 0.9, 0)]
 
 
 def draw(sampler_class, logits, settings, masks=None):
@@ -47,6 +50,27 @@ def test_masks_bound_the_draw_and_leave_its_logprob_raw():
 
     nothing = Masks(indices, np.zeros_like(masks.bits))
     assert all(0 <= token < vocab for token in draw(CudaSampler, logits, SETTINGS, nothing)[0])
+
+
+@pytest.mark.parametrize("vocab", [9001, *[151_936] * ON_GPU])
+def test_ranks_top_logprobs_and_given_tokens_are_the_reference_sampler_s(vocab):
+    upload, rows, num_top = TorchDevice(DEVICE).upload, np.arange(5), np.array([1, 20, -1, 0, 3])
+    logits = torch.randn(5, vocab, device=DEVICE).mul(4).round().div(4).half()  # with many ties
+    history, zeros, ones = upload(np.full((5, 4), 77, np.int32)), np.zeros(5, np.float32), np.ones(5, np.float32)
+    draws = (rows, np.array([0, 1, 1, 2, 1], np.float32), rows * 0, ones, zeros)
+    sampling = Sampling(history, rows, rows * 0 + 2, rows // 4 * 3, *draws, ones, zeros, zeros, num_top, plain=False)
+    expected = Sampler(upload).sample(logits, sampling).result(num_top)
+
+    records = upload(sampling_records(sampling, 5, rows * 4 + 2))
+    results, reports = history.new_zeros(5, 2), history.new_zeros(5, REPORT_WORDS)
+    top_logprobs(logits, records, kernels.draw(logits, records, results, history), results, reports)
+    actual = read_outputs(num_top, [results.cpu(), reports.cpu()])
+    assert actual.token_ids == expected.token_ids == history[:, 2].tolist() and actual.token_ids[4] == 77
+    assert actual.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    assert actual.top.keys() == expected.top.keys()
+    for row, (rank, token_ids, logprobs) in actual.top.items():
+        assert (rank, logprobs) == (expected.top[row].rank, pytest.approx(expected.top[row].logprobs, abs=1e-4))
+        assert token_ids == logits[row].sort(descending=True, stable=True).indices[: num_top[row]].tolist()
 
 
 def test_biases_and_penalties_are_the_reference_sampler_s():

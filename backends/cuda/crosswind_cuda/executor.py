@@ -1,7 +1,7 @@
 """Runs steps on the Triton kernels: small ones as graph replays, large ones kernel by kernel."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import Adapter, Future, Ints, Layout, MoeSpec, Sampling, Setup, StepResult, logger
-from crosswind.runtime import Decoder, TorchModelRunner
+from crosswind.backend import Adapter, Future, Ints, Layout, MoeSpec, Sampling, Setup, logger
+from crosswind.runtime import Decoder, TorchCacheEngine, TorchModelRunner
+from crosswind_cuda import ON_REFERENCE_OPS, gpu
 from crosswind_cuda.attention import CudaAttention, CudaCacheEngine
 from crosswind_cuda.experts import FallbackExperts
 from crosswind_cuda.graphs import capture
@@ -24,8 +25,9 @@ from crosswind_cuda.matrices import KernelMatrix
 from crosswind_cuda.ops import CudaOps
 from crosswind_cuda.reference_executor import ReferenceCudaExecutor
 from crosswind_cuda.sampler import CudaSampler
+from crosswind_cuda.self_check import why_kernels_fail
 from crosswind_cuda.static_forward import ForwardKey, StaticForward
-from crosswind_cuda.static_sampler import MAX_ADJUSTED_ROWS, SamplerKey, StaticSampler
+from crosswind_cuda.static_sampler import SamplerKey, StaticSampler, read_outputs
 
 Graphs = dict[ForwardKey | SamplerKey, Callable[[], None]]
 
@@ -50,6 +52,11 @@ class CudaExecutor(ReferenceCudaExecutor):
 
     def load(self) -> None:
         ensure_writable_cache()
+        if fault := self._why_kernels_fail():
+            logger.warning(ON_REFERENCE_OPS, fault)
+            vars(self).update(runner_class=TorchModelRunner, cache_class=TorchCacheEngine)
+            super().load()
+            return
         super().load()
         # Other architectures, and experts that the kernel does not support, have steps that depend on host data.
         if self.setup.architecture == "decoder" and not _has_fallback_experts(self.runner.decoder):
@@ -119,7 +126,7 @@ class CudaExecutor(ReferenceCudaExecutor):
             self._graphs[key]()
         else:
             self._sampler.run(key, decoder, count)
-        return self.defer([self._sampler.results[:count]], _read_results)
+        return self.defer(self._sampler.outputs(key, count), partial(read_outputs, sampling.num_top))
 
     def mask_memory(self, rows: int, words: int) -> NDArray[np.int32]:
         return torch.empty((rows, words), dtype=torch.int32, pin_memory=not self.device.is_host).numpy()
@@ -129,6 +136,12 @@ class CudaExecutor(ReferenceCudaExecutor):
         for name in ("_forward", "_sampler"):
             vars(self).pop(name, None)
         super().close()
+
+    def _why_kernels_fail(self) -> str | None:
+        if self.device.is_host or self.setup.architecture == "encoder":
+            return None
+        torch.cuda.set_device(self.device.torch.index or 0)
+        return None if gpu.current().hopper else why_kernels_fail(self.setup, _UncheckedExecutor, ReferenceCudaExecutor)
 
     def _capture(self) -> None:
         if self._uses_graphs:
@@ -172,9 +185,14 @@ class CudaExecutor(ReferenceCudaExecutor):
             if self.setup.weight_format and not isinstance(mlp, MoeSpec):  # larger steps dequantise a whole matrix
                 elements += max(3 * size, 0 if dense_head else spec.vocab_size) * spec.hidden_size
             activations = max(activations, elements)
-        logits = max(forward.row_sizes[-1], 5 * MAX_ADJUSTED_ROWS) * spec.vocab_size
+        logits = max(forward.row_sizes[-1], 5 * self._sampler.max_adjusted_rows) * spec.vocab_size
         scratch = (activations + logits) * forward.hidden.element_size()
         return scratch + len(forward.graph_keys()) * spec.num_layers * (64 << 10)
+
+
+class _UncheckedExecutor(CudaExecutor):
+    def _why_kernels_fail(self) -> None:
+        return None
 
 
 def _shapes(value: Any) -> Hashable:
@@ -189,8 +207,3 @@ def _shapes(value: Any) -> Hashable:
 def _has_fallback_experts(decoder: Decoder) -> bool:
     linears = [linear for layer in decoder.layers for linear in (layer.gate_up, layer.down)]
     return any(isinstance(linear.weight, FallbackExperts) for linear in linears)
-
-
-def _read_results(tensors: Sequence[Tensor]) -> StepResult:
-    token_ids, logprobs = tensors[0].numpy().T
-    return StepResult(token_ids.tolist(), logprobs.view(np.float32).tolist(), {})

@@ -9,17 +9,22 @@ from crosswind.runtime import LARGEST_REPETITION, Sampler, noise_keys
 from crosswind_cuda.kernels.penalties import ENTRY_WORDS, adjust
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 
-RECORD = np.dtype(
-    [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("keys", "u4", 2), ("index", "i8")]
-)
+_FILTERS = [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")]
+RECORD = np.dtype([*_FILTERS, ("keys", "u4", 2), ("index", "i8"), ("num_top", "i4"), ("given", "i4"), ("", "i8")])
 
 
-def sampling_records(sampling: Sampling[Tensor], rows: int, history_indices: Ints | int) -> Ints:
-    """[rows, RECORD_WORDS] as the kernels read it. Padding rows are greedy, and their tokens are not stored."""
+def sampling_records(sampling: Sampling[Tensor], rows: int, history_indices: Ints | None) -> Ints:
+    """[rows, RECORD_WORDS] as the kernels read it. Padding rows are greedy, and their tokens are not stored.
+
+    Without `history_indices`, the kernels only draw: they use no history, and report no top logprobs.
+    """
     records = np.zeros(rows, RECORD)
-    records["index"] = -1
+    records["index"] = records["num_top"] = -1
     real = records[: len(sampling.rows)]
-    real["index"] = history_indices
+    if history_indices is not None:
+        real["index"] = history_indices
+        if not sampling.plain:
+            real["num_top"], real["given"] = sampling.num_top, sampling.positions < sampling.prompt_lengths
     if sampling.temperature.any():
         real["temperature"], real["top_k"] = sampling.temperature, sampling.top_k
         real["top_p"], real["min_p"] = sampling.top_p, sampling.min_p
@@ -55,7 +60,7 @@ class CudaSampler(Sampler):
 
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
         rows = logits.shape[0]
-        records = self.to_device(sampling_records(sampling, rows, -1))
+        records = self.to_device(sampling_records(sampling, rows, None))
         results, masks = logits.new_empty((rows, 2), dtype=torch.int32), None
         if sampling.masks:
             table = np.concatenate([mask_offsets(sampling.masks, rows, start=rows), sampling.masks.bits.ravel()])

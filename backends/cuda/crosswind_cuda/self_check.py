@@ -1,0 +1,74 @@
+"""Compares the kernels with the reference ops at start-up, on the GPUs that they have not been tested on."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crosswind.backend import DecoderSpec, Layout, Rope, Setup, WeightFormat
+from crosswind.runtime import TorchExecutor
+
+PROMPT_TOKENS, DECODED_TOKENS = 40, 5
+TOLERANCE = 0.04  # of a row of logits. bfloat16 rounding gives about 0.01, and wrong attention over 0.1
+
+MakeExecutor = Callable[[Setup], TorchExecutor]
+
+
+def why_kernels_fail(setup: Setup, kernels: MakeExecutor, reference: MakeExecutor) -> str | None:
+    """Runs one layer of each kind, with random weights. The real model then finds its kernels compiled."""
+    small = _small_setup(setup)
+    expected = _logits(reference(small))
+    try:
+        actual = _logits(kernels(small))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"A Triton kernel failed on this GPU: {error!r}"
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    # The median, because rounding may send a single token to another expert.
+    worst = torch.stack([part.median() for part in errors.split(PROMPT_TOKENS)]).max().item()
+    return (
+        None
+        if worst < TOLERANCE
+        else f"The Triton kernels' logits differ from the reference's by {worst:.0%} on this GPU."
+    )
+
+
+def _small_setup(setup: Setup) -> Setup:
+    spec, weight_format = setup.spec, setup.weight_format
+    if setup.architecture != "decoder":  # transformers' modules use the kernels for attention and sampling
+        heads, rope = (spec.num_heads, spec.num_kv_heads, spec.head_size), Rope((0.0,) * (spec.head_size // 2))
+        spec = DecoderSpec(spec.vocab_size, 1024, 256, 1, *heads, spec.max_positions, 1e-6, rope)
+    if weight_format and type(weight_format).random is WeightFormat.random:
+        weight_format = None
+    return replace(
+        setup,
+        config=replace(setup.config, load_format="dummy", enforce_eager=True),
+        # Scaled embeddings would hide the layers' errors.
+        whole=replace(spec.with_layers(dict.fromkeys(spec.layers)), embedding_scale=1.0),
+        architecture="decoder",
+        weight_format=weight_format,
+        max_model_len=max(setup.block_size, PROMPT_TOKENS + DECODED_TOKENS),
+        pooling=None,
+        rank=0,
+        ranks=1,
+    )
+
+
+@torch.inference_mode()
+def _logits(executor: TorchExecutor) -> Tensor:
+    """Of a prompt, and then of single tokens."""
+    block_size, tokens = executor.setup.block_size, PROMPT_TOKENS + DECODED_TOKENS
+    table, logits = np.arange(-(-tokens // block_size), dtype=np.int32)[None], []
+    try:
+        executor.load()
+        executor.cache.allocate(table.size, 0)
+        for start, count in [(0, PROMPT_TOKENS), *((position, 1) for position in range(PROMPT_TOKENS, tokens))]:
+            layout = Layout.build(np.array([start]), np.array([count]), np.array([count]), table, block_size)
+            input_ids = executor.to_device(layout.position_ids % executor.setup.spec.vocab_size)
+            logits.append(executor.runner.forward_tensor(executor.make_batch(input_ids, layout)).float().cpu())
+    finally:
+        executor.close()
+    return torch.cat(logits)
