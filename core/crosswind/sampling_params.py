@@ -91,6 +91,8 @@ class SamplingParams:
     """No other token is drawn, not even the end of the sequence."""
     bad_words: list[str] | None = field(default_factory=list)
     """The token that would complete one of these is never drawn."""
+    thinking_token_budget: int | None = None
+    """After this many tokens of reasoning, `</think>` is forced. -1 is the same as None."""
     logits_processors: list[Any] | None = None
     """Each is called with `(output_ids, logits)` or `(prompt_ids, output_ids, logits)`, and returns the logits."""
 
@@ -185,6 +187,9 @@ class SamplingParams:
         self.bad_words = [text("bad_words", word) for word in items("bad_words", self.bad_words)]
         if not all(map(str.strip, self.bad_words)):
             raise InputError("bad_words must not hold an empty or blank string.", "bad_words")
+        if self.thinking_token_budget is not None:
+            budget = whole_number("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
         self.logits_processors = list(items("logits_processors", self.logits_processors)) or None
         for processor in self.logits_processors or ():
             if not callable(processor):

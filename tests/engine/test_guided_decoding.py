@@ -1,4 +1,6 @@
 import math
+from concurrent.futures import Future
+from functools import partial
 
 import pytest
 
@@ -89,3 +91,26 @@ def test_a_processor_is_called_once_for_each_token_despite_preemption_and_drafts
     output = [token_id for token_id, _, _ in sim.results[watched]]
     assert seen == [([1, 2], output[:length]) for length in range(16)]
     assert sim.engine.stats().preemptions
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_a_request_whose_grammar_is_restarted_gives_the_same_tokens(in_flight):
+    sim = Simulation(in_flight=in_flight)
+    fill, restarted = sim.grammars.fill, []
+
+    def restart(grammar):
+        restarted.append(Future())
+        restarted[-1].set_result(grammar)
+        return restarted[-1]
+
+    def break_once(grammars, masks):
+        failures = fill(grammars, masks)
+        if len(grammars[0].output) == 3 and not restarted:
+            masks[0] = ~masks[0]
+            return {0: partial(restart, grammars[0])}
+        return failures
+
+    sim.grammars.fill = break_once
+    request_id = sim.add([1, 2], max_tokens=8, constraint=0)
+    sim.run()
+    assert restarted and sim.endings[request_id] == "length"

@@ -1,6 +1,6 @@
 """The engine's interface to grammars. It is implemented in `text/grammar/`, because it needs the tokenizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -20,14 +20,18 @@ class Grammar(Protocol):
         """Take back the last `count` tokens, which were drafts."""
 
 
+Restart = Callable[[], Future[Grammar]]
+"""Repairs a grammar that failed through no fault of its request. Call it after any drafts have been rolled back."""
+
+
 class Grammars(Protocol):
     """Compiles grammars and fills their token masks. Only the engine's thread calls it."""
 
     def start(self, request: NewRequest) -> Future[Grammar]:
         """Compile `request.constraint`, on another thread if need be. An exception in the future fails the request."""
 
-    def fill(self, grammars: Sequence[Grammar], masks: NDArray[np.int32]) -> Mapping[int, str]:
+    def fill(self, grammars: Sequence[Grammar], masks: NDArray[np.int32]) -> Mapping[int, str | Restart]:
         """Write the tokens that each allows next into its row of `masks`, as in `Masks.bits`. The array is contiguous.
 
-        Returns an error message for each grammar that cannot continue, by index. Its request then fails.
+        Returns, by index, the grammars that cannot continue. A message fails the request, and a `Restart` pauses it.
         """

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from crosswind.backend import Executor, Guidance, Masks
-from crosswind.engine.grammar import Grammar, Grammars
+from crosswind.engine.grammar import Grammar, Grammars, Restart
 from crosswind.engine.messages import EngineOutputs, NewRequest
 from crosswind.engine.request import Request
 from crosswind.engine.scheduler import Scheduler
@@ -33,7 +33,7 @@ class GuidedDecodingManager:
         self._num_compiling = 0
         self._compiled: SimpleQueue[tuple[Request, Future[Grammar]]] = SimpleQueue()
         self._bitmask = np.empty((0, -(-vocab_size // 32)), np.int32)
-        self._errors: list[tuple[Request, str]] = []  # of the step being sampled
+        self._errors: list[tuple[Request, str | Restart]] = []  # of the step being sampled
 
     def compile(self, request: Request, new: NewRequest, grammars: Grammars | None) -> None:
         """The request keeps its sort key, and joins the waiting queue when its grammar is compiled."""
@@ -44,8 +44,7 @@ class GuidedDecodingManager:
         except Exception as error:
             future = Future()
             future.set_exception(error)
-        self._num_compiling += 1
-        future.add_done_callback(lambda done: self._compiled.put((request, done)))
+        self._wait_for_grammar(request, future)
 
     def enqueue_compiled(self, outputs: EngineOutputs, device_idle: bool) -> None:
         scheduler = self._scheduler
@@ -82,8 +81,15 @@ class GuidedDecodingManager:
                 processors.append((last_row, partial(self._apply_processors, request)))
         masks = self._build_masks(grammars, rows, scheduled) if rows and grammars else None
         self._executor.guide(Guidance(masks, processors))
-        for request, reason in self._errors:
-            self._scheduler.fail(request, reason, outputs, dead_end=True)
+        for request, error in self._errors:
+            if isinstance(error, str):
+                self._scheduler.fail(request, error, outputs, dead_end=True)
+            elif not request.finished:
+                self._wait_for_grammar(self._scheduler.restart(request), error())
+
+    def _wait_for_grammar(self, request: Request, future: Future[Grammar]) -> None:
+        self._num_compiling += 1
+        future.add_done_callback(lambda done: self._compiled.put((request, done)))
 
     def _build_masks(self, grammars: Grammars, rows: list[_MaskedRow], scheduled: SchedulerOutput) -> Masks:
         if len(self._bitmask) < len(scheduled.recipients):

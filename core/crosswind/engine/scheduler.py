@@ -90,6 +90,15 @@ class Scheduler:
             self._free_row(request)
         self.block_manager.free(request)
 
+    def restart(self, request: Request) -> Request:
+        """Replace the request with a copy that has only the tokens that reached the host. The copy is not ready."""
+        self.free(request)
+        retry = copy.copy(request)
+        retry.discard_results_in_flight()
+        request.finished = True  # so that its results in flight are dropped
+        self.add(retry, ready=False)
+        return retry
+
     def retry_uncached(self, request: Request, outputs: EngineOutputs) -> None:
         """The result was NaN. Compute the request again without the prefix cache, and fail it if that gives NaN too.
 
@@ -98,11 +107,8 @@ class Scheduler:
         if request.hash_seed is None:
             self.fail(request, NAN_ERROR, outputs)
         else:
-            self.free(request)
-            retry = copy.copy(request)
+            retry = self.restart(request)
             retry.hash_seed = None
-            retry.discard_results_in_flight()
-            request.finished = True  # so that its results in flight are dropped
             self.add(retry)
         self.block_manager.pool.reset_prefix_cache()
 

@@ -58,7 +58,7 @@ class BaseEngineClient(ABC):
             submission.replies[self._output_processor.add(prompt, kind, listener)] = index
         requests = [request for prompt in prompts for request in prompt.requests]
         if constraints := [request.constraint for request in requests if request.constraint]:
-            self._send_vocabulary(has_grammar=any(constraint.source for constraint in constraints))
+            self._send_vocabulary(with_token_bytes=any(constraint.needs_token_table for constraint in constraints))
         self._send(AddRequests(requests))
 
     def cancel(self, submission: BaseSubmission) -> None:
@@ -90,8 +90,8 @@ class BaseEngineClient(ABC):
         if request_ids := self._output_processor.read(outputs):
             self._send(AbortRequests(request_ids))
 
-    def _send_vocabulary(self, has_grammar: bool) -> None:
-        if self._vocabulary is None or (has_grammar and not self._vocabulary.token_bytes):
-            token_bytes = self.input_processor.token_table() if has_grammar else []
+    def _send_vocabulary(self, with_token_bytes: bool) -> None:
+        if self._vocabulary is None or (with_token_bytes and not self._vocabulary.token_bytes):
+            token_bytes = self.input_processor.token_table() if with_token_bytes else []
             self._vocabulary = SetVocabulary(token_bytes, self.input_processor.eos_ids)
             self._send(self._vocabulary)

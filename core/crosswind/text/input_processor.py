@@ -18,6 +18,7 @@ from crosswind.sampling_params import SamplingParams
 from crosswind.text.params_processor import ParamsProcessor, ProcessedParams, model_defaults
 from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
+from crosswind.text.tools.reasoning import ReasoningState
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
 ENCODE_BATCH_SIZE = 1024  # enough for the tokenizer's threads; its encodings take about 100 bytes per token
@@ -44,6 +45,8 @@ class PreparedPrompt:
     """How many leading values of an embedding to keep."""
     normalised: bool = False
     """Whether the embedding must have length 1."""
+    reasoning: ReasoningState = ReasoningState.CLOSED
+    """Unless it is closed, stop strings apply only after the reply's reasoning."""
 
 
 class InputProcessor:

@@ -105,7 +105,7 @@ class OutputProcessor:
             self._finish_request(token.request_id, now)
             if not token.finish_reason:
                 to_abort.append(token.request_id)
-        elif not (choice.stops or logprobs):
+        elif not (choice.has_stop_strings or logprobs):
             choice.needs_processing = False  # the listener needs no second call until it takes the output
         # A sibling's tokens wait for the prompt's scores, so that the first output has them all.
         return reply if not reply.running or (reply.streamed and reply.prompt_is_scored) else None

@@ -20,7 +20,7 @@ from crosswind.text.tokenizer import Tokenizer
 
 MAX_BEAMS = 1024
 NOT_WITH_BEAMS = (*CONSTRAINT_FIELDS, "logit_bias", "logits_processors")
-NEED_A_TOKENIZER = ("stop", "bad_words", "structured_outputs", "guided_decoding")
+NEED_A_TOKENIZER = ("stop", "bad_words", "structured_outputs", "guided_decoding", "thinking_token_budget")
 FEATURES = dict.fromkeys(CONSTRAINT_FIELDS, Feature.GUIDANCE) | {"logits_processors": Feature.LOGITS_PROCESSORS}
 
 
@@ -103,10 +103,10 @@ class ParamsProcessor:
     def _check_support(self, params: SamplingParams) -> None:
         device = self._info.device
         for name in NEED_A_TOKENIZER:
-            if not self._has_tokenizer and getattr(params, name):
+            if not self._has_tokenizer and _is_set(params, name):
                 raise InputError(f"{name} needs a tokenizer, but skip_tokenizer_init is set.", name)
         for name, feature in FEATURES.items():
-            if getattr(params, name) and feature not in self._info.features:
+            if _is_set(params, name) and feature not in self._info.features:
                 raise InputError(f"The {device} backend does not support {name}.", name)
         if params.logits_processors and not self._in_process:
             message = "logits_processors need the engine in the caller's process. Use LLM, not AsyncLLM or the server."
@@ -124,13 +124,18 @@ class ParamsProcessor:
 
     def _beams(self, params: SamplingParams, stop_tokens: int) -> BeamSearchConfig:
         for name in NOT_WITH_BEAMS:
-            if getattr(params, name):
+            if _is_set(params, name):
                 raise InputError(f"Beam search cannot be combined with {name}. Leave one of them out.", name)
         width = params.best_of or params.n
         if width > (limit := min(MAX_BEAMS, self._validator.size - stop_tokens)):
             raise InputError(f"A beam search may be at most {limit} wide, not {width}.", "best_of")
         stopping: bool | Literal["never"] = "never" if isinstance(params.early_stopping, str) else params.early_stopping
         return BeamSearchConfig(width, params.length_penalty, stopping, self.token_table() if params.stop else ())
+
+
+def _is_set(params: SamplingParams, name: str) -> bool:
+    """A `thinking_token_budget` of 0 is set."""
+    return getattr(params, name) not in (None, [], {})
 
 
 def _with_three_arguments(processor: Callable[..., Any]) -> Callable[..., Any]:

@@ -114,12 +114,14 @@ class ChoiceState:
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
-        self.stops = StopStrings(params.stop, params.include_stop_str_in_output) if params.stop else None
+        self.has_stop_strings = bool(params.stop)
         self.needs_processing = True
         """False while the next token only has to be appended, which `OutputProcessor` does on a fast path."""
         self._prepared = prepared
         self._tokenizer = tokenizer
+        # These two are made for the first token, because one request may have thousands of choices that still wait.
         self._detokenizer: Detokenizer | None = None
+        self._stops: StopStrings | None = None
         self._pieces: list[str] = []  # decoded text that cannot be part of a stop string
         self._num_decoded = self._num_taken = 0  # in tokens
         self._end_taken = False
@@ -134,7 +136,7 @@ class ChoiceState:
         self.cumulative_logprob += token.logprob
         if logprobs and self.logprobs is not None:
             self.logprobs.append(logprobs)
-        if self.stops and check_stop_strings:
+        if self.has_stop_strings and check_stop_strings:
             self._decode(len(self.token_ids))
         if token.finish_reason and not self.finish_reason:
             self.end(token.finish_reason)
@@ -150,8 +152,8 @@ class ChoiceState:
         if self.finish_reason is None:
             self.finish_reason = finish_reason
             self.stop_reason = None if stop_token == self._prepared.eos_token_id else stop_token
-            if self.stops:
-                self._pieces.append(self.stops.flush())
+            if self._stops:
+                self._pieces.append(self._stops.flush())
 
     def take_all(self) -> CompletionOutput:
         output = self._output(0)
@@ -179,14 +181,17 @@ class ChoiceState:
         )
 
     def _decode(self, count: int, last: bool = False) -> None:
-        if self._tokenizer is None:
+        if self._tokenizer is None or not self.token_ids:
             return
+        params = self._prepared.params
         if self._detokenizer is None:
-            self._detokenizer = Detokenizer(self._tokenizer, self._prepared.params, self._prepared.prompt_token_ids)
+            self._detokenizer = Detokenizer(self._tokenizer, params, self._prepared.prompt_token_ids)
+            if params.stop:
+                self._stops = StopStrings(params.stop, params.include_stop_str_in_output, self._prepared.reasoning)
         text = self._detokenizer.feed(self.token_ids[self._num_decoded : count], last)
         self._num_decoded = count
-        if self.stops:
-            text, self.stop_reason = self.stops.feed(text, enabled=count > self._prepared.params.min_tokens)
+        if self._stops:
+            text, self.stop_reason = self._stops.feed(text, count > params.min_tokens, last)
             if self.stop_reason:
                 self.finish_reason = "stop"
         self._pieces.append(text)

@@ -2,31 +2,46 @@
 
 from collections.abc import Sequence
 
+from crosswind.text.tools.reasoning import ReasoningParser, ReasoningState, ReplyPart
+
 
 class StopStrings:
-    """Holds back the end of the text for as long as it could be the start of a stop string."""
+    """Holds back the end of the text for as long as it could be the start of a stop string.
 
-    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+    Unless `reasoning` is closed, the reply may begin with reasoning, and stop strings apply only after it.
+    """
+
+    def __init__(
+        self, stops: Sequence[str], include_stop: bool, reasoning: ReasoningState = ReasoningState.CLOSED
+    ) -> None:
+        self._reasoning = None if reasoning is ReasoningState.CLOSED else ReasoningParser(reasoning)
         self._stops = stops
         self._include_stop = include_stop
         self._overlap = max(map(len, stops)) - 1
         self._tail = ""  # the last `_overlap` characters; held back, unless a stop string is to be shown anyway
 
-    def feed(self, text: str, enabled: bool = True) -> tuple[str, str | None]:
+    def feed(self, text: str, enabled: bool = True, last: bool = False) -> tuple[str, str | None]:
         """The text that may now be shown, and the stop string that ends it, if any. Nothing stops unless `enabled`."""
+        if self._reasoning is None:
+            return self._search(text, enabled)
+        parts = self._reasoning.read(text, last)
+        answer, stop = self._search("".join(piece for part, piece in parts if part is ReplyPart.ANSWER), enabled)
+        return "".join(piece for part, piece in parts if part is not ReplyPart.ANSWER) + answer, stop
+
+    def flush(self) -> str:
+        """The text that was held back. Call it after the last `feed`."""
+        return "" if self._include_stop else self._tail
+
+    def _search(self, text: str, enabled: bool) -> tuple[str, str | None]:
         seen, window = len(self._tail), self._tail + text
         shown = seen if self._include_stop else 0
-        if enabled and (found := self._first_to_end(window, seen)):
+        if enabled and text and (found := self._first_to_end(window, seen)):
             end, stop = found
             self._tail = ""
             return window[shown : end if self._include_stop else end - len(stop)], stop
         ready = max(len(window) - self._overlap, 0)
         self._tail = window[ready:]
         return text if self._include_stop else window[:ready], None
-
-    def flush(self) -> str:
-        """The text that was held back. Call it at the end."""
-        return "" if self._include_stop else self._tail
 
     def _first_to_end(self, window: str, seen: int) -> tuple[int, str] | None:
         """The end and the text of the first stop string to end after `seen`. A tie goes to the one listed first."""

@@ -147,6 +147,34 @@ def test_every_spelling_of_a_form(client, fields, pattern):
     assert re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop"
 
 
+def test_a_format_leaves_a_text_that_has_it_as_it_is(client):
+    city, note = r'{"city": "Troms\u00f8"}', "Note: calm sea END yes"
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    assert complete(client, {"guided_json": schema}, prompt=f"{city}\n" * 3, max_tokens=24).choices[0].text == city
+    grammar = 'root ::= "Note: " text " END" verdict\ntext ::= [^\\n]+\nverdict ::= " yes" | " no"'
+    fields = {"prompt": f"{note}\n" * 3, "logit_bias": {"2": 20}, "max_tokens": 24}
+    (choice,) = complete(client, {"guided_grammar": grammar}, **fields).choices
+    assert (choice.text, choice.finish_reason) == (note, "stop")
+
+
+def test_a_request_that_exceeds_the_lexers_limits_fails_alone(server):
+    def status(max_tokens):
+        fields = {"guided_regex": r"(\w+ ?){1,200}", "temperature": 0, "min_tokens": max_tokens}
+        return server.complete(prompt=CAP, max_tokens=max_tokens, **fields).status
+
+    with ThreadPoolExecutor(2) as pool:
+        long = pool.submit(status, 200)
+        while not long.done():
+            assert status(8) == 200
+    assert long.result() == 400
+
+
+def test_a_budget_and_stop_strings_treat_streamed_reasoning_alike(client):
+    extra = {"chat_template_kwargs": {"opening": "<think>\n"}, "thinking_token_budget": 4}
+    reasoning, content, _, reason = both_ways(client, extra, stop=" ", max_tokens=24)
+    assert " " in reasoning and " " not in content and reason == "stop"
+
+
 def test_the_client_parses_an_answer_into_its_class(client):
     class Verdict(pydantic.BaseModel):
         warm: bool

@@ -1,11 +1,12 @@
 import json
+import threading
 
 import psutil
 import pytest
 
 from crosswind import InputError, StructuredOutputsParams
 from crosswind.text.grammar import checker as module
-from crosswind.text.grammar.checker import GrammarChecker
+from crosswind.text.grammar.checker import GrammarChecker, cancel_on
 
 CHAIN = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(9000)} | {"9000": {}}
 
@@ -76,3 +77,21 @@ def test_its_process_starts_on_demand_is_replaced_if_killed_and_ends_with_it():
     assert check(checker, regex="b") and len(checker_processes() - before) == 1
     del checker
     assert checker_processes() == before
+
+
+@pytest.mark.slow
+def test_an_object_may_have_thousands_of_required_properties(checker):
+    names = [f"p{index}" for index in range(2000)]
+    assert check(checker, json={"properties": {name: {} for name in names}, "required": names}).text
+
+
+@pytest.mark.slow
+def test_a_cancelled_check_ends_its_process_and_is_not_remembered():
+    before, checker, event = checker_processes(), GrammarChecker(1000, {}), threading.Event()
+    threading.Timer(0.05, event.set).start()
+    with cancel_on(event), pytest.raises(InputError, match="cancelled"):
+        check(checker, regex="a?" * 100_000)
+    assert checker_processes() == before
+    with cancel_on(event), pytest.raises(InputError, match="cancelled"):
+        check(checker, regex="a")
+    assert check(checker, regex="a").text

@@ -12,10 +12,11 @@ import pytest
 from crosswind import SamplingParams
 from crosswind.config import EngineConfig
 from crosswind.text.grammar import compiler
+from crosswind.text.grammar.lark_syntax import json_layout
 from crosswind.text.grammar.matchers import GrammarMatchers
 from crosswind.text.grammar.token_table import token_table
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.grammars import strict_grammar
+from crosswind.text.tools.grammars import CallGrammars, Tool
 from tests.support.chatglm import write_tokenizer
 from tests.support.front_end import BOS, EOS, KINDS, UNK, input_processor, tokenizer
 
@@ -23,7 +24,8 @@ VOCABULARY = 1000  # the model's, which is padded
 THINK = ("<think>", "</think>")
 HAS_A = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
 HAS_B = {"type": "object", "properties": {"b": {"const": 2}}, "required": ["b"]}
-STRICT = {"grammar": strict_grammar({"f": HAS_A, 'g"': None}, [BOS])}
+STRICT_TOOLS = [Tool("f", HAS_A, True), Tool('g"', None, True)]
+STRICT = {"grammar": CallGrammars(STRICT_TOOLS, True, json_layout(None), {"<s>": BOS}).free_text(None)}
 
 
 class Harness:
@@ -190,11 +192,56 @@ def test_constraints_add_up_and_one_that_leaves_nothing_fails_alone(harness):
     assert list(failures) == [1] and "No token is left" in failures[1]
 
 
-def test_a_grammar_that_breaks_on_the_way_fails_and_does_not_pass_for_finished(harness):
-    matcher = harness.start(structured_outputs={"choice": ["ab"]})
-    matcher.matcher.consume_tokens(harness.spell("z"))  # an error, as when it meets one of its limits
-    assert "cannot continue" in harness.matchers.fill([matcher], np.zeros((1, 32), np.int32))[0]
-    assert harness.accepts("ab", choice=["ab"])
+def test_a_grammar_that_exceeds_a_limit_later_fails_with_the_real_reason(harness):
+    many = {"properties": {f"p{index}": {"const": 0} for index in range(1500)}}
+    matcher = harness.start(structured_outputs={"json": {"type": "array", "prefixItems": [{"const": 1}, many]}})
+    assert all(map(matcher.advance, harness.spell('[1,{"')))
+    assert "max is 2000" in harness.matchers.fill([matcher], np.zeros((1, 32), np.int32))[0]
+
+
+@pytest.mark.slow
+def test_a_request_that_breaks_a_shared_lexer_fails_alone(harness, monkeypatch):
+    monkeypatch.setattr(harness.matchers._compiler, "_max_copies", 1)
+    long, short = (harness.start(structured_outputs={"regex": r"((\w+ ?){1,50},?){1,50}"}) for _ in range(2))
+    masks = np.zeros((1, 32), np.int32)
+
+    def write_until_failure():
+        for _ in range(100):
+            if failures := harness.matchers.fill([long], masks):
+                return failures[0]
+            assert long.advance(*harness.spell("a"))
+        pytest.fail("The lexer's limit was not reached.")
+
+    assert write_until_failure()().result() is long
+    assert all(map(short.advance, harness.spell("ab ,")))
+    assert harness.matchers.fill([short], masks)[0]().result() is short
+    assert set(harness.spell("a ,")) & set(harness.allowed(short)[0]) == set(harness.spell("a"))
+    assert "too many" in write_until_failure()
+
+
+def test_a_spent_thinking_budget_allows_only_the_rest_of_a_character_and_of_the_closing_tag(harness):
+    def forced_text(matcher):
+        text = b""
+        while len(allowed := harness.allowed(matcher)[0]) == 1:
+            assert matcher.advance(*allowed)
+            text += harness.words.token_bytes[allowed[0]]
+        return text
+
+    for prompt, written, forced in [
+        ("the", "\n<think>abc", b"</think>"),
+        ("the <think>\n", "a</", b"think>"),
+        ("the <think>", "ab", b""),
+        ("the", "so <think>abcd", b""),
+    ]:
+        matcher = harness.start(prompt, thinking_token_budget=3)
+        assert all(map(matcher.advance, harness.spell(written)))
+        matcher.rollback(sum(map(matcher.advance, harness.spell("<xy"))))
+        assert forced_text(matcher) == forced
+
+    matcher = harness.start("<think>", thinking_token_budget=1)
+    first, second = harness.spell("ø")
+    assert matcher.advance(first) and len(harness.allowed(matcher)[0]) == 64 and matcher.advance(second)
+    assert forced_text(matcher) == b"</think>"
 
 
 def test_a_grammar_is_compiled_once_for_requests_that_follow_each_other(harness, monkeypatch):

@@ -56,6 +56,10 @@ CASES = [  # the parser, the text, and then its reasoning, content and calls. No
     ("hermes", f"<tool_call>no{tagged(*G)}", "", "<tool_call>no", [G]),
     ("hermes", ' a < b <tool_calls> <tool_call>{"name": 5}</tool_call> <tool_ ', "", None, []),
     ("hermes", f"<think>\nTry {tagged(*F)}?\n</think>\n\n{tagged(*G)}", f"Try {tagged(*F)}?", "", [G]),
+    ("hermes", f"<think>I need the table.\n{tagged(*F)}{tagged(*G)}", "I need the table.", "", [F, G]),
+    ("hermes", f"<think>Use <tool_call>. {tagged(*F)} Done.", "Use <tool_call>.", " Done.", [F]),
+    ("hermes", "<think>Use <tool_call> tags ", "Use <tool_call> tags", "", []),
+    ("hermes", tagged("f", '{"a":\n"north\nquay\\"\t\x01"}'), "", "", [("f", '{"a":\n"north\\nquay\\"\\t\\u0001"}')]),
     ("llama", f"<|python_tag|>{bare(*F)}; {bare('g', AWKWARD)}", "", "", [F, ("g", AWKWARD)]),
     ("llama", 'So: {"type": "function", "name": "g", "parameters": {}} Well?', "", "So: Well?", [G]),
     ("llama", '{"name": "Ann", "parameters": {}} {"age": 3} if (a) { b; } <|python_tag|>f()', "", None, []),
@@ -69,7 +73,8 @@ CASES = [  # the parser, the text, and then its reasoning, content and calls. No
 
 def read(kind, pieces, state=ReasoningState.POSSIBLE, parallel=True):
     """Adds the deltas up as a client does."""
-    reader, reasoning, content, calls = MessageParser(state, READERS[kind](), parallel), "", "", []
+    reader = MessageParser(state, READERS[kind](), parallel, Hermes.markers if kind == "hermes" else ())
+    reasoning, content, calls = "", "", []
     for index, piece in enumerate(pieces, 1):
         delta = reader.read(piece, last=index == len(pieces))
         reasoning, content = reasoning + delta.reasoning, content + delta.content
@@ -156,3 +161,15 @@ def test_without_parallel_calls_only_the_first_is_kept():
 def test_half_a_surrogate_pair_stays_an_escape():
     ((_, arguments),) = read("llama", [r'{"parameters": {"a": "\ud800"}, "name": "f"}'])[2]
     assert json.loads(arguments.encode()) == {"a": "\ud800"}
+
+
+@pytest.mark.parametrize("arguments", ['{"a": NaN}', r'{"a": "\d"}'])
+def test_arguments_that_are_not_strict_json_do_not_count_as_complete(arguments):
+    reader = MessageParser(ReasoningState.CLOSED, READERS["hermes"]())
+    assert reader.read(tagged("f", arguments), last=True).calls and not reader.has_complete_calls
+
+
+def test_a_call_of_a_tool_that_is_not_allowed_is_dropped():
+    reader = MessageParser(ReasoningState.CLOSED, READERS["hermes"](), allowed=["g"])
+    (call,) = reader.read(tagged(*F) + tagged(*G), last=True).calls
+    assert (call.index, call.name, call.arguments) == (0, *G)

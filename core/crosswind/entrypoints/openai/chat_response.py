@@ -34,7 +34,7 @@ class ChatResponseBuilder(GenerationResponseBuilder):
         if self._parsers:
             parser = self._parsers[index]
             fields = self._parse(parser, output)
-            if output.finish_reason == "stop" and self._tool_use.named is None and parser.has_complete_calls:
+            if output.finish_reason == "stop" and not self._tool_use.is_named and parser.has_complete_calls:
                 choice["finish_reason"] = "tool_calls"  # for a named tool, OpenAI returns "stop"
         else:
             fields = {"content": output.text} if output.text or not output.finish_reason else {}
@@ -50,7 +50,7 @@ class ChatResponseBuilder(GenerationResponseBuilder):
 
     def _parse(self, parser: MessageParser, output: CompletionOutput) -> Json:
         """The message's fields that have new text."""
-        delta = parser.read(output.text, last=output.finish_reason is not None)
+        delta = parser.read(output.text, output.finish_reason is not None, truncated=output.finish_reason != "stop")
         reasoning = delta.reasoning if self._body.include_reasoning else ""
         calls = [self._tool_call(call) for call in delta.calls]
         fields = {"reasoning": reasoning, "reasoning_content": reasoning, "content": delta.content, "tool_calls": calls}

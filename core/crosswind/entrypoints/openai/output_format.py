@@ -17,17 +17,15 @@ def requested_formats(body: GenerationRequest) -> OutputFormats:
     return {name: fields for name, fields in given.items() if fields}
 
 
-def structured_outputs_for(
-    body: GenerationRequest, formats: OutputFormats, **defaults: Any
-) -> StructuredOutputsParams | None:
+def structured_outputs_for(body: GenerationRequest, formats: OutputFormats) -> StructuredOutputsParams | None:
     if not formats:
         return None
     name, *others = formats
     if others:
         raise InputError(f"{name} and {others[0]} each set the output's format. Leave one of them out.", name)
-    defaults["whitespace_pattern"] = body.guided_whitespace_pattern
+    fields: dict[str, Any] = {"whitespace_pattern": body.guided_whitespace_pattern, **formats[name]}
     try:
-        return StructuredOutputsParams(**defaults | formats[name])
+        return StructuredOutputsParams(**fields)
     except InputError as error:
         raise InputError(str(error), name) from None
 

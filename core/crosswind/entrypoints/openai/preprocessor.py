@@ -11,7 +11,7 @@ from crosswind.entrypoints.openai.output_format import requested_formats, struct
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest, ModelRequest
 from crosswind.entrypoints.openai.served_models import ServedModels
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.entrypoints.openai.tool_use import ToolUse, has_strict_tool
+from crosswind.entrypoints.openai.tool_use import TagTokens, ToolUse, has_strict_tool
 from crosswind.errors import InputError
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
@@ -19,8 +19,6 @@ from crosswind.text.chat import render_chat
 from crosswind.text.input_processor import InputProcessor, PreparedPrompt
 from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.grammars import strict_grammar
-from crosswind.text.tools.reasoning import END_THINK, THINK, ReasoningState
 
 DEFAULT_COMPLETION_TOKENS = 16
 Params = SamplingParams | PoolingParams
@@ -44,11 +42,7 @@ class Preprocessor:
         self._model = model
         self._max_model_len = model.info.max_model_len
         self._token_ids = TokenIdValidator(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
-        added = {token: text.decode() for token, text in tokenizer.added_tokens.items()} if tokenizer else {}
-        self._special_tokens = {text for token, text in added.items() if tokenizer and token in tokenizer.special_ids}
-        special_ids = tokenizer.special_ids.difference(model.input_processor.eos_ids) if tokenizer else ()
-        self._special_ids = [token for token in special_ids if token < model.info.vocab_size]
-        self._has_think_token = THINK in added.values()
+        self._tags = TagTokens(tokenizer, model.info.vocab_size, model.input_processor.eos_ids)
 
     def may_be_slow(self, body: protocol.RequestBody) -> bool:
         """Whether even a small body may take long, because it needs an adapter's files or a compiled grammar."""
@@ -58,7 +52,8 @@ class Preprocessor:
             return True
         if not isinstance(body, GenerationRequest):
             return False
-        return bool(body.use_beam_search or body.bad_words or requested_formats(body))
+        has_budget = body.thinking_token_budget is not None
+        return bool(body.use_beam_search or body.bad_words or has_budget or requested_formats(body))
 
     def completion(self, body: CompletionRequest) -> list[PreparedPrompt]:
         self._check_generation(body)
@@ -82,27 +77,25 @@ class Preprocessor:
         self._check_generation(body)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        tool_use, formats = ToolUse(body, self.settings), requested_formats(body)
-        if schema := tool_use.forced_schema():  # a forced call has no content, so response_format does not apply
-            formats.pop("response_format", None)
-            formats = {"tools": {"json": schema}} | formats
+        tool_use = ToolUse(body, self.settings)
         variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(body, name))}
         prompt = self._render(body, variables)
-        reasoning = self._reasoning_markers(tool_use.reasoning_state(prompt.text), prompt) if formats else None
-        if tool_use.strict and not formats:
-            formats = {"tools": {"grammar": strict_grammar(tool_use.strict, self._special_ids)}}
+        formats = tool_use.output_formats(prompt.text, self._tags)
         fields = {
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
             "max_tokens": body.max_completion_tokens,
-            "structured_outputs": structured_outputs_for(body, formats, reasoning=reasoning),
-            "skip_special_tokens": None if self._special_tokens.isdisjoint(tool_use.markers) else False,
+            "structured_outputs": structured_outputs_for(body, formats),
+            "skip_special_tokens": None if self._tags.special.keys().isdisjoint(tool_use.markers) else False,
         }
         names = {"prompt": "messages", "logprobs": "top_logprobs"}
         names["structured_outputs"] = next(iter(formats), "structured_outputs")
         if body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
         with _renaming_fields(names):
-            return self._prepare_generation(body, [prompt], fields)
+            (prepared,) = self._prepare_generation(body, [prompt], fields)
+        if not body.use_beam_search:  # the engine itself ends a beam at a stop string
+            prepared.reasoning = tool_use.reasoning_state(prompt.text)
+        return [prepared]
 
     def embedding(self, body: protocol.EmbeddingRequest) -> list[PreparedPrompt]:
         if self._model.info.pooling is None:
@@ -130,16 +123,6 @@ class Preprocessor:
         if self.tokenizer is None:
             raise InputError("There is no tokenizer, because the server runs with --skip-tokenizer-init.")
         return self.tokenizer
-
-    def _reasoning_markers(self, state: ReasoningState, prompt: Prompt) -> tuple[str, str] | None:
-        """The tags between which the model may reason freely, before structured output applies."""
-        if state is ReasoningState.OPEN and not (prompt.text or "").rstrip().endswith(THINK):
-            message = f"Structured output cannot go on from the middle of reasoning. Close it with {END_THINK}."
-            raise InputError(message, "continue_final_message")
-        # A model with no token for the tag never starts to reason by itself, but a sampled "<" would force it to.
-        if state is ReasoningState.CLOSED or (state is ReasoningState.POSSIBLE and not self._has_think_token):
-            return None
-        return THINK, END_THINK
 
     def _check_generation(self, body: GenerationRequest) -> None:
         if self._model.info.pooling:

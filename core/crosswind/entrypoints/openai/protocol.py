@@ -31,9 +31,22 @@ class FunctionName(Struct):
     name: str
 
 
-class NamedTool(Struct):
+class AllowedTool(Struct):
     function: FunctionName
     type: Literal["function"] = "function"
+
+
+class AllowedTools(Struct):
+    tools: list[AllowedTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class NamedTool(Struct):
+    """A `tool_choice` that names one tool, or several. It needs the field that its `type` names."""
+
+    function: FunctionName | None = None
+    type: Literal["function", "allowed_tools"] = "function"
+    allowed_tools: AllowedTools | None = None
 
 
 class ModelRequest(RequestBody, kw_only=True):
@@ -68,6 +81,7 @@ class SamplingFields(ModelRequest, kw_only=True):
     detokenize: bool | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
     best_of: int | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None

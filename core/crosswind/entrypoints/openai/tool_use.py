@@ -1,19 +1,23 @@
 """Decides how a chat request's reply is constrained and parsed, from its tools and the server's parsers."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 from crosswind.backend.registry import installed
 from crosswind.backend.tool_parser import CallReader, ToolParser
-from crosswind.entrypoints.openai.protocol import ChatRequest
+from crosswind.entrypoints.openai.output_format import OutputFormats, requested_formats
+from crosswind.entrypoints.openai.protocol import ChatRequest, NamedTool
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.errors import InputError
 from crosswind.log import logger
 from crosswind.text.chat import content_text
+from crosswind.text.grammar.lark_syntax import json_layout
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.text.tools.forced import NamedCallParser, RequiredCallsParser
-from crosswind.text.tools.grammars import Schema, arguments_schema, calls_schema
+from crosswind.text.tools.grammars import CallGrammars, Tool
 from crosswind.text.tools.message import MessageParser
+from crosswind.text.tools.parsers import JsonToolParser
 from crosswind.text.tools.reasoning import END_THINK, THINK, ReasoningState
 
 
@@ -52,23 +56,27 @@ def has_strict_tool(body: ChatRequest) -> bool:
     return any(isinstance(tool.get("function"), dict) and tool["function"].get("strict") for tool in body.tools or ())
 
 
+class TagTokens:
+    """Which of a model's tags are tokens of their own."""
+
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self.special: dict[str, int] = {}
+        self.has_think_token = False
+        if tokenizer:
+            token_ids = [token_id for token_id in tokenizer.special_ids.difference(eos_ids) if token_id < vocab_size]
+            self.special = {tokenizer.token_text(token_id).strip(): token_id for token_id in token_ids}
+            self.has_think_token = THINK.encode() in tokenizer.added_tokens.values()
+
+
 class ToolUse:
     def __init__(self, body: ChatRequest, settings: Settings) -> None:
         self._body = body
         self._has_reasoning_parser = settings.reasoning_parser is not None
-        functions = _functions(body.tools or [])
-        self._tools: dict[str, Schema | None] = {name: each.get("parameters") for name, each in functions.items()}
-        choice = body.tool_choice
-        self.named = None if isinstance(choice, str) else choice.function.name
-        self._required = choice == "required"
-        if self.named is not None and self.named not in self._tools:
-            raise InputError(f"tool_choice names {self.named!r:.200}, which is not in tools.", "tool_choice")
-        if self._required and not self._tools:
-            raise InputError('tool_choice "required" needs at least one tool in tools.', "tool_choice")
+        offered = _tools(body.tools or [])
+        self._mode, self._tools = _choose_tools(body.tool_choice, offered)
+        self._is_restricted = len(self._tools) < len(offered)
         self._parser = None
-        self.strict: dict[str, Schema | None] = {}
-        """The tools whose schemas are enforced under `tool_choice: "auto"`."""
-        if choice == "auto" and self._tools:
+        if self._mode == "auto" and self._tools:
             if not settings.tool_call_parser:
                 raise InputError(
                     'For tool_choice "auto", start the server with --enable-auto-tool-choice and --tool-call-parser. '
@@ -76,7 +84,10 @@ class ToolUse:
                     "tool_choice",
                 )
             self._parser = tool_parser(settings.tool_call_parser)
-            self.strict = {name: self._tools[name] for name, each in functions.items() if each.get("strict")}
+
+    @property
+    def is_named(self) -> bool:
+        return self._mode == "named"
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -84,10 +95,28 @@ class ToolUse:
         call_markers = self._parser.markers if self._parser else ()
         return (*call_markers, THINK, END_THINK) if self._has_reasoning_parser else call_markers
 
-    def forced_schema(self) -> Schema | None:
-        if self.named is not None:
-            return arguments_schema(self._tools[self.named])
-        return calls_schema(self._tools, self._body.parallel_tool_calls) if self._required else None
+    def output_formats(self, prompt: str | None, tags: TagTokens) -> OutputFormats:
+        """The formats that the request asks for, combined with what its tools need."""
+        body, parser, formats = self._body, self._parser, requested_formats(self._body)
+        layout = json_layout(body.guided_whitespace_pattern)
+        grammars = CallGrammars(self._tools, body.parallel_tool_calls, layout, tags.special)
+        if self._mode in ("named", "required"):
+            formats.pop("response_format", None)  # it is for content, and there is none
+            forced = {"json": self._tools[0].schema()} if self.is_named else {"grammar": grammars.required()}
+            formats = {"tools": forced, **formats}
+        elif "response_format" in formats and parser and (parser.markers or isinstance(parser, JsonToolParser)):
+            content = formats["response_format"].get("json", {"type": "object"})
+            formats["response_format"] = {"grammar": grammars.calls_or_content(parser, content)}
+
+        if formats or body.thinking_token_budget is not None:
+            reasoning = self._reasoning_markers(prompt, tags)
+            formats = {name: {"reasoning": reasoning, **fields} for name, fields in formats.items()}
+        if parser and not formats:  # this grammar allows any text, and so reasoning too
+            is_tagged = isinstance(parser, JsonToolParser) and parser.markers
+            only_after = parser.markers[0] if self._is_restricted and is_tagged else None
+            if only_after or any(tool.strict for tool in self._tools):
+                return {"tools": {"grammar": grammars.free_text(only_after)}}
+        return formats
 
     def reasoning_state(self, prompt: str | None) -> ReasoningState:
         """Only the model's own turn counts, because earlier messages may mention the tags."""
@@ -104,21 +133,51 @@ class ToolUse:
         """One for each choice, or none if the text needs no parsing."""
         if not (self._has_reasoning_parser or self._call_reader()):
             return []
+        state, parallel = self.reasoning_state(prompt), self._body.parallel_tool_calls
+        markers = self._parser.markers if self._parser else ()
+        allowed = {tool.name for tool in self._tools} if self._is_restricted else None
+        return [MessageParser(state, self._call_reader(), parallel, markers, allowed) for _ in range(choices)]
+
+    def _reasoning_markers(self, prompt: str | None, tags: TagTokens) -> tuple[str, str] | None:
+        """The tags between which the model may reason freely, before structured output applies."""
         state = self.reasoning_state(prompt)
-        return [MessageParser(state, self._call_reader(), self._body.parallel_tool_calls) for _ in range(choices)]
+        if state is ReasoningState.OPEN and not (prompt or "").rstrip().endswith(THINK):
+            message = "Structured output and thinking_token_budget cannot continue from the middle of reasoning."
+            raise InputError(f"{message} Close it with {END_THINK}.", "continue_final_message")
+        # A model with no token for the tag never starts to reason by itself, but a sampled "<" would force it to.
+        if state is ReasoningState.CLOSED or (state is ReasoningState.POSSIBLE and not tags.has_think_token):
+            return None
+        return THINK, END_THINK
 
     def _call_reader(self) -> CallReader | None:
-        if self.named is not None:
-            return NamedCallParser(self.named)
-        if self._required:
+        if self.is_named:
+            return NamedCallParser(self._tools[0].name)
+        if self._mode == "required":
             return RequiredCallsParser()
-        return self._parser.reader(self._tools.keys()) if self._parser else None
+        return self._parser.reader([tool.name for tool in self._tools]) if self._parser else None
 
 
-def _functions(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """The validated tools, by name. They stay dicts, so that the template shows them exactly as they were sent."""
-    functions = {}
-    for index, tool in enumerate(tools):
+def _choose_tools(choice: str | NamedTool, offered: dict[str, Tool]) -> tuple[str, list[Tool]]:
+    """The mode, which is "none", "auto", "required" or "named", and the tools that may be called."""
+    if isinstance(choice, str):
+        mode, names = choice, list(offered)
+    elif choice.type == "function" and choice.function:
+        mode, names = "named", [choice.function.name]
+    elif choice.type == "allowed_tools" and choice.allowed_tools:
+        mode, names = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
+    else:
+        raise InputError(f'A tool_choice of type "{choice.type}" needs the field "{choice.type}".', "tool_choice")
+    if unknown := [name for name in names if name not in offered]:
+        raise InputError(f"tool_choice names {unknown[0]!r:.200}, which is not in tools.", "tool_choice")
+    if mode == "required" and not names:
+        raise InputError('tool_choice "required" needs at least one tool.', "tool_choice")
+    return mode, [offered[name] for name in dict.fromkeys(names)]
+
+
+def _tools(given: list[dict[str, Any]]) -> dict[str, Tool]:
+    """The validated tools, by name. The request keeps its dicts, so that the template shows what was sent."""
+    tools: dict[str, Tool] = {}
+    for index, tool in enumerate(given):
         function = tool.get("function")
         if tool.get("type", "function") != "function" or not isinstance(function, dict):
             raise InputError(f'Tool {index} must be {{"type": "function", "function": {{"name": ...}}}}.', "tools")
@@ -128,7 +187,7 @@ def _functions(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
         parameters = function.get("parameters") or {}
         if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
             raise InputError(f'The parameters of the tool {name!r:.200} must be a schema of type "object".', "tools")
-        if name in functions:
+        if name in tools:
             raise InputError(f"There are several tools named {name!r:.200}. Their names must differ.", "tools")
-        functions[name] = function
-    return functions
+        tools[name] = Tool(name, parameters, bool(function.get("strict")))
+    return tools

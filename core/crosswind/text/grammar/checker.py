@@ -11,6 +11,8 @@ import os
 import signal
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -23,7 +25,10 @@ MAX_CHARACTERS = 1 << 20
 MAX_SECONDS = 3.0
 CACHED_GRAMMARS = 128
 IDLE_PROCESSES = 2
+CANCEL_POLL_SECONDS = 0.05
 NAMES = {"json": "JSON schema", "json_object": "JSON layout"}
+
+_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
 
 class CheckedGrammar(NamedTuple):
@@ -34,10 +39,27 @@ class CheckedGrammar(NamedTuple):
     compile_seconds: float
 
 
+class Refusal(NamedTuple):
+    reason: str
+    subject: str | None = None
+    """What cannot be used, if it is a part of the grammar."""
+    param: str = "structured_outputs"
+
+
+@contextlib.contextmanager
+def cancel_on(event: threading.Event) -> Iterator[None]:
+    """Inside this block, the calling thread abandons a check with an `InputError` as soon as `event` is set."""
+    token = _cancelled.set(event)
+    try:
+        yield
+    finally:
+        _cancelled.reset(token)
+
+
 @dataclass
 class _CachedCheck:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    result: CheckedGrammar | str | None = None  # a string is the reason why the grammar is refused
+    result: CheckedGrammar | Refusal | None = None
 
 
 class GrammarChecker:
@@ -50,33 +72,38 @@ class GrammarChecker:
 
     def check(self, params: StructuredOutputsParams, is_reasoning: bool) -> CheckedGrammar:
         request = json.dumps([vars(params), is_reasoning], ensure_ascii=False)
-        result: CheckedGrammar | str = f"it has {len(request):,} characters, and the limit is {MAX_CHARACTERS:,}"
+        result: CheckedGrammar | Refusal
+        result = Refusal(f"it has {len(request):,} characters, and the limit is {MAX_CHARACTERS:,}")
         if len(request) <= MAX_CHARACTERS:
             cached = self._cached_check(request)
-            with cached.lock:
+            _wait(lambda seconds: cached.lock.acquire(timeout=seconds))
+            try:
                 result = cached.result = cached.result or self._compile(request)
-        if isinstance(result, str):
+            finally:
+                cached.lock.release()
+        if isinstance(result, Refusal):
             (kind,) = kinds_of(params)
-            message = f"The {NAMES.get(kind, kind)} cannot be used: {result.rstrip('.'):.600}."
-            raise InputError(message, "structured_outputs")
+            subject = result.subject or NAMES.get(kind, kind)
+            raise InputError(f"The {subject} cannot be used: {result.reason.rstrip('.'):.600}.", result.param)
         return result
 
     def close(self) -> None:
         self._idle.clear()
 
-    def _compile(self, request: str) -> CheckedGrammar | str:
+    def _compile(self, request: str) -> CheckedGrammar | Refusal:
         process = self._take_process()
         try:
             process.connection.send(request)
-            result = process.connection.recv()
+            _wait(process.connection.poll)
+            result: CheckedGrammar | Refusal = process.connection.recv()
         except (EOFError, OSError):
-            return _refusal_after_crash(process.child.exit_status(KILL_SECONDS))
+            return Refusal(_reason_for_crash(process.child.exit_status(KILL_SECONDS)))
         except BaseException:
             process.close()
             raise
         if len(self._idle) < IDLE_PROCESSES:
             self._idle.append(process)
-        return result if isinstance(result, str) else CheckedGrammar(*result)
+        return result
 
     def _take_process(self) -> "_CheckerProcess":
         with contextlib.suppress(IndexError):
@@ -96,7 +123,16 @@ class _CheckerProcess:
         self.connection = Connection(os.dup(self.child.sockets[0].fileno()))
 
 
-def _refusal_after_crash(status: int | None) -> str:
+def _wait(attempt: Callable[[float], bool]) -> None:
+    """Call `attempt` with a timeout until it succeeds."""
+    cancelled = _cancelled.get()
+    while not (cancelled and cancelled.is_set()):
+        if attempt(CANCEL_POLL_SECONDS):
+            return
+    raise InputError("The request was cancelled while its grammar was being checked.", "structured_outputs")
+
+
+def _reason_for_crash(status: int | None) -> str:
     if status == -signal.SIGPROF:
         return f"it is too large or too intricate to compile within {MAX_SECONDS:g} s"
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):

@@ -13,7 +13,8 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from crosswind.structured_outputs import StructuredOutputsParams
-from crosswind.text.grammar.to_lark import to_lark
+from crosswind.text.grammar.checker import CheckedGrammar, Refusal
+from crosswind.text.grammar.to_lark import GrammarWriter, SchemaError
 from crosswind.text.grammar.token_table import SPECIAL, error_message, ll_tokenizer, new_matcher
 
 STACK_BYTES = 2 << 20  # less than the engine's threads have, so what fits here fits there
@@ -45,15 +46,22 @@ def _byte_tokenizer(size: int, special_tokens: dict[str, int]) -> LLTokenizer:
     return ll_tokenizer(table, len(table), [len(table) - 1])
 
 
-def _compile(tokenizer: LLTokenizer, special_tokens: dict[str, int], fields: dict[str, Any], is_reasoning: bool) -> Any:
-    """The grammar's source and the seconds that it took to compile, or the reason why it is refused."""
+def _compile(
+    tokenizer: LLTokenizer, special_tokens: dict[str, int], fields: dict[str, Any], is_reasoning: bool
+) -> CheckedGrammar | Refusal:
     try:
-        source = to_lark(StructuredOutputsParams(**fields), is_reasoning, special_tokens)
+        source = GrammarWriter(tokenizer, special_tokens).write(StructuredOutputsParams(**fields), is_reasoning)
         began = time.process_time()
         matcher = new_matcher(tokenizer, source)
     except RecursionError:
-        return "it is nested too deeply"
+        return Refusal("it is nested too deeply")
+    except SchemaError as error:
+        if error.tool is not None:
+            return Refusal(str(error), f"tool {error.tool!r:.200}", "tools")
+        return Refusal(str(error), "JSON schema")
     except ValueError as error:
-        return str(error)
+        return Refusal(str(error))
     matcher.compute_bitmask()
-    return error_message(matcher) if matcher.is_error() else (source, time.process_time() - began)
+    return (
+        Refusal(error_message(matcher)) if matcher.is_error() else CheckedGrammar(source, time.process_time() - began)
+    )

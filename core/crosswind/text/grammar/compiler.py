@@ -1,7 +1,7 @@
 """Compiles grammars on other threads, and caches the most recently used ones."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from weakref import WeakSet
@@ -27,7 +27,9 @@ class CompiledGrammar:
 
     matcher: Future[LLMatcher]
     users: WeakSet[object] = field(default_factory=WeakSet)
-    uses_left: int = MAX_USES
+    num_uses: int = 0
+    has_failed: bool = False
+    """A request that exceeds the lexer's limits leaves it unusable for all."""
 
 
 class GrammarCompiler:
@@ -35,25 +37,38 @@ class GrammarCompiler:
 
     def __init__(self, make_tokenizer: Callable[[], LLTokenizer], max_copies: int) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "crosswind-grammar")
-        self._tokenizer = self._threads.submit(make_tokenizer)
+        self._make_tokenizer = make_tokenizer
+        self._tokenizer: Future[LLTokenizer] | None = None  # slow to make, so it waits for the first grammar
         self._max_copies = max_copies
         self._cache: OrderedDict[str, list[CompiledGrammar]] = OrderedDict()  # least recently used first
 
     def get(self, grammar: CheckedGrammar) -> CompiledGrammar:
         """The compilation with the fewest users. Its matcher may not be ready yet."""
-        copies = self._cache[grammar.text] = [copy for copy in self._cache.pop(grammar.text, ()) if copy.uses_left > 0]
+        cached = self._cache.pop(grammar.text, ())
+        copies = self._cache[grammar.text] = [
+            each for each in cached if each.num_uses < MAX_USES and not each.has_failed
+        ]
         if len(self._cache) > CACHED_GRAMMARS:
             self._cache.popitem(last=False)
         compiled = min(copies, key=lambda copy: len(copy.users), default=None)
         may_add = len(copies) < self._max_copies and len(copies) * grammar.compile_seconds < MAX_SECONDS_FOR_COPIES
         if compiled is None or (compiled.users and may_add):
-            compiled = CompiledGrammar(self._threads.submit(self._compile, grammar.text))
+            compiled = self.compile(grammar)
             copies.append(compiled)
-        compiled.uses_left -= 1
         return compiled
+
+    def compile(self, grammar: CheckedGrammar, token_ids: Sequence[int] = ()) -> CompiledGrammar:
+        """A new compilation outside the cache, whose matcher has consumed `token_ids`."""
+        tokenizer = self._tokenizer = self._tokenizer or self._threads.submit(self._make_tokenizer)
+
+        def run() -> LLMatcher:
+            matcher = new_matcher(tokenizer.result(), grammar.text)
+            for token_id in token_ids:
+                matcher.compute_bitmask()  # only a mask renews the lexer's allowance of work
+                matcher.consume_token(token_id)
+            return matcher
+
+        return CompiledGrammar(self._threads.submit(run))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-
-    def _compile(self, text: str) -> LLMatcher:
-        return new_matcher(self._tokenizer.result(), text)

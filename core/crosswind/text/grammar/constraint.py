@@ -8,11 +8,13 @@ from typing import NamedTuple
 from crosswind.errors import InputError
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.grammar.checker import CheckedGrammar, GrammarChecker
+from crosswind.text.grammar.thinking_budget import ReasoningTags, ThinkingBudget
 from crosswind.text.grammar.token_table import token_table
 from crosswind.text.prompts import TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
+from crosswind.text.tools.reasoning import END_THINK, THINK
 
-CONSTRAINT_FIELDS = ("structured_outputs", "guided_decoding", "allowed_token_ids", "bad_words")
+CONSTRAINT_FIELDS = ("structured_outputs", "guided_decoding", "allowed_token_ids", "bad_words", "thinking_token_budget")
 MAX_BAD_WORDS = 10_000
 MAX_BAD_WORD_LENGTH = 200
 TRAILING_SPACE_TOKENS = 4  # how many may follow the marker that opens the reasoning at the end of a prompt
@@ -23,6 +25,11 @@ class Constraint(NamedTuple):
     allowed_token_ids: list[int] | None
     bad_words: list[list[int]]
     """Each word's token ids."""
+    thinking_budget: ThinkingBudget | None = None
+
+    @property
+    def needs_token_table(self) -> bool:
+        return bool(self.source or self.thinking_budget)
 
 
 class ConstraintBuilder:
@@ -34,13 +41,15 @@ class ConstraintBuilder:
         self._eos_ids = eos_ids
         self._table: list[bytes] = []
         self._table_lock = threading.Lock()
+        self._tags = functools.lru_cache(8)(lambda markers: ReasoningTags.find(markers, self.token_table()))
         special = {tokenizer.token_text(i).strip(): i for i in sorted(tokenizer.special_ids)} if tokenizer else {}
         self._checker = GrammarChecker(vocabulary.size, {name: i for name, i in special.items() if i < vocabulary.size})
 
     def build(self, params: SamplingParams) -> Callable[[list[int]], Constraint] | None:
         """A function from a prompt to its constraint, or None if the parameters constrain nothing."""
         structured, allowed = params.structured_outputs, params.allowed_token_ids
-        if not (structured or allowed or params.bad_words):
+        max_thinking = params.thinking_token_budget
+        if not (structured or allowed or params.bad_words or max_thinking is not None):
             return None
         if structured and not self._eos_ids:
             raise InputError("Structured output needs an EOS token, and this model names none.", "structured_outputs")
@@ -48,16 +57,19 @@ class ConstraintBuilder:
             allowed = [*self._vocabulary.check(allowed, "allowed_token_ids"), *(self._eos_ids if structured else ())]
         bad_words = self._encode_bad_words(params.bad_words) if params.bad_words else []
 
+        markers = (structured and structured.reasoning) or (THINK, END_THINK)
+
         @functools.cache
         def constraint(is_reasoning: bool) -> Constraint:
             source = None
             if structured:
                 source = self._checker.check(structured, is_reasoning)
                 self.token_table()  # build it on this thread, so that neither an event loop nor the engine waits for it
-            return Constraint(source, allowed, bad_words)
+            budget = None if max_thinking is None else ThinkingBudget(max_thinking, self._tags(markers), is_reasoning)
+            return Constraint(source, allowed, bad_words, budget)
 
-        opening = structured.reasoning[0].encode() if structured and structured.reasoning else None
-        return lambda prompt: constraint(opening is not None and self._ends_with(prompt, opening))
+        may_reason = max_thinking is not None or bool(structured and structured.reasoning)
+        return lambda prompt: constraint(may_reason and self._ends_with(prompt, markers[0].encode()))
 
     def token_table(self) -> list[bytes]:
         """The bytes of every token. It is built on first use, because that is slow and most programs never need it."""

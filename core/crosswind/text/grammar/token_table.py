@@ -14,6 +14,8 @@ SPECIAL = b"\xff"
 SLICES = [rf'[^"\\\x00-\x1F\x7F]{length}' for length in ("{1,3}", "{1,6}", "{1,10}", "{1,30}", "+")]
 """Sets of tokens that llguidance can allow at once. Without the short ones, it would test every token of the
 vocabulary near the end of each string that has a `maxLength`."""
+LIMITS = LLParserLimits(step_max_items=500_000, verbose_errors=False)
+"""Ten times llguidance's parser work for one mask, because an ambiguous grammar is parsed character by character."""
 REWORDED_ERRORS = {
     "NoExtensionBias": "no token can come next",
     "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Its alternatives may overlap, so write anyOf",
@@ -53,7 +55,7 @@ def ll_tokenizer(table: Sequence[bytes], size: int, eos_ids: Sequence[int]) -> L
 
 def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
     """Compiles without the GIL. Raises `ValueError` with llguidance's reason."""
-    matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
     if matcher.is_error():
         raise ValueError(error_message(matcher))
     return matcher

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from typing import Generic, TypeVar
+from typing import AnyStr, Generic, TypeVar
 
 T = TypeVar("T")
 Event = TypeVar("Event")
@@ -72,7 +72,7 @@ class IncrementalParser(ABC, Generic[Event]):
             found = [(index, marker) for marker in markers if (index := self.buffer.find(marker)) >= 0]
             self.position, marker = min(found, default=(len(self.buffer), ""))
             if not marker and not self._ended:
-                self.position -= max((_overlap(self.buffer, marker) for marker in markers), default=0)
+                self.position -= max((overlap(self.buffer, marker) for marker in markers), default=0)
             if self.position:
                 self.events.append(event(self.consume()))
             if marker or self._ended:
@@ -98,6 +98,6 @@ class TrailingSpaceBuffer:
         return "".join(held)
 
 
-def _overlap(text: str, marker: str) -> int:
+def overlap(text: AnyStr, marker: AnyStr) -> int:
     """The length of the longest suffix of `text` that is a proper prefix of `marker`."""
     return next((size for size in range(len(marker) - 1, 0, -1) if text.endswith(marker[:size])), 0)

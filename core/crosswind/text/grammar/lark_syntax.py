@@ -1,0 +1,55 @@
+"""Small pieces of llguidance's dialect of Lark, for the modules that read or write it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+STRING = r'"(?:\\.|[^"\\])*"'
+LARK_REGEX = r"/(?:\\.|[^/\\])+/[imslux]*"
+LARK_COMMENT = r"(?:#|//)[^\n]*"
+
+WHITESPACE = r" |\n[ \t]{0,8}"
+"""The white space between two JSON tokens. It is bounded, or a model could write white space until `max_tokens`."""
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LAYOUT_OPTIONS = frozenset(("whitespace_pattern", *ONE_LINE))
+
+Layout = Mapping[str, Any]
+"""The options of llguidance's `x-guidance` that set JSON's white space."""
+
+
+def json_layout(whitespace_pattern: str | None) -> Layout:
+    return {"whitespace_pattern": WHITESPACE if whitespace_pattern is None else whitespace_pattern}
+
+
+def layout_rules(layout: Layout) -> list[str]:
+    """Allows the layout's white space between all terminals of a grammar, and defines `COMMA` and `COLON`."""
+    space = layout.get("whitespace_pattern")
+    if space is None and layout.get("whitespace_flexible", True):
+        space = r"[ \n\r\t]+"
+    return [
+        *(['%llguidance {"ignore_once": true}', f"%ignore {regex(space)}"] if space else []),
+        f"COMMA: {regex(layout.get('item_separator', ','))}",
+        f"COLON: {regex(layout.get('key_separator', ':'))}",
+    ]
+
+
+def json_rule(schema: Mapping[str, Any], layout: Layout) -> str:
+    """The body of a rule that matches this schema. Options in the schema's own `x-guidance` take precedence."""
+    own = schema.get("x-guidance")
+    options = {**layout, **(own if isinstance(own, Mapping) else {})}
+    return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+
+
+def literal(string: str) -> str:
+    return json.dumps(string, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def marker(tag: str, special_tokens: Mapping[str, int]) -> str:
+    """A tag such as `<think>`. If it is a special token, no text matches it."""
+    return f"<[{special_tokens[tag]}]>" if tag in special_tokens else literal(tag)
+
+
+def regex(pattern: str, ascii_classes: str = "") -> str:
+    return f"/{regex_to_lark(pattern, ascii_classes) or '()'}/"
