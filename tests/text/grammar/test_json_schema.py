@@ -173,3 +173,13 @@ def test_a_schema_accepts_one_text_and_not_the_other(language, schema, good, bad
 def test_a_schema_inside_a_grammar_is_treated_alike(language):
     texts = language(grammar='start: "%json {" %json {"type": "string"} /%json {2}/  // %json {')
     assert r'%json {"\/\u00f8"%json  ' in texts
+
+
+@pytest.mark.slow
+def test_long_arrays_and_wide_objects_stay_within_the_parsers_limits(language):
+    for count in (256, 1200):
+        value = {f"p{index}": 0 for index in range(count)}
+        assert json.dumps(value) in language(json=optional(count) | {"required": list(value)[1:]})
+    assert json.dumps(value) in language(json=A_THEN_B | {"required": [], "additionalProperties": True})
+    for limits in ({}, {"minItems": 2500, "maxItems": 3000}):
+        assert json.dumps([0] * 2500) in language(json={"items": INTEGER} | limits)

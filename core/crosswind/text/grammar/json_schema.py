@@ -43,7 +43,8 @@ UNICODE_ESCAPES = {"json_allow_general_unicode_escapes": True}
 TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 # A rule's parameter has 64 bits. The low ones count the required properties, and each optional property has one.
 COUNTER_BITS = 16
-MAX_UNORDERED_PROPERTIES = 64 - COUNTER_BITS
+MAX_LATE_PROPERTIES = 64 - COUNTER_BITS
+MAX_UNORDERED = 256  # the rule is right-recursive, and the parser limits how many levels may end at one place
 # llguidance compiles a chain of rules by recursion, and some hundreds overflow its stack.
 MAX_CHAIN = 32
 MAX_DEPTH = 48
@@ -181,7 +182,7 @@ class _SchemaWriter:
             member = f"{self._terminal(other_key_terminal(listed))} COLON {self.value(others)}"
             unlisted = [self._rule(f"{member} (COMMA {member})*")]
         may_come_late = not all(is_required for _, is_required in members[:-1])
-        if may_come_late and len(members) - len(required) <= MAX_UNORDERED_PROPERTIES:
+        if may_come_late and len(members) - len(required) <= MAX_LATE_PROPERTIES and len(members) <= MAX_UNORDERED:
             body = self._unordered_members(members, unlisted)
         else:
             body = self._ordered_members(members + [(member, False) for member in unlisted])

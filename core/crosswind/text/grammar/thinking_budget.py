@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from crosswind.errors import InputError
+from crosswind.text.detokenizer import LONGEST_CHARACTER
 from crosswind.text.grammar.token_table import SPECIAL
 from crosswind.text.tools.incremental import overlap
 from crosswind.text.tools.reasoning import ReasoningState
-
-LONGEST_CHARACTER = 4  # bytes of UTF-8
 
 
 class ReasoningTags(NamedTuple):
