@@ -1,6 +1,9 @@
+import copy
+
+import numpy as np
 import pytest
 
-from crosswind.backend import Admission, RowTable, Step
+from crosswind.backend import Admission, RowTable, Step, group_bias
 from crosswind.backend.rows import BANNED_BIAS
 from crosswind.sampling_params import SamplingParams
 from tests.support.reference import decide, write_config
@@ -81,6 +84,29 @@ def test_min_tokens_overrides_a_bias_until_it_is_reached(table):
     first = admit(table, stop_token_ids=(7, 8), min_tokens=2, logit_bias={7: 5.0})
     assert first.bias == decode(table, 3).bias == [(0, 7, BANNED_BIAS), (0, 8, BANNED_BIAS)]
     assert decode(table, 4).bias == [(0, 7, 5.0)]
+
+
+def test_choices_share_one_converted_bias_even_when_each_is_sent_its_own_copy(table):
+    bias = dict.fromkeys(range(90), 0.5)
+    for row in range(3):
+        admit(table, row, logit_bias=bias)
+    admit(table, 3, logit_bias={1: 2.0})
+    steps = [table.apply(Step([0, 3, 1, 2], [start] * 4, [1] * 4, [1] * 4), None)[2] for start in (3, 4)]
+    assert len(steps[0].bias) == 3 * 90 + 1
+    (shared, own), (again, _) = (group_bias(sampling.bias) for sampling in steps)
+    assert (shared.indices, own.indices) == ([0, 2, 3], [1])
+    assert shared.token_ids is again.token_ids and shared.token_ids.tolist() == list(bias)
+
+
+def test_a_backend_may_still_read_and_change_the_bias_as_a_list(table):
+    admit(table, 0, logit_bias={4: 0.1, 5: -1.0})
+    admit(table, 1, logit_bias={6: 2.0})
+    bias = table.apply(Step([1, 0], [3, 3], [1, 1], [1, 1]), None)[2].bias
+    entries = [(0, 6, 2.0), (1, 4, 0.1), (1, 5, -1.0)]
+    assert copy.copy(bias) == list(bias) == entries and bias[1:] == entries[1:]
+    assert np.array(bias).shape == (3, 3) and list(zip(*bias, strict=True))[1] == (6, 4, 5)
+    bias.append((0, 7, 3.0))
+    assert [(group.indices, group.token_ids.tolist()) for group in group_bias(bias)] == [([0], [6, 7]), ([1], [4, 5])]
 
 
 def test_a_chunk_may_want_no_logits(table):

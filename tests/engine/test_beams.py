@@ -20,6 +20,7 @@ def test_beams_compute_and_hold_the_prompt_once(prefix_caching):
     sim.run()
     assert most_blocks <= 20 + 4 * 2
     assert sim.engine.stats().computed_tokens == 80 + 4 * 7 and sim.engine.stats().steps == 8
+    assert sim.engine.stats().generated_tokens == 1 + 4 * 7
 
 
 def test_a_fork_tells_the_device_only_where_the_beams_differ():

@@ -3,13 +3,14 @@
 from crosswind.backend import NO_ADAPTER, Step
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.messages import NewRequest
-from crosswind.engine.request import Request
+from crosswind.engine.request import Request, SharedPrompt
 from crosswind.engine.scheduler_config import SchedulerConfig
 from crosswind.sampling_params import SamplingParams
 
 
 def admit(blocks, step, prompt):
-    request = Request(NewRequest(0, prompt, SamplingParams(), 0, 9), SchedulerConfig(99, 9, 99, 9), NO_ADAPTER)
+    new, config = NewRequest(0, prompt, SamplingParams(), 0, 9), SchedulerConfig(99, 9, 99, 9)
+    request = Request(new, SharedPrompt(new, config), config, NO_ADAPTER)
     request.row = 0
     blocks.allocate(request, blocks.match_prefix(request), step)
     return request

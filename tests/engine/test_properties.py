@@ -56,6 +56,10 @@ class Traffic:
             max_num_seqs=max_num_seqs,
             max_tokens=max_tokens,
             max_logit_rows=max_num_seqs + rng.choice(self.SPARE_LOGITS),
+            max_admitted_tokens=rng.choice([6, 1000, 1000]),
+            max_prefill_tokens_while_streaming=rng.choice([None, 1, 3])
+            if limits.get("chunked_prefill", True)
+            else None,
             drafts=drafts,
             **limits,
         )
@@ -75,6 +79,7 @@ class Traffic:
             "max_tokens": rng.choice([1, 2, 7, 100]),
             "params": SCORING if self.paged and rng.random() < 0.2 else PLAIN,
             "stop_token_ids": tuple(self.tokens(rng.choice([0, 0, 2]))),
+            "streamed": rng.random() < 0.3,
             "priority": rng.randint(-1, 2),
             "cache_salt": rng.choice([None, None, None, "", "None"]),
         }

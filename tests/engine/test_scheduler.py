@@ -17,6 +17,45 @@ def test_a_long_prompt_is_cut_to_the_budget_that_decoding_leaves():
     assert [step.q_lens for step in sim.device.steps[:5]] == [[1], [1, 9], [1, 9], [1, 2], [1, 1]]
 
 
+@pytest.mark.parametrize(("streamed", "chunks"), [(True, [5, 6, 6, 13]), (False, [19, 11])])
+def test_prefill_is_cut_shorter_for_as_long_as_a_stream_decodes(streamed, chunks):
+    sim = Simulation(max_tokens=20, max_prefill_tokens_while_streaming=5)
+    sim.add([1], max_tokens=4, streamed=streamed)
+    sim.step()
+    sim.add([2] * 30, max_tokens=1)
+    sim.run()
+    # A running prompt also gets the token that is set aside for it to decode.
+    prefills = [step.q_lens[-1] for step in sim.device.steps if step.q_lens[-1] > 1]
+    assert prefills == chunks
+
+
+def test_a_stream_s_own_prompt_gets_whole_steps():
+    sim = Simulation(max_tokens=20, max_prefill_tokens_while_streaming=5)
+    sim.add([2] * 40, max_tokens=1, streamed=True)
+    sim.run()
+    assert [step.q_lens for step in sim.device.steps] == [[20], [20]]
+
+
+def test_a_stream_decodes_in_every_step_behind_a_more_urgent_prefill():
+    sim = Simulation(max_tokens=20, max_prefill_tokens_while_streaming=5, priority_scheduling=True)
+    stream = sim.add([1], max_tokens=9, streamed=True, priority=1)
+    sim.step()
+    sim.add([2] * 30, max_tokens=1)
+    sim.run()
+    assert len(sim.device.seeds) == 9 and all(stream in seeds for seeds in sim.device.seeds)
+
+
+@pytest.mark.parametrize("drafts", [None, "model"])
+def test_generated_tokens_are_those_that_requests_keep(drafts):
+    sim = Simulation(in_flight=2, drafts=drafts)
+    sim.add(range(9), max_tokens=1)
+    sim.add(range(9), max_tokens=20, params=SCORING)
+    stopped = sim.add(range(9), max_tokens=99, stop_token_ids=(3,))
+    sim.run()
+    assert sim.endings[stopped] == "stop"
+    assert sim.engine.stats().generated_tokens == 1 + 20 + len(sim.results[stopped])
+
+
 def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it_whole():
     sim = Simulation(max_tokens=10, max_model_len=10, chunked_prefill=False)
     sim.add([1] * 6, max_tokens=2)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from scipy import stats
 
-from crosswind.backend import Masks, Sampling
+from crosswind.backend import BiasGroup, Masks, Sampling
 from crosswind.sampler import penalties
 from crosswind.sampler.noise import noise_keys, token_noise
 from crosswind.sampler.sampler import Sampler
@@ -259,3 +259,16 @@ def test_a_processor_sees_masked_logits_and_may_force_a_token_with_infinity_but_
     sampled = sample(random_logits(2), [{}, {}], masks=masks_of({1: [3]}), processors=[(0, force), (1, force)])
     assert sampled.token_ids.tolist() == [7, 3] and sampled.logprobs.isfinite().all()
     assert seen == [list(range(VOCABULARY)), [3]]
+
+
+def test_a_large_shared_bias_is_uploaded_once_and_a_small_one_entry_by_entry():
+    rng, uploaded = np.random.default_rng(0), []
+    large = BiasGroup(list(range(1, 60)), rng.permutation(VOCABULARY)[:30], rng.normal(size=30))
+    small = BiasGroup([63, 0], np.array([5, 2]), np.array([-1e30, 0.5]))
+    logits, expected = random_logits(64), random_logits(64)
+    for indices, token_ids, values in (large, small):
+        for index in indices:
+            expected[index, token_ids] += torch.tensor(values, dtype=torch.float32)
+    penalties.apply_bias(logits, [large, small], lambda array: uploaded.append(array.size) or torch.from_numpy(array))
+    assert torch.equal(logits, expected)
+    assert sum(uploaded) == 59 + VOCABULARY + 3 * 4

@@ -134,6 +134,9 @@ def test_what_this_engine_cannot_do_is_refused_by_name():
     assert read(way_in=input_processor(), structured_outputs={"regex": "a"}).param == "structured_outputs"
     assert read(allowed_token_ids=[1000]).param == "allowed_token_ids"
     assert "at most 999 wide" in str(read(use_beam_search=True, best_of=1000))
+    for costly in ({"stop": "a"}, {"repetition_penalty": 1.1}):
+        assert "at most 256 wide" in str(read(use_beam_search=True, best_of=257, **costly))
+        assert read(use_beam_search=True, best_of=256, **costly).requests
     assert read(use_beam_search=True, logit_bias={5: 1}).param == "logit_bias"
     assert "enable_lora" in str(
         *input_processor().read([[5]], [SamplingParams()], None, [LoRARequest("a", 1, "folder")])

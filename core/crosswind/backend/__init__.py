@@ -2,6 +2,7 @@
 
 from crosswind.backend.adapter import NO_ADAPTER, Adapter
 from crosswind.backend.batch import Batch, Ints, Layout, Sampled, Sampling
+from crosswind.backend.bias import BiasGroup, group_bias
 from crosswind.backend.blocks import (
     AttentionSpec,
     Experts,
@@ -48,6 +49,7 @@ __all__ = [
     "AttentionSpec",
     "Backend",
     "Batch",
+    "BiasGroup",
     "BlockPairs",
     "CacheEngine",
     "CacheGroup",
@@ -88,6 +90,7 @@ __all__ = [
     "TopLogprobs",
     "Unusable",
     "WeightFormat",
+    "group_bias",
     "hookimpl",
     "logger",
     "option",

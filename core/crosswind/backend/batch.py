@@ -3,7 +3,7 @@
 Shapes: B sequences, T new tokens in all, S rows of logits. `Array` is the backend's own kind of tensor.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -142,8 +142,11 @@ class Sampling(Generic[Array]):
     frequency_penalty: Floats
     num_top: Ints
     """How many of the likeliest tokens to report; -1 for no report."""
-    bias: list[tuple[int, int, float]] = field(default_factory=list)
-    """(index, token id, value to add), with no pair twice: `logit_bias`, and the stop tokens under `min_tokens`."""
+    bias: MutableSequence[tuple[int, int, float]] = field(default_factory=list)
+    """(index, token id, value to add), with no pair twice: `logit_bias`, and the stop tokens under `min_tokens`.
+
+    It may have millions of entries. `group_bias` gives the same data without building them.
+    """
     processors: Sequence[Processor] = ()
     masks: Masks | None = None
     """They limit which tokens may be drawn, and do not change the reported logprobs."""

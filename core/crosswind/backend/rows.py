@@ -1,16 +1,25 @@
 """An executor's table of the running requests. It turns a `Step` into a `Layout` and a `Sampling`."""
 
 import math
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from crosswind.backend.adapter import NO_ADAPTER
 from crosswind.backend.batch import Array, Ints, Layout, Sampling
+from crosswind.backend.bias import BiasGroup, LazyBiasList, LogitBias
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import Admission, Step
 
 BANNED_BIAS = -1e30
 """The bias of a stop token before `min_tokens`. It is finite, so that a grammar that allows nothing else can end."""
+
+
+class _RowBias(NamedTuple):
+    before_min_tokens: LogitBias | None = None
+    after_min_tokens: LogitBias | None = None
+    min_tokens: int = 0
 
 
 class RowTable:
@@ -23,7 +32,8 @@ class RowTable:
         self._block_tables = np.zeros((count, math.ceil(setup.max_model_len / setup.block_size)), np.int32)
         self._integers = np.zeros((5, count), np.int64)
         self._floats = np.zeros((6, count), np.float32)
-        self._non_plain: dict[int, Admission] = {}  # by row: see `Sampling.plain`
+        self._non_plain: dict[int, _RowBias] = {}  # the rows that are not `Sampling.plain`, with or without a bias
+        self._last_bias: tuple[object, _RowBias] = (None, _RowBias())  # with what it was converted from
         self._adapter_slots = np.full(count, NO_ADAPTER, np.int32) if setup.config.enable_lora else None
 
     def apply(self, step: Step, history: Array) -> tuple[Ints, Layout, Sampling[Array]]:
@@ -54,12 +64,22 @@ class RowTable:
             integers.append((admission.prompt_length, admission.seed, top_k, prompt_top, output_top))
             floats.append((params.temperature, top_p, min_p, *penalties))
             if penalties != (1, 0, 0) or prompt_top >= 0 or output_top >= 0 or params.logit_bias or params.min_tokens:
-                self._non_plain[admission.row] = admission
+                self._non_plain[admission.row] = self._convert_bias(admission)
             else:
                 self._non_plain.pop(admission.row, None)
         self._integers.T[rows], self._floats.T[rows] = integers, floats
         if self._adapter_slots is not None:
             self._adapter_slots[rows] = [admission.adapter_slot for admission in admissions]
+
+    def _convert_bias(self, admission: Admission) -> _RowBias:
+        """The choices of a request are admitted one after another, and so share the first one's arrays."""
+        bias, min_tokens = admission.params.logit_bias or {}, admission.params.min_tokens
+        stop_token_ids = tuple(admission.stop_token_ids) if min_tokens else ()
+        if (source := (bias, stop_token_ids, min_tokens)) != self._last_bias[0]:
+            after = LogitBias(bias) if bias else None
+            before = LogitBias(bias | dict.fromkeys(stop_token_ids, BANNED_BIAS)) if stop_token_ids else after
+            self._last_bias = source, _RowBias(before, after, min_tokens)
+        return self._last_bias[1]
 
     def _sampling(self, history: Array, rows: Ints, positions: Ints) -> Sampling[Array]:
         prompt_lengths, seeds, top_k, prompt_top, output_top = self._integers.take(rows, axis=1)
@@ -80,18 +100,18 @@ class RowTable:
             num_top=np.where(positions < prompt_lengths, prompt_top, output_top),
         )
         if self._non_plain:
-            for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
-                if admission := self._non_plain.get(row):
-                    sampling.plain = False
-                    sampling.bias += ((index, *entry) for entry in _bias(admission, position).items())
+            self._add_biases(sampling)
         return sampling
 
-
-def _bias(admission: Admission, position: int) -> dict[int, float]:
-    generated = position - admission.prompt_length
-    if generated < 0:
-        return {}
-    bias = admission.params.logit_bias or {}
-    if generated < admission.params.min_tokens:
-        return bias | dict.fromkeys(admission.stop_token_ids, BANNED_BIAS)
-    return bias
+    def _add_biases(self, sampling: Sampling[Array]) -> None:
+        indices: defaultdict[LogitBias, list[int]] = defaultdict(list)
+        output_lengths = (sampling.positions - sampling.prompt_lengths).tolist()
+        for index, (row, length) in enumerate(zip(sampling.rows.tolist(), output_lengths, strict=True)):
+            if row_bias := self._non_plain.get(row):
+                sampling.plain = False
+                bias = row_bias.before_min_tokens if length < row_bias.min_tokens else row_bias.after_min_tokens
+                if bias and length >= 0:
+                    indices[bias].append(index)
+        if indices:
+            groups = [BiasGroup(rows, bias.token_ids, bias.values) for bias, rows in indices.items()]
+            sampling.bias = LazyBiasList.from_groups(groups)

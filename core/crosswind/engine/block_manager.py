@@ -92,7 +92,7 @@ class BlockManager:
 
     def cache_blocks(self, request: Request, in_this_step: bool) -> None:
         """Add to the prefix cache each full block that is computed or scheduled, and whose tokens the host knows."""
-        num_full = min(request.num_computed_tokens, len(request.token_ids)) // self.block_size
+        num_full = min(request.num_computed_tokens, request.num_known_tokens) // self.block_size
         if request.hash_seed is None or num_full <= request.num_cached_blocks:
             return
         self._hash_blocks(request, num_full)
@@ -153,9 +153,14 @@ class BlockManager:
         """Extend `request.block_hashes`. Each hash covers its block's tokens and the hash of the block before."""
         assert request.hash_seed is not None
         hashes, size = request.block_hashes, self.block_size
+        if len(hashes) >= num_blocks:
+            return
+        if hashes is request.prompt.block_hashes and num_blocks * size > request.num_prompt_tokens:
+            hashes = request.block_hashes = hashes.copy()  # from here on, the choices of a prompt differ
         block_hash = hashes[-1] if hashes else request.hash_seed
-        for start in range(len(hashes) * size, num_blocks * size, size):
-            block_hash = sha256(block_hash + request.token_ids[start : start + size].tobytes()).digest()
+        token_ids = request.get_token_ids(len(hashes) * size, num_blocks * size)
+        for start in range(0, len(token_ids), size):
+            block_hash = sha256(block_hash + token_ids[start : start + size].tobytes()).digest()
             hashes.append(block_hash)
 
     def _num_blocks(self, num_tokens: int) -> int:

@@ -28,16 +28,18 @@ class BlockPool:
 
     def touch(self, blocks: Iterable[int]) -> None:
         """Add a reference to each block."""
+        ref_counts = self.ref_counts
         for block in blocks:
-            if not self.ref_counts[block]:
+            if not ref_counts[block]:
                 del self._free[block]
-            self.ref_counts[block] += 1
+            ref_counts[block] += 1
 
     def free(self, blocks: list[int]) -> None:
         # The end of a sequence is useless without its start, so it is evicted first.
+        ref_counts = self.ref_counts
         for block in reversed(blocks):
-            self.ref_counts[block] -= 1
-            if not self.ref_counts[block]:
+            ref_counts[block] = count = ref_counts[block] - 1
+            if not count:
                 self._free[block] = None
                 if block not in self._block_to_hash:
                     self._free.move_to_end(block, last=False)

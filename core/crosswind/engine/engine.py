@@ -12,7 +12,7 @@ from crosswind.engine.beams.manager import BeamSearchManager
 from crosswind.engine.grammar import Grammars
 from crosswind.engine.guided_decoding import GuidedDecodingManager
 from crosswind.engine.messages import EngineInfo, EngineOutputs, EngineStats, NewRequest
-from crosswind.engine.request import Request
+from crosswind.engine.request import Request, SharedPrompt
 from crosswind.engine.scheduler import Scheduler
 from crosswind.engine.scheduler_output import SchedulerOutput
 from crosswind.engine.step_callback import StepCallback
@@ -49,6 +49,7 @@ class Engine:
         self._guided = GuidedDecodingManager(scheduler, executor, info.vocab_size)
         self._beams = BeamSearchManager(scheduler)
         self._callbacks = (self._beams, *callbacks)
+        self._last_prompt: tuple[int, SharedPrompt] | None = None  # with its sibling group
         scheduler.on_finish = self._adapters.remove
 
     @property
@@ -118,10 +119,17 @@ class Engine:
         if new.beams:
             self._beams.add(new, adapter_slot)
             return
-        request = Request(new, self._scheduler.config, adapter_slot)
+        request = Request(new, self._shared_prompt(new), self._scheduler.config, adapter_slot)
         self._scheduler.add(request, ready=new.constraint is None)
         if new.constraint is not None:
             self._guided.compile(request, new, self.grammars)
+
+    def _shared_prompt(self, new: NewRequest) -> SharedPrompt:
+        if self._last_prompt and self._last_prompt[0] == new.sibling_group:
+            return self._last_prompt[1]
+        prompt = SharedPrompt(new, self._scheduler.config)
+        self._last_prompt = None if new.sibling_group is None else (new.sibling_group, prompt)
+        return prompt
 
     def _submit_steps(self, outputs: EngineOutputs) -> None:
         """Submit steps until enough are in flight, or until the next one depends on a result."""

@@ -72,10 +72,10 @@ class GuidedDecodingManager:
             if request.finished or request.next_logit < request.num_prompt_tokens:  # only prompt logprobs so far
                 continue
             if grammar := request.grammar:
-                for token_id in request.token_ids[request.grammar_position :]:
+                for token_id in request.output_token_ids[request.grammar_position :]:
                     if not grammar.advance(token_id):
                         self._errors.append((request, NO_TOKEN_LEFT))
-                request.grammar_position = len(request.token_ids)
+                request.grammar_position = len(request.output_token_ids)
                 rows.append((request, grammar, last_row))
             if request.params.logits_processors:
                 processors.append((last_row, partial(self._apply_processors, request)))
@@ -124,8 +124,7 @@ class GuidedDecodingManager:
 
     def _apply_processors(self, request: Request, logits: Any) -> None:
         """Whatever the user's code does, only its own request fails."""
-        token_ids = request.token_ids.tolist()
-        prompt, output = token_ids[: request.num_prompt_tokens], token_ids[request.num_prompt_tokens :]
+        prompt, output = request.prompt.token_ids.tolist(), request.output_token_ids.tolist()
         try:
             if math.isnan(logits.max()):  # the scheduler will retry this token, and a processor may keep state
                 return

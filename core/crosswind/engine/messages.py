@@ -41,12 +41,17 @@ class NewRequest:
     cache_salt: str | None = None
     """Only requests with the same salt share cached blocks."""
     sibling_group: int | None = None
-    """Equal for all choices of one prompt, which share its blocks even when the prefix cache is off."""
+    """Equal for all choices of one prompt, which have the same prompt, stop ids, salt and adapter.
+
+    They share the prompt's blocks even when the prefix cache is off, and its memory if they are added consecutively.
+    """
     adapter: Adapter | None = None
     constraint: Any = None
     """Plain data that says which tokens may be drawn. Only the engine's `Grammars` read it."""
     beams: BeamSearchConfig | None = None
     """The request then yields a `BeamSearchResult` in place of tokens. The search applies penalties and stops."""
+    streamed: bool = False
+    """A client waits for each token, so steps are kept short while this request decodes."""
 
 
 class RequestStarted(NamedTuple):
@@ -147,3 +152,5 @@ class EngineStats:
     """How many times a request's draft tokens were verified."""
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    generated_tokens: int = 0
+    """Output tokens, including one for each beam in each round of a beam search."""

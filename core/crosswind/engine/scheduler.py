@@ -31,6 +31,7 @@ class Scheduler:
         self.totals = EngineStats()
         self.on_finish: Callable[[int], None] = lambda request_id: None
         self._free_rows = list(reversed(range(config.max_num_seqs)))
+        self._running_streams: set[Request] = set()
         self._scheduled = SchedulerOutput(config)  # the next step
 
     def add(self, request: Request, ready: bool = True) -> None:
@@ -42,6 +43,7 @@ class Scheduler:
     def schedule(self, outputs: EngineOutputs) -> SchedulerOutput | None:
         """The next step, which the caller must submit. None if nothing can run until a result arrives."""
         scheduled = self._scheduled
+        scheduled.reserved_for_decode = self._tokens_reserved_for_decode()
         # A backend without mixed batches gets a prefill step if there is one, and otherwise a decode step.
         for is_prefill in (None,) if self.config.mixed_batches else (True, False):
             scheduled.is_prefill = is_prefill
@@ -56,6 +58,7 @@ class Scheduler:
     def update(self, scheduled: SchedulerOutput, result: StepResult, outputs: EngineOutputs) -> None:
         """Give the requests the tokens of the oldest step in flight, and finish those that stop."""
         results = zip(scheduled.recipients, result.token_ids, result.logprobs, strict=True)
+        num_not_generated = len(outputs.tokens)
         for index, (request, token_id, logprob) in enumerate(results):
             if request.finished:
                 continue
@@ -66,9 +69,12 @@ class Scheduler:
             finish_reason = None
             if request.next_result >= request.num_prompt_tokens:  # earlier results are prompt logprobs
                 finish_reason = request.append_token(token_id)
+            else:
+                num_not_generated += 1
             outputs.tokens.append(Token(request.request_id, token_id, logprob, result.top.get(index), finish_reason))
             if finish_reason:
                 self.finish(request)
+        self.totals.generated_tokens += len(outputs.tokens) - num_not_generated
 
     def finish(self, request: Request) -> None:
         """Steps in flight still run, and their results for this request are dropped."""
@@ -137,6 +143,13 @@ class Scheduler:
         self.block_manager.end_step()
         self._scheduled = SchedulerOutput(self.config)
 
+    def _tokens_reserved_for_decode(self) -> int:
+        """A stream gets one token a step, so while one decodes, a long prefill is cut into smaller chunks."""
+        limit = self.config.max_prefill_tokens_while_streaming
+        if limit and any(stream.num_computed_tokens >= stream.num_prompt_tokens for stream in self._running_streams):
+            return max(self.config.max_num_batched_tokens - len(self.running) - limit, 0)
+        return 0
+
     def _schedule_in_order(self, outputs: EngineOutputs) -> None:
         """Go through `running` and `waiting` together, by sort key. Only `running[index:]` may still be preempted."""
         running, index, admitting = self.running, 0, True
@@ -169,7 +182,7 @@ class Scheduler:
 
     def _admit(self, request: Request, index: int, outputs: EngineOutputs) -> bool:
         """Move a waiting request to `running[index]`, if it can compute something in this step."""
-        match = self._make_room(request, index)
+        match = self._make_room(request, index) if self._scheduled.admission_budget > 0 else None
         if match is None:
             return False
         self.waiting.discard(request)
@@ -177,6 +190,9 @@ class Scheduler:
         request.row = self._free_rows.pop()
         self.block_manager.allocate(request, match, self._scheduled.step)
         self._scheduled.step.admitted.append(request.to_admission())
+        self._scheduled.admission_budget -= request.num_tokens
+        if request.streamed:
+            self._running_streams.add(request)
         request.num_admissions += 1
         if request.num_admissions == 1:
             outputs.started.append(RequestStarted(request.request_id, time.time(), match.num_tokens))
@@ -215,5 +231,6 @@ class Scheduler:
     def _free_row(self, request: Request) -> None:
         assert request.row is not None
         self.running.remove(request)
+        self._running_streams.discard(request)
         self._free_rows.append(request.row)
         request.row = None

@@ -9,6 +9,13 @@ class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logit_rows: int
+    max_admitted_tokens: int = 1 << 19
+    """A step admits no more requests once those it has admitted have this many tokens.
+
+    Admission takes host time for every token, even a cached one, which `max_num_batched_tokens` does not count.
+    """
+    max_prefill_tokens_while_streaming: int | None = None
+    """A lower budget for prefill, in the steps in which a streamed request decodes."""
     priority_scheduling: bool = False
     prefix_caching: bool = True
     chunked_prefill: bool = True

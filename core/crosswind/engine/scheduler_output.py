@@ -18,6 +18,8 @@ class SchedulerOutput:
         self.draft_token_ids: dict[Request, list[int]] = {}  # each request's last rows of logits verify these
         self.token_budget = config.max_num_batched_tokens
         self.logits_budget = config.max_logit_rows
+        self.admission_budget = config.max_admitted_tokens
+        self.reserved_for_decode = 0  # the part of `token_budget` that prefill may not use
         self._chunked = config.chunked_prefill
 
     def num_new_tokens(self, request: Request, start: int) -> int:
@@ -25,8 +27,11 @@ class SchedulerOutput:
         count = request.num_tokens - start
         if self.is_prefill is not None and self.is_prefill != (count > 1 or start == 0):
             return 0
-        if count > self.token_budget:
-            count = self.token_budget if self._chunked else 0
+        if count > self.token_budget - self.reserved_for_decode:
+            if count == 1:
+                count = min(self.token_budget, 1)
+            else:
+                count = max(self.token_budget - self.reserved_for_decode, 0) if self._chunked else 0
         limit = request.next_logit - start + self.logits_budget  # each token from `next_logit` on takes a row of logits
         if count <= limit:
             return count

@@ -1,6 +1,6 @@
-"""Repetition, frequency and presence penalties, counted at every step from the tokens that the device holds."""
+"""Logit biases, and the penalties, which are counted at every step from the tokens that the device holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import Ints, Sampling
+from crosswind.backend import BiasGroup, Ints, Sampling
 
 LARGEST_REPETITION = 1e30
 """A repetition penalty is clamped to this and its inverse, or logits would turn infinite and their differences NaN."""
 MAX_GROUP_BYTES = 192 << 20  # without groups, one very long history would pad a thousand short ones to gigabytes
+MAX_SPARSE_ENTRIES = 1024  # a group with more is added as one dense vector
 
 ToDevice = Callable[[NDArray[Any]], Tensor]
+
+
+def apply_bias(logits: Tensor, groups: Sequence[BiasGroup], to_device: ToDevice) -> None:
+    """In place, on float32. The host's work does not grow with the number of rows that share a large bias."""
+    rows: list[int] = []
+    token_ids: list[int] = []
+    values: list[float] = []
+    for group in groups:
+        if len(group.indices) * len(group.token_ids) <= MAX_SPARSE_ENTRIES:
+            rows += [index for index in group.indices for _ in range(len(group.token_ids))]
+            token_ids += group.token_ids.tolist() * len(group.indices)
+            values += group.values.tolist() * len(group.indices)
+        else:
+            dense = np.zeros(logits.shape[1], np.float32)
+            dense[group.token_ids] = group.values
+            logits.index_add_(0, to_device(np.array(group.indices)), to_device(dense).expand(len(group.indices), -1))
+    if rows:
+        logits[to_device(np.array(rows)), to_device(np.array(token_ids))] += to_device(np.array(values, np.float32))
 
 
 def apply_penalties(logits: Tensor, sampling: Sampling[Tensor], to_device: ToDevice) -> None:

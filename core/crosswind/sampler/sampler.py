@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import Masks, Sampled, Sampling
+from crosswind.backend import Masks, Sampled, Sampling, group_bias
 from crosswind.sampler.noise import noise_keys, token_noise
-from crosswind.sampler.penalties import ToDevice, apply_penalties
+from crosswind.sampler.penalties import ToDevice, apply_bias, apply_penalties
 
 ROWS_PER_CHUNK = 32  # a sort and its noise take some 60 bytes for each logit
 MAX_LOGIT = 1e30  # a processor may force a token with inf, and inf - inf is NaN
@@ -63,8 +63,7 @@ class Sampler:
         """A copy in float32, biased and penalised."""
         adjusted = logits.to(torch.float32, copy=True)
         if sampling.bias:
-            rows, token_ids, values = (np.array(column) for column in zip(*sampling.bias, strict=True))
-            adjusted[self.to_device(rows), self.to_device(token_ids)] += self.to_device(values.astype(np.float32))
+            apply_bias(adjusted, group_bias(sampling.bias), self.to_device)
         apply_penalties(adjusted, sampling, self.to_device)
         return adjusted
 

@@ -19,6 +19,7 @@ from crosswind.text.prompts import TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 
 MAX_BEAMS = 1024
+MAX_COSTLY_BEAMS = 256  # in AsyncLLM, with stop strings or penalties: they check every candidate, while others wait
 NOT_WITH_BEAMS = (*CONSTRAINT_FIELDS, "logit_bias", "logits_processors")
 NEED_A_TOKENIZER = ("stop", "bad_words", "structured_outputs", "guided_decoding", "thinking_token_budget")
 FEATURES = dict.fromkeys(CONSTRAINT_FIELDS, Feature.GUIDANCE) | {"logits_processors": Feature.LOGITS_PROCESSORS}
@@ -129,6 +130,14 @@ class ParamsProcessor:
         width = params.best_of or params.n
         if width > (limit := min(MAX_BEAMS, self._validator.size - stop_tokens)):
             raise InputError(f"A beam search may be at most {limit} wide, not {width}.", "best_of")
+        has_penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
+        if (params.stop or has_penalties) and not self._in_process and width > MAX_COSTLY_BEAMS:
+            raise InputError(
+                f"With stop strings or penalties, a beam search may be at most "
+                f"{MAX_COSTLY_BEAMS} wide, not {width}. Narrow it, use stop_token_ids and "
+                "repetition_penalty=1 instead, or run it in LLM.",
+                "best_of",
+            )
         stopping: bool | Literal["never"] = "never" if isinstance(params.early_stopping, str) else params.early_stopping
         return BeamSearchConfig(width, params.length_penalty, stopping, self.token_table() if params.stop else ())
 

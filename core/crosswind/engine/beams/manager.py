@@ -1,18 +1,19 @@
 """Runs each beam as a request for one more token. When all beams have their logprobs, the scorer picks the tokens.
 
 A beam with several surviving candidates continues with the best one, and is forked into dropped beams for the others.
-A fork replaces only the blocks in which the two beams differ, so its cost does not grow with their common prefix.
+A fork replaces only the blocks in which the two beams differ, so the device never copies their common prefix.
 """
 
 import itertools
 import math
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from operator import attrgetter
 
 from crosswind.backend import SamplingParams, StepResult, TopLogprobs
 from crosswind.engine.beams.scorer import BeamNode, BeamScorer
 from crosswind.engine.messages import BeamSearchResult, EngineOutputs, NewRequest
-from crosswind.engine.request import Request
+from crosswind.engine.request import Request, SharedPrompt
 from crosswind.engine.scheduler import Scheduler
 from crosswind.engine.scheduler_output import SchedulerOutput
 from crosswind.engine.step_callback import StepCallback
@@ -40,12 +41,13 @@ class BeamSearchManager(StepCallback):
 
     def add(self, new: NewRequest, adapter_slot: int) -> None:
         config = self._scheduler.config
-        scorer = BeamScorer(new, min(new.max_tokens, config.max_model_len - len(new.prompt_token_ids)))
-        params = SamplingParams(temperature=0, logprobs=scorer.num_logprobs)
-        template = replace(new, params=params, max_tokens=1, sibling_group=-next(self._counter))
-        first = replace(template, params=replace(params, prompt_logprobs=new.params.prompt_logprobs))
+        prompt = SharedPrompt(replace(new, sibling_group=-next(self._counter)), config)
+        scorer = BeamScorer(new, prompt, min(new.max_tokens, config.max_model_len - len(prompt.token_ids)))
+        template = replace(new, prompt_token_ids=[], params=_beam_params(scorer.num_logprobs, None), max_tokens=1)
+        template.streamed = False  # a search yields nothing before its end
+        first = replace(template, params=_beam_params(scorer.num_logprobs, new.params.prompt_logprobs))
         self._searches[new.request_id] = _BeamSearch(template, scorer, [new.request_id], {new.request_id: BeamNode(0)})
-        self._scheduler.add(Request(first, config, adapter_slot))
+        self._scheduler.add(Request(first, prompt, config, adapter_slot))
 
     def abort(self, request_id: int) -> None:
         if search := self._searches.get(request_id):
@@ -58,7 +60,7 @@ class BeamSearchManager(StepCallback):
         for beam in scheduled.recipients:
             if (position := self._stale_from.pop(beam.request_id, None)) is not None:
                 assert beam.row is not None
-                scheduled.step.new_tokens.append((beam.row, position, beam.token_ids[position:]))
+                scheduled.step.new_tokens.append((beam.row, position, beam.get_token_ids(position)))
                 self._scheduler.block_manager.send_block_table(beam, position, scheduled.step)
 
     def filter_result(self, scheduled: SchedulerOutput, result: StepResult, outputs: EngineOutputs) -> StepResult:
@@ -111,6 +113,7 @@ class BeamSearchManager(StepCallback):
     def _advance(self, search: _BeamSearch, outputs: EngineOutputs) -> None:
         requests, ids = self._scheduler.requests, list(search.nodes)
         chosen = search.scorer.step(list(search.nodes.values()), [search.top_logprobs.pop(each) for each in ids])
+        self._scheduler.totals.generated_tokens += len(ids)
         if not chosen:
             outputs.beam_results.append(BeamSearchResult(search.template.request_id, search.scorer.hypotheses()))
             self._finish(search)
@@ -129,14 +132,15 @@ class BeamSearchManager(StepCallback):
         for beam_id, node in search.nodes.items():
             assert node.token
             beam = requests[beam_id]
-            self._stale_from.setdefault(beam_id, len(beam.token_ids))
-            beam.next_logit = beam.next_result = len(beam.token_ids)
-            beam.token_ids.append(node.token.token_id)
-            beam.num_tokens, beam.max_num_tokens = len(beam.token_ids), len(beam.token_ids) + 1
+            beam.next_logit = beam.next_result = position = beam.num_known_tokens
+            self._stale_from.setdefault(beam_id, position)
+            beam.output_token_ids.append(node.token.token_id)
+            beam.num_tokens, beam.max_num_tokens = position + 1, position + 2
 
     def _new_beam(self, search: _BeamSearch, sibling: Request) -> Request:
         number = next(self._counter)
-        beam = Request(replace(search.template, request_id=-number), self._scheduler.config, sibling.adapter_slot)
+        new = replace(search.template, request_id=-number)
+        beam = Request(new, sibling.prompt, self._scheduler.config, sibling.adapter_slot)
         beam.sort_key = (*sibling.sort_key[:2], number)
         beam.num_admissions = 1  # the search has already been reported as started
         search.beam_ids.append(beam.request_id)
@@ -146,15 +150,13 @@ class BeamSearchManager(StepCallback):
     def _fork(self, parent: Request, child: Request) -> None:
         scheduler, block_manager = self._scheduler, self._scheduler.block_manager
         if child.row is not None and parent.row is not None:
-            start = self._stale_from[child.request_id] = self._share_blocks(parent, child) * block_manager.block_size
-            child.token_ids[start:] = parent.token_ids[start:]
-            return
-        # The child is admitted anew, and finds the parent's full blocks in the prefix cache.
-        scheduler.free(child)
-        if parent.row is not None:
-            block_manager.cache_blocks(parent, in_this_step=False)
-        child.token_ids, child.block_hashes = parent.token_ids[:], parent.block_hashes.copy()
-        scheduler.add(child)
+            self._stale_from[child.request_id] = self._share_blocks(parent, child) * block_manager.block_size
+        else:  # the child is admitted anew, and finds the parent's full blocks in the prefix cache
+            scheduler.free(child)
+            if parent.row is not None:
+                block_manager.cache_blocks(parent, in_this_step=False)
+            scheduler.add(child)
+        child.output_token_ids, child.block_hashes = parent.output_token_ids[:], parent.block_hashes.copy()
 
     def _share_blocks(self, parent: Request, child: Request) -> int:
         """Give the child the parent's blocks in place of its own. Returns how many they already had in common."""
@@ -164,7 +166,6 @@ class BeamSearchManager(StepCallback):
         self._scheduler.block_manager.pool.touch(parent.block_table[common:])
         self._scheduler.block_manager.pool.free(child.block_table[common:])
         child.block_table[common:] = parent.block_table[common:]
-        child.block_hashes[common:] = parent.block_hashes[common:] if len(child.block_hashes) >= common else []
         child.num_cached_blocks = min(child.num_cached_blocks, common)
         child.num_writable_tokens = parent.num_writable_tokens = parent.num_computed_tokens  # forces copy-on-write
         return common
@@ -186,3 +187,8 @@ class BeamSearchManager(StepCallback):
             self._stale_from.pop(beam_id, None)
             if beam := self._scheduler.requests.get(beam_id):
                 self._scheduler.finish(beam)
+
+
+@lru_cache(maxsize=2)  # the searches of one call share these, and they are slow to check
+def _beam_params(logprobs: int, prompt_logprobs: int | None) -> SamplingParams:
+    return SamplingParams(temperature=0, logprobs=logprobs, prompt_logprobs=prompt_logprobs)

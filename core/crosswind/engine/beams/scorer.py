@@ -1,12 +1,16 @@
 """Scores and selects the candidates of a beam search, as transformers does."""
 
+import heapq
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
 from crosswind.backend import TopLogprobs
 from crosswind.engine.messages import FinishReason, Hypothesis, NewRequest, Token
+from crosswind.engine.request import SharedPrompt
 
 MAX_EXPONENT = 600  # keeps an extreme length_penalty from overflowing
 NUM_EXTRA_CANDIDATES = 256  # for each beam, if penalties or stop strings may rule out its most likely tokens
@@ -33,17 +37,17 @@ class BeamNode(NamedTuple):
 class BeamScorer:
     """Takes every beam's most likely tokens, and keeps the best running beams and the best finished hypotheses."""
 
-    def __init__(self, new: NewRequest, max_tokens: int) -> None:
+    def __init__(self, new: NewRequest, prompt: SharedPrompt, max_tokens: int) -> None:
         assert new.beams
         self._request_id = new.request_id
         self._params = params = new.params
         self._width, self._length_penalty, self._early_stopping, self._token_bytes = new.beams
-        self._stop_token_ids = frozenset(new.stop_token_ids)
+        self._stop_token_ids = prompt.stop_token_set
         self._max_tokens = max_tokens
-        self._stops = [stop.encode() for stop in params.stop or ()]
+        self._stops = _encode_stops(tuple(params.stop or ()))
         self._suffix_length = max(map(len, self._stops), default=1) - 1
         self._penalised = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
-        self._prompt_token_ids = frozenset(new.prompt_token_ids if self._penalised else ())
+        self._prompt = prompt
         # A single beam may supply every candidate that stops and every candidate that continues.
         self._num_candidates = self._width + len(self._stop_token_ids)
         if self._stops or self._penalised:
@@ -56,14 +60,9 @@ class BeamScorer:
     def step(self, beams: Sequence[BeamNode], tops: Sequence[TopLogprobs]) -> list[tuple[int, BeamNode]]:
         """The beams that continue, best first, each with the index of its parent. Empty when the search is over."""
         self._length += 1
-        banned = self._stop_token_ids if self._length <= self._params.min_tokens else ()
-        candidates = [
-            (beam.cum_logprob + logprob, parent, index)
-            for parent, (beam, top) in enumerate(zip(beams, tops, strict=True))
-            for index, logprob in enumerate(self._apply_penalties(parent, top))
-            if top.token_ids[index] not in banned
-        ]
-        candidates.sort(key=itemgetter(0), reverse=True)
+        by_beam = (self._candidates(parent, beam, tops[parent]) for parent, beam in enumerate(beams))
+        # There are about width * width candidates, but the merge is lazy, and few more than `width` are looked at.
+        candidates = heapq.merge(*by_beam, key=itemgetter(0), reverse=True)
         running: list[tuple[int, BeamNode]] = []
         for order, (cum_logprob, parent, index) in enumerate(candidates):
             if len(running) == self._width or (order == self._width and self._length == self._max_tokens):
@@ -84,27 +83,41 @@ class BeamScorer:
     def hypotheses(self) -> list[Hypothesis]:
         return [Hypothesis(node.tokens(), score) for score, node in self._finished]
 
+    @cached_property
+    def _prompt_token_ids(self) -> frozenset[int]:
+        """Not made while the search is still queued, because a set takes ten times the memory of the prompt."""
+        return frozenset(self._prompt.token_ids)
+
     def _count_token(self, parent: int, node: BeamNode) -> dict[int, int]:
         assert node.token
         counts, token_id = self._token_counts[parent], node.token.token_id
         return counts | {token_id: counts.get(token_id, 0) + 1}
 
+    def _candidates(self, parent: int, beam: BeamNode, top: TopLogprobs) -> Iterable[tuple[float, int, int]]:
+        """(cumulative logprob, parent, index into `top`) for each token that may follow the beam, best first."""
+        banned = self._stop_token_ids if self._length <= self._params.min_tokens else ()
+        logprobs = self._apply_penalties(parent, top) if self._penalised else top.logprobs
+        candidates = (
+            (beam.cum_logprob + logprob, parent, index)
+            for index, logprob in enumerate(itertools.islice(logprobs, self._num_candidates))
+            if top.token_ids[index] not in banned
+        )
+        return sorted(candidates, key=itemgetter(0), reverse=True) if self._penalised else candidates
+
     def _apply_penalties(self, parent: int, top: TopLogprobs) -> list[float]:
         """As in transformers, they apply to the logprobs and not to the logits."""
-        logprobs, params = list(top.logprobs[: self._num_candidates]), self._params
-        if self._penalised:
-            counts = self._token_counts[parent]
-            for index, token_id in enumerate(top.token_ids[: self._num_candidates]):
-                if token_id in counts or token_id in self._prompt_token_ids:
-                    logprobs[index] *= params.repetition_penalty
-                if token_id in counts:
-                    logprobs[index] -= params.presence_penalty + params.frequency_penalty * counts[token_id]
+        logprobs, params, counts = list(top.logprobs), self._params, self._token_counts[parent]
+        for index, token_id in enumerate(top.token_ids[: self._num_candidates]):
+            if token_id in counts or token_id in self._prompt_token_ids:
+                logprobs[index] *= params.repetition_penalty
+            if token_id in counts:
+                logprobs[index] -= params.presence_penalty + params.frequency_penalty * counts[token_id]
         return logprobs
 
     def _append_text(self, suffix: bytes, token_id: int) -> tuple[bytes, bool]:
         """The text suffix after this token, and whether the token completes a stop string."""
         text = suffix + (self._token_bytes[token_id] if token_id < len(self._token_bytes) else b"")
-        stopped = any(stop in text[max(len(suffix) + 1 - len(stop), 0) :] for stop in self._stops)
+        stopped = any(text.endswith(self._stops, 0, end + 1) for end in range(len(suffix), len(text)))
         return text[max(len(text) - self._suffix_length, 0) :], stopped and self._length > self._params.min_tokens
 
     def _make_token(self, top: TopLogprobs, index: int, completes_stop: bool) -> Token:
@@ -127,3 +140,8 @@ class BeamScorer:
 
     def _score(self, cum_logprob: float, length: int) -> float:
         return cum_logprob * math.exp(min(-self._length_penalty * math.log(length), MAX_EXPONENT))
+
+
+@lru_cache(maxsize=1)  # the searches of one call share their stop strings
+def _encode_stops(stops: tuple[str, ...]) -> tuple[bytes, ...]:
+    return tuple(stop.encode() for stop in stops)

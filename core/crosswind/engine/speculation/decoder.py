@@ -60,7 +60,7 @@ class SpeculativeDecoder(StepCallback):
         for request, wanted in self._choose_draft_counts(scheduled, budget).items():
             if self._proposer.needs_last_token:
                 scheduled.synchronous = True
-                if len(request.token_ids) < request.num_computed_tokens:
+                if request.num_known_tokens < request.num_computed_tokens:
                     continue
             end = request.num_computed_tokens + min(wanted, budget)
             while request.num_writable_tokens < end and self._block_manager.append_slots(request, scheduled.step):

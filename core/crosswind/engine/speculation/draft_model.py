@@ -83,7 +83,7 @@ class DraftModelProposer(Proposer):
 
     def _catch_up(self, request: Request, num_drafts: int, budget: int, step: Step) -> int:
         """Schedule the tokens that the draft model's KV cache lacks, at most `budget`, and return how many."""
-        state, length, size = self._states[request], len(request.token_ids), self._block_manager.block_size
+        state, length, size = self._states[request], request.num_known_tokens, self._block_manager.block_size
         self._update_row(request, state, step)
         start, table, hashes = state.num_computed_tokens, request.block_table, request.block_hashes
         for index in range(start // size, min(len(hashes), (length - 1) // size)):
@@ -114,9 +114,9 @@ class DraftModelProposer(Proposer):
             step.admitted.append(admission)
             state.num_admissions, state.num_tokens, state.num_computed_tokens = request.num_admissions, 0, 0
         else:
-            step.new_tokens.append((request.row, state.num_tokens, request.token_ids[state.num_tokens :]))
+            step.new_tokens.append((request.row, state.num_tokens, request.get_token_ids(state.num_tokens)))
         self._block_manager.send_block_table(request, state.num_tokens, step)
-        state.num_tokens = len(request.token_ids)
+        state.num_tokens = request.num_known_tokens
 
     def _run(self, steps: list[Step]) -> Iterator[StepResult]:
         """Two steps are in flight, since each finds the previous step's tokens on the device."""
@@ -130,5 +130,5 @@ class DraftModelProposer(Proposer):
 
 def _decode_step(requests: list[Request], depth: int) -> Step:
     rows = [request.row for request in requests if request.row is not None]
-    starts = [len(request.token_ids) + depth - 1 for request in requests]
+    starts = [request.num_known_tokens + depth - 1 for request in requests]
     return Step(rows, starts, [1] * len(rows), [1] * len(rows))

@@ -1,10 +1,12 @@
 """Prompt lookup: if a request's last tokens have occurred before, propose the tokens that followed them there."""
 
+import copy
 import itertools
+from array import array
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from crosswind.engine.request import Request
+from crosswind.engine.request import Request, SharedPrompt
 from crosswind.engine.speculation.decoder import Proposer
 
 DEFAULT_MIN_NGRAM, DEFAULT_MAX_NGRAM = 2, 4
@@ -24,27 +26,37 @@ class NgramIndex:
     def __init__(self, ngram_sizes: Sequence[int]) -> None:
         self._ngram_sizes = ngram_sizes
         self._ngram_ends: dict[int, int] = {}  # where each n-gram last ended, by hash: a collision is only a bad guess
-        self._length = 0
+        self._prompt_ngram_ends: dict[int, int] = {}  # shared with the other choices: see `fork`
+        self.length = 0
         self._match_end = self._match_length = 0  # the earlier tokens that equal the sequence's last ones
         self._acceptance_rates = [length / (length + 3) for length in range(LONG_MATCH + 1)]  # by match length
 
     def update(self, token_ids: Sequence[int]) -> None:
         """Index the tokens that were appended since the last call. A long sequence takes several calls."""
-        if len(token_ids) - self._length > MAX_TOKENS_PER_UPDATE:
-            self._index_in_bulk(token_ids, self._length + MAX_TOKENS_PER_UPDATE - 1)
+        if len(token_ids) - self.length > MAX_TOKENS_PER_UPDATE:
+            self._index_in_bulk(token_ids, self.length + MAX_TOKENS_PER_UPDATE - 1)
             return
-        if len(token_ids) - self._length > BULK_THRESHOLD:
+        if len(token_ids) - self.length > BULK_THRESHOLD:
             self._index_in_bulk(token_ids, len(token_ids) - 1)
-        for end in range(self._length + 1, len(token_ids) + 1):
+        for end in range(self.length + 1, len(token_ids) + 1):
             if self._match_length:
                 self._extend_match(token_ids[self._match_end] == token_ids[end - 1])
             for size in self._ngram_sizes:
                 if size <= end:
                     key = hash(tuple(token_ids[end - size : end]))
-                    if size > self._match_length and key in self._ngram_ends:
-                        self._match_end, self._match_length = self._ngram_ends[key], size
+                    if size > self._match_length and (
+                        earlier := self._ngram_ends.get(key) or self._prompt_ngram_ends.get(key)
+                    ):
+                        self._match_end, self._match_length = earlier, size
                     self._ngram_ends[key] = end
-        self._length = len(token_ids)
+        self.length = len(token_ids)
+
+    def fork(self) -> "NgramIndex":
+        """An index that continues this one's sequence, and shares its n-grams. This one must not grow afterwards."""
+        index = copy.copy(self)
+        index._ngram_ends, index._prompt_ngram_ends = {}, self._ngram_ends
+        index._acceptance_rates = self._acceptance_rates.copy()
+        return index
 
     def num_likely_tokens(self, limit: int, threshold: float) -> int:
         """How many predicted tokens are all correct with a probability above `threshold`."""
@@ -67,11 +79,11 @@ class NgramIndex:
 
     def _index_in_bulk(self, token_ids: Sequence[int], length: int) -> None:
         for size in self._ngram_sizes:
-            first_end = max(self._length + 1, size)
+            first_end = max(self.length + 1, size)
             if first_end <= length:
                 columns = [token_ids[first_end - back : length + 1 - back] for back in range(size, 0, -1)]
                 self._ngram_ends.update(zip(map(hash, zip(*columns, strict=True)), itertools.count(first_end)))
-        self._length, self._match_length = length, 0
+        self.length, self._match_length = length, 0
 
 
 class NgramProposer(Proposer):
@@ -81,17 +93,30 @@ class NgramProposer(Proposer):
         longest = max_ngram or max(DEFAULT_MAX_NGRAM, min_ngram or 0)
         shortest = min_ngram or min(DEFAULT_MIN_NGRAM, longest)
         self._ngram_sizes = sorted({shortest, (shortest + longest) // 2, longest})  # a match grows to the other sizes
-        self._indexes: WeakKeyDictionary[Request, NgramIndex] = WeakKeyDictionary()
+        self._prompt_indexes: WeakKeyDictionary[SharedPrompt, NgramIndex] = WeakKeyDictionary()
+        self._indexes: WeakKeyDictionary[Request, tuple[NgramIndex, array[int]]] = WeakKeyDictionary()
 
     def num_useful_drafts(self, request: Request, limit: int, cost: float) -> int:
-        index = self._indexes.get(request) or self._indexes.setdefault(request, NgramIndex(self._ngram_sizes))
-        index.update(request.token_ids)
-        in_flight = request.num_computed_tokens - len(request.token_ids)
+        if request not in self._indexes and not self._index_prompt(request):
+            return 0
+        index, token_ids = self._indexes[request]
+        token_ids.extend(request.output_token_ids[len(token_ids) - request.num_prompt_tokens :])
+        index.update(token_ids)
+        in_flight = request.num_computed_tokens - len(token_ids)
         return max(index.num_likely_tokens(in_flight + limit, cost) - in_flight, 0)
 
     def propose(self, counts: dict[Request, int]) -> dict[Request, list[int]]:
         drafts = {}
         for request, count in counts.items():
-            in_flight = request.num_computed_tokens - len(request.token_ids)
-            drafts[request] = self._indexes[request].predict(request.token_ids, in_flight + count)[in_flight:]
+            index, token_ids = self._indexes[request]
+            in_flight = request.num_computed_tokens - len(token_ids)
+            drafts[request] = index.predict(token_ids, in_flight + count)[in_flight:]
         return drafts
+
+    def _index_prompt(self, request: Request) -> bool:
+        """Index more of the prompt, once for all its choices. When that is done, give the request its own index."""
+        prompt_index = self._prompt_indexes.setdefault(request.prompt, NgramIndex(self._ngram_sizes))
+        prompt_index.update(request.prompt.token_ids)
+        if is_done := prompt_index.length == request.num_prompt_tokens:
+            self._indexes[request] = prompt_index.fork(), request.get_token_ids()
+        return is_done

@@ -20,6 +20,7 @@ from crosswind.vllm_options import NGRAM
 
 GIB = 1 << 30
 DEFAULT_DRAFT_TOKENS = 4
+STREAMING_PREFILL_SHARE = 1 / 4  # of the tokens in a full step
 
 
 def start(launch: Launch) -> Engine:
@@ -41,6 +42,7 @@ def _start(launch: Launch) -> Engine:
         max_num_seqs=setup.max_num_seqs,
         max_num_batched_tokens=setup.max_num_batched_tokens,
         max_logit_rows=setup.max_logit_rows,
+        max_prefill_tokens_while_streaming=_streaming_prefill_tokens(launch),
         priority_scheduling=config.scheduling_policy == "priority",
         prefix_caching=launch.prefix_caching,
         chunked_prefill=launch.chunked_prefill,
@@ -51,6 +53,13 @@ def _start(launch: Launch) -> Engine:
     steps_in_flight = {None: min(capabilities.steps_in_flight, 2), True: 2, False: 1}[config.async_scheduling]
     logger.info("The engine is ready after %.1f s.", time.perf_counter() - launch.began)
     return Engine(info, scheduler, launch.executor, steps_in_flight, config.max_loras, _callbacks(launch, scheduler))
+
+
+def _streaming_prefill_tokens(launch: Launch) -> int | None:
+    """A user who sets max_num_batched_tokens has chosen the length of a step, with or without streams."""
+    if launch.setup.config.max_num_batched_tokens or not (launch.chunked_prefill and launch.capabilities.mixed_batches):
+        return None
+    return int(launch.setup.max_num_batched_tokens * STREAMING_PREFILL_SHARE)
 
 
 def _load_and_allocate(launch: Launch) -> EngineInfo:
