@@ -2,6 +2,7 @@
 
 from crosswind.backend import NO_ADAPTER, Step
 from crosswind.engine.block_manager import BlockManager
+from crosswind.engine.cache_config import CacheConfig
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.request import Request, SharedPrompt
 from crosswind.engine.scheduler_config import SchedulerConfig
@@ -26,7 +27,7 @@ def computed(blocks, prompt):
 
 
 def test_a_swap_out_never_overwrites_a_host_block_that_the_same_step_swaps_in():
-    blocks = BlockManager(block_size=4, num_blocks=2, num_host_blocks=2)
+    blocks = BlockManager(CacheConfig(block_size=4, num_blocks=2, num_host_blocks=2))
     returning, leaving = computed(blocks, [1, 1]), computed(blocks, [2, 2])
     blocks.swap_out_or_free(returning, Step())
     blocks.end_step()
@@ -38,7 +39,7 @@ def test_a_swap_out_never_overwrites_a_host_block_that_the_same_step_swaps_in():
 
 
 def test_the_source_of_a_copy_stays_referenced_until_the_step_is_scheduled():
-    blocks = BlockManager(block_size=4, num_blocks=2, num_host_blocks=0)
+    blocks = BlockManager(CacheConfig(block_size=4, num_blocks=2, num_host_blocks=0))
     blocks.free(computed(blocks, [1] * 4))
     step = Step()
     admit(blocks, step, [1] * 4)

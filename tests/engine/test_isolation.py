@@ -10,6 +10,7 @@ from crosswind.backend import Deferred, StepResult, TopLogprobs
 from crosswind.engine import block_manager
 from crosswind.engine.beams.scorer import BeamNode, BeamScorer
 from crosswind.engine.block_manager import BlockManager
+from crosswind.engine.cache_config import CacheConfig
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import BeamSearchConfig, NewRequest
 from crosswind.engine.request import SharedPrompt
@@ -43,7 +44,7 @@ class NullExecutor:
 
 
 def make_engine(ngram=False):
-    scheduler, executor = Scheduler(CONFIG, BlockManager(16, 4096, 0)), NullExecutor()
+    scheduler, executor = Scheduler(CONFIG, BlockManager(CacheConfig(16, 4096))), NullExecutor()
     callbacks = [SpeculativeDecoder(NgramProposer(), scheduler, 4, 64)] if ngram else []
     return Engine(SimpleNamespace(vocab_size=1 << 16), scheduler, executor, 2, 0, callbacks), executor
 

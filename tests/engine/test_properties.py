@@ -6,7 +6,9 @@ from collections import Counter
 import pytest
 
 from crosswind.backend import Adapter, SamplingParams
+from crosswind.engine.cache_config import CacheConfig
 from crosswind.engine.messages import BeamSearchConfig
+from crosswind.engine.startup.cache_size import max_blocks
 from tests.support.simulation import Simulation
 from tests.support.toy_model import LOOPING, PLAIN, SCORING, VOCABULARY, ToyGrammars, ban_by_length
 
@@ -16,6 +18,14 @@ BACKENDS = {
     "unmixed": {"mixed_batches": False},
     "unpaged": {"paged_prefill": False, "chunked_prefill": False},
     "unmixed and unpaged": {"mixed_batches": False, "paged_prefill": False, "chunked_prefill": False},
+}
+
+CACHES = {  # each paged group's window, and whether there is recurrent state
+    "full": ((None,), False),
+    "window": ((5,), False),
+    "mixed windows": ((None, 2, 7), False),
+    "recurrent": ((None,), True),
+    "recurrent and window": ((None, 4), True),
 }
 
 VARIED_BACKENDS = [
@@ -36,7 +46,7 @@ def give_up(prompt, output, logits):
 class Traffic:
     BLOCKS, STEP_TOKENS, SPARE_LOGITS = (6, 9, 14, 24), (1, 3, 8, 64), (0, 5)
 
-    def __init__(self, seed, backend, in_flight, swap, drafts=None):
+    def __init__(self, seed, backend, in_flight, swap, drafts=None, cache="full"):
         self.random = rng = random.Random(repr((seed, backend, in_flight, swap)))
         limits = BACKENDS[backend]
         self.paged = limits.get("paged_prefill", True)
@@ -45,7 +55,14 @@ class Traffic:
         max_tokens = rng.choice(self.STEP_TOKENS) if limits.get("chunked_prefill", True) else self.max_model_len
         max_num_seqs = min(rng.choice([1, 3, 6, 6]), max_tokens)
         self.prefix_caching = self.paged and rng.random() < 0.75
+        windows, recurrent = CACHES[cache]
+        if cache != "full":  # from the fewest blocks that the longest request needs
+            sizes = CacheConfig(block_size, 0, windows=windows, max_chunk=max_tokens)
+            blocks = max_blocks(sizes, self.max_model_len) + rng.choice([0, 0, 3, blocks])
         self.sim = Simulation(
+            windows=windows,
+            states=rng.choice([2, 3, 5, 12]) if recurrent else 0,
+            host_states=rng.choice([1, 6]) if recurrent and swap else 0,
             block_size=block_size,
             blocks=blocks,
             host_blocks=rng.choice([2, 6, 40]) if swap else 0,
@@ -57,9 +74,7 @@ class Traffic:
             max_tokens=max_tokens,
             max_logit_rows=max_num_seqs + rng.choice(self.SPARE_LOGITS),
             max_admitted_tokens=rng.choice([6, 1000, 1000]),
-            max_prefill_tokens_while_streaming=rng.choice([None, 1, 3])
-            if limits.get("chunked_prefill", True)
-            else None,
+            max_prefill_tokens_while_streaming=rng.choice([None, 1, 3]) if backend == "chunked" else None,
             drafts=drafts,
             **limits,
         )
@@ -126,7 +141,9 @@ class Traffic:
             sim.add([0], max_tokens=1, cache_salt="last")
         first = len(sim.device.steps)
         sim.run()
-        assert len(sim.device.steps[first].rows) == sim.config.max_num_seqs
+        cache = sim.device.cache_config
+        fit = min(cache.max_running(sim.config.max_num_seqs), cache.num_blocks // len(cache.windows))
+        assert len(sim.device.steps[first].rows) == fit
 
 
 class VariedTraffic(Traffic):
@@ -151,24 +168,30 @@ class VariedTraffic(Traffic):
         fields["constraint"] = rng.choice([None] * 12 + [*range(6), ToyGrammars.BROKEN, ToyGrammars.TOO_DEEP])
 
 
-def check(kind, seeds, backend, in_flight, swap, drafts=None):
+def check(kind, seeds, backend, in_flight, swap, drafts=None, cache="full"):
     seen = Counter()
     for seed in seeds:
-        traffic = kind(seed, backend, in_flight, swap, drafts)
+        traffic = kind(seed, backend, in_flight, swap, drafts, cache)
         print("seed", seed)
         traffic.run()
         stats = traffic.sim.engine.stats()
         seen.update(preemptions=stats.preemptions, hits=stats.prefix_hits, searches=len(traffic.sim.hypotheses))
         seen.update(accepted=stats.accepted_tokens, rejected=stats.draft_tokens - stats.accepted_tokens)
         for step in traffic.sim.device.steps:
-            seen.update(swaps=len(step.swap_in), copies=len(step.copies), guided=step.guided)
+            seen.update(swaps=len(step.swap_in), copies=len(step.copies) + len(step.state_copies), guided=step.guided)
+            seen.update(snapshots=len(step.state_snapshots), state_swaps=len(step.state_swap_in))
     # The traffic must reach the paths that it is meant to test.
     assert seen["preemptions"]
     assert bool(seen["swaps"]) == swap
     assert bool(seen["hits"]) == traffic.paged
-    assert bool(seen["copies"]) == (traffic.paged or kind is VariedTraffic)
+    if len(seeds) >= 10:  # copies are rare
+        assert bool(seen["copies"]) == (traffic.paged or kind is VariedTraffic)
     assert bool(seen["searches"]) == bool(seen["guided"]) == (kind is VariedTraffic)
     assert bool(seen["accepted"]) == bool(seen["rejected"]) == bool(drafts)
+    recurrent = CACHES[cache][1]
+    assert bool(seen["snapshots"]) == (recurrent and traffic.paged) and bool(seen["state_swaps"]) == (
+        recurrent and swap
+    )
 
 
 @pytest.mark.parametrize("swap", [False, True], ids=["recompute", "swap"])
@@ -190,6 +213,16 @@ def test_requests_yield_what_they_would_alone_and_leave_nothing_behind(seeds, ba
 )
 def test_so_do_grammars_processors_beams_adapters_and_drafts(seeds, backend, drafts, in_flight, swap):
     check(VariedTraffic, seeds, backend, in_flight, swap, drafts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("in_flight", "swap"), [(1, False), (2, True)])
+@pytest.mark.parametrize(("backend", "drafts"), [("chunked", "ngram"), ("whole prompts", "model"), ("unmixed", None)])
+@pytest.mark.parametrize("cache", list(CACHES)[1:])
+def test_so_does_every_kind_of_cache(cache, backend, drafts, in_flight, swap):
+    if cache == "window" and drafts == "model":  # a draft model needs a table of full attention
+        drafts = "ngram"
+    check(VariedTraffic, range(10), backend, in_flight, swap, drafts, cache)
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])

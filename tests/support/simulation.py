@@ -4,6 +4,7 @@ A slot of its cache holds a digest of the sequence up to that token, and the nex
 block that is stale, misplaced or overwritten is noticed by the first step that reads it.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import pytest
 
 from crosswind.backend import Deferred, Executor, StepResult, TopLogprobs
 from crosswind.engine.block_manager import BlockManager
+from crosswind.engine.cache_config import CacheConfig
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.scheduler import NAN_ERROR, Scheduler
@@ -51,7 +53,7 @@ class Row:
     token_ids: list
     params: SamplingParams
     adapter_slot: int
-    blocks: list = field(default_factory=list)
+    tables: dict = field(default_factory=lambda: defaultdict(dict))  # by group, and then by index
     drafted_from: float = math.inf
     corrupted: bool = False
 
@@ -59,10 +61,10 @@ class Row:
 class FakeExecutor:
     """It knows a request by its seed."""
 
-    def __init__(self, config, block_size, num_blocks, num_host_blocks, is_draft=False):
-        self.config, self.block_size, self.is_draft = config, block_size, is_draft
-        self.cache = [[None] * block_size for _ in range(num_blocks)]  # a slot is (digest, its writer's seed)
-        self.host = [None] * num_host_blocks
+    def __init__(self, config, cache_config, is_draft=False):
+        self.config, self.block_size, self.is_draft = config, cache_config.block_size, is_draft
+        self.cache_config, self.windows, self.state_group = cache_config, cache_config.windows, cache_config.state_group
+        self._wipe()
         self.rows, self.adapters = {}, {}
         self.mistakes = lambda digest: 0  # where a draft model draws as if from another context
         self._unguided = None
@@ -80,9 +82,8 @@ class FakeExecutor:
         for new in step.admitted:
             require(0 <= new.row < self.config.max_num_seqs, "no such row")
             self.rows[new.row] = Row(new.seed, new.prompt_length, list(new.token_ids), new.params, new.adapter_slot)
-        for row, index, blocks in step.new_blocks:
-            require(index <= len(self.rows[row].blocks), "a block table has a gap")
-            self.rows[row].blocks[index:] = blocks
+        for group, row, index, blocks in (*((0, *entry) for entry in step.new_blocks), *step.group_blocks):
+            self.rows[row].tables[group].update(enumerate(blocks, index))
         for row, position, token_ids in step.new_tokens:
             require(
                 self.rows[row].prompt_length <= position <= len(self.rows[row].token_ids)
@@ -133,15 +134,28 @@ class FakeExecutor:
     def _maybe_fail(self, call):
         if self.fail_in == call:
             self.fail_in = None
-            self.cache = [[None] * self.block_size for _ in self.cache]
-            self.host = [None] * len(self.host)
+            self._wipe()
             self.rows.clear()
             self._unguided = None
             raise RuntimeError("injected")
 
+    def _wipe(self):
+        sizes = self.cache_config
+        self.cache = [[None] * self.block_size for _ in range(sizes.num_blocks)]  # of (digest, group, writer's seed)
+        self.host = [None] * sizes.num_host_blocks
+        self.states = [[None] for _ in range(sizes.num_states)]  # of (digest, the seeds of all its writers)
+        self.host_states = [None] * sizes.num_host_states
+
     def _move_blocks(self, step):
-        moves = (self.cache, self.host, step.swap_out), (self.host, self.cache, step.swap_in)
-        for origin, target, pairs in (*moves, (self.cache, self.cache, step.copies)):
+        for origin, target, pairs in (
+            (self.cache, self.host, step.swap_out),
+            (self.host, self.cache, step.swap_in),
+            (self.cache, self.cache, step.copies),
+            (self.states, self.host_states, step.state_swap_out),
+            (self.host_states, self.states, step.state_swap_in),
+            (self.states, self.states, step.state_snapshots),
+            (self.states, self.states, step.state_copies),
+        ):
             # A device moves all the blocks of one kind of move at once, in no order.
             destinations = {destination for _, destination in pairs}
             require(len(destinations) == len(pairs), "two blocks move to one place")
@@ -155,11 +169,12 @@ class FakeExecutor:
         require(0 < len(step.rows) == len(set(step.rows)), "a step is empty, or has a row twice")
         require(sum(step.q_lens) <= config.max_num_batched_tokens, "too many tokens")
         require(sum(step.logit_counts) <= config.max_logit_rows, "too many rows of logits")
+        may_cut = self.is_draft or (self.state_group is not None and config.paged_prefill)
         for row, start, count, logits in sequences:
             known = len(self.rows[row].token_ids)
             require(count > 0 and 0 <= logits <= count, "a sequence computes nothing, or has too many logits")
             require(start + count <= min(known, config.max_model_len - 1), "a token does not exist, or is not needed")
-            require(config.chunked_prefill or logits or self.is_draft, "a prompt is cut, though chunking is off")
+            require(config.chunked_prefill or logits or may_cut, "a prompt is cut, though chunking is off")
             require(config.paged_prefill or start == 0 or count == 1, "several tokens follow cached ones")
         if not config.mixed_batches:
             prompts = {start == 0 or len(self.rows[row].token_ids) - start > 1 for row, start, _, _ in sequences}
@@ -174,20 +189,51 @@ class FakeExecutor:
         ]
         written = set()
         for row, chain, start in zip(rows, chains, step.starts, strict=True):
-            for position in range(start, len(chain)):
-                block, offset = slot = self._slot(row, position)
+            for group, position in itertools.product(range(len(self.windows)), range(start, len(chain))):
+                block, offset = slot = self._slot(row, group, position)
                 require(slot not in written, "two tokens are written to one slot")
                 written.add(slot)
-                self.cache[block][offset] = chain[position], row.seed
+                self.cache[block][offset] = chain[position], group, row.seed
+        if self.state_group is not None:
+            require(len({row.tables[self.state_group][0] for row in rows}) == len(rows), "two sequences share a state")
 
         logits, nan_seeds = [], {seed for seed, _ in self.nan_at}
-        for row, chain, count in zip(rows, chains, step.logit_counts, strict=True):
-            slots = [slot for block in row.blocks for slot in self.cache[block]][: len(chain)]
-            require([slot and slot[0] for slot in slots] == chain, f"request {row.seed} reads a wrong slot")
-            self.slots_read.update((row.seed, writer) for _, writer in slots)
-            row.corrupted = any(writer != row.seed and writer in nan_seeds for _, writer in slots)
+        drafts = step.draft_counts or [0] * len(rows)
+        for row, chain, start, count, num_drafts in zip(
+            rows, chains, step.starts, step.logit_counts, drafts, strict=True
+        ):
+            writers = self._attend(row, chain, start) | self._recur(row, chain, start, num_drafts)
+            self.slots_read.update((row.seed, writer) for writer in writers)
+            row.corrupted = not nan_seeds.isdisjoint(writers - {row.seed})
             logits += [(row, last + 1, chain[last]) for last in range(len(chain) - count, len(chain))]
         return logits
+
+    def _attend(self, row, chain, start):
+        """Read every slot that a new token sees, and return the seeds of their writers."""
+        writers, size = set(), self.block_size
+        for group, window in enumerate(self.windows):
+            first, table = max(start + 1 - window, 0) if window else 0, row.tables[group]
+            indices = range(first // size, (len(chain) - 1) // size + 1)
+            require(table.keys() >= set(indices), "a block table has a gap")
+            slots = [slot for index in indices for slot in self.cache[table[index]]][first % size :][
+                : len(chain) - first
+            ]
+            expected = [(digest, group) for digest in chain[first:]]
+            require([slot and slot[:2] for slot in slots] == expected, f"request {row.seed} reads a wrong slot")
+            writers.update(slot[2] for slot in slots)
+        return writers
+
+    def _recur(self, row, chain, start, num_drafts):
+        """The state must stand exactly at `start`. It moves on past all tokens but the drafts."""
+        if self.state_group is None:
+            return set()
+        state, writers = self.states[row.tables[self.state_group][0]], {row.seed}
+        require(start + num_drafts < len(chain), "all of a sequence's tokens are drafts")
+        if start:
+            require(state[0] and state[0][0] == chain[start - 1], f"request {row.seed} has a wrong state")
+            writers |= state[0][1]
+        state[0] = chain[-1 - num_drafts], writers
+        return writers
 
     def _sample(self, logits, allowed, result):
         drafts = {}  # by row: they stand in it until the first that is not what was drawn
@@ -211,22 +257,36 @@ class FakeExecutor:
         for row, _, _ in logits:
             row.drafted_from = math.inf
 
-    def _slot(self, row, position):
+    def _slot(self, row, group, position):
         index, offset = divmod(position, self.block_size)
-        require(index < len(row.blocks), "a token has no block")
-        return row.blocks[index], offset
+        require(index in row.tables[group], "a token has no block")
+        return row.tables[group][index], offset
 
 
 class Simulation:
     """An engine on a `FakeExecutor`, with a record of all that it reports. A request's seed is its id."""
 
-    def __init__(self, block_size=4, blocks=64, host_blocks=0, in_flight=1, drafts=None, max_tokens=256, **config):
+    def __init__(
+        self,
+        block_size=4,
+        blocks=64,
+        host_blocks=0,
+        in_flight=1,
+        drafts=None,
+        max_tokens=256,
+        windows=(None,),
+        states=0,
+        host_states=0,
+        **config,
+    ):
         """`drafts` is "ngram" or "model". `max_tokens` is short for `max_num_batched_tokens`."""
         defaults = {"max_model_len": blocks * block_size, "max_num_seqs": 8, "max_logit_rows": 256}
         self.config = SchedulerConfig(max_num_batched_tokens=max_tokens, **defaults | config)
-        self.device = FakeExecutor(self.config, block_size, blocks, host_blocks)
-        self.scheduler = Scheduler(self.config, BlockManager(block_size, blocks, host_blocks))
-        self.draft_device = FakeExecutor(self.config, block_size, blocks, 0, is_draft=True)
+        state_group = len(windows) if states else None
+        cache = CacheConfig(block_size, blocks, host_blocks, windows, max_tokens, state_group, states, host_states)
+        self.device = FakeExecutor(self.config, cache)
+        self.scheduler = Scheduler(self.config, BlockManager(cache))
+        self.draft_device = FakeExecutor(self.config, CacheConfig(block_size, blocks), is_draft=True)
         self.draft_device.mistakes = lambda digest: 0 if digest % 6 else 1
         proposers = {"ngram": NgramProposer(1, 3), "model": DraftModelProposer(self.draft_device, 0.05, self.scheduler)}
         callbacks = [SpeculativeDecoder(proposers[drafts], self.scheduler, 4, max_batch_size=8)] if drafts else []
@@ -300,9 +360,14 @@ class Simulation:
         assert (stats.running, stats.swapped, stats.waiting, stats.used_blocks, stats.used_host_blocks) == (0,) * 5
 
     def _audit_blocks(self):
-        blocks, requests = self.scheduler.block_manager, self.scheduler.requests.values()
-        held = Counter(block for request in requests for block in request.block_table)
-        assert blocks.pool.ref_counts == [held[block] for block in range(blocks.pool.size)]
-        assert blocks.pool.num_free == blocks.pool.size - len(held)
-        on_host = [block for request in requests for block in blocks.swapped.get(request, ())]
-        assert len(on_host) == len(set(on_host)) == blocks.num_used_host_blocks
+        manager = self.scheduler.block_manager
+        assert manager.tables.keys() == set(self.scheduler.running)
+        assert manager.swapped.keys() <= set(self.scheduler.waiting)
+        assert set(manager.snapshot_plans.owners.values()) <= manager.tables.keys()
+        tables = [table for each in (*manager.tables.values(), *manager.swapped.values()) for table in each]
+        for pool in (manager.pool, manager.state_pool):
+            held = Counter(block for table in tables if table.pool is pool for block in table.blocks[table.start :])
+            assert pool.ref_counts == [held[block] for block in range(pool.size)]
+            assert pool.num_free == pool.size - len(held)
+            on_host = [block for table in tables if table.pool is pool for block in table.host_blocks]
+            assert len(on_host) == len(set(on_host)) == pool.num_used_host

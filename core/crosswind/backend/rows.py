@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,15 @@ class RowTable:
         count = setup.max_num_seqs
         self._block_size = setup.block_size
         self._vocab_size = setup.spec.vocab_size
-        self._block_tables = np.zeros((count, math.ceil(setup.max_model_len / setup.block_size)), np.int32)
+        width = math.ceil(setup.max_model_len / setup.block_size)
+        self._block_tables = np.zeros((count, width), np.int32)
+        self._groups = setup.cache_groups
+        self._group_tables = {  # for the other groups that have tables of their own
+            index: np.zeros((count, 1 if group.kind == "state" else width), np.int32)
+            for index, group in enumerate(self._groups)
+            if index and (group.kind == "state" or setup.split_cache)
+        }
+        self._groups_differ = bool(self._group_tables) or any(group.stride > 1 for group in self._groups)
         self._integers = np.zeros((5, count), np.int64)
         self._floats = np.zeros((6, count), np.float32)
         self._non_plain: dict[int, _RowBias] = {}  # the rows that are not `Sampling.plain`, with or without a bias
@@ -42,13 +51,29 @@ class RowTable:
             self._admit(step.admitted)
         for row, index, blocks in step.new_blocks:
             self._block_tables[row, index : index + len(blocks)] = blocks
+        for group, row, index, blocks in step.group_blocks:
+            self._group_tables[group][row, index : index + len(blocks)] = blocks
         rows, starts, q_lens, logit_counts = np.array([step.rows, step.starts, step.q_lens, step.logit_counts])
         width = -(-(starts + q_lens).max() // self._block_size)
         layout = Layout.build(starts, q_lens, logit_counts, self._block_tables[rows, :width], self._block_size)
         token_rows, wanted = rows[layout.sequence_indices], layout.lm_head_indices
         if self._adapter_slots is not None and self._adapter_slots[rows].max() != NO_ADAPTER:
             layout.adapter_slots = self._adapter_slots[token_rows]
+        if any(step.draft_counts):
+            layout.draft_counts = np.array(step.draft_counts)
+        if self._groups_differ:
+            layout, *others = [self._group_layout(index, layout, rows) for index in range(len(self._groups))]
+            layout.other_groups = others
         return token_rows, layout, self._sampling(history, token_rows[wanted], layout.position_ids[wanted] + 1)
+
+    def _group_layout(self, index: int, layout: Layout, rows: Ints) -> Layout:
+        group, sequences = self._groups[index], layout.sequence_indices
+        tables = self._group_tables.get(index, self._block_tables)[rows, : layout.block_tables.shape[1]]
+        if group.kind == "state":
+            return replace(layout, block_tables=tables, slots=tables[sequences, 0].astype(np.int64))
+        tables *= group.stride
+        blocks, offsets = np.divmod(layout.position_ids, self._block_size)
+        return replace(layout, block_tables=tables, slots=tables[sequences, blocks] * self._block_size + offsets)
 
     def _admit(self, admissions: list[Admission]) -> None:
         """Each table is written once for all admissions, because a NumPy call costs more than a row does."""

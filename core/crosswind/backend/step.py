@@ -60,10 +60,10 @@ class Step:
 
     A state group's only entry is the row's slot. Entries behind a window are valid ids, but may hold anything.
     """
-    state_snapshots: BlockPairs = field(default_factory=list)
-    """The moves between slots of recurrent state run in this order: snapshots, swap out, swap in, copies."""
     state_swap_out: BlockPairs = field(default_factory=list)
+    """The moves between slots of recurrent state run in this order: swap out, swap in, snapshots, copies."""
     state_swap_in: BlockPairs = field(default_factory=list)
+    state_snapshots: BlockPairs = field(default_factory=list)
     state_copies: BlockPairs = field(default_factory=list)
     draft_counts: list[int] = field(default_factory=list)
     """Empty, or how many of each sequence's last tokens leave its recurrent state unchanged. Fewer than `q_lens`."""

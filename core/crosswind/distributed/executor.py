@@ -55,6 +55,10 @@ class RemoteExecutor(Executor[NDArray[Any]]):
     def bytes_per_block(self) -> int:
         return self._bytes_per_block
 
+    @property
+    def bytes_per_state(self) -> int:
+        return self._bytes_per_state
+
     def cache_budget(self) -> int:
         """The smallest budget of any rank. A 0 is returned at once, since that rank has left the others waiting."""
         budgets = []
@@ -63,6 +67,9 @@ class RemoteExecutor(Executor[NDArray[Any]]):
                 return 0
             budgets.append(budget)
         return min(budgets)
+
+    def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
+        self._workers.results(self._send("call", "allocate_states", num_slots, num_host_slots))
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         self._workers.results(self._send("call", "allocate", num_blocks, num_host_blocks))
@@ -107,7 +114,9 @@ class RemoteExecutor(Executor[NDArray[Any]]):
         self._workers.results(self._workers.send(calls))
 
     def _load(self) -> None:
-        self._weight_bytes, self._bytes_per_block = max(self._workers.results(self._send("load")))
+        self._weight_bytes, self._bytes_per_block, self._bytes_per_state = max(
+            self._workers.results(self._send("load"))
+        )
 
     def _send(self, method: str, *arguments: Any) -> PendingRpc:
         return self._workers.send([RpcRequest(method, (self._model, *arguments))] * self.setup.ranks)

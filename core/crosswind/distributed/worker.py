@@ -53,6 +53,7 @@ class Worker:
         self._store: Any = None  # a `TCPStore` stops serving when it is dropped
         self._executors: dict[int, Executor[Any]] = {}
         self._in_flight: dict[int, deque[tuple[int, Future]]] = {}
+        self._has_state: dict[int, bool] = {}  # an older backend's executor may lack `bytes_per_state`
 
     def listen(self) -> None:
         """Returns when the engine's process closes the connection."""
@@ -98,6 +99,7 @@ class Worker:
             raise DeviceError(f"A worker at {self._location.address} has no {device!r} backend. Install it there.")
         self._executors[model] = installed().backends[device].executor(replace(setup, folder=_fetch_weights(setup)))
         self._in_flight[model] = deque()
+        self._has_state[model] = setup.cache_groups[-1].kind == "state"
 
     def init_process_group(self, store: StoreAddress, collectives: str, rank: int, ranks: int) -> None:
         import torch
@@ -110,11 +112,12 @@ class Worker:
         self._store.set_timeout(COLLECTIVE_TIMEOUT)  # NCCL connects at its first collective, under this timeout
         init_process_group(collectives, store=self._store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
 
-    def load(self, model: int) -> tuple[int, int]:
+    def load(self, model: int) -> tuple[int, int, int]:
         executor = self._executors[model]
         executor.load()
         gc.freeze()  # or a full collection would walk all of torch between two steps
-        return executor.weight_bytes, executor.bytes_per_block
+        has_state = self._has_state[model]
+        return executor.weight_bytes, executor.bytes_per_block, executor.bytes_per_state if has_state else 0
 
     def call(self, model: int, method: str, *arguments: Any) -> Any:
         return getattr(self._executors[model], method)(*arguments)

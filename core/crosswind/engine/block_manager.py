@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from crosswind.backend.step import Step
 from crosswind.engine.block_pool import BlockPool
+from crosswind.engine.block_tables.full import BlockTable
+from crosswind.engine.block_tables.state import SnapshotPlans, StateTable
+from crosswind.engine.block_tables.window import WindowTable
+from crosswind.engine.cache_config import CacheConfig
 from crosswind.engine.request import Request
 
 
@@ -13,147 +17,162 @@ class PrefixMatch(NamedTuple):
     """The tokens that a waiting request need not compute, because they are cached or swapped out."""
 
     num_tokens: int
-    blocks: list[int]
-    """Cached blocks. If the request has to write into the last one, it gets a copy of it."""
+    tables: list[BlockTable]
+    """The request's tables, with their `hits`."""
     num_required_blocks: int
     """How many free blocks it takes to admit the request."""
+    num_seen_tokens: int = 0
+    """The prefix that is cached in the first group, even if not in the others."""
 
 
 class BlockManager:
-    """Keeps the block tables. Copies, swaps and changes to a table are recorded in the `Step` being scheduled."""
+    """Keeps each request's block tables, one for each cache group, and makes them all cover the same tokens.
 
-    def __init__(self, block_size: int, num_blocks: int, num_host_blocks: int) -> None:
-        self.block_size = block_size
-        self.pool = BlockPool(num_blocks)
-        self.swapped: dict[Request, list[int]] = {}  # the host blocks of each request that is swapped out
-        self._num_host_blocks = num_host_blocks
-        self._free_host_blocks = list(reversed(range(num_host_blocks)))
-        # These three belong to the step being scheduled, and `end_step` empties them.
-        self._unwritten_blocks: set[int] = set()  # in the prefix cache, but only this step will write them
-        self._copy_sources: list[int] = []  # still referenced, or a swap-in could overwrite one before it is copied
-        self._host_blocks_to_free: list[int] = []  # not yet free, or a swap-out could overwrite one before it is read
+    Copies, swaps and changes to a table are recorded in the `Step` being scheduled.
+    """
 
-    @property
-    def num_used_host_blocks(self) -> int:
-        return self._num_host_blocks - len(self._free_host_blocks) - len(self._host_blocks_to_free)
+    def __init__(self, config: CacheConfig) -> None:
+        self.config = config
+        self.block_size = config.block_size
+        self.pool = BlockPool(config.num_blocks, config.num_host_blocks)
+        self.state_pool = BlockPool(config.num_states, config.num_host_states)
+        self.tables: dict[Request, list[BlockTable]] = {}  # of the running requests
+        self.swapped: dict[Request, list[BlockTable]] = {}
+        self._pools = [self.pool] if config.state_group is None else [self.pool, self.state_pool]
+        self.snapshot_plans = SnapshotPlans()
 
-    def match_prefix(self, request: Request) -> PrefixMatch:
-        """Look the request up, without allocating. A token whose logits are needed is computed even if it is cached."""
-        is_swapped = request in self.swapped
-        limit = request.num_computed_tokens if is_swapped else request.next_logit
-        hits = self._find_cached_blocks(request, (limit + 1) // self.block_size)
-        shared = hits[: limit // self.block_size]
-        num_new = self._num_blocks(request.num_tokens) - len(shared)
-        num_required = num_new + sum(not self.pool.ref_counts[block] for block in shared)
-        if is_swapped:
-            return PrefixMatch(limit, shared, num_required)
-        # If the last hit holds the token whose logits are needed, it can be copied. Copies run before the forward pass,
-        # so the source must be written already. It stays referenced during the step, which takes one more free block.
-        if len(hits) > len(shared) and hits[-1] not in self._unwritten_blocks and num_required < self.pool.num_free:
-            return PrefixMatch(limit, hits, num_required)
-        return PrefixMatch(len(shared) * self.block_size, shared, num_required)
+    def match_prefix(self, request: Request) -> PrefixMatch | None:
+        """Look the request up, without allocating. None if it has to wait for a later step."""
+        size, limit = self.block_size, request.next_logit  # a token whose logits are needed is always computed
+        self._hash_blocks(request, max(limit + 1, request.num_prompt_tokens) // size)
+        hashes, limit = ([], 0) if request.hash_seed is None else (request.block_hashes, limit)
+        if tables := self.swapped.get(request):
+            for table in tables:
+                table.match_swapped(hashes, request.num_computed_tokens)
+            match, hashes = self._count_blocks(tables, request.num_computed_tokens), []
+        else:
+            # If that token ends a cached block, the request gets a copy of the block, provided that one is free.
+            match = self._longest_hit(request, hashes, limit if (limit + 1) % size == 0 else limit // size * size)
+            if match.num_tokens % size and match.num_required_blocks > self.pool.num_free:
+                match = self._longest_hit(request, hashes, limit // size * size)
+        missed = hashes[match.num_tokens // size : limit // size]
+        return None if any(table.must_wait(missed) for table in match.tables) else match
 
     def allocate(self, request: Request, match: PrefixMatch, step: Step) -> None:
-        """Allocate blocks for all the request's present tokens, so that a prefill that starts can also finish."""
-        table = request.block_table = match.blocks.copy()
-        self.pool.touch(table)
-        request.num_computed_tokens, request.num_cached_blocks = match.num_tokens, len(table)
-        if match.num_tokens < len(table) * self.block_size:
-            self._copy_on_write(table, step)
-            request.num_cached_blocks -= 1
-        new_blocks = [self.pool.allocate() for _ in range(self._num_blocks(request.num_tokens) - len(table))]
-        if host_blocks := self.swapped.pop(request, None):
-            step.swap_in += zip(host_blocks[len(table) :], new_blocks, strict=False)
-            self._host_blocks_to_free += host_blocks
-        table += new_blocks
-        request.num_writable_tokens = len(table) * self.block_size
-        self.send_block_table(request, 0, step)
+        self.swapped.pop(request, None)
+        tables = self.tables[request] = match.tables
+        request.num_computed_tokens = match.num_tokens
+        request.num_cached_blocks = min(tables[0].start + len(tables[0].hits), match.num_tokens // self.block_size)
+        for table in tables:  # first of all, or one table's allocation could evict another's hits
+            table.pool.touch(table.hits)
+        for table in tables:
+            table.admit(match.num_seen_tokens, step)
+        request.num_writable_tokens = min([table.num_writable_tokens(match.num_tokens) for table in tables])
 
-    def append_slots(self, request: Request, step: Step) -> bool:
-        """Raise `request.num_writable_tokens`. Returns False if that needs a free block and there is none."""
-        table = request.block_table
-        is_full = request.num_writable_tokens == len(table) * self.block_size
-        if is_full or self.pool.ref_counts[table[-1]] > 1:
-            if not self.pool.num_free:
+    def allocate_slots(self, request: Request, end: int, step: Step) -> bool:
+        """Make room for the tokens up to `end`. Returns False, and changes nothing, if too few blocks are free.
+
+        Afterwards `request.num_writable_tokens` may still be below `end`. The chunk must then stop there.
+        """
+        tables, start = self.tables[request], request.num_computed_tokens
+        needed = dict.fromkeys(self._pools, 0)
+        for table in tables:
+            needed[table.pool] += table.num_blocks_to_grow(start, end)
+            if needed[table.pool] > table.pool.num_free:
                 return False
-            if is_full:
-                table.append(self.pool.allocate())
-            else:
-                self._copy_on_write(table, step)
-            self.send_block_table(request, (len(table) - 1) * self.block_size, step)
-        request.num_writable_tokens = len(table) * self.block_size
+        for table in tables:
+            table.grow(start, end, step)
+        request.num_writable_tokens = min([table.num_writable_tokens(end) for table in tables])
         return True
 
-    def send_block_table(self, request: Request, position: int, step: Step) -> None:
-        """Tell the executor which blocks hold the request's tokens from `position` on."""
-        assert request.row is not None
-        index = position // self.block_size
-        step.new_blocks.append((request.row, index, request.block_table[index:]))
+    def free_skipped_blocks(self, request: Request) -> None:
+        """Free the blocks behind the windows. The request must not be in the step being scheduled."""
+        for table in self.tables[request]:
+            table.free_skipped_blocks()
 
     def cache_blocks(self, request: Request, in_this_step: bool) -> None:
         """Add to the prefix cache each full block that is computed or scheduled, and whose tokens the host knows."""
         num_full = min(request.num_computed_tokens, request.num_known_tokens) // self.block_size
-        if request.hash_seed is None or num_full <= request.num_cached_blocks:
-            return
-        self._hash_blocks(request, num_full)
-        for index in range(request.num_cached_blocks, num_full):
-            self.pool.cache_block(request.block_table[index], request.block_hashes[index])
-        if in_this_step:
-            self._unwritten_blocks.update(request.block_table[request.num_cached_blocks : num_full])
-        request.num_cached_blocks = num_full
+        if request.hash_seed is not None and num_full > request.num_cached_blocks:
+            self._hash_blocks(request, num_full)
+            for table in self.tables[request]:
+                table.cache_blocks(request.num_cached_blocks, num_full, in_this_step)
+            request.num_cached_blocks = num_full
 
     def can_free(self, victims: list[Request], num_blocks: int, match: PrefixMatch) -> bool:
         """Whether preempting all victims frees `num_blocks`. Blocks that others or `match` use do not count."""
         if num_blocks <= 0:
             return True
-        if num_blocks > sum(len(victim.block_table) for victim in victims):  # the usual case, and much quicker
+        tables = [table for victim in victims for table in self.tables[victim] if table.pool is self.pool]
+        if num_blocks > sum(len(table.blocks) - table.start for table in tables):  # the usual case, and much quicker
             return False
-        ref_counts = Counter(block for victim in victims for block in victim.block_table)
+        ref_counts = Counter(block for table in tables for block in table.blocks[table.start :])
         freed = {block for block, count in ref_counts.items() if count == self.pool.ref_counts[block]}
-        return num_blocks <= len(freed.difference(match.blocks[: match.num_tokens // self.block_size]))
+        return num_blocks <= len(freed.difference(*(table.hits for table in match.tables if table.pool is self.pool)))
 
     def swap_out_or_free(self, request: Request, step: Step) -> None:
         """Free a preempted request's blocks. Their contents move to the host if it has room, and are lost otherwise."""
-        num_computed_tokens, table = request.num_computed_tokens, request.block_table
+        self.cache_blocks(request, in_this_step=False)
+        self.free_skipped_blocks(request)
+        tables, num_computed_tokens = self.tables[request], request.num_computed_tokens
+        swaps = num_computed_tokens > 0 and all(
+            sum(len(table.computed_blocks()) for table in tables if table.pool is pool) <= pool.num_free_host
+            for pool in self._pools
+        )
+        for table in tables if swaps else ():
+            table.swap_out(step)
         self.free(request)
-        if 0 < (num_blocks := self._num_blocks(num_computed_tokens)) <= len(self._free_host_blocks):
-            self.swapped[request] = [self._free_host_blocks.pop() for _ in range(num_blocks)]
-            step.swap_out += zip(table, self.swapped[request], strict=False)
-            request.num_computed_tokens = num_computed_tokens
+        if swaps:
+            self.swapped[request], request.num_computed_tokens = tables, num_computed_tokens
 
     def free(self, request: Request) -> None:
-        if request.block_table:
+        if request in self.tables:
             self.cache_blocks(request, in_this_step=False)
-            self.pool.free(request.block_table)
-            request.block_table = []
-        self._host_blocks_to_free += self.swapped.pop(request, ())
+            for table in self.tables.pop(request):
+                table.free_blocks()
+        for table in self.swapped.pop(request, ()):
+            table.free_host_blocks()
         request.num_computed_tokens = 0
 
     def end_step(self) -> None:
-        """The step is fully scheduled. Its copies and swaps will be done before the next step starts."""
-        self._unwritten_blocks.clear()
-        self.pool.free(self._copy_sources)
-        self._copy_sources.clear()
-        self._free_host_blocks += self._host_blocks_to_free
-        self._host_blocks_to_free.clear()
+        for pool in self._pools:
+            pool.end_step()
 
-    def _copy_on_write(self, table: list[int], step: Step) -> None:
-        """Replace the table's last block with a copy, because a shared block must never be written."""
-        source, table[-1] = table[-1], self.pool.allocate()
-        self._copy_sources.append(source)
-        step.copies.append((source, table[-1]))
+    def reset_prefix_cache(self) -> None:
+        for pool in self._pools:
+            pool.reset_prefix_cache()
 
-    def _find_cached_blocks(self, request: Request, max_blocks: int) -> list[int]:
-        if request.hash_seed is None:
-            return []
-        self._hash_blocks(request, max_blocks)
-        return self.pool.get_cached_prefix(request.block_hashes[:max_blocks])
+    def _longest_hit(self, request: Request, hashes: list[bytes], num_tokens: int) -> PrefixMatch:
+        """The longest prefix that every table has. Each may shorten it, and the others must then look again."""
+        tables = self._new_tables(request)
+        num_seen = num_tokens = tables[0].match(hashes, num_tokens)
+        num_agreeing, index = 1, 0
+        while num_agreeing < len(tables):
+            index = (index + 1) % len(tables)
+            num_matched = tables[index].match(hashes, num_tokens)
+            num_agreeing, num_tokens = num_agreeing + 1 if num_matched == num_tokens else 1, num_matched
+        return self._count_blocks(tables, num_tokens, num_seen)
+
+    def _count_blocks(self, tables: list[BlockTable], num_tokens: int, num_seen: int = 0) -> PrefixMatch:
+        num_required = sum([table.num_blocks_to_admit(num_tokens) for table in tables if table.pool is self.pool])
+        return PrefixMatch(num_tokens, tables, num_required, num_seen)
+
+    def _new_tables(self, request: Request) -> list[BlockTable]:
+        config, size = self.config, self.block_size
+        tables = [
+            WindowTable(request, group, self.pool, size, window, config.max_chunk)
+            if window
+            else BlockTable(request, group, self.pool, size)
+            for group, window in enumerate(config.windows)
+        ]
+        if config.state_group is not None:
+            tables.append(StateTable(request, config.state_group, self.state_pool, size, self.snapshot_plans))
+        return tables
 
     def _hash_blocks(self, request: Request, num_blocks: int) -> None:
         """Extend `request.block_hashes`. Each hash covers its block's tokens and the hash of the block before."""
-        assert request.hash_seed is not None
         hashes, size = request.block_hashes, self.block_size
-        if len(hashes) >= num_blocks:
+        if request.hash_seed is None or len(hashes) >= num_blocks:
             return
         if hashes is request.prompt.block_hashes and num_blocks * size > request.num_prompt_tokens:
             hashes = request.block_hashes = hashes.copy()  # from here on, the choices of a prompt differ
@@ -162,6 +181,3 @@ class BlockManager:
         for start in range(0, len(token_ids), size):
             block_hash = sha256(block_hash + token_ids[start : start + size].tobytes()).digest()
             hashes.append(block_hash)
-
-    def _num_blocks(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)

@@ -101,7 +101,7 @@ class Engine:
             raise DeviceError(_with_remedy(reason)) from error
 
     def reset_prefix_cache(self) -> None:
-        self._scheduler.block_manager.pool.reset_prefix_cache()
+        self._scheduler.block_manager.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()

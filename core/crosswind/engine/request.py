@@ -62,8 +62,7 @@ class Request:
         self.finished = False
         self.row: int | None = None  # in the executor's tables, while the request is running
 
-        self.block_table: list[int] = []
-        self.num_writable_tokens = 0  # computing more tokens than this needs `BlockManager.append_slots`
+        self.num_writable_tokens = 0  # computing more tokens than this needs `BlockManager.allocate_slots`
         self.hash_seed = prompt.hash_seed
         self.block_hashes = prompt.block_hashes  # copied before a block with output tokens is hashed
         self.num_cached_blocks = 0

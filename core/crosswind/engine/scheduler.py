@@ -30,7 +30,7 @@ class Scheduler:
         self.waiting = RequestQueue()  # includes the requests that are swapped out
         self.totals = EngineStats()
         self.on_finish: Callable[[int], None] = lambda request_id: None
-        self._free_rows = list(reversed(range(config.max_num_seqs)))
+        self._free_rows = list(reversed(range(block_manager.config.max_running(config.max_num_seqs))))
         self._running_streams: set[Request] = set()
         self._scheduled = SchedulerOutput(config)  # the next step
 
@@ -116,7 +116,7 @@ class Scheduler:
             retry = self.restart(request)
             retry.hash_seed = None
             self.add(retry)
-        self.block_manager.pool.reset_prefix_cache()
+        self.block_manager.reset_prefix_cache()
 
     def recover(self, reason: str, outputs: EngineOutputs) -> None:
         """After a failed step no KV cache can be trusted. Running requests fail, and the others will be recomputed."""
@@ -126,7 +126,7 @@ class Scheduler:
             self.block_manager.free(request)
             request.discard_results_in_flight()
         self._start_next_step()
-        self.block_manager.pool.reset_prefix_cache()
+        self.block_manager.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
         blocks = self.block_manager
@@ -136,7 +136,7 @@ class Scheduler:
             swapped=len(blocks.swapped),
             waiting=len(self.requests) - len(self.running) - len(blocks.swapped),
             used_blocks=blocks.pool.size - blocks.pool.num_free,
-            used_host_blocks=blocks.num_used_host_blocks,
+            used_host_blocks=blocks.pool.num_used_host,
         )
 
     def _start_next_step(self) -> None:
@@ -165,20 +165,22 @@ class Scheduler:
             admitting = preemptions == self.totals.preemptions and self._admit(waiting, index, outputs)
 
     def _schedule_running(self, request: Request) -> None:
-        """Schedule as many of its tokens as fit.
-
-        If no block is free, preempt lower-priority requests; failing that, this one.
-        """
+        """Schedule as many of its tokens as fit."""
         num_new_tokens = self._scheduled.num_new_tokens(request, request.num_computed_tokens)
-        if not num_new_tokens:
-            return
-        needs_block = request.num_computed_tokens + num_new_tokens > request.num_writable_tokens
-        while needs_block and not self.block_manager.append_slots(request, self._scheduled.step):
-            if self._preempt_last() is request:
-                return
-        self._scheduled.add(request, num_new_tokens)
-        if needs_block or num_new_tokens > 1:  # a decoding request fills a block only this often
+        if num_new_tokens == 1 and request.num_computed_tokens < request.num_writable_tokens:
+            self._scheduled.add(request, 1)  # most decodes: the block manager has nothing to do
+        elif num_new_tokens and self._allocate_slots(request, request.num_computed_tokens + num_new_tokens):
+            self._scheduled.add(request, min(num_new_tokens, request.num_writable_tokens - request.num_computed_tokens))
             self.block_manager.cache_blocks(request, in_this_step=True)
+
+    def _allocate_slots(self, request: Request, end: int) -> bool:
+        """If no block is free, preempt lower-priority requests; failing that, this one, and return False."""
+        if end > request.num_writable_tokens:
+            self.block_manager.free_skipped_blocks(request)
+            while not self.block_manager.allocate_slots(request, end, self._scheduled.step):
+                if self._preempt_last() is request:
+                    return False
+        return True
 
     def _admit(self, request: Request, index: int, outputs: EngineOutputs) -> bool:
         """Move a waiting request to `running[index]`, if it can compute something in this step."""
@@ -207,7 +209,7 @@ class Scheduler:
         blocks, preemption_helps = self.block_manager, False
         while self._free_rows or index < len(self.running):
             match = blocks.match_prefix(request)
-            if not self._scheduled.num_new_tokens(request, match.num_tokens):
+            if match is None or not self._scheduled.num_new_tokens(request, match.num_tokens):
                 break
             # The watermark lets higher-priority requests grow without preempting this one straight away.
             watermark = min(index, blocks.pool.size // 100)

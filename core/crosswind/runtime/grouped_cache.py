@@ -81,9 +81,9 @@ class GroupedCacheEngine(CacheEngine):
         self._blocks.move_blocks(step)
         if self.states:
             for move, pairs in (
-                (self.states.copy, step.state_snapshots),
                 (self.states.swap_out, step.state_swap_out),
                 (self.states.swap_in, step.state_swap_in),
+                (self.states.copy, step.state_snapshots),
                 (self.states.copy, step.state_copies),
             ):
                 if pairs:

@@ -16,7 +16,8 @@ class Hollow(ReferenceBackend):
     weight_bytes = 3 << 29
     bytes_per_block = BLOCK_BYTES
     budget = 100 * BLOCK_BYTES
-    allocated = closed = None
+    bytes_per_state = 4 * BLOCK_BYTES
+    allocated = allocated_states = closed = None
 
     def executor(self, setup):
         return self
@@ -29,6 +30,9 @@ class Hollow(ReferenceBackend):
 
     def allocate(self, *blocks):
         self.allocated = blocks
+
+    def allocate_states(self, *slots):
+        self.allocated_states = slots
 
     def load_adapter(self, slot, adapter):
         pass
@@ -131,6 +135,48 @@ def test_the_size_of_the_cache(launch, options, blocks):
     backend = Hollow()
     start(launch(backend, **options))
     assert backend.allocated == blocks
+
+
+MIXED_WINDOWS = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
+RECURRENT = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"), 4),
+}
+
+
+def test_a_window_s_group_needs_blocks_only_for_the_window_and_one_step(launch):
+    info = start(launch(config=MIXED_WINDOWS, max_num_batched_tokens=16, kv_cache_memory_bytes=13 * BLOCK_BYTES)).info
+    assert (info.num_blocks, info.max_model_len) == (13, 10 * 16)
+
+
+@pytest.mark.parametrize(("contract_version", "num_blocks"), [(2, 5), (3, 10)])
+def test_the_override_counts_blocks_for_every_layer(launch, contract_version, num_blocks):
+    info = start(launch(Hollow(contract_version=contract_version), MIXED_WINDOWS, num_gpu_blocks_override=5)).info
+    assert (info.num_blocks, info.max_model_len) == (num_blocks, 5 * 16)
+
+
+@pytest.mark.parametrize(
+    ("options", "states", "blocks"),
+    [
+        ({}, (12, 0), (52, 0)),
+        ({"max_num_seqs": 4, "kv_cache_memory_bytes": 1000 * BLOCK_BYTES}, (36, 0), (856, 0)),
+        ({"max_num_seqs": 4, "enable_prefix_caching": False}, (5, 0), (80, 0)),
+        ({"preemption_mode": "swap", "swap_space": 0.25}, (12, 32), (52, 128)),
+        ({"num_gpu_blocks_override": 20}, (12, 0), (20, 0)),
+    ],
+)
+def test_recurrent_state_takes_at_most_half_of_the_memory(launch, options, states, blocks):
+    backend = Hollow()
+    start(launch(backend, RECURRENT, **options))
+    assert (backend.allocated_states, backend.allocated) == (states, blocks)
+
+
+@pytest.mark.parametrize(("options", "expected"), [({}, 512), ({"max_num_batched_tokens": 2048}, None)])
+def test_steps_are_shortened_for_streams_unless_the_user_has_chosen_their_length(launch, options, expected):
+    assert start(launch(**options))._scheduler.config.max_prefill_tokens_while_streaming == expected
 
 
 def test_a_context_that_the_cache_cannot_hold_is_lowered_and_can_be_filled(tmp_path, caplog):

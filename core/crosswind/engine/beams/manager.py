@@ -61,7 +61,8 @@ class BeamSearchManager(StepCallback):
             if (position := self._stale_from.pop(beam.request_id, None)) is not None:
                 assert beam.row is not None
                 scheduled.step.new_tokens.append((beam.row, position, beam.get_token_ids(position)))
-                self._scheduler.block_manager.send_block_table(beam, position, scheduled.step)
+                for table in self._scheduler.block_manager.tables[beam]:
+                    table.send(position, scheduled.step)
 
     def filter_result(self, scheduled: SchedulerOutput, result: StepResult, outputs: EngineOutputs) -> StepResult:
         """Hide each beam's sampled token from the scheduler, which then leaves the beam waiting for its result."""
@@ -150,7 +151,8 @@ class BeamSearchManager(StepCallback):
     def _fork(self, parent: Request, child: Request) -> None:
         scheduler, block_manager = self._scheduler, self._scheduler.block_manager
         if child.row is not None and parent.row is not None:
-            self._stale_from[child.request_id] = self._share_blocks(parent, child) * block_manager.block_size
+            self._share_blocks(parent, child)
+            self._stale_from[child.request_id] = child.num_prompt_tokens
         else:  # the child is admitted anew, and finds the parent's full blocks in the prefix cache
             scheduler.free(child)
             if parent.row is not None:
@@ -158,17 +160,20 @@ class BeamSearchManager(StepCallback):
             scheduler.add(child)
         child.output_token_ids, child.block_hashes = parent.output_token_ids[:], parent.block_hashes.copy()
 
-    def _share_blocks(self, parent: Request, child: Request) -> int:
-        """Give the child the parent's blocks in place of its own. Returns how many they already had in common."""
-        common = len(parent.block_table)
-        while common and child.block_table[common - 1] != parent.block_table[common - 1]:
-            common -= 1
-        self._scheduler.block_manager.pool.touch(parent.block_table[common:])
-        self._scheduler.block_manager.pool.free(child.block_table[common:])
-        child.block_table[common:] = parent.block_table[common:]
-        child.num_cached_blocks = min(child.num_cached_blocks, common)
-        child.num_writable_tokens = parent.num_writable_tokens = parent.num_computed_tokens  # forces copy-on-write
-        return common
+    def _share_blocks(self, parent: Request, child: Request) -> None:
+        """Give the child the parent's blocks in place of its own, from where their outputs differ."""
+        block_manager = self._scheduler.block_manager
+        for beam in (parent, child):
+            block_manager.free_skipped_blocks(beam)  # so that their tables start at the same block
+            beam.num_writable_tokens = beam.num_computed_tokens  # so that the next token causes a copy-on-write
+        for source, table in zip(block_manager.tables[parent], block_manager.tables[child], strict=True):
+            first, common = max(table.start, child.num_prompt_tokens // table.block_size), len(table.blocks)
+            while common > first and table.blocks[common - 1] != source.blocks[common - 1]:
+                common -= 1
+            table.pool.touch(source.blocks[common:])
+            table.pool.free(table.blocks[common:])
+            table.blocks[common:] = source.blocks[common:]
+        child.num_cached_blocks = min(child.num_cached_blocks, parent.num_cached_blocks)
 
     def _propagate_failures(self, outputs: EngineOutputs) -> None:
         """If any beam fails, its search fails. That is reported once, under the search's own id."""

@@ -49,6 +49,7 @@ class SpeculativeDecoder(StepCallback):
     def __init__(self, proposer: Proposer, scheduler: Scheduler, max_drafts: int, max_batch_size: int) -> None:
         self._proposer = proposer
         self._block_manager = scheduler.block_manager
+        self._has_state = scheduler.block_manager.config.state_group is not None
         self._totals = scheduler.totals
         self._max_drafts = max_drafts
         self._max_batch_size = max_batch_size
@@ -62,10 +63,7 @@ class SpeculativeDecoder(StepCallback):
                 scheduled.synchronous = True
                 if request.num_known_tokens < request.num_computed_tokens:
                     continue
-            end = request.num_computed_tokens + min(wanted, budget)
-            while request.num_writable_tokens < end and self._block_manager.append_slots(request, scheduled.step):
-                pass
-            if count := min(end, request.num_writable_tokens) - request.num_computed_tokens:
+            if count := self._allocate_drafts(request, min(wanted, budget), scheduled):
                 counts[request] = count
                 budget -= count
         if counts and (drafts := self._proposer.propose(counts)):
@@ -82,6 +80,8 @@ class SpeculativeDecoder(StepCallback):
                 accepted += 1
             rejected.update(range(first + accepted + 1, first + len(drafts) + 1))
             _advance_counts(request, accepted - len(drafts))
+            if self._has_state:  # drafts never change a recurrent state, so the accepted ones are computed again
+                request.num_computed_tokens -= accepted
             self._proposer.record_acceptance(request, len(drafts), accepted)
             self._totals.drafts += 1
             self._totals.draft_tokens += len(drafts)
@@ -105,15 +105,23 @@ class SpeculativeDecoder(StepCallback):
         cost = MIN_DRAFT_COST + (MAX_DRAFT_COST - MIN_DRAFT_COST) * (batch_size - 1) / self._max_batch_size
         counts = {}
         for q_len, num_logits, end in zip(step.q_lens, step.logit_counts, accumulate(step.logit_counts), strict=True):
-            if not q_len == num_logits == 1:
+            if num_logits != 1:
                 continue
             request = scheduled.recipients[end - 1]
-            is_decoding = request.num_prompt_tokens <= request.num_computed_tokens < request.num_tokens
+            is_decoding = request.num_prompt_tokens + (q_len > 1) <= request.num_computed_tokens < request.num_tokens
             if is_decoding and not request.params.logits_processors:  # they may keep state, so must not see a draft
                 limit = min(self._max_drafts, budget, request.max_num_tokens - request.num_tokens)
                 if count := self._proposer.num_useful_drafts(request, limit, cost):
                     counts[request] = count
         return counts if sum(counts.values()) >= batch_size * MIN_DRAFTS_PER_SEQUENCE else {}
+
+    def _allocate_drafts(self, request: Request, wanted: int, scheduled: SchedulerOutput) -> int:
+        """Make room for as many of the wanted draft tokens as there are free blocks for, and return how many."""
+        for count in range(wanted, 0, -1):
+            end = request.num_computed_tokens + count
+            if end <= request.num_writable_tokens or self._block_manager.allocate_slots(request, end, scheduled.step):
+                return count
+        return 0
 
     def _add_drafts(self, scheduled: SchedulerOutput, drafts: dict[Request, list[int]]) -> None:
         step = scheduled.step
@@ -122,10 +130,14 @@ class SpeculativeDecoder(StepCallback):
         for request, token_ids in drafts.items():
             assert request.row is not None
             index = step.rows.index(request.row)
-            step.q_lens[index] = step.logit_counts[index] = 1 + len(token_ids)
+            step.q_lens[index] += len(token_ids)
+            step.logit_counts[index] += len(token_ids)
             step.new_tokens.append((request.row, request.num_computed_tokens, token_ids))
             _advance_counts(request, len(token_ids))
             self._totals.computed_tokens += len(token_ids)
+        if self._has_state:
+            counts = {request.row: len(token_ids) for request, token_ids in drafts.items()}
+            step.draft_counts = [counts.get(row, 0) for row in step.rows]
 
     def _log_acceptance(self) -> None:
         totals = (self._totals.drafts, self._totals.draft_tokens, self._totals.accepted_tokens)

@@ -1,4 +1,4 @@
-"""Proposes with a smaller model. It has its own executor, which uses the same rows and block ids as the target's."""
+"""Proposes with a smaller model. It has its own executor, with the target's rows and first block table."""
 
 import copy
 from collections.abc import Iterator
@@ -85,7 +85,8 @@ class DraftModelProposer(Proposer):
         """Schedule the tokens that the draft model's KV cache lacks, at most `budget`, and return how many."""
         state, length, size = self._states[request], request.num_known_tokens, self._block_manager.block_size
         self._update_row(request, state, step)
-        start, table, hashes = state.num_computed_tokens, request.block_table, request.block_hashes
+        start, hashes = state.num_computed_tokens, request.block_hashes
+        table = self._block_manager.tables[request][0].blocks
         for index in range(start // size, min(len(hashes), (length - 1) // size)):
             if self._block_hashes.get(table[index]) != hashes[index]:
                 break
@@ -115,7 +116,7 @@ class DraftModelProposer(Proposer):
             state.num_admissions, state.num_tokens, state.num_computed_tokens = request.num_admissions, 0, 0
         else:
             step.new_tokens.append((request.row, state.num_tokens, request.get_token_ids(state.num_tokens)))
-        self._block_manager.send_block_table(request, state.num_tokens, step)
+        self._block_manager.tables[request][0].send(state.num_tokens, step)
         state.num_tokens = request.num_known_tokens
 
     def _run(self, steps: list[Step]) -> Iterator[StepResult]:

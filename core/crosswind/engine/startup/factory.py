@@ -2,8 +2,9 @@
 
 import time
 
-from crosswind.backend import Feature, Setup
+from crosswind.backend import Feature
 from crosswind.engine.block_manager import BlockManager
+from crosswind.engine.cache_config import CacheConfig
 from crosswind.engine.embeddings import EmbeddingCallback
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import EngineInfo
@@ -12,13 +13,13 @@ from crosswind.engine.scheduler_config import SchedulerConfig
 from crosswind.engine.speculation.decoder import Proposer, SpeculativeDecoder
 from crosswind.engine.speculation.draft_model import DraftModelProposer
 from crosswind.engine.speculation.ngram import NgramProposer
+from crosswind.engine.startup.cache_size import GIB, max_blocks, size_cache
 from crosswind.engine.startup.launch import Launch
 from crosswind.engine.step_callback import StepCallback
 from crosswind.log import logger
 from crosswind.models.adapter_targets import adapter_targets
 from crosswind.vllm_options import NGRAM
 
-GIB = 1 << 30
 DEFAULT_DRAFT_TOKENS = 4
 STREAMING_PREFILL_SHARE = 1 / 4  # of the tokens in a full step
 
@@ -36,7 +37,7 @@ def start(launch: Launch) -> Engine:
 
 def _start(launch: Launch) -> Engine:
     setup, config, capabilities = launch.setup, launch.setup.config, launch.capabilities
-    info = _load_and_allocate(launch)
+    info, cache = _load_and_allocate(launch)
     scheduler_config = SchedulerConfig(
         max_model_len=info.max_model_len,
         max_num_seqs=setup.max_num_seqs,
@@ -49,7 +50,7 @@ def _start(launch: Launch) -> Engine:
         mixed_batches=capabilities.mixed_batches,
         paged_prefill=capabilities.paged_prefill,
     )
-    scheduler = Scheduler(scheduler_config, BlockManager(info.block_size, info.num_blocks, info.num_host_blocks))
+    scheduler = Scheduler(scheduler_config, BlockManager(cache))
     steps_in_flight = {None: min(capabilities.steps_in_flight, 2), True: 2, False: 1}[config.async_scheduling]
     logger.info("The engine is ready after %.1f s.", time.perf_counter() - launch.began)
     return Engine(info, scheduler, launch.executor, steps_in_flight, config.max_loras, _callbacks(launch, scheduler))
@@ -62,7 +63,7 @@ def _streaming_prefill_tokens(launch: Launch) -> int | None:
     return int(launch.setup.max_num_batched_tokens * STREAMING_PREFILL_SHARE)
 
 
-def _load_and_allocate(launch: Launch) -> EngineInfo:
+def _load_and_allocate(launch: Launch) -> tuple[EngineInfo, CacheConfig]:
     setup, config, executor = launch.setup, launch.setup.config, launch.executor
     executor.load()
     weight_bytes, block_bytes = executor.weight_bytes, executor.bytes_per_block
@@ -70,32 +71,34 @@ def _load_and_allocate(launch: Launch) -> EngineInfo:
         draft.load()  # before the cache is sized, so that its weights' memory is accounted for
         weight_bytes += draft.weight_bytes
         block_bytes += draft.bytes_per_block
-    num_blocks = _count_blocks(launch, block_bytes)
-    max_model_len = _fit_max_model_len(setup, num_blocks)
-    swaps = config.preemption_mode == "swap" and block_bytes
-    num_host_blocks = int(config.swap_space * GIB) // executor.bytes_per_block if swaps else 0
-    # Host blocks may be pinned memory, so allocate no more than all running requests could fill.
-    num_host_blocks = min(num_host_blocks, setup.max_num_seqs * -(-max_model_len // setup.block_size))
-    executor.allocate(num_blocks, num_host_blocks)
+    cache, max_model_len = size_cache(launch, block_bytes)
+    if cache.num_states:
+        executor.allocate_states(cache.num_states, cache.num_host_states)
+    executor.allocate(cache.num_blocks, cache.num_host_blocks)
     if draft:
-        draft.allocate(num_blocks, 0)
+        draft.allocate(cache.num_blocks, 0)
 
     logger.info("%s on %s in %s: %.2f GiB of weights.", config.model, launch.device, setup.dtype, weight_bytes / GIB)
     if block_bytes:
         logger.info(
-            f"KV cache: {num_blocks * block_bytes / GIB:.2f} GiB, in {num_blocks:,} device blocks of "
-            f"{setup.block_size} tokens, and {num_host_blocks:,} host blocks. Maximum concurrency at "
-            f"{max_model_len:,} tokens a request: {num_blocks * setup.block_size / max_model_len:.1f}."
+            f"KV cache: {cache.num_blocks * block_bytes / GIB:.2f} GiB, in {cache.num_blocks:,} device blocks of "
+            f"{setup.block_size} tokens, and {cache.num_host_blocks:,} host blocks. Maximum concurrency at "
+            f"{max_model_len:,} tokens a request: {cache.num_blocks / max_blocks(cache, max_model_len):.1f}."
+        )
+    if cache.num_states:
+        logger.info(
+            f"Recurrent state: {cache.num_states * executor.bytes_per_state / GIB:.2f} GiB, in {cache.num_states:,} "
+            f"slots, for up to {cache.max_running(setup.max_num_seqs):,} running requests and the prefix cache."
         )
     lora_vocabulary = Feature.LORA_VOCABULARY in launch.capabilities.features
-    return EngineInfo(
+    info = EngineInfo(
         device=launch.device,
         dtype=setup.dtype,
         vocab_size=setup.spec.vocab_size,
         max_model_len=max_model_len,
         block_size=setup.block_size,
-        num_blocks=num_blocks,
-        num_host_blocks=num_host_blocks,
+        num_blocks=cache.num_blocks,
+        num_host_blocks=cache.num_host_blocks,
         prefix_caching=launch.prefix_caching,
         scores_prompts=launch.capabilities.paged_prefill,
         generation_config=launch.generation_config,
@@ -103,6 +106,7 @@ def _load_and_allocate(launch: Launch) -> EngineInfo:
         pooling=setup.pooling,
         adapter_targets=adapter_targets(setup.whole, setup.storage, lora_vocabulary) if config.enable_lora else None,
     )
+    return info, cache
 
 
 def _callbacks(launch: Launch, scheduler: Scheduler) -> list[StepCallback]:
@@ -119,32 +123,3 @@ def _callbacks(launch: Launch, scheduler: Scheduler) -> list[StepCallback]:
         return []
     max_drafts = config.num_speculative_tokens or DEFAULT_DRAFT_TOKENS
     return [SpeculativeDecoder(proposer, scheduler, max_drafts, launch.capabilities.max_speculating_seqs)]
-
-
-def _count_blocks(launch: Launch, block_bytes: int) -> int:
-    setup, config = launch.setup, launch.setup.config
-    if not block_bytes:  # an encoder has no KV cache, so its blocks are free, and every request gets enough
-        return setup.max_num_seqs * -(-setup.max_model_len // setup.block_size)
-    if config.num_gpu_blocks_override:
-        return config.num_gpu_blocks_override
-    return (config.kv_cache_memory_bytes or launch.executor.cache_budget()) // block_bytes
-
-
-def _fit_max_model_len(setup: Setup, num_blocks: int) -> int:
-    """A request of max_model_len tokens must fit in the empty cache, or it could wait for ever."""
-    capacity = num_blocks * setup.block_size
-    remedy = "Give it more memory with gpu_memory_utilization or kv_cache_memory_bytes"
-    if capacity >= setup.max_model_len:
-        return setup.max_model_len
-    if capacity <= 0:
-        raise ValueError(
-            f"There is no room for a KV cache. {remedy}, "
-            "or lower max_num_batched_tokens, max_num_seqs or max_model_len."
-        )
-    if setup.config.max_model_len:
-        raise ValueError(
-            f"max_model_len is {setup.max_model_len}, but the KV cache holds {capacity} tokens. "
-            f"{remedy}, or set max_model_len to at most {capacity}."
-        )
-    logger.warning("max_model_len is lowered from %d to %d, which the KV cache holds.", setup.max_model_len, capacity)
-    return capacity

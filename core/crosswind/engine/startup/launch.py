@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from crosswind.backend import Capabilities, DecoderSpec, Executor, Setup
+from crosswind.backend import Capabilities, DecoderSpec, Executor, Feature, GatedDeltaSpec, Setup
 from crosswind.backend.registry import Registry, installed
 from crosswind.backend.spec_fields import can_shard
 from crosswind.config import DTYPE_ALIASES, EngineConfig
@@ -61,6 +61,7 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_tokens,
         max_logit_rows=min(max(max_num_seqs, MIN_LOGIT_ROWS), max_tokens),
+        split_cache=_splits_cache(model, draft, choice),
         **_fetch_model(model),
     )
     launch = Launch(
@@ -90,6 +91,14 @@ def _fetch_model(model: ChosenModel) -> dict[str, Any]:
         "pooling": model.pooling,
         "ranks": model.config.tensor_parallel_size,
     }
+
+
+def _splits_cache(model: ChosenModel, draft: ChosenModel | None, choice: ChosenBackend) -> bool:
+    """Splitting frees the blocks behind windows. A draft model shares the first table, and needs all of it."""
+    if model.architecture != "decoder" or Feature.CACHE_GROUPS not in choice.capabilities.features:
+        return False
+    windows = {layer.mixer.window for layer in model.spec.layers if not isinstance(layer.mixer, GatedDeltaSpec)}
+    return any(windows) and not (draft and None not in windows)
 
 
 def _executor(setup: Setup, choice: ChosenBackend) -> Executor[Any]:

@@ -1,0 +1,105 @@
+"""The table of recurrent layers: one slot of state, and snapshots of it for the prefix cache.
+
+A state cannot be cut back to a shorter prefix, as blocks can. So a prefill stops at a few checkpoints, and in the next
+step its state is copied to a free slot, under the hash of the block that ends there.
+"""
+
+import sys
+from dataclasses import dataclass, field
+
+from crosswind.backend.step import Step
+from crosswind.engine.block_pool import BlockPool
+from crosswind.engine.block_tables.full import BlockTable, Moves
+from crosswind.engine.request import Request
+
+GENERATION_PROMPT_TOKENS = 4  # a chat template may end a prompt with tokens that the next turn drops, such as <think>
+
+
+@dataclass
+class SnapshotPlans:
+    """What the state tables of all requests know about each other."""
+
+    owners: dict[bytes, Request] = field(default_factory=dict)
+    """The running request that is about to take each snapshot."""
+    last_shared_hash: bytes = b""
+
+
+class StateTable(BlockTable):
+    """The slot is treated as a single block that holds all the tokens, so it is copied and swapped like a block."""
+
+    def __init__(
+        self, request: Request, group: int, pool: BlockPool, hash_block_size: int, plans: SnapshotPlans
+    ) -> None:
+        super().__init__(request, group, pool, block_size=sys.maxsize)
+        self._hash_block_size = hash_block_size
+        self._plans = plans
+        self._checkpoints: dict[int, bytes] = {}  # the hash at each position where it will take a snapshot
+        self._shared_hash = b""  # of the longest prefix that it has in common with other requests
+
+    def match(self, hashes: list[bytes], num_tokens: int) -> int:
+        for count in range(num_tokens // self._hash_block_size, 0, -1):
+            if (slot := self.pool.get_cached(self.group, hashes[count - 1])) is not None:
+                self.hits = [slot]
+                return count * self._hash_block_size
+        self.hits = []
+        return 0
+
+    def must_wait(self, hashes: list[bytes]) -> bool:
+        """For a snapshot that an earlier request is about to take, or for the slots that this step's copies hold."""
+        if self.pool.held_for_step and self.pool.num_free < self.num_blocks_to_admit(0):
+            return True
+        owners = self._plans.owners
+        return any(owners[each].sort_key < self.request.sort_key for each in owners.keys() & hashes)
+
+    def admit(self, num_seen_tokens: int, step: Step) -> None:
+        """Checkpoints lie at the prompt's end, for the next turn, and where it parts from an earlier prompt."""
+        super().admit(num_seen_tokens, step)
+        request, size = self.request, self._hash_block_size
+        if request.hash_seed is None:
+            return
+        if num_seen_tokens >= size:
+            self._shared_hash = self._plans.last_shared_hash = request.block_hashes[num_seen_tokens // size - 1]
+        prompt_ends = request.num_prompt_tokens - 1, request.num_prompt_tokens - GENERATION_PROMPT_TOKENS
+        for count in (position // size for position in (num_seen_tokens, *prompt_ends)):
+            if count * size > request.num_computed_tokens:
+                block_hash = request.block_hashes[count - 1]
+                if self.pool.get_cached(self.group, block_hash) is None:
+                    self._checkpoints[count * size] = block_hash
+                    self._plans.owners[block_hash] = request
+
+    def grow(self, start: int, end: int, step: Step) -> None:
+        super().grow(start, end, step)
+        if block_hash := self._checkpoints.pop(start, None):
+            self._cancel(block_hash)
+            self._take_snapshot(block_hash, step)
+
+    def num_writable_tokens(self, end: int) -> int:
+        return min(self._checkpoints, default=sys.maxsize)
+
+    def cache_blocks(self, start: int, end: int, in_this_step: bool) -> None:
+        """The slot itself is never cached, because the next token changes it."""
+
+    def free_blocks(self) -> None:
+        super().free_blocks()
+        while self._checkpoints:
+            self._cancel(self._checkpoints.popitem()[1])
+
+    def _take_snapshot(self, block_hash: bytes, step: Step) -> None:
+        # Many requests may share one prefix, and the snapshots of their own prompts must not evict the shared one.
+        for shared_hash in (self._shared_hash, self._plans.last_shared_hash):
+            if (shared := self.pool.get_cached(self.group, shared_hash)) is not None:
+                self.pool.touch([shared])
+                self.pool.free_after_step(shared)
+        num_reserved = self._plans.last_shared_hash in self._plans.owners  # for that snapshot, if it is still to come
+        if self.pool.num_free > num_reserved and self.pool.get_cached(self.group, block_hash) is None:
+            slot = self.pool.allocate()
+            step.state_snapshots.append((self.blocks[0], slot))
+            self.pool.cache_blocks(self.group, [slot], [block_hash], in_this_step=False)  # snapshots precede copies
+            self.pool.free_after_step(slot)
+
+    def _cancel(self, block_hash: bytes) -> None:
+        if self._plans.owners.get(block_hash) is self.request:
+            del self._plans.owners[block_hash]
+
+    def _moves(self, step: Step) -> Moves:
+        return Moves(step.state_swap_out, step.state_swap_in, step.state_copies)
