@@ -12,7 +12,7 @@ import pytest
 from benchmarks.soak.answers import read_answer
 from benchmarks.soak.clients import EVERY_KIND, Client
 from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, IdleState, Request
-from benchmarks.soak.forms import FORMS, TOOL_FORMS
+from benchmarks.soak.forms import CHAT_FORMS, FORMS
 from benchmarks.soak.isolation import HeavyRequest, measure
 from benchmarks.soak.refusals import CHAT
 from benchmarks.soak.server import LOAD, Server
@@ -178,9 +178,9 @@ def fault_in(request, status=200, tokens=2, finish_reason="stop", **message):
     return None
 
 
-@pytest.mark.parametrize("kind", FORMS | TOOL_FORMS)
+@pytest.mark.parametrize("kind", FORMS | CHAT_FORMS)
 def test_an_output_without_its_form_fails(kind):
-    _, form = (FORMS | TOOL_FORMS)[kind](random.Random(0))
+    _, form = (FORMS | CHAT_FORMS)[kind](random.Random(0))
     call = {"id": "1", "function": {"name": "order", "arguments": '{"size": "small", "counts": [100]}'}}
     assert fault_in(Request(CHAT, {"max_tokens": 4}, form=form), content="[]", tool_calls=[call]) is Check.FORMS
 

@@ -14,7 +14,7 @@ import h11
 from benchmarks.soak.answers import read_answer
 from benchmarks.soak.connection import LEAVING, SLOW, ClientLeft, Connection
 from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, Request
-from benchmarks.soak.forms import FORMS, TOOL_FORMS
+from benchmarks.soak.forms import CHAT_FORMS, FORMS
 from benchmarks.soak.refusals import REFUSALS
 from benchmarks.soak.server import Server
 from benchmarks.soak.traffic import KINDS, Traffic
@@ -99,7 +99,7 @@ class Client:
             evidence.add_fault(fault, request)
         else:
             finished = any(choice.finish_reason != "length" for choice in choices)
-            evidence.exercised.update(request.kinds if finished else request.kinds.difference(FORMS, TOOL_FORMS))
+            evidence.exercised.update(request.kinds if finished else request.kinds.difference(FORMS, CHAT_FORMS))
             evidence.exercised.update({behaviour}.intersection(SLOW))
             return choices
         return []

@@ -1,5 +1,6 @@
 """Each kind of structured output and tool call, with a judge that shares no code with the server."""
 
+import copy
 import json
 import random
 import re
@@ -28,6 +29,7 @@ class Order(BaseModel, extra="forbid", strict=True):
 
 
 TOOLS: dict[str, type[BaseModel]] = {"adopt": Pet, "order": Order}
+MOST_BUDGETED_CHARACTERS = 100  # far more than three tokens have
 SCHEMAS = {name: model.model_json_schema() for name, model in TOOLS.items()}
 
 
@@ -63,8 +65,14 @@ def lark(rng: random.Random) -> Form:
 
 
 def gbnf(rng: random.Random) -> Form:
-    grammar = 'root ::= "(" item ("," item)? ")"\nitem ::= [a-c] [0-9]'
-    return _spelt(rng, "grammar", grammar), partial(_match, r"\([a-c][0-9](,[a-c][0-9])?\)")
+    """In the second, a rule may end wherever the next can begin."""
+    grammar, pattern = rng.choice(
+        [
+            ('root ::= "(" item ("," item)? ")"\nitem ::= [a-c] [0-9]', r"\([a-c][0-9](,[a-c][0-9])?\)"),
+            ('root ::= word word "." root?\nword ::= [a-c]{1,3}', r"([a-c]{2,6}\.)+"),
+        ]
+    )
+    return _spelt(rng, "grammar", grammar), partial(_match, pattern)
 
 
 def named_tool(rng: random.Random) -> Form:
@@ -90,6 +98,38 @@ def strict_tool(rng: random.Random) -> Form:
     return {"tools": _tools(strict=True)}, lambda choice: choice.calls and _calls(list(TOOLS), None, choice)
 
 
+def allowed_tools(rng: random.Random) -> Form:
+    name = rng.choice(list(TOOLS))
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": name}}]}
+    tool_choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    return {"tools": _tools(), "tool_choice": tool_choice, "parallel_tool_calls": False}, partial(_calls, [name], 1)
+
+
+def relaxed_tool(rng: random.Random) -> Form:
+    """No grammar can enforce `uniqueItems`. Without `strict`, the rest of the schema must still hold."""
+    tools = copy.deepcopy(_tools())
+    tools[1]["function"]["parameters"]["properties"]["counts"]["uniqueItems"] = True
+    return {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}, partial(_calls, list(TOOLS), 1)
+
+
+def tools_or_schema(rng: random.Random) -> Form:
+    def judge(choice: Choice) -> object:
+        return _calls(list(TOOLS), None, choice) if choice.calls else Order.model_validate_json(choice.text)
+
+    response_format = {"type": "json_schema", "json_schema": {"name": "order", "schema": SCHEMAS["order"]}}
+    return {"tools": _tools(strict=True), "response_format": response_format}, judge
+
+
+def thinking_budget(rng: random.Random) -> Form:
+    def judge(choice: Choice) -> None:
+        if len(choice.reasoning) > MOST_BUDGETED_CHARACTERS:
+            raise ValueError(f"Its reasoning has {len(choice.reasoning)} characters.")
+        _match("yes|no", choice)
+
+    opening = {"chat_template_kwargs": {"opening": "<think>"}}
+    return {"thinking_token_budget": rng.randint(0, 3), "guided_choice": ["yes", "no"], **opening}, judge
+
+
 FORMS = {
     "JSON schema": json_schema,
     "JSON object": json_object,
@@ -98,11 +138,15 @@ FORMS = {
     "Lark grammar": lark,
     "GBNF grammar": gbnf,
 }
-TOOL_FORMS = {
+CHAT_FORMS = {
     "named tool": named_tool,
     "required tool": required_tool,
     "parsed tool": parsed_tool,
     "strict tool": strict_tool,
+    "allowed tools": allowed_tools,
+    "relaxed tool": relaxed_tool,
+    "tools or a schema": tools_or_schema,
+    "thinking budget": thinking_budget,
 }
 
 

@@ -67,12 +67,15 @@ def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
     request = _completion(prompt=token_ids(200), echo=True, logprobs=20, logit_bias=bias(2), guided_regex="a+", n=32)
     yield HeavyRequest("Warm-up", [request], probe=load_adapter)
 
-    long, short = (_completion(guided_regex=r"(\w+ ?){1,200}", max_tokens=count) for count in (600, 8))
+    words = r"(\w+ ?){1,200}"
+    long, short = (_completion(guided_regex=words, min_tokens=count, max_tokens=count) for count in (200, 8))
     yield HeavyRequest("A regex that exhausts its lexer", [long], neighbour=short, may_be_refused=True)
     requests = [_completion(400, guided_regex="a?" * (100_000 + number)) for number in range(8)]
     yield HeavyRequest("8 slow grammars whose clients leave", requests, probe=load_adapter, leaves_after=0.5)
     schema = {"type": "object", "properties": {f"field{number}": {"type": "integer"} for number in range(501)}}
-    yield HeavyRequest("501 optional properties", [_completion(guided_json=schema)], may_be_refused=True)
+    yield HeavyRequest("501 optional properties", [_completion(guided_json=schema)])
+    grammar = 'root ::= text [a-m] ("(" root ")")? [s-z]\ntext ::= [^\\n]+'
+    yield HeavyRequest("A grammar with slow masks", [_completion(guided_grammar=grammar)])
 
     scored = {"prompt": token_ids(1000), "echo": True, "logprobs": 20, "n": 150, "max_tokens": 1}
     yield HeavyRequest("Echoed logprobs, n=150, streamed", [_completion(stream=True, **scored)])

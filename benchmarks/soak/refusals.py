@@ -5,6 +5,8 @@ from benchmarks.soak.server import CONTEXT, MAX_BODY_BYTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 TOO_LARGE = b'{"prompt": "%b"}' % (b"a" * MAX_BODY_BYTES)
+UNIQUE_ITEMS = {"type": "array", "uniqueItems": True}
+UNENFORCEABLE_TOOL = {"name": "f", "strict": True, "parameters": {"type": "object", "properties": {"a": UNIQUE_ITEMS}}}
 
 
 def _completion(status: int = 400, **fields: object) -> Request:
@@ -41,13 +43,14 @@ MALFORMED = [
     _completion(allowed_token_ids=[]),
     _completion(guided_regex="(unclosed", stream=True),
     _completion(guided_grammar="start: missing"),
-    _completion(guided_json={"type": "array", "uniqueItems": True}),
+    _completion(guided_json=UNIQUE_ITEMS),
     _completion(guided_regex="a", guided_choice=["a"]),
     _completion(guided_regex="a", use_beam_search=True, best_of=2),
     _chat(messages=[]),
     _chat(messages=[{"content": 5}]),
     _chat(tool_choice="required"),
     _chat(tools=[{"type": "function"}]),
+    _chat(tools=[{"type": "function", "function": UNENFORCEABLE_TOOL}], tool_choice="required"),
 ]
 OVERSIZED = [
     Request(COMPLETIONS, TOO_LARGE, status=413),

@@ -5,7 +5,7 @@ import string
 from typing import Any
 
 from benchmarks.soak.evidence import Json, Request
-from benchmarks.soak.forms import FORMS, TOOL_FORMS
+from benchmarks.soak.forms import CHAT_FORMS, FORMS
 from benchmarks.soak.refusals import CHAT, COMPLETIONS
 from benchmarks.soak.server import BASE
 
@@ -29,7 +29,7 @@ CHANCES = {
     "reasoning": 0.15,
 }
 PROMPTS = {"text": 4, "token ids": 2, "several prompts": 1, "follow-up": 2}
-KINDS = ("completion", "chat", "whole", "adapter", *DECODINGS, *CHANCES, *PROMPTS, *FORMS, *TOOL_FORMS)
+KINDS = ("completion", "chat", "whole", "adapter", *DECODINGS, *CHANCES, *PROMPTS, *FORMS, *CHAT_FORMS)
 
 # What the server refuses, what may leave no token to draw, and what may cut a form short.
 NOT_WITH_BEAMS = {"logit_bias", "allowed tokens", "bad words"}
@@ -64,7 +64,7 @@ class Traffic:
             body["max_tokens"] = min(body["max_tokens"], 24)
         elif rng.random() < 0.35:
             features -= NOT_WITH_FORMS
-            self._add_form(rng, request, FORMS | TOOL_FORMS if chat else FORMS)
+            self._add_form(rng, request, FORMS | CHAT_FORMS if chat else FORMS)
         if chat:
             body["messages"] = [
                 {"role": "system", "content": rng.choice(self._prefixes)},
@@ -91,7 +91,7 @@ class Traffic:
         request.body |= fields | {"max_tokens": rng.choice([8, 120, 120, 160])}
         request.kinds.add(kind)
         if request.path == CHAT and rng.random() < 0.8:  # or a random model would mostly think until its tokens ran out
-            request.body["chat_template_kwargs"] = {"opening": "<think></think>"}
+            request.body.setdefault("chat_template_kwargs", {"opening": "<think></think>"})
         if kind in ("JSON object", "required tool"):  # nothing else would bring a random model to an end
             request.body["logit_bias"] = self._closers
         if kind == "strict tool":
