@@ -87,6 +87,16 @@ def test_a_failure_to_start_reaches_the_caller(talking):
         cpu_llm(talking, num_gpu_blocks_override=1, max_model_len=1000)
 
 
+def test_the_engine_is_told_which_requests_are_streamed(talking, monkeypatch):
+    add, streamed = Engine.add, []
+    monkeypatch.setattr(Engine, "add", lambda engine, new: streamed.append(new.streamed) or add(engine, new))
+    with cpu_llm(talking) as llm:
+        llm.generate("the", SHORT)
+        list(llm.generate_iter(["the"], SHORT))
+        list(llm.stream("the", SHORT))
+    assert streamed == [False, False, True]
+
+
 def test_a_dropped_stream_is_aborted(talking):
     with cpu_llm(talking) as llm:
         llm.stream("never started", LONG)

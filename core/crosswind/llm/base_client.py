@@ -55,7 +55,10 @@ class BaseEngineClient(ABC):
     def add_prompts(self, submission: BaseSubmission, prompts: list[PreparedPrompt], indices: Iterable[int]) -> None:
         kind, listener = submission.kind, submission.on_update
         for index, prompt in zip(indices, prompts, strict=True):
-            submission.replies[self._output_processor.add(prompt, kind, listener)] = index
+            reply = self._output_processor.add(prompt, kind, listener)
+            submission.replies[reply] = index
+            for request in prompt.requests:
+                request.streamed = reply.streamed
         requests = [request for prompt in prompts for request in prompt.requests]
         if constraints := [request.constraint for request in requests if request.constraint]:
             self._send_vocabulary(with_token_bytes=any(constraint.needs_token_table for constraint in constraints))
