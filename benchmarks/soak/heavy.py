@@ -83,6 +83,22 @@ def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
     request = _completion(logit_bias=bias(VOCABULARY), n=128, max_tokens=4)
     yield HeavyRequest("A bias for every token, n=128", [request])
 
+    ending = {"min_tokens": 2, "stop_token_ids": token_ids(256)}
+    request = _completion(logit_bias=bias(VOCABULARY), n=1024, max_tokens=4, **ending)
+    yield HeavyRequest("That bias and 256 stop tokens, n=1024", [request], leaves_after=1.5)
+
+    stops = [f"{number:04}" * 256 for number in range(256)]
+    request = _completion(use_beam_search=True, best_of=1024, max_tokens=4)
+    yield HeavyRequest("1,024 beams", [request], leaves_after=2)
+    request = _completion(use_beam_search=True, best_of=256, max_tokens=4, stop=stops, repetition_penalty=1.1)
+    yield HeavyRequest("256 beams, 256 stop strings", [request], leaves_after=2)
+    request = _completion(prompt=["hello"] * 4096, use_beam_search=True, best_of=2, stop=stops)
+    yield HeavyRequest("4,096 searches, 256 stop strings", [request], leaves_after=1.5)
+    request = _completion(prompt=["hello"] * 4096, cache_salt="s" * 4 * MIB)
+    yield HeavyRequest("4,096 prompts, a salt of 4 MiB", [request], leaves_after=1.5, may_be_refused=True)
+
+    request = _completion(prompt=token_ids(8000), n=1024, max_tokens=1)
+    yield HeavyRequest("A long prompt, n=1024", [request], leaves_after=3)
     request = _completion(prompt=["hello"] * 16, n=1024, max_tokens=1)
     yield HeavyRequest("16 short prompts, n=1024", [request], leaves_after=1.5)
     request = _completion(prompt=[token_ids(500) for _ in range(4096)])
