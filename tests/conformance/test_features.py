@@ -7,7 +7,7 @@ from crosswind.runtime import FEATURES
 from tests.support import planted
 from tests.support.planted import Planted
 
-RANKS = {"ranks", "ranks-gemma2"}
+RANKS = {"ranks", "ranks-gemma2", "ranks-minimax"}
 BUGS = [
     (planted.AssumesSymmetricCodes, "int4", "add_linear (down)"),
     (planted.AssumesSymmetricCodes, "int8", "generation"),
@@ -27,6 +27,18 @@ BUGS = [
     (planted.ScalesByHeadSize, "gemma3", "attend, chunks"),
     (planted.NormsAfterAdding, "gemma3-int4", "add_norm"),
     (planted.ProjectsWithoutAdapters, "adapters-gemma2", "one adapter"),
+    (planted.CommitsDrafts, "qwen3.5", "drafts that leave the state unchanged"),
+    (planted.ForgetsTheConvolution, "qwen3-next", "attend, chunks"),
+    (planted.IgnoresGroups, "deepseek-v3", "add_experts, layer 1"),
+    (planted.IgnoresGroups, "deepseek-v2", "add_all_experts, layer 1"),
+    (planted.IgnoresSinks, "gpt-oss", "attend, chunks"),
+    (planted.DropsExpertBiases, "gpt-oss-mxfp4", "add_experts"),
+    (planted.ReadsFreedBlocks, "gemma4", "attend, chunks"),
+    (planted.SkipsLayerInputs, "gemma4-small", "generation"),
+    (planted.HasOneEpsilon, "muse-glimmer", "add_norm"),
+    (planted.HalvesTheMeanSquare, "minimax", "attend, prompts, then decoding"),
+    (planted.IgnoresThePositionScale, "ministral", "attend, prompts, then decoding"),
+    (planted.AdaptsNoSharedExpert, "adapters-qwen3-next", "one adapter"),
     (planted.WritesTheOtherFp8, "fp8-cache", "attend, chunks"),
     (planted.TakesTwoBytesForFp8, "fp8-cache", "bytes_per_block"),
     (planted.SaturatesAt240, "fp8-saturation", "attend, prompts, then decoding"),

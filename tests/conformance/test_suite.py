@@ -5,7 +5,8 @@ import torch
 from crosswind.backend.registry import installed
 from crosswind.config import EngineConfig
 from crosswind.conformance import check
-from crosswind.conformance.checkpoints import MODELS, write_checkpoint
+from crosswind.conformance.checkpoints import write_checkpoint
+from crosswind.conformance.models import MODELS
 from crosswind.conformance.reference import Context, Reference
 from crosswind.conformance.suite import MODEL_PARTS
 from crosswind.engine.startup import prepare

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from crosswind.backend import Backend, Capabilities
+from crosswind.backend import Backend, Capabilities, MoeSpec
 from crosswind.backend.features import CONTRACT_VERSION
 from crosswind.families import with_attention
 from crosswind.runtime import (
@@ -309,6 +309,69 @@ class NormsAfterAdding(Ops):
 class ProjectsWithoutAdapters(Ops):
     def project(self, x, linear, adapter_slots=None):
         return self.linear(x, linear)
+
+
+class CommitsDrafts(Ops):
+    def gated_delta(self, hidden, layer, layer_cache, batch):
+        layout = replace(batch.layout, draft_counts=None)
+        return super().gated_delta(hidden, layer, layer_cache, replace(batch, layout=layout))
+
+
+class ForgetsTheConvolution(Ops):
+    def gated_delta(self, hidden, layer, layer_cache, batch):
+        layer_cache[0][batch.block_tables[:, 0]] = 0
+        return super().gated_delta(hidden, layer, layer_cache, batch)
+
+
+class IgnoresGroups(Ops):
+    def __init__(self, setup, device, attention):
+        layer = setup.whole.layer
+        if isinstance(layer.mlp, MoeSpec):
+            layer = replace(layer, mlp=replace(layer.mlp, routing=replace(layer.mlp.routing, groups=None)))
+        super().__init__(setup.for_layer(layer), device, attention)
+
+
+class IgnoresSinks(TorchAttention):
+    def attend_with_sinks(self, query, sinks, layer_cache, batch):
+        return self.attend(query, layer_cache, batch)
+
+
+class DropsExpertBiases(Ops):
+    def expert_linear(self, x, linear, expert):
+        return super().expert_linear(x, replace(linear, bias=None), expert)
+
+
+class ReadsFreedBlocks(TorchAttention):
+    """It gives them a weight of zero."""
+
+    def attend(self, query, layer_cache, batch):
+        first = layer_cache[1][batch.block_tables[:, 0], 0].sum((1, 2)).repeat_interleave(torch.tensor(batch.q_lens))
+        return super().attend(query, layer_cache, batch) + 0 * first[:, None, None]
+
+
+class SkipsLayerInputs(Ops):
+    def add_layer_input(self, hidden, inputs, layer, adapter_slots):
+        return hidden
+
+
+class HasOneEpsilon(Ops):
+    def norm(self, x, norm):
+        return super().norm(x, replace(norm, eps=None))
+
+
+class HalvesTheMeanSquare(Ops):
+    def mean_over_ranks(self, x):
+        return x / 2
+
+
+class IgnoresThePositionScale(Ops):
+    def __init__(self, setup, device, attention):
+        super().__init__(setup.for_layer(with_attention(setup.whole.layer, position_scale=None)), device, attention)
+
+
+class AdaptsNoSharedExpert(Ops):
+    def add_all_experts(self, residual, hidden, layer, adapter_slots):
+        return super().add_all_experts(residual, hidden, layer, None)
 
 
 class WritesTheOtherFp8(TorchAttention):

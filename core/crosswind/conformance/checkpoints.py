@@ -1,9 +1,8 @@
-"""The tiny random models that the suite runs. It writes them itself, so it needs no download."""
+"""Writes random checkpoints of the suite's models, so that it needs no download."""
 
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,68 +10,22 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 from torch import Tensor
 
-from crosswind.backend import DecoderSpec, Family, Storage
+from crosswind.backend import AttentionSpec, DecoderSpec, Family, Storage
+from crosswind.conformance.models import FEATURE_MODELS, MODELS
 from crosswind.models.blocks import decoder_modules
 from crosswind.models.encoder.families import describe_encoder
 from crosswind.weights.slicing import parts_of
 from crosswind.weights.table import ModuleSpec
 
-MAX_POSITIONS = 2304
 POISON = 0
 """A token whose embedding is NaN, unless the head is tied. It puts NaN in any cache, whatever the layout."""
 
 
-def _config(model_type: str, sizes: tuple[int, int, int], heads: tuple[int, int, int], **more: Any) -> dict[str, Any]:
-    return {
-        "model_type": model_type,
-        "architectures": [f"{model_type.capitalize()}ForCausalLM"],
-        "num_hidden_layers": 2,
-        "max_position_embeddings": MAX_POSITIONS,
-        "rms_norm_eps": 1e-5,
-        "tie_word_embeddings": False,
-        **dict(zip(("vocab_size", "hidden_size", "intermediate_size"), sizes, strict=True)),
-        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
-        **more,
-    }
-
-
 _GAINS = {"qkv": 1.3, "embedding": 2.5, "head": 2.5}
 """Attention and logits as peaked as a trained model's. Flat ones would average a wrong key or token away."""
-_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": MAX_POSITIONS // 4}
-
-MODELS = {
-    "llama": _config("llama", (1024, 256, 384), (4, 1, 64)),
-    "qwen3": _config("qwen3", (1536, 128, 256), (4, 2, 128), rope_theta=1e6, rope_scaling=_YARN),
-    "qwen2": _config("qwen2", (33_024, 192, 320), (3, 1, 64), tie_word_embeddings=True),
-    "awkward": _config("llama", (1003, 216, 344), (3, 3, 80), attention_bias=True, mlp_bias=True, rms_norm_eps=0.1),
-}
-
-_PLAIN = (1003, 256, 384), (4, 1, 64)
-_GPT2 = {"n_embd": 256, "n_inner": 384, "n_head": 4, "n_layer": 2, "n_positions": MAX_POSITIONS, "vocab_size": 1003}
-_WINDOWS: dict[str, Any] = {"num_hidden_layers": 3, "sliding_window": 37}
-FEATURE_MODELS = {
-    "plain": _config("llama", *_PLAIN),
-    "large-values": _config("llama", *_PLAIN),
-    "mistral": _config("mistral", *_PLAIN, sliding_window=37),
-    "mixtral": _config("mixtral", (1003, 256, 128), (4, 1, 64), num_local_experts=4, num_experts_per_tok=2),
-    "qwen3_moe": _config("qwen3_moe", *_PLAIN, moe_intermediate_size=64, num_experts=6, num_experts_per_tok=3),
-    "mixed-windows": _config("qwen2", *_PLAIN, **_WINDOWS, use_sliding_window=True, max_window_layers=1),
-    "gemma2": _config(
-        "gemma2", *_PLAIN, **_WINDOWS, query_pre_attn_scalar=40, attn_logit_softcapping=3.0, final_logit_softcapping=4.0
-    ),
-    "gemma3": _config(
-        "gemma3_text",
-        (1003, 256, 384),
-        (2, 1, 256),
-        **_WINDOWS,
-        query_pre_attn_scalar=200,
-        sliding_window_pattern=2,
-    ),
-    "gpt2": {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "tie_word_embeddings": False} | _GPT2,
-    "bert": _config("bert", (1003, 128, 256), (2, 2, 64), architectures=["BertModel"]),
-}
-"""`large-values` is `plain`, but many of its values are too large for FP8."""
 _VALUE_GAIN = 1000
+_BIAS_DEVIATIONS = {False: 0.2, True: 4}
+"""The second is for the experts' gates, so that gpt-oss's clamps are reached."""
 
 
 def write_checkpoint(folder: Path, model: str, families: Mapping[str, Family], dtype: str) -> None:
@@ -109,31 +62,53 @@ def preferences(random: np.random.Generator, tokens: int, experts: int) -> NDArr
 def _tensors(
     table: Iterable[ModuleSpec], spec: DecoderSpec, storage: Storage, generator: torch.Generator
 ) -> dict[str, Tensor]:
-    tensors = {}
+    tensors, table = {}, list(table)
+    experts = max(module.experts for module in table)
     for module in table:
-        shapes = {part.module: part.shape for part in parts_of(module, storage, rank=0, ranks=1)}
-        for name, shape in shapes.items():
-            weight = _weight(shape, generator, _GAINS.get(module.name, 1))
-            if spec.experts:
-                _route_by_token(module.name, weight, spec.experts.count)
-            if module.kind == "norm":
+        for part in {part.module: part for part in parts_of(module, storage, rank=0, ranks=1) if part.module}.values():
+            stack = () if part.expert is None else (experts,)
+            weight = _weight((*stack, *part.shape), generator, _gain(module, spec))
+            bias = _BIAS_DEVIATIONS[bool(module.experts and module.gated)] * torch.randn(
+                *stack, part.shape[0], generator=generator
+            )
+            if experts:
+                _route_by_token(module.name, weight, bias, experts)
+            if module.kind == "norm" and module.name not in storage.plain_norms:
                 weight -= spec.norm_offset
-            tensors[f"{name}.weight"] = weight.T if storage.transposed and module.kind == "projection" else weight
+            if module.name == "decay_log":
+                weight -= 4  # the state decays slowly, so that a wrong one still shows many tokens later
+            if storage.transposed_experts if stack else storage.transposed and module.kind == "projection":
+                weight = weight.mT
+            tensors[part.module + ("" if stack else ".weight")] = weight
             if module.bias:
-                tensors[f"{name}.bias"] = 0.2 * torch.randn(shape[0], generator=generator)
+                tensors[part.module + ("_bias" if stack else ".bias")] = bias
     return tensors
 
 
-def _route_by_token(module: str, weight: Tensor, experts: int) -> None:
-    """The embedding writes `preferences`, no layer adds to them, and the router reads nothing else."""
+def _gain(module: ModuleSpec, spec: DecoderSpec) -> float:
+    """Gemma 4 does not scale its scores, and relies on small weights in the queries' norm."""
+    mixer = spec.layers[module.layer or 0].mixer if module.name == "query_norm" else None
+    if isinstance(mixer, AttentionSpec) and mixer.scale == 1:
+        return 1.5 * mixer.head_size**-0.5
+    return _GAINS.get(module.name, 1)
+
+
+def _route_by_token(module: str, weight: Tensor, bias: Tensor, experts: int) -> None:
+    """The embedding writes `preferences`, no layer adds to them, and the router reads nothing else.
+
+    The router's biases are either equal or far apart, so that they make no near ties either.
+    """
     if module == "embedding":
         weight[:, :experts] = torch.from_numpy(preferences(np.random.default_rng(0), len(weight), experts))
-    elif module in ("attention_out", "down"):
-        weight[:experts] = 0
-    elif module == "mlp_norm":
+    elif module in ("attention_out", "down", "shared_down"):
+        weight[..., :experts, :] = bias[..., :experts] = 0
+    elif module in ("mlp_norm", "router_norm"):
         weight[:experts] = 1
     elif module == "router":
         torch.nn.init.eye_(weight)
+        bias.zero_()[0] = -30
+    elif module == "choice_bias":  # the first group has the best expert, but not the best two
+        weight.fill_(4)[:4] = torch.tensor([8, -8, 0, 0])
 
 
 def _pool_by_mean(folder: Path) -> None:
@@ -147,4 +122,4 @@ def _pool_by_mean(folder: Path) -> None:
 def _weight(shape: tuple[int, ...], generator: torch.Generator, gain: float = 1) -> Tensor:
     """Norms are random too: at 1, leaving one out would go unnoticed."""
     noise = torch.randn(shape, generator=generator)
-    return 1 + 0.2 * noise if len(shape) == 1 else noise * gain / shape[1] ** 0.5
+    return gain * (1 + 0.2 * noise if len(shape) == 1 else noise / shape[-1] ** 0.5)

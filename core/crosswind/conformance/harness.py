@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from crosswind.backend import Capabilities, Executor, Feature, Ints, Setup
 from crosswind.backend.registry import Registry
 from crosswind.config import EngineConfig
-from crosswind.conformance.checkpoints import MAX_POSITIONS, POISON
+from crosswind.conformance.checkpoints import POISON
+from crosswind.conformance.models import MAX_POSITIONS
 from crosswind.conformance.reference import Reference
 from crosswind.conformance.report import Outcome, Result
 from crosswind.engine.engine import Engine

@@ -8,21 +8,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import Adapter, Attention, Batch, Ints, Layout, Setup
-from crosswind.models.decoder import build_decoder
+from crosswind.backend import Adapter, Attention, Batch, GatedDeltaSpec, Ints, Layout, Setup
+from crosswind.backend.cache_groups import cache_owner
+from crosswind.models.blocks import blocks_of
+from crosswind.models.decoder import Decoder, build_decoder
 from crosswind.runtime import Ops, TorchDevice
 from crosswind.runtime.adapter_store import AdapterStore
 
 
 @dataclass
 class Context:
-    """A sequence so far: its length, and by layer all its keys and values."""
+    """A sequence so far: its length, and by layer all its keys and values, or its recurrent state."""
 
     length: int = 0
     layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    states: dict[int, list[Tensor]] = field(default_factory=dict)
 
     def fork(self, length: int) -> "Context":
-        return Context(length, {layer: (key[:length], value[:length]) for layer, (key, value) in self.layers.items()})
+        assert length == self.length or not self.states, "a recurrent state cannot be rewound"
+        layers = {layer: (key[:length], value[:length]) for layer, (key, value) in self.layers.items()}
+        return Context(
+            length, layers, {layer: [each.clone() for each in state] for layer, state in self.states.items()}
+        )
 
 
 class Reference:
@@ -31,7 +38,7 @@ class Reference:
         setup, host = replace(setup, dtype="float32", ranks=1), torch.device("cpu")
         ops = Ops(setup, host, _DenseAttention(setup))
         self.decoder = build_decoder(setup, ops, _DenseAttention, lambda each, attention: Ops(each, host, attention))
-        self._adapters = None
+        self._spec, self._adapters = setup.spec, None
         if adapter:
             self._adapters = AdapterStore(setup, TorchDevice("cpu"), self.decoder, ops)
             self._adapters.load(0, adapter)
@@ -42,19 +49,32 @@ class Reference:
         decoder = self._adapters.decoder_for(batch.layout) if self._adapters else self.decoder
         return decoder.logits(decoder.hidden_states(batch)).numpy()
 
-    def attend(self, context: Context, hidden: NDArray[np.float32], number: int) -> NDArray[np.float32]:
-        """Extend the context through one layer's `attend` alone."""
+    def mix(self, context: Context, hidden: NDArray[np.float32], number: int) -> NDArray[np.float32]:
+        """Extend the context through one layer's mixer alone."""
         batch = self._extend(context, np.zeros(len(hidden), np.int64), 0)
-        layer = self.decoder.layers[number]
-        return self.decoder.ops_of(layer).attend(torch.from_numpy(hidden), layer, batch.kv_cache[number], batch).numpy()
+        return run_mixer(self.decoder, number, torch.from_numpy(hidden), batch).numpy()
 
     def _extend(self, context: Context, token_ids: Ints, logit_count: int) -> Batch[Tensor]:
         start, count, logits = np.array([[context.length], [len(token_ids)], [logit_count]])
         context.length += len(token_ids)
         layout = Layout.build(start, count, logits, np.zeros((1, 1), np.int32), block_size=context.length)
         layout.adapter_slots = np.zeros(len(token_ids), np.int32) if self._adapters else None
-        kv_cache = [(context, layer) for layer in range(len(self.decoder.layers))]
+        kv_cache: list[Any] = [(context, cache_owner(self._spec, number)) for number in range(self._spec.num_layers)]
+        for number, layer in enumerate(self._spec.layers):
+            if isinstance(layer.mixer, GatedDeltaSpec):
+                state = [torch.zeros(1, *shape) for shape in blocks_of(layer)[0].cache_shapes]
+                kv_cache[number] = context.states.setdefault(number, state)
         return Batch.build(torch.from_numpy(token_ids), layout, kv_cache, torch.from_numpy)
+
+
+def run_mixer(decoder: Decoder, number: int, hidden: Tensor, batch: Batch[Tensor]) -> Tensor:
+    """One layer's mixer, after that of the layer whose cache it reads."""
+    layer = decoder.layers[number]
+    ops, group = decoder.ops_of(layer), (batch, *batch.other_groups)[layer.group if batch.other_groups else 0]
+    if (source := getattr(ops.spec.layer.mixer, "kv_source", None)) is not None:
+        run_mixer(decoder, source, hidden, batch)
+    group.plan = decoder.attentions[layer.group].plan(group.layout)
+    return blocks_of(ops.spec.layer)[0].forward(ops, hidden, layer, batch.kv_cache[number], group)
 
 
 class _DenseAttention(Attention[Tensor]):
@@ -73,6 +93,9 @@ class _DenseAttention(Attention[Tensor]):
         context.layers[layer] = torch.cat([keys, key]), torch.cat([values, value])
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        return self.attend_with_sinks(query, torch.full(query.shape[1:2], -torch.inf), layer_cache, batch)
+
+    def attend_with_sinks(self, query: Tensor, sinks: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         context, layer = layer_cache
         (key, value), spec = context.layers[layer], self.spec
         scores = torch.einsum("qkgd,skd->kgqs", query.unflatten(1, (spec.num_kv_heads, -1)), key)
@@ -81,6 +104,6 @@ class _DenseAttention(Attention[Tensor]):
             scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
         distances = batch.position_ids[:, None] - torch.arange(context.length)
         visible = (distances >= 0) & (distances < self.window)
-        return torch.einsum("kgqs,skd->qkgd", scores.masked_fill_(~visible, -torch.inf).softmax(-1), value).flatten(
-            1, 2
-        )
+        scores.masked_fill_(~visible, -torch.inf)
+        log_total = torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks.view(spec.num_kv_heads, -1, 1, 1))
+        return torch.einsum("kgqs,skd->qkgd", scores.sub_(log_total).exp_(), value).flatten(1, 2)

@@ -11,10 +11,11 @@ from typing import Any
 from crosswind.backend import Backend
 from crosswind.backend.registry import Registry, installed
 from crosswind.config import DTYPE_ALIASES, OPTION_NAMES, EngineConfig
-from crosswind.conformance.checkpoints import MODELS, write_checkpoint
+from crosswind.conformance.checkpoints import write_checkpoint
 from crosswind.conformance.features import FEATURE_CHECKS, FeatureCheck
 from crosswind.conformance.features.packing import FORMATS
 from crosswind.conformance.harness import Harness
+from crosswind.conformance.models import MODELS
 from crosswind.conformance.parts.cache import check_cache
 from crosswind.conformance.parts.forward_tensor import check_forward
 from crosswind.conformance.parts.generation import check_generation

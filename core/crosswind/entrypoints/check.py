@@ -7,8 +7,8 @@ import argparse
 import logging
 
 from crosswind.conformance import PARTS, Report, Result
-from crosswind.conformance.checkpoints import MODELS
 from crosswind.conformance.features import FEATURE_CHECKS
+from crosswind.conformance.models import MODELS
 from crosswind.conformance.suite import USER_OPTIONS, run_checks
 from crosswind.entrypoints.flags import add_engine_flags, engine_options
 from crosswind.log import logger

@@ -11,8 +11,16 @@ from crosswind.conformance.features.beams import check_beams
 from crosswind.conformance.features.drafts import check_drafts
 from crosswind.conformance.features.embeddings import check_embeddings
 from crosswind.conformance.features.guidance import check_masks, check_processors
-from crosswind.conformance.features.variants import check_fp8_cache, check_layers, check_ranks, check_transformers
+from crosswind.conformance.features.variants import (
+    check_fp8_cache,
+    check_layers,
+    check_ranks,
+    check_state,
+    check_transformers,
+)
 from crosswind.conformance.harness import Harness
+from crosswind.conformance.models import FEATURE_MODELS
+from crosswind.models.families import crosswind_families
 
 FP8_INPUTS, FP8_CACHE, FP8_SATURATED = 1.4, 1.1, 0.4
 """Extra tolerances, each about twice the largest error of a correct backend.
@@ -39,15 +47,15 @@ _INT4, _FP8, _LORA = {"quantization": "int4"}, {"kv_cache_dtype": "fp8"}, {"enab
 _check_windows = partial(
     check_layers, batches=("prompts, then decoding", "chunks", "a mixed batch", "a long shared prefix")
 )
-_MIXED_WINDOWS = Feature.SLIDING_WINDOW, Feature.MIXED_LAYERS
-_GEMMA = (
-    *_MIXED_WINDOWS,
-    Feature.ATTENTION_SCALE,
-    Feature.GATED_GELU,
-    Feature.SANDWICH_NORMS,
-    Feature.NORM_OFFSET,
-    Feature.EMBEDDING_SCALE,
-)
+_check_chunks = partial(check_layers, batches=("prompts, then decoding", "chunks"))
+_FAMILIES = {family.model_type: family for family in crosswind_families()}
+
+
+def _model(name: str, run: Callable[[Harness], None], *also: Feature, **options: Any) -> FeatureCheck:
+    """A check that needs whatever features its model does."""
+    needs = _FAMILIES[FEATURE_MODELS[name]["model_type"]].describe(FEATURE_MODELS[name]).features | set(also)
+    return FeatureCheck(tuple(feature for feature in Feature if feature in needs), run, name, options)
+
 
 FEATURE_CHECKS = {
     "int4": _packed("int4"),
@@ -64,15 +72,27 @@ FEATURE_CHECKS = {
     "experts-int4": FeatureCheck((Feature.EXPERTS, Feature.QUANTISATION), check_layers, "mixtral", _INT4),
     "gpt2": FeatureCheck((Feature.GPT2_LAYERS,), check_layers, "gpt2"),
     "window": FeatureCheck((Feature.SLIDING_WINDOW,), _check_windows, "mistral"),
-    "mixed-windows": FeatureCheck(_MIXED_WINDOWS, _check_windows, "mixed-windows"),
-    "gemma2": FeatureCheck((*_GEMMA, Feature.SOFT_CAP), _check_windows, "gemma2"),
-    "gemma3": FeatureCheck(_GEMMA, _check_windows, "gemma3"),
-    "gemma3-int4": FeatureCheck((*_GEMMA, Feature.QUANTISATION), check_layers, "gemma3", _INT4),
+    "mixed-windows": _model("mixed-windows", _check_windows),
+    "gemma2": _model("gemma2", _check_windows),
+    "gemma3": _model("gemma3", _check_windows),
+    "gemma3-int4": _model("gemma3", check_layers, Feature.QUANTISATION, **_INT4),
+    "qwen3.5": _model("qwen3.5", check_state),
+    "qwen3-next": _model("qwen3-next", _check_chunks),
+    "deepseek-v3": _model("deepseek-v3", _check_windows),
+    "deepseek-v2": _model("deepseek-v2", _check_chunks),
+    "gpt-oss": _model("gpt-oss", _check_windows),
+    "gpt-oss-mxfp4": _model("gpt-oss", check_layers, Feature.QUANTISATION, Feature.FP4, quantization="mxfp4"),
+    "gemma4": _model("gemma4", _check_chunks),
+    "gemma4-small": _model("gemma4-small", _check_chunks),
+    "muse-glimmer": _model("muse-glimmer", check_layers),
+    "minimax": _model("minimax", check_layers),
+    "ministral": _model("ministral", check_layers),
     "fp8-cache": FeatureCheck((Feature.FP8_KV_CACHE,), check_fp8_cache, "plain", _FP8, FP8_CACHE),
     "fp8-saturation": FeatureCheck((Feature.FP8_KV_CACHE,), check_layers, "large-values", _FP8, FP8_SATURATED),
     "adapters": FeatureCheck((Feature.LORA,), check_adapters, "plain", _LORA),
     "adapters-int4": FeatureCheck((Feature.LORA, Feature.QUANTISATION), check_adapters, "plain", _LORA | _INT4),
-    "adapters-gemma2": FeatureCheck((*_GEMMA, Feature.SOFT_CAP, Feature.LORA), check_adapters, "gemma2", _LORA),
+    "adapters-gemma2": _model("gemma2", check_adapters, Feature.LORA, **_LORA),
+    "adapters-qwen3-next": _model("qwen3-next", check_adapters, Feature.LORA, **_LORA),
     "adapters-vocabulary": FeatureCheck(
         (Feature.LORA, Feature.LORA_VOCABULARY), partial(check_adapters, vocabulary=True), "plain", _LORA
     ),
@@ -84,5 +104,6 @@ FEATURE_CHECKS = {
     "encoder": FeatureCheck((Feature.EMBEDDINGS,), check_embeddings, "bert"),
     "transformers": FeatureCheck((Feature.TRANSFORMERS,), check_transformers),
     "ranks": FeatureCheck((Feature.TENSOR_PARALLELISM,), check_ranks),
-    "ranks-gemma2": FeatureCheck((*_GEMMA, Feature.SOFT_CAP, Feature.TENSOR_PARALLELISM), check_ranks, "gemma2"),
+    "ranks-gemma2": _model("gemma2", check_ranks, Feature.TENSOR_PARALLELISM),
+    "ranks-minimax": _model("minimax", check_ranks, Feature.TENSOR_PARALLELISM),
 }

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 
 import torch
 
+from crosswind.backend import Feature
 from crosswind.backend.registry import installed
 from crosswind.conformance.harness import Harness, RunningEngine, Skip, expect
 from crosswind.conformance.parts.cache import check_moves
 from crosswind.conformance.parts.forward_tensor import scenarios
+from crosswind.conformance.parts.generation import check_chunks_and_hits, check_preemption
 from crosswind.conformance.parts.ops import check_wide_ops
 from crosswind.conformance.reference import Reference
 from crosswind.conformance.requests import PLAIN, GenerationChecker
 from crosswind.conformance.sequences import ForwardChecker
 from crosswind.runtime import TorchModelRunner
+from crosswind.vllm_options import NGRAM
 
 
 def check_layers(harness: Harness, batches: Sequence[str] = ("prompts, then decoding",)) -> None:
@@ -63,3 +66,20 @@ def check_ranks(harness: Harness) -> None:
         raise Skip("a rank's process can find only a backend that is installed.")
     with harness.start(tensor_parallel_size=2) as running:
         _whole_steps(harness, running)
+
+
+def check_state(harness: Harness) -> None:
+    """Recurrent layers, and everything that moves their state or leaves it unchanged."""
+    check_layers(harness, ("prompts, then decoding", "chunks", "a mixed batch"))
+    with harness.case("snapshots for the prefix cache"):
+        check_chunks_and_hits(harness)
+    with harness.case("preemption by swap"):
+        check_preemption(harness, "swap")
+    with harness.case("drafts that leave the state unchanged"):
+        harness.require_features(Feature.DRAFTS)
+        with harness.start(speculative_model=NGRAM, ngram_prompt_lookup_min=1) as running:
+            run = GenerationChecker(harness, running)
+            two_tokens = {"logit_bias": {7: 40.0, 9: 39.0}, "temperature": 2, "top_k": 2}  # so some guesses are right
+            run.generate(run.requests([5, 70, 17], [two_tokens], max_tokens=24))
+            stats = running.engine.stats()
+            expect(0 < stats.accepted_tokens < stats.draft_tokens, "drafts were not both accepted and rejected.")

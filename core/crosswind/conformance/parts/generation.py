@@ -25,13 +25,13 @@ def check_generation(harness: Harness) -> None:
                 harness.require("paged_prefill")
                 run.generate(run.requests(range(1, 19), PLAIN, max_tokens=4, prefix=SHARED_PREFIX))
     with harness.case("chunked prefill, prefix hits and prompt logprobs"):
-        _chunks_and_hits(harness)
+        check_chunks_and_hits(harness)
     for mode in ("recompute", "swap"):
         with harness.case(f"preemption by {mode}"):
-            _preemption(harness, mode)
+            check_preemption(harness, mode)
 
 
-def _chunks_and_hits(harness: Harness) -> None:
+def check_chunks_and_hits(harness: Harness) -> None:
     harness.require("paged_prefill")
     with harness.start(max_num_batched_tokens=37, max_num_seqs=4) as running:
         run = GenerationChecker(harness, running)
@@ -41,7 +41,7 @@ def _chunks_and_hits(harness: Harness) -> None:
         expect(running.engine.stats().prefix_hits, "no request hit the prefix cache, so that went untested.")
 
 
-def _preemption(harness: Harness, mode: str) -> None:
+def check_preemption(harness: Harness, mode: str) -> None:
     """Four requests almost fill the cache, and then each needs another block. Two steps are in flight."""
     if mode == "swap":
         harness.require("swap")

@@ -1,5 +1,6 @@
 """Each of the wide ops against its reference, for a backend that runs Crosswind's decoder."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -10,12 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import DecoderSpec, LayerSpec, Layout, MoeSpec
-from crosswind.conformance.checkpoints import MAX_POSITIONS, preferences
-from crosswind.conformance.harness import Harness, RunningEngine, Skip, arrays_in, expect, expect_close
+from crosswind.backend import DecoderSpec, GatedDeltaSpec, LayerSpec, Layout, MoeSpec
+from crosswind.conformance.checkpoints import preferences
+from crosswind.conformance.harness import MAX_SEQUENCES, Harness, RunningEngine, Skip, arrays_in, expect, expect_close
+from crosswind.conformance.models import MAX_POSITIONS
 from crosswind.conformance.parts.forward_tensor import scenarios
+from crosswind.conformance.reference import run_mixer
 from crosswind.conformance.sequences import ForwardChecker, NewTokens, Sequence
-from crosswind.models.blocks import layer_modules
+from crosswind.models.blocks import blocks_of, layer_modules
 from crosswind.runtime import Decoder, Layer, Ops, TorchModelRunner
 
 TOKEN_COUNTS = (1, 2, 3, 8, 17, 65, 300)
@@ -71,6 +74,8 @@ def _op_cases(spec: DecoderSpec, layer: LayerSpec, outer: bool) -> Iterator[tupl
         yield "add_norm", _OpCase(lambda _, ops, own, *xs: ops.add_norm(*xs, own.mlp_out_norm), [hidden, hidden])
     if is_moe:
         yield "add_experts", _OpCase(lambda _, ops, own, *xs: ops.add_experts(*xs, own), [hidden, hidden])
+        if "shared_down" in inputs and not layer.sandwich_norms:
+            yield "add_all_experts", _OpCase(lambda _, ops, own, *xs: ops.add_all_experts(*xs, own, None), [hidden] * 2)
     else:
         yield "mlp_input", _OpCase(lambda _, ops, own, x: ops.mlp_input(x, own.mlp_norm, own.gate_up), [hidden], False)
     if outer and spec.learned_positions:
@@ -110,8 +115,8 @@ class _Inputs:
         spec, values = self.running.setup.spec, self.harness.random.standard_normal((count, width))
         if spec.layer_norm:
             values += self.harness.random.uniform(-1, 1, (count, 1))  # a mean for it to take away
-        if spec.experts:
-            values[:, : spec.experts.count] = preferences(self.harness.random, count, spec.experts.count)
+        for experts in {layer.mlp.routing.count for layer in spec.layers if isinstance(layer.mlp, MoeSpec)}:
+            values[:, :experts] = preferences(self.harness.random, count, experts)
         return torch.from_numpy(values * scales).to(self.dtype).float().numpy()
 
     @contextmanager
@@ -152,7 +157,7 @@ def _check_op(inputs: _Inputs, case: _OpCase, number: int) -> None:
 
 
 class _Attend(ForwardChecker):
-    """Compares one layer's `attend` in place of the whole model."""
+    """Compares one layer's mixer in place of the whole model."""
 
     def __init__(self, inputs: _Inputs, number: int) -> None:
         self.inputs, self.number = inputs, number
@@ -165,19 +170,22 @@ class _Attend(ForwardChecker):
     def compare(self, entries: tuple[NewTokens, ...], layout: Layout, inputs: str) -> None:
         hidden = [self.inputs.random(entry.q_len, self.setup.spec.hidden_size) for entry in entries]
         expected = [
-            self.reference.attend(entry.sequence.context, x, self.number)
-            for entry, x in zip(entries, hidden, strict=True)
+            self.reference.mix(entry.sequence.context, x, self.number) for entry, x in zip(entries, hidden, strict=True)
         ]
         output = self._attend(np.concatenate(hidden), layout)
         self.expect_rows(output, expected, f"attend {inputs}")
 
     @contextmanager
     def no_stray_writes(self) -> Iterator[None]:
-        """In any layout, writing a token may change only as many numbers as its key and value have."""
+        """In any layout, writing a token may change only as many numbers as its key and value, or its state, have."""
         before = self._snapshot()
         yield
         changed = sum(_changed(old, new).sum() for old, new in zip(before, self._snapshot(), strict=True))
-        allowed = self.tokens_written * 2 * self.setup.spec.num_kv_heads * self.setup.spec.head_size
+        mixer, _ = blocks_of(self.setup.spec.layers[self.number])
+        writers = (
+            MAX_SEQUENCES - len(self.free_slots) if isinstance(mixer.spec, GatedDeltaSpec) else self.tokens_written
+        )
+        allowed = writers * sum(map(math.prod, (mixer.cache_shapes * 2)[:2]))  # a latent is seen as key and as value
         expect(
             changed <= allowed, f"{self.tokens_written} tokens change {changed} numbers in the cache, not {allowed}."
         )
@@ -190,11 +198,10 @@ class _Attend(ForwardChecker):
         return self.executor.to_host(cache.view(torch.uint8) if cache.itemsize == 1 else cache)  # numpy has no FP8
 
     def _attend(self, hidden: NDArray[np.float32], layout: Layout) -> Tensor:
-        decoder = self.inputs.decoder
-        layer, batch = decoder.layers[self.number], self.batch(np.ones(len(hidden), np.int64), layout)
-        batch.plan = decoder.attentions[layer.group].plan(layout)
         with self.inputs.guarded([hidden]) as (tensor,):
-            return decoder.ops_of(layer).attend(tensor, layer, batch.kv_cache[self.number], batch)
+            return run_mixer(
+                self.inputs.decoder, self.number, tensor, self.batch(np.ones(len(hidden), np.int64), layout)
+            )
 
 
 def _changed(before: NDArray[Any], after: NDArray[Any]) -> NDArray[np.bool_]:
