@@ -12,7 +12,7 @@ keep_torch_npu_out_of_the_way()
 
 class AscendBackend(Backend):
     name = "npu"
-    contract_version = 2
+    contract_version = 3
     options = AscendOptions
 
     def probe(self) -> Unusable | None:

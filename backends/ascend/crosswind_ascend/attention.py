@@ -9,7 +9,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from crosswind.backend import Batch, Layout, Setup, logger
+from crosswind.backend import AttentionSpec, Batch, LatentAttentionSpec, Layout, Setup, logger
 from crosswind.runtime import TorchAttention, TorchDevice
 
 HEAD_SIZES = (64, 128, 192, 256)
@@ -37,9 +37,9 @@ class AscendAttention(TorchAttention):
         if setup.config.fp8_kv_cache:
             self._longest_fused = 0
             logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", slower)
-        elif spec.attention.soft_cap:
+        elif lacking := _unfused_feature(spec.attention):
             self._longest_fused = 0
-            logger.warning("The NPU's fused attention has no soft cap, which this model needs. %s.", slower)
+            logger.warning("This backend's fused attention has no %s, which this model needs. %s.", lacking, slower)
         elif refusal := self._probe_op(window=None):
             self._longest_fused = 0
             logger.warning(
@@ -62,7 +62,7 @@ class AscendAttention(TorchAttention):
         return functools.cache(functools.partial(split_calls, layout, self.setup.block_size))
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
-        if self.setup.config.fp8_kv_cache:
+        if self.setup.config.fp8_kv_cache or isinstance(self.setup.spec.attention, LatentAttentionSpec):
             super().write(key, value, layer_cache, batch)
         else:
             torch_npu.npu_scatter_pa_kv_cache(
@@ -129,6 +129,12 @@ class AscendAttention(TorchAttention):
             if not abs(seen - expected) < 0.5:
                 return f"in a test call, a token saw {seen:.0f} keys in place of {expected}"
         return None
+
+
+def _unfused_feature(spec: AttentionSpec | LatentAttentionSpec) -> str | None:
+    if isinstance(spec, LatentAttentionSpec):
+        return "latent form"
+    return "soft cap" if spec.soft_cap else "sinks" if spec.sinks else None
 
 
 def split_calls(layout: Layout, block_size: int, num_blocks: int) -> list[FusedCall]:

@@ -15,19 +15,20 @@ class AscendOps(Ops):
 
     def __init__(self, setup: Setup, device: torch.device, attention: Attention[Tensor]) -> None:
         super().__init__(setup, device, attention)
-        self._fused_rope = self.spec.head_size % ROPE_ALIGNMENT == 0
+        self._rope_size = self.rope_table.shape[1]
+        self._fused_rope = self._rope_size % ROPE_ALIGNMENT == 0
         if self._fused_rope:
             self.rope_table = self.rope_table.to(getattr(torch, setup.dtype))
-        else:
-            logger.warning("The NPU's fused RoPE takes no head size of %d. Using plain PyTorch.", self.spec.head_size)
+        elif len(self.rope_table):  # a recurrent layer has no RoPE
+            logger.warning("The NPU's fused RoPE takes no head size of %d. Using plain PyTorch.", self._rope_size)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if self.spec.layer_norm or not len(x):
             return super().norm(x, norm)
         # The op takes one dtype, and with `norm_offset` the weight is float32.
-        return torch_npu.npu_rms_norm(x.to(norm.weight.dtype).contiguous(), norm.weight, self.spec.norm_eps)[0].to(
-            x.dtype
-        )
+        return torch_npu.npu_rms_norm(
+            x.to(norm.weight.dtype).contiguous(), norm.weight, norm.eps or self.spec.norm_eps
+        )[0].to(x.dtype)
 
     def rotate(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         if not self._fused_rope:
@@ -37,7 +38,7 @@ class AscendOps(Ops):
             query.flatten(1).contiguous(),
             key.flatten(1).contiguous(),
             self.rope_table,
-            self.spec.head_size,
+            self._rope_size,
             mrope_section=[0, 0, 0],  # text alone
             rotary_mode="half",
         )

@@ -10,7 +10,7 @@ class TemplateOps(Ops):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if self.spec.layer_norm or self.spec.norm_offset:  # the second has float32 weights
             return super().norm(x, norm)
-        return functional.rms_norm(x, norm.weight.shape, norm.weight, self.spec.norm_eps)
+        return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps or self.spec.norm_eps)
 
 
 class TemplateRunner(TorchModelRunner):

@@ -17,6 +17,7 @@ from tests.support.architectures import write_architecture
 from tests.support.checkpoints import FAMILIES, MIXED_WINDOWS, SMOLLM2, write_tiny
 from tests.support.embedding import write_encoder
 from tests.support.oracle import Oracle
+from tests.support.published import write_published
 
 ATTENTION = "npu_fused_infer_attention_score"
 PROMPTS = [list(range(5, 45)), [9, 8, 7]]
@@ -52,6 +53,14 @@ def test_soft_capped_attention_runs_in_plain_pytorch_and_says_so(tiny, fused_cal
     with start(tiny("gemma2")) as llm:
         assert_follows(llm, Oracle(tiny("gemma2")), PROMPTS, tolerance=0.05, max_tokens=4)
     assert not fused_calls[ATTENTION] and "no soft cap" in warnings[0]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss", "glm4_moe_lite", "gemma4:small"])
+def test_todays_families_follow_transformers(name, tmp_path):
+    """`crosswind check` holds each of their features to the reference. This ties one of each kind to transformers."""
+    oracle = Oracle(write_published(tmp_path, name))
+    with start(tmp_path, model_impl="native", max_num_batched_tokens=30) as llm:
+        assert_follows(llm, oracle, PROMPTS, tolerance=0.1, max_tokens=4)
 
 
 @pytest.mark.parametrize(
