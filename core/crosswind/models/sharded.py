@@ -13,7 +13,7 @@ _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all
 
 LOCAL_OPS = frozenset(
     {"pack", "flush", "scale", "add_positions", "attend", "add_norm", "mlp_input", "soft_cap"}
-    | {"attend_latent", "gated_delta", "zeros_like", "layer_inputs", "add_layer_input", "route", "mean_over_ranks"}
+    | {"attend_latent", "gated_delta", "zeros_like", "add_layer_input", "route", "mean_over_ranks"}
     | {"linear", "expert_linear", "product", "norm", "rotate", "activate"}
 )
 """The ops whose results need no sum over the ranks. Every other op needs a method below that adds its collective."""
@@ -39,14 +39,14 @@ class ShardedOps:
         return getattr(self._ops, name)
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
-        # Every rank uses rank 0's sampled tokens. So the others need no masks, and rounding cannot make them diverge.
-        input_ids = input_ids.clone()
-        distributed.broadcast(input_ids, 0)
-        offsets = input_ids - self._rank * self._vocab_rows
+        offsets = self._from_first_rank(input_ids) - self._rank * self._vocab_rows
         rows = offsets.clamp(0, self._vocab_rows - 1)
         hidden = self._ops.embed(rows, embedding)
         self._ops.flush()
         return self._sum(hidden.masked_fill_((rows != offsets).unsqueeze(1), 0))
+
+    def layer_inputs(self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any]) -> Tensor:
+        return self._ops.layer_inputs(self._from_first_rank(input_ids), hidden, modules)
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         return self._sum(self._ops.add_linear(self._on_first_rank(hidden), x, linear, adapter_slots))
@@ -69,6 +69,12 @@ class ShardedOps:
             _all_gather(parts, part.contiguous())
         logits = parts.view(self._ranks, rows, width).transpose(0, 1).flatten(1)
         return logits[:, : self._vocab_size].contiguous()
+
+    def _from_first_rank(self, input_ids: Tensor) -> Tensor:
+        """Every rank uses rank 0's sampled tokens. So the others need no masks, and rounding cannot part them."""
+        shared = input_ids.clone()
+        distributed.broadcast(shared, 0)
+        return shared
 
     def _on_first_rank(self, residual: Tensor) -> Tensor:
         """The ranks' results are summed, so the residual enters on one of them."""

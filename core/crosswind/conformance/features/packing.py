@@ -61,7 +61,7 @@ def _fp4(weight: Tensor, random: Generator, is_mx: bool) -> Fp4Weight:
         row_scales = wanted.amax(1, keepdim=True) / FP8_MAX
         bits = encode_fp8(wanted / row_scales)
         scales = decode_fp8(bits) * row_scales
-    nearest = torch.bucketize(groups.abs() / scales[..., None], (magnitudes[1:] + magnitudes[:-1]) / 2)
+    nearest = torch.bucketize((groups.abs() / scales[..., None]).contiguous(), (magnitudes[1:] + magnitudes[:-1]) / 2)
     codes = pack_codes((nearest + 8 * (groups < 0)).byte().flatten(1), 4)
     return Fp4Weight(codes, bits, row_scales, groups.shape[2], "e8m0" if is_mx else "e4m3")
 
