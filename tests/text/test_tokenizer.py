@@ -1,3 +1,4 @@
+import base64
 import json
 import subprocess
 import sys
@@ -59,3 +60,25 @@ def test_a_tokenizer_class_with_steps_of_its_own_keeps_them():
 
     hf = Lowering(tokenizer_object=small_tokenizer("byte-level").backend_tokenizer)
     assert Tokenizer(hf).encode(["THE DOG"]) == [hf.encode("the dog")]
+
+
+def test_a_mistral_folder_loads_although_mistral_common_is_installed(tmp_path, monkeypatch):
+    """With that package and a tekken.json, transformers would return a tokenizer of another kind."""
+    mistral = pytest.importorskip("transformers.integrations.mistral.tokenizer")
+    monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
+    hf = small_tokenizer("byte-level")
+    hf.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    (tmp_path / "tekken.json").write_text("{}")
+    assert Tokenizer.load(EngineConfig(str(tmp_path))).encode(TEXTS[:1]) == [hf.encode(TEXTS[0])]
+
+
+def test_a_folder_with_only_tekken_json_gets_its_bos_and_eos(tmp_path):
+    pytest.importorskip("transformers.integrations.mistral.tokenizer")
+    vocab = [{"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode()} for byte in range(256)]
+    special = [{"rank": i, "token_str": name, "is_control": True} for i, name in enumerate(["<unk>", "<s>", "</s>"])]
+    config = {"pattern": r"\S+|\s+", "default_vocab_size": 259, "default_num_special_tokens": 3, "version": "v7"}
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocab, "special_tokens": special}))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    loaded = Tokenizer.load(EngineConfig(str(tmp_path)))
+    assert (loaded.encode(["Hi"]), loaded.eos_token_ids) == ([[1, 3 + ord("H"), 3 + ord("i")]], [2])

@@ -15,13 +15,15 @@ from crosswind.errors import InputError, detached
 from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
+from crosswind.text.long_text import LONG_TEXT_LENGTH
 from crosswind.text.params_processor import ParamsProcessor, ProcessedParams, model_defaults
 from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.text.tools.reasoning import ReasoningState
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
-ENCODE_BATCH_SIZE = 1024  # enough for the tokenizer's threads; its encodings take about 100 bytes per token
+# A batch is large enough for the tokenizer's threads, and small enough for its encodings of 100 bytes per token.
+ENCODE_BATCH_SIZE, ENCODE_BATCH_CHARACTERS = 1024, 1 << 18
 SEED_MODULUS = 2**63
 
 
@@ -41,6 +43,8 @@ class PreparedPrompt:
     """The stop token that is not reported as a `stop_reason`."""
     arrival_time: float
     lora_request: LoRARequest | None = None
+    pack_logprobs: bool = False
+    """Whether its outputs hold each position's logprobs as a `Token` in msgpack, in a tenth of a dict's memory."""
     dimensions: int | None = None
     """How many leading values of an embedding to keep."""
     normalised: bool = False
@@ -104,17 +108,35 @@ class InputProcessor:
         self._params_processor.close()
 
     def _tokenize(self, prompts: Sequence[Any]) -> Iterator[Prompt | InputError]:
-        lower_case = bool(self._info.pooling and self._info.pooling.lower_case)
-        for start in range(0, len(prompts), ENCODE_BATCH_SIZE):
-            batch = [_parse_prompt(given) for given in prompts[start : start + ENCODE_BATCH_SIZE]]
-            pending = [prompt for prompt in batch if isinstance(prompt, Prompt) and prompt.token_ids is None]
+        """Encodes the short texts in batches. A long one waits until it is known how much of it is needed."""
+        for batch in _batches(map(_parse_prompt, prompts)):
+            parsed = [each for each in batch if isinstance(each, Prompt)]
+            pending = [each for each in parsed if each.token_ids is None and len(each.text or "") <= LONG_TEXT_LENGTH]
             for add_special_tokens in (False, True):
                 group = [prompt for prompt in pending if prompt.add_special_tokens == add_special_tokens]
                 if group and self._tokenizer:
-                    texts = [(prompt.text or "").lower() if lower_case else prompt.text or "" for prompt in group]
-                    for prompt, token_ids in zip(group, self._tokenizer.encode(texts, add_special_tokens), strict=True):
+                    encoded = self._tokenizer.encode(list(map(self._text_to_encode, group)), add_special_tokens)
+                    for prompt, token_ids in zip(group, encoded, strict=True):
                         prompt.token_ids = token_ids
             yield from batch
+
+    def _text_to_encode(self, prompt: Prompt) -> str:
+        text = prompt.text or ""
+        return text.lower() if self._info.pooling and self._info.pooling.lower_case else text
+
+    def _encode_long(self, prompt: Prompt, keeps_end: bool) -> list[int]:
+        """Of a text that cannot fit, this keeps only one end, which is still too long for the context."""
+        if self._tokenizer is None:
+            raise InputError("skip_tokenizer_init is set, so a prompt must be token ids and not text.", "prompt")
+        token_ids: list[int] = []
+        limit = self._info.max_model_len
+        for piece in self._tokenizer.encode_pieces(self._text_to_encode(prompt), prompt.add_special_tokens):
+            token_ids += piece
+            if keeps_end:
+                del token_ids[len(self._tokenizer.prefix_ids) : -limit - 1]
+            elif len(token_ids) > limit:
+                return token_ids + self._tokenizer.suffix_ids if prompt.add_special_tokens else token_ids
+        return token_ids
 
     def _priority(self, given: int) -> int:
         priority = whole_number("priority", given, -INT64_MAX)
@@ -130,8 +152,6 @@ class InputProcessor:
     def _prepare_prompt(
         self, prompt: Prompt, processed: ProcessedParams, priority: int, adapter: Adapter | None, arrival_time: float
     ) -> PreparedPrompt:
-        if prompt.token_ids is None:
-            raise InputError("skip_tokenizer_init is set, so a prompt must be token ids and not text.", "prompt")
         params = processed.params
         token_ids = self._truncate_and_check(prompt, processed)
         room = max(self._info.max_model_len - len(token_ids), 1)
@@ -162,27 +182,46 @@ class InputProcessor:
         return prepared
 
     def _truncate_and_check(self, prompt: Prompt, processed: ProcessedParams) -> list[int]:
-        """For generation, keep the prompt's end and leave room for one token. For an embedding, keep its beginning."""
-        token_ids, limit = self._token_ids.check(prompt.token_ids, "prompt"), self._info.max_model_len
+        """Truncation keeps the tokens that the tokenizer added, except that generation may lose its BOS."""
+        limit, keep = self._info.max_model_len, (processed.pooling or processed.params).truncate_prompt_tokens
         longest = limit if processed.pooling else limit - 1
-        if keep := (processed.pooling or processed.params).truncate_prompt_tokens:
-            keep = longest if keep == -1 else keep
-            if processed.pooling:
-                has_special_tokens = prompt.text is not None and prompt.add_special_tokens
-                suffix = min(self._tokenizer.num_suffix_tokens, keep) if self._tokenizer and has_special_tokens else 0
-                del token_ids[keep - suffix : len(token_ids) - suffix]
-            else:
-                del token_ids[:-keep]
+        keeps_end = (prompt.truncation_side or ("right" if processed.pooling else "left")) == "left"
+        given = self._encode_long(prompt, keeps_end and bool(keep)) if prompt.token_ids is None else prompt.token_ids
+        token_ids = self._token_ids.check(given, "prompt")
+        if keep and len(token_ids) > (keep := longest if keep == -1 else keep):
+            prefix = suffix = 0
+            if self._tokenizer and prompt.text is not None and prompt.add_special_tokens:
+                prefix = len(self._tokenizer.prefix_ids) if processed.pooling else 0
+                suffix = len(self._tokenizer.suffix_ids)
+            start = min(prefix, keep) if keeps_end else max(keep - suffix, 0)
+            del token_ids[start : start + len(token_ids) - keep]
         if not token_ids:
             raise InputError("The prompt is empty. It needs at least one token.", "prompt")
         if len(token_ids) > longest:
+            count = f"at least {len(token_ids)}" if prompt.token_ids is None else len(token_ids)
             output = "" if processed.pooling else ", and the output needs at least 1"
             raise InputError(
-                f"The prompt has {len(token_ids)} tokens, but max_model_len is {limit}{output}. "
+                f"The prompt has {count} tokens, but max_model_len is {limit}{output}. {context_exceeded(limit)} "
                 "Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
                 "prompt",
             )
         return token_ids
+
+
+def context_exceeded(max_model_len: int) -> str:
+    """Clients such as LiteLLM and LangChain recognise a full context by these words, and then use their fallbacks."""
+    return f"This model's maximum context length is {max_model_len} tokens, so the prompt is too long."
+
+
+def _batches(prompts: Iterator[Prompt | InputError]) -> Iterator[list[Prompt | InputError]]:
+    batch, characters = [], 0
+    for prompt in prompts:
+        batch.append(prompt)
+        characters += len(prompt.text or "") if isinstance(prompt, Prompt) else 0
+        if len(batch) == ENCODE_BATCH_SIZE or characters >= ENCODE_BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield batch
 
 
 def _parse_prompt(given: Any) -> Prompt | InputError:

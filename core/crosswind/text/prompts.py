@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -21,6 +21,8 @@ class Prompt:
     """Unchecked, as they were given. None until the text is encoded."""
     cache_salt: str | None = None
     add_special_tokens: bool = True
+    truncation_side: Literal["left", "right"] | None = None
+    """Which end `truncate_prompt_tokens` removes. By default the left for generation, and the right for embeddings."""
 
     @classmethod
     def read(cls, given: Any) -> "Prompt":

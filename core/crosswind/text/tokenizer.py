@@ -1,15 +1,19 @@
 """Wraps a transformers tokenizer: it encodes text, and gives each token's bytes for detokenizing."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from crosswind.config import EngineConfig
+from crosswind.text.long_text import LONG_TEXT_LENGTH, encode_in_pieces
 from crosswind.weights.finding import Unreachable, check_tokenizer_files, read_json, source_of
 from crosswind.weights.finding.source import ModelSource
 
+DECODE_PIECE_TOKENS = 8192  # the Rust tokenizer holds the GIL while it decodes
+TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 REPLACEMENT = "\ufffd"
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -45,9 +49,11 @@ class Tokenizer:
         plain, with_special = (hf.encode("a a", add_special_tokens=special) for special in (False, True))
         if not plain or self.special_ids.issuperset(plain):
             raise ValueError("it has no vocabulary")
-        self._prefix: list[int] = with_special[: with_special.index(plain[0])]  # BOS, where the tokenizer adds one
-        self.num_suffix_tokens: int = with_special[::-1].index(plain[-1])
-        """How many tokens it adds after a text, such as BERT's [SEP]."""
+        self.prefix_ids: list[int] = with_special[: with_special.index(plain[0])]
+        """What it adds before a text, such as BOS."""
+        self.suffix_ids: list[int] = with_special[len(with_special) - with_special[::-1].index(plain[-1]) :]
+        """What it adds after a text, such as BERT's [SEP]."""
+        self._anchor = plain[0]
         self._rust = _rust_tokenizer(hf)
         self.decode = _decoder(hf)
         """Decodes a whole text, and keeps its special tokens."""
@@ -71,12 +77,38 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
         """A text that already starts with BOS gets no second one."""
+        if any(len(text) > LONG_TEXT_LENGTH for text in texts):
+            return [[*chain.from_iterable(self.encode_pieces(text, add_special_tokens))] for text in texts]
         encoded = self._encode(list(texts), add_special_tokens) if texts else []
-        if add_special_tokens and (count := len(self._prefix)):
+        if add_special_tokens and (count := len(self.prefix_ids)):
             for token_ids in encoded:
-                if token_ids[count : 2 * count] == self._prefix:
+                if token_ids[count : 2 * count] == self.prefix_ids:
                     del token_ids[:count]
         return encoded
+
+    def encode_pieces(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+        """`encode` for one text of any length, in bounded memory."""
+        if len(text) <= LONG_TEXT_LENGTH:
+            yield from self.encode([text], add_special_tokens)
+            return
+        pieces = encode_in_pieces(partial(self._encode, add_special_tokens=False), text)
+        first = next(pieces)
+        needs_prefix = add_special_tokens and first[: len(self.prefix_ids)] != self.prefix_ids
+        yield self.prefix_ids + first if needs_prefix else first
+        yield from pieces
+        if add_special_tokens:
+            yield self.suffix_ids.copy()
+
+    def decode_pieces(self, token_ids: list[int]) -> Iterator[str]:
+        """`decode` for any number of tokens, in bounded time and memory for each piece."""
+        start = 0
+        context: list[int] = []  # a token before the piece, so that the tokenizer does not drop the first space
+        while start < len(token_ids):
+            cuts = range(start + DECODE_PIECE_TOKENS, min(start + 2 * DECODE_PIECE_TOKENS, len(token_ids)))
+            end = next((cut for cut in cuts if self._starts_character(token_ids[cut])), cuts.stop)
+            yield self.decode(context + token_ids[start:end]).removeprefix(self.decode(context))
+            start, last = end, token_ids[end - 1]
+            context = [last if last in self.special_ids else self._anchor]
 
     def token_text(self, token_id: int) -> str:
         """A token's text in logprobs. Part of a character is written as escaped bytes, as OpenAI does."""
@@ -85,6 +117,9 @@ class Tokenizer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _starts_character(self, token_id: int) -> bool:
+        return not b"\x80" <= self.token_bytes[token_id] < b"\xc0"
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         """Calls the Rust tokenizer directly where it can, since transformers' wrapper takes a third of the time.
@@ -114,6 +149,8 @@ def _load_hf(config: EngineConfig) -> Any:
     model, settings = read("config.json"), read("tokenizer_config.json")
     if (settings.get("tokenizer_class") or model.get("model_type")) in ("ChatGLMTokenizer", "chatglm"):
         return _load_chatglm(source, model, settings)
+    # A folder in Mistral's own format has no settings, and without these transformers would add no BOS.
+    special = TEKKEN_SETTINGS if not settings and read("tekken.json") else {}
     try:
         return AutoTokenizer.from_pretrained(
             source.location(),
@@ -124,6 +161,8 @@ def _load_hf(config: EngineConfig) -> Any:
             local_files_only=source.offline,
             trust_remote_code=config.trust_remote_code,
             use_fast=config.tokenizer_mode != "slow",
+            mistral_format=False,  # mistral_common's tokenizer would lack the chat template and the added tokens
+            **special,
         )
     except Exception:
         check_tokenizer_files(source)  # transformers does not say which file is damaged
