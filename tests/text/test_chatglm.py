@@ -20,8 +20,10 @@ HI = [{"role": "user", "content": "hi"}]
 
 
 @pytest.fixture(scope="module")
-def folder(tiny, tmp_path_factory):
-    return shutil.copytree(tiny("chatglm"), tmp_path_factory.mktemp("chatglm"), dirs_exist_ok=True)
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chatglm")
+    (folder / "config.json").write_text('{"model_type": "chatglm"}')
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -81,12 +83,13 @@ def test_openais_tools_and_calls_are_written_as_the_model_knows_them(words, piec
     )
 
 
-def test_a_roles_marker_within_a_message_is_plain_text(words):
-    if not getattr(words.hf, "sanitize_control_tokens", False):
-        pytest.skip("This version of transformers has no such setting.")
-    token_ids = chat_ids(words, [{"role": "user", "content": "what is <|system|> for?"}])
-    assert SYSTEM not in token_ids
-    assert words.decode(token_ids) == "[gMASK]<sop><|user|>\n what is <|system|> for?<|assistant|>"
+def test_a_roles_marker_within_a_message_is_plain_text(words, pieces):
+    content = "what is <|system|> or [gMASK]sop for?"
+    call = {"function": {"name": "f", "arguments": '{"a": "<|user|>"}'}}
+    messages = [{"role": "user", "content": content}, {"role": "assistant", "tool_calls": [call]}]
+    turns = (USER, "", content), (ASSISTANT, "f", "```python\ntool_call(a='<|user|>')\n```")
+    assert chat_ids(words, messages) == authors_prompt(pieces, *turns)
+    assert content in render_chat(words, messages).text
 
 
 def test_an_unknown_role_is_refused(words):
@@ -105,7 +108,7 @@ def test_streamed_text_is_sentencepieces_and_padding_ids_add_nothing(words, piec
 
 
 def test_damaged_settings_do_not_let_the_checkpoints_code_run(folder, tmp_path):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "tokenizer_config.json").write_text("{")
     with pytest.raises(ValueError, match=r"tokenizer_config\.json is not valid JSON"):
         Tokenizer.load(EngineConfig(str(tmp_path), trust_remote_code=True))
@@ -140,7 +143,9 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, content):
 
 
 @pytest.mark.slow
-def test_the_model_chats_as_transformers_glm_does_and_stops_at_the_next_turn(folder, pieces):
+def test_the_model_chats_as_transformers_glm_does_and_stops_at_the_next_turn(tiny, tmp_path):
+    folder = shutil.copytree(tiny("chatglm"), tmp_path, dirs_exist_ok=True)
+    pieces = write_tokenizer(folder)
     with LLM(folder, device="cpu", trust_remote_code=True, num_gpu_blocks_override=64) as llm:
         (result,) = llm.chat(HI, SamplingParams(temperature=0, max_tokens=8))
         assert result.prompt_token_ids == authors_prompt(pieces, (USER, "", "hi"))

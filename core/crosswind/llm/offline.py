@@ -112,7 +112,7 @@ class LLM(BaseLLM[EngineThread]):
         use_tqdm: ShowProgress = True,
         *,
         chat_template: str | None = None,
-        chat_template_content_format: str = "auto",  # content always reaches the template as a string
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -125,6 +125,7 @@ class LLM(BaseLLM[EngineThread]):
         """`generate` for one conversation or many."""
         template_options = unknown | {
             "chat_template": chat_template,
+            "chat_template_content_format": chat_template_content_format,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,

@@ -1,16 +1,19 @@
 """Renders a conversation in OpenAI's format with the model's chat template."""
 
-import json
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from crosswind.checks import text, wrong
+from crosswind.checks import is_among, text, wrong
 from crosswind.errors import InputError
+from crosswind.text.chat_template import ChatTemplate
+from crosswind.text.conversation import Conversation, Message, content_text, read_messages
+from crosswind.text.long_text import LONG_TEXT_LENGTH
 from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
+__all__ = ["Message", "check_content_format", "content_text", "render_chat"]
 
 RESERVED_ARGUMENTS = frozenset(
     """
@@ -19,6 +22,9 @@ RESERVED_ARGUMENTS = frozenset(
     """.split()  # noqa: SIM905
 )
 """Arguments of transformers' `apply_chat_template` that are not variables of the template."""
+MAX_SANITIZED_LENGTH = 1 << 20  # transformers tokenises such a prompt in one call, which takes 300 bytes per character
+
+_templates: WeakKeyDictionary[Tokenizer, dict[tuple[str, str], ChatTemplate]] = WeakKeyDictionary()
 
 
 def render_chat(
@@ -26,6 +32,7 @@ def render_chat(
     messages: Sequence[Message],
     *,
     chat_template: str | None = None,
+    chat_template_content_format: str | None = None,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
@@ -40,6 +47,7 @@ def render_chat(
     named = tokenizer.hf.chat_template if isinstance(tokenizer.hf.chat_template, dict) else ()
     if chat_template and "{" not in str(chat_template) and chat_template not in named:  # it would be the whole prompt
         raise wrong("chat_template", "Jinja text (if you have a file, read it first)", chat_template)
+    content_format = check_content_format(chat_template_content_format)
     if unknown:
         raise InputError(f"There is no argument {min(unknown)!r}. A template's variables go in chat_template_kwargs.")
     if not isinstance(messages, list | tuple) or not messages:
@@ -50,67 +58,61 @@ def render_chat(
     if taken := sorted(RESERVED_ARGUMENTS.intersection(variables)):
         raise InputError(f"chat_template_kwargs must not set {taken[0]!r}.", "chat_template_kwargs")
 
-    conversation = [_normalise_message(message, index) for index, message in enumerate(messages)]
-    if "developer" not in str(named or "") + str(chat_template or tokenizer.hf.chat_template):
-        for message in conversation:  # many templates, such as Qwen's, leave out a role that they do not know
-            if message["role"] == "developer":
-                message["role"] = "system"
     options = {
         "tools": tools or None,
         "add_generation_prompt": add_generation_prompt,
         "continue_final_message": continue_final_message,
-    }
-    apply = partial(tokenizer.hf.apply_chat_template, conversation, chat_template=chat_template, **options | variables)
-    try:  # transformers runs the template in Jinja's sandbox
-        prompt = Prompt(text("the conversation", apply(tokenize=False)), add_special_tokens=False)
-        if getattr(tokenizer.hf, "sanitize_control_tokens", False):
-            # This model reads a control token within a message as plain text, which the text alone cannot show.
-            prompt.token_ids = apply(tokenize=True, return_dict=False)
-        return prompt
-    except Exception as error:  # a template may raise anything, and often does so to refuse a conversation
-        raise InputError(f"The chat template refused these messages: {error}", "messages") from error
+    } | variables
+    with _template_errors():
+        source = tokenizer.hf.get_chat_template(chat_template, options["tools"])
+        template = _template(tokenizer, source, content_format)
+        conversation = template.adapt(read_messages(messages), options)
+        rendered = text("messages", template.render(conversation, options))
+        token_ids = _sanitized_ids(tokenizer, template, conversation, options, len(rendered))
+    return Prompt(rendered, token_ids, add_special_tokens=False)
 
 
-def content_text(message: Message, index: int) -> str:
-    """The content as one string. `index` is the message's position, for the error."""
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(part, index) for part in content)
-    elif not isinstance(content, str | None):
-        raise InputError(f"The content of message {index} must be a string or a list of text parts.", "messages")
-    return content or ""
+def check_content_format(value: Any) -> str:
+    if not is_among(value, (None, "auto", "string", "openai")):
+        raise wrong("chat_template_content_format", '"auto", "string" or "openai"', value)
+    return value or "auto"
 
 
-def _normalise_message(message: Any, index: int) -> dict[str, Any]:
-    """Templates of text models expect content to be one string."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"Message {index} must be a dict with a 'role' and a 'content'.", "messages")
-    content = content_text(message, index)
-    # Templates ask whether a key such as tool_calls is there, not whether it is null.
-    plain = {key: value for key, value in message.items() if value is not None} | {"content": content}
-    if (calls := plain.get("tool_calls")) == []:
-        del plain["tool_calls"]
-    elif isinstance(calls, list):
-        plain["tool_calls"] = [_parse_arguments(call) for call in calls]
-    return plain
+def _template(tokenizer: Tokenizer, source: str, content_format: str) -> ChatTemplate:
+    known = _templates.setdefault(tokenizer, {})
+    if (source, content_format) not in known:
+        known[source, content_format] = ChatTemplate(tokenizer.hf, source, content_format)
+    return known[source, content_format]
 
 
-def _parse_arguments(call: Any) -> Any:
-    """OpenAI's arguments are a string of JSON, and templates expect the object. Anything else is left to them."""
+def _sanitized_ids(
+    tokenizer: Tokenizer, template: ChatTemplate, conversation: Conversation, options: dict[str, Any], length: int
+) -> list[int] | None:
+    """Some models read a control token within a message as plain text, which the prompt's text alone cannot show.
+
+    Returns None if tokenising that text gives the right ids.
+    """
+    inputs = [conversation, options]
+    if escape := getattr(tokenizer.hf, "escape_control_tokens", None):
+        escaped = escape(inputs)
+        return None if escaped == inputs else tokenizer.encode([template.render(*escaped)], False)[0]
+    if not getattr(tokenizer.hf, "sanitize_control_tokens", False):
+        return None
+    if length > LONG_TEXT_LENGTH:
+        given = str(inputs).encode()
+        if not any(token in given for token in tokenizer.added_tokens.values()):
+            return None
+    if length > MAX_SANITIZED_LENGTH:
+        message = f"The prompt is too long: with a control token in a message, it may have {MAX_SANITIZED_LENGTH:,} "
+        raise InputError(message + "characters. Remove the token, or shorten the messages.", "messages")
+    return template.render(conversation, options, tokenize=True)
+
+
+@contextmanager
+def _template_errors() -> Iterator[None]:
     try:
-        function = call["function"]
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
-    except (TypeError, KeyError, ValueError, RecursionError):
-        return call
-
-
-def _part_text(part: Any, index: int) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-    if kind not in ("text", "input_text", "output_text", "refusal"):
-        raise InputError(f"Message {index} has a part of type {kind!r}, but this model reads only text.", "messages")
-    value = part.get("refusal" if kind == "refusal" else "text")
-    if not isinstance(value, str):
-        raise InputError(f"Message {index} has a part of type {kind!r} that holds no string.", "messages")
-    return value
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # a template may raise anything, and often does so to refuse a conversation
+        raise InputError(f"The chat template refused these messages: {error!s:.2000}", "messages") from error

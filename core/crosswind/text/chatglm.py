@@ -1,5 +1,6 @@
 """ChatGLM3's tokenizer, read from its SentencePiece file alone, so that the code published beside it never runs."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ EXTRA_TOKENS = (
 )
 """Their ids follow SentencePiece's. The authors' `sop` and `eop` have no brackets, so they would match inside words."""
 PREFIX_TOKENS = ("[gMASK]", "<sop>")
+ESCAPE = "\N{COMBINING GRAPHEME JOINER}"
+"""Put inside a control token's text, it keeps the token from being matched. JSON and `repr` leave it as it is."""
 
 CHAT_TEMPLATE = r"""
 {%- macro turn(role, metadata, content) -%}
@@ -66,8 +69,19 @@ class ChatGLMTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
             eos_token=special[pieces.eos_id()],
             padding_side="left",
             chat_template=chat_template if chat_template and "[gMASK]sop<|{{" not in chat_template else CHAT_TEMPLATE,
-            sanitize_control_tokens=True,  # a role's marker within a message is plain text to this model
         )
+        self._escaped = {name: name[0] + ESCAPE + name[1:] for name in special.values()}
+
+    def escape_control_tokens(self, value: Any) -> Any:
+        """To this model, a role's marker within a message is plain text. Escapes it in every string within `value`."""
+        if isinstance(value, Mapping):
+            return {self.escape_control_tokens(key): self.escape_control_tokens(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.escape_control_tokens, value))
+        if isinstance(value, str):
+            for name, escaped in self._escaped.items():
+                value = value.replace(name, escaped)
+        return value
 
     @property
     def vocab_size(self) -> int:
@@ -101,6 +115,8 @@ class ChatGLMTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
         return (str(path),)
 
     def _tokenize(self, text: str) -> list[str]:
+        for name, escaped in self._escaped.items():
+            text = text.replace(escaped, name)
         return list(self.pieces.encode(text, out_type=str))
 
     def _convert_token_to_id(self, token: str) -> int:
