@@ -59,7 +59,8 @@ class PacedExecutor(Executor):
                 given = position < request.prompt_length
                 drawn = FIRST_ORDINARY + (opening * 7919 + position * 104729) % self._ordinary
                 if given or request.params.logprobs is not None:
-                    result.top[len(result.token_ids)] = TopLogprobs(1, [], [])
+                    top = range((request.params.prompt_logprobs if given else request.params.logprobs) or 0)
+                    result.top[len(result.token_ids)] = TopLogprobs(len(top) + 1, list(top), [-0.5] * len(top))
                 result.token_ids.append(request.token_ids[position] if given else drawn)
                 result.logprobs.append(logprob)
         return Deferred(lambda: time.sleep(max(done_at - time.monotonic(), 0)) or result)

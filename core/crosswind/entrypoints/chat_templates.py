@@ -49,13 +49,14 @@ def read_template(given: str) -> str:
     return template
 
 
-def check_template(tokenizer: Tokenizer, template: str | None) -> None:
-    """Reports at start-up a problem that every chat request would have. It also compiles the template in advance."""
+def check_template(tokenizer: Tokenizer, template: str | None, content_format: str | None = None) -> None:
+    """Reports at start-up a problem that every chat request would have. It also probes the template in advance."""
     if not (template or tokenizer.hf.chat_template):
         logger.warning("The model has no chat template, so chat requests will be refused. Pass --chat-template.")
         return
     try:
-        render_chat(tokenizer, [{"role": "user", "content": "Hello"}], chat_template=template)
+        messages = [{"role": "user", "content": "Hello"}]
+        render_chat(tokenizer, messages, chat_template=template, chat_template_content_format=content_format)
     except InputError as error:
         if template and isinstance(cause := error.__cause__, TemplateSyntaxError):
             raise ValueError(f"The chat template has a mistake in line {cause.lineno}: {cause.message}") from None

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one request must not take every core
         with closing(EngineClient(config, allow_fallback=False, step_timeout=settings.step_timeout)) as client:
             if client.tokenizer and not client.info.pooling:
-                check_template(client.tokenizer, settings.chat_template)
+                check_template(client.tokenizer, settings.chat_template, settings.chat_template_content_format)
             Server(Service(client, choose_tool_parser(settings, client.tokenizer))).run_on(listener)
     return 0
 

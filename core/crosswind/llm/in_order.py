@@ -114,5 +114,6 @@ def _size_in_tokens(output: RequestOutput | EmbeddingRequestOutput) -> int:
     tokens = len(output.prompt_token_ids) + sum(len(choice.token_ids) for choice in output.outputs)
     for scores in (output.prompt_logprobs, *(choice.logprobs for choice in output.outputs)):
         if scores:
-            tokens += LOGPROB_TOKENS * len(scores) * len(scores[-1] or ())
+            last = scores[-1] or ()  # bytes under `pack_logprobs`
+            tokens += len(scores) * (len(last) // 32 if isinstance(last, bytes) else LOGPROB_TOKENS * len(last))
     return tokens

@@ -7,7 +7,7 @@ from crosswind.engine.messages import EngineOutputs, Hypothesis, Token
 from crosswind.errors import DeadEnd, EngineError
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.input_processor import PreparedPrompt
-from crosswind.text.reply import ChoiceState, Reply, position_logprobs
+from crosswind.text.reply import ChoiceState, Reply
 from crosswind.text.tokenizer import Tokenizer
 
 
@@ -89,7 +89,7 @@ class OutputProcessor:
     def _process_token(self, choice: ChoiceState, token: Token, now: float, to_abort: list[int]) -> Reply | None:
         """The slow path for one token. Returns its reply if the listener should be called."""
         reply = self._replies[token.request_id]
-        logprobs = position_logprobs(token, reply.tokenizer)
+        logprobs = reply.logprobs_of(token)
         if reply.prompt_logprobs is not None and choice.index == 0 and not reply.prompt_is_scored:
             reply.prompt_logprobs.append(logprobs)
             return None
@@ -139,6 +139,6 @@ def _fill_from_beams(reply: Reply, hypotheses: list[Hypothesis]) -> None:
     stop_token_ids = reply.prepared.requests[0].stop_token_ids
     for choice, hypothesis in zip(reply.choices, hypotheses, strict=False):
         for token in hypothesis.tokens:
-            choice.append(token, position_logprobs(token, reply.tokenizer), token.token_id not in stop_token_ids)
+            choice.append(token, reply.logprobs_of(token), token.token_id not in stop_token_ids)
             if choice.finish_reason:
                 break

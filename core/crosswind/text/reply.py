@@ -1,7 +1,9 @@
 """The state of one prompt's output, from which its `RequestOutput`s are made."""
 
 from collections.abc import Callable
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from crosswind.engine.messages import Token
@@ -57,6 +59,12 @@ class Reply:
     @property
     def prompt_is_scored(self) -> bool:
         return self.prompt_logprobs is None or len(self.prompt_logprobs) == len(self.prepared.prompt_token_ids)
+
+    def logprobs_of(self, token: Token) -> Any:
+        """One position's `Logprobs`, or the packed token under `pack_logprobs`. None if they were not asked for."""
+        if token.top and self.prepared.pack_logprobs:
+            return msgspec.msgpack.encode(token)
+        return position_logprobs(token, self.tokenizer)
 
     def take(self) -> RequestOutput:
         """The next output. A delta has only the choices that changed, and only the first has `prompt_logprobs`."""

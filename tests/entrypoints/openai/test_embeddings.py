@@ -1,5 +1,7 @@
 """`/v1/embeddings` through the official client, with sentence-transformers as the judge."""
 
+import base64
+
 import numpy as np
 import openai
 import pytest
@@ -47,6 +49,18 @@ def test_token_ids_fewer_dimensions_and_truncation(server, judge):
     np.testing.assert_allclose(embed(server, TEXTS[0], dimensions=8)[0], short, atol=1e-4)
     long, limit = ["word " * 600], {"truncate_prompt_tokens": judge.max_seq_length}
     np.testing.assert_allclose(embed(server, long, extra_body=limit)[0], judge.encode(long), atol=1e-4)
+
+
+def test_base64_of_another_type_and_byte_order(server, judge):
+    body = {"input": TEXTS[0], "encoding_format": "base64", "embed_dtype": "float16", "endianness": "big"}
+    data = base64.b64decode(server.ask("/v1/embeddings", body).json["data"][0]["embedding"])
+    np.testing.assert_allclose(np.frombuffer(data, ">f2"), judge.encode(TEXTS[0]), atol=1e-3)
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", "in France."), ("right", "Paris is in")])
+def test_truncation_from_either_side_keeps_the_special_tokens(server, judge, side, kept):
+    vectors, _ = embed(server, TEXTS[0], extra_body={"truncate_prompt_tokens": 5, "truncation_side": side})
+    np.testing.assert_allclose(vectors, judge.encode([kept]), atol=1e-4)
 
 
 def test_mistakes_name_their_field(server):

@@ -10,6 +10,8 @@ from contextlib import closing, suppress
 import pytest
 
 from crosswind.entrypoints.cli import main
+from crosswind.entrypoints.openai.listener import listen, reserve_port
+from crosswind.entrypoints.openai.settings import Settings
 from tests.support.paced import HANG, environment
 from tests.support.ranks import descendants, wait_until_gone, workers
 from tests.support.server import PATIENCE, SERVE, Server, events, is_gone, paced_model, wait_for
@@ -30,6 +32,7 @@ def serve(folder, *flags, **settings):
         (["--ssl-keyfile", "key.pem"], "--ssl-certfile"),
         (["--api-key", ""], "--api-key"),
         (["--allowed-origins", "[oops"], "allowed_origins"),
+        (["--chat-template-content-format", "parts"], "openai"),
         (["--port", "70000"], "port"),
         (["--tool-call-parser", "hermit"], "hermes"),
         (["--lora-modules", "only-a-name"], "NAME=PATH"),
@@ -52,6 +55,23 @@ def test_a_taken_port_is_refused_before_the_model_is_looked_for(tmp_path, capsys
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", str(tmp_path), "--port", str(taken.getsockname()[1])]) == 1
     assert "--port" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recently_used", [False, True])
+def test_of_two_servers_that_start_together_the_second_fails_at_once(recently_used):
+    with socket.create_server(("127.0.0.1", 0)) as earlier:
+        address = earlier.getsockname()
+        if recently_used:  # the side that closes first keeps the connection for a minute
+            with socket.create_connection(address):
+                earlier.accept()[0].close()
+    settings = Settings(host=address[0], port=address[1])
+    with reserve_port(settings) as first:
+        with pytest.raises(OSError, match="--port"):
+            reserve_port(settings)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(address)
+        listen(first, settings)
+        socket.create_connection(address).close()
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import select
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -21,7 +22,8 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("paced")
     small_tokenizer("byte-level", chat_template=None).save_pretrained(folder)
     flags = """--served-model-name a b --max-num-seqs 4 --max-queued-requests 12 --max-body-bytes 4m --root-path /llm
-        --scheduling-policy priority --allowed-origins ["http://site.test"] --paced-step-ms 5"""
+        --scheduling-policy priority --allowed-origins ["http://site.test"] --paced-step-ms 5
+        --max-request-tokens 100k --max-messages 50 --disable-access-log-for-endpoints /health,/version"""
     with Server(folder, *paced_model(folder), *flags.split(), key="secret") as server:
         yield server
         assert "Traceback" not in server.log
@@ -73,6 +75,11 @@ MISTAKES = [
     ({"logits_processors": ["os.getcwd"]}, "logits_processors"),
     ({"lora_request": {"name": "a"}}, "lora_request"),
     ({"suffix": "a"}, "suffix"),
+    ({"repetition_detection": {"max_pattern_size": 4}}, "repetition_detection"),
+    ({"request_id": "a\nb"}, "request_id"),
+    ({"prompt": [[5] * 30_000] * 4}, "prompt"),
+    ({"unknown": ["a"] * 400_001}, "body"),
+    ({"guided_json": json.dumps({"enum": [[]] * 300_001})}, "body"),
 ]
 
 
@@ -135,6 +142,60 @@ def test_the_request_id_is_echoed_and_logged_but_the_prompt_is_not(server):
     assert "confidential" not in server.log
 
 
+def test_the_body_may_give_the_request_id_but_the_header_wins(server):
+    body = {"prompt": "a", "max_tokens": 1, "request_id": "from-body"}
+    for headers, expected in (({}, "from-body"), ({"x_request_id": "from-header"}, "from-header")):
+        answer = server.ask(COMPLETIONS, body, **headers)
+        assert (answer.headers["x-request-id"], answer.json["id"]) == (expected, f"cmpl-{expected}")
+
+
+def test_the_access_log_can_leave_out_some_paths(server):
+    for path in ("/version?hidden", "/llm/health?hidden", "/v1/models?shown"):
+        server.ask(path)
+    wait_for(lambda: "?shown" in server.log)
+    assert "?hidden" not in server.log
+
+
+@pytest.mark.parametrize("fields", [{"prompt": [200] * 32768}, {"prompt": [200] * 32000, "max_tokens": 1000}])
+def test_a_full_context_is_reported_in_the_words_that_litellm_and_langchain_look_for(server, fields):
+    message = server.complete(**fields).error["message"]
+    assert "this model's maximum context length is 32768" in message.lower() and "prompt is too long" in message
+
+
+def test_a_chat_may_not_hide_more_json_in_its_calls_than_a_body_may_hold(server):
+    call = {"function": {"name": "f", "arguments": json.dumps([[]] * 160_000)}}
+    messages = [{"role": "assistant", "tool_calls": [call]}] * 2
+    assert "lists, objects and keys" in server.ask(CHAT, {"messages": messages}).error["message"]
+    assert "400,000 values" in server.ask(CHAT, {"messages": HELLO, "unknown": [0] * 400_001}).error["message"]
+    assert "--max-messages" in server.ask("/tokenize", {"messages": HELLO * 51}).error["message"]
+
+
+@pytest.mark.slow
+def test_others_are_served_while_many_logprobs_are_written(server):
+    body = {"prompt": [200] * 300, "echo": True, "logprobs": 20, "n": 4, "max_tokens": 1}
+    (whole, *others), chunks = server.complete(**body).json["choices"], server.stream(**body)
+    assert [len(top or ()) > 10 for top in whole["logprobs"]["top_logprobs"]] == [False] + [True] * 300
+    assert [chunk["choices"][0] for chunk in chunks] == [whole, *others]
+    with closing(server.send(COMPLETIONS, body | {"prompt": [200] * 3000, "n": 12, "stream": True})) as large:
+        response, served = large.getresponse(), 0
+        response.read(1)
+        with ThreadPoolExecutor() as threads:
+            reading = threads.submit(response.read)
+            while not reading.done():
+                served += server.ask("/health").status == 200
+    assert served >= 5
+
+
+@pytest.mark.slow
+def test_a_long_text_is_tokenised_and_detokenised_whole(server):
+    text = "the lazy 🌶 dog, " * 10_000
+    answer = server.ask("/tokenize", {"prompt": text, "return_token_strs": True}).json
+    hf = small_tokenizer("byte-level")
+    assert answer["tokens"] == hf.encode(text) and answer["count"] == len(answer["tokens"])
+    assert answer["token_strs"] == hf.convert_ids_to_tokens(answer["tokens"])
+    assert server.ask("/detokenize", {"tokens": answer["tokens"]}).json == {"prompt": "<s>" + text}
+
+
 def test_minus_infinity_is_written_as_a_number(server):
     body = {"prompt": [IMPOSSIBLE, 200], "echo": True, "logprobs": 0, "prompt_logprobs": 0, "max_tokens": 1}
     for answer in (server.complete(**body).json, *server.stream(**body)):
@@ -185,11 +246,12 @@ def test_a_full_queue_gives_429_and_priority_jumps_it(server):
 
 @pytest.mark.slow
 def test_others_are_served_while_a_huge_prompt_is_tokenised(server):
-    with closing(server.send(COMPLETIONS, {"prompt": "lazy dog " * 400_000})) as huge:
+    body = {"prompt": "ZZ! " * 300_000, "truncate_prompt_tokens": 5, "max_tokens": 1}
+    with closing(server.send(COMPLETIONS, body)) as huge:
         served = 0
         while not select.select([huge.sock], [], [], 0)[0]:
             served += server.complete(prompt="a", max_tokens=1).status == 200
-        assert huge.getresponse().status == 400
+        assert huge.getresponse().status == 200
     assert served >= 5
 
 
@@ -202,8 +264,10 @@ def test_metrics_count_what_was_served(server):
         "vllm:inter_token_latency_seconds_count": 4,
         "vllm:e2e_request_latency_seconds_count": 1,
         "vllm:request_generation_tokens_sum": 5,
-        "vllm:iteration_tokens_total_sum": 7,
+        "vllm:iteration_tokens_total_sum": 8,
+        "vllm:iteration_tokens_total_count": 5,
     }
+    server.complete(prompt=[209], max_tokens=1)  # its step also counts the prompts of requests aborted earlier
     before = {name: server.metric(name, model_name="a") for name in expected}
     server.stream(prompt=[210, 211, 212], max_tokens=5)
     assert {name: server.metric(name, model_name="a") - before[name] for name in expected} == pytest.approx(expected)

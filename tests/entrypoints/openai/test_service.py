@@ -1,33 +1,49 @@
+"""The threads that preprocess requests, with no engine behind them."""
+
 import asyncio
 import json
 import threading
 from types import SimpleNamespace
 
 import pytest
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from crosswind.engine.messages import EngineStats
+from crosswind.entrypoints.openai import service as service_module
+from crosswind.entrypoints.openai import transport
 from crosswind.entrypoints.openai.errors import ApiError
-from crosswind.entrypoints.openai.protocol import TokenizeRequest
+from crosswind.entrypoints.openai.protocol import CompletionRequest
 from crosswind.entrypoints.openai.service import MAX_WAITING_BODIES, Service
 from crosswind.entrypoints.openai.settings import Settings
+from tests.support.server import PATIENCE
+
+
+def make_service(**settings):
+    info = SimpleNamespace(max_model_len=8, vocab_size=8)
+    client = SimpleNamespace(
+        info=info, tokenizer=None, input_processor=SimpleNamespace(adapters=None, eos_ids=[]), stats=EngineStats()
+    )
+    return Service(client, Settings(served_model_name=["a"], **settings))
+
+
+def handle(service, body, handler, leaves=None):
+    """The client disconnects when the event `leaves` is set."""
+    unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
+
+    async def receive():
+        if not unread:
+            await (leaves or asyncio.Event()).wait()
+        return unread.pop() if unread else {"type": "http.disconnect"}
+
+    return service.handle(Request({"type": "http", "headers": []}, receive), CompletionRequest, handler)
 
 
 def test_bodies_that_wait_for_a_thread_hold_bounded_memory():
-    data = json.dumps({"prompt": "a" * 10_000}).encode()
-    info = SimpleNamespace(max_model_len=8, vocab_size=8)
-    client = SimpleNamespace(
-        info=info, tokenizer=None, input_processor=SimpleNamespace(adapters=None), stats=EngineStats()
-    )
-    service = Service(client, Settings(max_body_bytes=len(data), served_model_name=["a"]))
-    go_on = threading.Event()
-
-    async def receive():
-        return {"type": "http.request", "body": data}
+    body, go_on = {"prompt": "a" * 10_000}, threading.Event()
+    service = make_service(max_body_bytes=len(json.dumps(body)))
 
     def read():
-        request = Request({"type": "http", "headers": []}, receive)
-        return service.handle(request, TokenizeRequest, lambda _: go_on.wait(1))
+        return handle(service, body, lambda _: go_on.wait(1))
 
     async def run():
         waiting = asyncio.gather(*(read() for _ in range(MAX_WAITING_BODIES)))
@@ -40,3 +56,60 @@ def test_bodies_that_wait_for_a_thread_hold_bounded_memory():
         assert await read()
 
     asyncio.run(run())
+
+
+def test_an_adapter_does_not_wait_for_grammars_and_those_of_clients_that_left_stop(monkeypatch):
+    service, current, stopped = make_service(), threading.local(), []
+    cancel_on = service_module.cancel_on
+    monkeypatch.setattr(
+        service_module, "cancel_on", lambda event: vars(current).update(event=event) or cancel_on(event)
+    )
+    started = threading.Semaphore(0)
+
+    def slow_grammar(_):
+        started.release()
+        stopped.append(current.event.wait(PATIENCE))
+
+    async def run():
+        leaves, body = asyncio.Event(), {"prompt": "a", "guided_regex": "a"}
+        grammars = asyncio.gather(
+            *(handle(service, body, slow_grammar, leaves) for _ in range(8)), return_exceptions=True
+        )
+        for _ in range(4):
+            await asyncio.to_thread(started.acquire)
+        assert await handle(service, {"prompt": "a", "lora_name": "b"}, lambda _: stopped.copy()) == []
+        leaves.set()
+        assert all(isinstance(error, ClientDisconnect) for error in await grammars)
+
+    asyncio.run(run())
+    service._grammar_threads.shutdown()
+    assert len(stopped) >= 4 and all(stopped)
+
+
+def test_the_event_loop_runs_between_the_slices_of_a_large_response(monkeypatch):
+    monkeypatch.setattr(transport, "TIME_SLICE_SECONDS", -1)
+    turns, seen, sent = [], [], []
+
+    def parts():
+        for part in (b"[", b"1", b"]"):
+            seen.append(len(turns))
+            yield part
+
+    async def count_turns():
+        while True:
+            turns.append(await asyncio.sleep(0))
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    async def run():
+        counter = asyncio.create_task(count_turns())
+        await asyncio.sleep(0)
+        response = await transport.json_response(parts())
+        assert response.headers["content-length"] == "3"
+        await response.stream_response(send)
+        await transport.send_parts(send, parts(), is_last=True)
+        counter.cancel()
+
+    asyncio.run(run())
+    assert b"".join(sent) == b"[1][1]" and len(set(seen)) == 6

@@ -8,15 +8,19 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 
 from crosswind import __version__
 from crosswind.entrypoints.openai import protocol
 from crosswind.entrypoints.openai.errors import ApiError, JsonResponse, error_response
+from crosswind.entrypoints.openai.json_parts import json_parts
 from crosswind.entrypoints.openai.middleware import ServerMiddleware
 from crosswind.entrypoints.openai.routes import ROUTES, Route
 from crosswind.entrypoints.openai.service import Service
+from crosswind.entrypoints.openai.transport import json_response
 from crosswind.errors import InputError
 
+HANDLED_ERRORS = (ApiError, InputError, HTTPException, ClientDisconnect, Exception)
 EXAMPLES: dict[type[protocol.RequestBody], dict[str, Any]] = {
     protocol.ChatRequest: {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16},
     protocol.CompletionRequest: {"prompt": "The capital of France is", "max_tokens": 16},
@@ -37,7 +41,7 @@ def build_app(service: Service) -> FastAPI:
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         swagger_ui_oauth2_redirect_url=None,
         telemetry={"auto_configure": False},  # older versions of FastAPI have no telemetry, and ignore this
-        exception_handlers=dict.fromkeys((ApiError, InputError, HTTPException, Exception), error_response),
+        exception_handlers=dict.fromkeys(HANDLED_ERRORS, error_response),
     )
     _add_post_routes(app, service)
     _add_get_routes(app, service)
@@ -64,7 +68,8 @@ def _add_post_routes(app: FastAPI, service: Service) -> None:
         async def endpoint(request: Request) -> Response:
             if isinstance(handler, Route):
                 return await service.run_model(request, handler)
-            return response_class(await service.handle(request, body_type, handler))
+            content = await service.handle(request, body_type, handler)
+            return response_class(content) if isinstance(content, str) else await json_response(json_parts(content))
 
         content = {"schema": {"$ref": f"#/components/schemas/{body_type.__name__}"}, "example": EXAMPLES[body_type]}
         docs = {"requestBody": {"required": True, "content": {"application/json": content}}}

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from crosswind.errors import DeadEnd, EngineError, InputError
@@ -49,6 +50,8 @@ def to_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ClientDisconnect():
+            return ApiError(CLIENT_LEFT, "The client has disconnected.")
         case InputError():
             return ApiError(400, str(error), error.param)
         case EngineError():

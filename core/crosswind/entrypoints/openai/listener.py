@@ -5,6 +5,7 @@ import os
 import resource
 import socket
 import ssl
+from typing import Any
 
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.log import logger
@@ -24,13 +25,27 @@ def reserve_port(settings: Settings) -> socket.socket:
         found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found)  # IPv4, where a name has both
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # old connections may still be closing
-        listener.bind(address)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it meanwhile
+        _bind_exclusively(listener, address)
     except OSError as error:
         reason = f"Cannot listen on {host} port {settings.port}: {error.strerror}."
         raise OSError(f"{reason} Choose another with --host or --port.") from None
     return listener
+
+
+def _bind_exclusively(listener: socket.socket, address: Any) -> None:
+    """SO_REUSEADDR is needed while an earlier run's connections close, but with it two servers can bind one port.
+
+    Only one of them can listen. So listen for a moment, and turn the option off before going back to being only bound.
+    """
+    if address[1] == 0:
+        listener.bind(address)  # the system picks an unused port, and would take it back at the shutdown below
+        return
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind(address)
+    listener.listen()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    with contextlib.suppress(OSError):  # macOS cannot stop listening, so there clients wait until the model is ready
+        listener.shutdown(socket.SHUT_RD)
 
 
 def listen(listener: socket.socket, settings: Settings) -> str:

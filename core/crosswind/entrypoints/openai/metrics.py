@@ -7,7 +7,7 @@ import itertools
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from operator import itemgetter
 
 import prometheus_client as prometheus
@@ -15,7 +15,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from crosswind.llm.commands import StepReport
-from crosswind.llm.engine_client import EngineClient, Submission
+from crosswind.llm.engine_client import EngineClient
 from crosswind.log import logger
 from crosswind.text.reply import Reply
 
@@ -37,7 +37,7 @@ HISTOGRAMS = {
     "request_max_num_generation_tokens": "Tokens in the longest choice of a prompt.",
     "request_params_n": "A request's n.",
     "request_params_max_tokens": "A request's max_tokens.",
-    "iteration_tokens_total": "Tokens computed in a step.",
+    "iteration_tokens_total": "A step's uncached prompt tokens and generated tokens.",
 }
 
 
@@ -69,7 +69,7 @@ class Metrics(Collector):
         self._finish_reasons = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self._open_replies: dict[Reply, bool] = {}  # True once its time to the first token has been observed
         self._last_token_time: dict[int, float | None] = {}  # by the engine's request id
-        self._finished_tokens = 0
+        self._finished_tokens = self._iteration_tokens = 0
         self._stats = client.stats
         self._last_log = (time.monotonic(), 0, client.stats)
         client.on_report = self._on_step
@@ -85,21 +85,21 @@ class Metrics(Collector):
             "http_request_duration_seconds", "Time to answer.", ("handler", "method"), registry=self.registry
         )
 
-    def begin(self, submission: Submission) -> None:
-        for reply in submission.replies:
+    def begin(self, replies: Iterable[Reply]) -> None:
+        for reply in replies:
             self._open_replies[reply] = False
             self._last_token_time |= {request.request_id: None for request in reply.prepared.requests}
 
-    def end(self, submission: Submission) -> None:
-        for reply in submission.replies:
+    def end(self, replies: Collection[Reply]) -> None:
+        for reply in replies:
             self._observe_first_token(reply)
             del self._open_replies[reply]
             for request in reply.prepared.requests:
                 del self._last_token_time[request.request_id]
             for name, value in _request_observations(reply).items():
                 self._histograms[name].observe(value)
-        self._finish_reasons.update(finish_reasons(submission.replies))
-        self._finished_tokens += count_tokens(submission.replies)
+        self._finish_reasons.update(finish_reasons(replies))
+        self._finished_tokens += count_tokens(replies)
 
     def log_if_due(self) -> None:
         then, tokens_then, before = self._last_log
@@ -200,9 +200,11 @@ class Metrics(Collector):
 
     def _on_step(self, report: StepReport) -> None:
         before, self._stats = self._stats, report.stats
-        if steps := report.stats.steps - before.steps:
-            computed = report.stats.computed_tokens - before.computed_tokens
-            self._histograms["iteration_tokens_total"].observe(computed / steps, steps)
+        if report.stats.generated_tokens > before.generated_tokens or report.outputs.embeddings:
+            # As in vLLM, a prompt is counted whole, with the first step that has an output.
+            total = report.stats.prefix_queries - report.stats.prefix_hits + report.stats.generated_tokens
+            self._histograms["iteration_tokens_total"].observe(total - self._iteration_tokens)
+            self._iteration_tokens = total
         request_ids = self._last_token_time.keys() & map(itemgetter(0), report.outputs.tokens)
         for then, count in Counter(map(self._last_token_time.get, request_ids)).items():  # usually one value
             if then is not None:

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import hmac
-import re
 import secrets
 import time
 from collections.abc import Awaitable
@@ -11,10 +10,9 @@ from collections.abc import Awaitable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from crosswind.entrypoints.openai.errors import ApiError
-from crosswind.entrypoints.openai.service import Service
+from crosswind.entrypoints.openai.service import VALID_REQUEST_ID, Service
 
 PUBLIC_PATHS = frozenset(("/health", "/version", "/metrics", "/docs", "/redoc", "/openapi.json"))
-VALID_REQUEST_ID = re.compile(rb"[ -~]{1,256}")  # printable, so that it is safe to log
 METHODS = frozenset(("GET", "HEAD", "POST", "OPTIONS"))  # a client must not be able to create metric labels
 
 
@@ -29,16 +27,16 @@ class ServerMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, start_time, status = self._service, time.perf_counter(), None
         headers = dict(scope["headers"])
-        request_id = headers.get(b"x-request-id", b"")
-        if not VALID_REQUEST_ID.fullmatch(request_id):
-            request_id = secrets.token_hex(8).encode()
-        scope.setdefault("state", {})["request_id"] = request_id.decode()
+        request_id = headers.get(b"x-request-id", b"").decode("latin-1")
+        state = scope.setdefault("state", {})
+        state["has_request_id"] = bool(VALID_REQUEST_ID.fullmatch(request_id))
+        state["request_id"] = request_id if state["has_request_id"] else secrets.token_hex(8)
 
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                message["headers"] = [*message["headers"], (b"x-request-id", state["request_id"].encode())]
             return send(message)
 
         rejection = self._rejection(scope["path"].removeprefix(scope.get("root_path", "")), headers)

@@ -1,12 +1,15 @@
 """Checks a request, and turns it into prompts for the engine. It also serves /tokenize and /detokenize."""
 
+from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Protocol
 
 from crosswind.checks import items
 from crosswind.engine.messages import EngineInfo
 from crosswind.entrypoints.openai import protocol
+from crosswind.entrypoints.openai.json_parts import LazyText
 from crosswind.entrypoints.openai.output_format import requested_formats, structured_outputs_for
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest, ModelRequest
 from crosswind.entrypoints.openai.served_models import ServedModels
@@ -16,7 +19,7 @@ from crosswind.errors import InputError
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.chat import render_chat
-from crosswind.text.input_processor import InputProcessor, PreparedPrompt
+from crosswind.text.input_processor import InputProcessor, PreparedPrompt, context_exceeded
 from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 
@@ -44,10 +47,12 @@ class Preprocessor:
         self._token_ids = TokenIdValidator(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
         self._tags = TagTokens(tokenizer, model.info.vocab_size, model.input_processor.eos_ids)
 
-    def may_be_slow(self, body: protocol.RequestBody) -> bool:
-        """Whether even a small body may take long, because it needs an adapter's files or a compiled grammar."""
-        if body.lora_name or body.model in self.models.adapters:
-            return True
+    def needs_adapter(self, body: protocol.RequestBody) -> bool:
+        """Whether even a small body may take long, because an adapter's files may have to be read."""
+        return bool(body.lora_name or body.model in self.models.adapters)
+
+    def needs_grammar(self, body: protocol.RequestBody) -> bool:
+        """Whether even a small body may take long, because it needs a compiled grammar or the table of all tokens."""
         if isinstance(body, ChatRequest) and (body.tool_choice not in ("auto", "none") or has_strict_tool(body)):
             return True
         if not isinstance(body, GenerationRequest):
@@ -78,8 +83,7 @@ class Preprocessor:
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
         tool_use = ToolUse(body, self.settings)
-        variables = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(body, name))}
-        prompt = self._render(body, variables)
+        prompt = self._render(body)
         formats = tool_use.output_formats(prompt.text, self._tags)
         fields = {
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
@@ -101,6 +105,9 @@ class Preprocessor:
         if self._model.info.pooling is None:
             message = "This model is served to generate, and gives no embeddings. Serve it with --runner pooling."
             raise InputError(message, "model")
+        for name, is_set in (("embed_dtype", body.embed_dtype != "float32"), ("endianness", body.endianness == "big")):
+            if is_set and body.encoding_format != "base64":
+                raise InputError(f'{name} has no effect unless encoding_format is "base64".', name)
         params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=body.truncate_prompt_tokens)
         with _renaming_fields({"prompt": "input"}):
             return self._prepare(body, self._split_prompts(body.input, "input"), params, 0)
@@ -109,14 +116,17 @@ class Preprocessor:
         tokenizer = self._require_tokenizer(body)
         if (body.prompt is None) == (body.messages is None):
             raise InputError("Give either prompt or messages.", "prompt")
-        prompt = Prompt(body.prompt) if body.messages is None else self._render(body, {})
+        prompt = Prompt(body.prompt) if body.messages is None else self._render(body)
         special = prompt.add_special_tokens if body.add_special_tokens is None else body.add_special_tokens
-        tokens = prompt.token_ids or tokenizer.encode([prompt.text or ""], special)[0]
-        names = tokenizer.hf.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens, "token_strs": names}
+        tokens = array("i")  # a list of millions of ids would take ten times the memory
+        for piece in [prompt.token_ids] if prompt.token_ids else tokenizer.encode_pieces(prompt.text or "", special):
+            tokens.fromlist(piece)
+        names = map(cache(tokenizer.hf.convert_ids_to_tokens), tokens) if body.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": self._max_model_len, "tokens": iter(tokens), "token_strs": names}
 
     def detokenize(self, body: protocol.DetokenizeRequest) -> dict[str, Any]:
-        return {"prompt": self._require_tokenizer(body).decode(self._token_ids.check(body.tokens, "tokens"))}
+        tokenizer = self._require_tokenizer(body)
+        return {"prompt": LazyText(tokenizer.decode_pieces(self._token_ids.check(body.tokens, "tokens")))}
 
     def _require_tokenizer(self, body: protocol.RequestBody) -> Tokenizer:
         self.models.adapter_for(body)  # every adapter has the base model's tokenizer, but an unknown name is a 404
@@ -138,17 +148,23 @@ class Preprocessor:
         self._check_limit(param, "prompts", len(listed), "max_prompts")
         return [Prompt(each) if isinstance(each, str) else Prompt(None, each) for each in listed]
 
-    def _render(self, body: ChatRequest | protocol.TokenizeRequest, variables: dict[str, Any]) -> Prompt:
+    def _render(self, body: ChatRequest | protocol.TokenizeRequest) -> Prompt:
+        self._check_limit("messages", "messages", len(body.messages or ()), "max_messages")
+        variables = dict(self.settings.default_chat_template_kwargs or {})
+        if body.documents:
+            variables["documents"] = body.documents
+        if effort := body.reasoning_effort:  # most templates know only one of these two
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         add_prompt = body.add_generation_prompt
         return render_chat(
             self.tokenizer,
             [_with_reasoning_content(message) for message in body.messages or ()],
             chat_template=self.settings.chat_template,
+            chat_template_content_format=self.settings.chat_template_content_format,
             add_generation_prompt=not body.continue_final_message if add_prompt is None else add_prompt,
             continue_final_message=body.continue_final_message,
             tools=body.tools,
-            chat_template_kwargs={**(self.settings.default_chat_template_kwargs or {}), **variables}
-            | (body.chat_template_kwargs or {}),
+            chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
         )
 
     def _check_limit(self, param: str, what: str, count: int, setting: str) -> None:
@@ -187,18 +203,23 @@ class Preprocessor:
         """`room` is the number of output tokens that must fit after each prompt."""
         for prompt in prompts:
             prompt.cache_salt, prompt.add_special_tokens = body.cache_salt, body.add_special_tokens
+            prompt.truncation_side = body.truncation_side
         prepared_prompts, size, adapter = [], len(prompts), self.models.adapter_for(body)
         results = self._model.input_processor.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
+        total_tokens = 0
         for index, result in enumerate(results):
             prefix = f"Prompt {index}: " if size > 1 else ""
             if isinstance(result, InputError):
                 raise InputError(f"{prefix}{result}", result.param)
             if (count := len(result.prompt_token_ids)) + room > (limit := self._max_model_len):
                 raise InputError(
-                    f"{prefix}max_tokens is {room} and the prompt has {count} tokens, but the model's maximum context "
-                    f"length is {limit} tokens. Ask for at most {limit - count}, or shorten the prompt.",
+                    f"{prefix}max_tokens is {room} and the prompt has {count} tokens. {context_exceeded(limit)} "
+                    f"Ask for at most {limit - count}, or shorten the prompt.",
                     "max_tokens",
                 )
+            total_tokens += count
+            self._check_limit("prompt", "prompt tokens in a request", total_tokens, "max_request_tokens")
+            result.pack_logprobs = True
             prepared_prompts.append(result)
         return prepared_prompts
 

@@ -1,12 +1,20 @@
 """The bodies of requests. Only types are checked here: `SamplingParams` and `InputProcessor` check the values."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
+
+from crosswind.entrypoints.openai.unsupported import UNSUPPORTED, Unsupported
+
+MAX_JSON_VALUES = 2_100_000  # enough for 4,096 prompts of 512 token ids
+MAX_CHAT_VALUES = 400_000  # far fewer, since transformers copies each value several times, and templates print them
 
 
 class RequestBody(Struct, kw_only=True):
     """A field that is null counts as left out, and an unknown field is ignored."""
+
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED
+    max_json_values: ClassVar[int] = MAX_JSON_VALUES
 
     model: str | None = None
     lora_name: str | None = None
@@ -52,6 +60,8 @@ class NamedTool(Struct):
 class ModelRequest(RequestBody, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
+    request_id: str | None = None
+    truncation_side: Literal["left", "right"] | None = None
     add_special_tokens: bool = True
 
 
@@ -121,6 +131,8 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 class ChatRequest(GenerationRequest, kw_only=True):
     """Reply to a conversation. Each message has a `role`, and a `content` that is a text or a list of text parts."""
 
+    max_json_values: ClassVar[int] = MAX_CHAT_VALUES
+
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -132,6 +144,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
     include_reasoning: bool = True
+    return_prompt_text: bool = False
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
@@ -140,14 +153,20 @@ class ChatRequest(GenerationRequest, kw_only=True):
 class EmbeddingRequest(ModelRequest, kw_only=True):
     """Embed one input or several. `input` is a text, a list of token ids, or a list of either."""
 
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED | {"messages": ("a conversation as input (send its text)", ())}
+
     input: str | list[int | str | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32", "float16"] = "float32"
+    endianness: Literal["native", "little", "big"] = "little"
     dimensions: int | None = None
     truncate_prompt_tokens: int | None = None
 
 
 class TokenizeRequest(RequestBody, kw_only=True):
     """The token ids of either `prompt` or `messages`."""
+
+    max_json_values: ClassVar[int] = MAX_CHAT_VALUES
 
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
@@ -156,6 +175,8 @@ class TokenizeRequest(RequestBody, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
     return_token_strs: bool = False
 
 
@@ -177,25 +198,3 @@ class UnloadAdapterRequest(RequestBody, kw_only=True):
     """Stop serving an adapter."""
 
     lora_name: str
-
-
-UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "functions": ("the older form of tool calls (send tools)", ([],)),
-    "function_call": ("the older form of tool calls (send tool_choice)", ("none", "auto")),
-    "tools": ("tools outside a chat", ([],)),
-    "tool_choice": ("tools outside a chat", ("none", "auto")),
-    "structural_tag": ("structural tags (a grammar can say the same)", ()),
-    "lora_request": ("an adapter's path within a request (name one of /v1/models)", ()),
-    "lora_path": ("an adapter's path within a request (name one of /v1/models)", ()),
-    "embed_dtype": ("embeddings in any type but float32", ("float32",)),
-    "endianness": ("big-endian embeddings", ("native", "little")),
-    "normalize": ("a choice of normalisation (it is the model's own)", ()),
-    "use_activation": ("a choice of normalisation (it is the model's own)", ()),
-    "suffix": ("a suffix", ("",)),
-    "logits_processors": ("logits processors over HTTP, since they are code", ([],)),
-    "prompt_embeds": ("embeddings as a prompt", ()),
-    "modalities": ("any output but text", (["text"],)),
-    "audio": ("any output but text", ()),
-    "chat_template": ("a template within a request (the server takes --chat-template)", ()),
-}
-"""Unsupported fields that would change the result: the feature that each asks for, and its values that do nothing."""

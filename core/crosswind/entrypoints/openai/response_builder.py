@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,15 +11,15 @@ from msgspec.json import encode
 
 from crosswind import __version__
 from crosswind.entrypoints.openai import protocol
-from crosswind.entrypoints.openai.logprobs import LogprobFormatter, prompt_pieces, text_offsets
+from crosswind.entrypoints.openai.json_parts import json_parts, object_parts
+from crosswind.entrypoints.openai.logprobs import LogprobFormatter, count_characters, prompt_pieces, text_offsets
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, Logprobs, RequestOutput
+from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 FINGERPRINT = f"crosswind-{__version__}"
-MAX_EMBEDDINGS_ON_LOOP = 8
 DONE = b"data: [DONE]\n\n"
 
 
@@ -33,7 +34,7 @@ class ResponseBuilder(ABC):
 
     def __init__(
         self,
-        body: protocol.RequestBody,
+        body: protocol.ModelRequest,
         prepared_prompts: Sequence[PreparedPrompt],
         request_id: str,
         settings: Settings,
@@ -42,30 +43,33 @@ class ResponseBuilder(ABC):
         self.id = f"{self.id_prefix}-{request_id}"
         self.prepared_prompts = prepared_prompts
         self.prompt_tokens = sum(len(prepared.prompt_token_ids) for prepared in prepared_prompts)
-        self.is_large = len(prepared_prompts) > MAX_EMBEDDINGS_ON_LOOP
-        """Whether `full_response` takes too long to run on the event loop."""
         self._body = body
         self._settings = settings
         self._tokenizer = tokenizer
         model = body.lora_name or body.model or settings.served_model_name[0]
         self._header = {"id": self.id, "object": "list", "created": int(time.time()), "model": model}
 
-    @abstractmethod
     def full_response(self, outputs: Iterable[Any]) -> bytes:
         """Takes the final output of each prompt, in the prompts' order."""
+        return b"".join(self.response_parts(outputs))
+
+    @abstractmethod
+    def response_parts(self, outputs: Iterable[Any]) -> Iterator[bytes]:
+        """`full_response` in parts, each of which takes little time. It takes each output only when it is needed."""
 
 
 class EmbeddingResponseBuilder(ResponseBuilder):
     id_prefix = "embd"
     _body: protocol.EmbeddingRequest
 
-    def full_response(self, outputs: Iterable[EmbeddingRequestOutput]) -> bytes:
+    def response_parts(self, outputs: Iterable[EmbeddingRequestOutput]) -> Iterator[bytes]:
         vectors: Iterable[object] = (output.outputs.embedding for output in outputs)
         if self._body.encoding_format == "base64":
-            vectors = (np.array(vector, "<f4").tobytes() for vector in vectors)  # msgspec writes bytes as base64
-        data = [{"index": index, "object": "embedding", "embedding": vector} for index, vector in enumerate(vectors)]
+            dtype = np.dtype(self._body.embed_dtype).newbyteorder(self._body.endianness)
+            vectors = (np.array(vector, dtype).tobytes() for vector in vectors)  # msgspec writes bytes as base64
+        data = ({"index": index, "object": "embedding", "embedding": vector} for index, vector in enumerate(vectors))
         usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": 0, "total_tokens": self.prompt_tokens}
-        return encode(self._header | {"data": data, "usage": usage})
+        return json_parts(self._header | {"data": data, "usage": usage})
 
 
 class GenerationResponseBuilder(ResponseBuilder):
@@ -79,19 +83,22 @@ class GenerationResponseBuilder(ResponseBuilder):
         self.streamed = body.stream
         self.completion_tokens = 0
         self._params = self.prepared_prompts[0].params
-        self.is_large = self._params.logprobs is not None or self._params.prompt_logprobs is not None
-        self._logprobs = LogprobFormatter(self._tokenizer, body.return_tokens_as_token_ids)
+        self._has_logprobs = self._params.logprobs is not None or self._params.prompt_logprobs is not None
+        self._logprobs = LogprobFormatter(self._tokenizer, body.return_tokens_as_token_ids, self._params.detokenize)
         self._cached_tokens = 0
         self._started_prompts: set[int] = set()
-        self._prompt_logprobs: dict[int, list[Logprobs | None]] = {}
+        self._prompt_logprobs: dict[int, list[Any]] = {}
         self._started_choices: set[int] = set()
         self._stream_options = body.stream_options or protocol.StreamOptions()
         self._header["object"] = self.chunk_object if body.stream else self.response_object
 
-    def full_response(self, outputs: Iterable[RequestOutput]) -> bytes:
-        choices = [choice for index, output in enumerate(outputs) for choice in self._choices(index, output)]
-        rest = {"usage": self.usage(), "system_fingerprint": FINGERPRINT}
-        return encode(self._header | {"choices": choices} | rest | self._request_fields())
+    def response_parts(self, outputs: Iterable[RequestOutput]) -> Iterator[bytes]:
+        def fields() -> Iterator[tuple[str, Any]]:
+            yield from self._header.items()
+            yield "choices", (choice for index, output in enumerate(outputs) for choice in self._choices(index, output))
+            yield from ({"usage": self.usage(), "system_fingerprint": FINGERPRINT} | self._request_fields()).items()
+
+        return object_parts(fields())
 
     def stream_chunks(self, prompt_index: int, output: RequestOutput) -> Iterator[bytes]:
         is_first_chunk = not self._started_choices
@@ -99,8 +106,13 @@ class GenerationResponseBuilder(ResponseBuilder):
             chunk = {**self._header, "choices": (choice,)}
             if self._stream_options.include_usage and self._stream_options.continuous_usage_stats:
                 chunk["usage"] = self.usage()
-            yield event(chunk | self._request_fields() if is_first_chunk else chunk)
-            is_first_chunk = False
+            if is_first_chunk:
+                chunk |= self._request_fields()
+                is_first_chunk = False
+            if self._has_logprobs:
+                yield from chain([b"data: "], json_parts(chunk), [b"\n\n"])
+            else:
+                yield event(chunk)
 
     def final_chunks(self) -> bytes:
         usage_chunk = self._header | {"choices": [], "usage": self.usage()}
@@ -146,6 +158,8 @@ class GenerationResponseBuilder(ResponseBuilder):
 
     def _prompt_fields(self, prompt_index: int) -> Json:
         fields: Json = {"prompt_token_ids": None, "prompt_logprobs": None}
+        if isinstance(self._body, protocol.ChatRequest) and self._body.return_prompt_text:
+            fields["prompt_text"] = self.prepared_prompts[prompt_index].prompt
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = self.prepared_prompts[prompt_index].prompt_token_ids
         if self._body.prompt_logprobs is not None:
@@ -169,14 +183,14 @@ class CompletionResponseBuilder(GenerationResponseBuilder):
         choice, echo = self._choice_fields(index, output), self._echoes[prompt_index]
         choice["text"] = echo + output.text if first else output.text
         if output.logprobs is not None:
-            token_ids = output.token_ids
-            positions: list[Logprobs | None] = [*output.logprobs]
+            token_ids, positions, pieces = output.token_ids, output.logprobs, self._output_pieces(output.token_ids)
             start = self._text_lengths.get(index, len(echo))
-            offsets, self._text_lengths[index] = text_offsets(self._output_pieces(token_ids), start)
+            self._text_lengths[index] = start + count_characters(b"".join(pieces))
+            offsets = text_offsets(pieces, start)
             if first and self._body.echo:
                 prompt = self.prepared_prompts[prompt_index].prompt_token_ids
-                pieces = prompt_pieces(self._tokenizer, prompt, echo) if self._tokenizer else [b""] * len(prompt)
-                offsets = text_offsets(pieces, 0)[0] + offsets
+                echoed = prompt_pieces(self._tokenizer, prompt, echo) if self._tokenizer else [b""] * len(prompt)
+                offsets = chain(text_offsets(echoed, 0), offsets)
                 token_ids, positions = prompt + token_ids, self._prompt_logprobs[prompt_index] + positions
             choice["logprobs"] = self._logprobs.for_completion(token_ids, positions, offsets)
         yield choice | self._prompt_fields(prompt_index) if first else choice
@@ -190,4 +204,4 @@ class CompletionResponseBuilder(GenerationResponseBuilder):
     def _prompt_text(self, prepared: PreparedPrompt) -> str:
         if prepared.prompt is not None and len(prepared.prompt_token_ids) != prepared.params.truncate_prompt_tokens:
             return prepared.prompt
-        return self._tokenizer.decode(prepared.prompt_token_ids) if self._tokenizer else ""
+        return "".join(self._tokenizer.decode_pieces(prepared.prompt_token_ids)) if self._tokenizer else ""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from crosswind.entrypoints.openai.chat_response import ChatResponseBuilder
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
-from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, RequestBody
+from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, ModelRequest
 from crosswind.entrypoints.openai.response_builder import (
     CompletionResponseBuilder,
     EmbeddingResponseBuilder,
@@ -15,11 +15,11 @@ from crosswind.text.input_processor import PreparedPrompt
 
 
 class Route(NamedTuple):
-    body_type: type[RequestBody]
+    body_type: type[ModelRequest]
     preprocess: Callable[[Preprocessor, Any], list[PreparedPrompt]]
     response_builder: type[ResponseBuilder]
 
-    def prepare(self, preprocessor: Preprocessor, request_id: str, body: RequestBody) -> ResponseBuilder:
+    def prepare(self, preprocessor: Preprocessor, request_id: str, body: ModelRequest) -> ResponseBuilder:
         preprocessor.models.adapter_for(body)  # an unknown model is a 404, before any other error
         prompts = self.preprocess(preprocessor, body)
         return self.response_builder(body, prompts, request_id, preprocessor.settings, preprocessor.tokenizer)

@@ -1,7 +1,9 @@
 """Runs uvicorn for as long as the engine lives, and lets open requests finish before it stops."""
 
 import gc
+import logging
 import socket
+import sys
 import time
 from types import FrameType
 
@@ -16,6 +18,8 @@ from crosswind.log import logger
 BACKLOG = 8192
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers wait, so we never close a connection being reused
 FINAL_WRITE_SECONDS = 2
+SWITCH_INTERVAL_SECONDS = 0.0002
+"""After every write to a socket, the event loop waits this long for the GIL if a thread is busy. Python's is 5 ms."""
 
 
 class Server(uvicorn.Server):
@@ -37,6 +41,8 @@ class Server(uvicorn.Server):
             ssl_cert_reqs=settings.ssl_cert_reqs,
         )
         super().__init__(config)
+        if paths := settings.disable_access_log_for_endpoints:
+            _hide_from_access_log({path.strip() for path in paths.split(",")}, settings.root_path.rstrip("/"))
         self._service = service
         self._deadline: float | None = None
         self._failure: str | None = None
@@ -51,6 +57,7 @@ class Server(uvicorn.Server):
         assert sockets
         self._service.client.attach()
         gc.freeze()  # otherwise every full collection would scan transformers' objects while the streams wait
+        sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
         url = listen(sockets[0], self._service.settings)
         await super().startup(sockets)
         logger.info("Serving %s at %s", self._service.settings.served_model_name[0], url)
@@ -69,3 +76,11 @@ class Server(uvicorn.Server):
         if self._deadline and (not service.open_requests or time.monotonic() >= self._deadline):
             service.client.close("The server has shut down before this request could finish.")
         return await super().on_tick(counter) or service.client.ended is not None
+
+
+def _hide_from_access_log(paths: set[str], root_path: str) -> None:
+    def is_shown(record: logging.LogRecord) -> bool:
+        assert isinstance(record.args, tuple)  # uvicorn gives the client, the method, the path with its query, and more
+        return str(record.args[2]).partition("?")[0].removeprefix(root_path) not in paths
+
+    logging.getLogger("uvicorn.access").addFilter(is_shown)

@@ -1,37 +1,45 @@
 """Handles a request: preprocess it, submit it to the engine, and respond for as long as the client is connected."""
 
 import asyncio
+import re
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TypeVar
+from itertools import islice
+from typing import NoReturn, TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
+from crosswind.checks import wrong
+from crosswind.entrypoints.openai import transport
 from crosswind.entrypoints.openai.body import B, parse_body, read_bytes
-from crosswind.entrypoints.openai.errors import CLIENT_LEFT, ApiError, JsonResponse, to_api_error
+from crosswind.entrypoints.openai.errors import ApiError, to_api_error
 from crosswind.entrypoints.openai.metrics import Metrics, count_tokens, finish_reasons
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
+from crosswind.entrypoints.openai.protocol import ModelRequest, RequestBody
 from crosswind.entrypoints.openai.response_builder import DONE, GenerationResponseBuilder, ResponseBuilder, event
 from crosswind.entrypoints.openai.routes import Route
 from crosswind.entrypoints.openai.settings import MIB, Settings
 from crosswind.errors import EngineError
 from crosswind.llm.engine_client import EngineClient, Submission
 from crosswind.log import logger
+from crosswind.outputs import RequestOutput
 from crosswind.sampling_params import RequestOutputKind
+from crosswind.text.grammar.checker import cancel_on
+from crosswind.text.input_processor import PreparedPrompt
 
 T = TypeVar("T")
 
 SMALL_BODY_BYTES = 8192  # handled on the event loop in a few milliseconds, which is faster than a trip to a thread
 MAX_WAITING_BODIES = 32  # bodies that wait for a thread may take this many times --max-body-bytes in all
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+FEW_MESSAGES = 32  # for more, even in a small body, a template may be too slow for the event loop
+GROUP_SEQUENCES, GROUP_TOKENS = 1024, 1 << 18  # more are submitted in groups, with a turn of the event loop between
+VALID_REQUEST_ID = re.compile(r"[ -~]{1,256}")  # printable, so that it is safe to log
 
 
 class Service:
@@ -43,39 +51,68 @@ class Service:
         self.draining = False
         self.open_requests = 0
         self._threads = ThreadPoolExecutor(4, "crosswind-text")
-        # Tokenising takes a hundred times a text's size in memory, so huge bodies are handled one at a time.
-        self._huge_body_thread = ThreadPoolExecutor(1, "crosswind-huge-text")
-        # Compiling a grammar or reading an adapter may be slow, and must not delay requests that need neither.
-        self._slow_threads = ThreadPoolExecutor(4, "crosswind-checks")
+        # A parsed body takes many times its size in memory, so only two huge bodies are handled at a time.
+        self._huge_body_threads = ThreadPoolExecutor(2, "crosswind-huge-text")
+        # Compiling a grammar or reading an adapter may be slow, and must not delay the requests that do not need it.
+        self._grammar_threads = ThreadPoolExecutor(4, "crosswind-grammars")
+        self._adapter_threads = ThreadPoolExecutor(4, "crosswind-adapters")
         self._num_preprocessing = self._bytes_preprocessing = 0
-        self._disconnected: set[Submission] = set()
 
     async def handle(self, request: Request, body_type: type[B], handler: Callable[[B], T]) -> T:
         """Parses the body and calls `handler` on it. Both run on a thread, unless the body is small and quick."""
         data = await read_bytes(request, self.settings.max_body_bytes)
         size, parse = len(data), partial(parse_body, data, body_type, self.settings.max_json_depth)
         if size > MIB:
-            return await self._run_on(self._huge_body_thread, size, lambda: handler(parse()))
-        threads = self._threads if size > SMALL_BODY_BYTES else None
-        body = await self._run_on(threads, size, parse)
-        threads = self._slow_threads if self.preprocessor.may_be_slow(body) else threads
-        return await self._run_on(threads, size, partial(handler, body))
+            return await self._run_on(self._huge_body_threads, request, size, lambda: handler(parse()))
+        body = await self._run_on(self._threads if size > SMALL_BODY_BYTES else None, request, size, parse)
+        return await self._run_on(self._threads_for(body, size), request, size, partial(handler, body))
 
     async def run_model(self, request: Request, route: Route) -> Response:
-        self._check_queue()
-        prepare = partial(route.prepare, self.preprocessor, request.state.request_id)
-        return _RawResponse(partial(self._run, await self.handle(request, route.body_type, prepare)))
+        def prepare(body: ModelRequest) -> ResponseBuilder:
+            if body.request_id and not request.state.has_request_id:  # as in vLLM, the header wins
+                if not VALID_REQUEST_ID.fullmatch(body.request_id):
+                    raise wrong("request_id", "at most 256 printable ASCII characters", body.request_id)
+                request.state.request_id = body.request_id
+            return route.prepare(self.preprocessor, request.state.request_id, body)
 
-    async def _run_on(self, threads: ThreadPoolExecutor | None, size: int, task: Callable[[], T]) -> T:
+        self._check_queue()
+        builder = await self.handle(request, route.body_type, prepare)
+        if isinstance(builder, GenerationResponseBuilder) and builder.streamed:
+            return transport.RawResponse(partial(self._respond_with_stream, builder))
+        async with self._submitted(builder, RequestOutputKind.FINAL_ONLY) as submission:
+            return await transport.unless_disconnected(request.receive, self._full_response(builder, submission))
+
+    def _threads_for(self, body: RequestBody, size: int) -> ThreadPoolExecutor | None:
+        """None for the event loop."""
+        if self.preprocessor.needs_grammar(body):
+            return self._grammar_threads
+        if self.preprocessor.needs_adapter(body):
+            return self._adapter_threads
+        is_quick = size <= SMALL_BODY_BYTES and len(getattr(body, "messages", None) or ()) <= FEW_MESSAGES
+        return None if is_quick else self._threads
+
+    async def _run_on(
+        self, threads: ThreadPoolExecutor | None, request: Request, size: int, task: Callable[[], T]
+    ) -> T:
+        """If the client leaves, a task that has not started is dropped, and a grammar's check is stopped."""
         if threads is None:
             return task()
         if self._bytes_preprocessing + size > MAX_WAITING_BODIES * self.settings.max_body_bytes:
             raise self._too_busy(f"{self._num_preprocessing} large requests are waiting to be read.")
+        abandoned = threading.Event()
+
+        def run() -> T:
+            with cancel_on(abandoned):
+                return task()
+
         self._num_preprocessing += 1
         self._bytes_preprocessing += size
         try:
-            return await asyncio.get_running_loop().run_in_executor(threads, task)
+            result = asyncio.get_running_loop().run_in_executor(threads, run)
+            return await transport.unless_disconnected(request.receive, result)
         finally:
+            abandoned.set()
+            task = _abandoned  # a cancelled `run` stays in the pool's queue, where it must not keep the body alive
             self._num_preprocessing -= 1
             self._bytes_preprocessing -= size
 
@@ -88,82 +125,91 @@ class Service:
         self.metrics.rejections += 1
         return ApiError(429, f"{reason} Try again shortly.")
 
-    async def _run(self, builder: ResponseBuilder, scope: Scope, receive: Receive, send: Send) -> None:
+    @asynccontextmanager
+    async def _submitted(self, builder: ResponseBuilder, kind: RequestOutputKind) -> AsyncIterator[Submission]:
+        """Whatever still runs at the end of the block is aborted."""
         self._check_queue()  # again, since other requests may have arrived during preprocessing
-        if self.settings.log_prompts:
-            prompts = [prepared.prompt or prepared.prompt_token_ids for prepared in builder.prepared_prompts]
-            logger.info("%s asks: %r", builder.id, prompts)
-        streamed = builder if isinstance(builder, GenerationResponseBuilder) and builder.streamed else None
-        kind = RequestOutputKind.DELTA if streamed else RequestOutputKind.FINAL_ONLY
+        submission = Submission(kind)
         try:
-            submission = self.client.submit(builder.prepared_prompts, kind)
-        except EngineError as error:
-            raise self._api_error(error) from None
-        self.metrics.begin(submission)
-        disconnect = asyncio.create_task(self._cancel_on_disconnect(submission, receive))
-        try:
-            if streamed:
-                await self._stream(streamed, submission, send)
-            else:
-                await JsonResponse(await self._full_response(builder, submission))(scope, receive, send)
+            for group in _groups(builder.prepared_prompts):
+                if submission.replies:
+                    await asyncio.sleep(0)
+                self._submit(submission, group, builder.id)
+            yield submission
         finally:
-            disconnect.cancel()
-            self._disconnected.discard(submission)
             self.client.cancel(submission)
-            self.metrics.end(submission)
+            self.metrics.end(submission.replies)
             if not self.settings.disable_log_requests:
                 _log_finished(builder, submission)
 
-    async def _stream(self, builder: GenerationResponseBuilder, submission: Submission, send: Send) -> None:
-        """`send` blocks while the client does not read. The tokens that arrive meanwhile are sent as one chunk."""
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        ending = None
-        while ending is None:
-            replies = await submission.updated_replies()
-            if submission in self._disconnected:
-                return
-            chunks: list[bytes] = []
-            try:
-                for reply in replies:
-                    chunks += builder.stream_chunks(submission.replies[reply], reply.take())
-                ending = None if submission.unfinished else builder.final_chunks()
-            except EngineError as error:
-                self.client.cancel(submission)
-                ending = event(self._api_error(error).body()) + DONE
-            body = b"".join([*chunks, ending or b""])
-            await send({"type": "http.response.body", "body": body, "more_body": ending is None})
+    def _submit(self, submission: Submission, prompts: list[PreparedPrompt], request_id: str) -> None:
+        if self.client.ended:
+            raise ApiError(503, self.client.ended)
+        if self.settings.log_prompts:
+            logger.info("%s asks: %r", request_id, [each.prompt or each.prompt_token_ids for each in prompts])
+        start = len(submission.replies)
+        submission.unfinished += len(prompts)
+        self.client.add_prompts(submission, prompts, range(start, start + len(prompts)))
+        self.metrics.begin(islice(submission.replies, start, None))
 
-    async def _full_response(self, builder: ResponseBuilder, submission: Submission) -> bytes:
+    async def _full_response(self, builder: ResponseBuilder, submission: Submission) -> Response:
         while submission.unfinished:
             for reply in await submission.updated_replies():
                 if reply.error:
                     raise self._api_error(reply.error)
-        if submission in self._disconnected:
-            raise ApiError(CLIENT_LEFT, "The client has disconnected.")
-        outputs = [reply.take_embedding() if self.client.info.pooling else reply.take() for reply in submission.replies]
-        if not builder.is_large:
-            return builder.full_response(outputs)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, builder.full_response, outputs)
+        outputs = (reply.take_embedding() if self.client.info.pooling else reply.take() for reply in submission.replies)
+        return await transport.json_response(builder.response_parts(outputs))
 
-    async def _cancel_on_disconnect(self, submission: Submission, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._disconnected.add(submission)
-        self.client.cancel(submission)
+    async def _respond_with_stream(
+        self, builder: GenerationResponseBuilder, _: Scope, receive: Receive, send: Send
+    ) -> None:
+        async with self._submitted(builder, RequestOutputKind.DELTA) as submission:
+            await transport.start_stream(send)
+            with suppress(ClientDisconnect):
+                await transport.unless_disconnected(receive, self._stream(builder, submission, send))
+
+    async def _stream(self, builder: GenerationResponseBuilder, submission: Submission, send: Send) -> None:
+        """Sending waits while the client does not read. The tokens that arrive meanwhile are sent as one chunk."""
+        error = None
+        while submission.unfinished and not error:
+            outputs: list[tuple[int, RequestOutput]] = []
+            try:
+                for reply in await submission.updated_replies():
+                    outputs.append((submission.replies[reply], reply.take()))
+            except EngineError as failure:
+                self.client.cancel(submission)
+                error = self._api_error(failure)
+            is_last = bool(error) or not submission.unfinished
+            await transport.send_parts(send, _stream_parts(builder, outputs, error, is_last), is_last)
 
     def _api_error(self, error: EngineError) -> ApiError:
         return ApiError(503, str(error)) if self.client.ended else to_api_error(error)
 
 
-class _RawResponse(Response):
-    """Passes the connection to a function. Starlette's streaming response misses a queued client's disconnect."""
+def _abandoned() -> NoReturn:
+    raise ClientDisconnect
 
-    def __init__(self, respond: ASGIApp) -> None:
-        super().__init__()
-        self._respond = respond
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._respond(scope, receive, send)
+def _groups(prompts: Sequence[PreparedPrompt]) -> Iterator[list[PreparedPrompt]]:
+    group: list[PreparedPrompt] = []
+    sequences = tokens = 0
+    for prompt in prompts:
+        if sequences >= GROUP_SEQUENCES or tokens >= GROUP_TOKENS:
+            yield group
+            group, sequences, tokens = [], 0, 0
+        group.append(prompt)
+        sequences += len(prompt.requests)
+        tokens += len(prompt.prompt_token_ids)
+    yield group
+
+
+def _stream_parts(
+    builder: GenerationResponseBuilder, outputs: list[tuple[int, RequestOutput]], error: ApiError | None, is_last: bool
+) -> Iterator[bytes]:
+    for prompt_index, output in outputs:
+        yield from builder.stream_chunks(prompt_index, output)
+    if is_last:
+        yield event(error.body()) + DONE if error else builder.final_chunks()
 
 
 def _log_finished(builder: ResponseBuilder, submission: Submission) -> None:

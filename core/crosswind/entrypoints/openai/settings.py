@@ -8,6 +8,7 @@ from crosswind.checks import whole_number
 from crosswind.llm.engine_client import STEP_TIMEOUT
 from crosswind.lora.request import LoRARequest
 from crosswind.options import check_options, option
+from crosswind.text.chat import check_content_format
 
 MIB = 1 << 20
 
@@ -27,6 +28,7 @@ class Settings(ParserSettings):
     port: int = option(8000, "0 takes any free port.", at_least=0)
     root_path: str = option("", "The path under which a proxy offers the server.")
     chat_template: str | None = option(None, "A Jinja file, a template's text, or the built-in chatml or llama2.")
+    chat_template_content_format: str | None = option(None, "string, openai (a list of parts), or auto, the default.")
     default_chat_template_kwargs: Mapping[str, Any] | None = option(None, "Template variables for every request.")
     response_role: str = option("assistant", "The role of chat replies.")
     allow_credentials: bool = option(False, "Let browsers send credentials from the allowed origins.")
@@ -42,6 +44,8 @@ class Settings(ParserSettings):
     max_n: int = option(1024, "The largest n or best_of.", at_least=1)
     max_prompts: int = option(4096, "The most prompts in a request.", at_least=1)
     max_choices: int = option(16384, "The most choices in a request: its prompts times n.", at_least=1)
+    max_request_tokens: int = option(4 * MIB, "The most tokens in all the prompts of a request.", at_least=1)
+    max_messages: int = option(8192, "The most messages in a conversation.", at_least=1)
     max_stops: int = option(256, "The most stop strings, stop token ids or bad words in a request.", at_least=0)
     max_stop_length: int = option(1024, "The most characters in a stop string or a bad word.", at_least=1)
     max_queued_requests: int = option(16384, "While this many sequences wait, new requests get a 429.", at_least=1)
@@ -52,6 +56,7 @@ class Settings(ParserSettings):
     disable_log_requests: bool = option(False, "Log no line for each finished request.")
     disable_log_stats: bool = option(False, "Log no throughput line every 10 s.")
     disable_uvicorn_access_log: bool = option(False, "Leave out uvicorn's line for each HTTP request.")
+    disable_access_log_for_endpoints: str | None = option(None, "The same for some paths, as in /health,/metrics.")
     disable_fastapi_docs: bool = option(False, "Serve neither /docs, /redoc nor /openapi.json.")
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
         "info", "How much uvicorn logs."
@@ -67,6 +72,7 @@ class Settings(ParserSettings):
 
     def __post_init__(self) -> None:
         check_options(self)
+        check_content_format(self.chat_template_content_format)
         whole_number("port", self.port, 0, 65535)
         if not all(key.strip() for key in self.api_key):
             raise ValueError("--api-key is empty. Give a key, or leave the flag out to serve without one.")

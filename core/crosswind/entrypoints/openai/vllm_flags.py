@@ -13,8 +13,6 @@ IGNORED_SWITCHES = {
 }
 IGNORED_WITH_A_VALUE = {
     "--api-server-count": "One process serves HTTP.",
-    "--chat-template-content-format": "A text model always gets the parts as one string.",
-    "--disable-access-log-for-endpoints": "--disable-uvicorn-access-log drops every line.",
     "--max-log-len": "Prompts are logged only under --log-prompts.",
     "--stream-interval": "Text is sent as soon as it is ready.",
 }
