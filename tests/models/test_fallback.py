@@ -223,6 +223,14 @@ def test_the_code_of_a_model_from_modelscope_comes_from_there_too(tmp_path, with
     assert (tmp_path / "ran").exists()
 
 
+def test_trusted_code_still_runs_for_a_type_that_has_since_gained_a_family(tmp_path, with_own_code):
+    with_own_code("-states")
+    edit_config(tmp_path, model_type="phi3")
+    assert decide(tmp_path, trust_remote_code=True).setup.architecture == "transformers"
+    edit_config(tmp_path, architectures=["Phi3ForCausalLM"])
+    assert decide(tmp_path, trust_remote_code=True).setup.architecture == "decoder"
+
+
 def test_a_repositorys_code_runs_only_if_it_is_trusted(tmp_path, with_own_code):
     model = with_own_code("-states")
     with pytest.raises(ValueError, match="trust_remote_code=True"):

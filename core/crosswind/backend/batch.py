@@ -4,7 +4,7 @@ Shapes: B sequences, T new tokens in all, S rows of logits. `Array` is the backe
 """
 
 from collections.abc import Callable, MutableSequence, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -37,6 +37,7 @@ class Layout:
     """[S] the tokens whose logits are wanted, ascending. May be empty."""
     adapter_slots: Ints | None = None
     """[T] int32: each token's adapter, or `NO_ADAPTER`. None if no token has one."""
+    _: KW_ONLY
     other_groups: "Sequence[Layout]" = ()
     """This is the layout of the first of `Setup.cache_groups`, and these are the others', with their tables and slots.
 
@@ -85,6 +86,7 @@ class Batch(Generic[Array]):
     """What `Attention.plan` made of the layout."""
     adapter_slots: Array | None = None
     """[T] int32, as in the layout."""
+    _: KW_ONLY
     other_groups: "Sequence[Batch[Array]]" = ()
     """This batch is for the first of `Setup.cache_groups`, and these are for the others.
 
@@ -176,7 +178,7 @@ class Sampled(Generic[Array]):
         """Read the arrays, once they are on the host."""
         token_ids, logprobs, *report = (array.tolist() for array in self.arrays())
         top = {}
-        for index, (rank, top_token_ids, top_logprobs) in enumerate(zip(*report, strict=True)):
+        for index, (token_rank, top_token_ids, top_logprobs) in enumerate(zip(*report, strict=True)):
             if (count := num_top[index]) >= 0:
-                top[index] = TopLogprobs(rank, top_token_ids[:count], top_logprobs[:count])
+                top[index] = TopLogprobs(token_rank, top_token_ids[:count], top_logprobs[:count])
         return StepResult(token_ids, logprobs, top)

@@ -1,6 +1,6 @@
 """The specs of the blocks that a decoder's layers are made of. `crosswind.models.blocks` has their mathematics."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, Literal
 
 from crosswind.backend.features import Feature
@@ -31,6 +31,12 @@ class Rope:
 
     The loader reorders the weights. That changes no attention score, and kernels need only one kind of pair.
     """
+
+    def __post_init__(self) -> None:
+        """Layers are compared by hash, and a family may give lists or arrays."""
+        object.__setattr__(self, "frequencies", tuple(self.frequencies))
+        if self.stored_order is not None:
+            object.__setattr__(self, "stored_order", tuple(self.stored_order))
 
 
 @dataclass(frozen=True)
@@ -134,6 +140,7 @@ class Experts:
     per_token: int
     normalise: bool
     """Whether the chosen experts' scores are scaled to sum to 1, before they weigh the outputs."""
+    _: KW_ONLY
     score: Literal["softmax", "sigmoid"] = needs(Feature.ROUTERS, "softmax")
     """Of the router's logits, in float32."""
     router_bias: bool = needs(Feature.ROUTERS, False)
@@ -142,7 +149,7 @@ class Experts:
     groups: tuple[int, int] | None = needs(Feature.ROUTERS, None)
     """(n, k): the experts form n equal groups, and only those in the best k groups may be chosen.
 
-    A group is ranked by its highest score under softmax, and by the sum of its two highest under sigmoid.
+    A group's score is its highest under softmax, and the sum of its two highest under sigmoid.
     """
     scale: float = needs(Feature.ROUTERS, 1.0)
     """A factor on the final weights."""

@@ -1,7 +1,7 @@
 """A family of models as data: how to describe one from its `config.json`, and where its checkpoint keeps things."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from crosswind.backend.model import DecoderSpec
@@ -26,6 +26,7 @@ class Storage:
     """The start of names in `modules` that a checkpoint may leave off."""
     ignored: tuple[str, ...] = ()
     """The name endings of stored tensors that are not weights, such as attention masks."""
+    _: KW_ONLY
     other_prefixes: tuple[str, ...] = ()
     """What a checkpoint may have in place of `optional_prefix`, such as "model.language_model."."""
     skipped: str | None = None
@@ -45,8 +46,12 @@ class Family:
     model_type: str
     """As `config.json` spells it."""
     describe: Callable[[Mapping[str, Any]], DecoderSpec]
-    """From `config.json`, with the option `max_model_len` added. Raises `ValueError` for what it cannot reproduce."""
+    """From `config.json`. Raises `ValueError` for a setting that the decoder would not reproduce.
+
+    If the model has LongRoPE, the option `max_model_len` is added to the config.
+    """
     storage: Storage
+    _: KW_ONLY
     since: int = 1
     """Above 1 for a type that ran through transformers before this version of the contract gave it a family.
 

@@ -1,7 +1,7 @@
 """A model as data: what every backend is told about it, whichever library then runs it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -52,6 +52,7 @@ class DecoderSpec:
     activation: Activation = "gated_silu"
     window: int | None = None
     experts: Experts | None = None
+    _: KW_ONLY
     embedding_scale: float = needs(Feature.EMBEDDING_SCALE, 1.0)
     norm_offset: float = needs(Feature.NORM_OFFSET, 0.0)
     """The loader adds it to the norms' weights, and keeps those in float32, since 16 bits would round the sum."""

@@ -1,7 +1,7 @@
 """What an executor is told before it starts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -52,6 +52,7 @@ class Setup:
     """The number of devices that share the model."""
     device_index: int = 0
     """Which of the visible devices this rank opens."""
+    _: KW_ONLY
     split_cache: bool = False
     """Each paged group has its own block table, and blocks behind its window are freed. If not, all share one table."""
 
@@ -66,5 +67,5 @@ class Setup:
         return cache_groups(self.spec, self.split_cache)
 
     def for_layer(self, layer: LayerSpec) -> "Setup":
-        """As if every layer were this one of `whole.layers`. Its `Ops` and its `Attention` are made from the result."""
+        """The setup of a model whose layers all equal `layer`. That layer's `Ops` and `Attention` are made from it."""
         return replace(self, whole=self.whole.with_layers([layer] * self.whole.num_layers))

@@ -3,8 +3,10 @@
 Because this stands beside the field, a new field cannot be left out of a list that is kept elsewhere.
 """
 
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, Field, field, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from crosswind.backend.features import Feature
@@ -26,7 +28,22 @@ def features_of(spec: Any) -> Iterator[Feature]:
     """The features that a spec needs, with those of the specs in its fields."""
     for declared, value in _all_fields(spec):
         if (feature := declared.metadata.get("feature")) and value != declared.default:
+            if not isinstance(feature, Feature) and value not in feature:
+                raise ValueError(f"{declared.name} must be one of {[declared.default, *feature]}, not {value!r}.")
             yield feature if isinstance(feature, Feature) else feature[value]
+
+
+def check_subclass(spec: Any, base: type) -> None:
+    """A plugin's subclass may have used a name before `base` did. The core must not act on that value as well."""
+    later = {each.name: each.default for each in fields(base) if each.kw_only}
+    later |= {name: MISSING for name, member in vars(base).items() if isinstance(member, property | cached_property)}
+    for subclass in type(spec).__mro__[: type(spec).__mro__.index(base)]:
+        for name in later.keys() & {*vars(subclass), *inspect.get_annotations(subclass)}:
+            if getattr(spec, name) != later[name]:
+                raise ValueError(
+                    f"The plugin's {subclass.__name__} declares {name}, and so does {base.__name__} now. "
+                    "Rename it in the plugin."
+                )
 
 
 def can_shard(spec: Any, ranks: int) -> bool:

@@ -1,7 +1,7 @@
 """What crosses the executor boundary: a step that says what changed, and its result. Both are plain data."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,7 @@ class Step:
     copies: BlockPairs = field(default_factory=list)
     guided: bool = False
     """`submit` starts only the forward pass. The executor's next call is `guide`, which samples."""
+    _: KW_ONLY
     group_blocks: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
     """(group, row, index, block ids): as `new_blocks`, which is for group 0, but for the other `Setup.cache_groups`.
 

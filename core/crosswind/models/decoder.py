@@ -109,11 +109,11 @@ class Decoder:
 
 
 def _pack(ops: Ops, module: Module) -> Any:
-    spec = ops.module_specs[module.name]
-    if spec.kind == "parameter":
+    spec = ops.module_specs.get(module.name)  # a backend may add modules of its own
+    if spec and spec.kind == "parameter":
         return dense(module.weight, torch.float32).item() if module.name == "output_scale" else module.weight
     packed = ops.pack(module)
-    if spec.eps and isinstance(packed, Norm):
+    if spec and spec.eps and isinstance(packed, Norm):
         packed.eps = spec.eps
     return packed
 

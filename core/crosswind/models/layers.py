@@ -1,6 +1,6 @@
 """The decoder's weights, as `Ops.pack` leaves them."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from crosswind.models.adapters import Adapters
 class Norm:
     weight: Tensor
     bias: Tensor | None = None
+    _: KW_ONLY
     eps: float | None = None
     """If it is not the model's `norm_eps`. The decoder sets it after `Ops.pack`."""
 
@@ -39,6 +40,7 @@ class Layer:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     router: Linear | None = None
+    _: KW_ONLY
     attention_out_norm: Norm | None = None
     mlp_out_norm: Norm | None = None
     ops_index: int = 0

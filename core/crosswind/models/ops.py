@@ -43,7 +43,7 @@ class Ops:
 
     def pack(self, module: Module) -> Norm | Linear:
         """Put a loaded module in the layout that these ops want. The embedding is a `Linear`: it may be the head."""
-        if isinstance(module.weight, Tensor) and self.module_specs[module.name].kind == "norm":
+        if isinstance(module.weight, Tensor) and module.weight.ndim == 1:
             return Norm(module.weight, module.bias)
         return Linear(module.weight, module.bias)
 

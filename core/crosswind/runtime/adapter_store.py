@@ -159,7 +159,7 @@ class AdapterStore:
             ]
         except torch.OutOfMemoryError:
             raise ValueError(
-                f"needs slots of rank {lora_rank}, and the KV cache has left no room for them. "
+                f"needs slots of LoRA rank {lora_rank}, and the KV cache has left no room for them. "
                 f"Start with max_lora_rank={lora_rank}, which sets the room aside."
             ) from None
         for adapters, (a, b) in zip(self._slots.values(), grown, strict=True):

@@ -129,6 +129,6 @@ def _group_room(group: CacheGroup) -> int:
 
 
 def _room(setup: Setup) -> int:
-    """For how many layers of the widest kind a block has room."""
+    """How many layers of the widest kind fit in one block."""
     rooms = [_group_room(group) for group in setup.cache_groups if group.kind == "paged"]
     return max(rooms) if setup.split_cache else sum(rooms)

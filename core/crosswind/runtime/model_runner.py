@@ -56,7 +56,8 @@ class TorchModelRunner(ModelRunner[Tensor]):
                 lambda each: self.make_attention(each, device),
                 lambda each, attention: self.make_ops(each, device, attention),
             )
-            self.attention = self.decoder.attentions[0]
+            if setup.whole.given_layers:  # the first cache group need not be the first layer's
+                self.attention = self.decoder.attentions[0]
             if setup.config.enable_lora:
                 self.adapters = AdapterStore(setup, device, self.decoder, ops)
             forward, self.weight_bytes = self._states if setup.pooling else self._logits, self.decoder.weight_bytes
@@ -91,4 +92,6 @@ class TorchModelRunner(ModelRunner[Tensor]):
         """Plans the batch's attention, and returns the decoder to run it on."""
         if batch.plan is None:
             batch.plan = self.attention.plan(batch.layout)
-        return self.adapters.decoder_for(batch.layout) if self.adapters else self.decoder
+        if self.adapters and self.adapters.changes_vocabulary(batch.layout):
+            return self.adapters.decoder_for(batch.layout)
+        return self.decoder

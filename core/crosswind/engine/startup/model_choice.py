@@ -4,15 +4,12 @@ import difflib
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from crosswind.backend import DecoderSpec, Family, Feature, Pooling, Storage, WeightFormat
+from crosswind.backend import DecoderSpec, Experts, Family, Feature, Pooling, Storage, WeightFormat
 from crosswind.backend.registry import Registry
 from crosswind.backend.setup import Architecture
+from crosswind.backend.spec_fields import check_subclass
 from crosswind.config import EngineConfig
-from crosswind.config_readers import (
-    read_names,
-    read_section,
-    reading,
-)
+from crosswind.config_readers import read_names, read_section, reading
 from crosswind.log import logger
 from crosswind.models.encoder.families import ENCODERS, describe_encoder
 from crosswind.models.families.variations import with_attention
@@ -133,7 +130,7 @@ def _encoder(config: EngineConfig, files: ModelFiles) -> ChosenModel:
     heads = [name for name in read_names(files.config, "architectures") if name.endswith(TASK_HEADS)]
     if heads and not config.embeds:
         raise ValueError(
-            f"{config.model} is a {heads[0]}, and Crosswind neither classifies nor ranks. "
+            f"{config.model} is a {heads[0]}, and Crosswind neither classifies nor reranks. "
             "To embed with the encoder under that head, pass runner='pooling'."
         )
     with reading("config.json"):
@@ -149,6 +146,11 @@ def _causal_model(
     if family is None or config.model_impl == "transformers":
         return _through_transformers(config, files, registry, embeds)
     may_fall_back = config.model_impl == "auto" and Feature.TRANSFORMERS in backend.features
+    if may_fall_back and family.since > 1 and _runs_own_code(config, files):
+        try:
+            return _through_transformers(config, files, registry, embeds)
+        except ValueError as error:
+            logger.warning("%s runs as a plain %s, without its own code. %s", config.model, family.model_type, error)
     try:
         model = _decoder(config, files, family, backend, embeds)
     except ValueError as error:
@@ -167,22 +169,37 @@ def _causal_model(
         raise ValueError(f"{reason} {error}") from error.__cause__
 
 
+def _runs_own_code(config: EngineConfig, files: ModelFiles) -> bool:
+    """Whether the user trusts a repository that changes one of transformers' models in a class of its own."""
+    if not (config.trust_remote_code and "AutoModelForCausalLM" in read_section(files.config, "auto_map")):
+        return False
+    import transformers  # it takes seconds
+
+    is_changed = not all(hasattr(transformers, name) for name in read_names(files.config, "architectures"))
+    return is_changed and files.config["model_type"] in transformers.CONFIG_MAPPING
+
+
 def _decoder(
     config: EngineConfig, files: ModelFiles, family: Family, backend: BackendSupport, embeds: bool
 ) -> ChosenModel:
     if embeds:
         _refuse_own_embedding_code(config, files)
+    # Only LongRoPE depends on this option. Otherwise a family sees config.json as it is.
+    options = {"max_model_len": config.max_model_len} if "long_factor" in repr(files.config) else {}
     try:
         with reading("config.json"):
-            spec = family.describe(files.config | {"max_model_len": config.max_model_len})
+            spec = family.describe(files.config | options)
         storage = family.storage_for(spec) if family.storage_for else family.storage
     except ValueError as error:
         hint = "" if family.since > 1 else " If transformers runs the model as it is, try model_impl='transformers'."
         raise ValueError(f"{error}{hint}") from None
+    check_subclass(spec, DecoderSpec)
+    if spec.experts:
+        check_subclass(spec.experts, Experts)
     if Feature.MIXED_LAYERS in spec.features - backend.features:
         # Within the smallest window, layers with and without one compute the same.
-        reach = min(layer.mixer.window or spec.max_positions for layer in spec.layers)
-        spec = replace(_without_windows(spec, at_least=reach), max_positions=reach)
+        longest = min(layer.mixer.window or spec.max_positions for layer in spec.layers)
+        spec = replace(_without_windows(spec, at_least=longest), max_positions=longest)
     if embeds:  # such a model is often saved without its head, and then also without the prefix of the other names
         prefix = storage.modules["embedding"][0].partition(".")[0] + "."
         heads = tuple(f"{name}.weight" for name in storage.modules.get("head", ()))
@@ -192,8 +209,10 @@ def _decoder(
 
 
 def _without_windows(spec: DecoderSpec, at_least: int) -> DecoderSpec:
+    """A window of 0 means none, too."""
     return spec.with_layers(
-        with_attention(layer, window=None) if (layer.mixer.window or 0) >= at_least else layer for layer in spec.layers
+        layer if layer.mixer.window is None or 0 < layer.mixer.window < at_least else with_attention(layer, window=None)
+        for layer in spec.layers
     )
 
 

@@ -1,6 +1,6 @@
 """The gated delta net of Qwen3.5 and Qwen3-Next: a short convolution, and then linear attention by the delta rule.
 
-For each token, a value head's state S, [key size, value size], changes so:
+For each token, a value head's state S, [key size, value size], changes as follows:
 
     S = exp(g) * S;  S = S + outer(k, beta * (v - S.T @ k));  output = S.T @ q
 """

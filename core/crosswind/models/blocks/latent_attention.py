@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from crosswind.models.layers import Layer
     from crosswind.models.ops import Ops
 
-LATENT_EPS = 1e-6  # in the authors' code and in transformers, the two inner norms do not take the model's
+LATENT_EPS = 1e-6  # in the authors' code and in transformers, the two inner norms do not use the model's epsilon
 
 
 class LatentAttentionBlock(NamedTuple):

@@ -78,14 +78,14 @@ def route(ops: Ops, logits: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
     """The reference for `Ops.route`."""
     routing = _spec(ops).routing
     scores = logits.float().softmax(-1) if routing.score == "softmax" else logits.float().sigmoid()
-    ranked = scores + layer.choice_bias if routing.choice_bias else scores
+    choice_scores = scores + layer.choice_bias if routing.choice_bias else scores
     if routing.groups:
         count, kept = routing.groups
-        grouped = ranked.unflatten(1, (count, -1))
+        grouped = choice_scores.unflatten(1, (count, -1))
         group_scores = grouped.topk(1 if routing.score == "softmax" else 2).values.sum(-1)
         penalties = group_scores.new_full(group_scores.shape, -math.inf).scatter_(1, group_scores.topk(kept).indices, 0)
-        ranked = (grouped + penalties[..., None]).flatten(1)
-    chosen = ranked.topk(routing.per_token).indices
+        choice_scores = (grouped + penalties[..., None]).flatten(1)
+    chosen = choice_scores.topk(routing.per_token).indices
     weights = scores.gather(1, chosen)
     if routing.normalise:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)  # sigmoids can all be 0
