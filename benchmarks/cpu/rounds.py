@@ -1,13 +1,19 @@
 """Times several engines on one workload in interleaved rounds, so that drift in the machine's speed affects all."""
 
+from __future__ import annotations
+
 import json
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import median
+from typing import TYPE_CHECKING
 
 from crosswind import LLM, SamplingParams
-from crosswind.entrypoints.bench.workloads import SampleRequest, workload
+from crosswind.entrypoints.bench.workloads import workload
+
+if TYPE_CHECKING:  # checkouts.py also runs this file on releases that lack the name
+    from crosswind.entrypoints.bench.workloads import SampleRequest
 
 Rates = dict[str, float]
 WARM_UP = workload("requests=1,prompt=32,output=24", seed=1)
