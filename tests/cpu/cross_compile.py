@@ -47,6 +47,7 @@ def check_packed_weights():
 
 def main(processor, checkpoint, out):
     triple, cpu, target.PAIRED_ROWS, target.FIXED_POINT = PROCESSORS[processor]
+    target.VNNI_LANES = 0  # its inline assembly would not compile for another processor
     from crosswind_cpu.kernels import attention, dispatch, fixed_point, grouped_linear, linear, rowwise, sampling
     from crosswind_cpu.kernels.compiler import Kernel
 

@@ -106,9 +106,10 @@ def test_bfloat16_weights_keep_their_precision_at_any_scale_and_beside_outliers(
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_value_that_is_not_finite_spoils_its_own_row_or_output_and_no_other(pool, bad):
     x, weight = torch.ones(7, 300), torch.ones(40, 300).bfloat16()
-    x[2, 290] = weight[33, 5] = bad
     expected = torch.ones(7, 40, dtype=torch.bool)
-    expected[2] = expected[:, 33] = False
+    x[2, 290], expected[2] = bad, False
+    assert torch.equal(apply(pool, x, weight, None, linear.STORE, torch.empty(7, 40)).isfinite(), expected)
+    weight[33, 5], expected[:, 33] = bad, False
     assert torch.equal(apply(pool, x, weight, None, linear.STORE, torch.empty(7, 40)).isfinite(), expected)
 
 

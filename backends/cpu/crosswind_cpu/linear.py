@@ -10,7 +10,7 @@ from crosswind.runtime import Adapters, Fp4Weight, Fp8Weight, IntWeight, Stacked
 from crosswind_cpu.kernels import lora, target
 from crosswind_cpu.kernels.fixed_point import GROUP_SIZE, MAX_GROUP_SIZE
 from crosswind_cpu.kernels.linear import BLOCK_ROWS
-from crosswind_cpu.matrices import CpuFixedPointMatrix, CpuFloatMatrix, CpuMatrix, CpuQuantisedMatrix
+from crosswind_cpu.matrices import CpuMatrix, CpuQuantisedMatrix, pack_dense
 from crosswind_cpu.memory import Arena, Workspace
 from crosswind_cpu.thread_pool import ThreadPool
 
@@ -58,8 +58,7 @@ class LinearOps:
 
     def _pack_part(self, weight: Weight, bias: Tensor) -> CpuMatrix:
         if isinstance(weight, Tensor):
-            kind = CpuFixedPointMatrix if target.FIXED_POINT and weight.dtype == torch.bfloat16 else CpuFloatMatrix
-            return kind(self.pool, self.arena, weight, bias)
+            return pack_dense(self.pool, self.arena, weight, bias)
         if isinstance(weight, Fp4Weight):
             weight = weight.to_fp8()
         assert isinstance(weight, IntWeight | Fp8Weight | TableWeight)

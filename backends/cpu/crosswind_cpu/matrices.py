@@ -1,11 +1,13 @@
 """A weight matrix in the layout of its kernel: as floats, in fixed point, or quantised."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from crosswind.runtime import Fp8Weight, IntWeight, TableWeight, pack_codes, unpack_codes
-from crosswind_cpu.kernels import fixed_point, grouped_linear, linear
+from crosswind_cpu.kernels import fixed_point, grouped_linear, linear, target
 from crosswind_cpu.kernels.compiler import Argument, Kernel
 from crosswind_cpu.kernels.grouped_linear import GROUP_MULTIPLE, columns_and_groups
 from crosswind_cpu.kernels.target import LANES
@@ -41,7 +43,7 @@ class CpuFloatMatrix(CpuMatrix):
         super().__init__(arena, bias)
         inputs = weight.shape[1]
         panels = arena.zeros((2, self.pairs, inputs, LANES), weight.dtype)
-        pool.launch(linear.pack, 2 * self.pairs, panels, weight.contiguous(), *weight.shape)
+        pool.launch(linear.pack, 2 * self.pairs, panels, weight, *weight.shape)
         self.arguments = self.embed_arguments = (inputs, panels)
 
 
@@ -51,6 +53,8 @@ class CpuGroupedMatrix(CpuMatrix):
     integer_inputs = True
     input_order: Tensor | None = None
     """Column j multiplies input `input_order[j]`."""
+    column_scales: Tensor
+    """The columns were divided by these, so integer inputs are multiplied by them."""
 
     def prepare_inputs(self, pool: ThreadPool, workspace: Workspace, x: Tensor) -> tuple[Tensor, ...]:
         rows, inputs = x.shape
@@ -62,10 +66,11 @@ class CpuGroupedMatrix(CpuMatrix):
         group_stats = workspace.get("group_stats", rows, groups, 2)
         if not self.integer_inputs:
             pool.launch(grouped_linear.sum_groups, rows, group_stats, x, columns, self.group_size)
-            return x, group_stats
+            return x, group_stats, group_stats  # the kernel reads no outliers for float inputs
         integers = workspace.get("integers", rows, columns, dtype=torch.int16)
-        pool.launch(fixed_point.convert_inputs, rows, integers, group_stats, x, inputs, self.group_size)
-        return integers, group_stats
+        converted = integers, group_stats, workspace.get("outliers", inputs + 1, rows, 2)
+        pool.launch(fixed_point.convert_inputs, rows, *converted, x, self.column_scales, rows, inputs, self.group_size)
+        return converted
 
 
 class CpuFixedPointMatrix(CpuGroupedMatrix):
@@ -73,15 +78,16 @@ class CpuFixedPointMatrix(CpuGroupedMatrix):
 
     group_size, embed_kernel = fixed_point.GROUP_SIZE, fixed_point.embed_fixed_point
 
-    def __init__(self, pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor, column_scales: Tensor) -> None:
         super().__init__(arena, bias)
         inputs = weight.shape[1]
         columns, groups = columns_and_groups.py_func(inputs, self.group_size)
+        self.column_scales = arena.zeros((inputs,), torch.bfloat16).copy_(column_scales)  # exact for powers of two
         panels = arena.zeros((2, self.pairs, columns, LANES), torch.int16)
         scales = arena.zeros((2, self.pairs, groups, LANES), torch.float32)
-        pool.launch(fixed_point.pack_weights, 2 * self.pairs, panels, scales, weight.contiguous(), *weight.shape)
+        pool.launch(fixed_point.pack_weights, 2 * self.pairs, panels, scales, weight, 1 / column_scales, *weight.shape)
         self.arguments = (inputs, self.group_size, panels, scales, scales, 0)
-        self.embed_arguments = (inputs, panels, scales)
+        self.embed_arguments = (inputs, panels, scales, self.column_scales)
 
 
 class CpuQuantisedMatrix(CpuGroupedMatrix):
@@ -108,7 +114,27 @@ class CpuQuantisedMatrix(CpuGroupedMatrix):
             words = _evens_then_odds(codes.view(torch.int32), bits)
             panels = _to_panels(arena, words).view(torch.uint8).view(_CODE_DTYPES[bits])
         columns = codes.shape[1] * 8 // bits
+        self.column_scales = _ones(columns)
         self.arguments = (columns, self.group_size, panels, _to_panels(arena, scales), _to_panels(arena, zeros), tables)
+
+
+def pack_dense(pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor) -> CpuMatrix:
+    """In fixed point if that is faster here, and if it keeps the weights' precision."""
+    weight = weight.contiguous()
+    if target.FIXED_POINT and weight.dtype == torch.bfloat16:
+        groups = -(-weight.shape[1] // fixed_point.GROUP_SIZE)
+        column_scales, fits = torch.zeros(weight.shape[1], dtype=torch.float32), torch.zeros(groups, dtype=torch.int32)
+        pool.launch(fixed_point.find_column_scales, groups, column_scales, weight, *weight.shape)
+        pool.launch(fixed_point.check_weights, groups, fits, weight, 1 / column_scales, *weight.shape)
+        if fits.all():
+            return CpuFixedPointMatrix(pool, arena, weight, bias, column_scales)
+    return CpuFloatMatrix(pool, arena, weight, bias)
+
+
+@functools.cache
+def _ones(size: int) -> Tensor:
+    """Shared between matrices, so that it stays in the processor's caches."""
+    return torch.ones(size, dtype=torch.bfloat16)
 
 
 def _to_panels(arena: Arena, matrix: Tensor) -> Tensor:

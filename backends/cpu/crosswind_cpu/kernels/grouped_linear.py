@@ -9,19 +9,16 @@ A panel is a series of 64-byte lines, as `add_line` reads them. Scales and zero 
 
 from numba import float32
 
-from crosswind_cpu.kernels.compiler import Kernel, inlined
+from crosswind_cpu.kernels.compiler import Kernel, helper, inlined
 from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast, from_integer_bits, multiply_add
 from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats, store
-from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_line, bits_of
+from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_line, bits_of, load_codes
 from crosswind_cpu.kernels.linear import TILE_SIZE, TWO_TILES, apply_epilogue, split_block, split_outputs
 from crosswind_cpu.kernels.target import LANES, PAIRED_ROWS
 from crosswind_cpu.kernels.vectors import load_up_to, specialise_on_rows, store_tile, sum_of_lanes
 
 GROUP_MULTIPLE = 8
 """Every group is padded to a multiple of this many columns, so that it fills whole lines."""
-PREFETCH_LINES, DECODE_PREFETCH_LINES = 16, 4
-"""How far ahead a single tile prefetches. One or two rows are limited by memory, and the longer distance made them 6%
-slower on two cores of Zen 3, and 14% on one."""
 _TABLE_SIZE = 16 * LANES
 
 
@@ -62,6 +59,17 @@ def _add_group(
         if bits < 16:
             product = multiply_add(load(zeros, LANES), -x_sum, product)
         store(total, multiply_add(product * load(scales, LANES), x_scale, load(total, LANES)))
+
+
+@inlined
+def _prefetch_lines(weights: Pointer, rows: int) -> int:
+    """How far ahead a single tile prefetches. The distances for one or two rows were measured on Zen 3.
+
+    With 16-bit weights, 16 lines were 6% slower than 4 on two cores. With 4-bit weights, 4 were 10% slower than 32.
+    """
+    if rows > 2:
+        return 16
+    return 4 if bits_of(weights) == 16 else 32
 
 
 @inlined
@@ -111,6 +119,33 @@ def _multiply(
                 _add_group(out + TILE_SIZE, second, x, stats, groups, scales + offset, zeros + offset, bits)
 
 
+@helper
+def _add_outliers(
+    sums: Pointer,
+    outlier: Pointer,
+    rows: int,
+    columns: int,
+    group_size: int,
+    pairs: int,
+    panel: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+) -> None:
+    """Add one row's outliers, each times its column of a pair of panels, to that row's sums."""
+    bits, (_, groups) = bits_of(panel), columns_and_groups(columns, group_size)
+    per_line = 32 // bits
+    while outlier[0] >= 0:
+        column = int(outlier[0])
+        for side in range(2):
+            line = panel + (side * pairs * columns + column) // per_line * _line_size(panel)
+            codes = load_codes(line, column % 2 * 16 + column % per_line // 2 * bits)
+            offset, total = (side * pairs * groups + column // group_size) * LANES, sums + side * TILE_SIZE
+            if bits < 16:
+                codes -= load(zeros + offset, LANES)
+            store(total, multiply_add(codes * load(scales + offset, LANES), outlier[1], load(total, LANES)))
+        outlier = outlier + 2 * rows
+
+
 @Kernel
 def grouped_linear(
     task: int,
@@ -122,6 +157,7 @@ def grouped_linear(
     bias: Pointer,
     x: Pointer,
     group_stats: Pointer,
+    outliers: Pointer,
     inputs: int,
     group_size: int,
     weights: Pointer,
@@ -131,6 +167,7 @@ def grouped_linear(
 ) -> None:
     """`group_stats` is [rows, groups, 2]: the scale and the sum of each group of `x`.
 
+    `outliers` is [any number, rows, (column, value)]: the inputs that int16 `x` lacks. A column of -1 ends a row's.
     `zeros` is not read for 16-bit weights. `tables` is [2, pairs, 16, LANES], or the number 0 if there are none.
     """
     (_, pairs), (columns, groups) = split_outputs(outputs), columns_and_groups(inputs, group_size)
@@ -138,12 +175,15 @@ def grouped_linear(
     line_size, offset = _line_size(weights), pair * groups * LANES
     size = columns * bits_of(weights) // 32 * line_size
     panel = weights + pair * size
-    matrix = columns, group_size, pairs, panel, scales + offset, zeros + offset, tables + pair * _TABLE_SIZE
+    matrix = columns, group_size, pairs, panel, scales + offset, zeros + offset
     first_row, block_rows, tiles = split_block(block, rows)
-    sums, distance = stack_floats(TWO_TILES), DECODE_PREFETCH_LINES if block_rows <= 2 else PREFETCH_LINES
+    sums, distance = stack_floats(TWO_TILES), _prefetch_lines(weights, block_rows)
     for tile in range(tiles):
         start, end = first_row + block_rows * tile // tiles, first_row + block_rows * (tile + 1) // tiles
         ahead = panel + (distance * line_size if tiles == 1 else size + size * tile // tiles)
         tile_inputs = x + start * columns, group_stats + 2 * start * groups
-        _multiply(end - start, sums, ahead, -(-line_size // tiles), *tile_inputs, *matrix)
+        _multiply(end - start, sums, ahead, -(-line_size // tiles), *tile_inputs, *matrix, tables + pair * _TABLE_SIZE)
+        for row in range(start, end):
+            if bits_of(x) == 16 and outliers[2 * row] >= 0:
+                _add_outliers(sums + (row - start) * LANES, outliers + 2 * row, rows, *matrix)
         apply_epilogue(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, epilogue)

@@ -18,6 +18,8 @@ PAIRED_ROWS = TILE_ROWS if "+avx512f" in FEATURES else 2
 """A tile of up to this many rows has enough registers to multiply two vectors of weights at once."""
 FIXED_POINT = not IS_ARM
 """Whether one instruction multiplies twice as many int16 values as float32 values."""
+VNNI_LANES = 16 if {"+avx512f", "+avx512vnni"} <= FEATURES else 8 if "+avxvnni" in FEATURES else 0
+"""The width of the instruction that multiplies int16 values and adds them to int32 sums, or 0 without one."""
 
 
 def unsupported_reason() -> str | None:

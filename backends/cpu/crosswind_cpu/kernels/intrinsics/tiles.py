@@ -7,14 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from crosswind_cpu.kernels.intrinsics.arithmetic import VectorType
 from crosswind_cpu.kernels.intrinsics.emit import F32, I8, I16, I32, I64, call_math, const, like, read, shuffle, splat
 from crosswind_cpu.kernels.intrinsics.formats import BITS, FP8, fp8_over_256
 from crosswind_cpu.kernels.intrinsics.pointers import PointerType
-from crosswind_cpu.kernels.target import LANES
+from crosswind_cpu.kernels.target import LANES, VNNI_LANES
 
 Tile: TypeAlias = Any
 
@@ -37,6 +38,24 @@ def _add_integer_pairs(builder: Any, weights: Any, sums: Any, inputs: Any) -> An
     products = builder.mul(builder.sext(builder.bitcast(pair, weights.type), wide), builder.sext(weights, wide))
     even, odd = (shuffle(builder, products, products, list(range(first, wide.count, 2))) for first in (0, 1))
     return builder.bitcast(builder.add(builder.bitcast(sums, even.type), builder.add(even, odd)), sums.type)
+
+
+def _add_integer_pairs_vnni(builder: Any, weights: Any, sums: Any, inputs: Any) -> Any:
+    """The same in one instruction. It is assembly because LLVM splits that in two for Intel's newer processors.
+
+    The split shortens the chain of dependent additions, which helps only a tile with few rows.
+    """
+    binding.initialize_native_asmparser()
+    pair = splat(builder, builder.load(builder.bitcast(inputs, I32.as_pointer()), align=2), LANES)
+    operands = [builder.bitcast(vector, pair.type) for vector in (sums, weights, pair)]
+    register = ir.VectorType(I32, VNNI_LANES)
+    prefix, constraints = ("", "=v,0,v,v") if VNNI_LANES == LANES else ("{vex} ", "=x,0,x,x")
+    instruction = ir.FunctionType(register, [register] * 3), prefix + "vpdpwssd $3, $2, $0", constraints
+    results = []
+    for start in range(0, LANES, VNNI_LANES):
+        parts = [shuffle(builder, vector, vector, list(range(start, start + VNNI_LANES))) for vector in operands]
+        results.append(builder.asm(*instruction, parts, side_effect=False))
+    return builder.bitcast(shuffle(builder, results[0], results[-1], list(range(LANES))), sums.type)
 
 
 def _bit_field(builder: Any, values: Any, start: int, bits: int) -> Any:
@@ -80,16 +99,30 @@ def add_line(_: Any, tile: Any, x: Any, stride: Any, line: Any, table: Any) -> A
     def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
         (sums, inputs, stride, source, entries), bits = args, BITS[line.element]
         entries = entries if isinstance(table, PointerType) else None
+        add_pairs = _add_integer_pairs_vnni if VNNI_LANES and len(tile) > 2 else _add_integer_pairs
         for index in range(0, 32 // bits, 2 if x.element == "int16" else 1):
             if x.element == "int16":
                 weights = _bit_field(builder, read(builder, source, I16, 2 * LANES), index // 2 * bits, bits)
-                update = partial(_add_integer_pairs, builder, weights)
+                update = partial(add_pairs, builder, weights)
             else:
                 update = partial(_add_floats, builder, _float_weights(builder, source, line.element, entries, index))
             sums = _each_row(builder, sums, builder.gep(inputs, [I32(index)]), stride, update)
         return sums
 
     return tile(tile, x, types.int64, line, table), code
+
+
+@intrinsic
+def load_codes(_: Any, line: Any, first_bit: Any) -> Any:
+    """The integer weights that start at this bit of each of a line's words, as floats. Only int16 has a sign."""
+
+    def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        words, unused = read(builder, args[0], I32, LANES), 32 - BITS[line.element]
+        at_top = builder.shl(words, splat(builder, builder.sub(I32(unused), args[1]), LANES))
+        codes = (builder.ashr if line.element == "int16" else builder.lshr)(at_top, const(words, unused))
+        return builder.sitofp(codes, like(codes, F32))
+
+    return VectorType(LANES)(line, types.int32), code
 
 
 @intrinsic
