@@ -34,7 +34,7 @@ def pause_module(triple):
 
 
 def check_packed_weights():
-    from crosswind_cpu.kernels.linear import GATED_SILU
+    from crosswind_cpu.kernels.vectors import GATED_SILU
     from crosswind_cpu.linear import LinearOps
     from crosswind_cpu.thread_pool import ThreadPool
     from tests.support.packed_products import KINDS, assert_multiplies

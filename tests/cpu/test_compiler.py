@@ -22,7 +22,7 @@ from crosswind_cpu.thread_pool import ThreadPool
 assert not os.access(kernels.__path__[0], os.W_OK)
 logging.basicConfig(level="INFO")
 x = torch.full((16,), 3.0)
-ThreadPool(1).launch(rms_norm, 1, x, x, 16, 1, 16, torch.ones(16), torch.zeros(1))
+ThreadPool(1).launch(rms_norm, 1, x, 16, x, 16, 1, 16, torch.ones(16), torch.zeros(1))
 print(round(x[0].item(), 2))
 """
 

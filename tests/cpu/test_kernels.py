@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from crosswind.runtime import Adapters
-from crosswind_cpu.kernels import linear, rowwise
+from crosswind_cpu.kernels import linear, rowwise, vectors
 from crosswind_cpu.kernels.compiler import Kernel
 from crosswind_cpu.kernels.intrinsics.pointers import load, store
 from crosswind_cpu.kernels.target import LANES
@@ -15,7 +15,7 @@ from crosswind_cpu.kernels.vectors import exp
 from crosswind_cpu.linear import LinearOps
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-GATES = {linear.GATED_SILU: functional.silu, linear.GATED_GELU: partial(functional.gelu, approximate="tanh")}
+GATES = {vectors.GATED_SILU: functional.silu, vectors.GATED_GELU: partial(functional.gelu, approximate="tanh")}
 
 
 @Kernel

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from crosswind.runtime import Stacked
-from crosswind_cpu.kernels.linear import ADD, GATED_SILU, STORE
+from crosswind_cpu.kernels.linear import ADD, STORE
+from crosswind_cpu.kernels.vectors import GATED_SILU
 from crosswind_cpu.linear import LinearOps
 from tests.support.packed_products import KINDS, assert_multiplies, integers
 
@@ -14,7 +15,10 @@ from tests.support.packed_products import KINDS, assert_multiplies, integers
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [*((kind, torch.float32) for kind in KINDS), *((kind, torch.float16) for kind in KINDS if "bits" in kind)],
+    [
+        *((kind, torch.float32) for kind in KINDS),
+        *((kind, torch.float16) for kind in KINDS if "bits" in kind or "fp4" in kind),
+    ],
 )
 def test_any_shape_and_group_size_is_right_and_stays_in_bounds(pool, kind, dtype):
     rng, linear_ops = random.Random(0), LinearOps(pool, dtype)
@@ -43,7 +47,9 @@ def test_a_row_gives_the_same_bits_whatever_rows_are_beside_it(pool):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
-def test_weights_stay_packed(pool):
-    weight = integers(4, 256, 1024, 128)
+@pytest.mark.parametrize("kind", ["4 bits", "fp8", "mxfp4", "nvfp4"])
+def test_weights_stay_packed(pool, kind):
+    weight = KINDS[kind](256, 1024, 128)
     (matrix,) = LinearOps(pool, torch.float16).pack(weight, None)
-    assert sum(part.nbytes for part in matrix.arguments if isinstance(part, torch.Tensor)) == weight.nbytes
+    tensors = [part for part in matrix.arguments if isinstance(part, torch.Tensor) and part is not matrix.bias]
+    assert sum(part.nbytes for part in tensors) == weight.nbytes

@@ -3,9 +3,10 @@
 import torch
 from torch.nn import functional
 
-from crosswind.runtime import Fp8Weight, IntWeight, TableWeight
+from crosswind.runtime import Fp4Weight, Fp8Weight, IntWeight, TableWeight
 from crosswind.weights.packed import dense
-from crosswind_cpu.kernels.linear import ADD, GATED_SILU
+from crosswind_cpu.kernels.linear import ADD
+from crosswind_cpu.kernels.vectors import GATED_SILU
 
 
 def random_bytes(*shape, below=256):
@@ -26,11 +27,19 @@ def fp8(outputs, inputs, group):
     return Fp8Weight(codes.to(torch.float8_e4m3fn).view(torch.uint8), scales, group)
 
 
+def fp4(scale_format, outputs, inputs, group):
+    group, lowest = min(group, 32), 120 if scale_format == "e8m0" else 0
+    scales = lowest + random_bytes(outputs, -(-inputs // group), below=6 if scale_format == "e8m0" else 40)
+    return Fp4Weight(random_bytes(outputs, inputs // 2), scales, torch.rand(outputs, 1), group, scale_format)
+
+
 KINDS = {
     "4 bits": lambda *shape: integers(4, *shape),
     "4 bits, act-order": lambda *shape: integers(4, *shape, shuffled=True),
     "8 bits": lambda *shape: integers(8, *shape),
     "fp8": fp8,
+    "mxfp4": lambda *shape: fp4("e8m0", *shape),
+    "nvfp4": lambda *shape: fp4("e4m3", *shape),
     "table": lambda outputs, inputs, _: TableWeight(random_bytes(outputs, inputs // 2), torch.randn(outputs, 16)),
 }
 

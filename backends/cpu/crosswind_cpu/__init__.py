@@ -15,7 +15,7 @@ class CpuOptions:
 
 class CpuBackend(Backend):
     name = "cpu"
-    contract_version = 2
+    contract_version = 3
     accelerator = False
     options = CpuOptions
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import Attention, Batch, Layout, Setup
+from crosswind.backend import Attention, Batch, LatentAttentionSpec, Layout, Setup
 from crosswind_cpu.cache_engine import padded
 from crosswind_cpu.kernels import attention as kernels
 from crosswind_cpu.kernels.target import LANES, TILE_ROWS
@@ -27,6 +27,8 @@ class CpuAttention(Attention[Tensor]):
         self.window = spec.window or setup.max_model_len
         scale = spec.head_size**-0.5 if spec.scale is None else spec.scale
         self.scale_and_cap = torch.tensor([scale, spec.soft_cap or 0], dtype=torch.float32)
+        self.is_latent = isinstance(spec, LatentAttentionSpec)
+        self._no_sinks = torch.full((spec.num_heads,), -math.inf, dtype=torch.float32)
 
     def plan(self, layout: Layout) -> Tensor:
         """[tiles, (sequence, first row, rows)]. It depends on `q_lens` alone, so a recorded step can keep it."""
@@ -40,15 +42,20 @@ class CpuAttention(Attention[Tensor]):
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
         key, value, tokens = _float_rows(key), _float_rows(value), key.shape[0]
         new = (key, key.stride(0), value, value.stride(0), batch.slots, tokens)
-        shape = (self.kv_heads, self.head_size, self.width, self.block_size)
+        shape = (self.kv_heads, self.head_size, self.width, self.block_size, self.is_latent)
         self.pool.launch(kernels.write_cache, tokens * self.kv_heads, *layer_cache, *new, *shape)
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        return self.attend_with_sinks(query, self._no_sinks, layer_cache, batch)
+
+    def attend_with_sinks(self, query: Tensor, sinks: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         out = torch.empty(query.shape, dtype=torch.float32)
-        self.attend_into(out, _float_rows(query), layer_cache, batch)
+        self.attend_into(out, _float_rows(query), layer_cache, batch, sinks)
         return out.to(query.dtype)
 
-    def attend_into(self, out: Tensor, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
+    def attend_into(
+        self, out: Tensor, query: Tensor, layer_cache: Any, batch: Batch[Tensor], sinks: Tensor | None = None
+    ) -> None:
         tiles, tokens = batch.plan, query.shape[0]
         tasks = tiles.shape[0] * self.kv_heads
         splits = self._splits(tasks)
@@ -56,8 +63,10 @@ class CpuAttention(Attention[Tensor]):
         context = (*layer_cache, batch.block_tables, batch.block_tables.stride(0), batch.position_ids)
         shape = (tokens, splits, self.kv_heads, self.group, self.head_size, self.width)
         arguments = (query, query.stride(0), *context, tiles, tiles.shape[0], *shape, self.block_size)
-        self.pool.launch(kernels.attend, tasks * splits, partials, *arguments, self.window, self.scale_and_cap)
-        self.pool.launch(kernels.merge, tokens, out, partials, *shape)
+        self.pool.launch(
+            kernels.attend, tasks * splits, partials, *arguments, self.window, self.scale_and_cap, self.is_latent
+        )
+        self.pool.launch(kernels.merge, tokens, out, partials, *shape, self._no_sinks if sinks is None else sinks)
 
     def _splits(self, tasks: int) -> int:
         """With few tasks, each context is split so that all threads get the same number of tasks."""

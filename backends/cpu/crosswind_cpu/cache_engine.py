@@ -19,4 +19,4 @@ class CpuCacheEngine(TorchCacheEngine):
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         super().allocate(num_blocks, num_host_blocks)
         if self.setup.config.fp8_kv_cache:  # kernels are compiled for the tensors' dtype
-            self.kv_cache = [(key, value) for key, value in self.blocks.view(torch.float8_e4m3fn)]
+            self.kv_cache = [(tensors[0], tensors[-1]) for tensors in self.blocks.view(torch.float8_e4m3fn)]

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from crosswind.runtime import Adapters, Fp4Weight, Fp8Weight, IntWeight, Stacked, TableWeight, Weight
+from crosswind.runtime import Adapters, Fp4Weight, IntWeight, Stacked, Weight
 from crosswind_cpu.kernels import lora, target
 from crosswind_cpu.kernels.fixed_point import GROUP_SIZE, MAX_GROUP_SIZE
-from crosswind_cpu.kernels.linear import BLOCK_ROWS
-from crosswind_cpu.matrices import CpuMatrix, CpuQuantisedMatrix, pack_dense
+from crosswind_cpu.kernels.linear import BLOCK_ROWS, STORE
+from crosswind_cpu.matrices import CpuFloatMatrix, CpuMatrix, CpuQuantisedMatrix, QuantisedWeight, pack_dense
 from crosswind_cpu.memory import Arena, Workspace
 from crosswind_cpu.thread_pool import ThreadPool
 
@@ -40,6 +40,21 @@ class LinearOps:
             start += part.outputs
         return out
 
+    def pack_heads(self, weight: Tensor) -> CpuFloatMatrix:
+        """From [heads, outputs, inputs]."""
+        return CpuFloatMatrix(self.pool, self.arena, weight.contiguous(), torch.zeros(weight.shape[1]))
+
+    def multiply_heads(self, out: Tensor, x: Tensor, matrix: CpuFloatMatrix) -> Tensor:
+        """Multiply the start of each head of `x` by that head's matrix, into the start of that head of `out`.
+
+        Both are [tokens, heads, size], with any strides between tokens and between heads.
+        """
+        rows, heads, _ = out.shape
+        tasks = heads * -(-rows // BLOCK_ROWS) * matrix.pairs
+        operands = (matrix.bias, x, x.stride(0), x.stride(1), out.stride(1), *matrix.arguments)
+        self.pool.launch(matrix.kernel, tasks, out, out.stride(0), rows, matrix.outputs, STORE, *operands)
+        return out
+
     def embed(self, out: Tensor, ids: Tensor, parts: Sequence[CpuMatrix], epilogue: int) -> Tensor:
         """Look up rows of a dense weight. Returns `out`."""
         (table,) = parts
@@ -59,12 +74,10 @@ class LinearOps:
     def _pack_part(self, weight: Weight, bias: Tensor) -> CpuMatrix:
         if isinstance(weight, Tensor):
             return pack_dense(self.pool, self.arena, weight, bias)
-        if isinstance(weight, Fp4Weight):
-            weight = weight.to_fp8()
-        assert isinstance(weight, IntWeight | Fp8Weight | TableWeight)
+        assert isinstance(weight, QuantisedWeight)
         integer_inputs = False
-        if isinstance(weight, IntWeight) and target.FIXED_POINT and self.dtype != torch.float32:
-            weight = _split_into_groups(weight)
+        if isinstance(weight, IntWeight | Fp4Weight) and target.FIXED_POINT and self.dtype != torch.float32:
+            weight = _split_into_groups(weight) if isinstance(weight, IntWeight) else weight
             integer_inputs = weight.group_size <= MAX_GROUP_SIZE
         return CpuQuantisedMatrix(self.arena, weight, bias, integer_inputs)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from crosswind.runtime import Fp8Weight, IntWeight, TableWeight, pack_codes, unpack_codes
+from crosswind.runtime import Fp4Weight, Fp8Weight, IntWeight, TableWeight, pack_codes, unpack_codes
 from crosswind_cpu.kernels import fixed_point, grouped_linear, linear, target
 from crosswind_cpu.kernels.compiler import Argument, Kernel
 from crosswind_cpu.kernels.grouped_linear import GROUP_MULTIPLE, columns_and_groups
@@ -16,6 +16,9 @@ from crosswind_cpu.thread_pool import ThreadPool
 
 _CODE_DTYPES: dict[int, torch.dtype] = {4: torch.uint4, 8: torch.uint8}  # type: ignore[attr-defined]
 """By their bits. A kernel is compiled for the dtypes of its arguments, which tell it how to read the codes."""
+_SCALE_DTYPES = {"e8m0": torch.float8_e8m0fnu, "e4m3": torch.float8_e4m3fn}
+
+QuantisedWeight = IntWeight | Fp8Weight | Fp4Weight | TableWeight
 
 
 class CpuMatrix:
@@ -31,19 +34,22 @@ class CpuMatrix:
         self.bias = _to_panels(arena, bias.float().unsqueeze(1))
         self.pairs = self.bias.shape[1]
 
-    def prepare_inputs(self, pool: ThreadPool, workspace: Workspace, x: Tensor) -> tuple[Tensor, ...]:
+    def prepare_inputs(self, pool: ThreadPool, workspace: Workspace, x: Tensor) -> tuple[Argument, ...]:
         """The inputs, as the kernel takes them."""
-        return (x,)
+        return x, x.stride(0), 0, 0
 
 
 class CpuFloatMatrix(CpuMatrix):
+    """From [outputs, inputs], or from [heads, outputs, inputs] for a matrix for each head."""
+
     kernel, embed_kernel = linear.linear, linear.embed
 
     def __init__(self, pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor) -> None:
         super().__init__(arena, bias)
-        inputs = weight.shape[1]
-        panels = arena.zeros((2, self.pairs, inputs, LANES), weight.dtype)
-        pool.launch(linear.pack, 2 * self.pairs, panels, weight, *weight.shape)
+        *heads, outputs, inputs = weight.shape
+        panels = arena.zeros((*heads, 2, self.pairs, inputs, LANES), weight.dtype)
+        for packed, matrix in zip(panels, weight, strict=True) if heads else [(panels, weight)]:
+            pool.launch(linear.pack, 2 * self.pairs, packed, matrix, outputs, inputs)
         self.arguments = self.embed_arguments = (inputs, panels)
 
 
@@ -56,7 +62,7 @@ class CpuGroupedMatrix(CpuMatrix):
     column_scales: Tensor
     """The columns were divided by these, so integer inputs are multiplied by them."""
 
-    def prepare_inputs(self, pool: ThreadPool, workspace: Workspace, x: Tensor) -> tuple[Tensor, ...]:
+    def prepare_inputs(self, pool: ThreadPool, workspace: Workspace, x: Tensor) -> tuple[Argument, ...]:
         rows, inputs = x.shape
         if self.input_order is not None:
             reordered = workspace.get("reordered", rows, len(self.input_order))
@@ -86,36 +92,35 @@ class CpuFixedPointMatrix(CpuGroupedMatrix):
         panels = arena.zeros((2, self.pairs, columns, LANES), torch.int16)
         scales = arena.zeros((2, self.pairs, groups, LANES), torch.float32)
         pool.launch(fixed_point.pack_weights, 2 * self.pairs, panels, scales, weight, 1 / column_scales, *weight.shape)
-        self.arguments = (inputs, self.group_size, panels, scales, scales, 0)
+        self.arguments = (inputs, self.group_size, panels, scales, scales, 0, self.bias)
         self.embed_arguments = (inputs, panels, scales, self.column_scales)
 
 
 class CpuQuantisedMatrix(CpuGroupedMatrix):
-    def __init__(
-        self, arena: Arena, weight: IntWeight | Fp8Weight | TableWeight, bias: Tensor, integer_inputs: bool
-    ) -> None:
+    def __init__(self, arena: Arena, weight: QuantisedWeight, bias: Tensor, integer_inputs: bool) -> None:
         super().__init__(arena, bias)
         self.integer_inputs = integer_inputs
         tables: Argument = 0
-        zeros = order = None
+        zeros = row_scales = self.bias  # a stand-in, for the kinds of weight whose kernel does not read them
+        order = None
         if isinstance(weight, IntWeight):
-            bits, group_size, scales = weight.bits, weight.group_size, weight.scales
-            zeros, order = weight.zeros, weight.input_order
+            dtype, group_size, order = _CODE_DTYPES[weight.bits], weight.group_size, weight.input_order
+            scales, zeros = _to_panels(arena, weight.scales), _to_panels(arena, weight.zeros)
         elif isinstance(weight, Fp8Weight):  # the kernel reads its codes as 1/256 of their value
-            bits, group_size, scales = 8, weight.group_size, weight.scales * 256
+            dtype, group_size, scales = torch.float8_e4m3fn, weight.group_size, _to_panels(arena, weight.scales * 256)
+        elif isinstance(weight, Fp4Weight):  # and these as 512 times their value
+            dtype, group_size = torch.float4_e2m1fn_x2, weight.group_size
+            scales = _to_panels(arena, weight.scales).view(_SCALE_DTYPES[weight.scale_format])
+            row_scales = _to_panels(arena, weight.row_scales / 512)
         else:
-            bits, group_size, scales = 4, weight.shape[1], torch.ones(self.outputs, 1)
-            tables = _to_panels(arena, weight.table.float())
-        zeros = torch.zeros_like(scales, dtype=torch.uint8) if zeros is None else zeros
+            dtype, group_size, tables = _CODE_DTYPES[4], weight.shape[1], _to_panels(arena, weight.table.float())
+            scales, zeros = (_to_panels(arena, torch.full((self.outputs, 1), value)) for value in (1.0, 0.0))
+        bits = 8 if dtype in (torch.uint8, torch.float8_e4m3fn) else 4
         codes, self.input_order, self.group_size = _pad_groups(weight.codes, bits, group_size, order)
-        if isinstance(weight, Fp8Weight):
-            panels = _to_panels(arena, codes).view(torch.float8_e4m3fn)
-        else:
-            words = _evens_then_odds(codes.view(torch.int32), bits)
-            panels = _to_panels(arena, words).view(torch.uint8).view(_CODE_DTYPES[bits])
-        columns = codes.shape[1] * 8 // bits
+        lines = codes if isinstance(weight, Fp8Weight) else _evens_then_odds(codes.view(torch.int32), bits)
+        panels, columns = _to_panels(arena, lines).view(torch.uint8).view(dtype), codes.shape[1] * 8 // bits
         self.column_scales = _ones(columns)
-        self.arguments = (columns, self.group_size, panels, _to_panels(arena, scales), _to_panels(arena, zeros), tables)
+        self.arguments = (columns, self.group_size, panels, scales, zeros, tables, row_scales)
 
 
 def pack_dense(pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor) -> CpuMatrix:

@@ -35,9 +35,10 @@ class CpuModelRunner(TorchModelRunner):
         has_experts = any(isinstance(layer.mlp, MoeSpec) for layer in setup.spec.layers)
         needs_flush = has_experts or setup.ranks > 1 or setup.pooling
         self._can_record = self._can_defer and not needs_flush and not setup.config.enforce_eager
-        self.recorded_steps: dict[tuple[bool | int, ...], RecordedStep] = {}  # least recently used first
+        self.recorded_steps: dict[tuple[object, ...], RecordedStep] = {}  # least recently used first
         max_blocks = -(-setup.max_model_len // setup.block_size)
-        self.block_tables = torch.empty((setup.max_num_seqs, max_blocks), dtype=torch.int32)  # shared by all steps
+        tables = (len(setup.cache_groups), setup.max_num_seqs, max_blocks)
+        self.block_tables = torch.empty(tables, dtype=torch.int32)  # shared by all recorded steps
 
     def make_attention(self, setup: Setup, device: TorchDevice) -> CpuAttention:
         return CpuAttention(setup, self.pool, self.linear_ops.workspace)
@@ -54,7 +55,8 @@ class CpuModelRunner(TorchModelRunner):
         with self.defer_launches():
             if not self._can_record or batch.lm_head_indices is not None or not self.can_replay(batch.layout):
                 return super().forward_tensor(batch)
-            shape = (batch.adapter_slots is None, *batch.q_lens)
+            drafts = None if batch.layout.draft_counts is None else tuple(batch.layout.draft_counts.tolist())
+            shape = (batch.adapter_slots is None, len(batch.other_groups), drafts, *batch.q_lens)
             recorded = self.recorded_steps.pop(shape, None)
             if recorded is None or recorded.batch.kv_cache is not batch.kv_cache:
                 recorded = RecordedStep(self, batch)
@@ -73,26 +75,34 @@ class RecordedStep:
 
     def __init__(self, runner: CpuModelRunner, batch: Batch[Tensor]) -> None:
         self.pool = runner.pool
-        self.batch = dataclasses.replace(
+        inputs = dataclasses.replace(
             batch,
             input_ids=torch.empty_like(batch.input_ids),
             position_ids=torch.empty_like(batch.position_ids),
-            slots=torch.empty_like(batch.slots),
             adapter_slots=None if batch.adapter_slots is None else torch.empty_like(batch.adapter_slots),
-            block_tables=runner.block_tables[: len(batch.q_lens)],
-            plan=runner.attention.plan(batch.layout),
-            other_groups=(),  # the decoder makes them from this batch, so they share its input tensors
+            other_groups=(),
+            plan=None,
         )
-        inputs = (self.batch.input_ids, self.batch.position_ids, self.batch.slots, self.batch.block_tables)
-        self._inputs = [tensor.numpy() for tensor in inputs]
+        groups = [
+            dataclasses.replace(
+                inputs,
+                slots=torch.empty_like(group.slots),
+                block_tables=tables[: len(batch.q_lens)],
+                layout=group.layout,
+            )
+            for group, tables in zip((batch, *batch.other_groups), runner.block_tables, strict=False)
+        ]
+        self.batch = dataclasses.replace(groups[0], other_groups=groups[1:], plan=runner.attention.plan(batch.layout))
+        self._input_ids, self._position_ids = inputs.input_ids.numpy(), inputs.position_ids.numpy()
+        self._groups = [(group.slots.numpy(), group.block_tables.numpy()) for group in groups]
         with self.pool.record() as self.launches:
             self.hidden = runner.decoder.hidden_states(self.batch)
 
     def replay(self, batch: Batch[Tensor]) -> Tensor:
-        input_ids, position_ids, slots, block_tables = self._inputs
         layout = batch.layout
-        input_ids[:], position_ids[:], slots[:] = batch.input_ids.numpy(), layout.position_ids, layout.slots
-        block_tables[:, : layout.block_tables.shape[1]] = layout.block_tables
+        self._input_ids[:], self._position_ids[:] = batch.input_ids.numpy(), layout.position_ids
+        for (slots, block_tables), group in zip(self._groups, (layout, *layout.other_groups), strict=True):
+            slots[:], block_tables[:, : group.block_tables.shape[1]] = group.slots, group.block_tables
         if self.batch.adapter_slots is not None:
             self.batch.adapter_slots.numpy()[:] = layout.adapter_slots
         self.pool.replay(self.launches)

@@ -2,22 +2,29 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from crosswind.backend import Batch, Setup
 from crosswind.runtime import Layer, Linear, Module, Norm, Ops, take_rows
 from crosswind_cpu.attention import CpuAttention
-from crosswind_cpu.kernels import rowwise
-from crosswind_cpu.kernels.linear import ADD, GATED_GELU, GATED_SILU, STORE
+from crosswind_cpu.blocks.attention import attend
+from crosswind_cpu.blocks.gated_delta import gated_delta
+from crosswind_cpu.blocks.latent_attention import attend_latent, pack_kv_up
+from crosswind_cpu.blocks.moe import add_all_experts, add_experts
+from crosswind_cpu.kernels.linear import ADD, STORE
+from crosswind_cpu.kernels.rowwise import cap_logits
+from crosswind_cpu.kernels.vectors import CLAMPED_SWIGLU, GATED_GELU, GATED_SILU
 from crosswind_cpu.linear import LinearOps
+from crosswind_cpu.rowwise import RowwiseOps, constant
+
+ACTIVATIONS = {"gated_silu": GATED_SILU, "gated_gelu": GATED_GELU, "gelu": GATED_GELU, "clamped_swiglu": CLAMPED_SWIGLU}
 
 
 class CpuOps(Ops):
-    """Torch computes nothing here but the choice of experts, so a pass without them can be recorded.
+    """Most results are in the workspace, and are valid until the next op that uses the same buffer.
 
-    All results but the logits are in the workspace. A layer's weight is a list of `CpuMatrix`, or one for each expert.
+    A `Linear`'s weight is a list of `CpuMatrix`, or one such list for each expert.
     """
 
     attention: CpuAttention
@@ -25,14 +32,17 @@ class CpuOps(Ops):
     def __init__(self, setup: Setup, attention: CpuAttention, linear_ops: LinearOps) -> None:
         super().__init__(setup, torch.device("cpu"), attention)
         self.linear_ops, self.pool, self.workspace = linear_ops, linear_ops.pool, linear_ops.workspace
-        self.eps = _scalar(setup.spec.norm_eps)
-        self.gated, self.is_gelu = "gated" in setup.spec.activation, "gelu" in setup.spec.activation
-        self.uses_rope = any(setup.spec.rope.frequencies)
+        self.rowwise = RowwiseOps(self.pool, self.spec)
+        self.ranks = setup.ranks
+        self.activation = ACTIVATIONS[self.spec.activation]
+        self.uses_rope = any(self.spec.rope.frequencies)
 
     def pack(self, module: Module) -> Norm | Linear:
         weight, bias, spec = module.weight, module.bias, self.module_specs[module.name]
         if isinstance(weight, Tensor) and spec.kind == "norm":
             return Norm(weight.float(), None if bias is None else bias.float())
+        if isinstance(weight, Tensor) and spec.kind == "per_head":
+            return pack_kv_up(self, weight)
         if spec.experts:
             size = weight.shape[0] // spec.experts
             experts = (slice(start, start + size) for start in range(0, weight.shape[0], size))
@@ -48,83 +58,83 @@ class CpuOps(Ops):
         return self.linear_ops.embed(hidden, input_ids, embedding.weight, STORE)
 
     def scale(self, hidden: Tensor, factor: float) -> Tensor:
-        self.pool.launch(rowwise.scale, len(hidden), hidden, hidden.shape[1], _scalar(factor))
-        return hidden
+        return self.rowwise.scale(hidden, factor)
 
     def add_positions(self, hidden: Tensor, position_ids: Tensor, table: Linear) -> Tensor:
         return self.linear_ops.embed(hidden, position_ids, table.weight, ADD)
 
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
-        heads, kv_heads, size = self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_size
-        tokens, stride = hidden.shape[0], (heads + 2 * kv_heads) * size
-        qkv = self.workspace.get("qkv", tokens, stride)
-        self._linear(qkv, self.norm(hidden, layer.attention_norm), layer.qkv, STORE, batch.adapter_slots)
-        query, key, value = qkv.view(tokens, -1, size).split_with_sizes([heads, kv_heads, kv_heads], dim=1)
-        if layer.query_norm is not None and layer.key_norm is not None:
-            for x, norm in ((query, layer.query_norm), (key, layer.key_norm)):
-                self.pool.launch(rowwise.rms_norm, tokens, x, x, stride, x.shape[1], size, norm.weight, self.eps)
-        if self.uses_rope:
-            rotated = heads + kv_heads  # the keys follow the queries
-            self.pool.launch(rowwise.rotate, tokens, qkv, stride, rotated, size, self.rope_table, batch.position_ids)
-        self.attention.write(key, value, layer_cache, batch)
-        attended = self.workspace.get("attended", tokens, heads * size)
-        self.attention.attend_into(attended, query, layer_cache, batch)
-        return attended
+        return attend(self, hidden, layer, layer_cache, batch)
+
+    def attend_latent(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        return attend_latent(self, hidden, layer, layer_cache, batch)
+
+    def gated_delta(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        return gated_delta(self, hidden, layer, layer_cache, batch)
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         return self._linear(hidden, x, linear, ADD, adapter_slots)
 
     def project(self, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
-        out = self.workspace.get("projected", len(x), self.spec.hidden_size)
-        return self._linear(out, x, linear, STORE, adapter_slots)
+        return self.linear_into("projected", x, linear, adapter_slots)
 
     def add_norm(self, hidden: Tensor, x: Tensor, norm: Norm) -> Tensor:
-        self.pool.launch(rowwise.add, len(hidden), hidden, self.norm(x, norm), hidden.shape[1])
-        return hidden
+        return self.rowwise.add(hidden, self.norm(x, norm))
 
     def mlp_input(self, hidden: Tensor, norm: Norm, gate_up: Linear, adapter_slots: Tensor | None = None) -> Tensor:
-        x, (tokens, width) = self.norm(hidden, norm), (hidden.shape[0], self.spec.intermediate_size)
-        return self._gate_up(self.workspace.get("activated", tokens, width), x, gate_up, adapter_slots)
+        return self.gate_up_into("activated", self.norm(hidden, norm), gate_up, adapter_slots)
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
-        """Tokens are sorted by expert, so that each expert's weights are read once, and only if it is chosen."""
-        experts = self.spec.experts
-        assert experts is not None and layer.router is not None
-        x = self.norm(hidden, layer.mlp_norm)
-        scores = self._linear(self.workspace.get("scores", len(x), experts.count), x, layer.router, STORE)
-        self.flush()
-        weights, chosen = scores.softmax(-1).topk(experts.per_token)
-        if experts.normalise:
-            weights /= weights.sum(-1, keepdim=True)
-        choices = chosen.numpy().ravel()
-        order = choices.argsort(kind="stable")
-        rows = x.index_select(0, torch.from_numpy(order // experts.per_token))
-        used, counts = (array.tolist() for array in np.unique(choices, return_counts=True))
-        for expert, inputs in zip(used, rows.split_with_sizes(counts), strict=True):
-            activated = self.workspace.get("activated", len(inputs), self.spec.intermediate_size)
-            self._gate_up(activated, inputs, Linear(layer.gate_up.weight[expert], None))
-            self.linear_ops.multiply(inputs, activated, layer.down.weight[expert], STORE)
-        indices = torch.from_numpy(order.argsort())
-        self.pool.launch(rowwise.sum_experts, len(x), residual, rows, indices, weights, experts.per_token, x.shape[1])
-        return residual
+        return add_experts(self, residual, hidden, layer)
+
+    def add_all_experts(self, residual: Tensor, hidden: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:
+        return add_all_experts(self, residual, hidden, layer, adapter_slots)
+
+    def zeros_like(self, hidden: Tensor) -> Tensor:
+        """A kernel writes the zeros, so that every replay of a recorded step starts from them."""
+        out = torch.empty(hidden.shape, dtype=torch.float32)
+        self.rowwise.copy(out[:, None], constant(0, out.shape[1]).expand(len(out), 1, -1))
+        return out
+
+    def layer_inputs(self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any]) -> Tensor:
+        size, rowwise = self.spec.layer_input_size, self.rowwise
+        inputs = self.linear_into("layer_inputs", hidden, modules["input_projection"])
+        rowwise.norm(inputs, rowwise.scale(inputs, self.spec.hidden_size**-0.5), modules["input_norm"])
+        embedded = self.workspace.get("input_embeddings", *inputs.shape)
+        self.linear_ops.embed(embedded, input_ids, modules["input_embedding"].weight, STORE)
+        rowwise.add(inputs, rowwise.scale(embedded, size**0.5))
+        return rowwise.scale(inputs, 0.5**0.5).unflatten(1, (self.spec.num_layers, size))
+
+    def add_layer_input(self, hidden: Tensor, inputs: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:
+        gate = self.linear_into("activated", hidden, layer.input_gate, adapter_slots)
+        activated = self.rowwise.apply_gate(gate, gate, inputs, self.activation)
+        return self.add_norm(hidden, self.project(activated, layer.input_out, adapter_slots), layer.input_out_norm)
 
     def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
-        logits = torch.empty((hidden.shape[0], sum(part.outputs for part in head.weight)), dtype=torch.float32)
+        logits = torch.empty((hidden.shape[0], _outputs(head)), dtype=torch.float32)
         return self._linear(logits, self.norm(hidden, norm), head, STORE)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
-        self.pool.launch(rowwise.cap_logits, len(logits), logits, logits.shape[1], _scalar(cap))
+        self.pool.launch(cap_logits, len(logits), logits, logits.shape[1], constant(cap))
         return logits
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        tokens, width = x.shape
-        out = self.workspace.get("normed", tokens, width)
-        if self.spec.layer_norm:
-            assert norm.bias is not None
-            self.pool.launch(rowwise.layer_norm, tokens, out, x, norm.weight, norm.bias, width, self.eps)
-        else:
-            self.pool.launch(rowwise.rms_norm, tokens, out, x, width, 1, width, norm.weight, self.eps)
-        return out
+        return self.rowwise.norm(self.workspace.get("normed", *x.shape), x, norm)
+
+    def linear_into(self, buffer: str, x: Tensor, linear: Linear, slots: Tensor | None = None) -> Tensor:
+        """`linear(x)`, in the workspace's buffer of that name."""
+        return self._linear(self.workspace.get(buffer, x.shape[0], _outputs(linear)), x, linear, STORE, slots)
+
+    def gate_up_into(self, buffer: str, x: Tensor, gate_up: Linear, slots: Tensor | None = None) -> Tensor:
+        """The activation is fused into the product, unless LoRA or another part of the weight must be added first."""
+        if self.spec.activation == "gelu":  # it has no up projection, so it gates ones
+            out = self.linear_into(buffer, x, gate_up, slots)
+            return self.rowwise.apply_gate(out, out, constant(1, out.shape[1]).expand(out.shape), self.activation)
+        out = self.workspace.get(buffer, x.shape[0], _outputs(gate_up) // 2)
+        if len(gate_up.weight) == 1 and slots is None:
+            return self.linear_ops.multiply(out, x, gate_up.weight, self.activation)
+        gate, up = self.linear_into("gate_up", x, gate_up, slots).chunk(2, dim=1)
+        return self.rowwise.apply_gate(out, gate, up, self.activation)
 
     def _linear(self, out: Tensor, x: Tensor, linear: Linear, epilogue: int, slots: Tensor | None = None) -> Tensor:
         self.linear_ops.multiply(out, x, linear.weight, epilogue)
@@ -132,16 +142,6 @@ class CpuOps(Ops):
             self.linear_ops.add_lora(out, x, linear.adapters, slots)
         return out
 
-    def _gate_up(self, out: Tensor, x: Tensor, gate_up: Linear, slots: Tensor | None = None) -> Tensor:
-        """The gate is fused into the product, unless LoRA or another part of the weight must be added first."""
-        if self.gated and len(gate_up.weight) == 1 and slots is None:
-            return self.linear_ops.multiply(out, x, gate_up.weight, GATED_GELU if self.is_gelu else GATED_SILU)
-        tokens, width = out.shape
-        sums = self._linear(self.workspace.get("gate_up", tokens, width * (1 + self.gated)), x, gate_up, STORE, slots)
-        self.pool.launch(rowwise.activate, tokens, out, sums, width, self.gated, self.is_gelu)
-        return out
 
-
-def _scalar(value: float) -> Tensor:
-    """Kernels take only integers and pointers, so a float is passed in a tensor."""
-    return torch.tensor([value], dtype=torch.float32)
+def _outputs(linear: Linear) -> int:
+    return sum(part.outputs for part in linear.weight)

@@ -5,6 +5,7 @@ up to `TILE_ROWS` rows of one sequence, and reads each key and value once for al
 
 For one KV head, a block's keys are [head size, block size] and its values [block size, width], where the width is
 the head size rounded up to whole vectors. So both products run along vectors, and neither sums across lanes.
+Under latent attention the keys are the values, and are stored only once, in the layout of values.
 """
 
 import math
@@ -14,7 +15,7 @@ from numba import float32
 from crosswind_cpu.kernels.compiler import Kernel, helper
 from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast
 from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats, store
-from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_outer
+from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_outer, add_products
 from crosswind_cpu.kernels.target import LANES, TILE_ROWS
 from crosswind_cpu.kernels.vectors import (
     exp,
@@ -49,16 +50,19 @@ def write_cache(
     head_size: int,
     width: int,
     block_size: int,
+    is_latent: int,
 ) -> None:
     """A task is one KV head of one token."""
     head, token = divmod(task, tokens)
     block, offset = divmod(slots[token], block_size)
     page = (block * kv_heads + head) * block_size * width
     key, value = keys + (token * key_stride + head * head_size), values + (token * value_stride + head * head_size)
-    for d in range(head_size):
+    for d in range(0 if is_latent else head_size):
         key_cache[page + d * block_size + offset] = key[d]
     for d in range(head_size):
         value_cache[page + offset * width + d] = value[d]
+    for d in range(head_size, width):  # a latent's scores sum over the padding too
+        value_cache[page + offset * width + d] = 0.0
 
 
 @specialise_on_rows
@@ -66,6 +70,7 @@ def _query_key(
     sums: Tile,
     scores: Pointer,
     queries: Pointer,
+    width: int,
     head_size: int,
     keys: Pointer,
     block_size: int,
@@ -76,8 +81,19 @@ def _query_key(
     for d in range(head_size):
         prefetch(values + d * LANES)
         prefetch(next_keys + d * block_size)
-        sums = add_outer(sums, queries + d, head_size, load(keys + d * block_size, LANES))
+        sums = add_outer(sums, queries + d, width, load(keys + d * block_size, LANES))
     store_tile(scores, _SCORES_STRIDE, sums)
+
+
+@helper
+def _query_latent(scores: Pointer, queries: Pointer, width: int, latent: Pointer) -> None:
+    """One token's scores for a full tile of queries."""
+    zero = broadcast(0.0, LANES)
+    sums = zero, zero, zero, zero, zero, zero
+    for d in range(0, width, LANES):
+        sums = add_products(sums, queries + d, width, load(latent + d, LANES))
+    for row in range(TILE_ROWS):
+        scores[row * _SCORES_STRIDE] = sum_of_lanes(sums[row])
 
 
 @specialise_on_rows
@@ -151,6 +167,7 @@ def attend(
     block_size: int,
     window: int,
     scale_and_cap: Pointer,
+    is_latent: int,
 ) -> None:
     """A task is one tile, for one KV head, over one of the `splits` of its context.
 
@@ -163,15 +180,17 @@ def attend(
     stride, block_stride = width + LANES, kv_heads * block_size * width
     partials = partials + (head_split * tokens * group + first_row) * stride
     keys, values = key_cache + head * block_size * width, value_cache + head * block_size * width
-    scaled, scores = stack_floats(TILE_ROWS * head_size), stack_floats(TILE_ROWS * _SCORES_STRIDE)
+    scaled, scores = stack_floats(TILE_ROWS * width), stack_floats(TILE_ROWS * _SCORES_STRIDE)
     sums = stack_floats(TILE_ROWS * LANES)
 
     scale, cap = scale_and_cap[0], scale_and_cap[1]
+    for d in range(TILE_ROWS * width if is_latent else 0):
+        scaled[d] = 0.0
     for row in range(rows):
         token, member = divmod(first_row + row, group)
         query = queries + (token * query_stride + (head * group + member) * head_size)
         for d in range(head_size):
-            scaled[row * head_size + d] = query[d] * scale
+            scaled[row * width + d] = query[d] * scale
         for d in range(stride):
             partials[row * stride + d] = 0.0
         partials[(row + 1) * stride + MAX] = _LOWEST
@@ -185,11 +204,17 @@ def attend(
     for start in range((first_block + used_blocks * split // splits) * block_size, end, CHUNK):
         count = min(CHUNK, end - start)
         # If a block is shorter than a vector, the next block's scores overwrite the meaningless extra lanes.
-        for token in range(start, start + count, min(block_size, LANES)):
+        for token in range(start, start + count, 1 if is_latent else min(block_size, LANES)):
             index, offset = divmod(token, block_size)
             page, next_page = table[index] * block_stride, table[min(index + 1, block_count - 1)] * block_stride
-            ahead = values + (page + offset * width), keys + (next_page + offset)
-            _query_key(rows, scores + (token - start), scaled, head_size, keys + (page + offset), block_size, *ahead)
+            out, token_values = scores + (token - start), values + (page + offset * width)
+            if is_latent:
+                _query_latent(out, scaled, width, token_values)
+            else:
+                next_keys = keys + (next_page + offset)
+                _query_key(
+                    rows, out, scaled, width, head_size, keys + (page + offset), block_size, token_values, next_keys
+                )
         for row in range(rows):
             row_scores, visible = scores + row * _SCORES_STRIDE, positions[(first_row + row) // group] + 1 - start
             if cap:
@@ -215,8 +240,9 @@ def merge(
     group: int,
     head_size: int,
     width: int,
+    sinks: Pointer,
 ) -> None:
-    """Merge the splits of each of a token's heads, and divide by the softmax's sum."""
+    """Merge the splits of each of a token's heads, and divide by the softmax's sum, which includes the head's sink."""
     stride = width + LANES
     split_stride = tokens * group * stride
     for head in range(kv_heads * group):
@@ -230,6 +256,7 @@ def merge(
             for d in range(0, width, LANES):
                 store(partial + d, load(partial + d, LANES) * ours + load(partial + (other + d), LANES) * theirs)
             highest, total = new_highest, total * ours + state[other + SUM] * theirs
+        total += math.exp(sinks[head] - highest)
         result, scale = out + (token * kv_heads * group + head) * head_size, float32(1) / total
         for d in range(head_size):
             result[d] = partial[d] * scale

@@ -1,7 +1,7 @@
 """Converts inputs and bfloat16 weights to 16-bit integers, which x86 multiplies at twice the rate of floats.
 
 Each group of a row's inputs is scaled to integers whose Euclidean norm is at most `MAX_NORM`. So is each group of an
-output's bfloat16 weights, and codes of 4 or 8 bits are smaller still. By Cauchy-Schwarz a group's dot product then
+output's bfloat16 weights, and quantised weights are smaller still. By Cauchy-Schwarz a group's dot product then
 fits in 32 bits, so it is exact. The groups are summed in float32. A typical input keeps 12 bits, where bfloat16 has 8,
 and all but the smallest bfloat16 weights are kept exactly.
 

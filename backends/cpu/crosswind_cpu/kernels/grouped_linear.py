@@ -12,7 +12,7 @@ from numba import float32
 from crosswind_cpu.kernels.compiler import Kernel, helper, inlined
 from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast, from_integer_bits, multiply_add
 from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats, store
-from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_line, bits_of, load_codes
+from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_line, bits_of, has_row_scales, has_zero_points, load_codes
 from crosswind_cpu.kernels.linear import TILE_SIZE, TWO_TILES, apply_epilogue, split_block, split_outputs
 from crosswind_cpu.kernels.target import LANES, PAIRED_ROWS
 from crosswind_cpu.kernels.vectors import load_up_to, specialise_on_rows, store_tile, sum_of_lanes
@@ -48,15 +48,15 @@ def sum_groups(row: int, group_stats: Pointer, x: Pointer, columns: int, group_s
 
 @inlined
 def _add_group(
-    out: Pointer, sums: Tile, x: Pointer, stats: Pointer, groups: int, scales: Pointer, zeros: Pointer, bits: int
+    out: Pointer, sums: Tile, x: Pointer, stats: Pointer, groups: int, scales: Pointer, zeros: Pointer, panel: Pointer
 ) -> None:
     prefetch(scales + 4 * LANES)
-    if bits < 16:
+    if has_zero_points(panel):
         prefetch(zeros + 8 * LANES)
     for row in range(len(sums)):
         product = from_integer_bits(sums[row]) if bits_of(x) == 16 else sums[row]
         x_scale, x_sum, total = stats[2 * row * groups], stats[2 * row * groups + 1], out + row * LANES
-        if bits < 16:
+        if has_zero_points(panel):
             product = multiply_add(load(zeros, LANES), -x_sum, product)
         store(total, multiply_add(product * load(scales, LANES), x_scale, load(total, LANES)))
 
@@ -113,10 +113,10 @@ def _multiply(
                     prefetch(ahead + (half + line * ahead_step))
                     second = add_line(second, inputs, columns, weights + half, table + pairs * _TABLE_SIZE)
             stats, offset = group_stats + 2 * group, side * half_groups + group * LANES
-            _add_group(out + side * TILE_SIZE, first, x, stats, groups, scales + offset, zeros + offset, bits)
+            _add_group(out + side * TILE_SIZE, first, x, stats, groups, scales + offset, zeros + offset, panel)
             if paired:
                 offset += half_groups
-                _add_group(out + TILE_SIZE, second, x, stats, groups, scales + offset, zeros + offset, bits)
+                _add_group(out + TILE_SIZE, second, x, stats, groups, scales + offset, zeros + offset, panel)
 
 
 @helper
@@ -140,7 +140,7 @@ def _add_outliers(
             line = panel + (side * pairs * columns + column) // per_line * _line_size(panel)
             codes = load_codes(line, column % 2 * 16 + column % per_line // 2 * bits)
             offset, total = (side * pairs * groups + column // group_size) * LANES, sums + side * TILE_SIZE
-            if bits < 16:
+            if has_zero_points(panel):
                 codes -= load(zeros + offset, LANES)
             store(total, multiply_add(codes * load(scales + offset, LANES), outlier[1], load(total, LANES)))
         outlier = outlier + 2 * rows
@@ -164,11 +164,13 @@ def grouped_linear(
     scales: Pointer,
     zeros: Pointer,
     tables: Pointer,
+    row_scales: Pointer,
 ) -> None:
     """`group_stats` is [rows, groups, 2]: the scale and the sum of each group of `x`.
 
     `outliers` is [any number, rows, (column, value)]: the inputs that int16 `x` lacks. A column of -1 ends a row's.
-    `zeros` is not read for 16-bit weights. `tables` is [2, pairs, 16, LANES], or the number 0 if there are none.
+    `tables` is [2, pairs, 16, LANES], or the number 0 if there are none. `row_scales` is [2, pairs, LANES].
+    It and `zeros` are read only for the kinds of weight that have them.
     """
     (_, pairs), (columns, groups) = split_outputs(outputs), columns_and_groups(inputs, group_size)
     block, pair = divmod(task, pairs)
@@ -186,4 +188,7 @@ def grouped_linear(
         for row in range(start, end):
             if bits_of(x) == 16 and outliers[2 * row] >= 0:
                 _add_outliers(sums + (row - start) * LANES, outliers + 2 * row, rows, *matrix)
+            for side in range(2 if has_row_scales(weights) else 0):
+                total = sums + (side * TILE_SIZE + (row - start) * LANES)
+                store(total, load(total, LANES) * load(row_scales + (side * pairs + pair) * LANES, LANES))
         apply_epilogue(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, epilogue)

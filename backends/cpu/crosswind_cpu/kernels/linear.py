@@ -13,10 +13,10 @@ from crosswind_cpu.kernels.compiler import Kernel, helper, inlined
 from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, prefetch, stack_floats
 from crosswind_cpu.kernels.intrinsics.tiles import Tile, add_outer
 from crosswind_cpu.kernels.target import LANES, PAIRED_ROWS, TILE_ROWS
-from crosswind_cpu.kernels.vectors import gelu, load_up_to, silu, specialise_on_rows, store_tile, store_up_to
+from crosswind_cpu.kernels.vectors import activate, load_up_to, specialise_on_rows, store_tile, store_up_to
 
-STORE, ADD, GATED_SILU, GATED_GELU = range(4)
-"""Epilogues: store the product, add it to the output, or store `activation(first half) * second half`."""
+STORE, ADD = -2, -1
+"""Epilogues: store the product, or add it to the output. An activation is one too: the first half gates the second."""
 
 BLOCK_ROWS = 8 * TILE_ROWS  # the rows of one task, which stay in the level 2 cache from one task to the next
 PREFETCH_DISTANCE = 512  # in weights
@@ -57,7 +57,15 @@ def pack(panel: int, out: Pointer, weight: Pointer, outputs: int, inputs: int) -
 
 @specialise_on_rows
 def _multiply(
-    zero_tile: Tile, out: Pointer, x: Pointer, inputs: int, panel: Pointer, half: int, ahead: Pointer, ahead_step: int
+    zero_tile: Tile,
+    out: Pointer,
+    x: Pointer,
+    x_stride: int,
+    inputs: int,
+    panel: Pointer,
+    half: int,
+    ahead: Pointer,
+    ahead_step: int,
 ) -> None:
     """A tile of `x` times a pair of panels, `half` weights apart. It also prefetches from `ahead` onwards."""
     paired = len(zero_tile) <= PAIRED_ROWS
@@ -65,10 +73,10 @@ def _multiply(
         first = second = zero_tile
         for k in range(inputs):
             prefetch(ahead + (side * half + k * ahead_step))
-            first = add_outer(first, x + k, inputs, load(panel + (side * half + k * LANES), LANES))
+            first = add_outer(first, x + k, x_stride, load(panel + (side * half + k * LANES), LANES))
             if paired:
                 prefetch(ahead + (half + k * ahead_step))
-                second = add_outer(second, x + k, inputs, load(panel + (half + k * LANES), LANES))
+                second = add_outer(second, x + k, x_stride, load(panel + (half + k * LANES), LANES))
         store_tile(out + side * TILE_SIZE, LANES, first)
         if paired:
             store_tile(out + TILE_SIZE, LANES, second)
@@ -80,7 +88,7 @@ def apply_epilogue(
 ) -> None:
     """Add the bias to a pair of panels' sums, [2, TILE_ROWS, LANES], and write them to their columns of `out`."""
     _, pairs = split_outputs(outputs)
-    gated = epilogue >= GATED_SILU
+    gated = epilogue >= 0
     for side in range(1 if gated else 2):
         first, count = panel_outputs(side * pairs + pair, outputs)
         biases = bias + (side * pairs + pair) * LANES
@@ -89,7 +97,7 @@ def apply_epilogue(
             result = load(row_sums, LANES) + load(biases, LANES)
             if gated:
                 up = load(row_sums + TILE_SIZE, LANES) + load(biases + pairs * LANES, LANES)
-                result = (silu(result) if epilogue == GATED_SILU else gelu(result)) * up
+                result = activate(result, up, epilogue)
             elif epilogue == ADD:
                 result += load_up_to(destination, count, 0.0)
             store_up_to(destination, count, result)
@@ -112,21 +120,25 @@ def linear(
     epilogue: int,
     bias: Pointer,
     x: Pointer,
+    x_stride: int,
+    x_head_stride: int,
+    out_head_stride: int,
     inputs: int,
     weight: Pointer,
 ) -> None:
-    """A task is one pair of panels for one block of rows."""
+    """A task is one pair of panels for one block of rows. If there are several heads, each has its own matrix."""
     _, pairs = split_outputs(outputs)
+    head, task = divmod(task, (rows + BLOCK_ROWS - 1) // BLOCK_ROWS * pairs)
     block, pair = divmod(task, pairs)
     size = inputs * LANES
-    panel = weight + pair * size
+    out, x, panel = out + head * out_head_stride, x + head * x_head_stride, weight + (2 * head * pairs + pair) * size
     first_row, block_rows, tiles = split_block(block, rows)
-    sums = stack_floats(TWO_TILES)
+    sums, ahead_step = stack_floats(TWO_TILES), -(-LANES // tiles)
     for tile in range(tiles):
         start, end = first_row + block_rows * tile // tiles, first_row + block_rows * (tile + 1) // tiles
         # A single tile prefetches just ahead of itself. Several tiles each prefetch a part of the next task's panels.
         ahead = panel + (PREFETCH_DISTANCE if tiles == 1 else size + size * tile // tiles)
-        _multiply(end - start, sums, x + start * inputs, inputs, panel, pairs * size, ahead, -(-LANES // tiles))
+        _multiply(end - start, sums, x + start * x_stride, x_stride, inputs, panel, pairs * size, ahead, ahead_step)
         apply_epilogue(out + start * out_stride, out_stride, end - start, sums, bias, pair, outputs, epilogue)
 
 

@@ -18,6 +18,9 @@ from crosswind_cpu.kernels.intrinsics.pointers import Pointer, load, stack_float
 from crosswind_cpu.kernels.intrinsics.tiles import Tile
 from crosswind_cpu.kernels.target import LANES
 
+GATED_SILU, GATED_GELU, CLAMPED_SWIGLU, GATED_SIGMOID = range(4)
+"""Activations. Each combines a gate with the values that it gates."""
+
 _LN2_HIGH = 355 / 512  # short enough that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _BIAS = 2.0**23 + 127  # added to a small integer n, it leaves the exponent field of 2 ** n in the lowest bits
@@ -35,14 +38,25 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+@inlined
 def silu(x: Vector) -> Vector:
     return x / (1.0 + exp(0.0 - x))
 
 
 @inlined
-def gelu(x: Vector) -> Vector:
-    """The tanh form, in which (1 + tanh(y)) / 2 is the logistic function of 2y."""
-    return x / (1.0 + exp(multiply_add(x * x, 0.044715, 1.0) * x * -math.sqrt(8 / math.pi)))
+def activate(gate: Vector, up: Vector, activation: int) -> Vector:
+    if activation == GATED_SILU:
+        return silu(gate) * up
+    if activation == GATED_GELU:  # the tanh form, in which (1 + tanh(y)) / 2 is the sigmoid of 2y
+        return gate * sigmoid(multiply_add(gate * gate, 0.044715, 1.0) * gate * math.sqrt(8 / math.pi)) * up
+    if activation == CLAMPED_SWIGLU:
+        gate, up = where_less(7.0, gate, 7.0, gate), where_less(7.0, up, 7.0, where_less(up, -7.0, -7.0, up))
+        return gate * sigmoid(gate * 1.702) * (up + 1.0)
+    return sigmoid(gate) * up
 
 
 @inlined

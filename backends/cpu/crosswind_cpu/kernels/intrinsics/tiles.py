@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from crosswind_cpu.kernels.intrinsics.arithmetic import VectorType
 from crosswind_cpu.kernels.intrinsics.emit import F32, I8, I16, I32, I64, call_math, const, like, read, shuffle, splat
-from crosswind_cpu.kernels.intrinsics.formats import BITS, FP8, fp8_over_256
+from crosswind_cpu.kernels.intrinsics.formats import BITS, FP4, FP8, fp4_times_512, fp4_to_int16, fp8_over_256
 from crosswind_cpu.kernels.intrinsics.pointers import PointerType
 from crosswind_cpu.kernels.target import LANES, VNNI_LANES
 
@@ -62,13 +62,17 @@ def _bit_field(builder: Any, values: Any, start: int, bits: int) -> Any:
     return builder.and_(builder.lshr(values, const(values, start)), const(values, 2**bits - 1))
 
 
+def _codes_to_floats(builder: Any, codes: Any, element: str) -> Any:
+    return fp4_times_512(builder, codes) if element == FP4 else builder.sitofp(codes, like(codes, F32))
+
+
 def _float_weights(builder: Any, line: Any, element: str, table: Any, index: int) -> Any:
     """The weights of one of a line's inputs."""
     if element == FP8:
         return fp8_over_256(builder, read(builder, builder.gep(line, [I32(index * LANES)]), I8, LANES))
     bits = BITS[element]
     codes = _bit_field(builder, read(builder, line, I32, LANES), index % 2 * 16 + index // 2 * bits, bits)
-    weights = builder.sitofp(codes, like(codes, F32))
+    weights = _codes_to_floats(builder, codes, element)
     if table is not None:
         offsets = builder.add(builder.mul(codes, const(codes, LANES)), codes.type(list(range(LANES))))
         for lane in map(I32, range(LANES)):
@@ -89,11 +93,25 @@ def add_outer(_: Any, tile: Any, x: Any, stride: Any, weights: Any) -> Any:
 
 
 @intrinsic
+def add_products(_: Any, tile: Any, x: Any, stride: Any, vector: Any) -> Any:
+    """Each row of the tile adds a vector of its inputs times `vector`, lane by lane."""
+
+    def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        def update(sums: Any, inputs: Any) -> Any:
+            return call_math(builder, "fma", read(builder, inputs, F32, LANES), args[3], sums)
+
+        return _each_row(builder, args[0], args[1], args[2], update)
+
+    return tile(tile, PointerType("float32"), types.int64, vector), code
+
+
+@intrinsic
 def add_line(_: Any, tile: Any, x: Any, stride: Any, line: Any, table: Any) -> Any:
     """`add_outer` for the 2, 4 or 8 inputs whose weights fill a 64-byte line. With int16 inputs, the sums are int32.
 
     Integer weights take a 32-bit word for each lane: even inputs' in its low half, and odd inputs' in its high half.
     If `table` is a pointer, to [16, LANES], they are indices into it. FP8 is [4, LANES], read as 1/256 of its value.
+    FP4 lies as integers do, and is read as 512 times its value.
     """
 
     def code(_: Any, builder: Any, __: Any, args: Any) -> Any:
@@ -103,7 +121,7 @@ def add_line(_: Any, tile: Any, x: Any, stride: Any, line: Any, table: Any) -> A
         for index in range(0, 32 // bits, 2 if x.element == "int16" else 1):
             if x.element == "int16":
                 weights = _bit_field(builder, read(builder, source, I16, 2 * LANES), index // 2 * bits, bits)
-                update = partial(add_pairs, builder, weights)
+                update = partial(add_pairs, builder, fp4_to_int16(builder, weights) if line.element == FP4 else weights)
             else:
                 update = partial(_add_floats, builder, _float_weights(builder, source, line.element, entries, index))
             sums = _each_row(builder, sums, builder.gep(inputs, [I32(index)]), stride, update)
@@ -120,7 +138,7 @@ def load_codes(_: Any, line: Any, first_bit: Any) -> Any:
         words, unused = read(builder, args[0], I32, LANES), 32 - BITS[line.element]
         at_top = builder.shl(words, splat(builder, builder.sub(I32(unused), args[1]), LANES))
         codes = (builder.ashr if line.element == "int16" else builder.lshr)(at_top, const(words, unused))
-        return builder.sitofp(codes, like(codes, F32))
+        return _codes_to_floats(builder, codes, line.element)
 
     return VectorType(LANES)(line, types.int32), code
 
@@ -128,3 +146,13 @@ def load_codes(_: Any, line: Any, first_bit: Any) -> Any:
 @intrinsic
 def bits_of(_: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda *_: I64(BITS[pointer.element])
+
+
+@intrinsic
+def has_zero_points(_: Any, weights: Any) -> Any:
+    return types.boolean(weights), lambda *_: ir.IntType(1)(weights.element in ("uint4", "uint8"))
+
+
+@intrinsic
+def has_row_scales(_: Any, weights: Any) -> Any:
+    return types.boolean(weights), lambda *_: ir.IntType(1)(weights.element == FP4)
