@@ -23,7 +23,7 @@ from crosswind.weights.formats.common import Grouping
 from crosswind_cuda import experts, matrices
 from crosswind_cuda.graphs import capture
 from crosswind_cuda.kernels import adapters, launch, matvec
-from crosswind_cuda.kernels.experts import route
+from crosswind_cuda.kernels.experts import choose_experts, sort_pairs
 from crosswind_cuda.kernels.rowwise import RowNorm, empty_padded
 from crosswind_cuda.packing import pack_experts, pack_matrix
 from crosswind_cuda.tiles import AdapterTile, MatmulTile, MatvecTile
@@ -110,7 +110,7 @@ def expert_cases() -> Iterator[Case]:
         down = pack_experts(random(mixture.count * hidden, inner), False, mixture)
 
         def layer(x: torch.Tensor, logits: torch.Tensor, gate_up: Any = gate_up, down: Any = down) -> None:
-            routing = route(logits, gate_up.experts)
+            routing = sort_pairs(choose_experts(logits, gate_up.experts), gate_up.experts)
             down.multiply(gate_up.multiply(x, routing, "gated_silu"), routing, "store")
 
         for tokens in (1, 8, 64, 256, 1024, 8192):

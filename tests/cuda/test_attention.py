@@ -19,7 +19,7 @@ BATCHES = {
 
 
 def check(sequences, dtype="float16", block_size=64, **shape):
-    """Slots that no sequence has written hold NaN. Returns the plan."""
+    """Slots that no sequence has written hold NaN, and so do blocks behind the window. Returns the plan."""
     setup, device = make_setup(dtype, block_size, 40_000, 300, **shape), TorchDevice(DEVICE)
     spec, (layout, num_blocks) = setup.spec, make_layout(sequences, block_size)
     cache = torch.randn(2, num_blocks, spec.num_kv_heads, block_size, spec.head_size, device=DEVICE)
@@ -27,6 +27,9 @@ def check(sequences, dtype="float16", block_size=64, **shape):
     for table, length in zip(layout.block_tables, layout.input_lengths, strict=True):
         if length % block_size:
             cache[:, table[length // block_size], :, length % block_size :] = torch.nan
+    if spec.window:
+        for table, cached in zip(layout.block_tables, layout.input_lengths - layout.q_lens, strict=True):
+            cache[:, table[: max(0, cached + 1 - spec.window) // block_size]] = torch.nan
     if setup.config.fp8_kv_cache:
         cache = cache.to(torch.float8_e4m3fn).view(torch.uint8)
     query = 2 * torch.randn(len(layout.slots), spec.num_heads, spec.head_size, device=DEVICE).to(getattr(torch, dtype))
@@ -75,7 +78,9 @@ def test_shared_prefixes_are_read_by_the_prefill_kernel(block_size, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(16, 8, 128), (12, 2, 128), (8, 4, 256)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"), [(16, 8, 128), (12, 2, 128), (8, 4, 256), (8, 1, 512), (16, 2, 64)]
+)
 def test_batches_of_real_size(heads, kv_heads, head_size):
     shape, rng = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": head_size}, np.random.default_rng(0)
     check([(32_000, 1)], "bfloat16", **shape)

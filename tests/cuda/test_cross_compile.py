@@ -24,7 +24,7 @@ KERNELS = {
         "_reduce_tiles",
     },
     "int4": {"_matvec", "_packed_matmul", "_shrink", "_expand"},
-    "blackwell": {"_attend", "_packed_matmul", "_soft_cap", "_top_logprobs"},
+    "blackwell": {"_attend", "_packed_matmul", "_rescale", "_top_logprobs"},
     "fp8": {"_matvec", "_choose_experts", "_sort_pairs", "_expert_matmul"},
 }
 CASES = [(80, "bfloat16", "fp8"), (89, "float16", "int4"), (89, "float32", "plain"), (90, "bfloat16", "plain")]

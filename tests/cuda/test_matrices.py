@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from crosswind.runtime import Stacked
-from crosswind.weights.dummy import random_fp8, random_int, random_table
+from crosswind.weights.dummy import random_fp4, random_fp8, random_int, random_table
 from crosswind.weights.formats.common import Grouping
 from crosswind_cuda import matrices
 from crosswind_cuda.kernels.block_fp8_matmul import block_fp8_matmul
@@ -28,6 +28,14 @@ def act_order(generator, outputs=OUTPUTS):
     return replace(integers(generator, group=32, outputs=outputs), input_order=order)
 
 
+def fp4(generator, is_mx, group=None, outputs=OUTPUTS, inputs=INPUTS):
+    weight = random_fp4(outputs, inputs, generator, is_mx)
+    group = group or weight.group_size
+    scales = torch.randint(*(118, 123) if is_mx else (0x28, 0x48), (outputs, -(-inputs // group)), device=DEVICE)
+    row_scales = weight.row_scales * (1 if is_mx else torch.rand_like(weight.row_scales) + 0.5)
+    return replace(weight, scales=scales.byte(), row_scales=row_scales, group_size=group)
+
+
 WEIGHTS = {
     "int4": integers,
     "int4 in groups of 32": lambda generator: integers(generator, group=32),
@@ -36,6 +44,9 @@ WEIGHTS = {
     "int8": lambda generator: integers(generator, bits=8, group=64),
     "act-order": act_order,
     "two orders": lambda generator: Stacked(tuple(act_order(generator, OUTPUTS // 2) for _ in range(2))),
+    "mxfp4": lambda generator: fp4(generator, is_mx=True),
+    "mxfp4, a rank's share": lambda generator: fp4(generator, is_mx=True, group=8, inputs=360),
+    "nvfp4": lambda generator: fp4(generator, is_mx=False),
     "table": lambda generator: random_table(OUTPUTS, INPUTS, generator),
     "fp8": lambda generator: random_fp8(OUTPUTS, INPUTS, generator, None),
     "fp8 in blocks": lambda generator: random_fp8(OUTPUTS, INPUTS, generator, (128, 128)),
@@ -76,6 +87,7 @@ def test_packed_matrices_of_real_size(tokens):
     generator = torch.Generator(DEVICE).manual_seed(0)
     for outputs, inputs in [(6144, 4096), (28672, 4096), (4096, 14336)]:
         check(integers(generator, outputs=outputs, inputs=inputs), "bfloat16", tokens, "bfloat16")
+        check(fp4(generator, False, outputs=outputs, inputs=inputs), "bfloat16", tokens, "bfloat16")
         check(random_fp8(outputs, inputs, generator, None), "bfloat16", tokens, "fp8")
         check(random_fp8(outputs, inputs, generator, (128, 128)), "bfloat16", tokens, "fp8")
 

@@ -1,11 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from crosswind.backend import Batch, Experts
+from crosswind.backend import Batch, Experts, MlpSpec
 from crosswind.runtime import Adapters, Decoder, Module, Ops, TorchAttention, TorchDevice, dense, load_modules
 from crosswind.weights.packed import decode_fp8
 from crosswind_cuda.attention import CudaAttention
+from crosswind_cuda.kernels.experts import choose_experts
 from crosswind_cuda.kernels.matmul import matmul
 from crosswind_cuda.ops import CudaOps
 from crosswind_cuda.tiles import MatmulTile
@@ -28,6 +31,10 @@ SHAPES = {
     "gpt2": BIASES | {"layer_norm": True, "activation": "gelu"},
     "gemma": GEMMA,
     "int4 gemma": GEMMA | {"quantization": "awq"},
+    "gated attention": {"output_gate": True, "sinks": True, "qk_norm": True, "value_norm": True},
+    "norm across heads": {"qk_norm": True, "norm_across_heads": True, "position_scale": (0.5, 24)},
+    "clamped experts": {"experts": Experts(4, 2, True, router_bias=True), "activation": "clamped_swiglu"} | BIASES,
+    "shared expert": {"experts": Experts(4, 2, True), "shared": MlpSpec(40), "shared_gate": True},
     "fp8 cache": {"kv_cache_dtype": "fp8"},
     "int4": BIASES | {"quantization": "awq"},
     "experts": {"experts": Experts(5, 2, normalise=True), "intermediate_size": 72},
@@ -40,7 +47,11 @@ SHAPES = {
 def random_adapters(spec, rank, random):
     """Three slots on each linear layer."""
     queries, keys, inner = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size, spec.intermediate_size
-    shapes = {"qkv": [queries, keys, keys], "gate_up": [inner, inner], "down": [spec.hidden_size]}
+    shapes = {
+        "qkv": [queries, keys, keys, *[queries] * spec.attention.output_gate],
+        "gate_up": [inner, inner],
+        "down": [spec.hidden_size],
+    }
     for name, parts in shapes.items():
         inputs = inner if name == "down" else spec.hidden_size
         a, b = random(3, len(parts) * rank, inputs) / inputs**0.5, random(3, sum(parts), rank) / rank**0.5
@@ -57,6 +68,8 @@ def check(dtype, tokens, shape, rank=0):
     for module in modules:
         if module.name == "router":  # each token's experts are far enough apart for no rounding to swap them
             module.weight.copy_(torch.eye(*module.weight.shape))
+        elif module.name == "gate_up" and spec.activation == "clamped_swiglu":
+            module.weight.mul_(250 / spec.hidden_size**0.5), module.bias.mul_(100)
         elif torch.is_tensor(module.weight):
             module.weight.mul_(40 / spec.hidden_size**0.5) if module.weight.ndim == 2 else module.weight.normal_(1, 0.3)
         if spec.experts and module.name == "mlp_norm":
@@ -89,6 +102,8 @@ def check(dtype, tokens, shape, rank=0):
             decoder.logits(hidden),
             ops.add_norm(hidden.clone(), hidden.flip(1), layer.attention_norm),
         ]
+        if hasattr(layer, "shared_down"):
+            return [*results, ops.add_all_experts(hidden / 100, hidden, layer, None)]
         if spec.experts:
             return [*results, ops.add_experts(hidden / 100, hidden, layer)]
         results.append(ops.mlp_input(hidden, layer.mlp_norm, layer.gate_up, batch.adapter_slots))
@@ -116,7 +131,9 @@ def test_the_wide_ops_match_the_reference(dtype, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rank", "shape"), [(8, AWKWARD | BIASES), (64, GEMMA | {"quantization": "awq"})], ids=str)
+@pytest.mark.parametrize(
+    ("rank", "shape"), [(8, AWKWARD | BIASES | {"output_gate": True}), (64, GEMMA | {"quantization": "awq"})], ids=str
+)
 def test_tokens_of_several_adapters_and_of_none_share_the_ops(dtype, rank, shape):
     for tokens in [1, 19, *[1100] * ON_GPU]:
         check(dtype, tokens, shape, rank)
@@ -129,6 +146,26 @@ def test_the_wide_ops_match_at_real_size(tokens):
     check("bfloat16", tokens, REAL | GEMMA | {"num_heads": 4, "head_size": 256})
     check("bfloat16", tokens, REAL | {"quantization": "awq"}, rank=16)
     check("bfloat16", tokens, REAL | {"intermediate_size": 768, "experts": Experts(16, 8, normalise=True)})
+
+
+ROUTERS = [
+    Experts(24, 3, True, "sigmoid", choice_bias=True, groups=(3, 2), scale=2.5),
+    Experts(20, 4, False, groups=(4, 2)),
+    Experts(6, 2, True, expert_scales=True),
+]
+
+
+@pytest.mark.parametrize("experts", ROUTERS, ids=["deepseek_v3", "deepseek_v2", "gemma4"])
+def test_routers_choose_as_the_reference_does_and_validly_on_nan(experts):
+    logits, bias, scales = 2 * torch.randn(9, experts.count, device=DEVICE), *torch.randn(2, experts.count).to(DEVICE)
+    logits[8] = torch.nan
+    layer = SimpleNamespace(choice_bias=bias - 1, expert_scales=scales.clone())
+    extras = [value if getattr(experts, name) else None for name, value in vars(layer).items()]
+    chosen, weights = (each.T for each in choose_experts(logits, experts, *extras))
+    expected_weights, expected = Ops(make_setup(experts=experts), DEVICE, None).route(logits, layer)
+    assert chosen[:8].tolist() == expected[:8].tolist()
+    torch.testing.assert_close(weights[:8], expected_weights[:8])
+    assert len(set(chosen[8].tolist()) & set(range(experts.count))) == experts.per_token
 
 
 @pytest.mark.parametrize("splits", [1, 3])

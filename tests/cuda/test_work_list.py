@@ -74,7 +74,7 @@ def test_each_token_sees_each_of_its_keys_once(seed, monkeypatch):
     assert work.decode_programs <= planner.decode_programs(tokens)
     if as_graph:
         assert work.prefill_programs <= planner.prefill_programs(tokens)
-        assert len(words) <= planner.max_words(tokens, *layout.block_tables.shape)
+        assert len(words) - layout.block_tables.size <= planner.max_words(tokens, len(sequences))
 
 
 def test_one_long_sequence_among_short_ones_is_spread_evenly():
@@ -88,3 +88,14 @@ def test_a_prefix_of_all_does_not_hide_the_longer_ones_of_groups():
     sequences = [(3100, 1, ("system", 5), (f"text {index % 4}", 43)) for index in range(64)]
     _, _, work = plan(sequences)
     assert np.concatenate(programs(work.words, 0))[:, 3].min() == 48 * 64
+
+
+def test_groups_share_a_plan_unless_one_of_them_shares_prefixes(monkeypatch):
+    monkeypatch.setattr(work_list, "MIN_SAVED_BYTES", 1)
+    planner, sharing, _ = plan([(400, 1, ("system", 5))] * 4)
+    _, separate, expected = plan([(400, 1)] * 4)
+    for layouts in ([separate, sharing], [sharing, separate]):
+        for layout, work in zip(layouts, planner.plan_for_graph(layouts, 4), strict=True):
+            if layout is separate:
+                assert work.words.tolist() == expected.words[: len(work.words)].tolist()
+            assert bool(work.prefill_programs) == (layout is sharing is layouts[0])

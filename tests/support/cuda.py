@@ -1,11 +1,12 @@
 """The CUDA backend's parts for tests: on the GPU if there is one, and else in Triton's interpreter."""
 
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from crosswind.backend import DecoderSpec, Layout, Rope, Setup
+from crosswind.backend import AttentionSpec, DecoderSpec, Layout, Rope, Setup
 from crosswind.backend.registry import installed
 from crosswind.config import OPTION_NAMES, EngineConfig
 from crosswind.families import with_attention
@@ -15,17 +16,20 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = ["float16", "bfloat16", "float32"] if ON_GPU else ["float16"]  # the interpreter computes bfloat16 wrongly
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "fp8": 7e-2}
+MIXER_FIELDS = [field.name for field in fields(AttentionSpec) if field.name not in DecoderSpec.__annotations__]
 
 
 def make_setup(dtype="float16", block_size=64, max_model_len=4096, max_num_seqs=64, max_tokens=512, **given):
     """A decoder of random weights, with no checkpoint. `given` are fields of its specs, and engine options."""
     options = {name: given.pop(name) for name in OPTION_NAMES if name in given}
-    mixer = {name: given.pop(name) for name in ("scale", "soft_cap") if name in given}
+    mixer = {name: given.pop(name) for name in MIXER_FIELDS if name in given}
+    moe = {name: given.pop(name) for name in ("shared", "shared_gate") if name in given}
     sizes = {"vocab_size": 100, "hidden_size": 96, "intermediate_size": 160, "num_layers": 1}
     sizes |= {"num_heads": 6, "num_kv_heads": 2, "head_size": 64} | given
     rope = Rope(tuple(10_000 ** (-np.arange(0, sizes["head_size"], 2) / sizes["head_size"])))
     spec = DecoderSpec(**sizes, max_positions=max_model_len, norm_eps=1e-6, rope=rope)
     spec = spec.with_layers(with_attention(layer, **mixer) for layer in spec.layers)
+    spec = spec.with_layers(replace(layer, mlp=replace(layer.mlp, **moe)) for layer in spec.layers)
     config = EngineConfig("random", load_format="dummy", **options)
     storage = installed().families["qwen3_moe" if spec.experts else "gpt2" if spec.layer_norm else "qwen3"].storage
     weight_format = choose_format(config, {}, installed().weight_formats)

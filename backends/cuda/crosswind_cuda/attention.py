@@ -43,6 +43,15 @@ class CudaAttention(TorchAttention):
         super().write(key, value, [cache.transpose(1, 2) for cache in layer_cache], batch)
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        return self.attend_fused(query, None, None, layer_cache, batch)
+
+    def attend_with_sinks(self, query: Tensor, sinks: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        return self.attend_fused(query, sinks, None, layer_cache, batch)
+
+    def attend_fused(
+        self, query: Tensor, sinks: Tensor | None, gates: Tensor | None, layer_cache: Any, batch: Batch[Tensor]
+    ) -> Tensor:
+        """The output is multiplied by the sigmoid of `gates`, which have the shape and the strides of `query`."""
         plan: WorkList = batch.plan
         if query.stride()[1:] != (query.shape[2], 1):
             query = query.contiguous()
@@ -51,7 +60,7 @@ class CudaAttention(TorchAttention):
         decode_tile = self._decode_tile._replace(stages=2) if query.shape[0] == 1 else self._decode_tile
         for programs, tile in ((plan.prefill_programs, self._prefill_tile), (plan.decode_programs, decode_tile)):
             if programs:
-                attend(plan.words, programs, query, layer_cache, results, self._spec, tile)
+                attend(plan.words, programs, query, layer_cache, results, self._spec, tile, sinks, gates)
         if plan.has_parts:
-            merge(plan.words, results)
+            merge(plan.words, results, gates)
         return results[0]

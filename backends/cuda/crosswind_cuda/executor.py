@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.backend import Adapter, Future, Ints, Layout, MoeSpec, Sampling, Setup, logger
-from crosswind.runtime import Decoder, TorchCacheEngine, TorchModelRunner
+from crosswind.runtime import Decoder, Layer, TorchCacheEngine, TorchModelRunner
 from crosswind_cuda import ON_REFERENCE_OPS, gpu
 from crosswind_cuda.attention import CudaAttention, CudaCacheEngine
 from crosswind_cuda.experts import FallbackExperts
 from crosswind_cuda.graphs import capture
 from crosswind_cuda.kernel_cache import ensure_writable_cache
 from crosswind_cuda.kernels import launch
+from crosswind_cuda.kernels.rowwise import gather_rows
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
 from crosswind_cuda.matrices import KernelMatrix
 from crosswind_cuda.ops import CudaOps
@@ -72,16 +73,18 @@ class CudaExecutor(ReferenceCudaExecutor):
         """Every kernel that any step can launch, so that no request ever waits for the compiler."""
         decoder = copy.copy(self.runner.decoder)
         if self.setup.ranks == 1:  # collectives do run here, so several ranks must all keep every layer
-            decoder.layers = list({_shapes(layer): layer for layer in decoder.layers}.values())
+            decoder.layers = list({_signature(layer): layer for layer in decoder.layers}.values())
+        kv_cache = [self.cache.kv_cache[layer.number] for layer in decoder.layers]
         self._forward.clear()
         with launch.compile_only() as kernels:
-            for function in self._graph_functions(decoder, self.cache.kv_cache[: len(decoder.layers)]).values():
+            for function in self._graph_functions(decoder, kv_cache).values():
                 function()
             # What only a step outside a graph has: int64 token ids, and float32 logits whose logprobs nobody reads.
-            words = self.history.new_zeros(RECORD_WORDS)
-            decoder.ops.embed(words.long(), decoder.embedding)
+            words, spec = self.history.new_zeros(RECORD_WORDS), self.setup.spec
+            for width in {spec.hidden_size, spec.num_layers * spec.layer_input_size} - {0}:
+                gather_rows(self._forward.hidden.new_empty(1, width), words.long())
             for masks in (None, words):
-                draw(words.new_empty((1, self.setup.spec.vocab_size), dtype=torch.float32), words, words, words, masks)
+                draw(words.new_empty((1, spec.vocab_size), dtype=torch.float32), words, words, words, masks)
         return kernels
 
     def cache_budget(self) -> int:
@@ -93,6 +96,10 @@ class CudaExecutor(ReferenceCudaExecutor):
         self._graphs = {}
         super().allocate(num_blocks, num_host_blocks)
         self._capture()
+
+    def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
+        self._graphs = {}  # `allocate` follows, and records them again
+        super().allocate_states(num_slots, num_host_slots)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         slots = self.runner.adapters
@@ -181,7 +188,8 @@ class CudaExecutor(ReferenceCudaExecutor):
         for layer in set(spec.layers):
             mlp = layer.mlp
             size, choices = (mlp.expert.size, mlp.routing.per_token) if isinstance(mlp, MoeSpec) else (mlp.size, 1)
-            elements = forward.token_sizes[-1] * (choices * 3 * size + (choices + 11) * spec.hidden_size)
+            layer_inputs = 8 * spec.num_layers * spec.layer_input_size
+            elements = forward.token_sizes[-1] * (choices * 3 * size + (choices + 11) * spec.hidden_size + layer_inputs)
             if self.setup.weight_format and not isinstance(mlp, MoeSpec):  # larger steps dequantise a whole matrix
                 elements += max(3 * size, 0 if dense_head else spec.vocab_size) * spec.hidden_size
             activations = max(activations, elements)
@@ -195,8 +203,12 @@ class _UncheckedExecutor(CudaExecutor):
         return None
 
 
+def _signature(layer: Layer) -> Hashable:
+    """Layers with equal signatures launch the same kernels. The layers of a quantised model may differ."""
+    return _shapes([value for name, value in vars(layer).items() if name not in ("number", "group", "output_scale")])
+
+
 def _shapes(value: Any) -> Hashable:
-    """Layers with equal results launch the same kernels. The layers of a quantised model may differ."""
     if is_dataclass(value):
         value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, list | tuple):

@@ -18,6 +18,7 @@ from crosswind_cuda.tiles import GATED, Epilogue, expert_tile
 class KernelExperts:
     weight: KernelWeight
     experts: Experts
+    bias: Tensor | None
 
     @property
     def has_matvec(self) -> bool:
@@ -25,8 +26,8 @@ class KernelExperts:
 
     def multiply(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
         """As `expert_matmul`."""
-        tile = expert_tile(routing.pair_weights.shape[1], self.experts, x.element_size(), self.weight.kind != "dense")
-        return expert_matmul(x, self.weight, routing, epilogue, tile)
+        tile = expert_tile(routing.pair_weights.shape[1], self.experts, x.element_size(), self.weight.kind)
+        return expert_matmul(x, self.weight, self.bias, routing, epilogue, tile)
 
 
 @dataclass(slots=True)
@@ -35,6 +36,7 @@ class FallbackExperts:
 
     weight: Packed
     experts: Experts
+    bias: Tensor | None
     has_matvec = False
 
     def multiply(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
@@ -43,8 +45,9 @@ class FallbackExperts:
         for expert, (start, count) in enumerate(routing.segments.T.tolist()):
             if count:
                 pairs = routing.pairs.flatten()[start : start + count]
-                weight = dense(self.weight.rows(slice(expert * outputs, (expert + 1) * outputs)), x.dtype)
-                out[pairs] = functional.linear(x[pairs % len(x)], weight)
+                rows = slice(expert * outputs, (expert + 1) * outputs)
+                weight, bias = dense(self.weight.rows(rows), x.dtype), None if self.bias is None else self.bias[rows]
+                out[pairs] = functional.linear(x[pairs % len(x)], weight, bias)
         if epilogue not in GATED:
             return out.mul_(routing.pair_weights.view(-1, 1))
         return gated_activation(torch.stack(out.chunk(2, dim=1), dim=2).flatten(1), epilogue)

@@ -2,85 +2,122 @@
 
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
-from crosswind.backend import Batch
+from crosswind.backend import AttentionSpec, Batch, MoeSpec
 from crosswind.runtime import Layer, Linear, Module, Norm, Ops
+from crosswind_cuda.attention import CudaAttention
 from crosswind_cuda.kernels.adapters import add_adapters
-from crosswind_cuda.kernels.experts import choose_experts, route
+from crosswind_cuda.kernels.experts import Choices, choose_experts, sort_pairs
 from crosswind_cuda.kernels.matvec import matvec
-from crosswind_cuda.kernels.rope import rotate_and_write
-from crosswind_cuda.kernels.rowwise import RowNorm, add_norm, gather_rows, normalise, soft_cap, sum_parts
+from crosswind_cuda.kernels.packed_matmul import packed_matmul
+from crosswind_cuda.kernels.rope import mean_squares, rotate_and_write
+from crosswind_cuda.kernels.rowwise import (
+    RowNorm,
+    add_norm,
+    gated_activation,
+    gather_rows,
+    normalise,
+    rescale,
+    sigmoid_gate,
+    sum_parts,
+)
 from crosswind_cuda.matrices import Matrix
 from crosswind_cuda.packing import interleaved_order, pack_experts, pack_matrix
-from crosswind_cuda.tiles import GATED, Epilogue
+from crosswind_cuda.tiles import GATED, Epilogue, router_tile
 
 
 class CudaOps(Ops):
     """Its `Linear`s hold a `Matrix`, or a layer's experts."""
 
     def pack(self, module: Module) -> Norm | Linear:
-        packed, gated = super().pack(module), self.module_specs[module.name].gated
-        if isinstance(packed, Norm):
+        packed, spec = super().pack(module), self.module_specs[module.name]
+        if isinstance(packed, Norm) and packed.bias is not None and module.name in ("query_norm", "value_norm"):
+            raise ValueError("The cuda backend cannot run layer norms on attention heads. Use device='cpu'.")
+        if isinstance(packed, Norm) or spec.kind == "per_head":
             return packed
-        if self.spec.experts and self.module_specs[module.name].experts:
-            if module.bias is not None or self.spec.activation not in GATED:
-                raise ValueError("The cuda backend cannot run experts that have biases or no gate. Use device='cpu'.")
-            return Linear(pack_experts(module.weight, gated, self.spec.experts), None)
-        bias = module.bias[interleaved_order(len(module.bias))] if gated and module.bias is not None else module.bias
-        return Linear(pack_matrix(module.weight, gated), bias)
+        if self.spec.experts and spec.experts:
+            if self.spec.activation not in GATED:
+                raise ValueError("The cuda backend cannot run experts that have no gate. Use device='cpu'.")
+            return Linear(pack_experts(module.weight, spec.gated, self.spec.experts, module.bias), None)
+        bias = module.bias
+        if spec.gated and bias is not None:
+            bias = bias[interleaved_order(len(bias))]
+        return Linear(pack_matrix(module.weight, spec.gated), bias)
 
     def embed(self, input_ids: Tensor, embedding: Linear) -> Tensor:
         return gather_rows(embedding.weight.weight.values, input_ids)
 
+    def scale(self, hidden: Tensor, factor: float) -> Tensor:
+        return rescale(hidden, factor)
+
     def attend(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
-        spec = self.spec
-        qkv = self._apply(hidden, layer.attention_norm, layer.qkv, batch.adapter_slots, "store")
-        rotate_and_write(qkv, layer, layer_cache, batch, self.rope_table, spec)
-        query = qkv.as_strided((qkv.shape[0], spec.num_heads, spec.head_size), (qkv.shape[1], spec.head_size, 1))
-        return self.attention.attend(query, layer_cache, batch).flatten(1)
+        spec = cast(AttentionSpec, self.spec.layer.mixer)
+        qkv = self.apply(hidden, layer.attention_norm, layer.qkv, batch.adapter_slots, "store")
+        across_heads = None
+        if spec.qk_norm and spec.norm_across_heads:
+            across_heads = self.mean_over_ranks(mean_squares(qkv, spec))
+        rotate_and_write(qkv, layer, layer_cache, batch, self.rope_table, spec, self.spec.norm_eps, across_heads)
+        shape, strides = (qkv.shape[0], spec.num_heads, spec.head_size), (qkv.shape[1], spec.head_size, 1)
+        gates = qkv[:, -spec.num_heads * spec.head_size :].as_strided(shape, strides) if spec.output_gate else None
+        sinks, attention = layer.sinks if spec.sinks else None, cast(CudaAttention, self.attention)
+        return attention.attend_fused(qkv.as_strided(shape, strides), sinks, gates, layer_cache, batch).flatten(1)
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
-        return self._apply(x, None, linear, adapter_slots, "add", hidden)
-
-    def project(self, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
-        return self._apply(x, None, linear, adapter_slots, "store")
+        return self.apply(x, None, linear, adapter_slots, "add", hidden)
 
     def add_norm(self, hidden: Tensor, x: Tensor, norm: Norm) -> Tensor:
-        return add_norm(hidden, x, RowNorm(norm.weight, norm.bias, self.spec.norm_eps))
+        return add_norm(hidden, x, self.row_norm(norm))
 
     def mlp_input(self, hidden: Tensor, norm: Norm, gate_up: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         if self.spec.activation == "gelu":
-            return self.activate(self._apply(hidden, norm, gate_up, adapter_slots, "store"))
-        return self._apply(hidden, norm, gate_up, adapter_slots, cast(Epilogue, self.spec.activation))
+            return self.activate(self.apply(hidden, norm, gate_up, adapter_slots, "store"))
+        return self.apply(hidden, norm, gate_up, adapter_slots, self.spec.activation)
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
-        assert self.spec.experts and layer.router
-        experts, activation = self.spec.experts, cast(Epilogue, self.spec.activation)
-        norm = self._row_norm(layer.mlp_norm)
+        spec, activation = cast(MoeSpec, self.spec.layer.mlp), cast(Epilogue, self.spec.activation)
         gate_up, down, tokens = layer.gate_up.weight, layer.down.weight, hidden.shape[0]
+        norm = self.row_norm(layer.mlp_norm)
+        router_norm = self.row_norm(layer.router_norm) if spec.branch_norms else norm
         if tokens == 1 and gate_up.has_matvec and down.has_matvec and not self.spec.layer_norm:
-            choices = choose_experts(self._apply(hidden, layer.mlp_norm, layer.router, None, "store"), experts)
-            inner = hidden.new_empty(experts.per_token, self.spec.intermediate_size)
-            matvec(hidden, norm, gate_up.weight, None, inner, activation, choices)
-            matvec(inner, None, down.weight, None, residual, "add", choices)
+            choices = self._choose(hidden, router_norm, layer)
+            inner = hidden.new_empty(spec.routing.per_token, spec.expert.size)
+            matvec(hidden, norm, gate_up.weight, gate_up.bias, inner, activation, choices)
+            matvec(inner, None, down.weight, down.bias, residual, "add", choices)
         elif tokens:
             x = normalise(hidden, norm)
-            routing = route(self._apply(x, None, layer.router, None, "store"), experts)
+            choices = self._choose(normalise(hidden, router_norm) if spec.branch_norms else x, None, layer)
+            routing = sort_pairs(choices, spec.routing)
             inner = gate_up.multiply(x, routing, activation)
             sum_parts(residual, down.multiply(inner, routing, "store").unflatten(0, (-1, tokens)), "add")
         return residual
 
+    def add_all_experts(self, residual: Tensor, hidden: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:
+        inner = self.mlp_input(hidden, layer.mlp_norm, layer.shared_gate_up, adapter_slots)
+        if cast(MoeSpec, self.spec.layer.mlp).shared_gate:
+            sigmoid_gate(inner, normalise(hidden, self.row_norm(layer.mlp_norm)), layer.shared_gate)
+        return self.add_linear(self.add_experts(residual, hidden, layer), inner, layer.shared_down, adapter_slots)
+
+    def add_layer_input(self, hidden: Tensor, inputs: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:
+        pairs = torch.stack([self.linear(hidden, layer.input_gate, adapter_slots), inputs], dim=2).flatten(1)
+        inner = gated_activation(pairs, cast(Epilogue, self.spec.activation))
+        return self.add_norm(hidden, self.linear(inner, layer.input_out, adapter_slots), layer.input_out_norm)
+
     def head(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
-        return self._apply(hidden, norm, head, None, "store")
+        return self.apply(hidden, norm, head, None, "store")
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
-        return soft_cap(logits, cap)
+        return rescale(logits, 1 / cap, cap)
 
-    def _row_norm(self, norm: Norm | None) -> RowNorm | None:
-        return None if norm is None else RowNorm(norm.weight, norm.bias, self.spec.norm_eps)
+    def linear(self, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
+        """The outputs of a gated layer are interleaved."""
+        return self.apply(x.contiguous(), None, linear, adapter_slots, "store")
 
-    def _apply(
+    def row_norm(self, norm: Norm) -> RowNorm:
+        return RowNorm(norm.weight, norm.bias, norm.eps or self.spec.norm_eps)
+
+    def apply(
         self,
         x: Tensor,
         norm: Norm | None,
@@ -89,10 +126,22 @@ class CudaOps(Ops):
         epilogue: Epilogue,
         residual: Tensor | None = None,
     ) -> Tensor:
+        """The norm, the linear layer with its adapters, and the epilogue. `x` must be contiguous."""
         matrix: Matrix = linear.weight
-        row_norm = self._row_norm(norm)
+        row_norm = self.row_norm(norm) if norm else None
         if adapter_slots is None or linear.adapters is None:
             return matrix.multiply(x, row_norm, linear.bias, epilogue, residual)
-        x, gated = normalise(x, row_norm), epilogue in GATED
-        base = matrix.multiply(x, None, linear.bias, "store" if gated else epilogue, residual)
+        x = normalise(x, row_norm)
+        base = matrix.multiply(x, None, linear.bias, "store" if epilogue in GATED else epilogue, residual)
         return add_adapters(base, x, linear.adapters, adapter_slots, epilogue)
+
+    def _choose(self, x: Tensor, norm: RowNorm | None, layer: Layer) -> Choices:
+        """The logits are float32, since 16 bits would make ties among hundreds of experts. A norm needs one token."""
+        assert self.spec.experts and layer.router
+        weight, bias = layer.router.weight.weight, layer.router.bias
+        logits = x.new_empty((x.shape[0], weight.outputs), dtype=torch.float32)
+        if x.shape[0] == 1:
+            matvec(x, norm, weight, bias, logits, "store")
+        else:
+            packed_matmul(x, weight, bias, logits, "store", router_tile(*x.shape, x.element_size()))
+        return choose_experts(logits, self.spec.experts, *map(vars(layer).get, ("choice_bias", "expert_scales")))

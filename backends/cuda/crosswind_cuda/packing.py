@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from crosswind.backend import Experts
-from crosswind.runtime import Fp8Weight, IntWeight, Packed, Stacked, TableWeight, Weight, take_rows
+from crosswind.runtime import Fp4Weight, Fp8Weight, IntWeight, Packed, Stacked, TableWeight, Weight, take_rows
 from crosswind_cuda.experts import FallbackExperts, KernelExperts
-from crosswind_cuda.kernels.weights import CHUNK, KernelWeight
+from crosswind_cuda.kernels.weights import CHUNK, KernelWeight, Kind
 from crosswind_cuda.matrices import FallbackMatrix, KernelMatrix, Matrix, StackedMatrix
 
 REPACK_CHUNK_BYTES = 32 << 20
@@ -28,12 +29,15 @@ def pack_matrix(weight: Weight, gated: bool = False) -> Matrix:
     return KernelMatrix(_kernel_weight(weight), _input_order(weight))
 
 
-def pack_experts(weight: Weight, gated: bool, experts: Experts) -> KernelExperts | FallbackExperts:
+def pack_experts(
+    weight: Weight, gated: bool, experts: Experts, bias: Tensor | None = None
+) -> KernelExperts | FallbackExperts:
     if isinstance(weight, Packed) and (not _inputs_and_group(weight) or _input_order(weight) is not None):
-        return FallbackExperts(weight, experts)
+        return FallbackExperts(weight, experts, bias)
     if gated:
-        weight = take_rows(weight, interleaved_order(weight.shape[0], experts.count))
-    return KernelExperts(_kernel_weight(weight), experts)
+        order = interleaved_order(weight.shape[0], experts.count)
+        weight, bias = take_rows(weight, order), None if bias is None else bias[order]
+    return KernelExperts(_kernel_weight(weight), experts, bias)
 
 
 def _input_order(weight: Weight) -> Tensor | None:
@@ -42,6 +46,10 @@ def _input_order(weight: Weight) -> Tensor | None:
 
 def _inputs_and_group(weight: Packed) -> tuple[int, int] | None:
     """`KernelWeight.inputs` and `KernelWeight.group`, or None if the kernels do not support this weight."""
+    if isinstance(weight, Fp4Weight):
+        has_row_scales = weight.scale_format == "e8m0" and not (weight.row_scales == 1).all()
+        supported = weight.shape[1] % 8 == 0 and weight.group_size in (8, 16, 32) and not has_row_scales
+        return (weight.shape[1], weight.group_size) if supported else None
     if not isinstance(weight, IntWeight | TableWeight | Fp8Weight):
         return None
     inputs = weight.shape[1] + (weight.padding if isinstance(weight, IntWeight) else 0)
@@ -56,6 +64,12 @@ def _kernel_weight(weight: Weight) -> KernelWeight:
     assert geometry
     if isinstance(weight, TableWeight):
         return KernelWeight("table", _int4_words(weight.codes), weight.table.float().contiguous(), *geometry)
+    if isinstance(weight, Fp4Weight):
+        codes = functional.pad(weight.codes, (0, -weight.codes.shape[1] % (CHUNK // 2)))
+        scale_words = functional.pad(weight.scales, (0, -weight.scales.shape[1] % 4)).contiguous().view(torch.int32)
+        scales = torch.cat([scale_words, weight.row_scales.contiguous().view(torch.int32)], dim=1)
+        kind: Kind = "mxfp4" if weight.scale_format == "e8m0" else "nvfp4"
+        return KernelWeight(kind, _int4_words(codes), scales, *geometry)
     if isinstance(weight, Fp8Weight):
         scales = weight.scales.masked_fill(weight.scales.abs() < SMALLEST_FP8_SCALE, SMALLEST_FP8_SCALE)
         return KernelWeight("fp8", weight.codes.contiguous(), scales.contiguous(), *geometry)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import Ints, Masks, Sampling
+from crosswind.backend import Ints, Masks, Sampling, group_bias
 from crosswind.runtime import LARGEST_REPETITION, Sampler, noise_keys
 from crosswind_cuda.kernels.penalties import ENTRY_WORDS, adjust
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
@@ -40,17 +40,22 @@ def mask_offsets(masks: Masks, rows: int, start: int) -> Ints:
 
 
 def adjustments(sampling: Sampling[Tensor], rows: int) -> Ints:
-    """The table that `adjust` reads. The logits of padding rows are not changed."""
-    count, biases = len(sampling.rows), np.array(sorted(sampling.bias)).reshape(-1, 3)
-    table = np.zeros(rows * ENTRY_WORDS + 2 * len(biases), np.int32)
-    entries, pairs = table[: count * ENTRY_WORDS].reshape(count, -1).T, table[rows * ENTRY_WORDS :].reshape(-1, 2).T
+    """The table that `adjust` reads. The logits of padding rows are not changed.
+
+    Rows that share a bias point to one copy of it.
+    """
+    count, biases, head = len(sampling.rows), group_bias(sampling.bias), rows * ENTRY_WORDS
+    table = np.zeros(head + 2 * sum(len(group.token_ids) for group in biases), np.int32)
+    entries, end = table[: count * ENTRY_WORDS].reshape(count, -1).T, head
+    for indices, token_ids, values in biases:
+        start, end = end, end + 2 * len(token_ids)
+        table[start:end:2], table[start + 1 : end : 2] = token_ids, values.astype(np.float32).view(np.int32)
+        entries[6, indices], entries[7, indices] = start, end
     repetition = sampling.repetition_penalty.clip(1 / LARGEST_REPETITION, LARGEST_REPETITION)
     strengths = np.array([repetition, sampling.frequency_penalty, sampling.presence_penalty], np.float32)
     penalised = (strengths.T != (1, 0, 0)).any(axis=1) & (sampling.positions >= sampling.prompt_lengths)
-    offsets = rows * ENTRY_WORDS + 2 * biases[:, 0].searchsorted(np.arange(count + 1))
     entries[:3] = sampling.rows, sampling.prompt_lengths, sampling.positions * penalised
-    entries[3:6], entries[6], entries[7] = strengths.view(np.int32), offsets[:-1], offsets[1:]
-    pairs[0], pairs[1] = biases[:, 1], biases[:, 2].astype(np.float32).view(np.int32)
+    entries[3:6] = strengths.view(np.int32)
     return table
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import DecoderSpec, Layout, Rope, Setup, WeightFormat
+from crosswind.backend import AttentionSpec, DecoderSpec, Rope, RowTable, Setup, Step, WeightFormat
 from crosswind.runtime import TorchExecutor
 
 PROMPT_TOKENS, DECODED_TOKENS = 40, 5
@@ -43,31 +42,35 @@ def _small_setup(setup: Setup) -> Setup:
         spec = DecoderSpec(spec.vocab_size, 1024, 256, 1, *heads, spec.max_positions, 1e-6, rope)
     if weight_format and type(weight_format).random is WeightFormat.random:
         weight_format = None
+    # A layer that reads another's cache has the kernels of its source.
+    layers = [each for each in spec.layers if not isinstance(each.mixer, AttentionSpec) or each.mixer.kv_source is None]
     return replace(
         setup,
         config=replace(setup.config, load_format="dummy", enforce_eager=True),
         # Scaled embeddings would hide the layers' errors.
-        whole=replace(spec.with_layers(dict.fromkeys(spec.layers)), embedding_scale=1.0),
+        whole=replace(spec.with_layers(dict.fromkeys(layers)), embedding_scale=1.0),
         architecture="decoder",
         weight_format=weight_format,
-        max_model_len=max(setup.block_size, PROMPT_TOKENS + DECODED_TOKENS),
+        max_model_len=PROMPT_TOKENS + DECODED_TOKENS,
         pooling=None,
         rank=0,
         ranks=1,
+        split_cache=False,
     )
 
 
 @torch.inference_mode()
 def _logits(executor: TorchExecutor) -> Tensor:
     """Of a prompt, and then of single tokens."""
-    block_size, tokens = executor.setup.block_size, PROMPT_TOKENS + DECODED_TOKENS
-    table, logits = np.arange(-(-tokens // block_size), dtype=np.int32)[None], []
+    setup, logits = executor.setup, []
+    rows, blocks = RowTable(setup), list(range(-(-setup.max_model_len // setup.block_size)))
     try:
         executor.load()
-        executor.cache.allocate(table.size, 0)
-        for start, count in [(0, PROMPT_TOKENS), *((position, 1) for position in range(PROMPT_TOKENS, tokens))]:
-            layout = Layout.build(np.array([start]), np.array([count]), np.array([count]), table, block_size)
-            input_ids = executor.to_device(layout.position_ids % executor.setup.spec.vocab_size)
+        executor.cache.allocate(len(blocks), 0)
+        for start, count in [(0, PROMPT_TOKENS), *((start, 1) for start in range(PROMPT_TOKENS, setup.max_model_len))]:
+            step = Step([0], [start], [count], [count], new_blocks=[(0, 0, blocks)])  # recurrent state is in slot 0
+            _, layout, _ = rows.apply(step, executor.history)
+            input_ids = executor.to_device(layout.position_ids % setup.spec.vocab_size)
             logits.append(executor.runner.forward_tensor(executor.make_batch(input_ids, layout)).float().cpu())
     finally:
         executor.close()

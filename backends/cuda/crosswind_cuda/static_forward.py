@@ -19,16 +19,19 @@ from crosswind.runtime import Decoder
 from crosswind_cuda.kernels.rowwise import gather_rows
 from crosswind_cuda.kernels.sampling import RECORD_WORDS
 from crosswind_cuda.sampler import sampling_records
-from crosswind_cuda.work_list import AttentionPlanner, WorkList
+from crosswind_cuda.work_list import GraphPlanner
 
 SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 2049, 128))
 """A larger step needs no graph: the GPU takes longer to run it than the host takes to launch its kernels."""
 
 STAGING_BUFFERS = 3  # two steps may be in flight while a third is written
 
-PADDING = np.array([[0], [0], [-1], [0], [NO_ADAPTER]])
-"""The padding of each int64 column: index in the history, position, cache slot, tokens that need logits, and (as
-int32) adapter slot. So a padding token reads the first token of row 0, and writes nothing."""
+MAX_TABLE_WORDS = 1 << 21  # for the block tables of several groups. A step that needs more runs outside a graph
+
+HISTORY_INDICES, POSITIONS, LOGIT_ROWS, ADAPTER_SLOTS, SLOTS = range(5)
+"""The int64 columns. Adapter slots are int32. From SLOTS on, each cache group has a column of slots."""
+PADDING = (0, 0, 0, NO_ADAPTER, -1)
+"""So a padding token reads the first token of row 0, and writes nothing."""
 
 
 class ForwardKey(NamedTuple):
@@ -39,26 +42,30 @@ class ForwardKey(NamedTuple):
 
 
 class StaticForward:
-    """One buffer holds all inputs: sampling records, which end at a fixed offset, then columns, then work lists.
+    """One buffer holds all the inputs, so that one copy sends them.
 
-    Each group of layers has its own planner and work list. The first list follows the columns directly.
+    It has the sampling records, which end at a fixed offset; the columns; a work list for each cache group, at offsets
+    that are fixed for each size of step; and then the groups' block tables.
     """
 
-    def __init__(self, setup: Setup, planners: Sequence[AttentionPlanner], history: Tensor) -> None:
+    def __init__(self, setup: Setup, planners: Sequence[GraphPlanner], history: Tensor) -> None:
+        """`planners` has one for each cache group."""
         self._setup = setup
         self._planners = planners
+        self._groups_of = {each: [index for index, own in enumerate(planners) if own is each] for each in planners}
         self._history = history
         self.token_sizes = _sizes_up_to(setup.max_num_batched_tokens)
         self.row_sizes = _sizes_up_to(setup.max_logit_rows)
         self._max_decode_tokens = _sizes_up_to(setup.max_num_seqs)[-1]
-        tokens, rows = self.token_sizes[-1], self.row_sizes[-1]
+        self._padding = np.array([*PADDING, *PADDING[SLOTS:] * (len(planners) - 1)])[:, None]
+        self._columns_offset = self.row_sizes[-1] * RECORD_WORDS
+        self._offsets = {tokens: self._work_offsets(tokens) for tokens in self.token_sizes}
 
-        self._columns_offset = rows * RECORD_WORDS
-        blocks = -(-setup.max_model_len // setup.block_size)
-        sizes = [-(-planner.max_words(tokens, setup.max_num_seqs, blocks) // 4) * 4 for planner in planners]
-        *self._other_offsets, words = (self._work_offset(tokens) + end for end in itertools.accumulate(sizes))
+        table = setup.max_num_seqs * -(-setup.max_model_len // setup.block_size)
+        self._table_words = min(len(planners) * table, max(table, MAX_TABLE_WORDS))
+        words = max(offsets[-1] for offsets in self._offsets.values()) + self._table_words
         self._inputs = history.new_zeros(words)
-        self.hidden = history.new_zeros((rows, setup.spec.hidden_size), dtype=getattr(torch, setup.dtype))
+        self.hidden = history.new_zeros((self.row_sizes[-1], setup.spec.hidden_size), dtype=getattr(torch, setup.dtype))
         buffers = [torch.zeros(words, dtype=torch.int32, pin_memory=history.is_cuda) for _ in range(STAGING_BUFFERS)]
         self._staging = itertools.cycle([(staging, staging.numpy()) for staging in buffers])
 
@@ -73,63 +80,80 @@ class StaticForward:
         self._inputs.zero_()
 
     def fits(self, layout: Layout) -> bool:
-        return len(layout.slots) <= self.token_sizes[-1]
+        if len(layout.slots) > self.token_sizes[-1]:
+            return False
+        layouts = self._group_layouts(layout)
+        return sum(own.block_tables.size for own in layouts) <= self._table_words and all(
+            planner.fits(layouts[groups[0]]) for planner, groups in self._groups_of.items()
+        )
 
     def upload(self, token_rows: Ints, layout: Layout, sampling: Sampling[Tensor]) -> tuple[ForwardKey, int]:
-        """Send the inputs, in one copy for each work list. Returns the graph to run, and the padded rows of logits."""
+        """Send a step's inputs. Returns the graph to run, and the padded number of rows of logits."""
         count, logit_rows, row_length = len(token_rows), len(sampling.rows), self._setup.max_model_len
         tokens, rows = _padded_size(self.token_sizes, count), _padded_size(self.row_sizes, logit_rows)
-        plans = [planner.plan(layout, planner.prefill_programs(tokens)) for planner in self._planners]
-        staging, words = next(self._staging)
+        layouts, offsets, (staging, words) = self._group_layouts(layout), self._offsets[tokens], next(self._staging)
 
-        begin, work_offset = self._columns_offset - rows * RECORD_WORDS, self._work_offset(tokens)
+        begin = self._columns_offset - rows * RECORD_WORDS
         history_indices = sampling.rows * row_length + sampling.positions
         words[begin : self._columns_offset] = sampling_records(sampling, rows, history_indices).ravel()
-        columns = words[self._columns_offset : work_offset].view(np.int64).reshape(len(PADDING), -1)
-        columns[:] = PADDING
-        columns[:3, :count] = token_rows * row_length + layout.position_ids, layout.position_ids, layout.slots
-        columns[3, :logit_rows] = layout.lm_head_indices
+        columns = words[self._columns_offset : offsets[0]].view(np.int64).reshape(len(self._padding), -1)
+        columns[:] = self._padding
+        columns[:LOGIT_ROWS, :count] = token_rows * row_length + layout.position_ids, layout.position_ids
+        columns[LOGIT_ROWS, :logit_rows] = layout.lm_head_indices
         if has_lora := layout.adapter_slots is not None:
-            columns[4].view(np.int32)[:count] = layout.adapter_slots
-        for plan, offset in zip(plans, (work_offset, *self._other_offsets), strict=True):
-            start, end = begin if offset == work_offset else offset, offset + len(plan.words)
-            words[offset:end] = plan.words
-            self._inputs[start:end].copy_(staging[start:end], non_blocking=True)
-        return ForwardKey(tokens, any(plan.prefill_programs for plan in plans), has_lora), rows
+            columns[ADAPTER_SLOTS].view(np.int32)[:count] = layout.adapter_slots
+
+        end, has_prefill = offsets[-1], False
+        for planner, groups in self._groups_of.items():
+            plans = planner.plan_for_graph([layouts[group] for group in groups], tokens)
+            for group, plan in zip(groups, plans, strict=True):
+                offset, tables = offsets[group], layouts[group].block_tables
+                columns[SLOTS + group, :count] = layouts[group].slots
+                words[offset : offset + len(plan.words)] = plan.words
+                words[offset + 1], words[end : end + tables.size] = end - offset, tables.ravel()
+                end, has_prefill = end + tables.size, has_prefill or plan.prefill_programs > 0
+        self._inputs[begin:end].copy_(staging[begin:end], non_blocking=True)
+        return ForwardKey(tokens, has_prefill, has_lora), rows
 
     def run(self, key: ForwardKey, decoder: Decoder, kv_cache: Any) -> None:
-        work_offset = self._work_offset(key.tokens)
-        columns = self._inputs[self._columns_offset : work_offset].view(torch.int64).view(len(PADDING), -1)
-        history_indices, position_ids, slots, logit_rows = columns[:4, : key.tokens]
-        plans = []
-        for planner, offset in zip(self._planners, (work_offset, *self._other_offsets), strict=True):
-            prefill_programs = planner.prefill_programs(key.tokens) if key.has_prefill else 0
-            plans.append(WorkList(self._inputs[offset:], planner.decode_programs(key.tokens), prefill_programs, True))
+        tokens, offsets = key.tokens, self._offsets[key.tokens]
+        columns = self._inputs[self._columns_offset : offsets[0]].view(torch.int64).view(len(self._padding), -1)
         unused: Any = None  # the kernels find tables and lengths in the work list
-        batch = Batch(
-            input_ids=self._history.view(-1).index_select(0, history_indices),
-            position_ids=position_ids,
+        common = Batch(
+            input_ids=self._history.view(-1).index_select(0, columns[HISTORY_INDICES, :tokens]),
+            position_ids=columns[POSITIONS, :tokens],
             is_prefill=key.has_prefill,
             kv_cache=kv_cache,
             block_tables=unused,
-            slots=slots,
+            slots=unused,
             input_lengths=unused,
             max_seq_len=unused,
             lm_head_indices=None,
             q_lens=unused,
             layout=unused,
-            adapter_slots=columns[4].view(torch.int32)[: key.tokens] if key.has_lora else None,
-            plan=plans[0],
+            adapter_slots=columns[ADAPTER_SLOTS].view(torch.int32)[:tokens] if key.has_lora else None,
         )
-        batch.other_groups = [replace(batch, plan=plan) for plan in plans[1:]]
-        gather_rows(decoder.hidden_states(batch), logit_rows[: len(self.hidden)], out=self.hidden)
+        groups = []
+        for slots, planner, offset in zip(columns[SLOTS:], self._planners, offsets, strict=False):
+            plan = planner.graph_plan(self._inputs[offset:], tokens, key.has_prefill)
+            groups.append(replace(common, slots=slots[:tokens], plan=plan))
+        batch = replace(groups[0], other_groups=groups[1:])
+        gather_rows(decoder.hidden_states(batch), columns[LOGIT_ROWS, : min(tokens, len(self.hidden))], out=self.hidden)
 
     def records(self, rows: int) -> Tensor:
         return self._inputs[self._columns_offset - rows * RECORD_WORDS :]
 
-    def _work_offset(self, tokens: int) -> int:
-        # Columns of even length keep every array on a 16-byte boundary; Triton would compile anew for one that is not.
-        return self._columns_offset + 2 * len(PADDING) * (tokens + tokens % 2)
+    def _group_layouts(self, layout: Layout) -> Sequence[Layout]:
+        return (layout, *layout.other_groups) if layout.other_groups else (layout,) * len(self._planners)
+
+    def _work_offsets(self, tokens: int) -> list[int]:
+        """Of each group's work list, and then of the tables.
+
+        Every array is on a 16-byte boundary, because Triton would compile anew for one that is not.
+        """
+        first = self._columns_offset + 2 * len(self._padding) * (tokens + tokens % 2)
+        sizes = (planner.max_words(tokens, min(tokens, self._setup.max_num_seqs)) for planner in self._planners)
+        return list(itertools.accumulate((-(-size // 4) * 4 for size in sizes), initial=first))
 
 
 def _sizes_up_to(most: int) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import Ints, Masks, Sampled, Sampling, StepResult
+from crosswind.backend import Ints, Masks, Sampled, Sampling, StepResult, group_bias
 from crosswind.runtime import Decoder, TorchDevice
 from crosswind_cuda.kernels.logprobs import MAX_TOP, REPORT_WORDS, top_logprobs
 from crosswind_cuda.kernels.penalties import ENTRY_WORDS, adjust
@@ -15,7 +15,7 @@ from crosswind_cuda.kernels.sampling import draw
 from crosswind_cuda.sampler import adjustments, mask_offsets
 from crosswind_cuda.static_forward import StaticForward
 
-MAX_BIASES = 1 << 14
+MAX_BIASES = 1 << 18
 
 
 @dataclass(frozen=True, order=True)
@@ -51,7 +51,10 @@ class StaticSampler:
     def supports(self, sampling: Sampling[Tensor]) -> bool:
         if not len(sampling.rows) or sampling.processors:
             return False
-        return sampling.plain or (sampling.num_top.max() <= self._max_top and len(sampling.bias) <= MAX_BIASES)
+        if sampling.plain:
+            return True
+        biases = sum(len(group.token_ids) for group in group_bias(sampling.bias))
+        return sampling.num_top.max() <= self._max_top and biases <= MAX_BIASES
 
     def upload(self, sampling: Sampling[Tensor], rows: int) -> SamplerKey:
         masked = sampling.masks is not None

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from crosswind.backend import DecoderSpec, Experts
 from crosswind_cuda import gpu
 
-Epilogue = Literal["store", "add", "gated_silu", "gated_gelu"]
+Epilogue = Literal["store", "add", "gated_silu", "gated_gelu", "clamped_swiglu"]
 """What a linear layer does with its result: store it, add it to the residual, or gate each pair of outputs."""
-GATED = ("gated_silu", "gated_gelu")
+GATED = ("gated_silu", "gated_gelu", "clamped_swiglu")
 
 MAX_SPLITS = 4
 MAX_TILED_TOKENS = 2048  # a larger step takes the tiles of this size
@@ -64,11 +64,14 @@ def matvec_tile(inputs: int, kind: str, epilogue: Epilogue, summed: int) -> Matv
         block = next((block for block in (512, 1024, 2048) if inputs <= 4.5 * block), 4096)
         rows = 4 if inputs <= 1024 else 2 if block < 4096 or epilogue in GATED else 1
         return MatvecTile(rows, block, block // 256)
+    if kind.endswith("fp4") and 2048 < inputs <= 3072:  # a block of 4,096 would spend a quarter of its work on padding
+        return MatvecTile(4, 1024, 1)
     # As many rows as fit in the registers, since they share the cost of preparing the inputs.
-    warp_block = 1024 if kind == "int4" else 512
+    four_bits = kind.endswith("4")
+    warp_block = 1024 if four_bits else 512
     warps = next((warps for warps in (1, 2) if inputs <= warps * warp_block), 4)
     blocks = -(-inputs // (warps * warp_block))
-    return MatvecTile(8 if kind == "int4" and blocks == 1 else 4 if blocks <= 5 else 2, warps * warp_block, warps)
+    return MatvecTile(8 if four_bits and blocks == 1 else 4 if blocks <= 5 else 2, warps * warp_block, warps)
 
 
 @functools.cache
@@ -129,13 +132,25 @@ def packed_tile(tokens: int, outputs: int, inputs: int, epilogue: Epilogue, item
 
 
 @functools.cache
-def expert_tile(tokens: int, experts: Experts, itemsize: int, packed: bool) -> MatmulTile:
+def expert_tile(tokens: int, experts: Experts, itemsize: int, kind: str) -> MatmulTile:
     per_expert = min(1 << (tokens - 1).bit_length(), MAX_TILED_TOKENS) * experts.per_token / experts.count
     if itemsize == 4 or not gpu.current().hopper:
         return MatmulTile(16 if per_expert <= 16 else 64, 64, 128 // itemsize, 4, 3)
+    if kind.endswith("4") and per_expert <= 16:
+        return MatmulTile(16, 64, 256, 4, 3) if per_expert <= 8 else MatmulTile(32, 128, 128, 4, 4)
     if per_expert <= 16:
         return MatmulTile(16 if per_expert <= 8 else 32, 64, 128, 4, 4)
-    return MatmulTile(64, 128, 64, 4, 4) if per_expert <= 64 else MatmulTile(128, 128 if packed else 256, 64, 8, 4)
+    if kind.endswith("4"):
+        return MatmulTile(64 if per_expert <= 64 else 128, 128, 128, 4, 3)
+    if per_expert <= 64:
+        return MatmulTile(64, 128, 64, 4, 4)
+    return MatmulTile(128, 256 if kind == "dense" else 128, 64, 8, 4)
+
+
+@functools.cache
+def router_tile(tokens: int, inputs: int, itemsize: int) -> MatmulTile:
+    splits = min(max(1, inputs // 512), MAX_SPLITS) if tokens <= 256 else 1
+    return MatmulTile(16 if tokens <= 64 else 64, 64, (256 if gpu.current().hopper else 128) // itemsize, 4, 4, splits)
 
 
 def sort_tile(tokens: int) -> tuple[int, int]:
@@ -182,10 +197,12 @@ def attention_tiles(
     group = 1 << (spec.num_heads // spec.num_kv_heads - 1).bit_length()
     head_bytes = itemsize << (spec.head_size - 1).bit_length()
     # Each of these is rows, keys, warps, stages, and programs per SM.
-    hopper = gpu.current().hopper and (head_bytes <= 256 or (head_bytes, itemsize) == (512, 2))
+    hopper = gpu.current().hopper and (head_bytes <= 256 or (head_bytes <= 1024 and itemsize == 2))
     if hopper and head_bytes == 512:
         large = block_size >= 64 and cache_itemsize == 2
         decode, prefill = (16, 32, 4, 3, 3), (128, 64, 8, 2, 1) if large else (64, 32, 4, 2, 2)
+    elif hopper and head_bytes == 1024:
+        decode, prefill = (16, 32, 4, 3, 1), (64, 32, 8, 2, 1) if cache_itemsize == 2 else (32, 16, 4, 2, 1)
     elif hopper:
         large = block_size >= 128 and itemsize == cache_itemsize == 2
         decode, prefill = (16, 64, 4, 3, 3), (128, 128, 8, 3, 1) if large else (64, 64, 4, 3, 2)

@@ -11,8 +11,9 @@ merged afterwards. The kernels find everything in one int32 array, so a graph st
     tables    the block tables
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,22 @@ class WorkList(NamedTuple):
     decode_programs: int
     prefill_programs: int
     has_parts: bool
+
+
+class GraphPlanner(Protocol):
+    """How a group of layers plans a step that a graph replays. Words that are all zero must mean no work."""
+
+    def fits(self, layout: Layout) -> bool:
+        """False if the step must run outside a graph."""
+
+    def max_words(self, tokens: int, sequences: int) -> int:
+        """A bound on the length of what `plan_for_graph` makes for such a step."""
+
+    def plan_for_graph(self, layouts: Sequence[Layout], tokens: int) -> list[WorkList]:
+        """One for each group, without its block tables. The caller writes their offset into word 1."""
+
+    def graph_plan(self, words: Any, tokens: int, has_prefill: bool) -> Any:
+        """The `Batch.plan` that a graph is recorded with, around the words on the device."""
 
 
 class _Schedule(NamedTuple):
@@ -77,15 +94,37 @@ class AttentionPlanner:
         """A cut adds at most two parts to each token of a job, and a shared prefix gives two to each sequence."""
         return 2 * (sequences + len(self._tapered_shares) + self._prefill_wave * self._prefill_tokens)
 
-    def max_words(self, tokens: int, sequences: int, blocks: int) -> int:
+    def fits(self, layout: Layout) -> bool:
+        return True
+
+    def max_words(self, tokens: int, sequences: int) -> int:
         items = 2 * sequences + len(self._tapered_shares) + self._prefill_wave + self.prefill_programs(tokens)
-        return HEADER + tokens * ENTRY + (items + 2) * (ITEM + 1) + sequences * blocks
+        return HEADER + tokens * ENTRY + (items + 2) * (ITEM + 1)
 
     def plan(self, layout: Layout, max_prefill_programs: int = 1 << 30) -> WorkList:
+        work = self._plan(layout, max_prefill_programs)
+        return work._replace(words=np.concatenate([work.words, layout.block_tables], axis=None, dtype=np.int32))
+
+    def plan_for_graph(self, layouts: Sequence[Layout], tokens: int) -> list[WorkList]:
+        """The groups differ only in their tables. Unless prefixes may be shared, one plan serves them all."""
+        first = self._plan(layouts[0], self.prefill_programs(tokens))
+        if len(layouts) == 1 or not first.prefill_programs or self._is_sliding(layouts[0]):
+            return [first] * len(layouts)
+        return [first, *(self._plan(layout, self.prefill_programs(tokens)) for layout in layouts[1:])]
+
+    def graph_plan(self, words: Any, tokens: int, has_prefill: bool) -> WorkList:
+        return WorkList(
+            words, self.decode_programs(tokens), self.prefill_programs(tokens) * has_prefill, has_parts=True
+        )
+
+    def _is_sliding(self, layout: Layout) -> bool:
+        return self._window is not None and layout.input_lengths.max() > self._window
+
+    def _plan(self, layout: Layout, max_prefill_programs: int) -> WorkList:
         """Entries are the decoding tokens, those that share a prefix side by side, and then the prompts' tokens."""
         q_lens = layout.q_lens
         (decoding,) = (q_lens == 1).nonzero()
-        sliding = self._window is not None and layout.input_lengths.max() > self._window
+        sliding = self._is_sliding(layout)
         candidates = decoding[:0] if sliding else decoding
         shared = find_shared_prefixes(layout, candidates, self._block_size, self._prefix_unit, self._min_saved_tokens)
         tokens = decoding = shared.order if shared else decoding
@@ -114,7 +153,7 @@ class AttentionPlanner:
             parts[: len(decoding)] += decode.pieces
         parts[parts == 1] = 0  # a token that is computed whole is written straight to the output
         entries[:, FIRST_SLOT] = parts.cumsum() - parts
-        return _pack(entries, decode, prefill, layout.block_tables)
+        return _pack(entries, decode, prefill)
 
     def _prefill_jobs(self, layout: Layout, num_decoding: int, shared: SharedPrefixes | None) -> Ints:
         width, (prompts,) = layout.block_tables.shape[1], (layout.q_lens > 1).nonzero()
@@ -200,8 +239,8 @@ def _ranges(firsts: Ints, counts: Ints) -> Ints:
     return np.arange(ends[-1]) + (firsts + counts - ends).repeat(counts)
 
 
-def _pack(entries: Ints, decode: _Schedule, prefill: _Schedule, tables: Ints) -> WorkList:
-    sections = [entries, decode.starts, decode.items, prefill.starts, prefill.items, tables]
+def _pack(entries: Ints, decode: _Schedule, prefill: _Schedule) -> WorkList:
+    sections = [entries, decode.starts, decode.items, prefill.starts, prefill.items]
     offsets = list(accumulate((section.size for section in sections), initial=HEADER))
     programs = [max(0, len(schedule.starts) - 1) for schedule in (decode, prefill)]
     header = (len(entries), offsets[5], programs[0], *offsets[1:3], programs[1], *offsets[3:5])

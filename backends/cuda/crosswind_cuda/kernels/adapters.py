@@ -14,7 +14,7 @@ from crosswind_cuda.kernels.matmul import store_tile
 from crosswind_cuda.kernels.rowwise import empty_padded, is_gated
 from crosswind_cuda.tiles import GATED, Epilogue, adapter_tile
 
-MAX_PARTS = 3
+MAX_PARTS = 4
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -60,6 +60,7 @@ def _expand(
     OUTPUTS: tl.constexpr,
     FIRST_END: tl.constexpr,
     SECOND_END: tl.constexpr,
+    THIRD_END: tl.constexpr,
     RANK: tl.constexpr,
     WIDTH: tl.constexpr,
     EPILOGUE: tl.constexpr,
@@ -74,7 +75,7 @@ def _expand(
     if is_gated(EPILOGUE):  # gate and up are interleaved in the base's output, but not in B
         parts, b_rows = outputs % 2, outputs // 2 + outputs % 2 * FIRST_END
     else:
-        parts, b_rows = (outputs >= FIRST_END).to(tl.int32) + (outputs >= SECOND_END), outputs
+        parts, b_rows = (outputs >= FIRST_END).to(tl.int32) + (outputs >= SECOND_END) + (outputs >= THIRD_END), outputs
     wait_for_previous()
     own = tl.load(slots + rows, rows < tokens, -1).to(tl.int32)
     mask = (rows < tokens)[:, None] & (outputs < OUTPUTS)[None, :]
@@ -110,7 +111,7 @@ def add_adapters(base: Tensor, x: Tensor, adapters: Adapters, slots: Tensor, epi
         num_stages=tile.stages,
     )
     out = empty_padded(base, tokens, outputs // 2) if gated else base
-    ends = (*adapters.ends, outputs)[: MAX_PARTS - 1]
+    ends = (*adapters.ends, outputs, outputs)[: MAX_PARTS - 1]
     launch(
         _expand,
         (-(-outputs // tile.outputs), token_tiles),

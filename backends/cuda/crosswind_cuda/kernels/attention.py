@@ -47,6 +47,11 @@ def _pages(
 
 
 @triton.jit
+def _gate(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(tl.load(pointers, mask, 0.0).to(tl.float32))
+
+
+@triton.jit
 def _attend(
     work: tl.tensor,
     queries: tl.tensor,
@@ -54,6 +59,8 @@ def _attend(
     values: tl.tensor,
     key_tiles: tl.tensor,
     value_tiles: tl.tensor,
+    sinks: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
     part_lse: tl.tensor,
@@ -96,15 +103,18 @@ def _attend(
         last_visible = tl.minimum(positions, end - 1)
         mask_after = tl.min(last_visible) if PREFILL else end - 1
         if WINDOW:
+            window_start = tl.min(tl.where(valid, positions, 1 << 30)) - WINDOW + 1
             first_visible = tl.where(valid, positions - WINDOW + 1, 0)
             mask_before = tl.max(first_visible)
         wait_for_previous()
-        query = tl.load(
-            queries + (tokens * QUERY_STRIDE + heads * HEAD_SIZE)[:, None] + dims, valid[:, None] & in_head, 0.0
-        )
+        query_offsets = (tokens * QUERY_STRIDE + heads * HEAD_SIZE)[:, None] + dims
+        query = tl.load(queries + query_offsets, valid[:, None] & in_head, 0.0)
         if FP8:  # FP8 converts to float16 in one instruction, but to bfloat16 in three
             query = query.to(tl.float16 if query.dtype.is_bf16() else query.dtype)
         state = tl.zeros((ROWS, DIMS), tl.float32), tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+        if sinks is not None:  # a key with no value, which only a token's first part has
+            sink = tl.load(sinks + heads) * LOG2_E
+            state = state[0], tl.where(part <= 0, sink, state[1]), tl.where(part <= 0, 1.0, state[2])
 
         for first in range(start, end, KEYS):
             # The cache past the end may hold NaN, which a weight of zero would not cancel, so it is never loaded.
@@ -117,6 +127,8 @@ def _attend(
                 cache_rows = page.to(tl.int64) * BLOCK_SIZE + (first + key_range) % BLOCK_SIZE
                 offsets = cache_rows[:, None] * HEAD_SIZE + dims
                 written = (first + key_range < end)[:, None] & in_head
+                if WINDOW:  # a block behind the window may have been freed, and hold NaN too
+                    written = written & (first + key_range >= window_start)[:, None]
                 key, value = tl.load(keys + offsets, written, 0), tl.load(values + offsets, written, 0)
             if FP8:
                 key, value = from_fp8(key).to(query.dtype), from_fp8(value).to(query.dtype)
@@ -135,6 +147,8 @@ def _attend(
         output, row_max, row_sum = state
         output *= (1 / tl.maximum(row_sum, 1e-30))[:, None]
         if part < 0:
+            if gates is not None:
+                output *= _gate(gates + query_offsets, valid[:, None] & in_head)
             tl.store(out + ((tokens * HEADS + heads) * HEAD_SIZE)[:, None] + dims, output, valid[:, None] & in_head)
         else:
             slots = (tl.load(entry + 2, valid, 0) + part) * HEADS + heads
@@ -152,8 +166,13 @@ def attend(
     results: tuple[Tensor, ...],
     spec: AttentionSpec,
     tile: AttentionTile,
+    sinks: Tensor | None,
+    gates: Tensor | None,
 ) -> None:
-    """`results` are the output, and the buffers for the parts and their log-sum-exps."""
+    """`results` are the output, and the buffers for the parts and their log-sum-exps.
+
+    `gates` have the shape and the strides of `query`. The output is multiplied by their sigmoid.
+    """
     _, kv_heads, block_size, head_size = layer_cache[0].shape
     dims = max(16, 1 << (head_size - 1).bit_length())
     tiles: list[Any] = [None, None]
@@ -162,7 +181,7 @@ def attend(
     launch(
         _attend,
         (programs, kv_heads) if tile.prefill else (kv_heads, programs),
-        *(work, query, *layer_cache, *tiles, *results),
+        *(work, query, *layer_cache, *tiles, sinks, gates, *results),
         *(query.stride(0), query.shape[1], kv_heads, head_size, block_size, spec.scale or head_size**-0.5),
         *(spec.soft_cap or 0, spec.window or 0, int(tile.prefill), tile.rows, tile.keys, dims),
         num_warps=tile.warps,
@@ -176,6 +195,8 @@ def _merge(
     out: tl.tensor,
     parts: tl.tensor,
     part_lse: tl.tensor,
+    gates: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     LANES: tl.constexpr,
@@ -203,12 +224,21 @@ def _merge(
         decay = tl.exp2(row_max - tl.max(row_max, 0, keep_dims=True))
         result = tl.sum(output.reshape(LANES, BLOCK_HEADS, DIMS) * decay, 0) / tl.sum(row_sum * decay, 0)
         heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-        offsets = (token.to(tl.int64) * HEADS + heads) * HEAD_SIZE + dims
-        tl.store(out + offsets, result, (count > 0) & (heads < HEADS) & (dims < HEAD_SIZE))
+        offsets, mask = heads * HEAD_SIZE + dims, (count > 0) & (heads < HEADS) & (dims < HEAD_SIZE)
+        if gates is not None:
+            result *= _gate(gates + token.to(tl.int64) * GATE_STRIDE + offsets, mask)
+        tl.store(out + token.to(tl.int64) * HEADS * HEAD_SIZE + offsets, result, mask)
 
 
-def merge(work: Tensor, results: tuple[Tensor, ...]) -> None:
+def merge(work: Tensor, results: tuple[Tensor, ...], gates: Tensor | None = None) -> None:
     tokens, heads, head_size = results[0].shape
     lanes, block_heads, warps = merge_tile(tokens)
-    shape = (heads, head_size, lanes, block_heads, 1 << (head_size - 1).bit_length())
-    launch(_merge, (tokens, -(-heads // block_heads)), work, *results, *shape, num_warps=warps)
+    shape = (
+        0 if gates is None else gates.stride(0),
+        heads,
+        head_size,
+        lanes,
+        block_heads,
+        1 << (head_size - 1).bit_length(),
+    )
+    launch(_merge, (tokens, -(-heads // block_heads)), work, *results, gates, *shape, num_warps=warps)

@@ -19,6 +19,11 @@ from crosswind_cuda.kernels.packed_matmul import load_inputs, tile_product
 from crosswind_cuda.kernels.weights import KernelWeight
 from crosswind_cuda.tiles import GATED, Epilogue, MatmulTile, sort_tile
 
+TAKEN, BARRED = tl.constexpr(-(2**31) + 1), tl.constexpr(-(2**31) + 2)
+
+Choices = tuple[Tensor, Tensor]
+"""Each pair's expert and its weight, both [choices, tokens]."""
+
 
 class Routing(NamedTuple):
     pair_weights: Tensor
@@ -29,31 +34,73 @@ class Routing(NamedTuple):
     """[2, experts]: where in `pairs` each expert's begin, and how many they are."""
 
 
+@triton.constexpr_function
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+@triton.jit
+def _sort_keys(scores: tl.tensor) -> tl.tensor:
+    """Integers in the order of the scores, and above TAKEN and BARRED. Unlike floats, they order even NaN."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), BARRED + 1)
+
+
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr, TOP_TWO: tl.constexpr
+) -> tl.tensor:
+    experts, groups = tl.arange(0, scores.shape[0])[None, :], tl.arange(0, _power_of_two(GROUPS))
+    members = (experts // (EXPERTS // GROUPS) == groups[:, None]) & (experts < EXPERTS)
+    by_group = tl.where(members, scores[None, :], -float("inf"))
+    best, index = tl.max(by_group, 1, return_indices=True)
+    if TOP_TWO:
+        best += tl.max(tl.where(experts == index[:, None], -float("inf"), by_group), 1)
+    keys = tl.where(groups < GROUPS, _sort_keys(best), TAKEN)
+    better = (keys[None, :] > keys[:, None]) | ((keys[None, :] == keys[:, None]) & (groups[None, :] < groups[:, None]))
+    kept = tl.sum(better.to(tl.int32), 1) < KEPT
+    return tl.max((members & kept[:, None]).to(tl.int32), 0) > 0
+
+
 @triton.jit
 def _choose_experts(
     logits: tl.tensor,
+    choice_bias: tl.tensor,
+    expert_scales: tl.tensor,
     chosen: tl.tensor,
     pair_weights: tl.tensor,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
+    SIGMOID: tl.constexpr,
     NORMALISE: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     launch_dependents()
     token, experts = tl.program_id(0), tl.arange(0, BLOCK)
+    bias = 0.0 if choice_bias is None else tl.load(choice_bias + experts, experts < EXPERTS, 0.0)
+    factors = 1.0 if expert_scales is None else tl.load(expert_scales + experts, experts < EXPERTS, 0.0)
     wait_for_previous()
     scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
-    probabilities = tl.exp(scores - tl.max(scores))
-    # Compared as integers, which order even NaN, so that every choice is made exactly once whatever the logits.
-    keys, choices = probabilities.to(tl.int32, bitcast=True) & 0x7FFFFFFF, tl.full((BLOCK,), CHOICES, tl.int32)
-    keys = tl.where(experts < EXPERTS, keys, -1)
+    if SIGMOID:
+        scores = tl.sigmoid(scores)
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    keys, choices = _sort_keys(scores + bias), tl.full((BLOCK,), CHOICES, tl.int32)
+    if KEPT < GROUPS:
+        keys = tl.where(_in_best_groups(scores + bias, EXPERTS, GROUPS, KEPT, SIGMOID), keys, BARRED)
+    keys = tl.where(experts < EXPERTS, keys, TAKEN)
     for choice in range(CHOICES):
         best = experts == tl.min(tl.where(keys == tl.max(keys), experts, BLOCK))  # two instructions, unlike argmax
-        keys, choices = tl.where(best, -1, keys), tl.where(best, choice, choices)
-    total = tl.sum(tl.where(choices < CHOICES, probabilities, 0.0) if NORMALISE else probabilities)
+        keys, choices = tl.where(best, TAKEN, keys), tl.where(best, choice, choices)
+    if NORMALISE:
+        scores /= tl.sum(tl.where(choices < CHOICES, scores, 0.0)) + 1e-20  # sigmoids can all be 0
     pairs = choices * tl.num_programs(0) + token
     tl.store(chosen + pairs, experts, choices < CHOICES)
-    tl.store(pair_weights + pairs, probabilities / total, choices < CHOICES)
+    tl.store(pair_weights + pairs, scores * factors * SCALE, choices < CHOICES)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -76,20 +123,26 @@ def _sort_pairs(
     tl.store(segments + tl.num_programs(0) + expert, end - start)
 
 
-def choose_experts(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each pair's expert and its weight, both [choices, tokens]."""
+def choose_experts(
+    logits: Tensor, experts: Experts, choice_bias: Tensor | None = None, expert_scales: Tensor | None = None
+) -> Choices:
     tokens, block = logits.shape[0], triton.next_power_of_2(experts.count)
     pair_weights = logits.new_empty((experts.per_token, tokens), dtype=torch.float32)
     chosen = torch.empty_like(pair_weights, dtype=torch.int32)
-    choosing = (experts.count, experts.per_token, experts.normalise, block)
-    launch(_choose_experts, (tokens,), logits, chosen, pair_weights, *choosing, num_warps=1)
+    launch(
+        _choose_experts,
+        (tokens,),
+        *(logits, choice_bias, expert_scales, chosen, pair_weights, experts.count, experts.per_token),
+        *(experts.score == "sigmoid", experts.normalise, experts.scale, *(experts.groups or (1, 1)), block),
+        num_warps=1,
+    )
     return chosen, pair_weights
 
 
-def route(logits: Tensor, experts: Experts) -> Routing:
-    chosen, pair_weights = choose_experts(logits, experts)
+def sort_pairs(choices: Choices, experts: Experts) -> Routing:
+    chosen, pair_weights = choices
     pairs, segments = torch.empty_like(chosen), chosen.new_empty(2, experts.count)
-    block, warps = sort_tile(logits.shape[0])
+    block, warps = sort_tile(chosen.shape[1])
     launch(_sort_pairs, (experts.count,), chosen, pairs, segments, chosen.numel(), block, num_warps=warps)
     return Routing(pair_weights, pairs, segments)
 
@@ -100,6 +153,7 @@ def _expert_matmul(
     values: tl.tensor,
     value_tiles: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     pair_weights: tl.tensor,
     pairs: tl.tensor,
     segments: tl.tensor,
@@ -140,12 +194,17 @@ def _expert_matmul(
             for first in range(0, INPUTS, BLOCK):
                 inputs = load_inputs(x, x_rows, first, INPUTS, BLOCK)
                 result = tl.dot(inputs, value_tiles.load([expert * outputs + left, first]).T, result)
+        if bias is not None:
+            columns = left + tl.arange(0, OUTPUTS)
+            result += tl.load(bias + expert * outputs + columns, columns < outputs, 0.0)[None, :]
         if pair_weights is not None:
             result *= tl.load(pair_weights + rows)[:, None]
         store_tile(result, None, out, rows, valid, left, outputs, EPILOGUE)
 
 
-def expert_matmul(x: Tensor, weight: KernelWeight, routing: Routing, epilogue: Epilogue, tile: MatmulTile) -> Tensor:
+def expert_matmul(
+    x: Tensor, weight: KernelWeight, bias: Tensor | None, routing: Routing, epilogue: Epilogue, tile: MatmulTile
+) -> Tensor:
     """Returns a row for each pair. If gated, `x` has a row for each token. If not, the results get `pair_weights`."""
     experts, pairs = routing.segments.shape[1], routing.pairs.numel()
     outputs, max_tiles = weight.outputs // experts, min(pairs, experts + pairs // tile.tokens)
@@ -155,9 +214,9 @@ def expert_matmul(x: Tensor, weight: KernelWeight, routing: Routing, epilogue: E
     launch(
         _expert_matmul,
         (max_tiles * -(-outputs // tile.outputs),),
-        *(x, weight.values, tiles, weight.scales, None if epilogue in GATED else routing.pair_weights, *routing[1:]),
-        *(out, x.shape[0], max_tiles, outputs, epilogue, weight.kind, weight.inputs, weight.group),
-        *(experts, triton.next_power_of_2(experts), tile.tokens, tile.outputs, tile.inputs),
+        *(x, weight.values, tiles, weight.scales, bias, None if epilogue in GATED else routing.pair_weights),
+        *(routing.pairs, routing.segments, out, x.shape[0], max_tiles, outputs, epilogue, weight.kind, weight.inputs),
+        *(weight.group, experts, triton.next_power_of_2(experts), tile.tokens, tile.outputs, tile.inputs),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -68,6 +68,7 @@ def _matvec(
     launch_dependents()
     top = tl.program_id(0) * ROWS
     rows = top + tl.arange(0, ROWS)
+    biases = tl.zeros((ROWS,), tl.float32)
     held = ()  # type: tuple[tl.tensor, ...]
     for index in tl.static_range(SUMMED):
         base = 0 if experts is None else tl.load(experts + tl.program_id(1) + index, cache_modifier=".cg") * OUTPUTS
@@ -75,7 +76,11 @@ def _matvec(
             held += (_load_dense(values, norm, base + rows, rows < OUTPUTS, INPUTS, BLOCK),)
         else:
             held += (load_packed(values, scales, base + top, base + OUTPUTS - 1, INPUTS, ROWS, BLOCK, KIND, GROUP),)
-    biases = None if bias is None else tl.load(bias + rows, rows < OUTPUTS)
+        if bias is not None:
+            own_bias = tl.load(bias + base + rows, rows < OUTPUTS).to(tl.float32)
+            if experts is not None and not is_gated(EPILOGUE):
+                own_bias *= tl.load(expert_weights + index, cache_modifier=".cg")
+            biases += own_bias
     wait_for_previous()
 
     residual = tl.load(out + rows, rows < OUTPUTS) if EPILOGUE == "add" else None
@@ -83,7 +88,7 @@ def _matvec(
         if KIND == "dense":
             products, squares = _dense_products(x + index * INPUTS, held[index], INPUTS, BLOCK)
         else:
-            products, squares = packed_products(x + index * INPUTS, norm, held[index], INPUTS, BLOCK, KIND)
+            products, squares = packed_products(x + index * INPUTS, norm, held[index], INPUTS, BLOCK, KIND, GROUP)
         if index == 0:
             total = products
         else:

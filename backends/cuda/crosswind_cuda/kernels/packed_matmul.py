@@ -6,7 +6,7 @@ from torch import Tensor
 
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
 from crosswind_cuda.kernels.matmul import SplitK, program_tile, store_transposed
-from crosswind_cuda.kernels.weights import KernelWeight, weight_tile
+from crosswind_cuda.kernels.weights import KernelWeight, restore_scale, weight_tile
 from crosswind_cuda.tiles import Epilogue, MatmulTile
 
 UNPACK_TILE = (32, 256)
@@ -47,7 +47,7 @@ def tile_product(
         if KIND != "dense" and tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
             # Triton leaves the product running, and the next iteration may then overwrite the registers that it reads.
             tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
-    return result
+    return restore_scale(result, x.dtype.element_ty, KIND)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -110,6 +110,7 @@ def _unpack(
     rows, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * BLOCK
     existing, columns = tl.minimum(rows, outputs - 1), first + tl.arange(0, BLOCK)[None, :]
     tile = weight_tile(values, scales, existing, first, out.dtype.element_ty, KIND, INPUTS, GROUP, BLOCK)
+    tile = restore_scale(tile, out.dtype.element_ty, KIND)
     wait_for_previous()
     tl.store(out + rows[:, None].to(tl.int64) * INPUTS + columns, tile, (rows < outputs)[:, None] & (columns < INPUTS))
 

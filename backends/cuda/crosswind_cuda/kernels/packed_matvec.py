@@ -8,7 +8,14 @@ import triton
 import triton.language as tl
 
 from crosswind_cuda.kernels.fp8 import from_fp8
-from crosswind_cuda.kernels.weights import scale_and_zero, scale_offsets, subtract_zero
+from crosswind_cuda.kernels.weights import (
+    fp4_scale,
+    fp4_scale_words,
+    is_fp4,
+    scale_and_zero,
+    scale_offsets,
+    subtract_zero,
+)
 
 
 @triton.jit
@@ -29,6 +36,23 @@ def _int4_products(words: tl.tensor, scales: tl.tensor, vectors: tl.tensor) -> t
         totals += inputs
     scale, zero = scale_and_zero(scales)
     return (tl.sum(sums, 2) * 2.0**53 - zero * tl.sum(totals, 2)) * scale
+
+
+@triton.jit
+def _fp4_products(
+    words: tl.tensor, scales: tl.tensor, vectors: tl.tensor, groups: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """A multiplication and a mask turn a code into a float32 that is 2**-126 times its value."""
+    CHUNKS: tl.constexpr = words.shape[1]
+    products, sums = tl.zeros(scales[0].shape, tl.float32), tl.zeros(words.shape, tl.float32)
+    for index in tl.static_range(4):
+        pairs, inputs = words >> 4 * index & 0x000F000F, tl.split(vectors[index].reshape(1, CHUNKS, 4, 2) * 2.0**96)
+        sums += (pairs * 0x10400000 & -0x7E400000).to(tl.float32, bitcast=True) * inputs[0]
+        sums += (pairs * 0x1040 & -0x7E400000).to(tl.float32, bitcast=True) * inputs[1]
+        if (index + 1) * 8 % GROUP == 0:
+            products += tl.sum(sums, 2) * (fp4_scale(scales[0], groups + index * 8 // GROUP, KIND) * 2.0**30)
+            sums = tl.zeros(words.shape, tl.float32)
+    return products * scales[1].to(tl.float32, bitcast=True) if KIND == "nvfp4" else products
 
 
 @triton.jit
@@ -55,18 +79,22 @@ def load_packed(
     GROUP: tl.constexpr,
 ) -> tl.tensor:
     """For each block of the rows from `top` on: the codes [rows, chunks, elements], and each chunk's scale."""
-    CHUNK: tl.constexpr = 32 if KIND == "int4" else 16
-    ELEMENTS: tl.constexpr = 4 if KIND == "int4" else 16
+    CHUNK: tl.constexpr = 32 if values.dtype.element_ty == tl.int32 else 16
+    ELEMENTS: tl.constexpr = 4 if CHUNK == 32 else 16
     CHUNKS: tl.constexpr = BLOCK // CHUNK
-    WIDTH: tl.constexpr = INPUTS // CHUNK * ELEMENTS
+    WIDTH: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK * ELEMENTS
     rows, columns = tl.minimum(top + tl.arange(0, ROWS), last_row), tl.arange(0, CHUNKS * ELEMENTS)[None, :]
     pointers, flat = values + rows[:, None].to(tl.int64) * WIDTH + columns, tl.arange(0, ROWS * CHUNKS)
     blocks = ()  # type: tuple[tuple[tl.tensor, ...], ...]
     for first in tl.static_range(0, INPUTS, BLOCK):
         skipped = first // CHUNK * ELEMENTS
         codes = tl.load(pointers + skipped, columns < WIDTH - skipped, 0, eviction_policy="evict_first")
-        if GROUP:  # loaded as one dimension, or neighbouring threads would get different rows
-            flat_rows, flat_inputs = tl.minimum(top + flat // CHUNKS, last_row), first + flat % CHUNKS * CHUNK
+        # Scales are loaded as one dimension, or neighbouring threads would get different rows.
+        flat_rows, flat_inputs = tl.minimum(top + flat // CHUNKS, last_row), first + flat % CHUNKS * CHUNK
+        if is_fp4(KIND):
+            words, row_scales = fp4_scale_words(scales, flat_rows, flat_inputs, INPUTS, GROUP)
+            chunk_scales = tl.load(words).reshape(ROWS, CHUNKS), tl.load(row_scales).reshape(ROWS, CHUNKS)
+        elif GROUP:
             chunk_scales = tl.load(scales + scale_offsets(flat_rows, flat_inputs, INPUTS, GROUP)).reshape(ROWS, CHUNKS)
         else:
             chunk_scales = tl.load(scales + rows[:, None])
@@ -76,7 +104,13 @@ def load_packed(
 
 @triton.jit
 def packed_products(
-    x: tl.tensor, norm: tl.tensor, blocks: tl.tensor, INPUTS: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr
+    x: tl.tensor,
+    norm: tl.tensor,
+    blocks: tl.tensor,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> tl.tensor:
     """Partial sums of each row's products, and of the inputs' squares. `blocks` are from `load_packed`."""
     CHUNKS: tl.constexpr = blocks[0][0].shape[1]
@@ -86,7 +120,10 @@ def packed_products(
     for first in tl.static_range(0, INPUTS, BLOCK):
         vectors = ()  # type: tuple[tl.tensor, ...]
         for within in tl.static_range(0, CHUNK, 8):
-            columns, mask = first + chunks * CHUNK + within + tl.arange(0, 8), chunks < (INPUTS - first) // CHUNK
+            columns, mask = (
+                first + chunks * CHUNK + within + tl.arange(0, 8),
+                chunks < (INPUTS - first - within + CHUNK - 1) // CHUNK,
+            )
             inputs = tl.load(x + columns, mask, 0.0).to(tl.float32)
             if norm is not None:
                 squares += inputs * inputs
@@ -95,6 +132,9 @@ def packed_products(
         codes, scales = blocks[first // BLOCK]
         if KIND == "int4":
             products += _int4_products(codes, scales, vectors)
+        elif is_fp4(KIND):
+            groups = (first + tl.arange(0, CHUNKS)[None, :] * CHUNK) // GROUP
+            products += _fp4_products(codes, scales, vectors, groups, KIND, GROUP)
         else:
             products += _byte_products(codes, scales, vectors, KIND)
     return products, squares

@@ -53,6 +53,7 @@ def _normalise(
     EPS: tl.constexpr,
     ADD: tl.constexpr,
     WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     launch_dependents()
@@ -61,7 +62,7 @@ def _normalise(
     if weight is not None:
         norm_weight = tl.load(weight + columns, mask, 0.0)
     wait_for_previous()
-    row = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+    row = tl.load(x + tl.program_id(0).to(tl.int64) * STRIDE + columns, mask, 0.0).to(tl.float32)
     residual = tl.load(out + offsets, mask) if ADD else None
     if bias is not None:
         row = tl.where(mask, row - tl.sum(row) / WIDTH, 0.0)
@@ -98,13 +99,13 @@ def _launch_normalise(x: Tensor, norm: RowNorm | None, out: Tensor, scales: Tens
     (rows, width), (weight, bias, eps) = x.shape, norm or (None, None, 0.0)
     block = 1 << (width - 1).bit_length()
     warps = 4 if block <= 2048 else 8 if block <= 8192 else 16
-    launch(_normalise, (rows,), x, weight, bias, out, scales, eps, add, width, block, num_warps=warps)
+    launch(_normalise, (rows,), x, weight, bias, out, scales, eps, add, width, x.stride(0), block, num_warps=warps)
     return out
 
 
 @triton.constexpr_function
 def is_gated(epilogue: str) -> bool:
-    return epilogue.startswith("gated")
+    return epilogue not in ("store", "add")
 
 
 @triton.jit
@@ -118,6 +119,9 @@ def gate(pairs: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
     gates, ups = tl.split(pairs)
     if EPILOGUE == "gated_gelu":
         result = gates * tl.sigmoid(1.5957691216057308 * gates * (1 + 0.044715 * gates * gates)) * ups
+    elif EPILOGUE == "clamped_swiglu":  # not `minimum`, which would hide a NaN
+        gates, ups = tl.where(gates > 7, 7, gates), tl.where(ups > 7, 7, tl.where(ups < -7, -7, ups))
+        result = gates * tl.sigmoid(1.702 * gates) * (ups + 1)
     else:
         result = gates * tl.sigmoid(gates) * ups
     return result
@@ -142,18 +146,39 @@ def gated_activation(pairs: Tensor, epilogue: Epilogue) -> Tensor:
 
 
 @triton.jit
-def _soft_cap(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _rescale(x: tl.tensor, factor: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr) -> None:
     launch_dependents()
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     pointers, mask = x + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     wait_for_previous()
-    tl.store(pointers, CAP * tanh(tl.load(pointers, mask).to(tl.float32) * (1 / CAP)), mask)
+    values = tl.load(pointers, mask).to(tl.float32) * factor
+    tl.store(pointers, values if CAP is None else CAP * tanh(values), mask)
 
 
-def soft_cap(x: Tensor, cap: float) -> Tensor:
-    """`cap * tanh(x / cap)`, in place."""
-    launch(_soft_cap, (x.shape[0], -(-x.shape[1] // COLUMNS.value)), x, cap, x.shape[1])
+def rescale(x: Tensor, factor: float, cap: float | None = None) -> Tensor:
+    """`factor * x`, or with a cap `cap * tanh(factor * x)`, in place."""
+    launch(_rescale, (x.shape[0], -(-x.shape[1] // COLUMNS.value)), x, float(factor), cap, x.shape[1])
     return x
+
+
+@triton.jit
+def _sigmoid_gate(
+    inner: tl.tensor, x: tl.tensor, weight: tl.tensor, INNER: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    launch_dependents()
+    row, inputs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    columns, weights = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.load(weight + inputs, inputs < WIDTH, 0.0)
+    wait_for_previous()
+    factor = tl.sigmoid(tl.sum(tl.load(x + row * WIDTH + inputs, inputs < WIDTH, 0.0) * weights))
+    pointers = inner + row * INNER + columns
+    tl.store(pointers, tl.load(pointers, columns < INNER) * factor, columns < INNER)
+
+
+def sigmoid_gate(inner: Tensor, x: Tensor, weight: Tensor) -> None:
+    """`inner *= sigmoid(x @ weight.T)`, for a float32 weight of one row."""
+    (rows, size), width = inner.shape, x.shape[1]
+    grid = (rows, -(-size // COLUMNS.value))
+    launch(_sigmoid_gate, grid, inner, x, weight, size, width, triton.next_power_of_2(width))
 
 
 @triton.jit(do_not_specialize=["count", "rows"])

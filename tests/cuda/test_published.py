@@ -1,0 +1,63 @@
+"""Today's families on the GPU's kernels and graphs, against transformers."""
+
+import copy
+
+import pytest
+import torch
+
+from crosswind import LLM
+from crosswind.backend import Feature
+from crosswind_cuda import CudaBackend
+from tests.support.cuda_engine import SMALL, assert_follows, greedy, prompts
+from tests.support.oracle import Oracle
+from tests.support.published import MODELS, write_published
+
+pytestmark = pytest.mark.gpu
+
+REAL_HEADS = {
+    "gpt_oss": {"num_attention_heads": 16, "hidden_size": 352},
+    "gemma4:small": {"head_dim": 256, "global_head_dim": 512},
+    "gemma4:experts": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8},
+    "glm4_moe": {"head_dim": 128, "num_attention_heads": 24},
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_generation_follows_transformers_under_preemption(tmp_path, name):
+    features = CudaBackend().capabilities(None).features
+    if ("linear_key_head_dim" in MODELS[name] and Feature.GATED_DELTA not in features) or (
+        "kv_lora_rank" in MODELS[name] and Feature.LATENT_ATTENTION not in features
+    ):
+        pytest.skip("the backend does not claim this mixer")
+    oracle = Oracle(write_published(tmp_path, name))
+    options = SMALL | {"max_num_batched_tokens": 32, "max_num_seqs": 8, "max_model_len": 200}
+    with LLM(tmp_path, device="cuda", dtype="float32", num_gpu_blocks_override=26, **options) as llm:
+        outputs = llm.generate(prompts(8, 120), greedy(40, logprobs=0), use_tqdm=False)
+        outputs += llm.generate(prompts(2, 120)[1:], greedy(30, logprobs=0), use_tqdm=False)
+        assert llm.stats().preemptions and llm.stats().prefix_hits
+    assert_follows(oracle, outputs, 2e-3)
+
+
+@pytest.mark.parametrize("name", REAL_HEADS)
+def test_bfloat16_at_real_head_sizes_is_about_as_exact_as_in_transformers(tmp_path, name):
+    """The median error, because rounding hands a few tokens to other experts, in both."""
+    model = write_published(tmp_path, name, **REAL_HEADS[name]).cuda()
+    rounded = copy.deepcopy(model).bfloat16()
+
+    def scores(each, tokens):
+        ids = torch.tensor([tokens], device="cuda")
+        with torch.no_grad():
+            return each(ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
+
+    for eager in (False, True):
+        options = {"skip_tokenizer_init": True, "max_num_seqs": 4, "max_num_batched_tokens": 64, "enforce_eager": eager}
+        with LLM(tmp_path, device="cuda", dtype="bfloat16", num_gpu_blocks_override=64, **options) as llm:
+            outputs = llm.generate(prompts(3, 300), greedy(60, logprobs=0, prompt_logprobs=0), use_tqdm=False)
+        ours, theirs = [], []
+        for output in outputs:
+            tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
+            entries = zip(tokens[1:], output.prompt_logprobs[1:] + output.outputs[0].logprobs, strict=True)
+            exact = scores(model, tokens)
+            ours.append(torch.tensor([entry[token].logprob for token, entry in entries]) - exact)
+            theirs.append(scores(rounded, tokens) - exact)
+        assert torch.cat(ours).abs().median() <= 1.5 * torch.cat(theirs).abs().median()
