@@ -10,6 +10,7 @@ from crosswind.backend import Backend, Capabilities, MoeSpec
 from crosswind.backend.features import CONTRACT_VERSION
 from crosswind.families import with_attention
 from crosswind.runtime import (
+    Fp4Weight,
     Fp8Weight,
     IntWeight,
     Ops,
@@ -395,6 +396,19 @@ class TakesTwoBytesForFp8(TorchCacheEngine):
 class AdaptsTheBaseModelToo(Ops):
     def linear(self, x, linear, adapter_slots=None):
         return super().linear(x, linear, None if adapter_slots is None else adapter_slots.clamp(min=0))
+
+
+class SharesAnFp4Scale(Ops):
+    def product(self, x, weight, bias):
+        if isinstance(weight, Fp4Weight):
+            weight = replace(weight, scales=weight.scales[:, :1].expand_as(weight.scales).contiguous())
+        return super().product(x, weight, bias)
+
+
+class AdaptsOnlyTheLayers(TorchModelRunner):
+    def __init__(self, setup, device):
+        super().__init__(setup, device)
+        self.adapters.decoder_for = lambda layout: self.decoder
 
 
 class KeepsAnEvictedAdapter(TorchExecutor):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,13 @@ class FusedCall(NamedTuple):
     tokens: slice
     query_ends: list[int]
     kv_lengths: list[int]
+
+
+class FusedPlan(NamedTuple):
+    calls: Callable[[int], list[FusedCall]]
+    """From the number of blocks in the cache to the calls that each layer makes."""
+    block_tables: Tensor | None
+    """If they are not the batch's."""
 
 
 class AscendAttention(TorchAttention):
@@ -57,9 +65,12 @@ class AscendAttention(TorchAttention):
                 spec.window,
             )
 
-    def plan(self, layout: Layout) -> Callable[[int], list[FusedCall]]:
-        """From the number of blocks in the cache to the calls that each layer makes."""
-        return functools.cache(functools.partial(split_calls, layout, self.setup.block_size))
+    def plan(self, layout: Layout) -> FusedPlan:
+        window, block_size, tables = self.setup.spec.window, self.setup.block_size, None
+        if window and self.setup.split_cache and layout.input_lengths.max() > window:
+            layout = without_freed_blocks(layout, window, block_size)
+            tables = self.device.upload(layout.block_tables)
+        return FusedPlan(functools.cache(functools.partial(split_calls, layout, block_size)), tables)
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
         if self.setup.config.fp8_kv_cache or isinstance(self.setup.spec.attention, LatentAttentionSpec):
@@ -72,8 +83,9 @@ class AscendAttention(TorchAttention):
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         if batch.max_seq_len > self._longest_fused:
             return super().attend(query, layer_cache, batch)
-        calls, window = batch.plan(len(layer_cache[0])), self.setup.spec.window
-        outputs = [self._run(call, query, layer_cache, batch.block_tables, window) for call in calls]
+        plan: FusedPlan = batch.plan
+        tables, window = batch.block_tables if plan.block_tables is None else plan.block_tables, self.setup.spec.window
+        outputs = [self._run(call, query, layer_cache, tables, window) for call in plan.calls(len(layer_cache[0]))]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _run(
@@ -135,6 +147,19 @@ def _unfused_feature(spec: AttentionSpec | LatentAttentionSpec) -> str | None:
     if isinstance(spec, LatentAttentionSpec):
         return "latent form"
     return "soft cap" if spec.soft_cap else "sinks" if spec.sinks else None
+
+
+def without_freed_blocks(layout: Layout, window: int, block_size: int) -> Layout:
+    """As if each sequence began at the first block that its window reaches.
+
+    The op may read the keys that it masks, and a freed block may hold NaN.
+    """
+    skipped = np.maximum(layout.input_lengths - layout.q_lens + 1 - window, 0) // block_size
+    lengths = layout.input_lengths - skipped * block_size
+    columns = np.minimum(
+        skipped[:, None] + np.arange(-(-lengths.max() // block_size)), layout.block_tables.shape[1] - 1
+    )
+    return replace(layout, input_lengths=lengths, block_tables=np.take_along_axis(layout.block_tables, columns, axis=1))
 
 
 def split_calls(layout: Layout, block_size: int, num_blocks: int) -> list[FusedCall]:

@@ -72,6 +72,7 @@ FEATURE_MODELS = {
     | {"linear_key_head_dim": 32, "linear_value_head_dim": 48, "shared_expert_intermediate_size": 64},
     "deepseek-v3": _config("deepseek_v3", (1003, 256, 384), (5, 5, 64), **_DEEPSEEK, q_lora_rank=128),
     "deepseek-v2": _config("deepseek_v2", *_PLAIN, **_DEEPSEEK, topk_method="group_limited_greedy")
+    | {"n_group": 2, "topk_group": 1}
     | {"q_lora_rank": None, "kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 48, "v_head_dim": 64},
     "gpt-oss": _config("gpt_oss", (1003, 224, 160), (8, 1, 64), **_EXPERTS, sliding_window=37),
     "gemma4": _config("gemma4_text", (1003, 256, 384), (2, 2, 256), **_GEMMA4, **_EXPERTS, top_k_experts=2)

@@ -28,6 +28,8 @@ FP8_INPUTS, FP8_CACHE, FP8_SATURATED = 1.4, 1.1, 0.4
 With FP8 weights that have one scale a row, a product's inputs may be rounded to FP8 as well. In an FP8 cache, the least
 difference in a key or a value can round it to the next code.
 """
+GATED_OUTPUT = 0.03
+"""A delta net's gate makes a few outputs many times the size of the rest, and their rounding grows with them."""
 
 
 class FeatureCheck(NamedTuple):
@@ -76,7 +78,7 @@ FEATURE_CHECKS = {
     "gemma2": _model("gemma2", _check_windows),
     "gemma3": _model("gemma3", _check_windows),
     "gemma3-int4": _model("gemma3", check_layers, Feature.QUANTISATION, **_INT4),
-    "qwen3.5": _model("qwen3.5", check_state),
+    "qwen3.5": _model("qwen3.5", check_state)._replace(extra_tolerance=GATED_OUTPUT),
     "qwen3-next": _model("qwen3-next", _check_chunks),
     "deepseek-v3": _model("deepseek-v3", _check_chunks),
     "deepseek-v2": _model("deepseek-v2", _check_chunks),
