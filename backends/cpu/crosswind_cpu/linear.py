@@ -73,7 +73,12 @@ class LinearOps:
 
     def _pack_part(self, weight: Weight, bias: Tensor) -> CpuMatrix:
         if isinstance(weight, Tensor):
-            return pack_dense(self.pool, self.arena, weight, bias)
+            matrix = pack_dense(self.pool, self.arena, weight, bias)
+            if target.FIXED_POINT and weight.dtype == torch.bfloat16 and isinstance(matrix, CpuFloatMatrix):
+                # Compile its kernel now. It may be the only such matrix, in an expert that the warm-up does not choose.
+                x = torch.zeros((1, weight.shape[1]), dtype=torch.float32)
+                self.multiply(x.new_empty((1, matrix.outputs)), x, [matrix], STORE)
+            return matrix
         assert isinstance(weight, QuantisedWeight)
         integer_inputs = False
         if isinstance(weight, IntWeight | Fp4Weight) and target.FIXED_POINT and self.dtype != torch.float32:
