@@ -13,7 +13,7 @@ class InputError(ValueError):
         self.index = index
 
 
-def detached(error: InputError, index: int | None = None) -> InputError:
+def without_traceback(error: InputError, index: int | None = None) -> InputError:
     """A copy without the traceback, for an error that is kept. A traceback would keep the caller's `LLM` alive."""
     return InputError(str(error), error.param, index)
 
@@ -29,5 +29,5 @@ class EngineError(RuntimeError):
     """From `LLM.generate`: for each prompt its `RequestOutput`, or its own error."""
 
 
-class DeadEnd(EngineError):
+class NoAllowedTokenError(EngineError):
     """The request's own constraints allow no next token, so the fault is not the engine's."""

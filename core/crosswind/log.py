@@ -6,7 +6,7 @@ import os
 logger = logging.getLogger("crosswind")
 
 
-def show_log() -> None:
+def configure_logging() -> None:
     """Send the log to standard error, unless the application has set up logging of its own."""
     if logger.hasHandlers():
         return

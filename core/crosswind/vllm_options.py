@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from crosswind.checks import is_among, real
-from crosswind.log import logger, show_log
+from crosswind.log import configure_logging, logger
 
 NGRAM = "[ngram]"
 """The `speculative_model` that drafts by n-gram lookup."""
@@ -77,7 +77,7 @@ VARIABLE_FLAGS = {
 
 @functools.cache  # once in a process, however many engines it starts
 def warn_ignored(names: str, advice: str = "") -> None:
-    show_log()
+    configure_logging()
     logger.warning("No effect in Crosswind: %s.%s", names, advice and f" {advice}")
 
 

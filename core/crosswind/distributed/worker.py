@@ -33,7 +33,7 @@ from crosswind.distributed.messages import (
 )
 from crosswind.distributed.placement import apply_environment
 from crosswind.errors import DeviceError
-from crosswind.log import logger, show_log
+from crosswind.log import configure_logging, logger
 from crosswind.weights.finding import ModelFiles
 
 StoreAddress = Path | tuple[str, int]
@@ -81,7 +81,7 @@ class Worker:
     def configure(self, environment: Mapping[str, str | None], log_level: int) -> None:
         apply_environment(environment)
         logger.setLevel(log_level)
-        show_log()
+        configure_logging()
 
     def start_store(self, ranks: int, across_nodes: bool) -> StoreAddress:
         if not across_nodes:

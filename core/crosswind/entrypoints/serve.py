@@ -20,7 +20,7 @@ from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import choose_tool_parser, tool_parser
 from crosswind.entrypoints.openai.vllm_flags import add_vllm_flags
 from crosswind.llm.engine_client import EngineClient
-from crosswind.log import show_log
+from crosswind.log import configure_logging
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 LIST_FLAGS = {
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    show_log()
+    configure_logging()
     args.model = args.model_tag or getattr(args, "model", None)
     if not args.model:
         raise ValueError("Name a model before the flags, as in `crosswind serve Qwen/Qwen3-0.6B --port 8000`.")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
-from crosswind.errors import InputError, detached
+from crosswind.errors import InputError, without_traceback
 from crosswind.inputs import PromptType
 from crosswind.llm.base_llm import BaseLLM, to_pooling_params
 from crosswind.llm.commands import ResetPrefixCache
@@ -133,7 +133,7 @@ class AsyncLLM(BaseLLM[EngineClient]):
             prepared_prompts = self._client.input_processor.read([prompt], [params], [priority], [lora_request])
             prepared = await asyncio.get_running_loop().run_in_executor(threads, prepared_prompts.__next__)
             if isinstance(prepared, InputError):
-                raise detached(prepared)
+                raise without_traceback(prepared)
             prepared.request_id = name
             request.submission = submission = self._client.submit([prepared], prepared.params.output_kind)
             if self._requests.get(name) is not request:  # it was aborted while its prompt was read

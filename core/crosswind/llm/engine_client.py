@@ -20,7 +20,7 @@ from crosswind.errors import EngineError
 from crosswind.llm.base_client import BaseEngineClient, BaseSubmission
 from crosswind.llm.channel import Channel
 from crosswind.llm.commands import Command, CommandResult, EngineExit, StepReport
-from crosswind.log import logger, show_log
+from crosswind.log import configure_logging, logger
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.reply import Reply
@@ -57,7 +57,7 @@ class EngineClient(BaseEngineClient):
     def __init__(self, config: EngineConfig, allow_fallback: bool = True, step_timeout: float = STEP_TIMEOUT) -> None:
         super().__init__(config)
         refuse_windows()
-        show_log()
+        configure_logging()
         self._channel = channel = Channel()
         encoded_config = msgspec.msgpack.encode(vars(config), enc_hook=str)
         arguments = (encoded_config, allow_fallback, channel.folder, logger.getEffectiveLevel())

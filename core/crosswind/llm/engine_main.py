@@ -12,7 +12,7 @@ from crosswind.engine.startup import prepare, start
 from crosswind.errors import DeviceError
 from crosswind.llm.channel import Channel
 from crosswind.llm.commands import CommandResult, EngineExit, StepReport, execute
-from crosswind.log import logger, show_log
+from crosswind.log import configure_logging, logger
 
 EXIT_LINGER_MS = 5000
 IDLE_CHECK_MS = 1000
@@ -20,7 +20,7 @@ IDLE_CHECK_MS = 1000
 
 def main(encoded_config: bytes, allow_fallback: bool, folder: str, log_level: int) -> None:
     logger.setLevel(log_level)
-    show_log()
+    configure_logging()
     channel = Channel(folder)
     try:
         config = EngineConfig(**msgspec.msgpack.decode(encoded_config))

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 
-from crosswind.errors import EngineError, InputError, detached
+from crosswind.errors import EngineError, InputError, without_traceback
 from crosswind.llm.engine_thread import EngineThread, ThreadSubmission
 from crosswind.outputs import EmbeddingRequestOutput, RequestOutput
 from crosswind.sampling_params import RequestOutputKind
@@ -86,7 +86,7 @@ class _ReorderBuffer:
                 self._num_sequences[self._end] = len(prepared.requests)
                 self.running += len(prepared.requests)
             else:
-                self._store(self._end, detached(prepared, self._end))
+                self._store(self._end, without_traceback(prepared, self._end))
             self._end += 1
         if prompts:
             self._submission.add(prompts, indices)

@@ -13,7 +13,7 @@ from crosswind.beam_search import BeamSearchOutput, BeamSearchSequence
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
 from crosswind.engine.startup import Launch, prepare
-from crosswind.errors import EngineError, InputError, detached
+from crosswind.errors import EngineError, InputError, without_traceback
 from crosswind.inputs import PromptType
 from crosswind.llm.arguments import as_prompt_list, is_conversation, iter_per_prompt, per_prompt
 from crosswind.llm.base_llm import BaseLLM, to_pooling_params
@@ -171,7 +171,7 @@ class LLM(BaseLLM[EngineThread]):
         given = self._render(prompt, template_options) if is_chat else prompt
         (prepared,) = self._prepare_prompts([given], sampling_params, None, lora_request)
         if isinstance(prepared, InputError):
-            raise detached(prepared)
+            raise without_traceback(prepared)
         if prepared.params.n > 1 or not (prepared.params.detokenize and self._client.tokenizer):
             raise InputError("stream gives one text, so it needs a tokenizer, n=1 and detokenize=True.")
         return self._stream_text(prepared)
@@ -263,7 +263,7 @@ class LLM(BaseLLM[EngineThread]):
         try:
             return render_chat(self._client.tokenizer, messages, **template_options)
         except InputError as error:
-            return detached(error)
+            return without_traceback(error)
 
     def _read_lazily(self, rows: Iterator[tuple[Any, ...]], template_options: dict[str, Any]) -> Iterator[PromptGroup]:
         read = self._client.input_processor.read

@@ -11,7 +11,7 @@ from crosswind.backend.adapter import Adapter
 from crosswind.checks import INT64_MAX, whole_number
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo, NewRequest
-from crosswind.errors import InputError, detached
+from crosswind.errors import InputError, without_traceback
 from crosswind.lora.request import LoRARequest
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
@@ -90,7 +90,7 @@ class InputProcessor:
         for index, prompt in enumerate(self._tokenize(prompts)):
             try:
                 if isinstance(prompt, InputError):
-                    raise detached(prompt)
+                    raise without_traceback(prompt)
                 if processed is None or params[index] is not given:
                     processed, given = self._params_processor.process(params[index]), params[index]
                 priority = self._priority(priorities[index]) if priorities else 0
@@ -100,7 +100,7 @@ class InputProcessor:
                 prepared.lora_request = lora_request
                 outcome: PreparedPrompt | InputError = prepared
             except InputError as error:
-                outcome = detached(error, index)
+                outcome = without_traceback(error, index)
             yield outcome
 
     def close(self) -> None:
@@ -228,4 +228,4 @@ def _parse_prompt(given: Any) -> Prompt | InputError:
     try:
         return given if isinstance(given, InputError) else Prompt.read(given)
     except InputError as error:
-        return detached(error)
+        return without_traceback(error)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from crosswind.engine.messages import EngineOutputs, Hypothesis, Token
-from crosswind.errors import DeadEnd, EngineError
+from crosswind.errors import EngineError, NoAllowedTokenError
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.reply import ChoiceState, Reply
@@ -66,7 +66,7 @@ class OutputProcessor:
                 updated[self._finish_at_once(request_id, now)] = None
         for request_id, reason, dead_end in outputs.failed:
             if reply := self._replies.get(request_id):
-                reply.error = DeadEnd(reason) if dead_end else EngineError(reason)
+                reply.error = NoAllowedTokenError(reason) if dead_end else EngineError(reason)
                 to_abort += self._abort_choices(reply)
                 updated[reply] = None
         for reply in updated:

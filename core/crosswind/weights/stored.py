@@ -22,7 +22,7 @@ MAX_MISSING = 10_000
 
 
 @dataclass
-class _StoredLinear:
+class _CheckpointLinear:
     """What a weight format is shown: `crosswind.backend.StoredLinear`."""
 
     checkpoint: Checkpoint
@@ -41,7 +41,7 @@ class _StoredLinear:
 
 
 @dataclass
-class _StoredExpert(_StoredLinear):
+class _StoredExpert(_CheckpointLinear):
     """One expert, in tensors that hold all of a layer's. `weight_scale_inv` is stored as `<name>_scale_inv`."""
 
     expert: int
@@ -124,7 +124,9 @@ class StoredWeights:
         if not (self._format and self._format.settings and is_matrix):
             return None
         outputs, inputs = part.shape
-        stored = _StoredLinear(self._checkpoint, part.module, outputs, inputs, part.rows, part.columns, self._device)
+        stored = _CheckpointLinear(
+            self._checkpoint, part.module, outputs, inputs, part.rows, part.columns, self._device
+        )
         if part.expert is not None:
             if self._checkpoint.has(part.module, "float"):
                 return None

@@ -11,7 +11,7 @@ from crosswind.config import DTYPE_ALIASES, EngineConfig
 from crosswind.distributed import ShardedExecutor
 from crosswind.engine.startup.devices import ChosenBackend, check_features, choose_backend
 from crosswind.engine.startup.model_choice import BackendSupport, ChosenModel, choose_draft, choose_model
-from crosswind.log import logger, show_log
+from crosswind.log import configure_logging, logger
 
 MIN_LOGIT_ROWS = 256  # so that scoring a prompt is not slow where few requests run at once
 
@@ -36,7 +36,7 @@ class Launch:
 def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallback: bool = True) -> Launch:
     """Choose the device, check the options against it and the model, and only then download weights."""
     began = time.perf_counter()
-    show_log()
+    configure_logging()
     registry = registry or installed()
     choice = choose_backend(config, registry, allow_fallback)
     support = BackendSupport(choice.backend.contract_version, choice.capabilities.features)

@@ -23,7 +23,7 @@ from crosswind.entrypoints.batch.replicas import replicas
 from crosswind.entrypoints.batch.runner import BatchRunner
 from crosswind.entrypoints.batch.scan import check_not_a_table, scan_input
 from crosswind.entrypoints.batch.store import JobStore
-from crosswind.log import show_log
+from crosswind.log import configure_logging
 
 __all__ = ["add_arguments", "run"]
 
@@ -33,7 +33,7 @@ OVERRIDES = ("hf_overrides", "override_generation_config", "rope_scaling", "rope
 
 
 def run(args: argparse.Namespace) -> int:
-    show_log()
+    configure_logging()
     config = read_config(args)
     defaults, parsers = read_defaults(args, config), read_parsers(args)
     prompts = PromptBuilder(args.prompt_column, args.template, args.chat, args.system_prompt, args.data_columns)

@@ -12,7 +12,7 @@ from crosswind.entrypoints.batch.json_text import from_json, reads_back_as
 from crosswind.entrypoints.batch.prompts import PromptBuilder, get_cell, is_empty
 from crosswind.entrypoints.batch.rows import Cells, InputRow, batched, format_names, normalize_name
 from crosswind.entrypoints.flags import overridden_max_tokens
-from crosswind.errors import InputError, detached
+from crosswind.errors import InputError, without_traceback
 from crosswind.llm.offline import PROMPTS_PER_READ, InternalLLM
 from crosswind.log import logger
 from crosswind.lora.request import LoRARequest
@@ -89,7 +89,7 @@ class ColumnHandler:
             )
             return prompt, params, self._adapter(row)
         except InputError as error:
-            return detached(error), None, None
+            return without_traceback(error), None, None
 
     def _adapter(self, row: InputRow) -> LoRARequest | None:
         if not self._adapter_names or is_empty(name := get_cell(row.cells, "lora")):

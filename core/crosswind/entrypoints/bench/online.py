@@ -15,7 +15,7 @@ import numpy as np
 
 from crosswind.entrypoints.bench.http_client import Endpoint
 from crosswind.entrypoints.bench.workloads import TOKEN_IDS, SampleRequest, workload
-from crosswind.log import logger, show_log
+from crosswind.log import configure_logging, logger
 
 PERCENTILES = (50, 90, 99)
 
@@ -60,7 +60,7 @@ class TimedStream:
 
 
 def time_online(args: argparse.Namespace) -> None:
-    show_log()
+    configure_logging()
     if not args.workloads:
         raise ValueError("With --url, name a workload after the model, such as mixed.")
     if not args.rate > 0 or (args.concurrency is not None and args.concurrency < 1):

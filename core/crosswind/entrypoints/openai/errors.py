@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from crosswind.errors import DeadEnd, EngineError, InputError
+from crosswind.errors import EngineError, InputError, NoAllowedTokenError
 
 CLIENT_LEFT = 499  # nginx's status for a client that disconnected; it appears only in the metrics
 ERROR_TYPES = {
@@ -55,7 +55,7 @@ def to_api_error(error: Exception) -> ApiError:
         case InputError():
             return ApiError(400, str(error), error.param)
         case EngineError():
-            return ApiError(400 if isinstance(error, DeadEnd) else 500, str(error))
+            return ApiError(400 if isinstance(error, NoAllowedTokenError) else 500, str(error))
     return ApiError(500, "Internal server error. The server's log has the details.")
 
 
