@@ -48,3 +48,13 @@ def test_a_chat_can_return_its_prompts_text():
     builder = CHAT.prepare(preprocessor(), "1", msgspec.convert(HI | {"return_prompt_text": True}, ChatRequest))
     output = RequestOutput("1", None, [], None, [], True, None)
     assert json.loads(builder.full_response([output]))["prompt_text"] == "Hi;"
+
+
+def test_a_long_salt_reaches_the_engine_short_and_still_distinct():
+    def salt(given):
+        (prepared,) = preprocessor().chat(msgspec.convert(HI | {"cache_salt": given}, ChatRequest))
+        return prepared.requests[0].cache_salt
+
+    long = "s" * 10_000
+    assert salt(long) == salt(long) and len(salt(long)) < 100
+    assert len({salt(long), salt(long + "t"), salt(salt(long))}) == 3

@@ -98,6 +98,13 @@ def test_a_body_that_is_no_json_object(server, data):
         assert server.ask(path, data).error["code"] == 400
 
 
+@pytest.mark.parametrize("last", [[201], "a"])
+def test_a_large_list_of_prompts_is_read_whole(server, last):
+    body = {"prompt": [[200] * 30_000, [202] * 30_000, last], "user": "u" * 10_000, "truncate_prompt_tokens": 1}
+    choices = server.complete(**body, max_tokens=1, return_token_ids=True).json["choices"]
+    assert [choice["prompt_token_ids"] for choice in choices][:2] == [[200], [202]] and len(choices) == 3
+
+
 def test_what_asks_for_nothing_is_accepted(server):
     idle = {"tools": [], "best_of": 1, "guided_json": None, "response_format": {"type": "text"}, "user": "me"}
     answer = server.complete(prompt='\\"' + "[:" * 100, max_tokens=2.0, temperature=None, model="b", **idle).json

@@ -14,6 +14,7 @@ from crosswind.entrypoints.openai.protocol import RequestBody
 B = TypeVar("B", bound=RequestBody)
 
 FIELD_IN_MESSAGE = re.compile(r"`\$\.(\w+)|^Object missing required field `(\w+)`$")
+LIST_IN_LIST, OTHER_ITEM_AFTER_LIST = re.compile(rb"\[\s*\["), re.compile(rb"\]\s*,\s*[^\s\[]")
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 # The parser holds the GIL, so every stream pauses while it runs. These limits keep that below 0.2 s.
 MAX_JSON_NODES = 300_000
@@ -39,7 +40,7 @@ def parse_body(data: bytes, body_type: type[B], max_depth: int) -> B:
     if needs_check and _check_size([data], body_type.max_json_values) > max_depth:
         raise _malformed(f"The JSON is nested more than {max_depth} deep (--max-json-depth).")
     try:
-        given = msgspec.json.decode(data, type=dict[str, Any])
+        given = _decode_in_steps(data) if is_large else msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise _malformed(f"The body must be a JSON object. {error}.") from None
     fields = {name: value for name, value in given.items() if value is not None}
@@ -51,6 +52,17 @@ def parse_body(data: bytes, body_type: type[B], max_depth: int) -> B:
     except msgspec.ValidationError as error:
         match = FIELD_IN_MESSAGE.search(str(error))
         raise _malformed(f"{error}.", match and (match[1] or match[2])) from None
+
+
+def _decode_in_steps(data: bytes) -> dict[str, Any]:
+    """Decodes a list of lists, such as many prompts' token ids, item by item, so that other threads can run between."""
+    decode, fields = msgspec.json.decode, {}
+    for name, raw in decode(data, type=dict[str, msgspec.Raw]).items():
+        holds_only_lists = LIST_IN_LIST.match(raw) and not OTHER_ITEM_AFTER_LIST.search(raw)
+        fields[name] = (
+            [decode(item) for item in decode(raw, type=list[msgspec.Raw])] if holds_only_lists else decode(raw)
+        )
+    return fields
 
 
 def _refuse_unsupported(fields: dict[str, Any], body_type: type[RequestBody]) -> None:

@@ -1,5 +1,6 @@
 """Checks a request, and turns it into prompts for the engine. It also serves /tokenize and /detokenize."""
 
+import hashlib
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 
 DEFAULT_COMPLETION_TOKENS = 16
+MAX_SALT_LENGTH = 64
 Params = SamplingParams | PoolingParams
 
 
@@ -201,8 +203,11 @@ class Preprocessor:
 
     def _prepare(self, body: ModelRequest, prompts: list[Prompt], params: Params, room: int) -> list[PreparedPrompt]:
         """`room` is the number of output tokens that must fit after each prompt."""
+        salt = body.cache_salt
+        if salt and len(salt) > MAX_SALT_LENGTH:  # the engine would receive and hash it for each group of prompts
+            salt = "sha256:" + hashlib.sha256(salt.encode()).hexdigest()  # too long to equal a salt that is not hashed
         for prompt in prompts:
-            prompt.cache_salt, prompt.add_special_tokens = body.cache_salt, body.add_special_tokens
+            prompt.cache_salt, prompt.add_special_tokens = salt, body.add_special_tokens
             prompt.truncation_side = body.truncation_side
         prepared_prompts, size, adapter = [], len(prompts), self.models.adapter_for(body)
         results = self._model.input_processor.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
