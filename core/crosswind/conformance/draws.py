@@ -61,8 +61,8 @@ class Draw:
             return
         tolerance /= temperature
         allowed = scaled[token_id] >= self._cutoff(scaled, tolerance / 4 + ROUNDING) - tolerance
-        rank = (scaled > scaled[token_id]).sum() + 1
-        expect(allowed, f"{self}, the token {token_id}, of rank {rank}, should have been filtered out.")
+        token_rank = (scaled > scaled[token_id]).sum() + 1
+        expect(allowed, f"{self}, the token {token_id}, ranked {token_rank}, should have been filtered out.")
         if shared_noise:
             scores = scaled + self._noise()
             candidates = np.where(

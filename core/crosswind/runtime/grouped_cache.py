@@ -16,7 +16,7 @@ from crosswind.runtime.device import TorchDevice
 
 def make_cache(setup: Setup, device: TorchDevice, make: Callable[[Setup, TorchDevice], CacheEngine]) -> CacheEngine:
     """`make` gives the backend's own cache engine, which need know only models whose layers have equal caches."""
-    if _room(setup) == setup.spec.num_layers and Feature.CACHE_GROUPS not in setup.spec.features:
+    if _layers_per_block(setup) == setup.spec.num_layers and Feature.CACHE_GROUPS not in setup.spec.features:
         return make(setup, device)
     return GroupedCacheEngine(setup, device, make)
 
@@ -31,7 +31,9 @@ class GroupedCacheEngine(CacheEngine):
         self._setup = setup
         self._paged = [group for group in setup.cache_groups if group.kind == "paged" and group.layers]
         widest = [setup.whole.layers[group.layers[0]] for group in self._paged if group.stride == 1]
-        self._blocks = make(replace(setup, whole=setup.whole.with_layers(widest[:1] * _room(setup))), device)
+        self._blocks = make(
+            replace(setup, whole=setup.whole.with_layers(widest[:1] * _layers_per_block(setup))), device
+        )
         self.bytes_per_block = self._blocks.bytes_per_block
         self._shapes: dict[CacheGroup, torch.Size] = {}
         for group in self._paged:  # only the backend's engine knows the shape of a block
@@ -39,7 +41,7 @@ class GroupedCacheEngine(CacheEngine):
             sample = make(replace(setup, whole=setup.whole.with_layers([layer])), device)
             sample.allocate(1, 0)
             self._shapes[group] = sample.kv_cache[0][0].shape[1:]
-            if sample.bytes_per_block * group.stride * _room(setup) != self.bytes_per_block:
+            if sample.bytes_per_block * group.stride * _layers_per_block(setup) != self.bytes_per_block:
                 raise ValueError("This backend pads the model's heads so that its layers cannot share one KV cache.")
         self._state_layers = setup.cache_groups[-1].layers if setup.cache_groups[-1].kind == "state" else ()
         self.states = StateCacheEngine(setup, device, self._state_layers) if self._state_layers else None
@@ -58,7 +60,7 @@ class GroupedCacheEngine(CacheEngine):
                 # A narrower layer takes every `stride`-th block of a view that starts at its own offset.
                 tensors, offset = self._blocks.kv_cache[first + index // group.stride], index % group.stride
                 entries[number] = tuple(tensor.view(-1, *self._shapes[group])[offset:] for tensor in tensors)
-            first += 0 if self._setup.split_cache else _group_room(group)
+            first += 0 if self._setup.split_cache else _tensors_of(group)
         self.kv_cache = [
             entries[cache_owner(self._setup.spec, number)] for number in range(self._setup.spec.num_layers)
         ]
@@ -124,11 +126,11 @@ class StateCacheEngine(TorchCacheEngine):
             self.blocks[:, :, destination].copy_(self.blocks[:, :, source])
 
 
-def _group_room(group: CacheGroup) -> int:
+def _tensors_of(group: CacheGroup) -> int:
     return -(-len(group.layers) // group.stride)
 
 
-def _room(setup: Setup) -> int:
+def _layers_per_block(setup: Setup) -> int:
     """How many layers of the widest kind fit in one block."""
-    rooms = [_group_room(group) for group in setup.cache_groups if group.kind == "paged"]
-    return max(rooms) if setup.split_cache else sum(rooms)
+    counts = [_tensors_of(group) for group in setup.cache_groups if group.kind == "paged"]
+    return max(counts) if setup.split_cache else sum(counts)
