@@ -157,7 +157,8 @@ class Scheduler:
             waiting = self.waiting.peek() if admitting else None
             preemptions = self.totals.preemptions
             while index < len(running) and (waiting is None or running[index].sort_key < waiting.sort_key):
-                self._schedule_running(running[index])
+                if not self._scheduled.try_add_decode(running[index]):
+                    self._schedule_running(running[index])
                 index += 1
             if waiting is None:
                 return
@@ -167,9 +168,7 @@ class Scheduler:
     def _schedule_running(self, request: Request) -> None:
         """Schedule as many of its tokens as fit."""
         num_new_tokens = self._scheduled.num_new_tokens(request, request.num_computed_tokens)
-        if num_new_tokens == 1 and request.num_computed_tokens < request.num_writable_tokens:
-            self._scheduled.add(request, 1)  # most decodes: the block manager has nothing to do
-        elif num_new_tokens and self._allocate_slots(request, request.num_computed_tokens + num_new_tokens):
+        if num_new_tokens and self._allocate_slots(request, request.num_computed_tokens + num_new_tokens):
             self._scheduled.add(request, min(num_new_tokens, request.num_writable_tokens - request.num_computed_tokens))
             self.block_manager.cache_blocks(request, in_this_step=True)
 

@@ -57,6 +57,26 @@ class SchedulerOutput:
         if end == request.num_tokens and end + 1 < request.max_num_tokens:
             request.num_tokens += 1
 
+    def try_add_decode(self, request: Request) -> bool:
+        """A shortcut for most of a step's requests: `add(request, 1)`, if its last token is due and has a slot."""
+        start, end, step = request.num_computed_tokens, request.num_tokens, self.step
+        is_decode = request.next_logit == start == end - 1 and end <= request.num_writable_tokens
+        if not (is_decode and self.token_budget and self.logits_budget and self.is_prefill is None):
+            return False
+        step.rows.append(request.row)  # type: ignore[arg-type]
+        step.starts.append(start)
+        step.q_lens.append(1)
+        step.logit_counts.append(1)
+        self.recipients.append(request)
+        if request.guided:
+            step.guided = True
+        self.token_budget -= 1
+        self.logits_budget -= 1
+        request.num_computed_tokens = request.next_logit = end
+        if end + 1 < request.max_num_tokens:
+            request.num_tokens = end + 1
+        return True
+
     def drop_results(self, result: StepResult, indices: Container[int]) -> StepResult:
         """Remove these rows of logits from `recipients`, and return the result without them."""
         kept = [index for index in range(len(self.recipients)) if index not in indices]
