@@ -17,7 +17,7 @@ TINY, HUGE = 1e-20, 1e20
 Class = TypeVar("Class", bound=type[Any])
 
 
-def screening_keywords(**unsupported: tuple[Any, ...]) -> Callable[[Class], Class]:
+def rejecting_unknown_keywords(**unsupported: tuple[Any, ...]) -> Callable[[Class], Class]:
     """Makes a dataclass refuse unknown keywords by name.
 
     `unsupported` lists vLLM's fields that it lacks, each with the values, besides None, that are safe to ignore.

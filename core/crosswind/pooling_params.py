@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from crosswind.checks import screening_keywords, truncation, whole_number
+from crosswind.checks import rejecting_unknown_keywords, truncation, whole_number
 
 
-@screening_keywords(task=("embed",), normalize=(), use_activation=(), additional_data=())
+@rejecting_unknown_keywords(task=("embed",), normalize=(), use_activation=(), additional_data=())
 @dataclass(kw_only=True)
 class PoolingParams:
     """Pooling and normalisation are the model's own."""

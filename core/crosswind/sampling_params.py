@@ -14,7 +14,7 @@ from crosswind.checks import (
     number,
     positive,
     real,
-    screening_keywords,
+    rejecting_unknown_keywords,
     switch,
     text,
     truncation,
@@ -47,7 +47,7 @@ class RequestOutputKind(enum.Enum):
     """Everything, once, at the end."""
 
 
-@screening_keywords(extra_args=({},), flat_logprobs=(False,))
+@rejecting_unknown_keywords(extra_args=({},), flat_logprobs=(False,))
 @dataclass
 class SamplingParams:
     """vLLM's sampling parameters. They are checked when made, and again when used, in case they were changed."""
@@ -212,7 +212,7 @@ class SamplingParams:
         self.early_terminating = None
 
 
-@screening_keywords()
+@rejecting_unknown_keywords()
 @dataclass
 class BeamSearchParams:
     """For `LLM.beam_search`. The fields mean what they do in `SamplingParams`."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from crosswind.checks import items, screening_keywords, switch, text, wrong
+from crosswind.checks import items, rejecting_unknown_keywords, switch, text, wrong
 from crosswind.errors import InputError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
@@ -13,7 +13,7 @@ BACKENDS = ("auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer")
 """vLLM's names for its grammar backends. All are accepted, and llguidance is used for each."""
 
 
-@screening_keywords(
+@rejecting_unknown_keywords(
     backend=BACKENDS,
     backend_was_auto=(True, False),
     disable_fallback=(True, False),

@@ -83,7 +83,7 @@ class GuidedDecodingManager:
         self._executor.guide(Guidance(masks, processors))
         for request, error in self._errors:
             if isinstance(error, str):
-                self._scheduler.fail(request, error, outputs, dead_end=True)
+                self._scheduler.fail(request, error, outputs, no_allowed_token=True)
             elif not request.finished:
                 self._wait_for_grammar(self._scheduler.restart(request), error())
 

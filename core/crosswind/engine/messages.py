@@ -95,7 +95,7 @@ class EmbeddingResult(NamedTuple):
 class RequestFailure(NamedTuple):
     request_id: int
     reason: str
-    dead_end: bool = False
+    no_allowed_token: bool = False
     """The request's own constraints or logits processors failed, so it is not an error of the engine."""
 
 

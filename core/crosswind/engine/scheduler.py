@@ -83,9 +83,9 @@ class Scheduler:
         self.free(request)
         self.on_finish(request.request_id)
 
-    def fail(self, request: Request, reason: str, outputs: EngineOutputs, dead_end: bool = False) -> None:
+    def fail(self, request: Request, reason: str, outputs: EngineOutputs, no_allowed_token: bool = False) -> None:
         if not request.finished:
-            outputs.failed.append(RequestFailure(request.request_id, reason, dead_end))
+            outputs.failed.append(RequestFailure(request.request_id, reason, no_allowed_token))
             self.finish(request)
 
     def free(self, request: Request) -> None:

@@ -64,9 +64,9 @@ class OutputProcessor:
                 reply.vector = vector
                 reply.choices[0].finish_reason = "stop"
                 updated[self._finish_at_once(request_id, now)] = None
-        for request_id, reason, dead_end in outputs.failed:
+        for request_id, reason, no_allowed_token in outputs.failed:
             if reply := self._replies.get(request_id):
-                reply.error = NoAllowedTokenError(reason) if dead_end else EngineError(reason)
+                reply.error = NoAllowedTokenError(reason) if no_allowed_token else EngineError(reason)
                 to_abort += self._abort_choices(reply)
                 updated[reply] = None
         for reply in updated:

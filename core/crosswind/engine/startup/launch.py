@@ -145,11 +145,11 @@ def _check_sharding(spec: DecoderSpec, ranks: int) -> None:
 def _max_model_len(config: EngineConfig, model: ChosenModel, draft: ChosenModel | None) -> int:
     length = config.max_model_len or model.default_length
     for each, role in ((model, "model"), (draft, "draft model")):
-        if each and length > (reach := each.spec.max_positions):
+        if each and length > (limit := each.spec.max_positions):
             if config.max_model_len:
-                raise ValueError(f"max_model_len is {length}, but the {role} reaches at most {reach} tokens.")
-            logger.warning("max_model_len is lowered from %d to %d, which the %s reaches.", length, reach, role)
-            length = reach
+                raise ValueError(f"max_model_len is {length}, but the {role} reaches at most {limit} tokens.")
+            logger.warning("max_model_len is lowered from %d to %d, which the %s reaches.", length, limit, role)
+            length = limit
     return length
 
 

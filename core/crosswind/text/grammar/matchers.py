@@ -18,7 +18,7 @@ from crosswind.text.grammar.token_filter import TokenFilter
 from crosswind.text.grammar.token_table import error_message, ll_tokenizer
 
 MAX_THREADS = 16
-DEAD_END = (
+NO_ALLOWED_TOKEN = (
     "No token is left to sample: together, the grammar, allowed_token_ids, bad_words and thinking_token_budget forbid "
     "every token."
 )
@@ -126,7 +126,7 @@ class GrammarMatchers:
                 else:
                     failures[row] = f"The grammar cannot continue: {error_message(state.matcher)}."
             elif (state.filter or state.budget or state.stop_tokens is not None) and not state.finish_mask(masks[row]):
-                failures[row] = DEAD_END
+                failures[row] = NO_ALLOWED_TOKEN
         return failures
 
     def close(self) -> None:
