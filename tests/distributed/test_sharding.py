@@ -10,6 +10,7 @@ from tests.support.adapters import save, with_adapter
 from tests.support.checkpoints import GPT2, SMOLLM2, write_tiny
 from tests.support.front_end import cpu_llm, greedy, small_tokenizer
 from tests.support.oracle import Oracle
+from tests.support.published import write_published
 from tests.support.ranks import assert_same
 
 pytestmark = pytest.mark.slow
@@ -88,3 +89,14 @@ def test_sandwich_norms_follow_the_sum_over_ranks(tmp_path):
             return llm.generate([list(range(5, 45))], SamplingParams(seed=0, max_tokens=8, ignore_eos=True))
 
     assert_same(run(2), run(1))
+
+
+def test_recurrent_state_is_sized_snapshotted_and_swapped_on_every_rank(tmp_path):
+    oracle = Oracle(write_published(tmp_path, "qwen3_5"))
+    prompts = [[*range(5, 40), token] for token in (1, 3, 4)]
+    options = {"preemption_mode": "swap", "num_gpu_blocks_override": 6, "block_size": 16, "max_num_seqs": 4}
+    with cpu_llm(tmp_path, tensor_parallel_size=2, skip_tokenizer_init=True, **options) as llm:
+        outputs = llm.generate(prompts, greedy(max_tokens=24, ignore_eos=True))
+        assert llm.stats().preemptions and llm.stats().prefix_hits == 2 * 32
+    for prompt, output in zip(prompts, outputs, strict=True):
+        oracle.assert_greedy(prompt, output.outputs[0].token_ids)
