@@ -14,6 +14,7 @@ from crosswind.llm.channel import Channel
 from crosswind.llm.commands import CommandResult, EngineExit, StepReport, execute
 from crosswind.log import configure_logging, logger
 
+COMMAND_SECONDS = 0.02  # then a step runs, so that adding thousands of requests does not pause the running ones
 EXIT_LINGER_MS = 5000
 IDLE_CHECK_MS = 1000
 
@@ -37,7 +38,8 @@ def _serve(engine: Engine, channel: Channel, has_workers: bool) -> None:
     while True:
         while not engine.busy and not channel.incoming.poll(IDLE_CHECK_MS if has_workers else None):
             engine.check_device()  # or a worker's death would go unnoticed until the next request
-        while (command := channel.receive()) is not None:
+        deadline = time.monotonic() + COMMAND_SECONDS
+        while time.monotonic() < deadline and (command := channel.receive()) is not None:
             channel.send(CommandResult(execute(engine, command)))
         outputs = engine.step() if engine.busy else EngineOutputs()
         channel.send(StepReport(outputs, engine.stats(), time.monotonic(), engine.busy))
