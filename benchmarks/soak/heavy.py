@@ -107,7 +107,9 @@ def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
     yield HeavyRequest("15 long prompts, n=1024", [request], leaves_after=2, may_be_refused=True)
 
     for count, status in ((2000, 200), (50_000, 400)):
-        request = Request(CHAT, {"messages": [{"role": "user", "content": "a"}] * count}, status=status)
+        request = Request(
+            CHAT, {"messages": [{"role": "user", "content": "a"}] * count, "max_tokens": 1}, status=status
+        )
         yield HeavyRequest(f"A chat of {count:,} messages", [request], leaves_after=1.5)
     yield HeavyRequest("/detokenize of 2 million ids", [Request("/detokenize", {"tokens": token_ids(2_000_000)})])
     yield HeavyRequest("8 million ids", [Request(COMPLETIONS, b'{"prompt":[%b0]}' % (b"0," * 8_000_000), status=400)])
