@@ -170,7 +170,7 @@ class ShardedExecutor(RemoteExecutor):
         self._load()
         logger.info("%d ranks on %d node%s, joined by %s.", count, nodes, "s" * (nodes > 1), self._collectives)
 
-    def beside(self, setup: Setup) -> Executor[Any]:
+    def draft_executor(self, setup: Setup) -> Executor[Any]:
         """An executor for a small, whole model on rank 0's device. Load it after this one."""
         return DraftExecutor(self, setup)
 

@@ -112,7 +112,7 @@ def _with_draft(launch: Launch, draft: ChosenModel, choice: ChosenBackend) -> La
     """A draft model is never sharded: beside a sharded one, it runs whole in the first rank's process."""
     setup = replace(launch.setup, split_cache=False, **_fetch_model(draft))
     target = launch.executor
-    executor = target.beside(setup) if isinstance(target, ShardedExecutor) else choice.backend.executor(setup)
+    executor = target.draft_executor(setup) if isinstance(target, ShardedExecutor) else choice.backend.executor(setup)
     return replace(launch, draft=replace(launch, setup=setup, executor=executor))
 
 
