@@ -67,8 +67,8 @@ def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
     request = _completion(prompt=token_ids(200), echo=True, logprobs=20, logit_bias=bias(2), guided_regex="a+", n=32)
     yield HeavyRequest("Warm-up", [request], probe=load_adapter)
 
-    words = r"(\w+ ?){1,200}"
-    long, short = (_completion(guided_regex=words, min_tokens=count, max_tokens=count) for count in (200, 8))
+    words = r"(\w+ ?){1,2000}"  # with this vocabulary, the lexer fails after about 200 tokens
+    long, short = (_completion(guided_regex=words, min_tokens=count, max_tokens=count) for count in (600, 8))
     yield HeavyRequest("A regex that exhausts its lexer", [long], neighbour=short, may_be_refused=True)
     requests = [_completion(400, guided_regex="a?" * (100_000 + number)) for number in range(8)]
     yield HeavyRequest("8 slow grammars whose clients leave", requests, probe=load_adapter, leaves_after=0.5)
