@@ -1,4 +1,4 @@
-"""Draws docs/h100.svg from the first table of docs/benchmarks.md."""
+"""Draws docs/h100.svg from the table "Against vLLM" of docs/benchmarks.md."""
 
 import re
 from pathlib import Path

@@ -28,7 +28,7 @@ def tokens(outputs):
 @pytest.mark.parametrize("name", quantised.NAMES)
 def test_a_checkpoint_from_another_quantiser_gives_its_own_logprobs(name):
     expected = load_file(quantised.FOLDER / name / "expected.safetensors")["logprobs"]
-    fp8_inputs = "fp8" in name  # these models are so narrow that even a block is a whole row
+    fp8_inputs = "fp8" in name or name.endswith("mixed")  # which has FP8 layers
     with start(quantised.FOLDER / name, dtype="float16", max_logprobs=32, max_num_batched_tokens=32) as llm:
         for length in (24, 1):
             (output,) = llm.generate(quantised.PROMPT[:length], greedy(1, logprobs=32), use_tqdm=False)

@@ -149,7 +149,7 @@ def test_the_wide_ops_match_at_real_size(tokens):
 
 
 ROUTERS = [
-    Experts(24, 3, True, "sigmoid", choice_bias=True, groups=(3, 2), scale=2.5),
+    Experts(24, 3, True, score="sigmoid", choice_bias=True, groups=(3, 2), scale=2.5),
     Experts(20, 4, False, groups=(4, 2)),
     Experts(6, 2, True, expert_scales=True),
 ]

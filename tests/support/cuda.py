@@ -58,4 +58,4 @@ def make_layout(sequences, block_size, seed=0):
 def assert_near(actual, expected, dtype):
     """Within the dtype's rounding, relative to the size of the whole result."""
     bound = TOLERANCE[dtype] * expected.abs().max().item()
-    torch.testing.assert_close(actual.float().cpu(), expected.float().cpu(), atol=bound, rtol=0)
+    torch.testing.assert_close(actual.float(), expected.float().to(actual.device), atol=bound, rtol=0)

@@ -25,7 +25,7 @@ class SamplerKey:
     adjusted: bool
     """Whether it draws from a copy of the logits, with biases and penalties."""
     reports: bool
-    """Whether it finds ranks and top logprobs."""
+    """Whether it finds each `token_rank` and top logprobs."""
 
 
 class StaticSampler:

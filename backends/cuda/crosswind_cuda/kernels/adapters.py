@@ -61,7 +61,7 @@ def _expand(
     FIRST_END: tl.constexpr,
     SECOND_END: tl.constexpr,
     THIRD_END: tl.constexpr,
-    RANK: tl.constexpr,
+    LORA_RANK: tl.constexpr,
     WIDTH: tl.constexpr,
     EPILOGUE: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -81,18 +81,18 @@ def _expand(
     mask = (rows < tokens)[:, None] & (outputs < OUTPUTS)[None, :]
     result = tl.load(base + rows[:, None].to(tl.int64) * OUTPUTS + outputs[None, :], mask, 0.0).to(tl.float32)
     lowest, highest = tl.min(tl.where(own < 0, 1 << 30, own)), tl.max(own)
-    # `low_rank` has RANK columns for each part (q, k and v, say). A tile reads those of its own parts.
-    start, end = tl.min(parts) * RANK, tl.minimum((tl.max(parts) + 1) * RANK, WIDTH)
+    # `low_rank` has LORA_RANK columns for each part (q, k and v, say). A tile reads those of its own parts.
+    start, end = tl.min(parts) * LORA_RANK, tl.minimum((tl.max(parts) + 1) * LORA_RANK, WIDTH)
     for first in range(start // COLUMNS, tl.cdiv(end, COLUMNS)):
         columns = first * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         summed = tl.zeros((TOKENS, COLUMNS), tl.float32)
         for split in tl.static_range(SPLITS):
             pointers = low_rank + (split * tokens + rows)[:, None] * WIDTH + columns
             summed += tl.load(pointers, (own >= 0)[:, None] & (columns < WIDTH), 0.0)
-        ranks = columns - parts[:, None] * RANK
-        wanted = (ranks >= 0) & (ranks < RANK) & (outputs < OUTPUTS)[:, None]
+        within = columns - parts[:, None] * LORA_RANK
+        wanted = (within >= 0) & (within < LORA_RANK) & (outputs < OUTPUTS)[:, None]
         for slot in range(lowest, highest + 1):
-            factor = tl.load(b + (slot * OUTPUTS + b_rows)[:, None].to(tl.int64) * RANK + ranks, wanted, 0.0)
+            factor = tl.load(b + (slot * OUTPUTS + b_rows)[:, None].to(tl.int64) * LORA_RANK + within, wanted, 0.0)
             taken = tl.where((own == slot)[:, None], summed, 0.0).to(factor.dtype)
             result = tl.dot(taken, factor.T, result, input_precision="ieee")
     store_tile(result, None, out, rows, rows < tokens, left, OUTPUTS, EPILOGUE)
@@ -100,7 +100,7 @@ def _expand(
 
 def add_adapters(base: Tensor, x: Tensor, adapters: Adapters, slots: Tensor, epilogue: Epilogue) -> Tensor:
     """`base` plus the adapters' term for `x`, in place. A gated epilogue returns a new tensor."""
-    (tokens, inputs), (count, outputs, rank), width = x.shape, adapters.b.shape, adapters.a.shape[1]
+    (tokens, inputs), (count, outputs, lora_rank), width = x.shape, adapters.b.shape, adapters.a.shape[1]
     tile, gated = adapter_tile(tokens, x.element_size()), epilogue in GATED
     low_rank = x.new_empty((tile.splits, tokens, width), dtype=torch.float32)
     token_tiles, columns = -(-tokens // tile.tokens), min(max(triton.next_power_of_2(width), 16), 64)
@@ -115,7 +115,19 @@ def add_adapters(base: Tensor, x: Tensor, adapters: Adapters, slots: Tensor, epi
     launch(
         _expand,
         (-(-outputs // tile.outputs), token_tiles),
-        *(low_rank, adapters.b, slots, base, out, tokens, outputs, *ends, rank, width, epilogue if gated else "store"),
+        *(
+            low_rank,
+            adapters.b,
+            slots,
+            base,
+            out,
+            tokens,
+            outputs,
+            *ends,
+            lora_rank,
+            width,
+            epilogue if gated else "store",
+        ),
         *(tile.splits, tile.tokens, min(columns, 32) if gated else 16, tile.outputs),
         num_warps=tile.warps,
         num_stages=tile.stages,

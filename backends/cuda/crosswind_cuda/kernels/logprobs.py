@@ -1,4 +1,4 @@
-"""The rank of each sampled token, and the likeliest tokens. The tiles' maxima from sampling say where to look."""
+"""Each sampled token's `token_rank`, and the likeliest tokens. The tiles' maxima from sampling say where to look."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from crosswind_cuda.kernels.sampling import RECORD_WORDS, SUMMARY, TILE, load_lo
 
 MAX_TOP = 20
 REPORT_WORDS = 1 + 2 * MAX_TOP
-"""For each row: the token's rank, and then pairs of a token and the bits of its logprob, best first."""
+"""For each row: the `token_rank`, and then pairs of a token and the bits of its logprob, best first."""
 
 _RECORD, _REPORT, _INF = tl.constexpr(RECORD_WORDS), tl.constexpr(REPORT_WORDS), tl.constexpr(float("inf"))
 
