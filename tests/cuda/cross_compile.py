@@ -12,17 +12,19 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from crosswind.backend import Experts
+from crosswind.backend import Experts, GatedDeltaSpec, LatentAttentionSpec, Rope
 from crosswind_cuda import gpu
 from crosswind_cuda.executor import CudaExecutor
 from crosswind_cuda.kernels import launch
 from tests.support.cuda import make_setup
 
+MIXERS = GatedDeltaSpec(16, 32, 128, 128, 4), LatentAttentionSpec(20, 768, 192, 256, Rope((1.0,) * 32), 0.06, 512)
 VARIANTS = {
     "plain": {},
     "int4": {"quantization": "awq", "enable_lora": True, "window": 100, "max_tokens": 128},
     "blackwell": {"quantization": "awq", "soft_cap": 50.0, "logit_soft_cap": 30.0, "head_size": 256, "max_tokens": 2},
     "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8", "experts": Experts(4, 2, True), "max_tokens": 128},
+    "mixers": {"mixers": MIXERS, "max_tokens": 128, "max_num_seqs": 1, "vocab_size": 100},
 }
 
 
@@ -33,6 +35,8 @@ class NoProducts(TorchDispatchMode):
         name = function.overloadpacket.__name__
         if name in ("mm", "addmm"):
             return args[-2].new_empty(len(args[-2]), args[-1].shape[1])
+        if name == "bmm":
+            return kwargs["out"]
         return args[0] if name == "addmm_" else function(*args, **kwargs or {})
 
 

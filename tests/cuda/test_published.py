@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from crosswind import LLM
-from crosswind.backend import Feature
-from crosswind_cuda import CudaBackend
 from tests.support.cuda_engine import SMALL, assert_follows, greedy, prompts
 from tests.support.oracle import Oracle
 from tests.support.published import MODELS, write_published
@@ -19,16 +17,17 @@ REAL_HEADS = {
     "gemma4:small": {"head_dim": 256, "global_head_dim": 512},
     "gemma4:experts": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8},
     "glm4_moe": {"head_dim": 128, "num_attention_heads": 24},
+    "qwen3_5": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    "glm4_moe_lite": {"num_attention_heads": 20, "num_key_value_heads": 20, "hidden_size": 160}
+    | {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256},
+    "deepseek_v3": {"num_attention_heads": 128, "num_key_value_heads": 128}
+    | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_generation_follows_transformers_under_preemption(tmp_path, name):
-    features = CudaBackend().capabilities(None).features
-    if ("linear_key_head_dim" in MODELS[name] and Feature.GATED_DELTA not in features) or (
-        "kv_lora_rank" in MODELS[name] and Feature.LATENT_ATTENTION not in features
-    ):
-        pytest.skip("the backend does not claim this mixer")
     oracle = Oracle(write_published(tmp_path, name))
     options = SMALL | {"max_num_batched_tokens": 32, "max_num_seqs": 8, "max_model_len": 200}
     with LLM(tmp_path, device="cuda", dtype="float32", num_gpu_blocks_override=26, **options) as llm:
@@ -49,8 +48,13 @@ def test_bfloat16_at_real_head_sizes_is_about_as_exact_as_in_transformers(tmp_pa
         with torch.no_grad():
             return each(ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
 
-    for eager in (False, True):
-        options = {"skip_tokenizer_init": True, "max_num_seqs": 4, "max_num_batched_tokens": 64, "enforce_eager": eager}
+    for eager, step in ((False, 64), (True, 256)):
+        options = {
+            "skip_tokenizer_init": True,
+            "max_num_seqs": 4,
+            "max_num_batched_tokens": step,
+            "enforce_eager": eager,
+        }
         with LLM(tmp_path, device="cuda", dtype="bfloat16", num_gpu_blocks_override=64, **options) as llm:
             outputs = llm.generate(prompts(3, 300), greedy(60, logprobs=0, prompt_logprobs=0), use_tqdm=False)
         ours, theirs = [], []

@@ -20,7 +20,11 @@ MIXER_FIELDS = [field.name for field in fields(AttentionSpec) if field.name not 
 
 
 def make_setup(dtype="float16", block_size=64, max_model_len=4096, max_num_seqs=64, max_tokens=512, **given):
-    """A decoder of random weights, with no checkpoint. `given` are fields of its specs, and engine options."""
+    """A decoder of random weights, with no checkpoint. `given` are fields of its specs, and engine options.
+
+    With `mixers`, it has a layer for each of those.
+    """
+    mixers = given.pop("mixers", ())
     options = {name: given.pop(name) for name in OPTION_NAMES if name in given}
     mixer = {name: given.pop(name) for name in MIXER_FIELDS if name in given}
     moe = {name: given.pop(name) for name in ("shared", "shared_gate") if name in given}
@@ -30,6 +34,7 @@ def make_setup(dtype="float16", block_size=64, max_model_len=4096, max_num_seqs=
     spec = DecoderSpec(**sizes, max_positions=max_model_len, norm_eps=1e-6, rope=rope)
     spec = spec.with_layers(with_attention(layer, **mixer) for layer in spec.layers)
     spec = spec.with_layers(replace(layer, mlp=replace(layer.mlp, **moe)) for layer in spec.layers)
+    spec = spec.with_layers([replace(spec.layer, mixer=each) for each in mixers] or spec.layers)
     config = EngineConfig("random", load_format="dummy", **options)
     storage = installed().families["qwen3_moe" if spec.experts else "gpt2" if spec.layer_norm else "qwen3"].storage
     weight_format = choose_format(config, {}, installed().weight_formats)

@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from crosswind.backend import Backend, Capabilities, DeviceError, Executor, Feature, Setup, Unusable, hookimpl, logger
+from crosswind.backend import Backend, Capabilities, DeviceError, Executor, Setup, Unusable, hookimpl, logger
 from crosswind_cuda.probe import why_unusable
 
 LARGE_CARD_BYTES = 60 << 30
@@ -41,7 +41,7 @@ class CudaBackend(Backend):
             steps_in_flight=2,
             max_num_seqs=1024 if large else 256,
             max_num_batched_tokens=8192 if large else 2048,
-            features=FEATURES - {Feature.GATED_DELTA, Feature.LATENT_ATTENTION},
+            features=FEATURES,
             devices=torch.cuda.device_count(),
         )
 

@@ -12,16 +12,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crosswind.backend import Adapter, Future, Ints, Layout, MoeSpec, Sampling, Setup, logger
-from crosswind.runtime import Decoder, Layer, TorchCacheEngine, TorchModelRunner
+from crosswind.backend import (
+    Adapter,
+    Future,
+    GatedDeltaSpec,
+    Ints,
+    LatentAttentionSpec,
+    Layout,
+    MoeSpec,
+    Sampling,
+    Setup,
+    logger,
+)
+from crosswind.runtime import Decoder, Layer, TorchAttention, TorchCacheEngine, TorchDevice, TorchModelRunner
 from crosswind_cuda import ON_REFERENCE_OPS, gpu
 from crosswind_cuda.attention import CudaAttention, CudaCacheEngine
 from crosswind_cuda.experts import FallbackExperts
+from crosswind_cuda.gated_delta import GatedDeltaAttention
 from crosswind_cuda.graphs import capture
 from crosswind_cuda.kernel_cache import ensure_writable_cache
 from crosswind_cuda.kernels import launch
 from crosswind_cuda.kernels.rowwise import gather_rows
 from crosswind_cuda.kernels.sampling import RECORD_WORDS, draw
+from crosswind_cuda.latent_attention import LatentAttention
 from crosswind_cuda.matrices import KernelMatrix
 from crosswind_cuda.ops import CudaOps
 from crosswind_cuda.reference_executor import ReferenceCudaExecutor
@@ -34,9 +47,12 @@ Graphs = dict[ForwardKey | SamplerKey, Callable[[], None]]
 
 
 class CudaModelRunner(TorchModelRunner):
-    attention_class = CudaAttention
     ops_class = CudaOps
     sampler_class = CudaSampler
+
+    def make_attention(self, setup: Setup, device: TorchDevice) -> TorchAttention:
+        classes = {GatedDeltaSpec: GatedDeltaAttention, LatentAttentionSpec: LatentAttention}
+        return classes.get(type(setup.spec.layer.mixer), CudaAttention)(setup, device)
 
 
 class CudaExecutor(ReferenceCudaExecutor):
@@ -85,6 +101,9 @@ class CudaExecutor(ReferenceCudaExecutor):
                 gather_rows(self._forward.hidden.new_empty(1, width), words.long())
             for masks in (None, words):
                 draw(words.new_empty((1, spec.vocab_size), dtype=torch.float32), words, words, words, masks)
+            for layer, layer_cache in zip(decoder.layers, kv_cache, strict=True):
+                if isinstance(attention := decoder.ops_of(layer).attention, LatentAttention):
+                    attention.compile_expanded(layer.kv_up.weight, layer_cache[0])
         return kernels
 
     def cache_budget(self) -> int:

@@ -5,11 +5,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from crosswind.backend import AttentionSpec, Batch, MoeSpec
+from crosswind.backend import AttentionSpec, Batch, LatentAttentionSpec, MoeSpec
 from crosswind.runtime import Layer, Linear, Module, Norm, Ops
 from crosswind_cuda.attention import CudaAttention
+from crosswind_cuda.gated_delta import GatedDeltaAttention
 from crosswind_cuda.kernels.adapters import add_adapters
 from crosswind_cuda.kernels.experts import Choices, choose_experts, sort_pairs
+from crosswind_cuda.kernels.latent_projections import rotate_and_write_latent
 from crosswind_cuda.kernels.matvec import matvec
 from crosswind_cuda.kernels.packed_matmul import packed_matmul
 from crosswind_cuda.kernels.rope import mean_squares, rotate_and_write
@@ -23,6 +25,7 @@ from crosswind_cuda.kernels.rowwise import (
     sigmoid_gate,
     sum_parts,
 )
+from crosswind_cuda.latent_attention import LatentAttention
 from crosswind_cuda.matrices import Matrix
 from crosswind_cuda.packing import interleaved_order, pack_experts, pack_matrix
 from crosswind_cuda.tiles import GATED, Epilogue, router_tile
@@ -63,6 +66,24 @@ class CudaOps(Ops):
         gates = qkv[:, -spec.num_heads * spec.head_size :].as_strided(shape, strides) if spec.output_gate else None
         sinks, attention = layer.sinks if spec.sinks else None, cast(CudaAttention, self.attention)
         return attention.attend_fused(qkv.as_strided(shape, strides), sinks, gates, layer_cache, batch).flatten(1)
+
+    def attend_latent(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        spec, cache = cast(LatentAttentionSpec, self.spec.layer.mixer), layer_cache[0]
+        projected = self.apply(hidden, layer.attention_norm, layer.qkv, None, "store")
+        query, latents = projected.tensor_split([-spec.head_size], dim=1)
+        if layer.query_norm is not None:
+            query = self.apply(query, layer.query_norm, layer.query_up, None, "store")
+        query, norm = query.unflatten(1, (spec.num_heads, -1)), self.row_norm(layer.latent_norm)
+        rotate_and_write_latent(query[..., spec.nope_size :], latents, norm, cache, batch, self.rope_table)
+        return cast(LatentAttention, self.attention).mix(query, layer.kv_up.weight, cache, batch.plan).flatten(1)
+
+    def gated_delta(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        norm = layer.attention_norm if len(hidden) == 1 else None  # only the kernel for one token has it built in
+        x = hidden if norm else normalise(hidden, self.row_norm(layer.attention_norm))
+        qkvz = self.apply(x, norm, layer.qkv, batch.adapter_slots, "store")
+        gates = self.apply(x, norm, layer.delta_gates, batch.adapter_slots, "store")
+        attention = cast(GatedDeltaAttention, self.attention)
+        return attention.mix(qkvz, gates, self.row_norm(layer.delta_norm), layer, layer_cache, batch.plan)
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         return self.apply(x, None, linear, adapter_slots, "add", hidden)
@@ -126,7 +147,7 @@ class CudaOps(Ops):
         epilogue: Epilogue,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """The norm, the linear layer with its adapters, and the epilogue. `x` must be contiguous."""
+        """The norm, the linear layer and its adapters, and the epilogue. Without a norm, `x` must be contiguous."""
         matrix: Matrix = linear.weight
         row_norm = self.row_norm(norm) if norm else None
         if adapter_slots is None or linear.adapters is None:

@@ -7,7 +7,7 @@ thresholds that are among `static_forward.SIZES`, so compiling for those sizes c
 import functools
 from typing import Literal, NamedTuple
 
-from crosswind.backend import DecoderSpec, Experts
+from crosswind.backend import DecoderSpec, Experts, LatentAttentionSpec
 from crosswind_cuda import gpu
 
 Epilogue = Literal["store", "add", "gated_silu", "gated_gelu", "clamped_swiglu"]
@@ -98,7 +98,7 @@ def block_fp8_tile(tokens: int, outputs: int, inputs: int, epilogue: Epilogue) -
     if not info.hopper:
         return None
     if tokens <= 64:
-        tile = MatmulTile(_token_tile(tokens), 64, 128, 4, 8 if tokens <= 32 else 6)
+        tile = MatmulTile(padded(tokens), 64, 128, 4, 8 if tokens <= 32 else 6)
         return _split(tile, tokens, outputs, inputs, 2 * info.num_sms)
     small, large = MatmulTile(128, 64, 128, 4, 8), MatmulTile(256, 128, 128, 8, 4)
     if tokens > 896 or (tokens > 128 and inputs > 8192):
@@ -121,10 +121,10 @@ def packed_tile(tokens: int, outputs: int, inputs: int, epilogue: Epilogue, item
         return MatmulTile(16 if tokens <= 16 else 64, 64, 128 // itemsize, 4, 3, splits)
     many_outputs = outputs > 128 * info.num_sms
     if tokens <= 64 and many_outputs:
-        return MatmulTile(_token_tile(tokens), 128, 256, 8, 3) if tokens <= 32 else MatmulTile(64, 128, 128, 8, 4)
+        return MatmulTile(padded(tokens), 128, 256, 8, 3) if tokens <= 32 else MatmulTile(64, 128, 128, 8, 4)
     if tokens <= 64:
         block, stages = (256, 4) if tokens <= 16 else (128, 5) if tokens <= 32 else (128, 3)
-        return _split(MatmulTile(_token_tile(tokens), 64, block, 4, stages), tokens, outputs, inputs, 3 * info.num_sms)
+        return _split(MatmulTile(padded(tokens), 64, block, 4, stages), tokens, outputs, inputs, 3 * info.num_sms)
     if many_outputs:
         return MatmulTile(64 if 128 < tokens <= 192 else 128, 128, 128, 4, 3)
     tile = MatmulTile(128, 128 if tokens > 128 and inputs > 8192 else 64, 128, 4, 3)
@@ -218,8 +218,21 @@ def attention_tiles(
     )
 
 
-def _token_tile(tokens: int) -> int:
-    return max(16, 1 << (tokens - 1).bit_length())
+def latent_tiles(
+    spec: LatentAttentionSpec, block_size: int, itemsize: int, cache_itemsize: int
+) -> tuple[AttentionTile, AttentionTile]:
+    """As `attention_tiles`. The heads are divided into groups that fit the decode tile's rows."""
+    if itemsize == 4 or not gpu.current().hopper or spec.latent_size > 512 or spec.rope_size > 64:
+        small = AttentionTile(False, 16, 16, 4, 1 if itemsize == 4 else 3, 1)
+        return small, small._replace(prefill=True)
+    tma = block_size >= 64 and spec.latent_size % 16 == spec.rope_size % 16 == 0
+    rows = min(padded(spec.num_heads), 64) if cache_itemsize == 2 else 64
+    return AttentionTile(False, rows, 64, 8, 2, 1, tma), AttentionTile(True, 64, 64, 8, 2, 1, tma)
+
+
+def padded(size: int) -> int:
+    """The smallest side of a tile that holds this many, and that tensor cores accept."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def _programs(tile: MatmulTile, tokens: int, outputs: int) -> int:

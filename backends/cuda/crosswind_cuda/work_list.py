@@ -70,7 +70,13 @@ _NO_WORK = _Schedule(np.zeros(0, int), np.zeros((0, ITEM), int), np.zeros(0, int
 
 class AttentionPlanner:
     def __init__(
-        self, spec: DecoderSpec, block_size: int, itemsize: int, tiles: tuple[AttentionTile, ...], num_sms: int
+        self,
+        spec: DecoderSpec,
+        block_size: int,
+        itemsize: int,
+        tiles: tuple[AttentionTile, ...],
+        num_sms: int,
+        taper: bool = True,
     ) -> None:
         self._block_size = block_size
         self._window = spec.window
@@ -78,7 +84,7 @@ class AttentionPlanner:
         self._prefill_tokens = tiles[1].rows // (spec.num_heads // spec.num_kv_heads)
         decode, self._prefill_wave = (max(1, num_sms * tile.programs_per_sm // spec.num_kv_heads) for tile in tiles)
         self._prefill_shares, self._even_shares = _shares(self._prefill_wave, (1,)), _shares(decode, (1,))
-        self._tapered_shares = _shares(decode, TAPER)
+        self._tapered_shares = _shares(decode, TAPER if taper else (1,))
         self._prefix_unit = max(block_size, self._decode_keys)
         self._min_saved_tokens = MIN_SAVED_BYTES // (2 * spec.num_kv_heads * spec.head_size * itemsize)
 

@@ -31,7 +31,7 @@ def _online_softmax(scores: tl.tensor, value: tl.tensor, state: tl.tensor, SCALE
 
 
 @triton.jit
-def _pages(
+def pages(
     table: tl.tensor,
     kv_head: tl.tensor,
     first: tl.tensor,
@@ -95,7 +95,7 @@ def _attend(
         table = work + tl.load(work + 1) + tl.load(item + 2)
         start, end, part = tl.multiple_of(tl.load(item + 3), KEYS), tl.load(item + 4), tl.load(item + 5)
         tokens, positions = tl.load(entry, valid, 0).to(tl.int64), tl.load(entry + 1, valid, end)
-        page = _pages(table, kv_head, start, end, KV_HEADS, BLOCK_SIZE, KEYS)
+        page = pages(table, kv_head, start, end, KV_HEADS, BLOCK_SIZE, KEYS)
         if key_tiles is not None and not PREFILL:
             tile = (page.to(tl.int64) * BLOCK_SIZE + start % BLOCK_SIZE) * HEAD_SIZE
             prefetch(keys + tile, tl.minimum(end - start, KEYS) * HEAD_SIZE)
@@ -133,7 +133,7 @@ def _attend(
             if FP8:
                 key, value = from_fp8(key).to(query.dtype), from_fp8(value).to(query.dtype)
             # Looked up one iteration early, or Triton would pipeline this load instead of the tiles' loads.
-            page = _pages(table, kv_head, first + KEYS, end, KV_HEADS, BLOCK_SIZE, KEYS)
+            page = pages(table, kv_head, first + KEYS, end, KV_HEADS, BLOCK_SIZE, KEYS)
             scores = tl.dot(query, key.T, input_precision="ieee")
             if SOFT_CAP > 0:
                 scores = tanh(scores * (SCALE / SOFT_CAP))
