@@ -14,6 +14,7 @@ from crosswind.runtime import TorchExecutor
 from tests.support import planted
 from tests.support.oracle import Oracle
 from tests.support.planted import Planted
+from tests.support.reference import ReferenceBackend
 
 
 def slow(*values):
@@ -77,6 +78,12 @@ def test_the_defaults_pass_with_every_model_dtype_and_block_size_that_they_claim
     assert {result.part for result in report.results} == set(MODEL_PARTS)
     tried = {word for result in report.results for word in result.trial.split(", ")}
     assert tried == {*MODELS, "float32", "bfloat16", "float16", "blocks of 16", "blocks of 8", "blocks of 256"}
+
+
+@pytest.mark.slow
+def test_a_delta_nets_row_that_nearly_cancels_does_not_fail_a_right_backend():
+    backend = ReferenceBackend(dtypes=("float16",), block_sizes=(128,))
+    check(backend, parts=["features"], features=["qwen3.5"]).assert_passed()
 
 
 @pytest.mark.slow

@@ -135,10 +135,10 @@ def expect(condition: object, message: str) -> None:
         raise Mismatch(message)
 
 
-def expect_close(actual: NDArray[Any], expected: NDArray[Any], bound: float, what: str) -> None:
-    """Both are [rows, columns]."""
+def expect_close(actual: NDArray[Any], expected: NDArray[Any], bound: float, what: str, min_rms: float = 0) -> None:
+    """Both are [rows, columns]. An error is relative to its row's root mean square, or to `min_rms` if that is more."""
     expect(actual.shape == expected.shape, f"{what} has shape {actual.shape}, not {expected.shape}.")
-    errors = np.abs(actual - expected) / _root_mean_square(expected)
+    errors = np.abs(actual - expected) / np.maximum(_root_mean_square(expected), min_rms)
     if not (errors <= bound).all():
         row, column = np.unravel_index(errors.argmax(), errors.shape)  # a NaN counts as the largest
         raise Mismatch(

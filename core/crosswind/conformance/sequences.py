@@ -88,11 +88,11 @@ class ForwardChecker:
         logits = self.executor.runner.forward_tensor(self.batch(np.concatenate(token_ids), layout))
         self.expect_rows(logits, expected, f"forward_tensor {inputs}")
 
-    def expect_rows(self, output: Any, expected: list[NDArray[Any]], call: str) -> None:
+    def expect_rows(self, output: Any, expected: list[NDArray[Any]], call: str, min_rms: float = 0) -> None:
         actual, ends = self.executor.to_host(output), np.cumsum([len(rows) for rows in expected])
         expect(len(actual) == ends[-1], f"{call} returns {len(actual)} rows, not {ends[-1]}.")
         for index, (ours, theirs) in enumerate(zip(np.split(actual, ends[:-1]), expected, strict=True)):
-            expect_close(ours, theirs, self.harness.bound, f"{call}: sequence {index}")
+            expect_close(ours, theirs, self.harness.bound, f"{call}: sequence {index}", min_rms)
 
     def layout(self, entries: tuple[NewTokens, ...], starts: list[int]) -> Layout:
         counts, logit_counts = (

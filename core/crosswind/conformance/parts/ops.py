@@ -161,6 +161,7 @@ class _Attend(ForwardChecker):
 
     def __init__(self, inputs: _Inputs, number: int) -> None:
         self.inputs, self.number = inputs, number
+        self.is_recurrent = isinstance(inputs.running.setup.spec.layers[number].mixer, GatedDeltaSpec)
         super().__init__(inputs.harness, inputs.running)
 
     def poison(self, block: int) -> None:
@@ -173,7 +174,9 @@ class _Attend(ForwardChecker):
             self.reference.mix(entry.sequence.context, x, self.number) for entry, x in zip(entries, hidden, strict=True)
         ]
         output = self._attend(np.concatenate(hidden), layout)
-        self.expect_rows(output, expected, f"attend {inputs}")
+        # A delta net's first output is proportional to q . k. If that sum cancels, the row is mostly rounding error.
+        typical_rms = np.sqrt(np.median(np.square(np.concatenate(expected)).mean(-1)))
+        self.expect_rows(output, expected, f"attend {inputs}", typical_rms if self.is_recurrent else 0)
 
     @contextmanager
     def no_stray_writes(self) -> Iterator[None]:
@@ -182,9 +185,7 @@ class _Attend(ForwardChecker):
         yield
         changed = sum(_changed(old, new).sum() for old, new in zip(before, self._snapshot(), strict=True))
         mixer, _ = blocks_of(self.setup.spec.layers[self.number])
-        writers = (
-            MAX_SEQUENCES - len(self.free_slots) if isinstance(mixer.spec, GatedDeltaSpec) else self.tokens_written
-        )
+        writers = MAX_SEQUENCES - len(self.free_slots) if self.is_recurrent else self.tokens_written
         allowed = writers * sum(map(math.prod, (mixer.cache_shapes * 2)[:2]))  # a latent is seen as key and as value
         expect(
             changed <= allowed, f"{self.tokens_written} tokens change {changed} numbers in the cache, not {allowed}."
