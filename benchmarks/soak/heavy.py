@@ -76,6 +76,8 @@ def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
     yield HeavyRequest("501 optional properties", [_completion(guided_json=schema)])
     grammar = 'root ::= text [a-m] ("(" root ")")? [s-z]\ntext ::= [^\\n]+'
     yield HeavyRequest("A grammar with slow masks", [_completion(guided_grammar=grammar)])
+    request = _completion(guided_grammar=grammar, n=256, max_tokens=100)
+    yield HeavyRequest("A grammar with slow masks, n=256", [request], leaves_after=4)
 
     scored = {"prompt": token_ids(1000), "echo": True, "logprobs": 20, "n": 150, "max_tokens": 1}
     yield HeavyRequest("Echoed logprobs, n=150, streamed", [_completion(stream=True, **scored)])

@@ -1,8 +1,14 @@
+import random
+
 import pytest
 import torch
 
+from crosswind.engine.beams.stop_strings import BeamStopStrings, BeamText
 from crosswind.engine.messages import BeamSearchConfig, NewRequest
 from crosswind.sampling_params import SamplingParams
+from crosswind.text.input_processor import PreparedPrompt
+from crosswind.text.stop_strings import StopStrings
+from crosswind.text.tools.reasoning import ReasoningState
 from tests.support.oracle import Oracle
 from tests.support.reference import ids, random_prompts, running
 from tests.support.simulation import Simulation
@@ -103,3 +109,21 @@ def test_hypotheses_are_those_of_transformers(engine_and_oracle, length_penalty,
         assert [token.top.rank for token in best] == [
             (row >= row[token.token_id]).sum() for row, token in zip(table, best, strict=True)
         ]
+
+
+@pytest.mark.parametrize("state", ReasoningState)
+def test_a_beam_stops_where_any_other_output_would(state):
+    tokens = ["<think>", "</think>", "<", "/think>\n", "think>", "\n", " ", "a", "b", "ab\n"]
+    request = NewRequest(
+        0, [1], SamplingParams(), 0, 9, beams=BeamSearchConfig(1, 1, False, [*map(str.encode, tokens)])
+    )
+    PreparedPrompt("", None, [1], request.params, [request], None, 0).set_reasoning(state)
+    draw = random.Random(0)
+    for _ in range(400):
+        stops = draw.sample(["\n", "ab", "b a", "think"], 2)
+        ours, text, expected = BeamStopStrings(stops, request.beams), BeamText(), StopStrings(stops, False, state)
+        for token_id in draw.choices(range(len(tokens)), k=10):
+            text, stopped = ours.append(text, token_id)
+            assert stopped == bool(expected.feed(tokens[token_id])[1])
+            if stopped:
+                break

@@ -114,3 +114,28 @@ def test_a_request_whose_grammar_is_restarted_gives_the_same_tokens(in_flight):
     request_id = sim.add([1, 2], max_tokens=8, constraint=0)
     sim.run()
     assert restarted and sim.endings[request_id] == "length"
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_a_request_waits_for_a_slow_mask_in_its_row_while_the_others_run(in_flight):
+    sim = Simulation(in_flight=in_flight)
+    slow, plain = sim.add([1, 2], max_tokens=8, constraint=1), sim.add([3], max_tokens=8)
+    sim.grammars.finish_compiling()
+    for _ in range(10):
+        sim.step()
+    assert list(sim.endings) == [plain] and len(sim.results[slow]) == 1
+    sim.run()
+    assert sim.endings[slow] == "length" and sim.engine.stats().computed_tokens == 2 + 7 + 1 + 7
+
+
+def test_a_request_that_is_preempted_while_it_waits_for_its_mask_goes_on():
+    sim = Simulation(max_num_seqs=1, priority_scheduling=True)
+    slow = sim.add([1, 2], max_tokens=8, constraint=1, priority=1)
+    sim.grammars.finish_compiling()
+    sim.step()
+    urgent = sim.add([3], max_tokens=2)
+    for _ in range(6):
+        sim.step()
+    assert list(sim.endings) == [urgent] and len(sim.results[slow]) == 1
+    sim.run()
+    assert sim.endings[slow] == "length"

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 
@@ -48,9 +49,14 @@ def ban_by_length(prompt, output, logits):
 
 class ToyGrammar:
     def __init__(self, constraint):
-        self.constraint, self.output = constraint, []
+        self.constraint, self.output, self.is_preparing = constraint, [], False
+
+    @property
+    def is_slow(self):
+        return self.constraint % 2 == 1 and len(self.output) % 4 != 3
 
     def advance(self, token_id):
+        assert not self.is_preparing, "two threads use one grammar"
         allowed = token_id in allowed_by(self.constraint, self.output)
         self.output += [token_id] * allowed
         return allowed
@@ -60,7 +66,7 @@ class ToyGrammar:
 
 
 class ToyGrammars:
-    """A constraint is an integer. None compiles until `finish_compiling`."""
+    """A constraint is an integer, and an odd one has slow masks. No future is done until `finish_compiling`."""
 
     BROKEN, TOO_DEEP = -1, -2  # does not compile; cannot go past two tokens
 
@@ -71,10 +77,19 @@ class ToyGrammars:
         self.compiling.append((request.constraint, Future()))
         return self.compiling[-1][1]
 
+    def prepare(self, grammar, token_ids):
+        assert all(map(grammar.advance, token_ids))
+        grammar.is_preparing = True
+        self.compiling.append((grammar, Future()))
+        return self.compiling[-1][1]
+
     def finish_compiling(self):
         while self.compiling:
             constraint, future = self.compiling.pop()
-            if constraint == self.BROKEN:
+            if isinstance(grammar := constraint, ToyGrammar):
+                grammar.is_preparing = False
+                future.set_result(grammar)
+            elif constraint == self.BROKEN:
                 future.set_exception(ValueError("a toy grammar is broken"))
             else:
                 future.set_result(ToyGrammar(constraint))
@@ -82,7 +97,8 @@ class ToyGrammars:
     def fill(self, grammars, masks):
         masks[:, 0] = [sum(1 << token for token in allowed_by(each.constraint, each.output)) for each in grammars]
         too_deep = [each.constraint == self.TOO_DEEP and len(each.output) >= 2 for each in grammars]
-        return {place: "a toy grammar is too deep" for place, stuck in enumerate(too_deep) if stuck}
+        late = {row: partial(self.prepare, each, ()) for row, each in enumerate(grammars) if each.is_preparing}
+        return {row: "a toy grammar is too deep" for row, stuck in enumerate(too_deep) if stuck} | late
 
 
 def run_alone(request, max_model_len):
@@ -108,7 +124,7 @@ def run_alone(request, max_model_len):
 
 def search_alone(request, max_model_len):
     """The token ids of a beam search's hypotheses, best first."""
-    prompt, (width, penalty, early, _) = request.prompt_token_ids, request.beams
+    prompt, (width, penalty, early, *_) = request.prompt_token_ids, request.beams
     limit = min(request.max_tokens, max_model_len - len(prompt))
     beams, ended = [(0.0, [])], []
     for length in range(1, limit + 1):

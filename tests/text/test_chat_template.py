@@ -2,10 +2,12 @@
 
 import json
 import re
+import threading
 
 import pytest
 
 from crosswind import InputError
+from crosswind.text.cancellation import Cancelled, cancel_on
 from crosswind.text.chat import render_chat
 from crosswind.text.tokenizer import Tokenizer
 from tests.support.front_end import small_tokenizer, tokenizer
@@ -151,3 +153,14 @@ def test_a_long_conversation_has_a_short_probe_that_still_finds_the_one_odd_turn
     assert sorted(lengths)[-2] < 50
     with pytest.raises(InputError, match="leaves out message 200"):
         render_chat(words, half + turns(narrator="odd") + half, chat_template=strict)
+
+
+def test_a_slow_template_stops_when_its_client_leaves():
+    messages, left = turns(user="a", assistant="b") * 500, threading.Event()
+    endless = "{% for a in messages %}{% for b in messages %}{% for c in messages %}{{ c.name }}"
+    endless = "{% if messages | length > 900 %}" + endless + "{% endfor %}" * 3 + "{% endif %}" + template()
+    with cancel_on(left):
+        assert render(messages[:300], endless) == "[user]a[assistant]b" * 150
+        threading.Timer(0.05, left.set).start()
+        with pytest.raises(Cancelled):
+            render(messages, endless)

@@ -76,7 +76,7 @@ class Engine:
         try:
             for new, adapter_slot in self._adapters.assign(outputs):
                 self._add_to_scheduler(new, adapter_slot)
-            self._guided.enqueue_compiled(outputs, device_idle=not self._in_flight)
+            self._guided.resume_ready(self.grammars, outputs, device_idle=not self._in_flight)
             self._submit_steps(outputs)
             if self._in_flight:
                 self._process_oldest_step(outputs)

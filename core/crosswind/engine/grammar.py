@@ -13,6 +13,10 @@ from crosswind.engine.messages import NewRequest
 class Grammar(Protocol):
     """One request's state in its grammar. It is never given the token that ends the request."""
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether its next mask should come from `Grammars.prepare`, so that no step waits for it."""
+
     def advance(self, token_id: int) -> bool:
         """Consume the token if it is allowed here. Otherwise change nothing, and return False."""
 
@@ -21,7 +25,7 @@ class Grammar(Protocol):
 
 
 Restart = Callable[[], Future[Grammar]]
-"""Repairs a grammar that failed through no fault of its request. Call it after any drafts have been rolled back."""
+"""For a grammar that is late, or failed through no fault of its request. Call it after drafts are rolled back."""
 
 
 class Grammars(Protocol):
@@ -29,6 +33,9 @@ class Grammars(Protocol):
 
     def start(self, request: NewRequest) -> Future[Grammar]:
         """Compile `request.constraint`, on another thread if need be. An exception in the future fails the request."""
+
+    def prepare(self, grammar: Grammar, token_ids: Sequence[int]) -> Future[Grammar]:
+        """Consume these tokens and compute the next mask on another thread. Until then, only `fill` may be given it."""
 
     def fill(self, grammars: Sequence[Grammar], masks: NDArray[np.int32]) -> Mapping[int, str | Restart]:
         """Write the tokens that each allows next into its row of `masks`, as in `Masks.bits`. The array is contiguous.

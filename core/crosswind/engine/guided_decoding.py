@@ -1,4 +1,7 @@
-"""Grammars and logits processors. The host builds a step's token masks while the device runs the forward pass."""
+"""Grammars and logits processors. The host builds a step's token masks while the device runs the forward pass.
+
+A request whose masks are slow is paused after each token instead, until another thread has its next mask ready.
+"""
 
 import math
 from collections import Counter
@@ -30,8 +33,9 @@ class GuidedDecodingManager:
     def __init__(self, scheduler: Scheduler, executor: Executor[Any], vocab_size: int) -> None:
         self._scheduler = scheduler
         self._executor = executor
-        self._num_compiling = 0
-        self._compiled: SimpleQueue[tuple[Request, Future[Grammar]]] = SimpleQueue()
+        self._num_pending = 0  # grammars that are being compiled, or whose mask is being prepared
+        self._ready: SimpleQueue[tuple[Request, Future[Grammar], bool]] = SimpleQueue()  # True if it is not yet queued
+        self._just_paused: list[Request] = []  # their last token may still be on the device
         self._bitmask = np.empty((0, -(-vocab_size // 32)), np.int32)
         self._errors: list[tuple[Request, str | Restart]] = []  # of the step being sampled
 
@@ -46,20 +50,24 @@ class GuidedDecodingManager:
             future.set_exception(error)
         self._wait_for_grammar(request, future)
 
-    def enqueue_compiled(self, outputs: EngineOutputs, device_idle: bool) -> None:
+    def resume_ready(self, grammars: Grammars | None, outputs: EngineOutputs, device_idle: bool) -> None:
+        """Let the requests run whose grammar is compiled, or whose slow mask is ready."""
+        if self._just_paused and grammars:
+            self._prepare_slow_masks(grammars)
         scheduler = self._scheduler
-        while self._num_compiling:
-            idle = device_idle and not (scheduler.running or scheduler.waiting.peek() or outputs.failed)
+        while self._num_pending:
+            idle = device_idle and not (outputs.failed or self._can_run())
             try:
-                request, future = self._compiled.get(block=idle, timeout=IDLE_WAIT_SECONDS)
+                request, future, is_new = self._ready.get(block=idle, timeout=IDLE_WAIT_SECONDS)
             except Empty:
                 return
-            self._num_compiling -= 1
+            self._num_pending -= 1
+            request.paused = device_idle = False
             try:
                 request.grammar = future.result()
             except Exception as error:
                 scheduler.fail(request, str(error) or type(error).__name__, outputs)
-            if not request.finished:
+            if is_new and not request.finished:
                 scheduler.add(request)
 
     def sample(self, scheduled: SchedulerOutput, grammars: Grammars | None, outputs: EngineOutputs) -> None:
@@ -72,10 +80,8 @@ class GuidedDecodingManager:
             if request.finished or request.next_logit < request.num_prompt_tokens:  # only prompt logprobs so far
                 continue
             if grammar := request.grammar:
-                for token_id in request.output_token_ids[request.grammar_position :]:
-                    if not grammar.advance(token_id):
-                        self._errors.append((request, NO_TOKEN_LEFT))
-                request.grammar_position = len(request.output_token_ids)
+                if not all(map(grammar.advance, _take_new_tokens(request))):
+                    self._errors.append((request, NO_TOKEN_LEFT))
                 rows.append((request, grammar, last_row))
             if request.params.logits_processors:
                 processors.append((last_row, partial(self._apply_processors, request)))
@@ -86,10 +92,28 @@ class GuidedDecodingManager:
                 self._scheduler.fail(request, error, outputs, no_allowed_token=True)
             elif not request.finished:
                 self._wait_for_grammar(self._scheduler.restart(request), error())
+        for request, grammar, _ in rows:
+            if grammar.is_slow and request.row is not None:
+                request.paused = True
+                self._just_paused.append(request)
 
-    def _wait_for_grammar(self, request: Request, future: Future[Grammar]) -> None:
-        self._num_compiling += 1
-        future.add_done_callback(lambda done: self._compiled.put((request, done)))
+    def _can_run(self) -> bool:
+        running = self._scheduler.running
+        return any(not request.paused for request in running) if running else bool(self._scheduler.waiting.peek())
+
+    def _prepare_slow_masks(self, grammars: Grammars) -> None:
+        paused = [request for request in dict.fromkeys(self._just_paused) if request.paused]
+        self._just_paused = []
+        for request in paused:
+            if request.next_result < request.next_logit:
+                self._just_paused.append(request)
+            elif request.grammar:
+                future = grammars.prepare(request.grammar, _take_new_tokens(request))
+                self._wait_for_grammar(request, future, is_new=False)
+
+    def _wait_for_grammar(self, request: Request, future: Future[Grammar], is_new: bool = True) -> None:
+        self._num_pending += 1
+        future.add_done_callback(lambda done: self._ready.put((request, done, is_new)))
 
     def _build_masks(self, grammars: Grammars, rows: list[_MaskedRow], scheduled: SchedulerOutput) -> Masks:
         if len(self._bitmask) < len(scheduled.recipients):
@@ -103,11 +127,12 @@ class GuidedDecodingManager:
         num_consumed: Counter[Grammar] = Counter()
         while rows:
             indices += self._fill_bitmask(grammars, rows, len(indices))
+            failed = {request for request, _ in self._errors}
             rows = [
                 (request, grammar, index + 1)
                 for request, grammar, index in rows
                 for draft in drafts.get(request, [])[num_consumed[grammar] :][:1]
-                if draft not in request.stop_token_ids and grammar.advance(draft)
+                if draft not in request.stop_token_ids and request not in failed and grammar.advance(draft)
             ]
             num_consumed.update(grammar for _, grammar, _ in rows)
         for grammar, count in num_consumed.items():
@@ -138,3 +163,9 @@ class GuidedDecodingManager:
                 raise ValueError("It left no token to draw, or logits that are not numbers.")
         except BaseException as error:
             self._errors.append((request, f"A logits processor failed with {type(error).__name__}: {error}"))
+
+
+def _take_new_tokens(request: Request) -> Sequence[int]:
+    """The output tokens that its grammar has not yet consumed."""
+    start, request.grammar_position = request.grammar_position, len(request.output_token_ids)
+    return request.output_token_ids[start:]

@@ -21,6 +21,8 @@ class BeamSearchConfig(NamedTuple):
     early_stopping: bool | Literal["never"] = False
     token_bytes: Sequence[bytes] = ()
     """The text of each token, if there are stop strings. A beam that completes one is finished."""
+    reasoning_tags: tuple[bytes, bytes] | None = None
+    """If the output may begin with reasoning, in which nothing stops. The first is empty if the prompt has it."""
 
 
 @dataclass(slots=True)

@@ -57,6 +57,7 @@ class Request:
         self.guided = new.constraint is not None or bool(new.params.logits_processors)
         self.grammar: Grammar | None = None
         self.grammar_position = 0  # how many output tokens the grammar has consumed
+        self.paused = False  # it keeps its row and blocks, but is not scheduled until its next mask is ready
 
         self.num_admissions = 0
         self.finished = False

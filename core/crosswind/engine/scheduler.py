@@ -157,7 +157,7 @@ class Scheduler:
             waiting = self.waiting.peek() if admitting else None
             preemptions = self.totals.preemptions
             while index < len(running) and (waiting is None or running[index].sort_key < waiting.sort_key):
-                if not self._scheduled.try_add_decode(running[index]):
+                if not (running[index].paused or self._scheduled.try_add_decode(running[index])):
                     self._schedule_running(running[index])
                 index += 1
             if waiting is None:
@@ -234,4 +234,4 @@ class Scheduler:
         self.running.remove(request)
         self._running_streams.discard(request)
         self._free_rows.append(request.row)
-        request.row = None
+        request.row, request.paused = None, False

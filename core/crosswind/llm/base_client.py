@@ -86,6 +86,7 @@ class BaseEngineClient(ABC):
             ModelFiles(self.config)  # a misspelt model has no tokenizer either, and this raises the clearer error
             raise
         self._output_processor.tokenizer = self.tokenizer
+        self._in_process = in_process
         self.info = wait_until_ready()
         self.input_processor = InputProcessor(self.config, self.info, self.tokenizer, in_process)
 
@@ -96,5 +97,5 @@ class BaseEngineClient(ABC):
     def _send_vocabulary(self, with_token_bytes: bool) -> None:
         if self._vocabulary is None or (with_token_bytes and not self._vocabulary.token_bytes):
             token_bytes = self.input_processor.token_table() if with_token_bytes else []
-            self._vocabulary = SetVocabulary(token_bytes, self.input_processor.eos_ids)
+            self._vocabulary = SetVocabulary(token_bytes, self.input_processor.eos_ids, is_shared=not self._in_process)
             self._send(self._vocabulary)

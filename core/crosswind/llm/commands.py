@@ -36,6 +36,8 @@ class SetVocabulary(Command):
     token_bytes: list[bytes]
     """Empty until a request has a grammar."""
     eos_ids: list[int]
+    is_shared: bool
+    """Whether the engine serves several clients."""
 
 
 class ResetPrefixCache(Command):
@@ -53,8 +55,8 @@ def execute(engine: Engine, command: Command) -> Any:
                 engine.add(request)
         case AbortRequests(request_ids):
             engine.abort(request_ids)
-        case SetVocabulary(token_bytes, eos_ids):
-            engine.grammars = GrammarMatchers(engine.info.vocab_size, eos_ids, lambda: token_bytes)
+        case SetVocabulary(token_bytes, eos_ids, is_shared):
+            engine.grammars = GrammarMatchers(engine.info.vocab_size, eos_ids, lambda: token_bytes, is_shared)
         case ResetPrefixCache():
             engine.reset_prefix_cache()
         case GetStats():

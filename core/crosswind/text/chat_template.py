@@ -8,18 +8,20 @@ import hashlib
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import pairwise
 from typing import Any
 
 from crosswind.errors import InputError
 from crosswind.text import conversation as rewrites
+from crosswind.text.cancellation import interruptible_jinja
 from crosswind.text.conversation import Conversation, Message, Rewrite, function_of, parsed_arguments, with_function
 
 MARKER_PREFIX = str(10**9 + secrets.randbelow(10**9))  # digits survive any escaping, and no client can guess these
 MARKER = re.compile(MARKER_PREFIX + r"(\d{7})")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 MAX_CACHED_STRUCTURES = 4096
+MANY_MESSAGES = 256  # some templates take quadratic time, and then seconds for more messages than this
 ALWAYS_PROBED_TURNS = 8  # at each end of a conversation
 
 SYSTEM, USER, ASSISTANT = ({"role": role, "content": "text"} for role in ("system", "user", "assistant"))
@@ -103,7 +105,8 @@ class ChatTemplate:
     def render(self, conversation: Conversation, options: Mapping[str, Any], tokenize: bool = False) -> Any:
         """transformers runs the template in Jinja's sandbox. It may raise anything."""
         arguments = {"chat_template": self._text, "tokenize": tokenize, "return_dict": False}
-        return self._hf.apply_chat_template(conversation, **arguments, **options)
+        with interruptible_jinja() if len(conversation) > MANY_MESSAGES else nullcontext():
+            return self._hf.apply_chat_template(conversation, **arguments, **options)
 
     def adapt(self, conversation: Conversation, options: Mapping[str, Any]) -> Conversation:
         """The conversation, changed no more than needed for the template to show all of it."""

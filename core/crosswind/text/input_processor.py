@@ -19,7 +19,7 @@ from crosswind.text.long_text import LONG_TEXT_LENGTH
 from crosswind.text.params_processor import ParamsProcessor, ProcessedParams, model_defaults
 from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.reasoning import ReasoningState
+from crosswind.text.tools.reasoning import END_THINK, THINK, ReasoningState
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
 # A batch is large enough for the tokenizer's threads, and small enough for its encodings of 100 bytes per token.
@@ -51,6 +51,13 @@ class PreparedPrompt:
     """Whether the embedding must have length 1."""
     reasoning: ReasoningState = ReasoningState.CLOSED
     """Unless it is closed, stop strings apply only after the reply's reasoning."""
+
+    def set_reasoning(self, state: ReasoningState) -> None:
+        """A beam search is told too, because the engine itself ends a beam at a stop string."""
+        self.reasoning, request = state, self.requests[0]
+        if request.beams and state is not ReasoningState.CLOSED:
+            opening = THINK if state is ReasoningState.POSSIBLE else ""
+            request.beams = request.beams._replace(reasoning_tags=(opening.encode(), END_THINK.encode()))
 
 
 class InputProcessor:

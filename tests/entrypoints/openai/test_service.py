@@ -12,7 +12,7 @@ from crosswind.engine.messages import EngineStats
 from crosswind.entrypoints.openai import service as service_module
 from crosswind.entrypoints.openai import transport
 from crosswind.entrypoints.openai.errors import ApiError
-from crosswind.entrypoints.openai.protocol import CompletionRequest
+from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest
 from crosswind.entrypoints.openai.service import MAX_WAITING_BODIES, Service
 from crosswind.entrypoints.openai.settings import Settings
 from tests.support.server import PATIENCE
@@ -35,7 +35,8 @@ def handle(service, body, handler, leaves=None):
             await (leaves or asyncio.Event()).wait()
         return unread.pop() if unread else {"type": "http.disconnect"}
 
-    return service.handle(Request({"type": "http", "headers": []}, receive), CompletionRequest, handler)
+    body_type = ChatRequest if "messages" in body else CompletionRequest
+    return service.handle(Request({"type": "http", "headers": []}, receive), body_type, handler)
 
 
 def test_bodies_that_wait_for_a_thread_hold_bounded_memory():
@@ -113,3 +114,16 @@ def test_the_event_loop_runs_between_the_slices_of_a_large_response(monkeypatch)
 
     asyncio.run(run())
     assert b"".join(sent) == b"[1][1]" and len(set(seen)) == 6
+
+
+def test_long_chats_do_not_take_the_threads_of_other_requests():
+    service, go_on, message = make_service(), threading.Event(), {"role": "user", "content": "a" * 100}
+
+    async def run():
+        long = [handle(service, {"messages": [message] * 2000}, lambda _: go_on.wait(PATIENCE)) for _ in range(8)]
+        waiting = asyncio.gather(*long)
+        await asyncio.sleep(0.1)
+        await handle(service, {"messages": [message] * 100}, lambda _: go_on.set())
+        assert all(await waiting)
+
+    asyncio.run(run())

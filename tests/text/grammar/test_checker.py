@@ -5,8 +5,9 @@ import psutil
 import pytest
 
 from crosswind import InputError, StructuredOutputsParams
+from crosswind.text.cancellation import Cancelled, cancel_on
 from crosswind.text.grammar import checker as module
-from crosswind.text.grammar.checker import GrammarChecker, cancel_on
+from crosswind.text.grammar.checker import GrammarChecker
 
 CHAIN = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(9000)} | {"9000": {}}
 
@@ -89,9 +90,9 @@ def test_an_object_may_have_thousands_of_required_properties(checker):
 def test_a_cancelled_check_ends_its_process_and_is_not_remembered():
     before, checker, event = checker_processes(), GrammarChecker(1000, {}), threading.Event()
     threading.Timer(0.05, event.set).start()
-    with cancel_on(event), pytest.raises(InputError, match="cancelled"):
+    with cancel_on(event), pytest.raises(Cancelled):
         check(checker, regex="a?" * 100_000)
     assert checker_processes() == before
-    with cancel_on(event), pytest.raises(InputError, match="cancelled"):
+    with cancel_on(event), pytest.raises(Cancelled):
         check(checker, regex="a")
     assert check(checker, regex="a").text

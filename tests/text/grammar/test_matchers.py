@@ -11,7 +11,7 @@ import pytest
 
 from crosswind import SamplingParams
 from crosswind.config import EngineConfig
-from crosswind.text.grammar import compiler
+from crosswind.text.grammar import compiler, slow_masks
 from crosswind.text.grammar.lark_syntax import json_layout
 from crosswind.text.grammar.matchers import GrammarMatchers
 from crosswind.text.grammar.token_table import token_table
@@ -256,3 +256,25 @@ def test_a_grammar_is_compiled_once_for_requests_that_follow_each_other(harness,
 def test_white_space_may_be_optional_or_nothing(harness, pattern, good, bad):
     structure = {"json_object": True, "whitespace_pattern": pattern}
     assert harness.accepts(good, **structure) and not harness.accepts(bad, **structure)
+
+
+def test_masks_that_overrun_a_step_are_computed_beside_it_and_are_the_same(harness, monkeypatch):
+    lone = harness.start(structured_outputs={"regex": "late|x"})
+    monkeypatch.setattr(harness.matchers._compiler, "_max_copies", 1)
+    many = [harness.start(structured_outputs={"regex": "(ab)+late"}) for _ in range(3)]
+    expected, masks = harness.allowed(*many, lone), np.zeros((4, 32), np.int32)
+    assert not lone.is_slow
+
+    monkeypatch.setattr(harness.matchers, "_max_fill_seconds", 0)
+    monkeypatch.setattr(slow_masks, "SLOW_FOR_SECONDS", 1000)
+    restarts = harness.matchers.fill([*many, lone], masks)
+    assert sorted(restarts) == [0, 1, 2] and many[0].is_slow
+    assert [restart().result() for restart in restarts.values()] == many
+    assert harness.allowed(*many, lone) == expected
+
+    for matcher, text in zip(many, ("a", "ab", "b"), strict=True):
+        harness.matchers.prepare(matcher, harness.spell(text)).result()
+    assert "No token is left" in harness.matchers.fill(many, masks)[2]
+    after_a, after_ab = harness.allowed(*many[:2])
+    assert {*harness.spell("abl")} & {*after_a} == {*harness.spell("b")}
+    assert {*harness.spell("abl")} & {*after_ab} == {*harness.spell("al")}

@@ -73,6 +73,8 @@ def _keep_span(prompt_ids: Sequence[int], output_ids: Sequence[int], logits: Any
 
 
 class _RuleGrammar:
+    is_slow = False
+
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.output_ids: list[int] = []
@@ -93,6 +95,9 @@ class _RuleGrammars:
         future: Future[Grammar] = Future()
         future.set_result(_RuleGrammar(request.constraint))
         return future
+
+    def prepare(self, grammar: Grammar, token_ids: Sequence[int]) -> Future[Grammar]:
+        raise NotImplementedError("No rule is slow.")
 
     def fill(self, grammars: Sequence[Any], masks: NDArray[np.int32]) -> Mapping[int, str]:
         for grammar, mask in zip(grammars, masks, strict=True):

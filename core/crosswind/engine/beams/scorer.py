@@ -4,11 +4,12 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
 
 from crosswind.backend import TopLogprobs
+from crosswind.engine.beams.stop_strings import BeamStopStrings, BeamText
 from crosswind.engine.messages import FinishReason, Hypothesis, NewRequest, Token
 from crosswind.engine.request import SharedPrompt
 
@@ -23,8 +24,7 @@ class BeamNode(NamedTuple):
     """With the penalties applied."""
     token: Token | None = None
     parent: "BeamNode | None" = None
-    text_suffix: bytes = b""
-    """The end of the beam's text, long enough to hold the start of any stop string."""
+    text: BeamText = BeamText()
 
     def tokens(self) -> list[Token]:
         tokens, node = [], self
@@ -41,16 +41,15 @@ class BeamScorer:
         assert new.beams
         self._request_id = new.request_id
         self._params = params = new.params
-        self._width, self._length_penalty, self._early_stopping, self._token_bytes = new.beams
+        self._width, self._length_penalty, self._early_stopping, *_ = new.beams
         self._stop_token_ids = prompt.stop_token_set
         self._max_tokens = max_tokens
-        self._stops = _encode_stops(tuple(params.stop or ()))
-        self._suffix_length = max(map(len, self._stops), default=1) - 1
+        self._stops = BeamStopStrings(params.stop or (), new.beams)
         self._penalised = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
         self._prompt = prompt
         # A single beam may supply every candidate that stops and every candidate that continues.
         self._num_candidates = self._width + len(self._stop_token_ids)
-        if self._stops or self._penalised:
+        if params.stop or self._penalised:
             self._num_candidates += NUM_EXTRA_CANDIDATES
         self.num_logprobs = max(self._num_candidates, params.logprobs or 0)  # that each beam must report
         self._length = 0
@@ -67,9 +66,9 @@ class BeamScorer:
         for order, (cum_logprob, parent, index) in enumerate(candidates):
             if len(running) == self._width or (order == self._width and self._length == self._max_tokens):
                 break
-            suffix, stopped = self._append_text(beams[parent].text_suffix, tops[parent].token_ids[index])
-            token = self._make_token(tops[parent], index, stopped)
-            node = BeamNode(cum_logprob, token, beams[parent], suffix)
+            text, stopped = self._stops.append(beams[parent].text, tops[parent].token_ids[index])
+            token = self._make_token(tops[parent], index, stopped and self._length > self._params.min_tokens)
+            node = BeamNode(cum_logprob, token, beams[parent], text)
             if not token.finish_reason:
                 running.append((parent, node))
             elif order < self._width:
@@ -114,12 +113,6 @@ class BeamScorer:
                 logprobs[index] -= params.presence_penalty + params.frequency_penalty * counts[token_id]
         return logprobs
 
-    def _append_text(self, suffix: bytes, token_id: int) -> tuple[bytes, bool]:
-        """The text suffix after this token, and whether the token completes a stop string."""
-        text = suffix + (self._token_bytes[token_id] if token_id < len(self._token_bytes) else b"")
-        stopped = any(text.endswith(self._stops, 0, end + 1) for end in range(len(suffix), len(text)))
-        return text[max(len(text) - self._suffix_length, 0) :], stopped and self._length > self._params.min_tokens
-
     def _make_token(self, top: TopLogprobs, index: int, completes_stop: bool) -> Token:
         token_id, count = top.token_ids[index], self._params.logprobs
         reason: FinishReason | None = None
@@ -140,8 +133,3 @@ class BeamScorer:
 
     def _score(self, cum_logprob: float, length: int) -> float:
         return cum_logprob * math.exp(min(-self._length_penalty * math.log(length), MAX_EXPONENT))
-
-
-@lru_cache(maxsize=1)  # the searches of one call share their stop strings
-def _encode_stops(stops: tuple[str, ...]) -> tuple[bytes, ...]:
-    return tuple(stop.encode() for stop in stops)

@@ -109,7 +109,8 @@ class SpeculativeDecoder(StepCallback):
                 continue
             request = scheduled.recipients[end - 1]
             is_decoding = request.num_prompt_tokens + (q_len > 1) <= request.num_computed_tokens < request.num_tokens
-            if is_decoding and not request.params.logits_processors:  # they may keep state, so must not see a draft
+            # A logits processor may keep state, so it must not see a draft. Under a grammar each draft takes a mask.
+            if is_decoding and not (request.params.logits_processors or (request.grammar and request.grammar.is_slow)):
                 limit = min(self._max_drafts, budget, request.max_num_tokens - request.num_tokens)
                 if count := self._proposer.num_useful_drafts(request, limit, cost):
                     counts[request] = count

@@ -99,8 +99,7 @@ class Preprocessor:
             names["max_tokens"] = "max_completion_tokens"
         with _renaming_fields(names):
             (prepared,) = self._prepare_generation(body, [prompt], fields)
-        if not body.use_beam_search:  # the engine itself ends a beam at a stop string
-            prepared.reasoning = tool_use.reasoning_state(prompt.text)
+        prepared.set_reasoning(tool_use.reasoning_state(prompt.text))
         return [prepared]
 
     def embedding(self, body: protocol.EmbeddingRequest) -> list[PreparedPrompt]:

@@ -30,7 +30,8 @@ from crosswind.llm.engine_client import EngineClient, Submission
 from crosswind.log import logger
 from crosswind.outputs import RequestOutput
 from crosswind.sampling_params import RequestOutputKind
-from crosswind.text.grammar.checker import cancel_on
+from crosswind.text.cancellation import cancel_on
+from crosswind.text.chat_template import MANY_MESSAGES
 from crosswind.text.input_processor import PreparedPrompt
 
 T = TypeVar("T")
@@ -53,9 +54,10 @@ class Service:
         self._threads = ThreadPoolExecutor(4, "crosswind-text")
         # A parsed body takes many times its size in memory, so only two huge bodies are handled at a time.
         self._huge_body_threads = ThreadPoolExecutor(2, "crosswind-huge-text")
-        # Compiling a grammar or reading an adapter may be slow, and must not delay the requests that do not need it.
+        # A grammar, an adapter's files or a long chat may be slow, and must not delay the requests that have none.
         self._grammar_threads = ThreadPoolExecutor(4, "crosswind-grammars")
         self._adapter_threads = ThreadPoolExecutor(4, "crosswind-adapters")
+        self._long_chat_threads = ThreadPoolExecutor(2, "crosswind-long-chats")
         self._num_preprocessing = self._bytes_preprocessing = 0
 
     async def handle(self, request: Request, body_type: type[B], handler: Callable[[B], T]) -> T:
@@ -84,17 +86,19 @@ class Service:
 
     def _threads_for(self, body: RequestBody, size: int) -> ThreadPoolExecutor | None:
         """None for the event loop."""
+        num_messages = len(getattr(body, "messages", None) or ())
+        if num_messages > MANY_MESSAGES:
+            return self._long_chat_threads
         if self.preprocessor.needs_grammar(body):
             return self._grammar_threads
         if self.preprocessor.needs_adapter(body):
             return self._adapter_threads
-        is_quick = size <= SMALL_BODY_BYTES and len(getattr(body, "messages", None) or ()) <= FEW_MESSAGES
-        return None if is_quick else self._threads
+        return None if size <= SMALL_BODY_BYTES and num_messages <= FEW_MESSAGES else self._threads
 
     async def _run_on(
         self, threads: ThreadPoolExecutor | None, request: Request, size: int, task: Callable[[], T]
     ) -> T:
-        """If the client leaves, a task that has not started is dropped, and a grammar's check is stopped."""
+        """If the client leaves, a task that has not started is dropped, and a grammar or a template is stopped."""
         if threads is None:
             return task()
         if self._bytes_preprocessing + size > MAX_WAITING_BODIES * self.settings.max_body_bytes:

@@ -1,5 +1,6 @@
 """Token bitmasks: one bit for each token, set if the token is allowed."""
 
+import math
 import time
 from collections.abc import Iterable
 
@@ -9,8 +10,10 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 Mask = NDArray[np.int32]
+Row = tuple[LLMatcher, int]
 
 MIN_ROWS_FOR_POOL = 8
+ROWS_BETWEEN_CHECKS = 4  # for each thread of the pool, which cannot be stopped at a deadline
 REMEASURE_INTERVAL = 32  # one batch in this many uses the slower method, to keep its average current
 AVERAGE_DECAY = 0.75
 
@@ -33,28 +36,37 @@ class BitmaskFiller:
         self._seconds = {False: 0.0, True: 0.0}  # the average for one mask, without and with the pool
         self._batches = 0
 
-    def fill(self, rows: list[tuple[LLMatcher, int]], masks: Mask) -> None:
-        """Write each matcher's mask into its row. Each thread of the pool takes a contiguous part of `rows`."""
+    def fill(self, rows: list[Row], masks: Mask, deadline: float = math.inf) -> list[Row]:
+        """Write each matcher's mask into its row. Returns the rows that were not begun by `deadline`."""
         if self._threads == 1 or len(rows) < MIN_ROWS_FOR_POOL:
-            _fill_on_this_thread(rows, masks)
-            return
+            return _fill_on_this_thread(rows, masks, deadline)
         self._batches += 1
         use_pool = (self._seconds[True] < self._seconds[False]) != (self._batches % REMEASURE_INTERVAL == 0)
         start = time.perf_counter()
-        if use_pool:
-            self._pool = self._pool or LLExecutor(self._threads)
-            fill_next_token_bitmask_par(self._pool, rows, masks)
-        else:
-            _fill_on_this_thread(rows, masks)
-        seconds = (time.perf_counter() - start) / len(rows)
+        late = (self._fill_in_pool if use_pool else _fill_on_this_thread)(rows, masks, deadline)
+        seconds = (time.perf_counter() - start) / (len(rows) - len(late))
         self._seconds[use_pool] = AVERAGE_DECAY * self._seconds[use_pool] + (1 - AVERAGE_DECAY) * seconds
+        return late
 
     def close(self) -> None:
         self._pool = None
 
+    def _fill_in_pool(self, rows: list[Row], masks: Mask, deadline: float) -> list[Row]:
+        """Each thread takes a contiguous part of a call's rows, so every call gets rows from all of `rows`."""
+        self._pool = self._pool or LLExecutor(self._threads)
+        num_calls = 1 if deadline == math.inf else math.ceil(len(rows) / (ROWS_BETWEEN_CHECKS * self._threads))
+        for call in range(num_calls):
+            fill_next_token_bitmask_par(self._pool, rows[call::num_calls], masks)
+            if time.perf_counter() > deadline:
+                return [row for index, row in enumerate(rows) if index % num_calls > call]
+        return []
 
-def _fill_on_this_thread(rows: list[tuple[LLMatcher, int]], masks: Mask) -> None:
+
+def _fill_on_this_thread(rows: list[Row], masks: Mask, deadline: float) -> list[Row]:
     assert masks.flags.c_contiguous and all(row < len(masks) for _, row in rows)
     start, row_bytes = masks.ctypes.data, masks.shape[1] * masks.itemsize
-    for matcher, row in rows:
+    for count, (matcher, row) in enumerate(rows, 1):
         matcher.unsafe_compute_mask_ptr(start + row * row_bytes, row_bytes)
+        if time.perf_counter() > deadline:
+            return rows[count:]
+    return []

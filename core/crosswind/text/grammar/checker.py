@@ -11,8 +11,7 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from typing import NamedTuple
 from crosswind.child_process import KILL_SECONDS, ChildProcess
 from crosswind.errors import InputError
 from crosswind.structured_outputs import StructuredOutputsParams, kinds_of
+from crosswind.text.cancellation import raise_if_cancelled
 
 MAX_CHARACTERS = 1 << 20
 MAX_SECONDS = 3.0
@@ -27,8 +27,6 @@ CACHED_GRAMMARS = 128
 IDLE_PROCESSES = 2
 CANCEL_POLL_SECONDS = 0.05
 NAMES = {"json": "JSON schema", "json_object": "JSON layout"}
-
-_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
 
 class CheckedGrammar(NamedTuple):
@@ -44,16 +42,6 @@ class Refusal(NamedTuple):
     subject: str | None = None
     """What cannot be used, if it is a part of the grammar."""
     param: str = "structured_outputs"
-
-
-@contextlib.contextmanager
-def cancel_on(event: threading.Event) -> Iterator[None]:
-    """Inside this block, the calling thread abandons a check with an `InputError` as soon as `event` is set."""
-    token = _cancelled.set(event)
-    try:
-        yield
-    finally:
-        _cancelled.reset(token)
 
 
 @dataclass
@@ -125,11 +113,9 @@ class _CheckerProcess:
 
 def _wait(attempt: Callable[[float], bool]) -> None:
     """Call `attempt` with a timeout until it succeeds."""
-    cancelled = _cancelled.get()
-    while not (cancelled and cancelled.is_set()):
-        if attempt(CANCEL_POLL_SECONDS):
-            return
-    raise InputError("The request was cancelled while its grammar was being checked.", "structured_outputs")
+    raise_if_cancelled()
+    while not attempt(CANCEL_POLL_SECONDS):
+        raise_if_cancelled()
 
 
 def _reason_for_crash(status: int | None) -> str:

@@ -17,7 +17,7 @@ MAX_SECONDS_FOR_COPIES = 0.25  # the compile time that may be spent on further c
 MAX_USES = 512
 
 
-@dataclass
+@dataclass(eq=False)
 class CompiledGrammar:
     """Each request copies `matcher`. A copy takes microseconds, and shares the lexer and its cache of states.
 
@@ -30,6 +30,8 @@ class CompiledGrammar:
     num_uses: int = 0
     has_failed: bool = False
     """A request that exceeds the lexer's limits leaves it unusable for all."""
+    slow_until: float = 0.0
+    """Until this `time.monotonic()`, its masks are computed by the `SlowMaskPool`."""
 
 
 class GrammarCompiler:

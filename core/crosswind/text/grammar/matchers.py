@@ -1,23 +1,28 @@
 """Implements the engine's `Grammars`: tracks each request's position in its grammar, and fills the bitmasks."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+import numpy as np
 from llguidance import LLMatcher
 
 from crosswind.engine.grammar import Grammar, Restart
 from crosswind.engine.messages import NewRequest
-from crosswind.text.grammar.bitmask import BitmaskFiller, Mask, mask_of
+from crosswind.text.grammar.bitmask import BitmaskFiller, Mask, Row, mask_of
 from crosswind.text.grammar.compiler import CompiledGrammar, GrammarCompiler
 from crosswind.text.grammar.constraint import Constraint
+from crosswind.text.grammar.slow_masks import SlowMaskPool
 from crosswind.text.grammar.thinking_budget import BudgetTracker
 from crosswind.text.grammar.token_filter import TokenFilter
 from crosswind.text.grammar.token_table import error_message, ll_tokenizer
 
 MAX_THREADS = 16
+MAX_FILL_SECONDS = 0.04  # in an engine that several clients share
 NO_ALLOWED_TOKEN = (
     "No token is left to sample: together, the grammar, allowed_token_ids, bad_words and thinking_token_budget forbid "
     "every token."
@@ -38,11 +43,19 @@ class GrammarMatcher:
         self.matcher: LLMatcher | None = None
         self.stop_tokens: Mask | None = None
         """The request's own stop tokens, which are allowed wherever EOS is."""
+        self.num_submitted = self.num_prepared = 0
+        """Calls of `prepare_mask`. While they differ, the object belongs to another thread."""
+        self.prepared_mask: Mask | None = None
+        self.is_dead_end = False
+
+    @property
+    def is_slow(self) -> bool:
+        return self.compiled is not None and time.monotonic() < self.compiled.slow_until
 
     def use(self, compiled: CompiledGrammar) -> Future[Grammar]:
         """The future gives this object, once it has its own copy of the compiled matcher."""
         ready: Future[Grammar] = Future()
-        self.compiled = compiled
+        self.compiled, self.prepared_mask = compiled, None
         compiled.users.add(self)
         compiled.num_uses += 1
         compiled.matcher.add_done_callback(partial(_on_compiled, [(self, ready)]))
@@ -63,7 +76,15 @@ class GrammarMatcher:
         if self.budget:
             self.budget.advance(token_id)
         self.output.append(token_id)
+        self.prepared_mask = None
         return True
+
+    def prepare_mask(self, token_ids: Sequence[int]) -> Grammar:
+        assert self.matcher
+        self.is_dead_end |= not all(map(self.advance, token_ids))
+        self.prepared_mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
+        self.num_prepared += 1
+        return self
 
     def rollback(self, count: int) -> None:
         consumed = sum(self.output.pop() not in self.eos_ids for _ in range(count))
@@ -86,9 +107,15 @@ class GrammarMatcher:
 
 
 class GrammarMatchers:
-    """`table` returns each token's bytes. It is called only for a constraint that `needs_token_table`."""
+    """`table` returns each token's bytes. It is called only for a constraint that `needs_token_table`.
 
-    def __init__(self, vocab_size: int, eos_ids: Sequence[int], table: Callable[[], Sequence[bytes]]) -> None:
+    If `is_shared`, the engine serves several clients, and one's masks must not delay the steps of the others.
+    """
+
+    def __init__(
+        self, vocab_size: int, eos_ids: Sequence[int], table: Callable[[], Sequence[bytes]], is_shared: bool = False
+    ) -> None:
+        self._max_fill_seconds = MAX_FILL_SECONDS if is_shared else math.inf
         self._vocab_size = vocab_size
         self._eos_ids = frozenset(eos_ids)
         self._table = table
@@ -96,6 +123,7 @@ class GrammarMatchers:
         threads = min(max(cores * 3 // 4, 1), MAX_THREADS)
         self._compiler = GrammarCompiler(lambda: ll_tokenizer(table(), vocab_size, eos_ids), max_copies=2 * threads - 1)
         self._filler = BitmaskFiller(threads)
+        self._slow_masks = SlowMaskPool(threads)
         self._last_filter: TokenFilter | None = None
 
     def start(self, request: NewRequest) -> Future[Grammar]:
@@ -112,14 +140,23 @@ class GrammarMatchers:
             state.stop_tokens = mask_of(request.stop_token_ids, self._vocab_size)
         return state.use(self._compiler.get(constraint.source))
 
+    def prepare(self, grammar: Any, token_ids: Sequence[int]) -> Future[Grammar]:
+        state: GrammarMatcher = grammar
+        assert state.compiled
+        state.num_submitted += 1
+        return self._slow_masks.submit(state.compiled, partial(state.prepare_mask, token_ids))
+
     def fill(self, grammars: Sequence[Any], masks: Mask) -> Mapping[int, str | Restart]:
         states: Sequence[GrammarMatcher] = grammars
-        rows = [(state.matcher, row) for row, state in enumerate(states) if state.matcher]
-        rows.sort(key=lambda pair: id(states[pair[1]].compiled))  # matchers that share a lexer go to the same thread
-        self._filler.fill(rows, masks)
+        late = self._fill_in_time(states, masks)
         failures: dict[int, str | Restart] = {}
         for row, state in enumerate(states):
-            if state.matcher and state.compiled and state.matcher.is_error():
+            if row in late:
+                masks[row] = -1  # the token that is sampled here will be dropped
+                failures[row] = partial(self.prepare, state, ())
+            elif state.is_dead_end:
+                failures[row] = NO_ALLOWED_TOKEN
+            elif state.matcher and state.compiled and state.matcher.is_error():
                 state.compiled.has_failed = True
                 if state.compiled.num_uses > 1:  # another request may have broken the lexer
                     failures[row] = partial(self._restart_alone, state)
@@ -132,6 +169,24 @@ class GrammarMatchers:
     def close(self) -> None:
         self._compiler.close()
         self._filler.close()
+        self._slow_masks.close()
+
+    def _fill_in_time(self, states: Sequence[GrammarMatcher], masks: Mask) -> set[int]:
+        """Write the grammars' own masks. Returns the rows whose masks are not ready, or for which no time was left."""
+        late: set[int] = set()
+        by_grammar: dict[CompiledGrammar, list[Row]] = {}
+        for row, state in enumerate(states):
+            if state.num_prepared < state.num_submitted:
+                late.add(row)
+            elif state.prepared_mask is not None:
+                masks[row] = state.prepared_mask[: masks.shape[1]]
+            elif state.matcher and state.compiled:
+                by_grammar.setdefault(state.compiled, []).append((state.matcher, row))
+        # Matchers that share a lexer go to the same thread. A grammar with many rows comes last, so that it is late.
+        rows = [row for group in sorted(by_grammar.values(), key=len) for row in group]
+        if left_over := self._filler.fill(rows, masks, time.perf_counter() + self._max_fill_seconds):
+            self._slow_masks.mark_slow(by_grammar, self._max_fill_seconds / len(rows))
+        return late.union(row for _, row in left_over)
 
     def _restart_alone(self, state: GrammarMatcher) -> Future[Grammar]:
         """Repeat the request's work so far with a lexer of its own. If that fails too, the request is at fault."""
