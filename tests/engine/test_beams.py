@@ -3,15 +3,18 @@ import random
 import pytest
 import torch
 
+from crosswind.engine.beams import manager
 from crosswind.engine.beams.stop_strings import BeamStopStrings, BeamText
 from crosswind.engine.messages import BeamSearchConfig, NewRequest
-from crosswind.sampling_params import SamplingParams
+from crosswind.sampling_params import RequestOutputKind, SamplingParams
 from crosswind.text.input_processor import PreparedPrompt
+from crosswind.text.output_processor import OutputProcessor
 from crosswind.text.stop_strings import StopStrings
 from crosswind.text.tools.reasoning import ReasoningState
 from tests.support.oracle import Oracle
 from tests.support.reference import ids, random_prompts, running
 from tests.support.simulation import Simulation
+from tests.support.toy_model import search_alone
 
 LONG_PROMPT = [*range(10)] * 8
 
@@ -127,3 +130,18 @@ def test_a_beam_stops_where_any_other_output_would(state):
             assert stopped == bool(expected.feed(tokens[token_id])[1])
             if stopped:
                 break
+
+
+def test_a_large_result_comes_in_parts_and_is_the_same(monkeypatch):
+    monkeypatch.setattr(manager, "RESULT_TOKENS_PER_STEP", 10)
+    sim, processor, sizes = Simulation(), OutputProcessor(None), []
+    sim.add([1, 2], max_tokens=6, params=SamplingParams(use_beam_search=True, n=5), beams=BeamSearchConfig(5))
+    (request,) = sim.requests
+    prepared = PreparedPrompt("", None, [1, 2], request.params, [request], None, 0)
+    reply = processor.add(prepared, RequestOutputKind.FINAL_ONLY, lambda _: None)
+    while sim.engine.busy:
+        assert not reply.finished
+        processor.read(outputs := sim.engine.step())
+        sizes += [len(part.hypotheses) for part in outputs.partial_beam_results + outputs.beam_results]
+    assert sizes == [2, 2, 1] and reply.finished
+    assert [choice.token_ids for choice in reply.take().outputs] == search_alone(request, sim.config.max_model_len)

@@ -54,7 +54,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.requests or self._in_flight or self._adapters.waiting)
+        return bool(self._scheduler.requests or self._in_flight or self._adapters.waiting or self._beams.unreported)
 
     def add(self, request: NewRequest) -> None:
         if request.adapter:
@@ -90,6 +90,7 @@ class Engine:
             self._scheduler.recover(_with_remedy(f"A step failed with {type(error).__name__}: {error}"), outputs)
             for callback in self._callbacks:
                 callback.after_failure(outputs)
+        self._beams.report(outputs)
         return outputs
 
     def check_device(self) -> None:

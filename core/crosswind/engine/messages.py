@@ -107,6 +107,8 @@ class EngineOutputs:
 
     started: list[RequestStarted] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
+    partial_beam_results: list[BeamSearchResult] = field(default_factory=list)
+    """A large result comes over several steps, in order. Only its last part is in `beam_results`."""
     beam_results: list[BeamSearchResult] = field(default_factory=list)
     embeddings: list[EmbeddingResult] = field(default_factory=list)
     failed: list[RequestFailure] = field(default_factory=list)

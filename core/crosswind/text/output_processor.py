@@ -55,9 +55,12 @@ class OutputProcessor:
                 choice.token_ids.append(token.token_id)
                 choice.cumulative_logprob += token.logprob
 
-        for request_id, hypotheses in outputs.beam_results:
+        for request_id, hypotheses in outputs.partial_beam_results + outputs.beam_results:
             if reply := self._replies.get(request_id):
                 _fill_from_beams(reply, hypotheses)
+        for request_id, _ in outputs.beam_results:
+            if reply := self._replies.get(request_id):
+                reply.choices = [choice for choice in reply.choices if choice.finish_reason]  # it may have found fewer
                 updated[self._finish_at_once(request_id, now)] = None
         for request_id, vector in outputs.embeddings:
             if reply := self._replies.get(request_id):
@@ -120,7 +123,7 @@ class OutputProcessor:
         return request_ids
 
     def _finish_at_once(self, request_id: int, now: float) -> Reply:
-        """Finish a beam search or an embedding, whose whole result arrives in one message."""
+        """Finish a beam search or an embedding, whose result does not come token by token."""
         reply = self._replies[request_id]
         reply.metrics.first_token_time = reply.metrics.last_token_time = now
         self._finish_request(request_id, now)
@@ -135,9 +138,9 @@ class OutputProcessor:
 
 
 def _fill_from_beams(reply: Reply, hypotheses: list[Hypothesis]) -> None:
-    del reply.choices[len(hypotheses) :]
+    unfilled = (choice for choice in reply.choices if not choice.finish_reason)
     stop_token_ids = reply.prepared.requests[0].stop_token_ids
-    for choice, hypothesis in zip(reply.choices, hypotheses, strict=False):
+    for choice, hypothesis in zip(unfilled, hypotheses, strict=False):
         for token in hypothesis.tokens:
             choice.append(token, reply.logprobs_of(token), token.token_id not in stop_token_ids)
             if choice.finish_reason:

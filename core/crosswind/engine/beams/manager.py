@@ -18,6 +18,8 @@ from crosswind.engine.scheduler import Scheduler
 from crosswind.engine.scheduler_output import SchedulerOutput
 from crosswind.engine.step_callback import StepCallback
 
+RESULT_TOKENS_PER_STEP = 8192  # the front end takes up to 5 µs for each, and its other clients wait meanwhile
+
 
 @dataclass(eq=False)
 class _BeamSearch:
@@ -38,6 +40,7 @@ class BeamSearchManager(StepCallback):
         self._searches: dict[int, _BeamSearch] = {}  # by the id of each beam
         self._stale_from: dict[int, int] = {}  # the position from which the executor's copy of a beam is out of date
         self._results: list[tuple[Request, TopLogprobs]] = []  # passed from `filter_result` to `after_update`
+        self.unreported: dict[int, BeamScorer] = {}  # of finished searches, by id
 
     def add(self, new: NewRequest, adapter_slot: int) -> None:
         config = self._scheduler.config
@@ -50,8 +53,22 @@ class BeamSearchManager(StepCallback):
         self._scheduler.add(Request(first, prompt, config, adapter_slot))
 
     def abort(self, request_id: int) -> None:
+        self.unreported.pop(request_id, None)
         if search := self._searches.get(request_id):
             self._finish(search)
+
+    def report(self, outputs: EngineOutputs) -> None:
+        """Send a bounded part of the finished searches' hypotheses. The searches take turns."""
+        budget = RESULT_TOKENS_PER_STEP
+        while self.unreported and budget > 0:
+            result = BeamSearchResult(next(iter(self.unreported)), [])
+            scorer = self.unreported.pop(result.request_id)
+            while scorer.has_hypotheses and budget > 0:
+                result.hypotheses.append(scorer.pop_hypothesis())
+                budget -= len(result.hypotheses[-1].tokens)
+            if scorer.has_hypotheses:
+                self.unreported[result.request_id] = scorer
+            (outputs.partial_beam_results if scorer.has_hypotheses else outputs.beam_results).append(result)
 
     def before_submit(self, scheduled: SchedulerOutput) -> None:
         """A beam's row is updated by the next step that uses it, because until then the beam may lose the row."""
@@ -91,7 +108,7 @@ class BeamSearchManager(StepCallback):
         self._results.clear()
         for search, beams in reported.items():
             if len(search.top_logprobs) == len(search.nodes):
-                self._advance(search, outputs)
+                self._advance(search)
             else:
                 self._move_behind_siblings(beams)
 
@@ -111,12 +128,12 @@ class BeamSearchManager(StepCallback):
                 self._scheduler.add(beam)
         self._scheduler.running.sort(key=attrgetter("sort_key"))
 
-    def _advance(self, search: _BeamSearch, outputs: EngineOutputs) -> None:
+    def _advance(self, search: _BeamSearch) -> None:
         requests, ids = self._scheduler.requests, list(search.nodes)
         chosen = search.scorer.step(list(search.nodes.values()), [search.top_logprobs.pop(each) for each in ids])
         self._scheduler.totals.generated_tokens += len(ids)
         if not chosen:
-            outputs.beam_results.append(BeamSearchResult(search.template.request_id, search.scorer.hypotheses()))
+            self.unreported[search.template.request_id] = search.scorer
             self._finish(search)
             return
         parent_ids = {ids[index] for index, _ in chosen}

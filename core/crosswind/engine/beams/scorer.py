@@ -79,8 +79,14 @@ class BeamScorer:
         del self._finished[self._width :]
         return running if running and self._can_improve(running[0][1]) else []
 
-    def hypotheses(self) -> list[Hypothesis]:
-        return [Hypothesis(node.tokens(), score) for score, node in self._finished]
+    @property
+    def has_hypotheses(self) -> bool:
+        return bool(self._finished)
+
+    def pop_hypothesis(self) -> Hypothesis:
+        """The best one that is left. Call it only after the search."""
+        score, node = self._finished.pop(0)
+        return Hypothesis(node.tokens(), score)
 
     @cached_property
     def _prompt_token_ids(self) -> frozenset[int]:
