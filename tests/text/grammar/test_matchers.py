@@ -267,6 +267,7 @@ def test_masks_that_overrun_a_step_are_computed_beside_it_and_are_the_same(harne
 
     monkeypatch.setattr(harness.matchers, "_max_fill_seconds", 0)
     monkeypatch.setattr(slow_masks, "SLOW_FOR_SECONDS", 1000)
+    assert not harness.matchers.fill([lone], masks) and lone.is_slow
     restarts = harness.matchers.fill([*many, lone], masks)
     assert sorted(restarts) == [0, 1, 2] and many[0].is_slow
     assert [restart().result() for restart in restarts.values()] == many

@@ -184,7 +184,9 @@ class GrammarMatchers:
                 by_grammar.setdefault(state.compiled, []).append((state.matcher, row))
         # Matchers that share a lexer go to the same thread. A grammar with many rows comes last, so that it is late.
         rows = [row for group in sorted(by_grammar.values(), key=len) for row in group]
-        if left_over := self._filler.fill(rows, masks, time.perf_counter() + self._max_fill_seconds):
+        deadline = time.perf_counter() + self._max_fill_seconds
+        left_over = self._filler.fill(rows, masks, deadline)
+        if rows and time.perf_counter() > deadline:
             self._slow_masks.mark_slow(by_grammar, self._max_fill_seconds / len(rows))
         return late.union(row for _, row in left_over)
 
