@@ -6,6 +6,10 @@ from typing import Any
 
 from crosswind.backend import Backend, Capabilities, DeviceError, Executor, Feature, Setup, Unusable, hookimpl, option
 
+FEATURES = frozenset(
+    {Feature.DRAFTS, Feature.MIXED_LAYERS, Feature.NORM_OFFSET, Feature.ATTENTION_GATE, Feature.GATED_DELTA}
+)
+
 
 @dataclass(frozen=True)
 class JaxOptions:
@@ -14,7 +18,7 @@ class JaxOptions:
 
 class JaxBackend(Backend):
     name = "jax"
-    contract_version = 1
+    contract_version = 3
     accelerator = False  # JAX may be on a CPU, and a TPU is no better off in float16 than in float32
     automatic = False  # installing a plugin must not move a program off the device that it ran on
     options = JaxOptions
@@ -36,7 +40,7 @@ class JaxBackend(Backend):
             steps_in_flight=2,
             max_num_seqs=64,
             max_num_batched_tokens=512,
-            features=frozenset({Feature.DRAFTS}),
+            features=FEATURES,
         )
 
     def executor(self, setup: Setup) -> Executor[Any]:

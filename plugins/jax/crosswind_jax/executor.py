@@ -1,5 +1,7 @@
 """Runs steps on one XLA device. JAX dispatches without waiting, so `submit` returns while the device works."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -41,13 +43,13 @@ class JaxExecutor(Executor[Padded]):
         allowed = int(memory["bytes_limit"] * setup.config.gpu_memory_utilization)
         return allowed - memory["bytes_in_use"] - LIVE_ARRAYS * 4 * largest
 
+    def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
+        with _must_fit("The recurrent state"):
+            self.cache.allocate_states(num_slots, num_host_slots)
+
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
-        try:
+        with _must_fit("The KV cache"):
             self.cache.allocate(num_blocks, num_host_blocks)
-        except (jax.errors.JaxRuntimeError, MemoryError) as error:
-            raise ValueError(
-                f"The KV cache does not fit. Lower kv_cache_memory_bytes or swap_space. ({error})"
-            ) from None
 
     def submit(self, step: Step) -> Future:
         self.cache.move_blocks(step)
@@ -78,6 +80,14 @@ class JaxExecutor(Executor[Padded]):
     def close(self) -> None:
         for name in ("runner", "cache", "history"):
             vars(self).pop(name, None)
+
+
+@contextmanager
+def _must_fit(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        raise ValueError(f"{what} does not fit. Lower kv_cache_memory_bytes or swap_space. ({error})") from None
 
 
 def _wait(logits: Padded) -> StepResult:

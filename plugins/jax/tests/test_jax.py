@@ -22,10 +22,39 @@ def llm():
 
 
 def test_conforms():
-    report = check("jax")
+    """One model and one dtype, since compiling for all of them takes minutes."""
+    report = check("jax", models=["llama"], features=["beams", "drafts", "qwen3.5"], dtype="float32", block_size=16)
     report.assert_passed()
     tried = {result.trial for result in report.results if result.part == "features" and result.outcome == "passed"}
-    assert {trial.partition(",")[0] for trial in tried} == {"beams", "drafts"}
+    assert {trial.partition(",")[0] for trial in tried} == {"beams", "drafts", "qwen3.5"}
+
+
+def test_qwen3_5_follows_transformers_in_chunks_and_after_a_prefix_hit(tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 4, "head_dim": 32}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    config = transformers.Qwen3_5TextConfig(
+        **sizes, **heads, linear_key_head_dim=16, linear_value_head_dim=24, initializer_range=0.1
+    )
+    torch.manual_seed(0)
+    model, draw = transformers.Qwen3_5ForCausalLM(config).eval().requires_grad_(False), random.Random(0)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.uniform_(-5, -1)  # a slow decay, so that a wrong state shows
+        elif parameter.ndim != 2:
+            parameter += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path)
+    prompts, params = [draw.choices(range(50), k=length) for length in (37, 5)], SamplingParams(temperature=0)
+    options = {"max_model_len": 128, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 16, "max_num_seqs": 4}
+    with LLM(tmp_path, device="jax", skip_tokenizer_init=True, **options) as llm:
+        outputs = llm.generate(prompts, params)
+        outputs += llm.generate([[*prompts[0], 1, 2, 3]], params)
+    assert outputs[-1].num_cached_tokens == 32
+    for output in outputs:
+        (completion,) = output.outputs
+        logits = model(torch.tensor([[*output.prompt_token_ids, *completion.token_ids]])).logits[0, -17:-1]
+        logprobs, token_ids = logits.log_softmax(-1).max(-1)
+        assert list(completion.token_ids) == token_ids.tolist()
+        assert completion.cumulative_logprob == pytest.approx(logprobs.sum().item(), abs=2e-3)
 
 
 def test_smollm2_follows_transformers(llm):
