@@ -84,6 +84,14 @@ def rope_settings(config: Config) -> dict[str, Any]:
     return {**config, **new, **old, "rope_type": "default" if kind in (None, "mrope") else kind}
 
 
+def read_ropes_by_type(config: Config) -> Config:
+    """`rope_parameters`, for a family that has a table of RoPE settings for each type of layer."""
+    tables = read_section(config, "rope_parameters")
+    if not all(isinstance(table, Mapping | None) for table in tables.values()):
+        raise wrong("rope_parameters", "an object with a table of settings for each type of layer", tables)
+    return tables
+
+
 def _scaled(settings: Config, rotary_dim: int) -> tuple[Rope, int]:
     """`rotary_dim` is how many of a head's dimensions are rotated."""
     kind, theta = settings["rope_type"], read_float(settings, "rope_theta", 10_000, low=1)

@@ -25,9 +25,9 @@ from crosswind.models.families.variations import (
     expert_mlp,
     language_model,
     read_experts,
-    skipping_layers,
     text_config,
     with_experts,
+    without_draft_layers,
 )
 from crosswind.models.rope import read_adjacent_rope, read_partial_rope, read_rope, rope_settings
 
@@ -36,12 +36,11 @@ _V2_DEFAULTS = _SIZES | {"first_k_dense_replace": 0, "n_shared_experts": 2}
 _V3_DEFAULTS = _SIZES | {"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
 _GLM_DEFAULTS = {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}
 _GLM_LITE_DEFAULTS = {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "routed_scaling_factor": 1.8}
-MAX_DRAFT_LAYERS = 4  # they are stored as further layers, after the model's own
 
 
 def describe_v2(config: Config) -> DecoderSpec:
     config = {**_V2_DEFAULTS, **config}
-    require(config, scoring_func=["softmax"], norm_topk_prob=[False])
+    require(config, scoring_func=["softmax"], norm_topk_prob=[False], rope_interleave=[True])
     is_grouped = read_choice(config, "topk_method", "greedy", "group_limited_greedy") != "greedy"
     return _with_moe(_latent(config), config, read_experts(config, normalise=False), is_grouped)
 
@@ -63,16 +62,16 @@ def describe_glm4_moe(config: Config) -> DecoderSpec:
 
 
 def _latent(config: Config) -> DecoderSpec:
-    require(config, attention_bias=[False], mlp_bias=[False], partial_rotary_factor=[1])
+    require(config, attention_bias=[False], mlp_bias=[False])
+    require(rope := rope_settings(config), partial_rotary_factor=[1])
     rope_size = read_int(config, "qk_rope_head_dim", 64, high=MAX_HEAD_SIZE)
     pairs = read_adjacent_rope if read_bool(config, "rope_interleave", True) else read_rope
     spec = llama.describe({**config, "head_dim": rope_size, "num_key_value_heads": 1}, pairs)
-    nope_size, rope = read_int(config, "qk_nope_head_dim", high=MAX_HEAD_SIZE), rope_settings(config)
+    nope_size = read_int(config, "qk_nope_head_dim", high=MAX_HEAD_SIZE)
     scale = (nope_size + rope_size) ** -0.5
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
-        scale *= (
-            0.1 * read_float(rope, "mscale_all_dim", high=100) * math.log(max(read_float(rope, "factor"), 1)) + 1
-        ) ** 2
+        growth = 0.1 * math.log(max(read_float(rope, "factor"), 1))
+        scale *= (1 + growth * read_float(rope, "mscale_all_dim", high=100)) ** 2
     mixer = LatentAttentionSpec(
         num_heads=spec.num_heads,
         query_latent_size=read_int(config, "q_lora_rank", 0, low=0) or None,
@@ -122,10 +121,7 @@ _STORAGE = language_model(_MODULES, STACKED_EXPERTS)
 
 
 def _storage(spec: DecoderSpec) -> Storage:
-    storage, mixer = (
-        skipping_layers(_STORAGE, range(spec.num_layers, spec.num_layers + MAX_DRAFT_LAYERS)),
-        spec.attention,
-    )
+    storage, mixer = without_draft_layers(_STORAGE, spec), spec.attention
     if isinstance(mixer, LatentAttentionSpec) and not mixer.query_latent_size:
         return replace(storage, modules=_MODULES | {"latent_qkv": (_ATTENTION + "q_proj", *_MODULES["latent_qkv"][1:])})
     return storage
@@ -133,8 +129,11 @@ def _storage(spec: DecoderSpec) -> Storage:
 
 _TYPES = {
     "deepseek_v2": describe_v2,
-    **dict.fromkeys(("deepseek_v3", "kimi_k2", "kimi_k25"), describe_v3),
+    "deepseek_v3": describe_v3,
     "glm4_moe": describe_glm4_moe,
     "glm4_moe_lite": describe_glm4_moe_lite,
 }
-FAMILIES = tuple(Family(name, describe, _STORAGE, since=3, storage_for=_storage) for name, describe in _TYPES.items())
+FAMILIES = (
+    *(Family(name, describe, _STORAGE, since=3, storage_for=_storage) for name, describe in _TYPES.items()),
+    *(Family(name, describe_v3, _STORAGE, storage_for=_storage) for name in ("kimi_k2", "kimi_k25")),
+)

@@ -10,7 +10,7 @@ from crosswind.backend import DecoderSpec, Family
 from crosswind.config_readers import Config, read_float, read_int, read_section, require
 from crosswind.models.families import llama
 from crosswind.models.families.variations import language_model, text_config, with_attention, with_windows
-from crosswind.models.rope import read_rope
+from crosswind.models.rope import read_rope, read_ropes_by_type
 
 DEFAULTS = {
     "hidden_size": 2304,
@@ -55,10 +55,10 @@ def describe_gemma2(config: Config) -> DecoderSpec:
 def describe_gemma3(config: Config) -> DecoderSpec:
     config = {**DEFAULTS, **_GEMMA3_DEFAULTS, **text_config(config)}
     require(config, attn_logit_softcapping=[None])
-    by_type, period = read_section(config, "rope_parameters"), read_int(config, "sliding_window_pattern", 6)
+    by_type, period = read_ropes_by_type(config), read_int(config, "sliding_window_pattern", 6)
     # In the older spelling, rope_theta and rope_scaling are for the full layers only.
-    theta = {"rope_theta": config["rope_theta"]} if config.get("rope_theta") else {}
-    full = {**config, "rope_parameters": {"rope_theta": 1e6, **read_section(by_type, "full_attention"), **theta}}
+    theta = {"rope_theta": config.get("rope_theta") or 1e6}
+    full = {**config, "rope_parameters": {**theta, **read_section(by_type, "full_attention")}}
     local = {
         **config,
         "rope_theta": read_float(config, "rope_local_base_freq", 1e4, low=1),

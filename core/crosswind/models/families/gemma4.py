@@ -17,7 +17,7 @@ from crosswind.models.families.variations import (
     text_config,
     with_attention,
 )
-from crosswind.models.rope import read_rope
+from crosswind.models.rope import read_rope, read_ropes_by_type
 
 _ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -78,10 +78,10 @@ def _layer(config: Config, spec: DecoderSpec, number: int, slides: bool, shares_
     num_kv_heads = read_int(own, "num_key_value_heads", spec.num_kv_heads)
     if spec.num_heads % num_kv_heads:
         raise wrong("num_attention_heads", "a multiple of each layer's number of KV heads", spec.num_heads)
-    by_type = read_section(config, "rope_parameters") or _ROPES
-    rope, _ = read_rope(
-        {"rope_parameters": read_section(by_type, "sliding_attention" if slides else "full_attention")}, head_size
-    )
+    by_type, layer_type = read_ropes_by_type(config) or _ROPES, "sliding_attention" if slides else "full_attention"
+    if not by_type.get(layer_type):
+        raise wrong("rope_parameters", f"an object with settings for {layer_type!r}", by_type)
+    rope, _ = read_rope({"rope_parameters": by_type[layer_type]}, head_size)
     window = read_int(config, "sliding_window") if slides else None
     mixer = AttentionSpec(spec.num_heads, num_kv_heads, head_size, rope, window, True, spec.qkv_bias, spec.qkv_bias)
     mixer = replace(mixer, scale=1, value_norm=True, value_from_key=value_from_key)
@@ -133,9 +133,8 @@ def _storage(spec: DecoderSpec) -> Storage:
     return skipping_layers(storage, range(spec.num_layers - shared, spec.num_layers), r"self_attn\.[kv]_(proj|norm)\.")
 
 
-_TYPES = {"gemma4": describe, "gemma4_unified": describe_unified}
-FAMILIES = tuple(
-    Family(name + suffix, each, language_model(_MODULES), since=3, storage_for=_storage)
-    for name, each in _TYPES.items()
-    for suffix in ("", "_text")
+_TYPES = {"gemma4": describe, "gemma4_text": describe, "gemma4_unified_text": describe_unified}
+FAMILIES = (
+    *(Family(name, each, language_model(_MODULES), since=3, storage_for=_storage) for name, each in _TYPES.items()),
+    Family("gemma4_unified", describe_unified, language_model(_MODULES), storage_for=_storage),
 )

@@ -5,7 +5,13 @@ from dataclasses import replace
 from crosswind.backend import DecoderSpec, Family, MlpSpec, MoeSpec, Storage
 from crosswind.config_readers import Config, require
 from crosswind.models.families import llama
-from crosswind.models.families.variations import STACKED_EXPERTS, read_experts, with_attention, with_windows
+from crosswind.models.families.variations import (
+    STACKED_EXPERTS,
+    read_experts,
+    with_attention,
+    with_default_scaling,
+    with_windows,
+)
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 _DEFAULTS = {
@@ -15,13 +21,12 @@ _DEFAULTS = {
     "max_position_embeddings": 131_072,
     "rms_norm_eps": 1e-5,
     "rope_theta": 150_000,
-    "rope_parameters": _YARN,
     "attention_bias": True,
 }
 
 
 def describe(config: Config) -> DecoderSpec:
-    config = {**_DEFAULTS, **config}
+    config = {**_DEFAULTS, **with_default_scaling(config, _YARN)}
     require(config, swiglu_limit=[7], swiglu_alpha=[1.702])
     spec = llama.describe(config)
     # A softmax over the chosen logits equals one over all of them, normalised over the chosen ones.

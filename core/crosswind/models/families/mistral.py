@@ -14,6 +14,7 @@ from crosswind.models.families.variations import (
     read_experts,
     text_config,
     with_attention,
+    with_default_scaling,
     with_experts,
     with_windows,
 )
@@ -22,6 +23,8 @@ from crosswind.models.rope import rope_settings
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
 _MIXTRAL_DEFAULTS = {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
 _MINISTRAL_DEFAULTS = _MIXTRAL_DEFAULTS | {"head_dim": 128, "max_position_embeddings": 262_144}
+_MINISTRAL_YARN = {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 16384}
+_MINISTRAL_YARN |= {"mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}
 
 
 def describe_mistral(config: Config) -> DecoderSpec:
@@ -37,6 +40,7 @@ def describe_mixtral(config: Config) -> DecoderSpec:
 
 
 def describe_ministral3(config: Config) -> DecoderSpec:
+    config = with_default_scaling(config, _MINISTRAL_YARN)
     spec, rope = describe_mistral({**_MINISTRAL_DEFAULTS, **config}), rope_settings(config)
     if not rope.get("llama_4_scaling_beta"):
         return spec
@@ -59,6 +63,6 @@ MIXTRAL_MODULES = llama.MODULES | {
 FAMILIES = (
     Family("mistral", describe_mistral, Storage(llama.MODULES)),
     Family("mixtral", describe_mixtral, Storage(MIXTRAL_MODULES, STACKED_EXPERTS)),
-    Family("ministral3", describe_ministral3, Storage(llama.MODULES), since=3),
+    Family("ministral3", describe_ministral3, Storage(llama.MODULES, optional_prefix="model."), since=3),
     Family("mistral3", describe_mistral3, language_model(llama.MODULES)),
 )

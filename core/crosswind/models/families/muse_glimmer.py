@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from crosswind.backend import DecoderSpec, Family, Rope
-from crosswind.checks import items, wrong
+from crosswind.checks import items, number, wrong
 from crosswind.config_readers import Config, read_float, require
 from crosswind.models.families import gemma, llama
 from crosswind.models.families.variations import language_model, text_config, with_attention, with_windows
 
+_THETAS = "layer_rope_theta"
 _DEFAULTS = {
     "num_key_value_heads": 2,
     "head_dim": 128,
@@ -28,12 +29,13 @@ def describe(config: Config) -> DecoderSpec:
         logit_soft_cap=read_float(config, "final_logit_softcapping", 20, low=1e-3, high=6e4),
     )
 
-    def is_local(number: int) -> bool:
-        return (spec.num_layers - 1 - number) % 4 > 0
+    def is_local(layer: int) -> bool:
+        return (spec.num_layers - 1 - layer) % 4 > 0
 
-    has_rope = list(items("layer_rope_theta", config.get("layer_rope_theta")) or map(is_local, range(spec.num_layers)))
-    if len(has_rope) < spec.num_layers:
-        raise wrong("layer_rope_theta", "a list with an entry for each layer", has_rope)
+    thetas = [number(_THETAS, each, 0, 1e30) for each in items(_THETAS, config.get(_THETAS))]
+    has_rope = thetas or list(map(is_local, range(spec.num_layers)))
+    if len(has_rope) < spec.num_layers or len(set(thetas) - {0}) > 1:
+        raise wrong(_THETAS, "a list that gives each layer either 0 or the model's one theta", thetas)
     scale = read_float(config, "qk_scale_factor", 3.87, high=1e3) * spec.head_size**-0.5
     layer = with_attention(spec.layer, qk_norm=True, output_gate=True, scale=scale)
     layer = replace(layer, sandwich_norms=True, sandwich_eps=read_float(config, "post_norm_eps", 1e-8))

@@ -6,13 +6,17 @@ from crosswind.models.families import llama
 from crosswind.models.families.variations import with_windows
 from crosswind.models.rope import read_partial_rope
 
-_DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+_TRAINED = "original_max_position_embeddings"
+_DEFAULTS = {"max_position_embeddings": 4096, _TRAINED: 4096, "rms_norm_eps": 1e-5}
 
 
 def describe(config: Config) -> DecoderSpec:
-    config = {**_DEFAULTS, **config, "attention_bias": False, "mlp_bias": False}
-    if "long_factor" in (scaling := read_section(config, "rope_scaling")):  # early files call it "su" or "yarn"
-        config["rope_scaling"] = {**scaling, "rope_type": "longrope"}
+    config = {**config, "attention_bias": False, "mlp_bias": False}
+    for key in ("rope_scaling", "rope_parameters"):
+        if "long_factor" in (scaling := read_section(config, key)):  # early files call it "su" or "yarn"
+            trained = {_TRAINED: config[_TRAINED]} if config.get(_TRAINED) else {}  # as in transformers, this one wins
+            config[key] = {**scaling, "rope_type": "longrope", **trained}
+    config = {**_DEFAULTS, **config}
     return with_windows(llama.describe(config, read_partial_rope), config, lambda layer: True)
 
 

@@ -66,13 +66,18 @@ def describe_qwen2_5_vl(config: Config) -> DecoderSpec:
 
 
 def describe_qwen3_vl(config: Config) -> DecoderSpec:
-    return describe_qwen3({**_VL3_DEFAULTS, **text_config(config)})
+    return describe_qwen3({**_VL3_DEFAULTS, **_without_window(config)})
 
 
 def describe_qwen3_vl_moe(config: Config) -> DecoderSpec:
     return describe_qwen3_moe(
-        {**_VL3_DEFAULTS, "num_key_value_heads": 16, **text_config(config), "norm_topk_prob": True}
+        {**_VL3_DEFAULTS, "num_key_value_heads": 16, **_without_window(config), "norm_topk_prob": True}
     )
+
+
+def _without_window(config: Config) -> Config:
+    """Qwen3-VL has none, whatever a config that was copied from Qwen3's says."""
+    return {**text_config(config), "use_sliding_window": False}
 
 
 _MOE_MODULES = {**llama.MODULES, **EXPERTS}

@@ -43,6 +43,11 @@ def describe(config: Config) -> DecoderSpec:
 
 
 def describe_moe(config: Config) -> DecoderSpec:
+    require(text_config(config), norm_topk_prob=[True])  # transformers ignores the key in this model, and vLLM does not
+    return describe_next(config)
+
+
+def describe_next(config: Config) -> DecoderSpec:
     config = {**_MOE_DEFAULTS, **text_config(config)}
     routing = read_experts(config, read_bool(config, "norm_topk_prob", True))
     moe = MoeSpec(expert_mlp(config), routing, expert_mlp(config, "shared_expert_intermediate_size"), shared_gate=True)
@@ -75,5 +80,5 @@ _QWEN3_NEXT = replace(
 FAMILIES = (
     *(Family(name, describe, _QWEN3_5) for name in ("qwen3_5", "qwen3_5_text")),
     *(Family(name, describe_moe, _QWEN3_5) for name in ("qwen3_5_moe", "qwen3_5_moe_text")),
-    Family("qwen3_next", describe_moe, _QWEN3_NEXT),
+    Family("qwen3_next", describe_next, _QWEN3_NEXT),
 )

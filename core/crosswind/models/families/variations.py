@@ -11,6 +11,7 @@ from crosswind.config_readers import MAX_EXPERTS, Config, read_int, read_names, 
 
 Names = Mapping[str, tuple[str, ...]]
 
+MAX_DRAFT_LAYERS = 4
 EXPERTS: Names = {
     "router": ("model.layers.{}.mlp.gate",),
     "expert_gate_up": ("model.layers.{}.mlp.experts.{}.gate_proj", "model.layers.{}.mlp.experts.{}.up_proj"),
@@ -45,14 +46,28 @@ def skipping_layers(storage: Storage, layers: range, modules: str = "") -> Stora
     return replace(storage, skipped=rf"{storage.skipped}|(\w+\.)*layers\.({numbers})\.{modules}")
 
 
+def without_draft_layers(storage: Storage, spec: DecoderSpec) -> Storage:
+    """For a draft head that is stored as further layers, after the model's own."""
+    return skipping_layers(storage, range(spec.num_layers, spec.num_layers + MAX_DRAFT_LAYERS))
+
+
 def text_config(config: Config) -> Config:
-    """The language model's settings, from a config that may nest them. The user's options arrive at the top level."""
+    """The language model's settings, from a config that may nest them.
+
+    The top level supplies `max_model_len`, and RoPE settings that a user added there and that the nested level lacks.
+    """
     if not (nested := read_section(config, "text_config")):
         return config
-    outer = {key: config[key] for key in ("rope_scaling", "rope_theta", "max_model_len") if config.get(key) is not None}
+    keys = [key for key in ("rope_scaling", "rope_theta", "max_model_len") if nested.get(key) is None]
+    outer = {key: config[key] for key in keys if config.get(key) is not None}
     # Either level may tie the head. A head that is stored apart is used in any case.
     tied = [level["tie_word_embeddings"] for level in (config, nested) if level.get("tie_word_embeddings") is not None]
     return {**nested, **outer, **({"tie_word_embeddings": tied[0] or tied[-1]} if tied else {})}
+
+
+def with_default_scaling(config: Config, scaling: Config) -> Config:
+    """A config that mentions RoPE scaling replaces the family's default whole, and inherits none of its keys."""
+    return config if "rope_scaling" in config or "rope_parameters" in config else {**config, "rope_scaling": scaling}
 
 
 def with_attention(layer: LayerSpec, **changes: Any) -> LayerSpec:

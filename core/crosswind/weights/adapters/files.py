@@ -160,6 +160,7 @@ def _unpickle(data: bytes) -> dict[str, Matrix]:
 def _unknown_tensor(name: str, targets: AdapterTargets) -> ValueError:
     kinds = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in targets.modules))
     return ValueError(
-        f"has the tensor {name}, for which there is no place: here, this model takes LoRA on {kinds} only. "
+        f"has the tensor {name}, for which there is no place: here, this model takes LoRA on {kinds} only, "
+        "and never on routed experts. "
         f"Check target_modules, modules_to_save and bias, and that it was trained on this model. Or else: {MERGE}"
     )

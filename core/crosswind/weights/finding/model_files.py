@@ -19,6 +19,8 @@ from crosswind.weights.finding.source import LocalFolder, ModelSource, Unreachab
 from crosswind.weights.formats.choice import SETTINGS_FILES, choose_format
 
 _ONLY_FORMAT = "Crosswind reads checkpoints in transformers' format, and not GGUF."
+_BFLOAT16_TYPES = ("gpt_oss", "minimax_m2")
+"""These are published in bfloat16, with no dtype in `config.json`. An accelerator would otherwise get float16."""
 
 
 def source_of(name: str, revision: str | None, cache_dir: str | None) -> ModelSource:
@@ -48,11 +50,13 @@ class ModelFiles:
             raise ValueError(f"{self._name} has no config.json. {_ONLY_FORMAT}")
         self.folder = path.parent
         self.config = apply_overrides(read_json(path), engine_config)
-        stored = str(self.config.get("dtype") or self.config.get("torch_dtype")).removeprefix("torch.")
-        self.dtype = stored if stored in ("float16", "bfloat16") else "float32"
+        nested = self.config.get("text_config")
+        self._levels = [self.config, nested] if isinstance(nested, dict) else [self.config]
+        """A model that also sees may give its dtype, EOS ids and quantisation only in `text_config`."""
+        self.dtype = _stored_dtype(self._levels)
         generation_config = self._read_generation_config()
         defaults = generation_config if engine_config.generation_config == "auto" else {}
-        self.generation_config = defaults | {"eos_token_id": _eos_ids(generation_config, self.config)}
+        self.generation_config = defaults | {"eos_token_id": _eos_ids(generation_config, *self._levels)}
         _check_serialisable(self.generation_config)
 
     @property
@@ -88,8 +92,7 @@ class ModelFiles:
     @functools.cached_property
     def _quantisation(self) -> Mapping[str, Any]:
         settings = self.config.get("quantization_config") or self.config.get("compression_config")
-        if not settings and isinstance(nested := self.config.get("text_config"), Mapping):
-            settings = nested.get("quantization_config")
+        settings = settings or self._levels[-1].get("quantization_config")
         if settings and not isinstance(settings, Mapping):
             raise ValueError(f"config.json must give quantization_config as an object, not {settings!r:.80}.")
         try:
@@ -114,6 +117,13 @@ def check_tokenizer_files(source: ModelSource) -> None:
         with suppress(Unreachable):  # most tokenizers have no such file
             if path := source.find(name):
                 read_json(path)
+
+
+def _stored_dtype(levels: list[dict[str, Any]]) -> str:
+    default = "bfloat16" if levels[0].get("model_type") in _BFLOAT16_TYPES else "float32"
+    given = (level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
+    stored = str(next(filter(None, given), default)).removeprefix("torch.")
+    return stored if stored in ("float16", "bfloat16") else "float32"
 
 
 def _check_serialisable(generation_config: dict[str, Any]) -> None:
