@@ -10,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from crosswind.backend import GatedDeltaSpec
 from crosswind.models.encoder.families import ENCODERS
 from crosswind.models.families import crosswind_families
 from crosswind.models.rope import rope_table
@@ -30,13 +31,61 @@ QWEN = LLAMA | WINDOW | {"use_sliding_window": True, "max_window_layers": 0}
 QWEN |= {"dual_chunk_attention_config": {"chunk_size": 128}}
 BERT = SMALL_CONFIG | {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2, "pad_token_id": 1}
 BERT |= dict.fromkeys(["architectures", "auto_map", "is_decoder", "position_embedding_type"])
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+QWEN_EXPERTS = EXPERTS | {"num_experts": 4, "norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
+DELTA = LLAMA | {"head_dim": 16, "partial_rotary_factor": 0.5, "full_attention_interval": 2, "layer_types": None}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4, "attn_output_gate": True}
+DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+DELTA_MOE = DELTA | QWEN_EXPERTS | {"shared_expert_intermediate_size": 16}
+GROUPED = EXPERTS | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 1}
+GROUPED |= {"first_k_dense_replace": 1, "routed_scaling_factor": 2.5, "mlp_layer_types": ["dense", "sparse"]}
+GROUPED |= dict.fromkeys(["scoring_func", "topk_method", "moe_layer_freq"])
+LATENT = LLAMA | GROUPED | {"q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 8, "rope_interleave": True}
+LATENT |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4}
+LATENT |= {"rope_scaling": {"type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
+GEMMA = LLAMA | {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA |= {"query_pre_attn_scalar": 8, "final_logit_softcapping": 30.0}
+GEMMA |= dict.fromkeys(["attn_logit_softcapping", "hidden_activation", "use_bidirectional_attention"])
+BY_TYPE = {"sliding_attention": {"rope_theta": 1e4}, "full_attention": {"rope_type": "linear", "factor": 2.0}}
+GEMMA3 = GEMMA | {"rope_parameters": BY_TYPE, "rope_local_base_freq": 1e4, "sliding_window_pattern": 2}
+PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 1.0}
+GEMMA4 = GEMMA | {"rope_parameters": BY_TYPE | {"full_attention": PROPORTIONAL}, "attention_k_eq_v": True}
+GEMMA4 |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 100, "num_kv_shared_layers": 0}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+GEMMA4_HEADS = {"global_head_dim": 16, "num_global_key_value_heads": 1, "use_double_wide_mlp": True}
+MUSE = GEMMA | {"layer_rope_theta": [1e4, 0], "qk_scale_factor": 2.0, "output_multiplier": 0.2, "post_norm_eps": 1e-8}
+MINISTRAL = LLAMA | WINDOW | {"rope_parameters": {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 64}}
+LONGROPE = {"type": "su", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "attention_factor": None}
+TEXT_CONFIGS = {
+    "gemma3": GEMMA3,
+    "gemma4": GEMMA4 | GEMMA4_HEADS,
+    "gemma4_unified": GEMMA4 | {"per_layer_config": {"1": {"head_dim": 16, "num_key_value_heads": 1}}},
+    "qwen3_5": DELTA,
+    "qwen3_5_moe": DELTA_MOE,
+}
+NESTED_CONFIGS = TEXT_CONFIGS | {
+    "qwen2_5_vl": QWEN,
+    "qwen3_vl": LLAMA,
+    "qwen3_vl_moe": LLAMA | QWEN_EXPERTS,
+    "kimi_k25": LATENT,
+    "muse_glimmer": MUSE,
+    "mistral3": MINISTRAL | {"model_type": "ministral3"},
+}
 CONFIGS = {
+    **{f"{name}_text": config for name, config in TEXT_CONFIGS.items()},
+    **{name: {"text_config": config, "tie_word_embeddings": None} for name, config in NESTED_CONFIGS.items()},
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"], LATENT),
+    "glm4_moe": LLAMA | GROUPED | {"use_qk_norm": True},
+    "qwen3_next": DELTA_MOE,
+    "gemma2": GEMMA,
+    "gpt_oss": LLAMA | WINDOW | EXPERTS | {"num_local_experts": 4, "swiglu_limit": 7.0},
+    "minimax_m2": LLAMA | EXPERTS | {"num_local_experts": 4, "head_dim": 8, "rotary_dim": 4, "attn_type_list": [1, 1]},
+    "ministral3": MINISTRAL,
+    "phi3": LLAMA | WINDOW | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 64},
     "llama": LLAMA,
     "qwen2": QWEN,
     "qwen3": QWEN,
-    "qwen3_moe": QWEN
-    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
-    | {"decoder_sparse_step": 1, "mlp_only_layers": []},
+    "qwen3_moe": QWEN | QWEN_EXPERTS,
     "mistral": LLAMA | WINDOW,
     "mixtral": LLAMA | WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "glm": LLAMA | {"partial_rotary_factor": 0.5},
@@ -84,8 +133,13 @@ def described(folder, config, **options):
         return None
     sizes = [spec.vocab_size, spec.hidden_size, spec.intermediate_size, spec.num_kv_heads, spec.max_positions]
     assert all(type(size) is int and 0 < size <= 2**24 for size in (*sizes, spec.head_size, spec.window or 1))
-    assert spec.num_heads % spec.num_kv_heads == 0 and len(spec.rope.frequencies) == spec.head_size // 2
-    assert np.abs(rope_table(spec.rope, 64)).max(initial=0) <= 100
+    for mixer in {layer.mixer for layer in spec.layers}:
+        if isinstance(mixer, GatedDeltaSpec):
+            assert mixer.value_heads % mixer.key_heads == 0
+            continue
+        rotated = getattr(mixer, "rope_size", mixer.head_size)
+        assert mixer.num_heads % mixer.num_kv_heads == 0 and len(mixer.rope.frequencies) == rotated // 2
+        assert np.abs(rope_table(mixer.rope, 64)).max(initial=0) <= 100 and 0 < (mixer.scale or 1) < math.inf
     return spec
 
 
@@ -95,7 +149,7 @@ def test_each_family_is_tried_from_a_config_that_is_sound(folder):
     assert all(described(folder, LLAMA | {"rope_scaling": rope}) for rope in ROPES)
 
 
-@settings(fuzz, max_examples=200)
+@settings(fuzz, max_examples=600)
 @given(st.one_of([spoilt(config | {"model_type": name}) for name, config in CONFIGS.items()]))
 @example(LLAMA | {"tie_word_embeddings": "false"})
 @example(LLAMA | {"rope_theta": 10**400})

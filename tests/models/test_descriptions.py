@@ -1,5 +1,7 @@
 """What each family makes of a `config.json`, and what it refuses."""
 
+import copy
+
 import pytest
 import transformers
 
@@ -7,11 +9,12 @@ from crosswind.models.families import crosswind_families
 from tests.support.reference import SMALL_CONFIG
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, **YARN}
 SLIDING = {"use_sliding_window": True, "sliding_window": 64}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TODAYS_TYPES = """
     qwen3_5_text qwen3_5_moe_text qwen3_next gpt_oss gemma4_text gemma4_unified_text deepseek_v3 glm4_moe_lite
-    minimax_m2 phi3
+    minimax_m2 phi3 ministral3 qwen3_5 qwen3_5_moe gemma4 gemma4_unified muse_glimmer qwen2_5_vl qwen3_vl
 """.split()  # noqa: SIM905
 GPT2 = {"n_embd": 32, "n_head": 4, "n_layer": 2}
 CHATGLM3_6B = {
@@ -56,9 +59,9 @@ def test_a_setting_that_is_left_out_has_transformers_default(model_type):
         vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads n_embd n_head n_layer
         moe_intermediate_size num_experts num_local_experts n_routed_experts num_experts_per_tok
     """
-    assert describe(model_type, {key: whole[key] for key in sizes.split() if key in whole}) == describe(
-        model_type, whole
-    )
+    text = whole.get("text_config", whole)
+    given = {key: text[key] for key in sizes.split() if key in text}
+    assert describe(model_type, given) == describe(model_type, whole)
 
 
 def test_chatglm3_is_glm_under_other_names():
@@ -70,6 +73,20 @@ def test_scaling_that_is_added_by_hand_keeps_the_models_theta():
     added = SMALL_CONFIG | {"rope_scaling": {"type": "yarn", **YARN}}
     saved = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
     assert describe("llama", added | saved) == describe("llama", added | {"rope_theta": 1e6})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gpt_oss", EXPERTS | {"rope_scaling": {"rope_type": "yarn", **YARN}}),
+        ("gemma3_text", {"rope_theta": 5e4, "rope_parameters": {"full_attention": {"rope_theta": 2e5}}}),
+        ("phi3", {"original_max_position_embeddings": 64, "rope_scaling": LONGROPE}),
+    ],
+)
+def test_rope_settings_that_overlap_are_settled_as_in_transformers(model_type, settings):
+    given = SMALL_CONFIG | {"model_type": model_type, "num_hidden_layers": 6, "pad_token_id": 0} | settings
+    settled = transformers.AutoConfig.for_model(**copy.deepcopy(given)).to_dict()
+    assert describe(model_type, given) == describe(model_type, settled)
 
 
 def test_the_attn_factor_of_deepseeks_qwen3_cancels_yarns_magnitude():
@@ -139,6 +156,13 @@ def test_each_layer_has_its_own_window(model_type, settings, windows, reach):
         ("gemma4", {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 0}, "num_kv_shared_layers"),
         ("deepseek_v3", EXPERTS | {"n_group": 3, "topk_group": 1}, "n_group"),
         ("deepseek_v2", EXPERTS | {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v2", EXPERTS | {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek_v3", EXPERTS | {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("qwen3_5_moe", EXPERTS | {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("minimax_m2", EXPERTS | {"attn_type_list": [0, 1]}, "attn_type_list"),
+        ("muse_glimmer", {"layer_rope_theta": [1e4, 1e6]}, "layer_rope_theta"),
+        ("gemma3_text", {"rope_parameters": {"rope_type": "linear", "factor": 8}}, "rope_parameters"),
+        ("gemma4", {"rope_parameters": {"full_attention": {}}, "hidden_size_per_layer_input": 0}, "rope_parameters"),
         ("mistral3", {"text_config": {"model_type": "llama"}}, "model_type"),
         ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation"),
         ("gemma2", {"attn_logit_softcapping": 0}, "attn_logit_softcapping"),

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of today's models, written by transformers in the layout in which each is published."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -143,5 +144,10 @@ def write_published(folder, name, **overrides):
     tensors = {
         key.replace("language_model.model.blocks.", "language_model.model.layers."): t for key, t in tensors.items()
     }
+    if name == "qwen3_5_moe":  # its experts are published as transformers holds them, and not as it saves them
+        tensors = {key: tensor for key, tensor in tensors.items() if not re.search(r"\.experts\.\d", key)}
+        tensors |= {key: tensor for key, tensor in model.state_dict().items() if ".experts." in key}
+    if name == "qwen3_vl_moe":  # and these are published as [experts, inputs, outputs]
+        tensors |= {key: tensor.mT.contiguous() for key, tensor in model.state_dict().items() if ".experts." in key}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return model
