@@ -9,12 +9,14 @@ from pkgutil import resolve_name
 import pytest
 import torch
 
-from crosswind.backend import Family, Rope, Storage
-from crosswind.backend.registry import Registry
+from crosswind.backend import Family, Rope, Storage, WeightFormat
+from crosswind.backend.registry import Registry, installed
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
+from crosswind.models.blocks import decoder_modules
 from crosswind.models.families import llama
 from crosswind.runtime import Module, Norm, Ops, TorchDevice, TorchExecutor, TorchModelRunner
+from crosswind.weights.formats.choice import choose_format
 from tests.support.frozen import FROZEN
 from tests.support.reference import SMALL_CONFIG, ReferenceBackend, decide, generate, running, write_config
 
@@ -103,3 +105,22 @@ def test_a_specs_own_field_is_not_taken_for_a_later_one_of_the_same_name(tmp_pat
 
     with pytest.raises(ValueError, match=f"OwnSpec declares {name}"):
         setup_with(describe, write_config(tmp_path))
+
+
+def test_an_outside_formats_alias_wins_over_a_later_built_in_name():
+    class Nvfp4(WeightFormat):
+        name, aliases = "nvfp4", ("modelopt", "fp8")
+
+        def read(self, stored):
+            return None
+
+    config, formats = EngineConfig.from_options(model="any"), installed().weight_formats | {"nvfp4": Nvfp4}
+    assert isinstance(choose_format(config, {"quant_method": "modelopt"}, formats), Nvfp4)
+    assert choose_format(config, {"quant_method": "fp8"}, formats).name == "fp8"
+
+
+@pytest.mark.parametrize("names", [None, "model.layers.{}.self_attn.qkv_proj", ("q", "k")])
+def test_a_wrong_table_of_names_is_refused_with_the_module(names):
+    qkv = next(module for module in decoder_modules(llama.describe(SMALL_CONFIG)) if module.name == "qkv")
+    with pytest.raises(ValueError, match=r"Storage\.modules must .* 'qkv'"):
+        qkv.stored_names(Storage({"qkv": names} if names else {}))

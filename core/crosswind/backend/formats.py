@@ -48,6 +48,8 @@ class WeightFormat(ABC):
     """Whether `quantise` can make it from a dense checkpoint while that loads."""
     ignored: ClassVar[tuple[str, ...]] = ()
     """The name endings of tensors that `read` does not use. Any other unread tensor is an error."""
+    since: ClassVar[int] = 1
+    """The contract version that added a built-in format. It takes no name or alias from a format with a lower one."""
     features: frozenset[Feature] = frozenset()
     """What a backend must claim for this checkpoint's layouts, besides `QUANTISATION`. `__init__` may set it."""
 

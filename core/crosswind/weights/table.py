@@ -68,7 +68,12 @@ class ModuleSpec:
 
     def stored_names(self, storage: Storage) -> list[str]:
         """The name of the tensor that holds each part, still with its `{}`."""
-        names = storage.modules[self.storage_key(storage)] or ("",)
+        key = self.storage_key(storage)
+        if not isinstance(names := storage.modules.get(key), tuple | list):
+            raise ValueError(f"The family's Storage.modules must have a tuple of names for {key!r}, not {names!r}.")
+        if 1 < len(names) < sum(rows.copy_of is None for rows in self.parts):
+            raise ValueError(f"The family's Storage.modules must name each part of {key!r}, or give one name for all.")
+        names = names or ("",)
         names = names * len(self.parts) if len(names) == 1 else names
         return [names[index if rows.copy_of is None else rows.copy_of] for index, rows in enumerate(self.parts)]
 

@@ -1,4 +1,4 @@
-"""The built-in weight formats. They register through the same hook as a stranger's, and import torch only to read."""
+"""The built-in weight formats. They register through the same hook as a plugin's, and import torch only to read."""
 
 from crosswind.backend import WeightFormat, hookimpl
 from crosswind.weights.formats.awq import Awq

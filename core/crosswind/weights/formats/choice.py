@@ -59,5 +59,6 @@ def choose_format(
 def _named(name: object, formats: Mapping[str, type[WeightFormat]]) -> list[type[WeightFormat]]:
     """Some of vLLM's names are those of kernels, and cover several formats."""
     name = name.lower() if isinstance(name, str) else name
-    named = [kind for kind in formats.values() if name == kind.name.lower()]
-    return named or [kind for kind in formats.values() if name in kind.aliases]
+    matches = [kind for kind in formats.values() if name == kind.name.lower() or name in kind.aliases]
+    oldest = [kind for kind in matches if kind.since == min(each.since for each in matches)]
+    return [kind for kind in oldest if name == kind.name.lower()] or oldest

@@ -15,6 +15,7 @@ BLOCK = (128, 128)
 class ModelOpt(WeightFormat):
     name = "modelopt"
     aliases = ("modelopt_fp4", "modelopt_mixed")
+    since = 3
     ignored = ACTIVATION_SCALES + CACHE_SCALES
 
     def __init__(self, settings: Config) -> None:

@@ -8,6 +8,7 @@ from crosswind.backend import Feature, StoredLinear, WeightFormat
 class Mxfp4(WeightFormat):
     name = "mxfp4"
     aliases = ("gpt_oss_mxfp4",)
+    since = 3
     features = frozenset({Feature.FP4})
 
     def read(self, stored: StoredLinear) -> Any:
