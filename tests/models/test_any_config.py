@@ -202,7 +202,7 @@ def test_any_sentence_transformers_files(tmp_path_factory, files):
 def test_any_config_of_a_model_that_runs_through_transformers(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     try:
-        setup = decide(folder, load_format="dummy").setup
+        setup = decide(folder, load_format="dummy", model_impl="transformers").setup
     except ValueError as error:
         assert_names_a_cause(error, "config.json", str(folder))
     else:
@@ -212,7 +212,7 @@ def test_any_config_of_a_model_that_runs_through_transformers(folder, config):
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
-        ("mixtral", {"num_hidden_layers": 10**9}, "num_hidden_layers as a whole number from 1 to 1024"),
+        ("mixtral", {"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 1024"),
         ("mixtral", {"num_hidden_layers": 1024, "num_local_experts": 16384}, "lacks the tensor"),
         ("mixtral", {"vocab_size": 2**24, "hidden_size": 2**24}, r"embed_tokens\.weight .* \[16777216, 16777216\]"),
         ("phi", {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, and can be at most 1024"),

@@ -123,9 +123,9 @@ def _check_counts(config: Mapping[str, Any]) -> None:
 
 def _check_supported(model_class: Any, config: Any) -> None:
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES):
-        raise ValueError(f"it has layers of the type {others[0]!r}, and Crosswind has only full and sliding attention")
+        raise ValueError(f"it has layers of the type {others[0]!r}, which need a native family")
     if getattr(model_class, "_is_stateful", False):
-        raise ValueError("it has a recurrent state, and Crosswind caches only keys and values")
+        raise ValueError("it has a recurrent state, which needs a native family")
     for key, meaning in UNSUPPORTED_SETTINGS.items():
         if getattr(config, key, None) not in (None, False, "vision"):  # "vision" affects only images
             raise ValueError(f"it has {meaning}")
