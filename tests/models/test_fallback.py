@@ -138,9 +138,10 @@ def test_an_older_transformers_is_told_to_upgrade(tmp_path, monkeypatch):
 
 def test_the_context_ends_where_longrope_would_change(tmp_path):
     tiny_config("phi3", **RUNS["phi3"]).save_pretrained(tmp_path)
-    assert decide(tmp_path, load_format="dummy").setup.max_model_len == 80
+    options = {"load_format": "dummy", "model_impl": "transformers"}
+    assert decide(tmp_path, **options).setup.max_model_len == 80
     with pytest.raises(ValueError, match="at most 80 tokens"):
-        decide(tmp_path, load_format="dummy", max_model_len=81)
+        decide(tmp_path, max_model_len=81, **options)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_the_context_ends_where_longrope_would_change(tmp_path):
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(tmp_path, options, lacking, error):
-    tiny_config("gemma3_text").save_pretrained(tmp_path)
+    tiny_config("cohere2").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=error):
         decide(tmp_path, ReferenceBackend(features=FEATURES - {lacking}), **options)
 

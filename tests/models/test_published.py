@@ -29,7 +29,7 @@ SHARDED = [
 ATTENTION, MLP = "[qkvo]_proj", "(gate|up|down)_proj"
 DENSE_PROJECTIONS = {
     "qwen3_5_moe": f"{ATTENTION}|{MLP}|in_proj_(qkv|z|a|b)|out_proj",
-    "gemma4:small": f"{ATTENTION}|{MLP}|per_layer_input_gate|per_layer_projection",
+    "gemma4:small": f"{ATTENTION}|{MLP}|per_layer_(input_gate|projection|model_projection)",
     "gemma4:experts": f"{ATTENTION}|{MLP}",
     "deepseek_v3": "o_proj",  # PEFT would take the names in an MLP to mean the experts too
 }

@@ -1,6 +1,7 @@
 """What the engine makes of the values in published `config.json` files, without their weights."""
 
 import json
+import re
 
 import pytest
 
@@ -71,7 +72,7 @@ def test_only_the_types_that_first_ran_through_transformers_may_still_do_so():
     )
 
 
-@pytest.mark.parametrize("quantisation", [None, {"quant_method": "fp8", "weight_block_size": [128, 128]}])
+@pytest.mark.parametrize("quantisation", [None, {"quant_method": "modelopt", "quant_algo": "MXFP8"}])
 @pytest.mark.parametrize(
     ("model_type", "nearest"),
     [
@@ -92,4 +93,4 @@ def test_the_refusal_of_a_type_names_the_nearest_that_run(tmp_path, model_type, 
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=f"'{model_type}'.*nearest types .*{nearest}") as refusal:
         decide(tmp_path)
-    assert "raised" not in str(refusal.value)
+    assert not re.search("raised|bert|mpnet", str(refusal.value).replace(str(tmp_path), ""))

@@ -96,9 +96,11 @@ class CpuOps(Ops):
         self.rowwise.copy(out[:, None], constant(0, out.shape[1]).expand(len(out), 1, -1))
         return out
 
-    def layer_inputs(self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any]) -> Tensor:
+    def layer_inputs(
+        self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any], adapter_slots: Tensor | None
+    ) -> Tensor:
         size, rowwise = self.spec.layer_input_size, self.rowwise
-        inputs = self.linear_into("layer_inputs", hidden, modules["input_projection"])
+        inputs = self.linear_into("layer_inputs", hidden, modules["input_projection"], adapter_slots)
         rowwise.norm(inputs, rowwise.scale(inputs, self.spec.hidden_size**-0.5), modules["input_norm"])
         embedded = self.workspace.get("input_embeddings", *inputs.shape)
         self.linear_ops.embed(embedded, input_ids, modules["input_embedding"].weight, STORE)

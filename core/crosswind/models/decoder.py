@@ -46,7 +46,8 @@ class Decoder:
             self.weight_bytes += weight_bytes(module)
             if module.name == "embedding" and isinstance(module.weight, Tensor):  # rounded, as it was in training
                 self._embedding_scale = torch.tensor(ops.spec.embedding_scale, dtype=module.weight.dtype).item()
-        self._outer = outer = packed.pop(None)
+        self.outer = outer = packed.pop(None)
+        """The modules before and after the layers, by name."""
         self.embedding: Linear = outer["embedding"]
         self.position_embedding: Linear | None = outer.get("position_embedding")
         self.layers: list[Layer] = []
@@ -65,7 +66,7 @@ class Decoder:
         groups, adapter_slots = self._planned_groups(batch), batch.adapter_slots
         hidden, inputs = self._embed(batch), None
         if self.ops.spec.layer_input_size:
-            inputs = self.ops.layer_inputs(batch.input_ids, hidden, self._outer)
+            inputs = self.ops.layer_inputs(batch.input_ids, hidden, self.outer, adapter_slots)
         for layer, layer_cache in zip(self.layers, batch.kv_cache, strict=True):
             ops, (mixer, mlp) = self.ops_of(layer), self._blocks[layer.ops_index]
             mixed = mixer.forward(ops, hidden, layer, layer_cache, groups[layer.group])
@@ -100,7 +101,7 @@ class Decoder:
         ops = self.ops
         hidden = ops.embed(batch.input_ids, self.embedding)
         if ops.spec.embedding_norm:
-            hidden = ops.add_norm(ops.zeros_like(hidden), hidden, self._outer["embedding_norm"])
+            hidden = ops.add_norm(ops.zeros_like(hidden), hidden, self.outer["embedding_norm"])
         if ops.spec.embedding_scale != 1:
             hidden = ops.scale(hidden, self._embedding_scale)
         if self.position_embedding is not None:

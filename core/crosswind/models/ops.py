@@ -103,9 +103,11 @@ class Ops:
         """A new residual stream, which stays valid until the layer ends."""
         return torch.zeros_like(hidden)
 
-    def layer_inputs(self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any]) -> Tensor:
+    def layer_inputs(
+        self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any], adapter_slots: Tensor | None
+    ) -> Tensor:
         """The per-layer embeddings, [tokens, layers, size]. `hidden` holds the token embeddings."""
-        return blocks.layer_inputs.layer_inputs(self, input_ids, hidden, modules)
+        return blocks.layer_inputs.layer_inputs(self, input_ids, hidden, modules, adapter_slots)
 
     def add_layer_input(self, hidden: Tensor, inputs: Tensor, layer: Layer, adapter_slots: Tensor | None) -> Tensor:
         """Adds the block that one layer's `inputs`, [tokens, size], gate. May overwrite `hidden`."""

@@ -45,8 +45,10 @@ class ShardedOps:
         self._ops.flush()
         return self._sum(hidden.masked_fill_((rows != offsets).unsqueeze(1), 0))
 
-    def layer_inputs(self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any]) -> Tensor:
-        return self._ops.layer_inputs(self._from_first_rank(input_ids), hidden, modules)
+    def layer_inputs(
+        self, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any], adapter_slots: Tensor | None
+    ) -> Tensor:
+        return self._ops.layer_inputs(self._from_first_rank(input_ids), hidden, modules, adapter_slots)
 
     def add_linear(self, hidden: Tensor, x: Tensor, linear: Linear, adapter_slots: Tensor | None = None) -> Tensor:
         return self._sum(self._ops.add_linear(self._on_first_rank(hidden), x, linear, adapter_slots))

@@ -27,8 +27,8 @@ from crosswind.weights.slicing import Part, parts_of
 MIN_LORA_RANK = 8
 INITIAL_LORA_RANK = 16  # without max_lora_rank
 
-ModuleKey = tuple[int, str]
-"""A layer's number, and the name of one of its linears."""
+ModuleKey = tuple[int | None, str]
+"""A layer's number, or None outside the layers, and the name of a linear there."""
 
 
 class _HostLora(NamedTuple):
@@ -61,7 +61,7 @@ class AdapterStore:
         self._tables: dict[int, dict[str, TableAdapter]] = {}  # only the slots that change the embedding or the head
         self._parts: dict[ModuleKey, list[Part]] = {}
         for module in decoder_modules(setup.whole):
-            if module.takes_lora and module.layer is not None:
+            if module.takes_lora:
                 key = module.layer, module.name
                 names, slots = setup.storage, config.max_loras
                 parts = self._parts[key] = parts_of(module, names, setup.rank, setup.ranks)
@@ -69,7 +69,8 @@ class AdapterStore:
                 shape = (slots, len(parts) * self.lora_rank, parts[0].width)
                 a = torch.zeros(shape, dtype=self._dtype, device=device.torch)
                 b = a.new_zeros(slots, ends[-1], self.lora_rank)
-                self._slots[key] = getattr(decoder.layers[module.layer], module.name).adapters = Adapters(a, b, ends)
+                owner = decoder.outer if module.layer is None else vars(decoder.layers[module.layer])
+                self._slots[key] = owner[module.name].adapters = Adapters(a, b, ends)
 
     @property
     def nbytes(self) -> int:

@@ -76,6 +76,8 @@ def test_mixed_windows_shorten_the_context_on_a_backend_whose_layers_must_be_ali
     old, new = (decide(folder, ReferenceBackend(contract_version=v), load_format="dummy").setup for v in (1, 2))
     assert (old.architecture, old.max_model_len, old.spec.features) == ("decoder", 64, frozenset())
     assert (new.max_model_len, new.spec.features) == (256, {Feature.SLIDING_WINDOW, Feature.MIXED_LAYERS})
+    without_windows = ReferenceBackend(features=FEATURES - {Feature.SLIDING_WINDOW})
+    assert decide(folder, without_windows, load_format="dummy").setup.max_model_len == 64
 
 
 @pytest.mark.slow

@@ -56,7 +56,6 @@ def choose_model(config: EngineConfig, registry: Registry, backend: BackendSuppo
     model_type = files.config.get("model_type")
     if not isinstance(model_type, str):
         raise ValueError(f"The config.json of {config.model} must give model_type as a string, not {model_type!r}.")
-    weight_format = files.weight_format(registry.weight_formats)
     is_encoder = model_type in ENCODERS and model_type not in registry.families
     has_config = config.embeds is not False and has_pooling_config(files, must_know=is_encoder or bool(config.embeds))
     embeds = bool(config.embeds) or has_config
@@ -72,7 +71,8 @@ def choose_model(config: EngineConfig, registry: Registry, backend: BackendSuppo
         )
         whole_prompts = pooling.whole_prompts or is_encoder
         model = replace(model, pooling=replace(pooling, whole_prompts=whole_prompts), max_length=max_length)
-    return replace(model, weight_format=weight_format)
+    # The format comes last, since another quantisation is no remedy for a type that is refused.
+    return replace(model, weight_format=files.weight_format(registry.weight_formats))
 
 
 def choose_draft(target: ChosenModel, registry: Registry, backend: BackendSupport) -> ChosenModel | None:
@@ -113,7 +113,8 @@ def _tokens_differ(*models: ModelFiles) -> bool:
 
 def _refuse_own_embedding_code(config: EngineConfig, files: ModelFiles) -> None:
     """ChatGLM names its causal model as `AutoModel` too, and its family reproduces that one."""
-    classes = read_section(files.config, "auto_map")
+    with reading("config.json"):
+        classes = read_section(files.config, "auto_map")
     if classes.get("AutoModel") not in (None, classes.get("AutoModelForCausalLM")):
         raise ValueError(
             f"{config.model} embeds with code of its own, which may differ from a plain {files.config['model_type']}, "
@@ -127,7 +128,8 @@ def _encoder(config: EngineConfig, files: ModelFiles) -> ChosenModel:
         raise ValueError(f"{config.model} is an encoder: it embeds text, and cannot generate any.")
     if config.model_impl == "transformers":
         raise ValueError(f"{config.model} is an encoder, and model_impl='transformers' is for causal models.")
-    heads = [name for name in read_names(files.config, "architectures") if name.endswith(TASK_HEADS)]
+    with reading("config.json"):
+        heads = [name for name in read_names(files.config, "architectures") if name.endswith(TASK_HEADS)]
     if heads and not config.embeds:
         raise ValueError(
             f"{config.model} is a {heads[0]}, and Crosswind neither classifies nor reranks. "
@@ -173,10 +175,9 @@ def _runs_own_code(config: EngineConfig, files: ModelFiles) -> bool:
     """Whether the user trusts a repository that changes one of transformers' models in a class of its own."""
     if not (config.trust_remote_code and "AutoModelForCausalLM" in read_section(files.config, "auto_map")):
         return False
-    import transformers  # it takes seconds
+    from crosswind.models.fallback.inspection import changes_known_model  # it imports transformers and torch
 
-    is_changed = not all(hasattr(transformers, name) for name in read_names(files.config, "architectures"))
-    return is_changed and files.config["model_type"] in transformers.CONFIG_MAPPING
+    return changes_known_model(files.config)
 
 
 def _decoder(
@@ -196,7 +197,7 @@ def _decoder(
     check_subclass(spec, DecoderSpec)
     if spec.experts:
         check_subclass(spec.experts, Experts)
-    if Feature.MIXED_LAYERS in spec.features - backend.features:
+    if Feature.MIXED_LAYERS in spec.features and not {Feature.MIXED_LAYERS, Feature.SLIDING_WINDOW} <= backend.features:
         # Within the smallest window, layers with and without one compute the same.
         longest = min(layer.mixer.window or spec.max_positions for layer in spec.layers)
         spec = replace(_without_windows(spec, at_least=longest), max_positions=longest)
@@ -218,7 +219,8 @@ def _without_windows(spec: DecoderSpec, at_least: int) -> DecoderSpec:
 
 def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Registry, embeds: bool) -> ChosenModel:
     model_type = files.config["model_type"]
-    nearest = difflib.get_close_matches(model_type, [*registry.families, *ENCODERS], n=3, cutoff=0)
+    encoders = difflib.get_close_matches(model_type, ENCODERS, cutoff=0.6)  # an encoder is named only if it is close
+    nearest = difflib.get_close_matches(model_type, [*registry.families, *encoders], n=3, cutoff=0)
     natives = f"The nearest types that Crosswind runs natively are {', '.join(nearest)}."
     if config.model_impl in ("native", "vllm"):
         raise ValueError(

@@ -19,7 +19,7 @@ def outer_modules(model: DecoderSpec) -> Iterator[ModuleSpec]:
     """Every rank holds them whole."""
     width = model.num_layers * model.layer_input_size
     yield ModuleSpec("input_embedding", "embedding", (Rows(model.vocab_size),), width)
-    yield ModuleSpec("input_projection", "projection", (Rows(width),), model.hidden_size, lora=False)
+    yield ModuleSpec("input_projection", "projection", (Rows(width),), model.hidden_size)
     yield norm_module("input_norm", model.layer_input_size)
 
 
@@ -29,11 +29,13 @@ def layer_modules(model: DecoderSpec) -> Iterator[ModuleSpec]:
     yield norm_module("input_out_norm", model.hidden_size)
 
 
-def layer_inputs(ops: Ops, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any]) -> Tensor:
+def layer_inputs(
+    ops: Ops, input_ids: Tensor, hidden: Tensor, modules: dict[str, Any], adapter_slots: Tensor | None
+) -> Tensor:
     """The reference for `Ops.layer_inputs`."""
     spec = ops.spec
     embedded = ops.embed(input_ids, modules["input_embedding"]) * spec.layer_input_size**0.5
-    projected = ops.linear(hidden, modules["input_projection"]) * spec.hidden_size**-0.5
+    projected = ops.linear(hidden, modules["input_projection"], adapter_slots) * spec.hidden_size**-0.5
     shape = (spec.num_layers, spec.layer_input_size)
     return (ops.norm(projected.unflatten(1, shape), modules["input_norm"]) + embedded.unflatten(1, shape)) * 0.5**0.5
 

@@ -15,7 +15,7 @@ from transformers.masking_utils import causal_mask_function
 
 from crosswind.backend import DecoderSpec, Rope
 from crosswind.config import EngineConfig
-from crosswind.config_readers import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE
+from crosswind.config_readers import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE, read_names
 from crosswind.log import logger
 from crosswind.models.fallback.interface import attention, use_attention
 from crosswind.models.fallback.loading import find_class
@@ -60,6 +60,12 @@ class _AttentionShape(NamedTuple):
     kv_heads: int
     head_size: int
     window: int | None
+
+
+def changes_known_model(model_config: Mapping[str, Any]) -> bool:
+    """Whether transformers knows the config's type, but not the class that it names."""
+    has_classes = all(hasattr(transformers, name) for name in read_names(model_config, "architectures"))
+    return not has_classes and model_config["model_type"] in transformers.CONFIG_MAPPING
 
 
 def inspect_model(options: EngineConfig, model_config: Mapping[str, Any], embeds: bool) -> Inspection:
