@@ -12,7 +12,7 @@ from crosswind import LoRARequest
 from crosswind.models.adapter_targets import adapter_targets
 from crosswind.runtime import Packed, load_modules
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
-from tests.support.adapters import save, with_adapter
+from tests.support.adapters import check, lora_llm, save, with_adapter
 from tests.support.front_end import cpu_llm, greedy
 from tests.support.oracle import Oracle
 from tests.support.paired_ranks import PROMPTS, run_on_two_ranks
@@ -124,6 +124,13 @@ def test_lora_on_experts_or_latent_attention_is_refused_by_name(checkpoint, tmp_
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     with pytest.raises(ValueError, match=f"{module}.lora_A.weight, for which there is no place"):
         checked_adapter(checkpoint(name)[0], LoRARequest("refused", 1, tmp_path))
+
+
+def test_pefts_all_linear_runs_on_a_small_gemma_4_on_the_cpu_kernels(checkpoint, tmp_path):
+    folder, base = checkpoint("gemma4:small")
+    adapted = with_adapter(base)
+    with lora_llm(folder, max_model_len=64) as llm:
+        check(llm, [(adapted, save(adapted, tmp_path)), (base, None)])
 
 
 def test_a_longer_max_model_len_selects_longropes_long_factors(checkpoint):

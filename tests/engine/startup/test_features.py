@@ -64,7 +64,9 @@ def test_a_claim_counts_only_if_the_feature_existed_in_the_backends_version(mode
     )
 
 
-@pytest.mark.parametrize("feature", [each for each in Feature if each.since == 2 and each != Feature.MIXED_LAYERS])
+@pytest.mark.parametrize(
+    "feature", [each for each in Feature if each.since == 2 and each.name not in ("MIXED_LAYERS", "LORA_VOCABULARY")]
+)
 def test_gemma2_needs_each_of_its_features(model, feature):
     backend = ReferenceBackend(features=FEATURES - {feature, Feature.TRANSFORMERS})
     with pytest.raises(ValueError, match=f"does not support {re.escape(feature.value)}"):
