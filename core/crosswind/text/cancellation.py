@@ -1,11 +1,12 @@
 """Lets the server stop slow work on another thread, once the client that asked for it has left."""
 
-import sys
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+
+POLL_SECONDS = 0.05
 
 _event: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
@@ -30,16 +31,23 @@ def raise_if_cancelled() -> None:
 
 
 @contextmanager
-def interruptible_jinja() -> Iterator[None]:
-    """Jinja has no way to stop a template, so this checks whenever one calls the sandbox. That slows the template."""
-    event, previous = _event.get(), sys.gettrace()
+def interruptible() -> Iterator[None]:
+    """For Python code that never checks, such as a Jinja template. `Cancelled` may be raised at any of its lines.
 
-    def on_call(frame: FrameType, *_: object) -> None:
-        if event and event.is_set() and frame.f_globals.get("__name__") == "jinja2.sandbox":
-            raise Cancelled
+    A trace function could do the same, but would make a template three times as slow.
+    """
+    event, thread_id, done = _event.get(), threading.get_ident(), threading.Event()
 
-    sys.settrace(on_call if event else previous)
+    def watch() -> None:
+        while event and not done.wait(POLL_SECONDS):
+            if event.is_set():
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(Cancelled))
+                return
+
+    watcher = threading.Thread(target=watch, name="crosswind-cancel", daemon=True)
+    watcher.start()
     try:
         yield
     finally:
-        sys.settrace(previous)
+        done.set()
+        watcher.join()  # so that nothing is raised after the block

@@ -14,7 +14,7 @@ from typing import Any
 
 from crosswind.errors import InputError
 from crosswind.text import conversation as rewrites
-from crosswind.text.cancellation import interruptible_jinja
+from crosswind.text.cancellation import interruptible
 from crosswind.text.conversation import Conversation, Message, Rewrite, function_of, parsed_arguments, with_function
 
 MARKER_PREFIX = str(10**9 + secrets.randbelow(10**9))  # digits survive any escaping, and no client can guess these
@@ -105,7 +105,7 @@ class ChatTemplate:
     def render(self, conversation: Conversation, options: Mapping[str, Any], tokenize: bool = False) -> Any:
         """transformers runs the template in Jinja's sandbox. It may raise anything."""
         arguments = {"chat_template": self._text, "tokenize": tokenize, "return_dict": False}
-        with interruptible_jinja() if len(conversation) > MANY_MESSAGES else nullcontext():
+        with interruptible() if len(conversation) > MANY_MESSAGES else nullcontext():
             return self._hf.apply_chat_template(conversation, **arguments, **options)
 
     def adapt(self, conversation: Conversation, options: Mapping[str, Any]) -> Conversation:

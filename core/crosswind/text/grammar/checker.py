@@ -19,13 +19,12 @@ from typing import NamedTuple
 from crosswind.child_process import KILL_SECONDS, ChildProcess
 from crosswind.errors import InputError
 from crosswind.structured_outputs import StructuredOutputsParams, kinds_of
-from crosswind.text.cancellation import raise_if_cancelled
+from crosswind.text.cancellation import POLL_SECONDS, raise_if_cancelled
 
 MAX_CHARACTERS = 1 << 20
 MAX_SECONDS = 3.0
 CACHED_GRAMMARS = 128
 IDLE_PROCESSES = 2
-CANCEL_POLL_SECONDS = 0.05
 NAMES = {"json": "JSON schema", "json_object": "JSON layout"}
 
 
@@ -114,7 +113,7 @@ class _CheckerProcess:
 def _wait(attempt: Callable[[float], bool]) -> None:
     """Call `attempt` with a timeout until it succeeds."""
     raise_if_cancelled()
-    while not attempt(CANCEL_POLL_SECONDS):
+    while not attempt(POLL_SECONDS):
         raise_if_cancelled()
 
 
