@@ -1,5 +1,7 @@
 """Windows and recurrent state, on the simulated device. It checks every block and every state that a step reads."""
 
+import random
+
 import pytest
 
 from crosswind.engine.messages import BeamSearchConfig
@@ -72,6 +74,39 @@ def test_a_recurrent_model_computes_a_shared_prefix_at_most_twice(together, max_
             sim.run()
     sim.run()
     assert list(sim.cached_tokens.values()) == [0, 0, *[40] * 10]
+
+
+@both_depths
+@pytest.mark.parametrize("together", [False, True])
+def test_so_does_it_each_of_several_prefixes_whose_requests_alternate(together, in_flight):
+    sim, draw = Simulation(blocks=512, states=32, max_num_seqs=32, in_flight=in_flight), random.Random(0)
+    prefixes = [draw.choices(range(10), k=16) for _ in range(4)]
+    for prefix in draw.choices(prefixes, k=100):
+        sim.add(prefix + draw.choices(range(10), k=11), max_tokens=draw.randrange(1, 9) if together else 1)
+        while sim.engine.busy and not together:
+            sim.step()
+    sim.run()
+    assert sum(count < 16 for count in sim.cached_tokens.values()) == 2 * len(prefixes)
+
+
+def test_chats_that_take_turns_need_only_one_snapshot_each():
+    sim, chats = Simulation(blocks=256, block_size=8, states=8), [[token] * 14 for token in range(6)]
+    for turn in range(4):
+        for chat in chats:
+            request_id = sim.add(chat, max_tokens=12)
+            while sim.engine.busy:
+                sim.step()
+            assert sim.cached_tokens[request_id] == max(24 * turn - 16, 0)
+            chat += [*output_of(sim, request_id), *[11] * 12]
+    sim.run()
+
+
+def test_an_edited_message_finds_the_turn_before_it_while_there_is_room():
+    sim = Simulation(block_size=8, states=8)
+    for prompt in (PREFIX[:14], PREFIX[:30], [*PREFIX[:14], *[11] * 9]):
+        sim.add(prompt)
+        sim.run()
+    assert list(sim.cached_tokens.values()) == [0, 8, 8]
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])

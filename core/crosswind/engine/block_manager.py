@@ -39,7 +39,7 @@ class BlockManager:
         self.tables: dict[Request, list[BlockTable]] = {}  # of the running requests
         self.swapped: dict[Request, list[BlockTable]] = {}
         self._pools = [self.pool] if config.state_group is None else [self.pool, self.state_pool]
-        self.snapshot_plans = SnapshotPlans()
+        self.snapshot_plans = SnapshotPlans(max_shared=config.num_snapshot_slots)
 
     def match_prefix(self, request: Request) -> PrefixMatch | None:
         """Look the request up, without allocating. None if it has to wait for a later step."""

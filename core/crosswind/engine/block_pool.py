@@ -62,6 +62,11 @@ class BlockPool:
                 if block not in self._block_to_hash:
                     self._free.move_to_end(block, last=False)
 
+    def evict_first(self, block: int) -> None:
+        """If the next allocation has to evict a cached block, let it be this one, unless it is in use."""
+        if block in self._free and next(iter(self._free)) in self._block_to_hash:
+            self._free.move_to_end(block, last=False)
+
     def free_after_step(self, block: int) -> None:
         self.held_for_step[block] = self.held_for_step.get(block, 0) + 1
 

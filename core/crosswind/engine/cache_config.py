@@ -17,8 +17,13 @@ class CacheConfig:
     num_states: int = 0
     num_host_states: int = 0
 
+    @property
+    def num_snapshot_slots(self) -> int:
+        """The slots of state that running requests leave to the prefix cache."""
+        return max(self.num_states // 8, 1)
+
     def max_running(self, max_num_seqs: int) -> int:
-        """Each running request needs a slot of state, and an eighth of the slots is kept for snapshots."""
+        """Each running request needs a slot of state."""
         if self.state_group is None:
             return max_num_seqs
-        return min(max_num_seqs, self.num_states - max(self.num_states // 8, 1))
+        return min(max_num_seqs, self.num_states - self.num_snapshot_slots)

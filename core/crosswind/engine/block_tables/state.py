@@ -5,6 +5,7 @@ step its state is copied to a free slot, under the hash of the block that ends t
 """
 
 import sys
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from crosswind.backend.step import Step
@@ -19,9 +20,19 @@ GENERATION_PROMPT_TOKENS = 4  # a chat template may end a prompt with tokens tha
 class SnapshotPlans:
     """What the state tables of all requests know about each other."""
 
+    max_shared: int
     owners: dict[bytes, Request] = field(default_factory=dict)
     """The running request that is about to take each snapshot."""
-    last_shared_hash: bytes = b""
+    shared: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
+    """The hashes of the latest prefixes that several requests had in common. Other snapshots do not evict theirs."""
+    unused_prompt_ends: set[int] = field(default_factory=set)
+    """The slots whose snapshot was taken at the end of a prompt, and has had no hit yet."""
+
+    def mark_shared(self, block_hash: bytes) -> None:
+        self.shared[block_hash] = None
+        self.shared.move_to_end(block_hash)
+        if len(self.shared) > self.max_shared:
+            self.shared.popitem(last=False)
 
 
 class StateTable(BlockTable):
@@ -35,6 +46,7 @@ class StateTable(BlockTable):
         self._plans = plans
         self._checkpoints: dict[int, bytes] = {}  # the hash at each position where it will take a snapshot
         self._shared_hash = b""  # of the longest prefix that it has in common with other requests
+        self._previous_turn_hash = b""  # of the snapshot that its own will make obsolete
 
     def match(self, hashes: list[bytes], num_tokens: int) -> int:
         for count in range(num_tokens // self._hash_block_size, 0, -1):
@@ -53,19 +65,24 @@ class StateTable(BlockTable):
 
     def admit(self, num_seen_tokens: int, step: Step) -> None:
         """Checkpoints lie at the prompt's end, for the next turn, and where it parts from an earlier prompt."""
+        request, size, plans = self.request, self._hash_block_size, self._plans
+        # The first hit on a prompt's end is usually that chat's next turn, which shares its history with no one.
+        if self.hits and self.hits[0] in plans.unused_prompt_ends:
+            plans.unused_prompt_ends.remove(self.hits[0])
+            self._previous_turn_hash, num_seen_tokens = request.block_hashes[request.num_computed_tokens // size - 1], 0
         super().admit(num_seen_tokens, step)
-        request, size = self.request, self._hash_block_size
         if request.hash_seed is None:
             return
         if num_seen_tokens >= size:
-            self._shared_hash = self._plans.last_shared_hash = request.block_hashes[num_seen_tokens // size - 1]
+            self._shared_hash = request.block_hashes[num_seen_tokens // size - 1]
+            plans.mark_shared(self._shared_hash)
         prompt_ends = request.num_prompt_tokens - 1, request.num_prompt_tokens - GENERATION_PROMPT_TOKENS
         for count in (position // size for position in (num_seen_tokens, *prompt_ends)):
             if count * size > request.num_computed_tokens:
                 block_hash = request.block_hashes[count - 1]
                 if self.pool.get_cached(self.group, block_hash) is None:
                     self._checkpoints[count * size] = block_hash
-                    self._plans.owners[block_hash] = request
+                    plans.owners[block_hash] = request
 
     def grow(self, start: int, end: int, step: Step) -> None:
         super().grow(start, end, step)
@@ -85,17 +102,25 @@ class StateTable(BlockTable):
             self._cancel(self._checkpoints.popitem()[1])
 
     def _take_snapshot(self, block_hash: bytes, step: Step) -> None:
+        pool, plans = self.pool, self._plans
         # Many requests may share one prefix, and the snapshots of their own prompts must not evict the shared one.
-        for shared_hash in (self._shared_hash, self._plans.last_shared_hash):
-            if (shared := self.pool.get_cached(self.group, shared_hash)) is not None:
-                self.pool.touch([shared])
-                self.pool.free_after_step(shared)
-        num_reserved = self._plans.last_shared_hash in self._plans.owners  # for that snapshot, if it is still to come
-        if self.pool.num_free > num_reserved and self.pool.get_cached(self.group, block_hash) is None:
-            slot = self.pool.allocate()
-            step.state_snapshots.append((self.blocks[0], slot))
-            self.pool.cache_blocks(self.group, [slot], [block_hash], in_this_step=False)  # snapshots precede copies
-            self.pool.free_after_step(slot)
+        for shared_hash in (self._shared_hash, *plans.shared):
+            if (shared := pool.get_cached(self.group, shared_hash)) is not None and shared not in pool.held_for_step:
+                pool.touch([shared])
+                pool.free_after_step(shared)
+        num_reserved = len(plans.shared.keys() & plans.owners.keys())  # for the shared snapshots that are still to come
+        if pool.num_free <= num_reserved or pool.get_cached(self.group, block_hash) is not None:
+            return
+        if (obsolete := pool.get_cached(self.group, self._previous_turn_hash)) is not None:
+            pool.evict_first(obsolete)
+        slot = pool.allocate()
+        step.state_snapshots.append((self.blocks[0], slot))
+        pool.cache_blocks(self.group, [slot], [block_hash], in_this_step=False)  # snapshots precede copies
+        pool.free_after_step(slot)
+        if block_hash == self._shared_hash:
+            plans.unused_prompt_ends.discard(slot)
+        else:
+            plans.unused_prompt_ends.add(slot)
 
     def _cancel(self, block_hash: bytes) -> None:
         if self._plans.owners.get(block_hash) is self.request:
