@@ -87,9 +87,9 @@ def test_what_cannot_be_done_is_refused_before_weights_are_looked_for(tmp_path, 
 
 
 @pytest.mark.slow
-def test_an_unknown_family_is_told_the_known_ones(launch):
-    with pytest.raises(ValueError, match=r"'unheard_of': transformers .* does not know it.* qwen2, qwen3.* bert"):
-        launch(config={"model_type": "unheard_of"})
+def test_an_unknown_family_is_told_the_nearest_known_ones(launch):
+    with pytest.raises(ValueError, match=r"'qwen99_moe': transformers .* does not know it.* natively are qwen3_moe, "):
+        launch(config={"model_type": "qwen99_moe"})
 
 
 @pytest.mark.parametrize("model_type", [None, ["llama"]], ids=str)
@@ -166,12 +166,21 @@ def test_the_override_counts_blocks_for_every_layer(launch, contract_version, nu
         ({"max_num_seqs": 4, "enable_prefix_caching": False}, (5, 0), (80, 0)),
         ({"preemption_mode": "swap", "swap_space": 0.25}, (12, 32), (52, 128)),
         ({"num_gpu_blocks_override": 20}, (12, 0), (20, 0)),
+        ({"max_model_len": 128}, (12, 0), (52, 0)),
     ],
 )
 def test_recurrent_state_takes_at_most_half_of_the_memory(launch, options, states, blocks):
     backend = Hollow()
     start(launch(backend, RECURRENT, **options))
     assert (backend.allocated_states, backend.allocated) == (states, blocks)
+
+
+def test_recurrent_state_makes_room_for_the_context_that_the_user_asks_for(launch):
+    backend, config = Hollow(), RECURRENT | {"max_position_embeddings": 4096}
+    start(launch(backend, config, max_model_len=80 * 16))
+    assert (backend.allocated_states, backend.allocated) == ((5, 0), (80, 0))
+    with pytest.raises(ValueError, match=f"set max_model_len to at most {88 * 16}"):
+        start(launch(backend, config, max_model_len=88 * 16 + 1))
 
 
 @pytest.mark.parametrize(("options", "expected"), [({}, 512), ({"max_num_batched_tokens": 2048}, None)])

@@ -27,7 +27,11 @@ def size_cache(launch: Launch, block_bytes: int) -> tuple[CacheConfig, int]:
 
     if state_bytes:
         num_snapshots = max(setup.max_num_seqs, MIN_SNAPSHOTS) if launch.prefix_caching else setup.max_num_seqs // 7 + 1
-        num_states = max(min(budget // 2 // state_bytes, setup.max_num_seqs + num_snapshots), 2)
+        state_budget = budget // 2
+        if config.max_model_len and not config.num_gpu_blocks_override:  # the user's context may need more than half
+            spare = budget - max_blocks(cache, setup.max_model_len) * block_bytes
+            state_budget = max(min(state_budget, spare), budget // 8)
+        num_states = max(min(state_budget // state_bytes, setup.max_num_seqs + num_snapshots), 2)
         num_host_states = min(host_budget // 2 // state_bytes, setup.max_num_seqs)
         cache = replace(cache, state_group=len(groups) - 1, num_states=num_states, num_host_states=num_host_states)
         budget -= num_states * state_bytes
