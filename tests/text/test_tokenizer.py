@@ -31,6 +31,19 @@ def test_the_class_and_the_ids_are_those_of_transformers_even_if_the_files_name_
     assert loaded(TEXTS)["input_ids"] == expected(TEXTS)["input_ids"]
 
 
+@pytest.mark.parametrize(("own", "expected"), [(None, "{{ 'processor' }}"), ("{{ 'own' }}", "{{ 'own' }}")])
+def test_a_tokenizer_without_a_template_takes_that_of_the_models_processor(tmp_path, own, expected):
+    small_tokenizer("byte-level", chat_template=own).save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 'processor' }}"}))
+    assert Tokenizer.load(EngineConfig(str(tmp_path))).hf.chat_template == expected
+
+
+def test_kimis_tokenizer_is_not_replaced_by_a_generic_one(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "TikTokenTokenizer"}))
+    with pytest.raises(ValueError, match=r"only as its authors' code.* trust_remote_code=True"):
+        Tokenizer.load(EngineConfig(str(tmp_path)))
+
+
 @pytest.mark.slow
 def test_loading_imports_no_model_of_transformers():
     script = f"""

@@ -149,10 +149,14 @@ def _load_hf(config: EngineConfig) -> Any:
     model, settings = read("config.json"), read("tokenizer_config.json")
     if (settings.get("tokenizer_class") or model.get("model_type")) in ("ChatGLMTokenizer", "chatglm"):
         return _load_chatglm(source, model, settings)
+    if settings.get("tokenizer_class") == "TikTokenTokenizer" and not (
+        config.trust_remote_code or source.find("tokenizer.json")
+    ):  # transformers would convert Kimi's vocabulary with another pattern for splitting text, and give other ids
+        raise ValueError("it exists only as its authors' code. If you trust that code, pass trust_remote_code=True")
     # A folder in Mistral's own format has no settings, and without these transformers would add no BOS.
     special = TEKKEN_SETTINGS if not settings and read("tekken.json") else {}
     try:
-        return AutoTokenizer.from_pretrained(
+        hf = AutoTokenizer.from_pretrained(
             source.location(),
             config=_minimal_config(name, model, settings),
             revision=revision,
@@ -167,6 +171,9 @@ def _load_hf(config: EngineConfig) -> Any:
     except Exception:
         check_tokenizer_files(source)  # transformers does not say which file is damaged
         raise
+    # A model that also sees may keep its template in this file, which only transformers' processors read.
+    hf.chat_template = hf.chat_template or read("chat_template.json").get("chat_template")
+    return hf
 
 
 def _load_chatglm(source: ModelSource, model: dict[str, Any], settings: dict[str, Any]) -> Any:
