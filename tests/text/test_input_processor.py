@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from crosswind import InputError, LoRARequest, PoolingParams, SamplingParams, TextPrompt, TokensPrompt
+from crosswind.checks import HUGE
 from crosswind.engine.messages import NewRequest
 from crosswind.text.input_processor import ENCODE_BATCH_SIZE
 from tests.support.front_end import EOS, input_processor, tokenizer
@@ -109,6 +110,18 @@ def test_ignore_eos_turns_off_the_models_stop_ids_but_not_the_users():
 def test_the_models_defaults_are_read_and_an_impossible_one_is_passed_over():
     config = {"top_k": 20, "temperature": 7, "top_p": None, "max_new_tokens": 99, "do_sample": True}
     assert input_processor(generation_config=config).model_defaults == {"top_k": 20, "max_tokens": 99}
+
+
+@pytest.mark.parametrize("fields", [{}, {"prompt_logprobs": 0}, {"bad_words": ["a"]}], ids=str)
+def test_every_choice_avoids_the_models_suppressed_tokens_unless_the_user_biases_them(fields):
+    way_in = input_processor(tokenizer(), {"suppress_tokens": [7, 8]})
+    first, second = read(way_in=way_in, n=2, logit_bias={8: 1, 9: 2}, **fields).requests
+    assert first.params.logit_bias == second.params.logit_bias == {7: -HUGE, 8: 1, 9: 2}
+
+
+@pytest.mark.parametrize("given", [None, [], [1000], "7", [[7]]], ids=str)
+def test_an_impossible_list_of_suppressed_tokens_is_passed_over(given):
+    assert read(way_in=input_processor(tokenizer(), {"suppress_tokens": given})).requests[0].params.logit_bias is None
 
 
 def test_the_user_may_replace_or_remove_each_of_the_models_defaults():

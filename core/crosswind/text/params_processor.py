@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from crosswind.backend import Feature
+from crosswind.checks import HUGE
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import BeamSearchConfig, EngineInfo
 from crosswind.errors import InputError
@@ -56,6 +57,7 @@ class ParamsProcessor:
         self.eos_ids = [token for token in eos_ids if isinstance(token, int) and 0 <= token < info.vocab_size]
         self._constraints = ConstraintBuilder(tokenizer, self._validator, self.eos_ids)
         self.token_table = self._constraints.token_table
+        self._suppressed = dict.fromkeys(_suppressed_tokens(info.generation_config, self._validator), -HUGE)
 
     def process(self, given: Any) -> ProcessedParams:
         if isinstance(given, PoolingParams):
@@ -96,6 +98,9 @@ class ParamsProcessor:
             first = sibling = copy.copy(params)
             vars(first).update(dict.fromkeys(CONSTRAINT_FIELDS))  # they may be large, and every rank would be sent them
             first.logits_processors = list(map(_with_three_arguments, params.logits_processors or ())) or None
+        if self._suppressed:
+            first = sibling = copy.copy(first)
+            first.logit_bias = self._suppressed | (params.logit_bias or {})
         if params.prompt_logprobs is not None:
             sibling = copy.copy(first)
             sibling.prompt_logprobs = None
@@ -171,6 +176,15 @@ def _accepts_arguments(signature: inspect.Signature, count: int) -> bool:
 
 def _call_without_prompt(processor: Callable[..., Any], prompt_ids: Any, output_ids: Any, logits: Any) -> Any:
     return processor(output_ids, logits)
+
+
+def _suppressed_tokens(generation_config: Mapping[str, Any], validator: TokenIdValidator) -> list[int]:
+    """Tokens that the model must not generate. Gemma 4 12B would otherwise put audio markers into its text."""
+    try:
+        return validator.check(generation_config.get("suppress_tokens") or [], "suppress_tokens")
+    except InputError as error:
+        logger.warning("A value in the model's generation_config.json is ignored: %s", error)
+        return []
 
 
 def model_defaults(generation_config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
