@@ -11,6 +11,7 @@ from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.output_processor import OutputProcessor
 from crosswind.text.stop_strings import StopStrings
 from crosswind.text.tools.reasoning import ReasoningState
+from tests.support.front_end import input_processor
 from tests.support.oracle import Oracle
 from tests.support.reference import ids, random_prompts, running
 from tests.support.simulation import Simulation
@@ -145,3 +146,18 @@ def test_a_large_result_comes_in_parts_and_is_the_same(monkeypatch):
         sizes += [len(part.hypotheses) for part in outputs.partial_beam_results + outputs.beam_results]
     assert sizes == [2, 2, 1] and reply.finished
     assert [choice.token_ids for choice in reply.take().outputs] == search_alone(request, sim.config.max_model_len)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_models_suppressed_tokens_are_avoided_as_by_transformers(engine_and_oracle, width):
+    (engine, oracle), (prompt,), suppressed = engine_and_oracle, random_prompts(9), list(range(100, 1000))
+    params = SamplingParams(width, temperature=0, use_beam_search=width > 1, max_tokens=5, ignore_eos=True)
+    (prepared,) = input_processor(generation_config={"suppress_tokens": suppressed}).read([prompt], [params])
+    engine.add(*prepared.requests)
+    tokens = []
+    while engine.busy:
+        outputs = engine.step()
+        tokens += outputs.beam_results[0].hypotheses[0].tokens if outputs.beam_results else outputs.tokens
+    options = {"num_beams": width, "max_new_tokens": 5, "eos_token_id": None, "suppress_tokens": suppressed}
+    assert prompt + ids(tokens) == oracle.model.generate(torch.tensor([prompt]), **options)[0].tolist()

@@ -89,7 +89,7 @@ class ParamsProcessor:
         stops = tuple({*stop_ids, *(() if params.ignore_eos else self.eos_ids)})
         params.logprobs = self._logprob_count("logprobs", params.logprobs)
         params.prompt_logprobs = self._logprob_count("prompt_logprobs", params.prompt_logprobs)
-        beams = self._beams(params, len(stops)) if params.use_beam_search else None
+        beams = self._beams(params, len(stops) + len(self._suppressed)) if params.use_beam_search else None
         params.structured_outputs, params.guided_decoding = params.structured_outputs or params.guided_decoding, None
         constraint = self._constraints.build(params)
 
@@ -128,12 +128,12 @@ class ParamsProcessor:
             raise InputError(f"{name} asks for {count} tokens, but max_logprobs is {limit}.", name)
         return min(count, self._validator.size)
 
-    def _beams(self, params: SamplingParams, stop_tokens: int) -> BeamSearchConfig:
+    def _beams(self, params: SamplingParams, num_excluded_tokens: int) -> BeamSearchConfig:
         for name in NOT_WITH_BEAMS:
             if _is_set(params, name):
                 raise InputError(f"Beam search cannot be combined with {name}. Leave one of them out.", name)
         width = params.best_of or params.n
-        if width > (limit := min(MAX_BEAMS, self._validator.size - stop_tokens)):
+        if width > (limit := min(MAX_BEAMS, self._validator.size - num_excluded_tokens)):
             raise InputError(f"A beam search may be at most {limit} wide, not {width}.", "best_of")
         has_penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
         if (params.stop or has_penalties) and not self._in_process and width > MAX_COSTLY_BEAMS:

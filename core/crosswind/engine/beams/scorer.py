@@ -43,12 +43,13 @@ class BeamScorer:
         self._params = params = new.params
         self._width, self._length_penalty, self._early_stopping, *_ = new.beams
         self._stop_token_ids = prompt.stop_token_set
+        self._suppressed = params.logit_bias or {}  # the model's `suppress_tokens`, since a search takes no other bias
         self._max_tokens = max_tokens
         self._stops = BeamStopStrings(params.stop or (), new.beams)
         self._penalised = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
         self._prompt = prompt
         # A single beam may supply every candidate that stops and every candidate that continues.
-        self._num_candidates = self._width + len(self._stop_token_ids)
+        self._num_candidates = self._width + len(self._stop_token_ids) + len(self._suppressed)
         if params.stop or self._penalised:
             self._num_candidates += NUM_EXTRA_CANDIDATES
         self.num_logprobs = max(self._num_candidates, params.logprobs or 0)  # that each beam must report
@@ -105,7 +106,7 @@ class BeamScorer:
         candidates = (
             (beam.cum_logprob + logprob, parent, index)
             for index, logprob in enumerate(itertools.islice(logprobs, self._num_candidates))
-            if top.token_ids[index] not in banned
+            if top.token_ids[index] not in banned and top.token_ids[index] not in self._suppressed
         )
         return sorted(candidates, key=itemgetter(0), reverse=True) if self._penalised else candidates
 
