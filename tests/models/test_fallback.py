@@ -60,6 +60,7 @@ REFUSED = {
     "electra": ({}, "not causal"),
     "marian": ({"is_encoder_decoder": False}, "no position ids"),
     "t5": ({}, "not a causal language model"),
+    "qwen2_vl": ({}, "no class for its language model alone"),
 }
 
 

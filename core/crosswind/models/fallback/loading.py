@@ -38,6 +38,8 @@ def find_class(options: EngineConfig, model_config: Mapping[str, Any], embeds: b
         raise ValueError(f"transformers {transformers.__version__} does not know it either")
     config = transformers.CONFIG_MAPPING[model_type].from_dict(entries)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        if hasattr(config, "vision_config"):
+            raise ValueError("transformers has no class for its language model alone")
         raise ValueError("it is not a causal language model")
     model_class = (transformers.MODEL_MAPPING if embeds else transformers.MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
     text_config = config.get_text_config()  # the class of a multimodal model may cover only its text part
