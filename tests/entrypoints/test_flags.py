@@ -46,6 +46,32 @@ def test_a_flag_may_hold_json_and_have_a_short_form():
         EngineConfig("m", **options("--hf-overrides", "{rope_theta: 5}"))
 
 
+def test_a_json_object_may_be_given_key_by_key():
+    words = "--limit_mm_per_prompt.image 0 --hf-overrides.text_config.head_dim=64 --seed 1 --hf-overrides.dtype half"
+    assert options(*words.split()) == {
+        "limit_mm_per_prompt": {"image": 0},
+        "hf_overrides": {"text_config": {"head_dim": 64}, "dtype": "half"},
+        "seed": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--hf-override.a 1", "Did you mean --hf-overrides?"),
+        ("--tokenizer.a 1", "takes no JSON object"),
+        ("--hf-overrides.a", "needs a value"),
+        ("--hf-overrides.a --seed 1", "needs a value"),
+        ("--hf-overrides.a 1 --hf-overrides.a.b 2", "both a value and keys"),
+        ("--hf-overrides={} --hf-overrides.a 1", "either whole or key by key"),
+    ],
+)
+def test_a_dotted_flag_that_cannot_be_read_is_refused(capsys, words, cause):
+    with pytest.raises(SystemExit):
+        options(*words.split())
+    assert cause in capsys.readouterr().err
+
+
 def test_help_lists_every_option(capsys):
     with pytest.raises(SystemExit):
         parse("--help")

@@ -20,6 +20,7 @@ Each option is an argument of `LLM`, a flag of the commands that load a model, a
 |---|---|
 | Python | `LLM(model, max_model_len=4096, enable_prefix_caching=False)` |
 | Flags | `--max-model-len 4096 --no-enable-prefix-caching`, with `-` or `_`. `4k` is 4,000 and `4K` is 4,096. |
+| JSON objects | Whole, or key by key: `--limit-mm-per-prompt.image 0`. |
 | `--config FILE.yaml` | `max-model-len: 4096`, `enable-prefix-caching: false`. The command line wins. |
 
 A backend may add options of its own, which `crosswind generate --help` lists. A misspelt option is an error.

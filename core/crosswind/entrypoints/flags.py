@@ -31,6 +31,7 @@ SHORT_FLAGS = {
 SIZE_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 NO_LENGTH_LIMIT: dict[str, Any] = {"max_tokens": None}
 FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
+DOTTED_FLAG = re.compile(r"(--[\w-]+)\.([\w.-]+)(?:=(.*))?", re.DOTALL)
 
 SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy."),
@@ -65,6 +66,7 @@ class Parser(argparse.ArgumentParser):
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         end = argv.index("--") if "--" in argv else len(argv)
         words = [FLAG_NAME.sub(lambda match: match[0].replace("_", "-"), word) for word in argv[:end]]
+        words = self._join_dotted_flags(words)
         if "--config" in self.actions:
             finder = Parser(prog=self.prog, add_help=False)
             finder.add_argument("--config", type=Path)
@@ -90,6 +92,29 @@ class Parser(argparse.ArgumentParser):
             guesses = difflib.get_close_matches(flag, [name for name in self.actions if name.startswith("-")], n=1)
             self.error(f"There is no flag {flag}." + (f" Did you mean {guesses[0]}?" if guesses else ""))
         return self.actions[flag]
+
+    def _join_dotted_flags(self, words: list[str]) -> list[str]:
+        """As in vLLM, `--flag.a 1 --flag.b.c 2` stands for `--flag '{"a": 1, "b": {"c": 2}}'`."""
+        others, remaining = [], iter(words)
+        objects: dict[str, dict[str, Any]] = {}
+        for word in remaining:
+            if not (match := DOTTED_FLAG.fullmatch(word)):
+                others.append(word)
+                continue
+            flag, (*path, key) = _flag(match[1][2:]), match[2].split(".")
+            value = next(remaining, "--") if match[3] is None else match[3]
+            if self._find_flag(flag).metavar != "JSON":
+                self.error(f"{flag} takes no JSON object, so it has no key {match[2]}.")
+            if match[3] is None and value.startswith("--"):
+                self.error(f"{word} needs a value.")
+            table = objects.setdefault(flag, {})
+            for name in path:
+                if not isinstance(table := table.setdefault(name, {}), dict):
+                    self.error(f"{name} in {flag} is given both a value and keys.")
+            table[key] = _json_or_text(value)
+        if mixed := objects.keys() & {word.partition("=")[0] for word in others}:
+            self.error(f"Give {min(mixed)} either whole or key by key, but not both.")
+        return [*others, *(f"{flag}={json.dumps(table)}" for flag, table in objects.items())]
 
     def _config_flags(self, path: Path) -> list[str]:
         words: list[str] = []
