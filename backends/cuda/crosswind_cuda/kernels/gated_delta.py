@@ -20,7 +20,7 @@ HEADER, SEGMENT = tl.constexpr(delta_segments.HEADER), tl.constexpr(delta_segmen
 L2_EPS = tl.constexpr(1e-6)
 CONV_HEADS, CONV_UNROLL = 4, 8
 NORM_HEADS = 16
-RECURRENT_VALUES, RECURRENT_WARPS, RECURRENT_REGISTERS = 32, 2, None
+RECURRENT_VALUES, RECURRENT_WARPS, RECURRENT_REGISTERS = 64, 4, 128
 
 
 class DeltaTensors(NamedTuple):
