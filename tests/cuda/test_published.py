@@ -12,17 +12,28 @@ from tests.support.published import MODELS, write_published
 
 pytestmark = pytest.mark.gpu
 
-REAL_HEADS = {
+DELTA = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+GEMMA4 = {"head_dim": 256, "global_head_dim": 512}
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+REAL_HEADS = {name: {"head_dim": 128} for name in MODELS} | {
+    "qwen3_5": DELTA | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    "qwen3_5_moe": DELTA,
+    "qwen3_next": DELTA,
     "gpt_oss": {"num_attention_heads": 16, "hidden_size": 352},
-    "gemma4:small": {"head_dim": 256, "global_head_dim": 512},
-    "gemma4:experts": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8},
-    "glm4_moe": {"head_dim": 128, "num_attention_heads": 24},
-    "qwen3_5": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    "gemma4": GEMMA4,
+    "gemma4:small": GEMMA4,
+    "gemma4:experts": GEMMA4 | {"num_attention_heads": 8},
+    "gemma4_unified": GEMMA4,
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT | {"num_attention_heads": 128, "num_key_value_heads": 128},
+    "kimi_k25": LATENT,
     "glm4_moe_lite": {"num_attention_heads": 20, "num_key_value_heads": 20, "hidden_size": 160}
-    | {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256},
-    "deepseek_v3": {"num_attention_heads": 128, "num_key_value_heads": 128}
-    | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    | LATENT
+    | {"qk_nope_head_dim": 192, "v_head_dim": 256},
+    "glm4_moe": {"head_dim": 128, "num_attention_heads": 24},
+    "qwen2_5_vl": {"hidden_size": 512}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}},
+    "phi3": {"hidden_size": 512, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
 }
 
 
@@ -38,7 +49,7 @@ def test_generation_follows_transformers_under_preemption(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", REAL_HEADS)
-def test_bfloat16_at_real_head_sizes_is_about_as_exact_as_in_transformers(tmp_path, name):
+def test_bfloat16_at_real_head_sizes_is_about_as_exact_as_in_transformers(tmp_path, name, record_property):
     """The median error, because rounding hands a few tokens to other experts, in both."""
     model = write_published(tmp_path, name, **REAL_HEADS[name]).cuda()
     rounded = copy.deepcopy(model).bfloat16()
@@ -64,4 +75,6 @@ def test_bfloat16_at_real_head_sizes_is_about_as_exact_as_in_transformers(tmp_pa
             exact = scores(model, tokens)
             ours.append(torch.tensor([entry[token].logprob for token, entry in entries]) - exact)
             theirs.append(scores(rounded, tokens) - exact)
-        assert torch.cat(ours).abs().median() <= 1.5 * torch.cat(theirs).abs().median()
+        ratio = (torch.cat(ours).abs().median() / torch.cat(theirs).abs().median()).item()
+        record_property("eager" if eager else "graphs", round(ratio, 2))
+        assert ratio <= 1.5

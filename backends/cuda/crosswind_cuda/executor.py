@@ -172,9 +172,7 @@ class CudaExecutor(ReferenceCudaExecutor):
     def _capture(self) -> None:
         if self._uses_graphs:
             functions = self._graph_functions(self.runner.decoder, self.cache.kv_cache)
-            if (
-                self.setup.ranks > 1
-            ):  # every rank must replay the same graph, and only rank 0 has the masks to sample with
+            if self.setup.ranks > 1:  # all ranks must replay the same graph, and only rank 0 has the masks
                 functions = {key: function for key, function in functions.items() if isinstance(key, ForwardKey)}
             self._graphs = capture(functions)
 
