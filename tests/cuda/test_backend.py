@@ -47,6 +47,7 @@ def test_a_torch_with_no_code_for_the_gpu_is_an_error(t4, monkeypatch, capabilit
 def test_rocm_gets_the_reference_ops(t4, monkeypatch, request):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx90a", "gfx942"])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.version, "hip", "6.4")
     model = str(request.config.rootpath / "benchmarks" / "models" / "qwen3-0.6b")
     assert prepare(EngineConfig(model, device="cuda", load_format="dummy")).executor.runner_class is TorchModelRunner

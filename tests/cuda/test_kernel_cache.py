@@ -14,7 +14,7 @@ from tests.cuda.cross_compile import pretend
 pretend(90)
 ensure_writable_cache()
 with launch.compile_only() as kernels:
-    rowwise.gated_activation(torch.empty(1, 64))
+    rowwise.gated_activation(torch.empty(1, 64), "gated_silu")
 assert kernels[0].asm["cubin"]
 print(triton.knobs.cache.dir)
 """

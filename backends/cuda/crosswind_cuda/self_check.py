@@ -10,7 +10,7 @@ from crosswind.backend import AttentionSpec, DecoderSpec, LayerSpec, Rope, RowTa
 from crosswind.runtime import TorchExecutor
 
 PROMPT_TOKENS, DECODED_TOKENS = 40, 5
-TOLERANCE = 0.04  # of a row of logits. bfloat16 rounding gives about 0.01, and wrong attention over 0.1
+TOLERANCE = 0.08  # of a row of logits. Sound kernels differ by about 0.01 in bfloat16, and by 0.04 on gpt-oss
 
 MakeExecutor = Callable[[Setup], TorchExecutor]
 
