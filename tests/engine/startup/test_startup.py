@@ -175,6 +175,13 @@ def test_recurrent_state_takes_at_most_half_of_the_memory(launch, options, state
     assert (backend.allocated_states, backend.allocated) == (states, blocks)
 
 
+@pytest.mark.parametrize(
+    ("config", "options", "expected"), [({}, {}, 1024), (RECURRENT, {}, 256), (RECURRENT, {"max_num_seqs": 700}, 700)]
+)
+def test_a_recurrent_model_runs_fewer_requests_by_default(launch, config, options, expected):
+    assert launch(Hollow(max_num_seqs=1024), config, **options).setup.max_num_seqs == expected
+
+
 def test_recurrent_state_makes_room_for_the_context_that_the_user_asks_for(launch):
     backend, config = Hollow(), RECURRENT | {"max_position_embeddings": 4096}
     start(launch(backend, config, max_model_len=80 * 16))

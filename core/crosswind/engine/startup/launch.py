@@ -14,6 +14,8 @@ from crosswind.engine.startup.model_choice import BackendSupport, ChosenModel, c
 from crosswind.log import configure_logging, logger
 
 MIN_LOGIT_ROWS = 256  # so that scoring a prompt is not slow where few requests run at once
+MAX_DEFAULT_RECURRENT_SEQS = 256
+"""Each running request holds tens of MiB of state, so more seldom fit, and their logits would take the cache's room."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
         _switch(name, config, model, choice) for name in ("enable_prefix_caching", "enable_chunked_prefill")
     )
     max_tokens = _max_step_tokens(config, choice, shortest=1 if chunked_prefill else max_model_len)
-    max_num_seqs = min(config.max_num_seqs or choice.capabilities.max_num_seqs, max_tokens)
+    max_num_seqs = min(config.max_num_seqs or _default_max_num_seqs(model, choice), max_tokens)
     setup = Setup(
         options=choice.options,
         dtype=_dtype(config.dtype, model.files.dtype, choice),
@@ -151,6 +153,11 @@ def _max_model_len(config: EngineConfig, model: ChosenModel, draft: ChosenModel 
             logger.warning("max_model_len is lowered from %d to %d, which the %s reaches.", length, limit, role)
             length = limit
     return length
+
+
+def _default_max_num_seqs(model: ChosenModel, choice: ChosenBackend) -> int:
+    default = choice.capabilities.max_num_seqs
+    return min(default, MAX_DEFAULT_RECURRENT_SEQS) if Feature.GATED_DELTA in model.spec.features else default
 
 
 def _max_step_tokens(config: EngineConfig, choice: ChosenBackend, shortest: int) -> int:
