@@ -20,6 +20,7 @@ REAL_HEADS = {name: {"head_dim": 128} for name in MODELS} | {
     "qwen3_5_moe": DELTA,
     "qwen3_next": DELTA,
     "gpt_oss": {"num_attention_heads": 16, "hidden_size": 352},
+    "gemma3": {"head_dim": 256, "query_pre_attn_scalar": 256},
     "gemma4": GEMMA4,
     "gemma4:small": GEMMA4,
     "gemma4:experts": GEMMA4 | {"num_attention_heads": 8},

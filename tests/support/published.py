@@ -66,6 +66,8 @@ MODELS = {
     "qwen3_next": _DELTA_MOE | {"mlp_only_layers": [1]},
     "gpt_oss": _HEADS
     | {"sliding_window": 21, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128},
+    "gemma3": _HEADS
+    | {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"] * 2, "query_pre_attn_scalar": 48},
     "gemma4": _GEMMA4_LARGE | {"hidden_size_per_layer_input": 0},
     "gemma4:small": _GEMMA4
     | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE}
