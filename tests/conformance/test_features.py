@@ -14,7 +14,7 @@ BUGS = [
     (planted.IgnoresActOrder, "act-order", "mlp_input"),
     (planted.SharesATable, "tables", "add_linear (attention_out)"),
     (planted.SharesAScale, "fp8-rows", "add_linear (down)"),
-    (planted.RoundsInputsToFp8, "fp8-groups", "mlp_input"),
+    (planted.UsesTheFirstGroupsScale, "fp8-groups", "add_linear (down)"),
     (planted.PartsShareAnOrder, "stacked", "attend, prompts, then decoding"),
     (planted.SharesAnFp4Scale, "nvfp4", "add_linear (down)"),
     (planted.SharesAnFp4Scale, "mxfp4", "mlp_input"),
@@ -88,8 +88,8 @@ def test_the_defaults_pass_even_in_the_coarsest_dtype():
 
 
 @pytest.mark.slow
-def test_inputs_may_be_rounded_for_fp8_weights_with_one_scale_a_row():
-    check_features(planted.RoundsInputsToFp8, names=["fp8-rows"]).assert_passed()
+def test_inputs_may_be_rounded_for_fp8_weights():
+    check_features(planted.RoundsInputsToFp8, names=["fp8-rows", "fp8-groups"]).assert_passed()
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def slow(*values):
         slow(planted.WritesTheNextSlotToo, "ops", "numbers in the cache"),
         slow(planted.ReadsPastTheEnd, "forward_tensor", "has nan"),
         slow(planted.ForgetsBeyond2048, "forward_tensor", "a long context"),
-        slow(planted.DropsATileTail, "ops", "mlp_input: the output for 300 tokens"),
+        slow(planted.DropsATileTail, "ops", "tokens has 0 at ["),
         slow(planted.WritesPastItsBuffer, "ops", "writes outside argument 0"),
         slow(planted.SquaresInFloat16, "ops", "mlp_input: the output for 2 tokens"),
         slow(planted.CopiesOneLayer, "cache", "copy: forward_tensor"),

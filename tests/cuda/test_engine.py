@@ -23,8 +23,9 @@ def test_generation_follows_transformers(tiny, family, dtype, tolerance):
     if dtype == "float16" and family in ("mixtral", "qwen3_moe"):
         pytest.skip("rounding hands some tokens to another expert")
     oracle = Oracle(tiny(family))
+    blocks = 16 if family == "mistral" else 24  # all its layers have a window, so its requests hold fewer blocks
     for eager, mode in ((False, "swap"), (True, "recompute")):
-        options = {"enforce_eager": eager, "preemption_mode": mode, "num_gpu_blocks_override": 24}
+        options = {"enforce_eager": eager, "preemption_mode": mode, "num_gpu_blocks_override": blocks}
         with LLM(tiny(family), device="cuda", dtype=dtype, **SMALL, **options) as llm:
             plain = llm.generate([*prompts(12, 120), prompts(2, 9)[1][:32]], greedy(60), use_tqdm=False)
             scored = llm.generate(prompts(4, 150, 1), greedy(20, logprobs=2, prompt_logprobs=1), use_tqdm=False)

@@ -70,7 +70,8 @@ def test_of_200_sampled_outputs_every_one_that_stops_is_valid(llm):
     for schema, output in zip(SCHEMAS, llm.generate(["As JSON:\n"] * 10, params, use_tqdm=False), strict=True):
         texts = [choice.text for choice in output.outputs if choice.finish_reason == "stop"]
         for text in texts:
-            jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+            value = json.loads(text.replace('"0000-', '"2000-'))  # RFC 3339 has a year 0, but Python's dates do not
+            jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
         assert texts
         stopped += len(texts)
     assert stopped > 150 and llm.stats().preemptions > preemptions

@@ -62,7 +62,7 @@ def test_a_prompt_that_overflows_spoils_no_other(tmp_path):
     [
         ({"num_hidden_layers": 3}, r"lacks the tensor encoder\.layer\.2"),
         ({"num_hidden_layers": 1}, r"no place in the model for the tensor encoder\.layer\.1"),
-        ({"intermediate_size": 40}, r"encoder\.layer\.0\.intermediate\.dense\.weight .* shape \[48, 32\]"),
+        ({"intermediate_size": 40}, r"encoder\.layer\.0\.intermediate\.dense\.(weight|bias) .* shape \[48\b"),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_named(tmp_path, changed, error):

@@ -249,8 +249,15 @@ class SharesAScale(Ops):
         return super().product(x, weight, bias)
 
 
+class UsesTheFirstGroupsScale(Ops):
+    def product(self, x, weight, bias):
+        if isinstance(weight, Fp8Weight):
+            weight = replace(weight, scales=weight.scales[:, :1].expand_as(weight.scales))
+        return super().product(x, weight, bias)
+
+
 class RoundsInputsToFp8(Ops):
-    """No bug, where the weights have one scale a row."""
+    """No bug: a GPU multiplies FP8 weights by FP8 inputs."""
 
     def product(self, x, weight, bias):
         if isinstance(weight, Fp8Weight):
