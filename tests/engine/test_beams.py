@@ -10,7 +10,7 @@ from crosswind.sampling_params import RequestOutputKind, SamplingParams
 from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.output_processor import OutputProcessor
 from crosswind.text.stop_strings import StopStrings
-from crosswind.text.tools.reasoning import ReasoningState
+from crosswind.text.tools.reasoning import Reasoning, ReasoningState
 from tests.support.front_end import input_processor
 from tests.support.oracle import Oracle
 from tests.support.reference import ids, random_prompts, running
@@ -121,11 +121,15 @@ def test_a_beam_stops_where_any_other_output_would(state):
     request = NewRequest(
         0, [1], SamplingParams(), 0, 9, beams=BeamSearchConfig(1, 1, False, [*map(str.encode, tokens)])
     )
-    PreparedPrompt("", None, [1], request.params, [request], None, 0).set_reasoning(state)
+    PreparedPrompt("", None, [1], request.params, [request], None, 0).set_reasoning(Reasoning(state))
     draw = random.Random(0)
     for _ in range(400):
         stops = draw.sample(["\n", "ab", "b a", "think"], 2)
-        ours, text, expected = BeamStopStrings(stops, request.beams), BeamText(), StopStrings(stops, False, state)
+        ours, text, expected = (
+            BeamStopStrings(stops, request.beams),
+            BeamText(),
+            StopStrings(stops, False, Reasoning(state)),
+        )
         for token_id in draw.choices(range(len(tokens)), k=10):
             text, stopped = ours.append(text, token_id)
             assert stopped == bool(expected.feed(tokens[token_id])[1])

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crosswind.text.stop_strings import StopStrings
-from crosswind.text.tools.reasoning import ReasoningState
+from crosswind.text.tools.reasoning import Reasoning, ReasoningState
 
 
 def cut_by_definition(text, stops, include_stop, passed_over):
@@ -43,7 +43,7 @@ def test_any_split_of_a_text_is_cut_at_the_stop_that_ends_first(pieces, stops, i
     size=st.integers(1, 9),
 )
 def test_stop_strings_begin_after_the_reasoning_however_it_is_split(text, stops, include_stop, state, size):
-    finder, shown, stop = StopStrings(stops, include_stop, state), "", None
+    finder, shown, stop = StopStrings(stops, include_stop, Reasoning(state)), "", None
     for start in range(0, len(text), size):
         piece, stop = finder.feed(text[start : start + size], last=start + size >= len(text))
         shown += piece

@@ -31,6 +31,7 @@ from crosswind.backend.formats import StoredLinear, WeightFormat
 from crosswind.backend.hooks import hookimpl
 from crosswind.backend.model import DecoderSpec
 from crosswind.backend.pooling import Dense, Pooling
+from crosswind.backend.reasoning_parser import ReasoningParser
 from crosswind.backend.rows import RowTable
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import Admission, BlockPairs, Guidance, Masks, Step, StepResult, TopLogprobs
@@ -76,6 +77,7 @@ __all__ = [
     "ModelRunner",
     "MoeSpec",
     "Pooling",
+    "ReasoningParser",
     "Rope",
     "RowTable",
     "Sampled",

@@ -7,6 +7,7 @@ import pluggy
 from crosswind.backend.contract import Backend
 from crosswind.backend.family import Family
 from crosswind.backend.formats import WeightFormat
+from crosswind.backend.reasoning_parser import ReasoningParser
 from crosswind.backend.tool_parser import ToolParser
 
 GROUP = "crosswind"
@@ -36,4 +37,10 @@ def crosswind_weight_formats() -> Iterable[type[WeightFormat]]:
 @hookspec
 def crosswind_tool_parsers() -> Iterable[ToolParser]:
     """The ways of writing tool calls that this plugin can read. Users choose one by `name`, as `tool_call_parser`."""
+    return ()
+
+
+@hookspec
+def crosswind_reasoning_parsers() -> Iterable[ReasoningParser]:
+    """The tags in which models reason. Users choose one by `name`, as `reasoning_parser`."""
     return ()

@@ -15,6 +15,7 @@ from crosswind.backend.contract import Backend, Unusable
 from crosswind.backend.family import Family
 from crosswind.backend.features import CONTRACT_VERSION
 from crosswind.backend.formats import WeightFormat
+from crosswind.backend.reasoning_parser import ReasoningParser
 from crosswind.backend.tool_parser import ToolParser
 from crosswind.config import OPTION_NAMES
 from crosswind.options import check_options
@@ -37,6 +38,7 @@ class Registry:
     families: dict[str, Family] = field(default_factory=dict)
     weight_formats: dict[str, type[WeightFormat]] = field(default_factory=dict)
     tool_parsers: dict[str, ToolParser] = field(default_factory=dict)
+    reasoning_parsers: dict[str, ReasoningParser] = field(default_factory=dict)
     owners: dict[str, str] = field(default_factory=dict)
     """The distribution that each family, format and parser came from."""
     clashes: list[str] = field(default_factory=list)
@@ -82,6 +84,7 @@ class Registry:
             *_named(self.families, hook.crosswind_families(), "model_type", "model type"),
             *_named(self.weight_formats, hook.crosswind_weight_formats(), "name", "weight format"),
             *_named(self.tool_parsers, hook.crosswind_tool_parsers(), "name", "tool-call parser"),
+            *_named(self.reasoning_parsers, hook.crosswind_reasoning_parsers(), "name", "reasoning parser"),
         ]
         staged = Registry(self.backends.copy(), self.packages.copy())  # a broken plugin adds nothing
         for backend in chain.from_iterable(hook.crosswind_backends()):

@@ -206,6 +206,8 @@ def _add_option(group: Any, name: str, kind: Any, help: str, dest: str | None = 
         settings = {"action": argparse.BooleanOptionalAction}
     elif get_origin(kind) is Literal:
         settings = {"choices": get_args(kind), "type": type(get_args(kind)[0])}
+    elif name == "reasoning_parser":  # plugins add choices
+        settings = {"choices": list(installed().reasoning_parsers)}
     elif get_origin(kind) is Mapping:
         settings = {"type": _json_or_text, "metavar": "JSON"}
     else:

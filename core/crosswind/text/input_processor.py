@@ -19,7 +19,7 @@ from crosswind.text.long_text import LONG_TEXT_LENGTH
 from crosswind.text.params_processor import ParamsProcessor, ProcessedParams, model_defaults
 from crosswind.text.prompts import Prompt, TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.reasoning import END_THINK, THINK, ReasoningState
+from crosswind.text.tools.reasoning import NO_REASONING, Reasoning, ReasoningState
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
 # A batch is large enough for the tokenizer's threads, and small enough for its encodings of 100 bytes per token.
@@ -49,15 +49,15 @@ class PreparedPrompt:
     """How many leading values of an embedding to keep."""
     normalised: bool = False
     """Whether the embedding must have length 1."""
-    reasoning: ReasoningState = ReasoningState.CLOSED
+    reasoning: Reasoning = NO_REASONING
     """Unless it is closed, stop strings apply only after the reply's reasoning."""
 
-    def set_reasoning(self, state: ReasoningState) -> None:
+    def set_reasoning(self, reasoning: Reasoning) -> None:
         """A beam search is told too, because the engine itself ends a beam at a stop string."""
-        self.reasoning, request = state, self.requests[0]
+        self.reasoning, (state, tags), request = reasoning, reasoning, self.requests[0]
         if request.beams and state is not ReasoningState.CLOSED:
-            opening = THINK if state is ReasoningState.POSSIBLE else ""
-            request.beams = request.beams._replace(reasoning_tags=(opening.encode(), END_THINK.encode()))
+            opening = tags.opening if state is ReasoningState.POSSIBLE else ""
+            request.beams = request.beams._replace(reasoning_tags=(opening.encode(), tags.closing.encode()))
 
 
 class InputProcessor:
@@ -162,7 +162,7 @@ class InputProcessor:
         params = processed.params
         token_ids = self._truncate_and_check(prompt, processed)
         room = max(self._info.max_model_len - len(token_ids), 1)
-        constraint = processed.constraint(token_ids) if processed.constraint else None
+        constraint = processed.constraint(token_ids, prompt.reasoning.tags) if processed.constraint else None
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         prompt_id, count = next(self._prompt_ids), 1 if processed.beams else params.best_of or params.n
         requests = [
@@ -184,6 +184,7 @@ class InputProcessor:
         ]
         eos_token_id = self.eos_ids[0] if self.eos_ids and not params.ignore_eos else None
         prepared = PreparedPrompt(str(prompt_id), prompt.text, token_ids, params, requests, eos_token_id, arrival_time)
+        prepared.set_reasoning(prompt.reasoning)
         if processed.pooling and self._info.pooling:
             prepared.dimensions, prepared.normalised = processed.pooling.dimensions, self._info.pooling.normalise
         return prepared

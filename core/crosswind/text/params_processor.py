@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from crosswind.backend import Feature
+from crosswind.backend import Feature, ReasoningParser
 from crosswind.checks import HUGE
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import BeamSearchConfig, EngineInfo
@@ -36,8 +36,8 @@ class ProcessedParams:
     """The part of `params` that the engine needs, for a prompt's first choice."""
     sibling_params: SamplingParams
     stop_token_ids: tuple[int, ...] = ()
-    constraint: Callable[[list[int]], Constraint] | None = None
-    """Takes a prompt's token ids."""
+    constraint: Callable[[list[int], ReasoningParser], Constraint] | None = None
+    """Takes a prompt's token ids, and the tags in which its reply may reason."""
     beams: BeamSearchConfig | None = None
     pooling: PoolingParams | None = None
 

@@ -8,6 +8,7 @@ import msgspec
 
 from crosswind.checks import real, text
 from crosswind.errors import InputError
+from crosswind.text.tools.reasoning import NO_REASONING, Reasoning
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
@@ -23,6 +24,7 @@ class Prompt:
     add_special_tokens: bool = True
     truncation_side: Literal["left", "right"] | None = None
     """Which end `truncate_prompt_tokens` removes. By default the left for generation, and the right for embeddings."""
+    reasoning: Reasoning = NO_REASONING
 
     @classmethod
     def read(cls, given: Any) -> "Prompt":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from crosswind.text.tools.reasoning import ReasoningParser, ReasoningState, ReplyPart
+from crosswind.text.tools.reasoning import NO_REASONING, Reasoning, ReasoningSplitter, ReasoningState, ReplyPart
 
 
 class StopStrings:
@@ -11,10 +11,9 @@ class StopStrings:
     Unless `reasoning` is closed, the reply may begin with reasoning, and stop strings apply only after it.
     """
 
-    def __init__(
-        self, stops: Sequence[str], include_stop: bool, reasoning: ReasoningState = ReasoningState.CLOSED
-    ) -> None:
-        self._reasoning = None if reasoning is ReasoningState.CLOSED else ReasoningParser(reasoning)
+    def __init__(self, stops: Sequence[str], include_stop: bool, reasoning: Reasoning = NO_REASONING) -> None:
+        self._reasoning = None if reasoning.state is ReasoningState.CLOSED else ReasoningSplitter(reasoning)
+        self._in_answer = False
         self._stops = stops
         self._include_stop = include_stop
         self._overlap = max(map(len, stops)) - 1
@@ -24,9 +23,13 @@ class StopStrings:
         """The text that may now be shown, and the stop string that ends it, if any. Nothing stops unless `enabled`."""
         if self._reasoning is None:
             return self._search(text, enabled)
-        parts = self._reasoning.read(text, last)
-        answer, stop = self._search("".join(piece for part, piece in parts if part is ReplyPart.ANSWER), enabled)
-        return "".join(piece for part, piece in parts if part is not ReplyPart.ANSWER) + answer, stop
+        reasoning: list[str] = []
+        answer: list[str] = []
+        for part, piece in self._reasoning.read(text, last):
+            self._in_answer |= part is ReplyPart.ANSWER
+            (answer if self._in_answer else reasoning).append(piece)
+        shown, stop = self._search("".join(answer), enabled)
+        return "".join(reasoning) + shown, stop
 
     def flush(self) -> str:
         """The text that was held back. Call it after the last `feed`."""

@@ -82,5 +82,5 @@ def test_a_plugin_adds_a_parser(monkeypatch):
 )
 def test_the_end_of_the_prompt_says_whether_the_model_is_thinking(prompt, thinking):
     body = ChatRequest(messages=HELLO)
-    assert ToolUse(body, Settings(reasoning_parser="qwen3")).reasoning_state(prompt) is thinking
-    assert ToolUse(body, Settings()).reasoning_state(prompt) is ReasoningState.CLOSED
+    assert ToolUse(body, Settings(reasoning_parser="qwen3")).reasoning(prompt).state is thinking
+    assert ToolUse(body, Settings()).reasoning(prompt).state is ReasoningState.CLOSED

@@ -12,7 +12,7 @@ from crosswind.text.tools.forced import NamedCallParser, RequiredCallsParser
 from crosswind.text.tools.incremental import IncrementalParser
 from crosswind.text.tools.message import MessageParser
 from crosswind.text.tools.parsers import Hermes, Llama3Json
-from crosswind.text.tools.reasoning import ReasoningState
+from crosswind.text.tools.reasoning import Reasoning, ReasoningState
 
 READERS = {
     "hermes": lambda: Hermes().reader(["f", "g"]),
@@ -73,7 +73,7 @@ CASES = [  # the parser, the text, and then its reasoning, content and calls. No
 
 def read(kind, pieces, state=ReasoningState.POSSIBLE, parallel=True):
     """Adds the deltas up as a client does."""
-    reader = MessageParser(state, READERS[kind](), parallel, Hermes.markers if kind == "hermes" else ())
+    reader = MessageParser(Reasoning(state), READERS[kind](), parallel, Hermes.markers if kind == "hermes" else ())
     reasoning, content, calls = "", "", []
     for index, piece in enumerate(pieces, 1):
         delta = reader.read(piece, last=index == len(pieces))
@@ -106,7 +106,7 @@ def test_a_call_that_is_cut_off_loses_nothing():
     for end in range(1, len(text)):
         expected = (text[:end], []) if end <= opening else ("", [("f", AWKWARD[: end - opening])])
         assert read("hermes", [text[:end]])[1:] == expected
-        reader = MessageParser(ReasoningState.CLOSED, READERS["hermes"]())
+        reader = MessageParser(Reasoning(), READERS["hermes"]())
         reader.read(text[:end], last=True)
         assert reader.has_complete_calls == (end >= opening + len(AWKWARD))
 
@@ -147,7 +147,7 @@ def test_an_opening_that_is_repeated_without_end_is_not_read_over_and_over(kind,
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
-    reader = MessageParser(ReasoningState.OPEN, READERS["hermes"]())
+    reader = MessageParser(Reasoning(ReasoningState.OPEN), READERS["hermes"]())
     assert reader.read("Well", False).reasoning == "Well"
     assert reader.read("</think>One moment <to", False).content == "One moment"
     (call,) = reader.read('ol_call>{"name": "f", "arguments": {"a": "lo', False).calls
@@ -165,11 +165,11 @@ def test_half_a_surrogate_pair_stays_an_escape():
 
 @pytest.mark.parametrize("arguments", ['{"a": NaN}', r'{"a": "\d"}'])
 def test_arguments_that_are_not_strict_json_do_not_count_as_complete(arguments):
-    reader = MessageParser(ReasoningState.CLOSED, READERS["hermes"]())
+    reader = MessageParser(Reasoning(), READERS["hermes"]())
     assert reader.read(tagged("f", arguments), last=True).calls and not reader.has_complete_calls
 
 
 def test_a_call_of_a_tool_that_is_not_allowed_is_dropped():
-    reader = MessageParser(ReasoningState.CLOSED, READERS["hermes"](), allowed=["g"])
+    reader = MessageParser(Reasoning(), READERS["hermes"](), allowed=["g"])
     (call,) = reader.read(tagged(*F) + tagged(*G), last=True).calls
     assert (call.index, call.name, call.arguments) == (0, *G)

@@ -86,12 +86,13 @@ class Preprocessor:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
         tool_use = ToolUse(body, self.settings)
         prompt = self._render(body)
+        prompt.reasoning = tool_use.reasoning(prompt.text)
         formats = tool_use.output_formats(prompt.text, self._tags)
         fields = {
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
             "max_tokens": body.max_completion_tokens,
             "structured_outputs": structured_outputs_for(body, formats),
-            "skip_special_tokens": None if self._tags.special.keys().isdisjoint(tool_use.markers) else False,
+            "skip_special_tokens": False if self._tags.has_special_token(tool_use.markers) else None,
         }
         names = {"prompt": "messages", "logprobs": "top_logprobs"}
         names["structured_outputs"] = next(iter(formats), "structured_outputs")
@@ -99,7 +100,6 @@ class Preprocessor:
             names["max_tokens"] = "max_completion_tokens"
         with _renaming_fields(names):
             (prepared,) = self._prepare_generation(body, [prompt], fields)
-        prepared.set_reasoning(tool_use.reasoning_state(prompt.text))
         return [prepared]
 
     def embedding(self, body: protocol.EmbeddingRequest) -> list[PreparedPrompt]:

@@ -18,8 +18,8 @@ class ParserSettings:
     """These apply to OpenAI batch files too."""
 
     enable_auto_tool_choice: bool = option(False, "Refuse to start unless there is a parser for the model's own calls.")
-    tool_call_parser: str | None = option(None, "hermes, llama3_json or a plugin's. Unset: from the chat template.")
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = option(None, "Set <think> text apart from the answer.")
+    tool_call_parser: str | None = option(None, "The format of the model's tool calls. Unset: from the chat template.")
+    reasoning_parser: str | None = option(None, "Set the reasoning apart from the answer, as in <think> tags.")
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,9 @@ class Settings(ParserSettings):
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
         "info", "How much uvicorn logs."
     )
+
+    template_reasoning_parser: str = "qwen3"
+    """The one that `choose_tool_parser` found in the chat template."""
 
     # These take several values, so `serve` declares their flags itself.
     served_model_name: Sequence[str] = ()

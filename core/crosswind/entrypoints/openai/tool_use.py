@@ -18,7 +18,7 @@ from crosswind.text.tools.forced import NamedCallParser, RequiredCallsParser
 from crosswind.text.tools.grammars import CallGrammars, Tool
 from crosswind.text.tools.message import MessageParser
 from crosswind.text.tools.parsers import JsonToolParser
-from crosswind.text.tools.reasoning import END_THINK, THINK, ReasoningState
+from crosswind.text.tools.reasoning import NO_REASONING, THINK, Reasoning, ReasoningState
 
 
 def tool_parser(name: str) -> ToolParser:
@@ -29,10 +29,14 @@ def tool_parser(name: str) -> ToolParser:
 
 
 def choose_tool_parser(settings: Settings, tokenizer: Tokenizer | None) -> Settings:
-    """The settings, with the parser that suits the chat template if they name none."""
+    """The settings, with the parsers that suit the chat template if they name none."""
     template = settings.chat_template or (tokenizer and tokenizer.hf.chat_template) or ""
     if isinstance(template, dict):
         template = template.get("tool_use") or template.get("default", "")
+    for name, tags in reversed(installed().reasoning_parsers.items()):
+        if tags.opening != THINK.opening and tags.opening in template:
+            settings = dataclasses.replace(settings, template_reasoning_parser=name)
+            break
     if settings.tool_call_parser:
         tool_parser(settings.tool_call_parser)
         if "tools" not in template:
@@ -61,17 +65,29 @@ class TagTokens:
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]) -> None:
         self.special: dict[str, int] = {}
-        self.has_think_token = False
+        self._added: tuple[bytes, ...] = ()
         if tokenizer:
             token_ids = [token_id for token_id in tokenizer.special_ids.difference(eos_ids) if token_id < vocab_size]
             self.special = {tokenizer.token_text(token_id).strip(): token_id for token_id in token_ids}
-            self.has_think_token = THINK.encode() in tokenizer.added_tokens.values()
+            self._added = tuple(filter(bytes.strip, tokenizer.added_tokens.values()))
+
+    def has_special_token(self, tags: Collection[str]) -> bool:
+        text = " ".join(tags)
+        return bool(text) and any(token in text for token in self.special if token)
+
+    def starts_with_token(self, tag: str) -> bool:
+        return tag.encode().startswith(self._added)
 
 
 class ToolUse:
-    def __init__(self, body: ChatRequest, settings: Settings) -> None:
+    """With `separate_reasoning`, `<think>` text leaves the content even if the server has no `--reasoning-parser`."""
+
+    def __init__(self, body: ChatRequest, settings: Settings, separate_reasoning: bool = False) -> None:
         self._body = body
-        self._has_reasoning_parser = settings.reasoning_parser is not None
+        tags = installed().reasoning_parsers[settings.reasoning_parser or settings.template_reasoning_parser]
+        # Other tags than <think> are special tokens. Without them, a client could not tell reasoning from content.
+        separates = separate_reasoning or settings.reasoning_parser or tags.opening != THINK.opening
+        self._reasoning_tags = tags if separates else None
         offered = _tools(body.tools or [])
         self._mode, self._tools = _choose_tools(body.tool_choice, offered)
         self._is_restricted = len(self._tools) < len(offered)
@@ -93,7 +109,8 @@ class ToolUse:
     def markers(self) -> tuple[str, ...]:
         """The tags that the parsers must see, even if they are special tokens."""
         call_markers = self._parser.markers if self._parser else ()
-        return (*call_markers, THINK, END_THINK) if self._has_reasoning_parser else call_markers
+        tags = self._reasoning_tags
+        return (*call_markers, tags.opening, tags.closing, *tags.answer_openings) if tags else call_markers
 
     def output_formats(self, prompt: str | None, tags: TagTokens) -> OutputFormats:
         """The formats that the request asks for, combined with what its tools need."""
@@ -118,36 +135,37 @@ class ToolUse:
                 return {"tools": {"grammar": grammars.free_text(only_after)}}
         return formats
 
-    def reasoning_state(self, prompt: str | None) -> ReasoningState:
+    def reasoning(self, prompt: str | None) -> Reasoning:
         """Only the model's own turn counts, because earlier messages may mention the tags."""
-        if not self._has_reasoning_parser:
-            return ReasoningState.CLOSED
-        opening = next((tag for tag in (THINK, END_THINK) if (prompt or "").rstrip().endswith(tag)), "")
-        if self._body.continue_final_message and not opening:
-            opening = content_text(self._body.messages[-1], 0)
-        if END_THINK in opening:
-            return ReasoningState.CLOSED
-        return ReasoningState.OPEN if THINK in opening else ReasoningState.POSSIBLE
+        if not (tags := self._reasoning_tags):
+            return NO_REASONING
+        written = next((tag for tag in (tags.opening, tags.closing) if (prompt or "").rstrip().endswith(tag)), "")
+        if self._body.continue_final_message and not written:
+            written = content_text(self._body.messages[-1], 0)
+        if tags.closing in written:  # where every message ends with this tag, the user's does too
+            return Reasoning(ReasoningState.POSSIBLE if tags.answer_openings else ReasoningState.CLOSED, tags)
+        return Reasoning(ReasoningState.OPEN if tags.opening in written else ReasoningState.POSSIBLE, tags)
 
     def message_parsers(self, prompt: str | None, choices: int) -> list[MessageParser]:
         """One for each choice, or none if the text needs no parsing."""
-        if not (self._has_reasoning_parser or self._call_reader()):
+        if not (self._reasoning_tags or self._call_reader()):
             return []
-        state, parallel = self.reasoning_state(prompt), self._body.parallel_tool_calls
+        reasoning, parallel = self.reasoning(prompt), self._body.parallel_tool_calls
         markers = self._parser.markers if self._parser else ()
         allowed = {tool.name for tool in self._tools} if self._is_restricted else None
-        return [MessageParser(state, self._call_reader(), parallel, markers, allowed) for _ in range(choices)]
+        return [MessageParser(reasoning, self._call_reader(), parallel, markers, allowed) for _ in range(choices)]
 
     def _reasoning_markers(self, prompt: str | None, tags: TagTokens) -> tuple[str, str] | None:
         """The tags between which the model may reason freely, before structured output applies."""
-        state = self.reasoning_state(prompt)
-        if state is ReasoningState.OPEN and not (prompt or "").rstrip().endswith(THINK):
+        state, parser = self.reasoning(prompt)
+        if state is ReasoningState.OPEN and not (prompt or "").rstrip().endswith(parser.opening):
             message = "Structured output and thinking_token_budget cannot continue from the middle of reasoning."
-            raise InputError(f"{message} Close it with {END_THINK}.", "continue_final_message")
+            raise InputError(f"{message} Close it with {parser.closing}.", "continue_final_message")
         # A model with no token for the tag never starts to reason by itself, but a sampled "<" would force it to.
-        if state is ReasoningState.CLOSED or (state is ReasoningState.POSSIBLE and not tags.has_think_token):
+        may_open = state is ReasoningState.POSSIBLE and tags.starts_with_token(parser.opening)
+        if not (may_open or state is ReasoningState.OPEN):
             return None
-        return THINK, END_THINK
+        return parser.opening, parser.closing + "".join(parser.answer_openings[:1])
 
     def _call_reader(self) -> CallReader | None:
         if self.is_named:

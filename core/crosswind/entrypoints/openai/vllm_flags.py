@@ -22,6 +22,8 @@ UNSUPPORTED = {
     "--exclude-tools-when-tool-choice-none": "Leave the tools out of such a request.",
     "--middleware": "Put a proxy in front of the server.",
     "--otlp-traces-endpoint": "It sends no traces.",
+    "--reasoning-config": "Leave it out: --reasoning-parser sets the tags, for thinking_token_budget too.",
+    "--reasoning-parser-plugin": "Use a built-in --reasoning-parser, or the hook crosswind_reasoning_parsers.",
     "--return-tokens-as-token-ids": "Send return_tokens_as_token_ids with each request.",
     "--ssl-ciphers": "It uses uvicorn's defaults.",
     "--tool-parser-plugin": "Install the parser as a plugin, with the hook crosswind_tool_parsers.",

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from crosswind.backend import ReasoningParser
 from crosswind.errors import InputError
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.grammar.checker import CheckedGrammar, GrammarChecker
@@ -12,7 +13,6 @@ from crosswind.text.grammar.thinking_budget import ReasoningTags, ThinkingBudget
 from crosswind.text.grammar.token_table import token_table
 from crosswind.text.prompts import TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.reasoning import END_THINK, THINK
 
 CONSTRAINT_FIELDS = ("structured_outputs", "guided_decoding", "allowed_token_ids", "bad_words", "thinking_token_budget")
 MAX_BAD_WORDS = 10_000
@@ -41,12 +41,12 @@ class ConstraintBuilder:
         self._eos_ids = eos_ids
         self._table: list[bytes] = []
         self._table_lock = threading.Lock()
-        self._tags = functools.lru_cache(8)(lambda markers: ReasoningTags.find(markers, self.token_table()))
+        self._tags = functools.lru_cache(8)(lambda parser: ReasoningTags.find(parser, self.token_table()))
         special = {tokenizer.token_text(i).strip(): i for i in sorted(tokenizer.special_ids)} if tokenizer else {}
         self._checker = GrammarChecker(vocabulary.size, {name: i for name, i in special.items() if i < vocabulary.size})
 
-    def build(self, params: SamplingParams) -> Callable[[list[int]], Constraint] | None:
-        """A function from a prompt to its constraint, or None if the parameters constrain nothing."""
+    def build(self, params: SamplingParams) -> Callable[[list[int], ReasoningParser], Constraint] | None:
+        """A function from a prompt and its reasoning tags to its constraint, or None if nothing is constrained."""
         structured, allowed = params.structured_outputs, params.allowed_token_ids
         max_thinking = params.thinking_token_budget
         if not (structured or allowed or params.bad_words or max_thinking is not None):
@@ -57,19 +57,24 @@ class ConstraintBuilder:
             allowed = [*self._vocabulary.check(allowed, "allowed_token_ids"), *(self._eos_ids if structured else ())]
         bad_words = self._encode_bad_words(params.bad_words) if params.bad_words else []
 
-        markers = (structured and structured.reasoning) or (THINK, END_THINK)
+        markers = structured.reasoning if structured else None
 
         @functools.cache
-        def constraint(is_reasoning: bool) -> Constraint:
+        def constraint(is_reasoning: bool, tags: ReasoningParser) -> Constraint:
             source = None
             if structured:
                 source = self._checker.check(structured, is_reasoning)
                 self.token_table()  # build it on this thread, so that neither an event loop nor the engine waits for it
-            budget = None if max_thinking is None else ThinkingBudget(max_thinking, self._tags(markers), is_reasoning)
+            budget = None if max_thinking is None else ThinkingBudget(max_thinking, self._tags(tags), is_reasoning)
             return Constraint(source, allowed, bad_words, budget)
 
-        may_reason = max_thinking is not None or bool(structured and structured.reasoning)
-        return lambda prompt: constraint(may_reason and self._ends_with(prompt, markers[0].encode()))
+        def for_prompt(prompt: list[int], tags: ReasoningParser) -> Constraint:
+            if markers and not (markers[0] == tags.opening and markers[1].startswith(tags.closing)):
+                tags = ReasoningParser("", *markers)  # the request has its own
+            may_reason = max_thinking is not None or bool(markers)
+            return constraint(may_reason and self._ends_with(prompt, tags.opening.encode()), tags)
+
+        return for_prompt
 
     def token_table(self) -> list[bytes]:
         """The bytes of every token. It is built on first use, because that is slow and most programs never need it."""

@@ -1,7 +1,8 @@
 """Small pieces of llguidance's dialect of Lark, for the modules that read or write it."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -47,8 +48,28 @@ def literal(string: str) -> str:
 
 
 def marker(tag: str, special_tokens: Mapping[str, int]) -> str:
-    """A tag such as `<think>`. If it is a special token, no text matches it."""
-    return f"<[{special_tokens[tag]}]>" if tag in special_tokens else literal(tag)
+    """A tag such as `<think>`. No text matches the special tokens in it."""
+    parts = split_at_special_tokens(tag, special_tokens)
+    return " ".join(f"<[{special_tokens[part]}]>" if part in special_tokens else literal(part) for part in parts)
+
+
+def split_at_special_tokens(tag: str, special_tokens: Collection[str]) -> list[str]:
+    """The special tokens in a tag, and the texts between them."""
+    inside = sorted((token for token in special_tokens if token and token in tag), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, inside))})", tag) if inside else [tag]
+    return list(filter(None, parts))
+
+
+def split_leading_text(tag: str, special_tokens: Mapping[str, int]) -> tuple[str, str]:
+    """The literal for a tag's text before its first special token, and the rule for the rest. Either may be empty.
+
+    The lexer never goes back, so free text and the text that ends it must be one terminal. A special token cannot be
+    part of a terminal.
+    """
+    first = split_at_special_tokens(tag, special_tokens)[0]
+    if first in special_tokens:
+        return "", marker(tag, special_tokens)
+    return literal(first), marker(tag.removeprefix(first), special_tokens)
 
 
 def regex(pattern: str, ascii_classes: str = "") -> str:

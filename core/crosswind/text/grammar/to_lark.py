@@ -25,6 +25,7 @@ from crosswind.text.grammar.lark_syntax import (
     literal,
     marker,
     regex,
+    split_leading_text,
 )
 from crosswind.text.grammar.schemas import TOOL_KEYWORD, Schema, close_objects, relax, resolve
 from crosswind.text.grammar.token_table import new_matcher
@@ -119,11 +120,12 @@ class GrammarWriter:
         return None
 
     def _after_reasoning(self, opening: str, closing: str, is_reasoning: bool) -> str:
-        opener, closer = (marker(tag, self._special_tokens) for tag in (opening, closing))
-        lazy = "" if closing in self._special_tokens else "[lazy]"
-        rest = r"reasoning /[ \n]{1,4}/?"
+        opener = marker(opening, self._special_tokens)
+        closing_text, closing_tokens = split_leading_text(closing, self._special_tokens)
+        lazy = "" if closing_tokens else "[lazy]"
+        rest = rf"reasoning {closing_tokens} /[ \n]{{1,4}}/?"
         start = f"{rest} @answer" if is_reasoning else f"({opener} {rest})? @answer"
-        return f"start: {start}\nreasoning{lazy}: ANYTHING {closer}\nANYTHING: /(?s:.*)/"
+        return f"start: {start}\nreasoning{lazy}: REASONING\nREASONING: /(?s:.*)/ {closing_text}"
 
 
 def _schema(written: str) -> Mapping[str, Any]:

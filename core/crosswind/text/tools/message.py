@@ -1,12 +1,14 @@
 """Parses a reply into a chat message. A whole reply is parsed as a stream of one chunk, so the two always agree."""
 
 import json
-from collections.abc import Collection
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from crosswind.backend.tool_parser import CallReader, CallStart, Piece
 from crosswind.text.tools.incremental import TrailingSpaceBuffer
-from crosswind.text.tools.reasoning import ReasoningParser, ReasoningState, ReplyPart
+from crosswind.text.tools.reasoning import Reasoning, ReasoningSplitter, ReplyPart
 
 
 @dataclass(slots=True)
@@ -34,13 +36,13 @@ class MessageParser:
 
     def __init__(
         self,
-        state: ReasoningState,
+        reasoning: Reasoning,
         calls: CallReader | None,
         parallel: bool = True,
         markers: Collection[str] = (),
         allowed: Collection[str] | None = None,
     ) -> None:
-        self._reasoning = ReasoningParser(state, markers)
+        self._reasoning = ReasoningSplitter(reasoning, markers)
         self._calls = calls
         self._parallel = parallel
         self._allowed = allowed
@@ -49,30 +51,40 @@ class MessageParser:
         self._is_kept = False  # of the latest call
         self._reasoning_space, self._content_space = TrailingSpaceBuffer(), TrailingSpaceBuffer()
         self._after_call = False
+        self._num_bytes = self._num_reasoning_bytes = 0
 
     @property
     def has_complete_calls(self) -> bool:
         """There is a call, and the last one was not cut off."""
         return bool(self._arguments) and self._arguments[-1].is_json()
 
+    def count_reasoning_tokens(self, token_ids: Iterable[int], token_bytes: Mapping[int, bytes]) -> int:
+        """How many of the reply's tokens are reasoning, with its tags. Call it after the last `read`."""
+        if not self._num_reasoning_bytes:
+            return 0
+        ends = list(accumulate(map(len, map(token_bytes.__getitem__, token_ids))))
+        return min(bisect_left(ends, self._num_reasoning_bytes) + 1, len(ends))
+
     def read(self, text: str, last: bool, truncated: bool = False) -> DeltaMessage:
         """`truncated` says that the model did not end the reply itself."""
         reasoning, answer = [], []
         for part, piece in self._reasoning.read(text, last):
+            self._num_bytes += _size(piece)
             if part is ReplyPart.ANSWER:
                 answer.append(piece)
             elif part is ReplyPart.POSSIBLE_CALL:
                 self._possible_call.append(piece)
-            else:
+            elif part is not ReplyPart.ANSWER_TAG:
                 reasoning += [piece] if part is ReplyPart.REASONING else self._possible_call
-                self._possible_call = []
+                self._possible_call, self._num_reasoning_bytes = [], self._num_bytes
 
-        pieces: list[Piece] = []
-        if last and self._possible_call:
-            thought, pieces = self._split_unclosed_reasoning("".join(self._possible_call), truncated)
+        is_unclosed = last and bool(self._possible_call)
+        pieces = list(self._calls.read("".join(answer), last and not is_unclosed)) if self._calls else []
+        if is_unclosed:
+            thought, calls = self._split_unclosed_reasoning("".join(self._possible_call), truncated)
             reasoning.append(thought)
-        elif self._calls:
-            pieces = list(self._calls.read("".join(answer), last))
+            pieces += calls
+            self._num_reasoning_bytes += _size(thought)
 
         delta = DeltaMessage(self._reasoning_space.feed("".join(reasoning)))
         if self._calls is None:
@@ -135,3 +147,7 @@ class _ArgumentsText:
         except (ValueError, RecursionError):
             return False
         return True
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))

@@ -1,11 +1,29 @@
-"""Separates a model's reasoning, between `<think>` and `</think>`, from its answer."""
+"""Separates a model's reasoning, between tags such as `<think>` and `</think>`, from its answer."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from enum import Enum, auto
+from typing import NamedTuple
 
+from crosswind.backend.reasoning_parser import ReasoningParser
 from crosswind.text.tools.incremental import IncrementalParser, Parsing
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = ReasoningParser("qwen3", "<think>", "</think>")
+OTHER_NAMES_OF_THINK = """
+    deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47 kimi_k2 mimo minimax_m2 nemotron_v3 olmo3 step3p5
+    """.split()  # noqa: SIM905
+REASONING_PARSERS = [
+    THINK,
+    *(replace(THINK, name=name) for name in OTHER_NAMES_OF_THINK),
+    ReasoningParser("gemma4", "<|channel>thought", "<channel|>"),
+    ReasoningParser("mistral", "[THINK]", "[/THINK]"),
+    ReasoningParser(
+        "openai_gptoss",
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        answer_openings=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+    ),
+]
 
 
 class ReasoningState(Enum):
@@ -16,34 +34,56 @@ class ReasoningState(Enum):
     CLOSED = auto()
 
 
+class Reasoning(NamedTuple):
+    """How a reply may reason. By default it does not, and all of it is the answer."""
+
+    state: ReasoningState = ReasoningState.CLOSED
+    tags: ReasoningParser = THINK
+
+
+NO_REASONING = Reasoning()
+
+
 class ReplyPart(Enum):
     TAG = auto()
-    """`<think>` or `</think>`, with the white space after it."""
+    """A tag of the reasoning, with the white space after it."""
     REASONING = auto()
     POSSIBLE_CALL = auto()
     """Reasoning from the first marker of a tool call on. It is a call only if the reasoning is never closed."""
+    ANSWER_TAG = auto()
+    """A tag around a message to the user."""
     ANSWER = auto()
 
 
-class ReasoningParser(IncrementalParser[tuple[ReplyPart, str]]):
-    """Labels every part of a reply, and drops nothing. Reasoning can only come first."""
+class ReasoningSplitter(IncrementalParser[tuple[ReplyPart, str]]):
+    """Labels every part of a reply, and drops nothing. Reasoning comes first, unless the reply has several messages."""
 
-    def __init__(self, state: ReasoningState, call_markers: Collection[str] = ()) -> None:
+    def __init__(self, reasoning: Reasoning, call_markers: Collection[str] = ()) -> None:
         super().__init__()
-        self._state = state
+        self._state, self._tags = reasoning
         self._call_markers = call_markers
 
     def parse(self) -> Parsing[None]:
-        may_open = self._state is not ReasoningState.CLOSED
-        if (may_open and (yield from self.accept(THINK))) or self._state is ReasoningState.OPEN:
+        tags, may_open = self._tags, self._state is not ReasoningState.CLOSED
+        if (may_open and (yield from self.accept(tags.opening))) or self._state is ReasoningState.OPEN:
+            yield from self._reasoning()
+        message_tags = (tags.opening, tags.closing, *tags.answer_openings) if tags.answer_openings else ()
+        while tag := (yield from self._label_until(ReplyPart.ANSWER, *message_tags)):
+            self.position = len(tag)
+            if tag == tags.opening:
+                yield from self._reasoning()
+            else:
+                self.events.append((ReplyPart.ANSWER_TAG, self.consume()))
+
+    def _reasoning(self) -> Parsing[None]:
+        closing = self._tags.closing
+        yield from self._end_tag()
+        marker = yield from self._label_until(ReplyPart.REASONING, closing, *self._call_markers)
+        if marker and marker != closing:
+            marker = yield from self._label_until(ReplyPart.POSSIBLE_CALL, closing)
+        if marker:
+            self.position = len(closing)
             yield from self._end_tag()
-            marker = yield from self._label_until(ReplyPart.REASONING, END_THINK, *self._call_markers)
-            if marker and marker != END_THINK:
-                marker = yield from self._label_until(ReplyPart.POSSIBLE_CALL, END_THINK)
-            if marker:
-                self.position = len(END_THINK)
-                yield from self._end_tag()
-        yield from self._label_until(ReplyPart.ANSWER)
 
     def _label_until(self, part: ReplyPart, *markers: str) -> Parsing[str]:
         return self.emit_until(lambda text: (part, text), *markers)
