@@ -1,8 +1,8 @@
 """The five parts of a backend. `crosswind.runtime` has a PyTorch default for each but `Backend` itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from crosswind.backend.adapter import Adapter
 from crosswind.backend.batch import Array, Batch, Layout, Sampled, Sampling
+from crosswind.backend.family import Family
 from crosswind.backend.features import Feature
 from crosswind.backend.setup import Setup
 from crosswind.backend.step import BlockPairs, Guidance, Step, StepResult
@@ -41,6 +42,12 @@ class Capabilities:
     """How many devices are visible, or None if any number of ranks may run."""
     features: frozenset[Feature] = frozenset()
     """The PyTorch defaults have `crosswind.runtime.FEATURES`."""
+    _: KW_ONLY
+    own_family: Family | None = None
+    """Given by a backend that reads the folder itself, and so also decides which quantised weights it takes.
+
+    If Crosswind has no family for the model, this one tells it the sizes.
+    """
 
 
 class Unusable(NamedTuple):
@@ -244,6 +251,13 @@ class Backend(ABC):
     def capabilities(self, options: Any) -> Capabilities:
         """Called for the chosen backend only. May import and ask the device, and raise `DeviceError`."""
         return Capabilities()
+
+    def capabilities_for(self, options: Any, model_config: Mapping[str, Any]) -> Capabilities | None:
+        """For a backend with model code of its own: what replaces `capabilities` for the model of this `config.json`.
+
+        Raises `ValueError` for a model that it cannot run, or would run wrongly.
+        """
+        return None
 
     @abstractmethod
     def executor(self, setup: Setup) -> Executor[Any]:

@@ -55,6 +55,8 @@ class Setup:
     _: KW_ONLY
     split_cache: bool = False
     """Each paged group has its own block table, and blocks behind its window are freed. If not, all share one table."""
+    nodes: int = 1
+    """The number of machines that the ranks run on."""
 
     @cached_property
     def spec(self) -> DecoderSpec:

@@ -9,6 +9,7 @@ def _config(model_type: str, sizes: tuple[int, int, int], heads: tuple[int, int,
     return {
         "model_type": model_type,
         "architectures": [f"{model_type.capitalize()}ForCausalLM"],
+        "transformers_version": "4.56.0",  # a backend that reads the folder itself may insist on it
         "num_hidden_layers": 2,
         "max_position_embeddings": MAX_POSITIONS,
         "rms_norm_eps": 1e-5,
@@ -54,7 +55,8 @@ FEATURE_MODELS = {
     "large-values": _config("llama", *_PLAIN),
     "mistral": _config("mistral", *_PLAIN, sliding_window=37),
     "mixtral": _config("mixtral", (1003, 256, 128), (4, 1, 64), num_local_experts=4, num_experts_per_tok=2),
-    "qwen3_moe": _config("qwen3_moe", *_PLAIN, moe_intermediate_size=64, num_experts=6, num_experts_per_tok=3),
+    "qwen3_moe": _config("qwen3_moe", *_PLAIN, moe_intermediate_size=64, num_experts=6, num_experts_per_tok=3)
+    | {"norm_topk_prob": False},
     "mixed-windows": _config("qwen2", *_PLAIN, **_WINDOWS, use_sliding_window=True, max_window_layers=1),
     "gemma2": _config(
         "gemma2", *_PLAIN, **_WINDOWS, query_pre_attn_scalar=40, attn_logit_softcapping=3.0, final_logit_softcapping=4.0

@@ -14,8 +14,8 @@ from crosswind.config import DTYPE_ALIASES, OPTION_NAMES, EngineConfig
 from crosswind.conformance.checkpoints import write_checkpoint
 from crosswind.conformance.features import FEATURE_CHECKS, FeatureCheck
 from crosswind.conformance.features.packing import FORMATS
-from crosswind.conformance.harness import Harness
-from crosswind.conformance.models import MODELS
+from crosswind.conformance.harness import Harness, Skip
+from crosswind.conformance.models import FEATURE_MODELS, MODELS
 from crosswind.conformance.parts.cache import check_cache
 from crosswind.conformance.parts.forward_tensor import check_forward
 from crosswind.conformance.parts.generation import check_generation
@@ -85,7 +85,7 @@ def run_checks(
         if model_parts := [part for part in parts if part in MODEL_PARTS]:
             for harness in factory.of_models(models):
                 for part in model_parts:
-                    _run(harness, part, MODEL_PARTS[part])
+                    _run(harness, part, partial(factory.run_part, MODEL_PARTS[part]))
                 yield harness.results
         for name in features if "features" in parts else ():
             if any(feature.since > factory.contract_version for feature in FEATURE_CHECKS[name].needs):
@@ -106,7 +106,8 @@ def _run(harness: Harness, part: str, run: Callable[[Harness], None]) -> None:
 class _HarnessFactory:
     def __init__(self, root: Path, registry: Registry, options: dict[str, Any]) -> None:
         config = EngineConfig.from_options(**options, model=str(root))
-        backend, _, self.capabilities = choose_backend(config, registry, allow_fallback=False)
+        self.choice = choose_backend(config, registry, allow_fallback=False)
+        backend, _, self.capabilities = self.choice
         self.contract_version = backend.contract_version
         self.root, self.options = root, options | {"device": backend.name}
         # Rejected plugins have been warned of, and every start would do so again.
@@ -120,21 +121,35 @@ class _HarnessFactory:
         choices = (models, self.dtypes, self.block_sizes)
         combinations = zip(range(max(map(len, choices))), *map(itertools.cycle, choices), strict=False)
         for index, model, dtype, block_size in combinations:
-            yield self._harness(model, model, dtype, block_size, thorough=index < max(len(self.dtypes), 2))
+            yield self._harness(model, dtype, block_size, thorough=index < max(len(self.dtypes), 2))
 
     def of_feature(self, name: str) -> Harness:
         """In float16 if it can be: that reaches a backend's 16-bit kernels, under the tighter of their two bounds."""
         dtype = "float16" if "float16" in self.dtypes else self.dtypes[0]
-        return self._harness(name, "plain", dtype, self.block_sizes[0], thorough=True)
+        return self._harness(name, dtype, self.block_sizes[0], thorough=True)
+
+    def run_part(self, run: Callable[[Harness], None], harness: Harness) -> None:
+        self._use_model(harness, harness.name)
+        run(harness)
 
     def run_feature(self, feature: FeatureCheck, harness: Harness) -> None:
         harness.require_features(*feature.needs)
-        harness.options |= {"model": self._folder(feature.model, harness.dtype), **feature.options}
+        self._use_model(harness, feature.model)
+        harness.options |= feature.options
         harness.extra_tolerance = feature.extra_tolerance
         feature.run(harness)
 
-    def _harness(self, name: str, model: str, dtype: str, block_size: int, thorough: bool) -> Harness:
-        options = self.options | {"model": self._folder(model, dtype)}
+    def _use_model(self, harness: Harness, model: str) -> None:
+        try:
+            harness.capabilities = self.choice.for_model((MODELS | FEATURE_MODELS)[model]).capabilities
+        except ValueError as error:
+            raise Skip(f"the backend refuses the model {model}. {error}") from None
+        if harness.dtype not in harness.capabilities.dtypes:
+            raise Skip(f"the backend does not run the model {model} in {harness.dtype}.")
+        harness.options["model"] = self._folder(model, harness.dtype)
+
+    def _harness(self, name: str, dtype: str, block_size: int, thorough: bool) -> Harness:
+        options = self.options | {"model": self._folder("plain", dtype)}
         harness = Harness(name, dtype, block_size, thorough, self.capabilities, self.registry, options)
         harness.prepare().executor.close()  # an option that the backend refuses is the caller's mistake
         return harness

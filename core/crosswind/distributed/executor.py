@@ -161,7 +161,7 @@ class ShardedExecutor(RemoteExecutor):
         nodes = len({location.node for location in locations})
         devices, variable = self._capabilities.devices, self._executor_class.visible_devices
         placements = [place_worker(rank, locations, devices, variable) for rank in range(count)]
-        self.setup = replace(self.setup, device_index=placements[0].device_index)
+        self.setup = replace(self.setup, device_index=placements[0].device_index, nodes=nodes)
         workers.send([RpcRequest("configure", (each.environment, logger.getEffectiveLevel())) for each in placements])
         starting_store = workers.send([RpcRequest("start_store", (count, nodes > 1))])
         self._open([replace(self.setup, rank=i, device_index=each.device_index) for i, each in enumerate(placements)])

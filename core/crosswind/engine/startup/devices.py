@@ -1,6 +1,6 @@
 """Chooses the backend, and refuses any requested feature that the backend or the kind of model lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,10 @@ class ChosenBackend(NamedTuple):
     backend: Backend
     options: Any
     capabilities: Capabilities
+
+    def for_model(self, model_config: Mapping[str, Any]) -> "ChosenBackend":
+        claimed = self.backend.capabilities_for(self.options, model_config)
+        return self._replace(capabilities=_within_version(claimed, self.backend)) if claimed else self
 
 
 def choose_backend(config: EngineConfig, registry: Registry, allow_fallback: bool = True) -> ChosenBackend:
@@ -92,9 +96,13 @@ def _try_backend(name: str, config: EngineConfig, registry: Registry) -> ChosenB
         claimed = backend.capabilities(options)
     except DeviceError as error:
         return Unusable(str(error), hardware_present=True)
-    # A backend that claims every feature cannot have meant those that came after it was written.
+    return ChosenBackend(backend, options, _within_version(claimed, backend))
+
+
+def _within_version(claimed: Capabilities, backend: Backend) -> Capabilities:
+    """A backend that claims every feature cannot have meant those that came after it was written."""
     features = frozenset(feature for feature in claimed.features if feature.since <= backend.contract_version)
-    return ChosenBackend(backend, options, replace(claimed, features=features))
+    return replace(claimed, features=features)
 
 
 def _needed_features(model: ChosenModel) -> Iterator[tuple[Feature, str]]:

@@ -12,6 +12,7 @@ from crosswind.distributed import ShardedExecutor
 from crosswind.engine.startup.devices import ChosenBackend, check_features, choose_backend
 from crosswind.engine.startup.model_choice import BackendSupport, ChosenModel, choose_draft, choose_model
 from crosswind.log import configure_logging, logger
+from crosswind.weights.finding import ModelFiles
 
 MIN_LOGIT_ROWS = 256  # so that scoring a prompt is not slow where few requests run at once
 MAX_DEFAULT_RECURRENT_SEQS = 256
@@ -41,8 +42,11 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     configure_logging()
     registry = registry or installed()
     choice = choose_backend(config, registry, allow_fallback)
-    support = BackendSupport(choice.backend.contract_version, choice.capabilities.features)
-    model = choose_model(config, registry, support)
+    files = ModelFiles(config)
+    choice = choice.for_model(files.config)
+    capabilities = choice.capabilities
+    support = BackendSupport(choice.backend.contract_version, capabilities.features, capabilities.own_family)
+    model = choose_model(config, files, registry, support)
     draft = choose_draft(model, registry, support)
     max_model_len = _max_model_len(config, model, draft)
     model, draft = model.within(max_model_len), draft.within(max_model_len) if draft else None
@@ -69,7 +73,7 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     launch = Launch(
         device=choice.backend.name,
         setup=setup,
-        capabilities=choice.capabilities,
+        capabilities=capabilities,
         executor=_executor(setup, choice),
         prefix_caching=prefix_caching,
         chunked_prefill=chunked_prefill,

@@ -49,10 +49,10 @@ class ChosenModel:
 class BackendSupport(NamedTuple):
     contract_version: int
     features: frozenset[Feature]
+    own_family: Family | None
 
 
-def choose_model(config: EngineConfig, registry: Registry, backend: BackendSupport) -> ChosenModel:
-    files = ModelFiles(config)
+def choose_model(config: EngineConfig, files: ModelFiles, registry: Registry, backend: BackendSupport) -> ChosenModel:
     model_type = files.config.get("model_type")
     if not isinstance(model_type, str):
         raise ValueError(f"The config.json of {config.model} must give model_type as a string, not {model_type!r}.")
@@ -72,7 +72,7 @@ def choose_model(config: EngineConfig, registry: Registry, backend: BackendSuppo
         whole_prompts = pooling.whole_prompts or is_encoder
         model = replace(model, pooling=replace(pooling, whole_prompts=whole_prompts), max_length=max_length)
     # The format comes last, since another quantisation is no remedy for a type that is refused.
-    return replace(model, weight_format=files.weight_format(registry.weight_formats))
+    return replace(model, weight_format=None if backend.own_family else files.weight_format(registry.weight_formats))
 
 
 def choose_draft(target: ChosenModel, registry: Registry, backend: BackendSupport) -> ChosenModel | None:
@@ -83,7 +83,8 @@ def choose_draft(target: ChosenModel, registry: Registry, backend: BackendSuppor
         )
     if config.speculative_model in (None, NGRAM):
         return None
-    draft = choose_model(config.for_draft(), registry, backend)
+    draft_config = config.for_draft()
+    draft = choose_model(draft_config, ModelFiles(draft_config), registry, backend)
     if Feature.GATED_DELTA in draft.spec.features:
         raise ValueError(
             f"The draft model {config.speculative_model} has recurrent layers, whose state cannot be rolled back past "
@@ -144,7 +145,7 @@ def _causal_model(
     config: EngineConfig, files: ModelFiles, registry: Registry, backend: BackendSupport, embeds: bool
 ) -> ChosenModel:
     """A model that ran through transformers before it had a family still does so wherever the family cannot run it."""
-    family = registry.families.get(files.config["model_type"])
+    family = registry.families.get(files.config["model_type"], backend.own_family)
     if family is None or config.model_impl == "transformers":
         return _through_transformers(config, files, registry, embeds)
     may_fall_back = config.model_impl == "auto" and Feature.TRANSFORMERS in backend.features
