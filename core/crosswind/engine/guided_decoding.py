@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,8 @@ class GuidedDecodingManager:
         self._scheduler = scheduler
         self._executor = executor
         self._num_pending = 0  # grammars that are being compiled, or whose mask is being prepared
-        self._ready: SimpleQueue[tuple[Request, Future[Grammar], bool]] = SimpleQueue()  # True if it is not yet queued
+        # Not a SimpleQueue: in CPython 3.11 its `get` waits forever if the thread is descheduled past the timeout.
+        self._ready: Queue[tuple[Request, Future[Grammar], bool]] = Queue()  # True if it is not yet queued
         self._just_paused: list[Request] = []  # their last token may still be on the device
         self._bitmask = np.empty((0, -(-vocab_size // 32)), np.int32)
         self._errors: list[tuple[Request, str | Restart]] = []  # of the step being sampled
