@@ -13,7 +13,7 @@ from torch import Tensor
 from crosswind.backend import AttentionSpec, Batch, LatentAttentionSpec, Layout, Setup, logger
 from crosswind.runtime import TorchAttention, TorchDevice
 
-HEAD_SIZES = (64, 128, 192, 256)
+MAX_HEAD_SIZE = 256
 MAX_SEQUENCES = 4096
 MAX_CONTEXT = 262_144
 MASK_SIZE = 2048  # the op reads this one mask in tiles, whatever the lengths
@@ -40,16 +40,16 @@ class AscendAttention(TorchAttention):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         super().__init__(setup, device)
         self._mask = device.upload(np.triu(np.ones((MASK_SIZE, MASK_SIZE), np.int8), 1))
-        self._longest_fused = MAX_CONTEXT
+        self.longest_fused = MAX_CONTEXT
         spec, slower = setup.spec, "Using plain PyTorch, which is much slower"
         if setup.config.fp8_kv_cache:
-            self._longest_fused = 0
+            self.longest_fused = 0
             logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", slower)
         elif lacking := _unfused_feature(spec.attention):
-            self._longest_fused = 0
+            self.longest_fused = 0
             logger.warning("This backend's fused attention has no %s, which this model needs. %s.", lacking, slower)
         elif refusal := self._probe_op(window=None):
-            self._longest_fused = 0
+            self.longest_fused = 0
             logger.warning(
                 "The NPU's fused attention refuses this model's heads, of size %d (%s). %s.",
                 spec.head_size,
@@ -57,7 +57,7 @@ class AscendAttention(TorchAttention):
                 slower,
             )
         elif spec.window and (refusal := self._probe_op(window=2)):
-            self._longest_fused = min(spec.window, MAX_CONTEXT)
+            self.longest_fused = min(spec.window, MAX_CONTEXT)
             logger.warning(
                 "The NPU's fused attention cannot slide a window (%s). %s, past %d tokens.",
                 refusal,
@@ -81,7 +81,7 @@ class AscendAttention(TorchAttention):
             )
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
-        if batch.max_seq_len > self._longest_fused:
+        if batch.max_seq_len > self.longest_fused:
             return super().attend(query, layer_cache, batch)
         plan: FusedPlan = batch.plan
         tables, window = batch.block_tables if plan.block_tables is None else plan.block_tables, self.setup.spec.window
@@ -120,8 +120,8 @@ class AscendAttention(TorchAttention):
         Its documents leave open whether a band counts a token's own key, and say that a lone query has no band.
         """
         spec = self.setup.spec
-        if spec.head_size not in HEAD_SIZES:
-            return f"it takes the sizes {HEAD_SIZES}"
+        if spec.head_size > MAX_HEAD_SIZE:
+            return f"it takes sizes up to {MAX_HEAD_SIZE}"
         zeros = functools.partial(torch.zeros, dtype=getattr(torch, self.setup.dtype), device=self.device.torch)
         # All scores are equal and each value is its position, so an output is the mean of the positions seen.
         keys, length = zeros(1, self.setup.block_size, spec.num_kv_heads, spec.head_size), 5

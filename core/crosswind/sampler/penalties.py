@@ -61,9 +61,12 @@ def _apply_to_group(
     # which does no harm: every occurrence of a token computes, and writes, the same value.
     columns = torch.arange(longest, device=logits.device)
     valid = columns < lengths
+    # An NPU is slow at indices that it has to broadcast, and at `gather` from long rows.
+    own_rows = torch.arange(len(chosen), device=logits.device).unsqueeze(1)
+    indices, rows, own_rows = (each.expand_as(valid) for each in (indices, rows, own_rows))
     history = sampling.history[rows, columns * valid].long()
     in_output = (valid & (columns >= prompt_lengths)).float()
-    counts = logits.new_zeros(len(chosen), logits.shape[1]).scatter_add_(1, history, in_output).gather(1, history)
+    counts = logits.new_zeros(len(chosen), logits.shape[1]).scatter_add_(1, history, in_output)[own_rows, history]
     seen = logits[indices, history]
     seen = torch.where(seen > 0, seen / repetition, seen * repetition)
     logits[indices, history] = seen - frequency * counts - presence * (counts > 0)

@@ -59,6 +59,10 @@ class Sampler:
         last = torch.minimum(last, (needed.sum(-1, keepdim=True) - 1).clamp(min=0))
         return scaled.masked_fill(scaled < ordered.gather(1, last), -math.inf)
 
+    def noise(self, keys: Tensor, token_ids: Tensor) -> Tensor:
+        """Gumbel noise for `token_ids` [1, n] under `noise_keys` [rows, 2], both int64. An override keeps every bit."""
+        return token_noise(keys, token_ids)
+
     def adjust(self, logits: Tensor, sampling: Sampling[Tensor]) -> Tensor:
         """A copy in float32, biased and penalised."""
         adjusted = logits.to(torch.float32, copy=True)
@@ -95,5 +99,5 @@ class Sampler:
         if top_k.any() or (top_p < 1).any():
             scaled = self.keep(scaled, top_k, top_p)
         keys = self.to_device(noise_keys(sampling.seeds[rows], sampling.positions[rows]).astype(np.int64))
-        noise = token_noise(keys, torch.arange(logits.shape[1], device=logits.device).unsqueeze(0))
+        noise = self.noise(keys, torch.arange(logits.shape[1], device=logits.device).unsqueeze(0))
         return torch.where(self.to_device(temperature > 0), (scaled + noise).argmax(-1), greedy.squeeze(1))

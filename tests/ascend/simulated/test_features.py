@@ -32,6 +32,7 @@ def greedy(**settings):
 
 
 SETTINGS = {
+    "llama": {"head_dim": 96},
     "gpt2": {"num_attention_heads": 3},
     "qwen2": MIXED_WINDOWS,
     "gemma2": {"attn_logit_softcapping": None},

@@ -6,7 +6,7 @@ import torch_npu
 from crosswind import LLM, SamplingParams
 from crosswind.backend import Layout
 from crosswind.entrypoints.cli import main
-from crosswind.runtime import Sampler, TorchDevice
+from crosswind.runtime import Sampler, TorchDevice, noise_keys
 from crosswind_ascend.attention import MAX_SEQUENCES, split_calls
 from crosswind_ascend.executor import AscendExecutor
 from crosswind_ascend.sampler import AscendSampler
@@ -33,15 +33,15 @@ def test_smollm2_follows_transformers_through_chunks_prefix_hits_and_swaps(smoll
         assert_follows(llm, smollm2_oracle, prompts, tolerance=0.05)
         assert llm.stats().prefix_hits == 2 * 128
     assert swapped
-    assert set(fused_calls) == {ATTENTION, "npu_scatter_pa_kv_cache", "npu_rms_norm", "npu_mrope", "npu_swiglu"}
+    assert set(fused_calls) >= {ATTENTION, "npu_scatter_pa_kv_cache", "npu_rms_norm", "npu_mrope", "npu_swiglu"}
     assert fused_calls[ATTENTION] >= fused_calls["npu_scatter_pa_kv_cache"]
 
 
 def test_a_head_size_that_the_ops_do_not_take_falls_back_and_says_so(tmp_path, warnings, fused_calls):
-    folder = write_tiny(tmp_path, "llama", head_dim=48)
+    folder = write_tiny(tmp_path, "llama", head_dim=272)
     with LLM(folder, device="npu", skip_tokenizer_init=True, **CRAMPED) as llm:
         assert_follows(llm, Oracle(folder), crowded_prompts(count=2), tolerance=0.05)
-    assert ["attention" in line and "48" in line for line in warnings] == [True, False]
+    assert ["attention" in line and "272" in line for line in warnings] == [True, False]
     assert "RoPE" in warnings[1]
     assert not fused_calls[ATTENTION]
 
@@ -74,8 +74,9 @@ def test_calls_cover_the_batch_and_stay_within_the_limits_of_the_op(seed):
         assert len(calls) == 1
 
 
+@pytest.mark.parametrize("largest_k", [None, 1024], ids=["CANN 9", "CANN 8.5"])
 @pytest.mark.parametrize(
-    ("top_k", "top_p", "fused"),
+    ("top_k", "top_p", "always_fused"),
     [
         ([1, 40, 1024], [1, 1, 1], True),
         ([0, 0, 0], [1e-9, 0.6, 1], True),
@@ -84,12 +85,28 @@ def test_calls_cover_the_batch_and_stay_within_the_limits_of_the_op(seed):
         ([5, 50, 1025], [0.9, 1, 0.3], False),
     ],
 )
-def test_top_k_and_top_p_keep_what_the_reference_keeps_ties_included(top_k, top_p, fused, fused_calls):
+def test_top_k_and_top_p_keep_what_the_reference_keeps_ties_included(
+    top_k, top_p, always_fused, largest_k, fused_calls, warnings, monkeypatch
+):
+    real = torch_npu.npu_top_k_top_p
+    monkeypatch.setattr(
+        torch_npu, "npu_top_k_top_p", lambda x, p, k: real(x, p, k if k is None else k.clamp(1, largest_k))
+    )
+    sampler = AscendSampler(TorchDevice("npu").upload)
+    fused_calls.clear()
     logits = (torch.randn(3, 2000, generator=torch.Generator().manual_seed(0)) * 4).round()
     settings = np.array(top_k), np.array(top_p, np.float32)
-    kept = AscendSampler(TorchDevice("npu").upload).keep(logits.npu(), *settings)
-    assert kept.cpu().equal(Sampler(torch.from_numpy).keep(logits, *settings))
-    assert fused_calls["npu_top_k_top_p"] == fused
+    assert sampler.keep(logits.npu(), *settings).cpu().equal(Sampler(torch.from_numpy).keep(logits, *settings))
+    assert fused_calls["npu_top_k_top_p"] == (always_fused or not largest_k)
+    assert bool(warnings) == bool(largest_k)
+
+
+def test_the_noise_has_the_bits_of_the_reference():
+    keys = torch.from_numpy(noise_keys(np.arange(6), np.arange(6)).astype(np.int64))
+    keys[0], keys[1] = 0, 2**32 - 1
+    token_ids = torch.arange(151_936)[None]
+    noise = AscendSampler(TorchDevice("npu").upload).noise(keys.npu(), token_ids.npu())
+    assert noise.cpu().equal(Sampler(torch.from_numpy).noise(keys, token_ids))
 
 
 def test_the_cache_fills_the_share_of_memory_that_it_is_given(tiny, monkeypatch):

@@ -5,6 +5,7 @@ import torch
 import torch_npu
 
 from tests.ascend.simulator.fused_ops import CAUSAL_MASK, WrongCall
+from tests.ascend.simulator.trace import recording
 
 
 def noise(*shape, dtype=torch.float16):
@@ -56,7 +57,7 @@ def test_the_right_attention_call_agrees_with_torch():
         ("above the diagonal", lambda: {"atten_mask": CAUSAL_MASK.T.contiguous().npu()}),
         ("sparse_mode 3", lambda: {"sparse_mode": 2}),
         ("causal band", lambda: {"sparse_mode": 4, "pre_tokens": 8}),
-        ("head size", lambda: {"query": noise(5, 4, 32), "num_key_value_heads": 4}),
+        ("head size", lambda: {"query": noise(5, 4, 512)}),
         ("16-bit", lambda: {"query": noise(5, 4, 64, dtype=torch.float32)}),
     ],
 )
@@ -86,7 +87,7 @@ def write(key, slots, **options):
         ("contiguous", lambda: write(noise(2, 6, 64)[:, 2:4], [0, 1], cache_mode="Norm")),
         ("not be empty", lambda: torch_npu.npu_rms_norm(noise(0, 8), noise(8))),
         ("not empty", lambda: torch_npu.npu_swiglu(noise(0, 8))),
-        ("from 1 to 1024", lambda: torch_npu.npu_top_k_top_p(noise(1, 2000), k=integers([1025]))),
+        ("from 1 to V", lambda: torch_npu.npu_top_k_top_p(noise(1, 2000), k=integers([2001]))),
         (
             "the table's too",
             lambda: torch_npu.npu_mrope(
@@ -103,3 +104,49 @@ def write(key, slots, **options):
 def test_other_wrong_calls_fail(complaint, call):
     with pytest.raises(WrongCall, match=complaint):
         call()
+
+
+def test_the_trace_has_the_kernels_of_a_current_cann_and_changes_no_result():
+    arguments, x = attention_arguments(), integers([1, 2])
+    with recording() as trace:
+        torch_npu.npu_fused_infer_attention_score(**arguments)
+        x += 3
+    assert trace.launches == ["aclnnFusedInferAttentionScoreV3", "aclnnInplaceAdds"]
+    assert not trace.waits and not trace.on_aicpu
+    assert x.tolist() == [4, 5]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x[0].item(),
+        lambda x: x.tolist(),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 1],
+        lambda x: x.copy_(torch.ones(2, dtype=x.dtype)),
+        lambda x: torch.npu.synchronize(),
+    ],
+)
+def test_the_trace_sees_a_wait(call):
+    x = integers([1, 2])
+    with recording() as trace:
+        call(x)
+    assert trace.waits
+
+
+@pytest.mark.parametrize(
+    ("reason", "call"),
+    [
+        ("lshift", lambda x: x << 1),
+        ("bitwise_and on torch.uint8", lambda x: x.byte() & 1),
+        ("cumsum on torch.int64", lambda x: x.cumsum(0)),
+        ("index with indices of different shapes", lambda x: x[x[:, :1], x]),
+        ("index_put on torch.uint8", lambda x: x.new_zeros(2, 200).byte().index_put_([x[0, :1]], x[0, 0].byte())),
+        ("long rows", lambda x: x.new_zeros(2, 200_000).gather(1, x.new_zeros(2, 1001))),
+    ],
+)
+def test_the_trace_sees_an_op_on_aicpu(reason, call):
+    x = integers([[0, 1], [1, 0]], torch.int64)
+    with recording() as trace:
+        call(x)
+    assert reason in trace.on_aicpu[0]

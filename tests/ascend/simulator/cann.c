@@ -19,6 +19,15 @@ static const char *setting(const char *name, const char *otherwise) {
 
 static size_t capacity(void) { return (size_t)atol(setting("SIMULATED_MIB", "4096")) << 20; }
 
+/* trace.py listens to the launches, and to the calls that make the host wait. */
+static void (*observer)(const char *name);
+void observe(void (*given)(const char *)) { observer = given; }
+long report(const char *name) { if (observer) observer(name); return OK; }
+
+/* torch-npu chooses among a kernel's versions by CANN's. */
+int aclsysGetVersionStr(const char *package, char *version) { strcpy(version, "9.1.0"); return OK; }
+int aclsysGetCANNVersion(int package, char *version) { return aclsysGetVersionStr("", version); }
+
 const char *aclGetRecentErrMsg(void) { return ""; }
 const char *aclrtGetSocName(void) { return setting("SIMULATED_CHIP", "Ascend910B3"); }
 int aclrtGetDeviceCount(uint32_t *count) { *count = atoi(setting("SIMULATED_DEVICES", "1")); return OK; }
@@ -48,15 +57,19 @@ int aclrtMalloc(void **pointer, size_t size) {
 
 int aclrtFreeHost(void *pointer) { free(pointer); return OK; }
 int aclrtFree(void *pointer) { used -= malloc_usable_size(pointer); return aclrtFreeHost(pointer); }
-int aclrtMemcpy(void *to, size_t room, const void *from, size_t size) { memmove(to, from, size); return OK; }
 int aclrtCreateStream(intptr_t *handle) { *handle = ++handles; return OK; }
+int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size) { memmove(to, from, size); return OK; }
+
+int aclrtMemcpy(void *to, size_t room, const void *from, size_t size) {
+    report(__func__);
+    return aclrtMemcpyAsync(to, room, from, size);
+}
 
 /* These differ only in further arguments, which mean nothing here. */
 #define SAME(name, as) __typeof__(as) name __attribute__((alias(#as)));
 SAME(aclrtMallocAlign32, aclrtMalloc)
 SAME(aclrtMallocHostWithCfg, aclrtMallocHost)
-SAME(aclrtMemcpyAsync, aclrtMemcpy)
-SAME(aclrtMemcpyAsyncWithCondition, aclrtMemcpy)
+SAME(aclrtMemcpyAsyncWithCondition, aclrtMemcpyAsync)
 SAME(aclrtCreateStreamWithConfig, aclrtCreateStream)
 SAME(aclrtCreateEventWithFlag, aclrtCreateStream)
 SAME(aclrtCreateEventExWithFlag, aclrtCreateStream)

@@ -7,18 +7,26 @@ error here, as is a dtype that an Atlas A2 lacks, or a mix of CPU and NPU operan
 import collections
 import functools
 import warnings
+from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from tests.ascend.simulator.fused_ops import BODIES, FLOATS, HALVES, INDICES, require
+from tests.ascend.simulator import fused_ops, trace
+from tests.ascend.simulator.aicpu import why_on_aicpu
+from tests.ascend.simulator.fused_ops import FLOATS, HALVES, INDICES, require
+
+BODIES = fused_ops.BODIES
 
 calls = collections.Counter()
 """How often each of Huawei's fused ops has run."""
 
 _STORAGE_OPS = {"contiguous", "is_pinned", "is_set_to", "_pin_memory", "record_stream", "_to_copy", "_lazy_clone"}
 _STORAGE_OPS |= {"set_", "resize_", "resize_as_", "as_strided_"}
-_ACROSS_DEVICES = {"aten::copy_", "aten::index.Tensor", "aten::index_put_", "aten::_index_put_impl_"}
+_INDEXING = {"aten::index.Tensor", "aten::index_put_", "aten::_index_put_impl_"}
+_ACROSS_DEVICES = {"aten::copy_", *_INDEXING}
 _PRODUCTS = {"aten::mm", "aten::addmm", "aten::matmul"}
+_SIZED_BY_DATA = ("aten::nonzero", "aten::masked_select", "aten::_unique", "aten::unique", "aten::bincount")
 _ATTENTION = "aten::scaled_dot_product_attention"
 _DTYPES = {*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8, torch.bool, torch.complex64}
 _COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -36,8 +44,10 @@ def install():
             namespace, _, overload = name.partition("::")
             if name in BODIES:
                 kernel = functools.partial(_run_fused, name, torch.library.get_kernel(name, "PrivateUse1"))
+            elif namespace == "aten" and _computes(name) and name in on_npu:
+                kernel = functools.partial(_run_aten, name, torch.library.get_kernel(name, "PrivateUse1"))
             elif namespace == "aten" and _computes(name):
-                kernel = functools.partial(_run_aten if name in on_npu else _refuse, name)
+                kernel = functools.partial(_refuse, name)
             elif name.startswith("npu::npu_") and "format" not in name:
                 kernel = functools.partial(_refuse_fused, name)
             else:
@@ -69,9 +79,10 @@ def _computes(name):
 
 
 @functools.cache
-def _aten(name):
-    base, _, overload = name.removeprefix("aten::").partition(".")
-    return getattr(getattr(torch.ops.aten, base), overload or "default")
+def _op(name):
+    namespace, _, rest = name.partition("::")
+    base, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
 
 
 def _refuse(name, *args, **kwargs):
@@ -86,12 +97,60 @@ def _run_fused(name, real_kernel, keys, *args, **kwargs):
     """Huawei's own wrapper goes first, so that its checks apply and it decides the results' shapes and dtypes."""
     calls[name.removeprefix("npu::")] += 1
     results = real_kernel.call_boxed(keys, *args, **kwargs)
-    computed = _call_on_host(name, BODIES[name], args, kwargs)
-    if results is not None:
-        for result, value in zip(results if isinstance(results, tuple) else [results], computed, strict=False):
-            assert (result.shape, result.dtype) == (value.shape, value.dtype)
-            on_host(result).copy_(value)
+    computed = _call_on_host(name, BODIES[name], args, kwargs) or []
+    inferred = _infer_results(name, _shapes(args), _shapes(tuple(kwargs.items()))) or computed
+    for value, result, meta in zip(computed, tree_leaves(results), inferred, strict=False):
+        assert (result.shape, result.dtype) == (value.shape, value.dtype), f"{name} and its body disagree"
+        assert (meta.shape, meta.dtype) == (value.shape, value.dtype), f"{name} and its meta kernel disagree"
+        on_host(result).copy_(value)
     return results
+
+
+class _Shape(NamedTuple):
+    size: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _shapes(value):
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_shapes, value))
+    return _Shape(value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
+
+
+@functools.cache
+def _infer_results(name, args, kwargs):
+    """By the op's meta kernel, which checks some sizes that its wrapper does not."""
+
+    def to_meta(value):
+        if isinstance(value, _Shape):
+            return torch.empty_strided(value.size, value.stride, dtype=value.dtype, device="meta")
+        return [to_meta(member) for member in value] if isinstance(value, tuple) else value
+
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
+        return None
+    if name == "npu::npu_top_k_top_p" and len(args) < 3:  # torch leaves out a k of None, and that kernel needs it
+        return None
+    return tree_leaves(_op(name)(*to_meta(args), **dict(to_meta(kwargs))))
+
+
+def _trace_aten(name, real_kernel, keys, args, kwargs):
+    """Runs torch-npu's own kernel, for the calls that it makes. What it writes has no meaning, and is undone."""
+    if reason := why_on_aicpu(name, args):
+        trace.current.on_aicpu.append(reason)
+    has_mask = name in _INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])
+    if has_mask or name.startswith(_SIZED_BY_DATA):  # the kernel would wait for a size, which the stand-ins cannot give
+        trace.current.waits.append(name)
+        return
+    parameters, args, written = _op(name)._schema.arguments, list(args), []
+    for index, (parameter, value) in enumerate(zip(parameters, args, strict=False)):
+        if isinstance(value, (int, float)) and isinstance(parameter.type, torch.TensorType):
+            args[index] = torch.tensor(value)  # as torch passes a number to a kernel
+        elif isinstance(value, torch.Tensor) and value.is_npu and parameter.alias_info:
+            written.append((on_host(value), on_host(value).clone()))
+    real_kernel.call_boxed(keys, *args, **kwargs)
+    for alias, before in written:
+        alias.copy_(before)
 
 
 def _product(op, *operands):
@@ -102,8 +161,10 @@ def _product(op, *operands):
     return op(*(operand.float() for operand in operands)).to(dtype)
 
 
-def _run_aten(name, keys, *args, **kwargs):
-    op = _aten(name)
+def _run_aten(name, real_kernel, keys, *args, **kwargs):
+    op = _op(name)
+    if trace.current:
+        _trace_aten(name, real_kernel, keys, args, kwargs)
     if name in _PRODUCTS and not kwargs:
         return to_npu(_call_on_host(name, functools.partial(_product, op), args, kwargs))
     if "out" in kwargs and not kwargs["out"].numel():  # the op is to give it a size, which an alias cannot take

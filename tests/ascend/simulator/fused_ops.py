@@ -58,7 +58,7 @@ def fused_infer_attention_score(
     require(query.is_contiguous() and key.is_contiguous() and value.is_contiguous(), "inputs must be contiguous")
     tokens, heads, head_size = query.shape
     kv_heads = num_key_value_heads or num_heads
-    require(head_size in (64, 128, 192, 256), "the head size must be 64, 128, 192 or 256")
+    require(head_size <= 256, "the head size must be at most 256")
     require(heads == num_heads <= 256, "num_heads must be the query's, and at most 256")
     require(heads % kv_heads == 0 and heads // kv_heads <= 64, "each KV head must serve the same 1 to 64 query heads")
     require(block_size == 128, "block_size must be 128")
@@ -138,7 +138,7 @@ def top_k_top_p(logits, p=None, k=None):
     rising, order = logits.float().sort(stable=True)
     if k is not None:
         require(k.dtype == torch.int32 and k.shape == logits.shape[:1], "k must be [B] int32")
-        require(k.min() >= 1 and k.max() <= min(1024, logits.shape[1]), "k must be from 1 to 1024, and at most V")
+        require(k.min() >= 1 and k.max() <= logits.shape[1], "k must be from 1 to V")
         rising[rising < rising.gather(1, logits.shape[1] - k.long()[:, None])] = -math.inf
     if p is not None:
         require(p.dtype == logits.dtype and p.shape == logits.shape[:1], "p must be [B] in the logits' dtype")
