@@ -56,10 +56,10 @@ def strict_json(data):
 
 
 def events(response):
-    """A stream's chunks. It must end properly."""
+    """A stream's chunks, without the comments that keep it alive. It must end properly."""
     *chunks, done, end = response.read().split(b"\n\n")
     assert (done, end) == (b"data: [DONE]", b"")
-    return [strict_json(chunk.removeprefix(b"data: ")) for chunk in chunks]
+    return [strict_json(chunk.removeprefix(b"data: ")) for chunk in chunks if not chunk.startswith(b":")]
 
 
 class Answer(NamedTuple):

@@ -50,6 +50,10 @@ class Submission(BaseSubmission):
         self._updated[reply] = None
         self._has_updates.set()
 
+    def wake(self) -> None:
+        """Make `updated_replies` return, even with nothing new."""
+        self._has_updates.set()
+
 
 class EngineClient(BaseEngineClient):
     """The constructor blocks until the engine is ready. After that, one event loop at a time may use the client."""

@@ -1,5 +1,6 @@
 """The FastAPI application. FastAPI only routes and documents: msgspec parses the bodies, many times faster."""
 
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,7 +13,10 @@ from starlette.requests import ClientDisconnect
 
 from crosswind import __version__
 from crosswind.entrypoints.openai import protocol
-from crosswind.entrypoints.openai.errors import ApiError, JsonResponse, error_response
+from crosswind.entrypoints.openai.agents.messages_request import MessagesRequest
+from crosswind.entrypoints.openai.agents.responses_request import ResponsesRequest
+from crosswind.entrypoints.openai.agents.routes import AGENT_ROUTES, count_tokens
+from crosswind.entrypoints.openai.errors import MESSAGES_PATH, ApiError, JsonResponse, error_response
 from crosswind.entrypoints.openai.json_parts import json_parts
 from crosswind.entrypoints.openai.middleware import ServerMiddleware
 from crosswind.entrypoints.openai.routes import ROUTES, Route
@@ -23,6 +27,8 @@ from crosswind.errors import InputError
 HANDLED_ERRORS = (ApiError, InputError, HTTPException, ClientDisconnect, Exception)
 EXAMPLES: dict[type[protocol.RequestBody], dict[str, Any]] = {
     protocol.ChatRequest: {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16},
+    ResponsesRequest: {"input": "Say hello.", "max_output_tokens": 16},
+    MessagesRequest: {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 16},
     protocol.CompletionRequest: {"prompt": "The capital of France is", "max_tokens": 16},
     protocol.TokenizeRequest: {"prompt": "The capital of France is"},
     protocol.DetokenizeRequest: {"tokens": [100, 101]},
@@ -77,9 +83,10 @@ def _add_post_routes(app: FastAPI, service: Service) -> None:
         options: dict[str, Any] = {"name": name, "description": body_type.__doc__, "response_class": response_class}
         app.post(path, openapi_extra=docs, **options)(endpoint)
 
-    for path, route in ROUTES.items():
+    for path, route in (ROUTES | AGENT_ROUTES).items():
         add(path, route.body_type, route)
     preprocessor = service.preprocessor
+    add(f"{MESSAGES_PATH}/count_tokens", MessagesRequest, partial(count_tokens, preprocessor))
     add("/tokenize", protocol.TokenizeRequest, preprocessor.tokenize)
     add("/detokenize", protocol.DetokenizeRequest, preprocessor.detokenize)
     if service.settings.allow_runtime_lora_updating:

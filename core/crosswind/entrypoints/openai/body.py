@@ -80,6 +80,7 @@ def _embedded_json(fields: dict[str, Any]) -> Iterator[str]:
     for message in _list(fields.get("messages")):
         for call in [_field(message, "function_call"), *_list(_field(message, "tool_calls"))]:
             found.append(_field(_field(call, "function") or call, "arguments"))
+    found += (_field(item, "arguments") for item in _list(fields.get("input")) if isinstance(item, dict))
     return (value for value in found if isinstance(value, str))
 
 

@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from crosswind.entrypoints.openai.message_reader import MessageReader
 from crosswind.entrypoints.openai.protocol import ChatRequest
 from crosswind.entrypoints.openai.response_builder import GenerationResponseBuilder, Json
 from crosswind.entrypoints.openai.tool_use import ToolUse
 from crosswind.outputs import CompletionOutput
 from crosswind.text.chat import content_text
-from crosswind.text.tools.message import DeltaToolCall, MessageParser
+from crosswind.text.tools.message import DeltaMessage, DeltaToolCall
 
 
 class ChatResponseBuilder(GenerationResponseBuilder):
@@ -24,17 +25,26 @@ class ChatResponseBuilder(GenerationResponseBuilder):
         self._role = last["role"] if continues else self._settings.response_role
         self._echo = content_text(last, 0) if self._body.echo and last["role"] == self._role else ""
         self._tool_use = ToolUse(self._body, self._settings)
-        self._parsers = self._tool_use.message_parsers(self.prepared_prompts[0].prompt, self._params.n)
+        parsers = self._tool_use.message_parsers(self.prepared_prompts[0].prompt, self._params.n)
+        self._readers = [MessageReader(parser, self._tokenizer) for parser in parsers]
+        self._reasoning_tokens = 0
+
+    def usage(self) -> Json:
+        usage = super().usage()
+        if self._settings.reasoning_parser:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoning_tokens}
+        return usage
 
     def _build_choices(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
         if self.streamed and first:
             delta = {"role": self._role, "content": ""}
             yield {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
         choice = self._choice_fields(index, output)
-        if self._parsers:
-            parser = self._parsers[index]
-            fields = self._parse(parser, output)
-            if output.finish_reason == "stop" and not self._tool_use.is_named and parser.has_complete_calls:
+        if self._readers:
+            reader = self._readers[index]
+            fields = self._message_fields(reader.read(output))
+            self._reasoning_tokens += reader.reasoning_tokens  # 0 until the choice's last output
+            if reader.ends_in_calls and not self._tool_use.is_named:
                 choice["finish_reason"] = "tool_calls"  # for a named tool, OpenAI returns "stop"
         else:
             fields = {"content": output.text} if output.text or not output.finish_reason else {}
@@ -48,9 +58,8 @@ class ChatResponseBuilder(GenerationResponseBuilder):
             choice["logprobs"] = self._logprobs.for_chat(output.logprobs, self._params.logprobs)
         yield choice
 
-    def _parse(self, parser: MessageParser, output: CompletionOutput) -> Json:
-        """The message's fields that have new text."""
-        delta = parser.read(output.text, output.finish_reason is not None, truncated=output.finish_reason != "stop")
+    def _message_fields(self, delta: DeltaMessage) -> Json:
+        """Those that have new text."""
         reasoning = delta.reasoning if self._body.include_reasoning else ""
         calls = [self._tool_call(call) for call in delta.calls]
         fields = {"reasoning": reasoning, "reasoning_content": reasoning, "content": delta.content, "tool_calls": calls}

@@ -9,7 +9,7 @@ from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.errors import ApiError, route_path
 from crosswind.entrypoints.openai.service import VALID_REQUEST_ID, Service
 
 PUBLIC_PATHS = frozenset(("/health", "/version", "/metrics", "/docs", "/redoc", "/openapi.json"))
@@ -39,15 +39,16 @@ class ServerMiddleware:
                 message["headers"] = [*message["headers"], (b"x-request-id", state["request_id"].encode())]
             return send(message)
 
-        rejection = self._rejection(scope["path"].removeprefix(scope.get("root_path", "")), headers)
+        path = route_path(scope)
+        rejection = self._rejection(path, headers)
         service.open_requests += 1
         try:
-            await (rejection.response() if rejection else self._app)(scope, receive, send_with_id)
+            await (rejection.response(path) if rejection else self._app)(scope, receive, send_with_id)
         except asyncio.CancelledError:  # at shutdown; uvicorn would log a traceback and answer 500
             if not service.client.ended:
                 raise
             if status is None:
-                await ApiError(503, service.client.ended).response()(scope, receive, send_with_id)
+                await ApiError(503, service.client.ended).response(path)(scope, receive, send_with_id)
         finally:
             service.open_requests -= 1
             handler = getattr(scope.get("route"), "path", "none")
@@ -56,14 +57,17 @@ class ServerMiddleware:
             service.metrics.http_seconds.labels(handler, method).observe(time.perf_counter() - start_time)
 
     def _rejection(self, path: str, headers: dict[bytes, bytes]) -> ApiError | None:
-        if self._key_digests and path not in PUBLIC_PATHS:
-            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            given = _digest(key.strip())
-            if scheme.lower() != b"bearer" or not any(hmac.compare_digest(given, known) for known in self._key_digests):
-                return ApiError(401, "Unauthorized. Send the server's API key as `Authorization: Bearer KEY`.")
+        if self._key_digests and path not in PUBLIC_PATHS and not self._has_key(headers):
+            return ApiError(401, "Unauthorized. Send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
         if path != "/metrics" and (self._service.draining or self._service.client.ended):
             return ApiError(503, self._service.client.ended or "The server is shutting down.")
         return None
+
+    def _has_key(self, headers: dict[bytes, bytes]) -> bool:
+        """Anthropic's clients may send both headers, and then either one will do."""
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        return any(hmac.compare_digest(_digest(key.strip()), known) for key in keys for known in self._key_digests)
 
 
 def _digest(key: bytes) -> bytes:

@@ -70,7 +70,7 @@ class Preprocessor:
             fields["prompt_logprobs"] = body.logprobs
         if body.echo and body.max_tokens == 0:
             fields["max_tokens"] = 1  # the engine always samples a token, and the response leaves it out
-        with _renaming_fields({"structured_outputs": next(iter(formats), "structured_outputs")}):
+        with renaming_fields({"structured_outputs": next(iter(formats), "structured_outputs")}):
             prepared_prompts = self._prepare_generation(body, prompts, fields)
         params = prepared_prompts[0].params
         if body.echo or body.return_token_ids or params.prompt_logprobs is not None:
@@ -84,7 +84,7 @@ class Preprocessor:
         self._check_generation(body)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        tool_use = ToolUse(body, self.settings)
+        tool_use = ToolUse(body, self.settings, separate_reasoning=isinstance(body, protocol.TranslatedChat))
         prompt = self._render(body)
         prompt.reasoning = tool_use.reasoning(prompt.text)
         formats = tool_use.output_formats(prompt.text, self._tags)
@@ -98,7 +98,7 @@ class Preprocessor:
         names["structured_outputs"] = next(iter(formats), "structured_outputs")
         if body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
-        with _renaming_fields(names):
+        with renaming_fields(names):
             (prepared,) = self._prepare_generation(body, [prompt], fields)
         return [prepared]
 
@@ -110,7 +110,7 @@ class Preprocessor:
             if is_set and body.encoding_format != "base64":
                 raise InputError(f'{name} has no effect unless encoding_format is "base64".', name)
         params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=body.truncate_prompt_tokens)
-        with _renaming_fields({"prompt": "input"}):
+        with renaming_fields({"prompt": "input"}):
             return self._prepare(body, self._split_prompts(body.input, "input"), params, 0)
 
     def tokenize(self, body: protocol.TokenizeRequest) -> dict[str, Any]:
@@ -195,7 +195,8 @@ class Preprocessor:
         if body.use_beam_search:  # the model's defaults are meant for random sampling
             defaults = {"max_tokens": defaults["max_tokens"]}
         params = SamplingParams(**defaults | given)
-        asked = given.get("max_tokens", 0)  # a default is reduced to fit the context, but an explicit value must fit
+        # A default is reduced to fit the context, and so is the large value that agents send with every request.
+        asked = 0 if isinstance(body, protocol.TranslatedChat) else given.get("max_tokens", 0)
         if params.truncate_prompt_tokens == -1 and asked:
             params.truncate_prompt_tokens = max(self._max_model_len - asked, 1)
         return self._prepare(body, prompts, params, asked)
@@ -229,7 +230,7 @@ class Preprocessor:
 
 
 @contextmanager
-def _renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
     """Makes errors name a field as the client did. `names` maps the engine's names to the client's."""
     try:
         yield

@@ -150,6 +150,10 @@ class ChatRequest(GenerationRequest, kw_only=True):
     parallel_tool_calls: bool = True
 
 
+class TranslatedChat(ChatRequest):
+    """A chat that came by another protocol. Its reasoning is always separated, and max_tokens is reduced to fit."""
+
+
 class EmbeddingRequest(ModelRequest, kw_only=True):
     """Embed one input or several. `input` is a text, a list of token ids, or a list of either."""
 

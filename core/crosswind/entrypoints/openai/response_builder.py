@@ -11,6 +11,7 @@ from msgspec.json import encode
 
 from crosswind import __version__
 from crosswind.entrypoints.openai import protocol
+from crosswind.entrypoints.openai.errors import ApiError
 from crosswind.entrypoints.openai.json_parts import json_parts, object_parts
 from crosswind.entrypoints.openai.logprobs import LogprobFormatter, count_characters, prompt_pieces, text_offsets
 from crosswind.entrypoints.openai.settings import Settings
@@ -47,7 +48,7 @@ class ResponseBuilder(ABC):
         self._settings = settings
         self._tokenizer = tokenizer
         model = body.lora_name or body.model or settings.served_model_name[0]
-        self._header = {"id": self.id, "object": "list", "created": int(time.time()), "model": model}
+        self._header: Json = {"id": self.id, "object": "list", "created": int(time.time()), "model": model}
 
     def full_response(self, outputs: Iterable[Any]) -> bytes:
         """Takes the final output of each prompt, in the prompts' order."""
@@ -72,7 +73,23 @@ class EmbeddingResponseBuilder(ResponseBuilder):
         return json_parts(self._header | {"data": data, "usage": usage})
 
 
-class GenerationResponseBuilder(ResponseBuilder):
+class StreamBuilder(ResponseBuilder):
+    """It can also give the response as server-sent events. Like `response_parts`, each method gives them in parts."""
+
+    streamed: bool
+
+    @abstractmethod
+    def stream_chunks(self, prompt_index: int, output: RequestOutput) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def keep_alive_chunks(self) -> Iterator[bytes]:
+        """What shows a client, or a proxy, that a silent stream is still open."""
+
+    @abstractmethod
+    def final_chunks(self, error: ApiError | None) -> Iterator[bytes]: ...
+
+
+class GenerationResponseBuilder(StreamBuilder):
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
     _body: protocol.GenerationRequest
@@ -114,9 +131,15 @@ class GenerationResponseBuilder(ResponseBuilder):
             else:
                 yield event(chunk)
 
-    def final_chunks(self) -> bytes:
-        usage_chunk = self._header | {"choices": [], "usage": self.usage()}
-        return event(usage_chunk) + DONE if self._stream_options.include_usage else DONE
+    def keep_alive_chunks(self) -> Iterator[bytes]:
+        yield b": keep-alive\n\n"
+
+    def final_chunks(self, error: ApiError | None) -> Iterator[bytes]:
+        if error:
+            yield event(error.body())
+        elif self._stream_options.include_usage:
+            yield event(self._header | {"choices": [], "usage": self.usage()})
+        yield DONE
 
     def usage(self) -> Json:
         return {

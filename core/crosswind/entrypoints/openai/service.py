@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from itertools import islice
 from typing import NoReturn, TypeVar
@@ -17,14 +17,16 @@ from starlette.types import Receive, Scope, Send
 
 from crosswind.checks import wrong
 from crosswind.entrypoints.openai import transport
+from crosswind.entrypoints.openai.agents.translation import TranslatedRequest
 from crosswind.entrypoints.openai.body import B, parse_body, read_bytes
 from crosswind.entrypoints.openai.errors import ApiError, to_api_error
 from crosswind.entrypoints.openai.metrics import Metrics, count_tokens, finish_reasons
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.protocol import ModelRequest, RequestBody
-from crosswind.entrypoints.openai.response_builder import DONE, GenerationResponseBuilder, ResponseBuilder, event
+from crosswind.entrypoints.openai.response_builder import ResponseBuilder, StreamBuilder
 from crosswind.entrypoints.openai.routes import Route
 from crosswind.entrypoints.openai.settings import MIB, Settings
+from crosswind.entrypoints.openai.transport import SilenceTimer
 from crosswind.errors import EngineError
 from crosswind.llm.engine_client import EngineClient, Submission
 from crosswind.log import logger
@@ -66,8 +68,14 @@ class Service:
         size, parse = len(data), partial(parse_body, data, body_type, self.settings.max_json_depth)
         if size > MIB:
             return await self._run_on(self._huge_body_threads, request, size, lambda: handler(parse()))
-        body = await self._run_on(self._threads if size > SMALL_BODY_BYTES else None, request, size, parse)
-        return await self._run_on(self._threads_for(body, size), request, size, partial(handler, body))
+
+        def parse_and_choose_threads() -> tuple[B, ThreadPoolExecutor | None]:
+            body = parse()
+            return body, self._threads_for(body.chat if isinstance(body, TranslatedRequest) else body, size)
+
+        threads = self._threads if size > SMALL_BODY_BYTES else None
+        body, threads = await self._run_on(threads, request, size, parse_and_choose_threads)
+        return await self._run_on(threads, request, size, partial(handler, body))
 
     async def run_model(self, request: Request, route: Route) -> Response:
         def prepare(body: ModelRequest) -> ResponseBuilder:
@@ -79,7 +87,7 @@ class Service:
 
         self._check_queue()
         builder = await self.handle(request, route.body_type, prepare)
-        if isinstance(builder, GenerationResponseBuilder) and builder.streamed:
+        if isinstance(builder, StreamBuilder) and builder.streamed:
             return transport.RawResponse(partial(self._respond_with_stream, builder))
         async with self._submitted(builder, RequestOutputKind.FINAL_ONLY) as submission:
             return await transport.unless_disconnected(request.receive, self._full_response(builder, submission))
@@ -164,15 +172,13 @@ class Service:
         outputs = (reply.take_embedding() if self.client.info.pooling else reply.take() for reply in submission.replies)
         return await transport.json_response(builder.response_parts(outputs))
 
-    async def _respond_with_stream(
-        self, builder: GenerationResponseBuilder, _: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def _respond_with_stream(self, builder: StreamBuilder, _: Scope, receive: Receive, send: Send) -> None:
         async with self._submitted(builder, RequestOutputKind.DELTA) as submission:
             await transport.start_stream(send)
-            with suppress(ClientDisconnect):
-                await transport.unless_disconnected(receive, self._stream(builder, submission, send))
+            with suppress(ClientDisconnect), closing(SilenceTimer(submission.wake)) as silence:
+                await transport.unless_disconnected(receive, self._stream(builder, submission, silence, send))
 
-    async def _stream(self, builder: GenerationResponseBuilder, submission: Submission, send: Send) -> None:
+    async def _stream(self, builder: StreamBuilder, submission: Submission, silence: SilenceTimer, send: Send) -> None:
         """Sending waits while the client does not read. The tokens that arrive meanwhile are sent as one chunk."""
         error = None
         while submission.unfinished and not error:
@@ -184,7 +190,9 @@ class Service:
                 self.client.cancel(submission)
                 error = self._api_error(failure)
             is_last = bool(error) or not submission.unfinished
-            await transport.send_parts(send, _stream_parts(builder, outputs, error, is_last), is_last)
+            parts = _stream_parts(builder, outputs, error, is_last, silence.needs_keep_alive)
+            if await transport.send_parts(send, parts, is_last):
+                silence.note_sent()
 
     def _api_error(self, error: EngineError) -> ApiError:
         return ApiError(503, str(error)) if self.client.ended else to_api_error(error)
@@ -208,12 +216,18 @@ def _groups(prompts: Sequence[PreparedPrompt]) -> Iterator[list[PreparedPrompt]]
 
 
 def _stream_parts(
-    builder: GenerationResponseBuilder, outputs: list[tuple[int, RequestOutput]], error: ApiError | None, is_last: bool
+    builder: StreamBuilder,
+    outputs: list[tuple[int, RequestOutput]],
+    error: ApiError | None,
+    is_last: bool,
+    needs_keep_alive: bool,
 ) -> Iterator[bytes]:
     for prompt_index, output in outputs:
         yield from builder.stream_chunks(prompt_index, output)
     if is_last:
-        yield event(error.body()) + DONE if error else builder.final_chunks()
+        yield from builder.final_chunks(error)
+    elif needs_keep_alive:
+        yield from builder.keep_alive_chunks()
 
 
 def _log_finished(builder: ResponseBuilder, submission: Submission) -> None:

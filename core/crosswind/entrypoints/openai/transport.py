@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -14,6 +14,7 @@ from crosswind.entrypoints.openai.errors import JsonResponse
 T = TypeVar("T")
 
 TIME_SLICE_SECONDS = 0.005
+KEEP_ALIVE_SECONDS = 5.0  # no stream is silent for more than twice this. Claude Code warns after 20 s.
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -30,6 +31,31 @@ class RawResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._respond(scope, receive, send)
+
+
+class SilenceTimer:
+    """Calls `wake` when a stream has sent nothing for a whole interval. A chunk only has to set a flag."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.needs_keep_alive = False
+        self._wake = wake
+        self._start_interval()
+
+    def note_sent(self) -> None:
+        self._has_sent, self.needs_keep_alive = True, False
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _start_interval(self) -> None:
+        self._has_sent = False
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._end_interval)
+
+    def _end_interval(self) -> None:
+        if not self._has_sent:
+            self.needs_keep_alive = True
+            self._wake()
+        self._start_interval()
 
 
 async def unless_disconnected(receive: Receive, work: Awaitable[T]) -> T:
@@ -74,13 +100,15 @@ async def start_stream(send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
 
 
-async def send_parts(send: Send, parts: Iterator[bytes], is_last: bool) -> None:
-    """It waits while the client does not read, and takes no further parts meanwhile."""
+async def send_parts(send: Send, parts: Iterator[bytes], is_last: bool) -> bool:
+    """It waits while the client does not read, and takes no further parts meanwhile. Returns whether there were any."""
+    has_sent = False
     while True:
         block, has_more = _next_block(parts)
+        has_sent |= bool(block)
         await send({"type": "http.response.body", "body": block, "more_body": has_more or not is_last})
         if not has_more:
-            return
+            return has_sent
         await asyncio.sleep(0)
 
 
