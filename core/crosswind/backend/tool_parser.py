@@ -1,8 +1,8 @@
 """What a plugin gives in order to find tool calls in a model's text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 
 class CallStart(NamedTuple):
@@ -32,9 +32,9 @@ class CallReader(Protocol):
 class ToolParser(ABC):
     """One way in which models write tool calls."""
 
-    name: ClassVar[str]
+    name: str
     """What users pass as `--tool-call-parser`."""
-    markers: ClassVar[tuple[str, ...]] = ()
+    markers: tuple[str, ...] = ()
     """Tokens that it has to see, even if the tokenizer counts them as special."""
 
     def suits(self, chat_template: str) -> bool:
@@ -44,3 +44,7 @@ class ToolParser(ABC):
     @abstractmethod
     def reader(self, tool_names: Collection[str]) -> CallReader:
         """A reader for one reply, to a request that offers these tools."""
+
+    def reader_with_schemas(self, schemas: Mapping[str, Mapping[str, Any]]) -> CallReader:
+        """Override this if the reader needs each tool's JSON schema. They are as the client sent them, unchecked."""
+        return self.reader(list(schemas))

@@ -13,7 +13,7 @@ from crosswind.text.long_text import LONG_TEXT_LENGTH
 from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
 
-__all__ = ["Message", "check_content_format", "content_text", "render_chat"]
+__all__ = ["Message", "check_content_format", "content_text", "load_template", "render_chat"]
 
 RESERVED_ARGUMENTS = frozenset(
     """
@@ -65,7 +65,7 @@ def render_chat(
     } | variables
     with _template_errors():
         source = tokenizer.hf.get_chat_template(chat_template, options["tools"])
-        template = _template(tokenizer, source, content_format)
+        template = load_template(tokenizer, source, content_format)
         conversation = template.adapt(read_messages(messages), options)
         rendered = text("messages", template.render(conversation, options))
         token_ids = _sanitized_ids(tokenizer, template, conversation, options, len(rendered))
@@ -78,8 +78,8 @@ def check_content_format(value: Any) -> str:
     return value or "auto"
 
 
-def _template(tokenizer: Tokenizer, source: str, content_format: str) -> ChatTemplate:
-    known = _templates.setdefault(tokenizer, {})
+def load_template(tokenizer: Tokenizer, source: str, content_format: str | None) -> ChatTemplate:
+    known, content_format = _templates.setdefault(tokenizer, {}), content_format or "auto"
     if (source, content_format) not in known:
         known[source, content_format] = ChatTemplate(tokenizer.hf, source, content_format)
     return known[source, content_format]

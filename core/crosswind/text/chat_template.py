@@ -78,6 +78,7 @@ REWRITE_ORDER: list[Rewrite] = [
     rewrites.start_with_user,
     rewrites.developer_as_system,
     rewrites.shorten_ids,
+    rewrites.ids_from_names,
     rewrites.arguments_as_objects,
     rewrites.arguments_as_text,
     rewrites.content_as_parts,
@@ -107,6 +108,10 @@ class ChatTemplate:
         arguments = {"chat_template": self._text, "tokenize": tokenize, "return_dict": False}
         with interruptible() if len(conversation) > MANY_MESSAGES else nullcontext():
             return self._hf.apply_chat_template(conversation, **arguments, **options)
+
+    def render_without_repairs(self, conversation: Conversation, options: Mapping[str, Any]) -> str | None:
+        """What the template shows by itself, or None if it raises."""
+        return self._render_probe(conversation, self._format, options)
 
     def adapt(self, conversation: Conversation, options: Mapping[str, Any]) -> Conversation:
         """The conversation, changed no more than needed for the template to show all of it."""
@@ -155,6 +160,8 @@ class ChatTemplate:
             found |= as_parts
         if not self._knows_developer(found):
             found.add(rewrites.developer_as_system)
+        if "<|tool_call_argument_begin|>" in self._text:
+            found.add(rewrites.ids_from_names)
         as_objects: set[Rewrite] = {rewrites.arguments_as_objects}
         as_text: set[Rewrite] = {rewrites.arguments_as_text}
         choices = [as_text, as_objects] if self._prints_arguments_raw(found) else [as_objects, as_text]

@@ -6,7 +6,7 @@ Every rewrite keeps all texts, calls and results, and leaves its input unchanged
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import groupby, takewhile, zip_longest
+from itertools import count, groupby, takewhile, zip_longest
 from typing import Any
 
 from crosswind.errors import InputError
@@ -102,6 +102,19 @@ def shorten_ids(conversation: Conversation) -> Conversation:
         return call_id if len(call_id) == SHORT_ID_LENGTH else digest[:SHORT_ID_LENGTH]
 
     return map_ids(conversation, shorten)
+
+
+def ids_from_names(conversation: Conversation) -> Conversation:
+    """Kimi writes `functions.NAME:NUMBER` before a call's arguments, and its template shows only the id there."""
+    rewritten, numbers = [], count()
+    for message, results in _with_results(conversation):
+        calls = message.get("tool_calls", ())
+        new_ids = [f"functions.{function_of(call).get('name')}:{next(numbers)}" for call in calls]
+        by_old_id = {str(call.get("id")): new_id for call, new_id in zip(calls, new_ids, strict=True)}
+        renamed = [{**call, "id": new_id} for call, new_id in zip(calls, new_ids, strict=True)]
+        rewritten.append(message | {"tool_calls": renamed} if calls else message)
+        rewritten += [each | {"tool_call_id": by_old_id.get(str(each.get("tool_call_id")), "")} for each in results]
+    return rewritten
 
 
 def map_ids(conversation: Conversation, convert: Callable[[str], str]) -> Conversation:

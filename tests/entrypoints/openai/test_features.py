@@ -223,7 +223,7 @@ def test_a_call_that_a_stop_string_cuts_is_not_said_to_be_whole(client):
 
 def test_required_calls_obey_their_own_tools_schemas(client):
     fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
-    choices = chat(client, n=8, temperature=2, seed=3, **fields).choices
+    choices = chat(client, n=8, temperature=2, seed=3, max_tokens=120, **fields).choices
     for choice in choices:
         (call,) = choice.message.tool_calls
         jsonschema.validate(json.loads(call.function.arguments), PARAMETERS[call.function.name])
@@ -232,10 +232,8 @@ def test_required_calls_obey_their_own_tools_schemas(client):
 
 
 def test_required_calls_may_be_several(client):
-    """The bias is against the tokens that would close the list."""
-    calls = both_ways(
-        client, tools=TOOLS, tool_choice="required", logit_bias={"77": -100, "31845": -100}, max_tokens=50
-    )[2]
+    """The bias is against the token that would end the reply."""
+    calls = both_ways(client, tools=TOOLS, tool_choice="required", logit_bias={"2": -100}, max_tokens=100)[2]
     assert len(calls) > 1
 
 

@@ -56,9 +56,9 @@ def ask(llm, script, **fields):
 
 
 def test_a_forced_call_may_follow_a_thought_or_come_at_once(llm):
-    forced = {"tool_choice": "required", "parallel_tool_calls": False}
+    forced = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 150}
     assert ask(llm, ["<think>", "Z", "</think>"], **forced) == ("Z", "", [("f", {})])
-    assert ask(llm, ["["], **forced) == (None, "", [("f", {})])
+    assert ask(llm, ["<tool_call>"], **forced) == (None, "", [("f", {})])
 
 
 def test_a_strict_tool_holds_the_arguments_of_the_models_own_call(llm):
@@ -130,6 +130,18 @@ def test_with_a_response_format_the_model_calls_tools_or_follows_the_schema(llm,
     assert wanting(llm, BERGEN[1], llama, **fields)[1:3] == (BERGEN[1], [])
 
 
+def test_without_a_described_format_forced_calls_are_plain_json(llm):
+    settings = dataclasses.replace(SETTINGS, tool_call_parser=None)
+    required = wanting(llm, f"[{bare(*BERGEN)}, {bare(*BERGEN)}]", settings, tool_choice="required")
+    assert required == (None, "", [BERGEN, BERGEN], "tool_calls")
+    assert wanting(llm, BERGEN[1], settings, tool_choice={"function": {"name": "tides"}}) == (
+        None,
+        "",
+        [BERGEN],
+        "stop",
+    )
+
+
 def test_stop_strings_apply_only_to_the_answer(llm):
     text = "<think>The Question: which port?</think>\n\nBergen. Question: and next?"
     assert wanting(llm, text, stop=[" Question:", "\n"]) == ("The Question: which port?", "Bergen.", [], "stop")
@@ -153,12 +165,12 @@ def test_the_thinking_budget_closes_the_reasoning(llm, fields):
 
 def test_only_allowed_tools_are_called(llm):
     tools, other = [tool("tides", strict=True), tool("winds"), tool("other")], ("other", BERGEN[1])
-    for mode, write in [("auto", tagged), ("required", lambda *call: f"[{bare(*call)}]")]:
+    for mode in ("auto", "required"):
         fields = {"tools": tools, "tool_choice": allowed(mode, "tides", "winds")}
         for call in (BERGEN, ("winds", BERGEN[1])):
-            assert wanting(llm, write(*call), **fields)[2] == [call]
-        assert wanting(llm, write("tides", "{}"), **fields)[2] != [("tides", "{}")]
-        assert {name for name, _ in wanting(llm, write(*other), **fields)[2]} <= {"tides", "winds"}
+            assert wanting(llm, tagged(*call), **fields)[2] == [call]
+        assert wanting(llm, tagged("tides", "{}"), **fields)[2] != [("tides", "{}")]
+        assert {name for name, _ in wanting(llm, tagged(*other), **fields)[2]} <= {"tides", "winds"}
     assert wanting(llm, "No.", tools=tools, tool_choice=allowed("auto", "winds")) == (None, "No.", [], "stop")
     for choice in (allowed("auto", "absent"), allowed("required"), {"type": "allowed_tools"}, {}):
         with pytest.raises(InputError, match="tool_choice"):
@@ -193,8 +205,10 @@ UNENFORCEABLE = {
 @pytest.mark.parametrize("keyword", UNENFORCEABLE)
 def test_what_cannot_be_enforced_is_relaxed_unless_the_tool_is_strict(llm, keyword):
     call, tools = ("odd", BERGEN[1]), [tool("tides", strict=True), tool("odd", UNENFORCEABLE[keyword])]
-    assert wanting(llm, f"[{bare(*call)}]", tools=tools, tool_choice="required")[2] == [call]
-    assert wanting(llm, "{}", tools=tools, tool_choice={"function": {"name": "odd"}})[2] != [("odd", "{}")]
+    assert wanting(llm, tagged(*call), tools=tools, tool_choice="required")[2] == [call]
+    assert wanting(llm, tagged("odd", "{}"), tools=tools, tool_choice={"function": {"name": "odd"}})[2] != [
+        ("odd", "{}")
+    ]
     tools[1]["function"]["strict"] = True
     with pytest.raises(InputError, match=f"tool 'odd'.*{keyword}.* cannot be enforced") as refusal:
         wanting(llm, "", tools=tools, tool_choice="required")
@@ -215,5 +229,5 @@ DRAFT = "http://json-schema.org/draft-0{}/schema#"
 )
 def test_a_tools_references_stay_within_its_own_schema(llm, parameters):
     fields = {"tools": [tool("other"), tool("tides", parameters, strict=True)], "tool_choice": "required"}
-    assert wanting(llm, f"[{bare(*BERGEN)}]", **fields)[2] == [BERGEN]
-    assert wanting(llm, f"[{bare('tides', '{}')}]", **fields)[2] != [("tides", "{}")]
+    assert wanting(llm, tagged(*BERGEN), **fields)[2] == [BERGEN]
+    assert wanting(llm, tagged("tides", "{}"), **fields)[2] != [("tides", "{}")]

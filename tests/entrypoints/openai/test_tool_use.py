@@ -12,14 +12,16 @@ from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import ToolUse, choose_tool_parser
 from crosswind.errors import InputError
 from crosswind.text import tools
+from crosswind.text.tokenizer import Tokenizer
 from crosswind.text.tools.reasoning import ReasoningState
+from tests.support.front_end import small_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
 WITH_A_TOOL = ChatRequest(messages=HELLO, tools=[{"type": "function", "function": {"name": "f"}}])
 
 
 def chosen(template, **settings):
-    tokenizer = SimpleNamespace(hf=SimpleNamespace(chat_template=template))
+    tokenizer = Tokenizer(small_tokenizer("byte-level", chat_template=template))
     return choose_tool_parser(Settings(**settings), tokenizer).tool_call_parser
 
 
@@ -40,7 +42,7 @@ def test_the_parser_comes_from_the_template_unless_it_is_named(template, parser)
 
 
 def test_without_a_parser_the_flags_are_named():
-    with pytest.raises(ValueError, match="--tool-call-parser hermes or llama3_json"):
+    with pytest.raises(ValueError, match=r"--tool-call-parser with one of .* hermes, "):
         chosen("{{ messages }}", enable_auto_tool_choice=True)
     with pytest.raises(InputError, match="--tool-call-parser"):
         ToolUse(WITH_A_TOOL, Settings())

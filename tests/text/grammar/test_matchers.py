@@ -25,7 +25,7 @@ THINK = ("<think>", "</think>")
 HAS_A = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
 HAS_B = {"type": "object", "properties": {"b": {"const": 2}}, "required": ["b"]}
 STRICT_TOOLS = [Tool("f", HAS_A, True), Tool('g"', None, True)]
-STRICT = {"grammar": CallGrammars(STRICT_TOOLS, True, json_layout(None), {"<s>": BOS}).free_text(None)}
+STRICT = {"grammar": CallGrammars(STRICT_TOOLS, (), True, json_layout(None), {"<s>": BOS}).free_text()}
 
 
 class Harness:

@@ -8,17 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crosswind.text.tools.forced import NamedCallParser, RequiredCallsParser
+from crosswind.text.tools.forced import NAMED_CALL, REQUIRED_CALLS
 from crosswind.text.tools.incremental import IncrementalParser
 from crosswind.text.tools.message import MessageParser
-from crosswind.text.tools.parsers import Hermes, Llama3Json
 from crosswind.text.tools.reasoning import Reasoning, ReasoningState
+from tests.support.tool_formats import parser_of
 
+HERMES = parser_of("hermes")
 READERS = {
-    "hermes": lambda: Hermes().reader(["f", "g"]),
-    "llama": lambda: Llama3Json().reader(["f", "g"]),
-    "required": RequiredCallsParser,
-    "named": lambda: NamedCallParser("f"),
+    "hermes": lambda: HERMES.reader(["f", "g"]),
+    "llama": lambda: parser_of("llama3_json").reader(["f", "g"]),
+    "required": lambda: REQUIRED_CALLS.reader(["f", "g"]),
+    "named": lambda: NAMED_CALL.reader(["f"]),
     "none": lambda: None,
 }
 AWKWARD = r'{"s": "</tool_call> } \" \\", "deep": [{"a": {}}, -1.5e3, "你🌶"]}'
@@ -73,7 +74,7 @@ CASES = [  # the parser, the text, and then its reasoning, content and calls. No
 
 def read(kind, pieces, state=ReasoningState.POSSIBLE, parallel=True):
     """Adds the deltas up as a client does."""
-    reader = MessageParser(Reasoning(state), READERS[kind](), parallel, Hermes.markers if kind == "hermes" else ())
+    reader = MessageParser(Reasoning(state), READERS[kind](), parallel, HERMES.markers if kind == "hermes" else ())
     reasoning, content, calls = "", "", []
     for index, piece in enumerate(pieces, 1):
         delta = reader.read(piece, last=index == len(pieces))

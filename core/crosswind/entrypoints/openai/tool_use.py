@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from crosswind.backend.registry import installed
-from crosswind.backend.tool_parser import CallReader, ToolParser
+from crosswind.backend.tool_parser import ToolParser
 from crosswind.entrypoints.openai.output_format import OutputFormats, requested_formats
 from crosswind.entrypoints.openai.protocol import ChatRequest, NamedTool
 from crosswind.entrypoints.openai.settings import Settings
@@ -14,17 +14,18 @@ from crosswind.log import logger
 from crosswind.text.chat import content_text
 from crosswind.text.grammar.lark_syntax import json_layout
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.forced import NamedCallParser, RequiredCallsParser
+from crosswind.text.tools.detection import find_parser
+from crosswind.text.tools.forced import NAMED_CALL, REQUIRED_CALLS
 from crosswind.text.tools.grammars import CallGrammars, Tool
 from crosswind.text.tools.message import MessageParser
-from crosswind.text.tools.parsers import JsonToolParser
+from crosswind.text.tools.parsers import FormatParser
 from crosswind.text.tools.reasoning import NO_REASONING, THINK, Reasoning, ReasoningState
 
 
 def tool_parser(name: str) -> ToolParser:
     parsers = installed().tool_parsers
     if name not in parsers:
-        raise ValueError(f"There is no --tool-call-parser {name!r}. Use {' or '.join(parsers)}, or install a plugin.")
+        raise ValueError(f"There is no --tool-call-parser {name!r}. Use {_one_of(parsers)}, or install a plugin.")
     return parsers[name]
 
 
@@ -43,14 +44,13 @@ def choose_tool_parser(settings: Settings, tokenizer: Tokenizer | None) -> Setti
             logger.warning("The chat template never shows the model its tools. Pass a --chat-template that does.")
         return settings
     parsers = installed().tool_parsers
-    for name in reversed(parsers):  # plugins first, since they are more specific than the built-in parsers
-        if parsers[name].suits(template):
-            logger.info("Tool calls are read by the %s parser, which suits the chat template.", name)
-            return dataclasses.replace(settings, tool_call_parser=name)
+    if tokenizer and (parser := find_parser(parsers, tokenizer, template, settings.chat_template_content_format)):
+        logger.info("Tool calls are read by the %s parser, which suits the chat template.", parser)
+        return dataclasses.replace(settings, tool_call_parser=parser)
     if settings.enable_auto_tool_choice:
         raise ValueError(
             "--enable-auto-tool-choice needs a parser, and the chat template does not show which. "
-            f"Pass --tool-call-parser {' or '.join(parsers)}."
+            f"Pass --tool-call-parser with {_one_of(parsers)}."
         )
     return settings
 
@@ -91,15 +91,8 @@ class ToolUse:
         offered = _tools(body.tools or [])
         self._mode, self._tools = _choose_tools(body.tool_choice, offered)
         self._is_restricted = len(self._tools) < len(offered)
-        self._parser = None
-        if self._mode == "auto" and self._tools:
-            if not settings.tool_call_parser:
-                raise InputError(
-                    'For tool_choice "auto", start the server with --enable-auto-tool-choice and --tool-call-parser. '
-                    'Without them, it can be "required", "none" or a named tool.',
-                    "tool_choice",
-                )
-            self._parser = tool_parser(settings.tool_call_parser)
+        self._parallel = body.parallel_tool_calls and not self.is_named
+        self._parser = self._choose_parser(settings.tool_call_parser)
 
     @property
     def is_named(self) -> bool:
@@ -108,31 +101,32 @@ class ToolUse:
     @property
     def markers(self) -> tuple[str, ...]:
         """The tags that the parsers must see, even if they are special tokens."""
-        call_markers = self._parser.markers if self._parser else ()
-        tags = self._reasoning_tags
+        parser, tags = self._parser, self._reasoning_tags
+        call_markers = parser.tags if isinstance(parser, FormatParser) else parser.markers if parser else ()
         return (*call_markers, tags.opening, tags.closing, *tags.answer_openings) if tags else call_markers
 
     def output_formats(self, prompt: str | None, tags: TagTokens) -> OutputFormats:
         """The formats that the request asks for, combined with what its tools need."""
         body, parser, formats = self._body, self._parser, requested_formats(self._body)
+        described = parser.formats if isinstance(parser, FormatParser) else ()
         layout = json_layout(body.guided_whitespace_pattern)
-        grammars = CallGrammars(self._tools, body.parallel_tool_calls, layout, tags.special)
+        grammars = CallGrammars(self._tools, described, self._parallel, layout, tags.special)
+        before_answer = "".join(self._reasoning_tags.answer_openings[:1]) if self._reasoning_tags else ""
         if self._mode in ("named", "required"):
             formats.pop("response_format", None)  # it is for content, and there is none
-            forced = {"json": self._tools[0].schema()} if self.is_named else {"grammar": grammars.required()}
-            formats = {"tools": forced, **formats}
-        elif "response_format" in formats and parser and (parser.markers or isinstance(parser, JsonToolParser)):
+            forced = {"grammar": grammars.required()} if described else {"json": self._tools[0].schema()}
+            formats, before_answer = {"tools": forced, **formats}, ""
+        elif "response_format" in formats and parser and (described or parser.markers):
             content = formats["response_format"].get("json", {"type": "object"})
-            formats["response_format"] = {"grammar": grammars.calls_or_content(parser, content)}
+            grammar = grammars.calls_or_content(content, before_answer, parser.markers)
+            formats["response_format"], before_answer = {"grammar": grammar}, ""
 
         if formats or body.thinking_token_budget is not None:
-            reasoning = self._reasoning_markers(prompt, tags)
+            reasoning = self._reasoning_markers(prompt, tags, before_answer)
             formats = {name: {"reasoning": reasoning, **fields} for name, fields in formats.items()}
-        if parser and not formats:  # this grammar allows any text, and so reasoning too
-            is_tagged = isinstance(parser, JsonToolParser) and parser.markers
-            only_after = parser.markers[0] if self._is_restricted and is_tagged else None
-            if only_after or any(tool.strict for tool in self._tools):
-                return {"tools": {"grammar": grammars.free_text(only_after)}}
+        limits_names = self._is_restricted and any(each.is_distinctive for each in described)
+        if parser and not formats and (limits_names or any(tool.strict for tool in self._tools)):
+            return {"tools": {"grammar": grammars.free_text()}}  # it allows any text, and so reasoning too
         return formats
 
     def reasoning(self, prompt: str | None) -> Reasoning:
@@ -148,14 +142,16 @@ class ToolUse:
 
     def message_parsers(self, prompt: str | None, choices: int) -> list[MessageParser]:
         """One for each choice, or none if the text needs no parsing."""
-        if not (self._reasoning_tags or self._call_reader()):
+        if not (self._reasoning_tags or self._parser):
             return []
-        reasoning, parallel = self.reasoning(prompt), self._body.parallel_tool_calls
-        markers = self._parser.markers if self._parser else ()
+        parser, reasoning = self._parser, self.reasoning(prompt)
+        markers = parser.markers if parser and self._mode == "auto" else ()
+        schemas = {tool.name: tool.parameters or {} for tool in self._tools}
+        readers = [parser.reader_with_schemas(schemas) if parser else None for _ in range(choices)]
         allowed = {tool.name for tool in self._tools} if self._is_restricted else None
-        return [MessageParser(reasoning, self._call_reader(), parallel, markers, allowed) for _ in range(choices)]
+        return [MessageParser(reasoning, reader, self._parallel, markers, allowed) for reader in readers]
 
-    def _reasoning_markers(self, prompt: str | None, tags: TagTokens) -> tuple[str, str] | None:
+    def _reasoning_markers(self, prompt: str | None, tags: TagTokens, before_answer: str) -> tuple[str, str] | None:
         """The tags between which the model may reason freely, before structured output applies."""
         state, parser = self.reasoning(prompt)
         if state is ReasoningState.OPEN and not (prompt or "").rstrip().endswith(parser.opening):
@@ -165,14 +161,25 @@ class ToolUse:
         may_open = state is ReasoningState.POSSIBLE and tags.starts_with_token(parser.opening)
         if not (may_open or state is ReasoningState.OPEN):
             return None
-        return parser.opening, parser.closing + "".join(parser.answer_openings[:1])
+        return parser.opening, parser.closing + before_answer
 
-    def _call_reader(self) -> CallReader | None:
-        if self.is_named:
-            return NamedCallParser(self._tools[0].name)
-        if self._mode == "required":
-            return RequiredCallsParser()
-        return self._parser.reader([tool.name for tool in self._tools]) if self._parser else None
+    def _choose_parser(self, name: str | None) -> ToolParser | None:
+        if self._mode == "none" or not self._tools:
+            return None
+        parser = tool_parser(name) if name else None
+        if self._mode != "auto" and not isinstance(parser, FormatParser):
+            return NAMED_CALL if self.is_named else REQUIRED_CALLS
+        if parser is None:
+            raise InputError(
+                'For tool_choice "auto", start the server with --enable-auto-tool-choice and --tool-call-parser. '
+                'Without them, it can be "required", "none" or a named tool.',
+                "tool_choice",
+            )
+        return parser
+
+
+def _one_of(names: Collection[str]) -> str:
+    return "one of " + ", ".join(sorted(names))
 
 
 def _choose_tools(choice: str | NamedTool, offered: dict[str, Tool]) -> tuple[str, list[Tool]]:

@@ -3,7 +3,7 @@
 import functools
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -25,6 +25,7 @@ from crosswind.text.grammar.expressions import (
 from crosswind.text.grammar.lark_syntax import literal
 
 SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+PYTHON_ESCAPES = {"'": "'", "\\": r"\\", "\n": "n", "\r": "r", "\t": "t"}
 MUST_BE_ESCAPED = char_range(0, 0x1F) | char_set('"\\')
 PLAIN_ASCII = char_range(0x20, 0x7E) & ~char_set('"\\/')
 HEX_DIGITS = "0123456789abcdef"
@@ -37,11 +38,22 @@ BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
 def string_terminal(schema: Mapping[str, Any]) -> str:
     """Raises `UnsupportedSyntax` for a pattern that it cannot translate."""
-    length = quantifier(schema.get("minLength", 0), schema.get("maxLength"))
-    any_text = f'/"{_character(-1)}{length}"/'
-    if "pattern" not in schema:
-        return any_text
-    return f'/"{_search(schema["pattern"])}"/' + (f" & {any_text}" if length != quantifier(0, None) else "")
+    return _string(schema, '"', _character)
+
+
+def text_terminal(schema: Mapping[str, Any]) -> str:
+    """As `string_terminal`, for a string that is written without quotes and escapes."""
+    return _string(schema, "", class_regex)
+
+
+def single_quoted_terminal(schema: Mapping[str, Any]) -> str:
+    """As `string_terminal`, for a string as Python prints it."""
+
+    def spell(members: CharSet) -> str:
+        escapes = [rf"\\{escape}" for each, escape in PYTHON_ESCAPES.items() if members >> ord(each) & 1]
+        return f"({'|'.join([class_regex(members & ~char_set(''.join(PYTHON_ESCAPES))), *escapes])})"
+
+    return _string(schema, "'", spell)
 
 
 def other_key_terminal(names: Iterable[str]) -> str:
@@ -67,6 +79,15 @@ def number_terminal(schema: Mapping[str, Any], is_integer: bool) -> str:
     elif not is_integer:
         syntax += r"(\.[0-9]+)?([eE][+-]?[0-9]+)?"
     return " & ".join([f"/{syntax}/", *bounds])
+
+
+def _string(schema: Mapping[str, Any], quote: str, spell: Callable[[CharSet], str]) -> str:
+    length = quantifier(schema.get("minLength", 0), schema.get("maxLength"))
+    any_text = f"/{quote}{spell(-1)}{length}{quote}/"
+    if "pattern" not in schema:
+        return any_text
+    matching = f"/{quote}{_search(schema['pattern'], spell)}{quote}/"
+    return matching + (f" & {any_text}" if length != quantifier(0, None) else "")
 
 
 @functools.lru_cache(4096)
@@ -111,7 +132,7 @@ def _split(first: int, last: int, unit: int) -> Iterator[tuple[tuple[int, int], 
         first = end + 1
 
 
-def _search(pattern: str) -> str:
+def _search(pattern: str, spell: Callable[[CharSet], str]) -> str:
     """A schema's pattern may match anywhere in the string, unless it is anchored."""
     alternatives: list[list[str]] = [[]]
     depth = 0
@@ -125,16 +146,16 @@ def _search(pattern: str) -> str:
     for tokens in alternatives:
         tokens = tokens[1:] if tokens[:1] == ["^"] else [r"[\s\S]", "*", *tokens]
         tokens = tokens[:-1] if tokens[-1:] == ["$"] else [*tokens, r"[\s\S]", "*"]
-        options.append(_escaped(parse_tokens(tokens, parse_regex_atom)))
+        options.append(_spelt(parse_tokens(tokens, parse_regex_atom), spell))
     return f"({'|'.join(options)})"
 
 
-def _escaped(node: Expression) -> str:
+def _spelt(node: Expression, spell: Callable[[CharSet], str]) -> str:
     if isinstance(node, Character):
-        return _character(node.members)
+        return spell(node.members)
     if isinstance(node, Repetition):
-        return f"({_escaped(node.child)}{quantifier(node.minimum, node.maximum)})"
-    parts = map(_escaped, node.children)
+        return f"({_spelt(node.child, spell)}{quantifier(node.minimum, node.maximum)})"
+    parts = [_spelt(child, spell) for child in node.children]
     return f"({'|'.join(parts)})" if isinstance(node, Alternation) else "".join(parts)
 
 

@@ -8,7 +8,7 @@ only validates the schema, and matches the rare parts that this module does not 
 import functools
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -52,11 +52,13 @@ MAX_DEPTH = 48
 
 def schema_to_lark(schema: Schema, layout: Layout, compiles: Callable[[Schema], bool]) -> str:
     """llguidance must have accepted `schema`. `compiles` asks it about a part. May raise `UnsupportedSyntax`."""
-    writer = _SchemaWriter(schema, layout, compiles)
+    writer = SchemaWriter(schema, layout, compiles)
     return "\n".join([f"start: {writer.value(schema)}", *writer.lines])
 
 
-class _SchemaWriter:
+class SchemaWriter:
+    """Subclasses change how keys, strings and constants are spelt."""
+
     def __init__(self, root: Schema, layout: Layout, compiles: Callable[[Schema], bool]) -> None:
         self.lines = layout_rules(layout)
         self._root = root
@@ -110,42 +112,66 @@ class _SchemaWriter:
         return functools.reduce(_merge, parts)
 
     def _alternatives(self, schema: Schema) -> list[str]:
-        for keyword in ("anyOf", "oneOf"):  # llguidance accepts only a oneOf whose alternatives cannot overlap
-            if keyword in schema:
-                rest = {other: value for other, value in schema.items() if other != keyword}
-                return [self.value({"allOf": [rest, option]} if rest else option) for option in schema[keyword]]
-        types = _types(schema)
-        keywords = schema.keys() & {keyword for name in types for keyword in KEYWORDS_BY_TYPE[name]}
-        if not types or keywords & LEFT_TO_LLGUIDANCE:
+        if (options := self._union(schema)) is not None:
+            return list(map(self.value, options))
+        if (values := self._listed_values(schema)) is not None:
+            return [self._constants(values)]
+        types = allowed_types(schema)
+        if not types or _keywords_for(schema, types) & LEFT_TO_LLGUIDANCE:
             raise UnsupportedSyntax
-        if "enum" in schema or "const" in schema:
-            return [self._constants(schema, types, has_other_keywords=bool(keywords))]
         if "number" in types:
             types.remove("integer")
         return [self._typed(name, schema) for name in sorted(types)]
 
-    def _constants(self, schema: Schema, types: set[str], has_other_keywords: bool) -> str:
-        values = schema["enum"] if "enum" in schema else [schema["const"]]
-        if has_other_keywords or {"enum", "const"} <= schema.keys() or not set(map(type, values)) <= TYPE_NAMES.keys():
+    def _union(self, schema: Schema) -> list[Any] | None:
+        for keyword in ("anyOf", "oneOf"):  # llguidance accepts only a oneOf whose alternatives cannot overlap
+            if keyword in schema:
+                rest = {other: value for other, value in schema.items() if other != keyword}
+                return [{"allOf": [rest, option]} if rest else option for option in schema[keyword]]
+        return None
+
+    def _listed_values(self, schema: Schema) -> list[Any] | None:
+        """Those of `enum` or `const`."""
+        if not ("enum" in schema or "const" in schema):
+            return None
+        values, types = schema["enum"] if "enum" in schema else [schema["const"]], allowed_types(schema)
+        are_scalars = set(map(type, values)) <= TYPE_NAMES.keys()
+        if _keywords_for(schema, types) or {"enum", "const"} <= schema.keys() or not are_scalars:
             raise UnsupportedSyntax
         if "number" not in types:
             values = [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
         if not (values := [value for value in values if TYPE_NAMES[type(value)] in types]):
             raise UnsupportedSyntax
-        return self._terminal(" | ".join(map(constant_terminal, values)))
+        return values
+
+    def _constants(self, values: list[Any]) -> str:
+        return self._terminal(" | ".join(map(self._constant, values)))
+
+    def _constant(self, value: Any) -> str:
+        return constant_terminal(value)
 
     def _typed(self, name: str, schema: Schema) -> str:
         own = {keyword: schema[keyword] for keyword in KEYWORDS_BY_TYPE[name] if keyword in schema}
         if name == "object":
-            return self._object(own)
+            return f'"{{" {self._members(own, self._key, self._member, "COMMA")} "}}"'
         if name == "array":
             return self._array(own)
         if name in ("null", "boolean"):
-            return '"null"' if name == "null" else self._terminal('"true" | "false"')
+            return self._constants([None] if name == "null" else [True, False])
         # Draft 4 writes an exclusive bound with a boolean. A schema that does not compile matches nothing.
         if own and (bool in map(type, own.values()) or not self._compiles({"type": name, **own})):
             raise UnsupportedSyntax
-        return self._terminal(string_terminal(own) if name == "string" else number_terminal(own, name == "integer"))
+        return self._string(own) if name == "string" else self._terminal(number_terminal(own, name == "integer"))
+
+    def _string(self, schema: Schema) -> str:
+        return self._terminal(string_terminal(schema))
+
+    def _key(self, name: str | None, listed: Collection[str]) -> str:
+        """The key `name`, or with None any key that is not `listed`."""
+        return self._terminal(other_key_terminal(listed) if name is None else constant_terminal(name))
+
+    def _member(self, key: str, schema: Any) -> str:
+        return f"{key} COLON {self.value(schema)}"
 
     def _array(self, schema: Schema) -> str:
         prefix, rest = schema.get("prefixItems", []), schema.get("items", True)
@@ -167,41 +193,48 @@ class _SchemaWriter:
             )
         return f'"[" {tail} "]"'
 
-    def _object(self, schema: Schema) -> str:
+    def _members(
+        self,
+        schema: Schema,
+        key: Callable[[str | None, Collection[str]], str],
+        member: Callable[[str, Any], str],
+        comma: str,
+    ) -> str:
         """A property comes after all the required ones that are listed before it. Unlisted properties come last."""
         others, required = schema.get("additionalProperties", True), dict.fromkeys(schema.get("required", ()))
         listed = schema.get("properties", {})
         listed = listed | {name: others for name in required if name not in listed}
         members = [
-            (f"{self._terminal(constant_terminal(name))} COLON {self.value(value)}", name in required)
+            (member(key(name, listed), value), name in required)
             for name, value in listed.items()
             if value is not False or name in required
         ]
         unlisted = []
         if others is not False:
-            member = f"{self._terminal(other_key_terminal(listed))} COLON {self.value(others)}"
-            unlisted = [self._rule(f"{member} (COMMA {member})*")]
+            other = member(key(None, listed), others)
+            unlisted = [self._rule(f"{other} ({comma} {other})*")]
         may_come_late = not all(is_required for _, is_required in members[:-1])
         if may_come_late and len(members) - len(required) <= MAX_LATE_PROPERTIES and len(members) <= MAX_UNORDERED:
-            body = self._unordered_members(members, unlisted)
+            body = self._unordered_members(members, unlisted, comma)
         else:
-            body = self._ordered_members(members + [(member, False) for member in unlisted])
-        return f'"{{" {body}{"?" if body and not required else ""} "}}"'
+            body = self._ordered_members(members + [(each, False) for each in unlisted], comma)
+        return body + ("?" if body and not required else "")
 
-    def _ordered_members(self, members: list[tuple[str, bool]]) -> str:
+    def _ordered_members(self, members: list[tuple[str, bool]], comma: str) -> str:
         """A rule for one member or more, each given with whether it is required."""
         if len(members) > MAX_CHAIN:
             groups = [members[start : start + MAX_CHAIN] for start in range(0, len(members), MAX_CHAIN)]
-            return self._ordered_members([(self._ordered_members(each), any(dict(each).values())) for each in groups])
+            members = [(self._ordered_members(each, comma), any(dict(each).values())) for each in groups]
+            return self._ordered_members(members, comma)
         later, later_are_optional = "", True  # built from the end
         for member, is_required in reversed(members):
-            rest = later and (f"(COMMA {later})?" if later_are_optional else f"COMMA {later}")
+            rest = later and (f"({comma} {later})?" if later_are_optional else f"{comma} {later}")
             later = f"{member} {rest}" + (f" | {later}" if later and not is_required else "")
             later = later if is_required else self._rule(later)
             later_are_optional &= not is_required
         return later and self._rule(later)
 
-    def _unordered_members(self, members: list[tuple[str, bool]], unlisted: list[str]) -> str:
+    def _unordered_members(self, members: list[tuple[str, bool]], unlisted: list[str], comma: str) -> str:
         """A rule for one member or more. Its parameter records which members have been written."""
         name, rest = self._new_name("members"), self._new_name("rest")
         counter, count, bit = f"[0:{COUNTER_BITS}]", 0, COUNTER_BITS
@@ -217,7 +250,7 @@ class _SchemaWriter:
         may_go_on = "true" if unlisted else f"not(and({may_end}, is_ones([{COUNTER_BITS}:{bit}])))"
         options += [f"{member} %if {may_end}" for member in unlisted]
         self.lines.append(f"{name}::_ : {' | '.join(options)}")
-        self.lines.append(f'{rest}::_ : COMMA {name}::_ %if {may_go_on} | "" %if {may_end}')
+        self.lines.append(f'{rest}::_ : {comma} {name}::_ %if {may_go_on} | "" %if {may_end}')
         return self._rule(f"{name}::0")
 
     def _terminal(self, definition: str) -> str:
@@ -235,10 +268,14 @@ class _SchemaWriter:
         return f"{prefix}_{next(self._numbers)}"
 
 
-def _types(schema: Mapping[str, Any]) -> set[str]:
+def allowed_types(schema: Mapping[str, Any]) -> set[str]:
     given = schema.get("type", KEYWORDS_BY_TYPE)
     types = {given} if isinstance(given, str) else set(given)
     return types | {"integer"} if "number" in types else types
+
+
+def _keywords_for(schema: Schema, types: set[str]) -> set[str]:
+    return schema.keys() & {keyword for name in types for keyword in KEYWORDS_BY_TYPE[name]}
 
 
 def _merge(first: Schema, second: Schema) -> Schema:
@@ -250,7 +287,7 @@ def _merge(first: Schema, second: Schema) -> Schema:
     for keyword in first.keys() & second.keys():
         ours, theirs = first[keyword], second[keyword]
         if keyword == "type":
-            merged["type"] = sorted(_types(first) & _types(second))
+            merged["type"] = sorted(allowed_types(first) & allowed_types(second))
         elif keyword == "required":
             merged["required"] = list(dict.fromkeys(ours + theirs))
         elif keyword == "properties":

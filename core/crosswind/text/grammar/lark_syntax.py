@@ -15,6 +15,8 @@ WHITESPACE = r" |\n[ \t]{0,8}"
 """The white space between two JSON tokens. It is bounded, or a model could write white space until `max_tokens`."""
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 LAYOUT_OPTIONS = frozenset(("whitespace_pattern", *ONE_LINE))
+GAP_RULE = f"GAP: /{WHITESPACE}/"
+WORD_RULE = "WORD: /[0-9A-Za-z]{1,16}/"
 
 Layout = Mapping[str, Any]
 """The options of llguidance's `x-guidance` that set JSON's white space."""
@@ -51,6 +53,12 @@ def marker(tag: str, special_tokens: Mapping[str, int]) -> str:
     """A tag such as `<think>`. No text matches the special tokens in it."""
     parts = split_at_special_tokens(tag, special_tokens)
     return " ".join(f"<[{special_tokens[part]}]>" if part in special_tokens else literal(part) for part in parts)
+
+
+def spaced_marker(tag: str, special_tokens: Mapping[str, int], gap: str = "GAP?") -> str:
+    """A tag in which a newline stands for optional white space (`GAP_RULE`), and `*` for a word (`WORD_RULE`)."""
+    wildcards = {"\n": gap, "*": "WORD"}
+    return " ".join(wildcards.get(part) or marker(part, special_tokens) for part in re.findall(r"[*\n]|[^*\n]+", tag))
 
 
 def split_at_special_tokens(tag: str, special_tokens: Collection[str]) -> list[str]:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 TOOL_KEYWORD = "x-tool"
-"""Marks a tool's parameters, as `{"name": ..., "strict": ...}`, so that they are relaxed or refused by that name."""
+"""Marks a tool's parameters with its `name`, whether it is `strict`, and the `syntax` in which they are written."""
 
 COMBINING_KEYWORDS = frozenset(("$ref", "allOf", "anyOf", "oneOf"))
 OPEN_KEYWORDS = frozenset(("additionalProperties", "patternProperties", "minProperties", "enum", "const"))
@@ -40,7 +40,7 @@ def subschemas(schema: Any) -> Iterator[Schema]:
         yield from subschemas([[*schema[key].values()] for key in MAP_KEYWORDS if isinstance(schema.get(key), dict)])
 
 
-def resolve(root: Schema, reference: Any) -> Any:
+def resolve(root: Mapping[str, Any], reference: Any) -> Any:
     """The target of a JSON pointer into `root`, or None for any other reference."""
     base, _, pointer = str(reference).partition("#")
     if base not in ("", str(root.get("$id", root.get("id"))).removesuffix("#")) or pointer[:1] not in ("", "/"):

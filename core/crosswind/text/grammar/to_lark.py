@@ -4,13 +4,17 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import msgspec
 from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import is_lark_syntax
 
 from crosswind.checks import text
 from crosswind.structured_outputs import StructuredOutputsParams
+from crosswind.text.grammar.argument_syntax import ArgumentSyntax
+from crosswind.text.grammar.arguments import arguments_to_lark
 from crosswind.text.grammar.context_free import gbnf_to_lark, rewrite_lark
 from crosswind.text.grammar.expressions import UnsupportedSyntax
 from crosswind.text.grammar.json_schema import UNICODE_ESCAPES, schema_to_lark
@@ -106,9 +110,13 @@ class GrammarWriter:
                     raise SchemaError(reason, tool.get("name"))  # the schema is missing, so nothing is left to relax
                 schema = {"type": "object"}
 
-        if options.keys() <= LAYOUT_OPTIONS and len(json.dumps(schema)) <= MAX_TRANSLATED_CHARACTERS:
+        translations = [partial(schema_to_lark, schema, options)] if options.keys() <= LAYOUT_OPTIONS else []
+        if isinstance(tool, dict) and tool.get("syntax"):  # if this fails, JSON is left, which every parser also reads
+            syntax = msgspec.convert(tool["syntax"], ArgumentSyntax)
+            translations.insert(0, partial(arguments_to_lark, schema, syntax, self._special_tokens))
+        for translate in translations if len(json.dumps(schema)) <= MAX_TRANSLATED_CHARACTERS else ():
             with suppress(UnsupportedSyntax, RecursionError):
-                if not self._error(translated := schema_to_lark(schema, options, compiles)):  # it may exceed a limit
+                if not self._error(translated := translate(compiles)):  # it may exceed a limit
                     return translated
         return untranslated(schema)
 

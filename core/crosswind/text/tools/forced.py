@@ -1,13 +1,23 @@
-"""Parses required and named tool calls. They are constrained to plain JSON, so they need no model-specific parser."""
+"""Required and named calls of a model whose own format is not described. A grammar forces them into plain JSON."""
 
-from crosswind.backend.tool_parser import Arguments, CallStart, Piece
+from collections.abc import Collection
+
+from crosswind.backend.tool_parser import Arguments, CallReader, CallStart, Piece, ToolParser
+from crosswind.text.tools.formats import JSON_ARRAY
 from crosswind.text.tools.incremental import IncrementalParser, Parsing
-from crosswind.text.tools.json_calls import JsonCallParser
+from crosswind.text.tools.parsers import FormatParser
 
 
-class NamedCallParser(IncrementalParser[Piece]):
-    """The whole reply is the arguments of one call."""
+class OnlyArguments(ToolParser):
+    """The whole reply is the arguments of the one tool that may be called."""
 
+    name = "arguments"
+
+    def reader(self, tool_names: Collection[str]) -> CallReader:
+        return _OnlyArgumentsReader(*tool_names)
+
+
+class _OnlyArgumentsReader(IncrementalParser[Piece]):
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name
@@ -19,13 +29,4 @@ class NamedCallParser(IncrementalParser[Piece]):
             yield from self.emit_until(Arguments)
 
 
-class RequiredCallsParser(JsonCallParser):
-    """The reply is a JSON array of calls."""
-
-    def parse(self) -> Parsing[None]:
-        separator = "["
-        while (yield from self.accept(separator)) and (yield from self.call(None)):
-            separator = ","
-        self.position = 0
-        yield from self.skip("]")
-        yield from self.emit_until(str)  # a call that was cut off before its arguments
+NAMED_CALL, REQUIRED_CALLS = OnlyArguments(), FormatParser("array", [JSON_ARRAY])

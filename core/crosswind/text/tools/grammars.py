@@ -1,17 +1,26 @@
-"""Schemas and Lark grammars that constrain tool calls."""
+"""Lark grammars that constrain tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from crosswind.backend.tool_parser import ToolParser
-from crosswind.text.grammar.lark_syntax import Layout, json_rule, layout_rules, literal, marker
-from crosswind.text.grammar.schemas import TOOL_KEYWORD, Schema, close_objects
-from crosswind.text.tools.json_calls import ARGUMENT_KEYS
-from crosswind.text.tools.parsers import JsonToolParser
+import msgspec
 
-NAME_KEY = literal('"name"')
-ARGUMENTS_KEY = "(" + " | ".join(literal(f'"{key}"') for key in ARGUMENT_KEYS) + ")"
-TEXT_RULES = ("TEXT: /(?s:.*)/", r"GAP: /\s*/", r"SHORT_GAP: /\s{0,8}/")
+from crosswind.text.grammar.argument_syntax import ArgumentSyntax
+from crosswind.text.grammar.lark_syntax import (
+    GAP_RULE,
+    WORD_RULE,
+    Layout,
+    json_rule,
+    literal,
+    marker,
+    spaced_marker,
+    split_at_special_tokens,
+)
+from crosswind.text.grammar.schemas import TOOL_KEYWORD, Schema, close_objects
+from crosswind.text.tools.formats import LLAMA, CallFormat
+
+ANY_SPACE = r"/\s*/"
+TERMINALS = (GAP_RULE, WORD_RULE, "TEXT: /(?s:.*)/")
 
 
 class Tool(NamedTuple):
@@ -19,75 +28,144 @@ class Tool(NamedTuple):
     parameters: Mapping[str, Any] | None
     strict: bool
 
-    def schema(self) -> Schema:
+    def schema(self, syntax: ArgumentSyntax | None = None) -> Schema:
         """Of its arguments. What llguidance cannot enforce is refused if the tool is strict, and relaxed otherwise."""
         schema = close_objects({"type": "object", **(self.parameters or {"properties": {}})})
-        return schema | {TOOL_KEYWORD: {"name": self.name, "strict": self.strict}}
+        about = {"name": self.name, "strict": self.strict, "syntax": msgspec.to_builtins(syntax)}
+        return schema | {TOOL_KEYWORD: about}
+
+
+ANY_ARGUMENTS = Tool("", {"type": "object"}, strict=False)
 
 
 class CallGrammars:
-    """Writes the grammars for one request. Each tool's schema is a `%json` of its own, so its references stay valid."""
+    """Writes one grammar for a request. Each tool's schema is a `%json` of its own, so its references stay valid."""
 
-    def __init__(self, tools: list[Tool], parallel: bool, layout: Layout, special_tokens: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        tools: Sequence[Tool],
+        formats: Sequence[CallFormat],
+        parallel: bool,
+        layout: Layout,
+        special_tokens: Mapping[str, int],
+    ) -> None:
         self._tools = tools
+        self._formats = formats
         self._parallel = parallel
         self._layout = layout
         self._special_tokens = special_tokens
+        self._rules: dict[tuple[str, str], str] = {}  # the names, by the options and the body
 
     def required(self) -> str:
-        """A JSON array of one call or more."""
-        call = self._call_rule({tool.name: tool.schema() for tool in self._tools}, literal('"arguments"'))
-        return "\n".join([f'start: "[" call {"(COMMA call)*" * self._parallel} "]"', call, *layout_rules(self._layout)])
+        """One call or more. The arguments follow the schemas, also of the tools that are not strict."""
+        return self._grammar(self._calls(lambda tool: tool))
 
-    def calls_or_content(self, parser: ToolParser, content: Schema) -> str:
-        """Either calls, as the model writes them for `parser`, or content that matches a schema."""
-        rules = [f"start: {json_rule(close_objects(content), self._layout)} | calls", *layout_rules(self._layout)]
-        if not isinstance(parser, JsonToolParser):  # all that is known of a plugin's calls is their markers
-            any_marker = " | ".join(map(self._marker, parser.markers))
-            return "\n".join([*rules, f"calls: ({any_marker}) ({self._text_and_special()})* TEXT", *TEXT_RULES])
-        schemas = {tool.name: tool.schema() if tool.strict else {"type": "object"} for tool in self._tools}
-        opening = self._marker(parser.opening) + "?" * (parser.opening not in parser.markers)
-        tagged = f"{opening} call {self._marker(parser.closing)}"
-        more = f"({literal(parser.separator)} {tagged})*" * self._parallel
-        return "\n".join([*rules, f"calls: {tagged} {more}", self._call_rule(schemas, ARGUMENTS_KEY)])
+    def calls_or_content(self, content: Schema, before_content: str, plugin_markers: Sequence[str] = ()) -> str:
+        """Either calls, or content that matches a schema. All that is known of a plugin's calls is their markers."""
+        if self._formats:
+            calls = self._calls(_if_strict)
+        else:
+            any_marker = " | ".join(marker(tag, self._special_tokens) for tag in plugin_markers)
+            calls = f"({any_marker}) ({self._text_and_special()})* TEXT"
+        opening = before_content and f"({marker(before_content, self._special_tokens)})?"
+        return self._grammar(f"{opening} {json_rule(close_objects(content), self._layout)} | {calls}")
 
-    def free_text(self, only_after: str | None) -> str:
-        """Any text, except that the arguments of a strict tool follow its schema.
+    def free_text(self) -> str:
+        """Any text, except that a call that has begun must be well formed, and follow the schema of a strict tool.
 
-        That needs only the name and the key of the arguments, so it works with any tags around a JSON call. After the
-        tag `only_after`, a call must also name one of the tools.
+        A lazy terminal ends at its first match, which takes the grammar out of `TEXT`. A special token cannot be part
+        of a terminal, so only the last one before the name counts.
         """
-        rules, parts, names = [*TEXT_RULES], [], []
-        for index, tool in enumerate(self._tools):
-            name = literal(literal(tool.name))
+        parts: list[str] = []
+        starts = {each: _before_first_name(each) for each in self._formats if each.is_distinctive}
+        used_tokens = set()
+        for format, whole in starts.items():
+            start = min((other for other in starts.values() if whole.startswith(other)), key=len)
+            rest = f"{self._tag(whole.removeprefix(start))} {self._from_name(format, _if_strict)}"
+            parts.append(f"{self._lazy('TEXT ' + _as_text(start))} {rest}")
+            pieces = split_at_special_tokens(start, self._special_tokens)
+            if token := next((piece for piece in reversed(pieces) if piece in self._special_tokens), None):
+                used_tokens.add(token)
+                up_to_token, tail = f"TEXT {self._tag(token)}", _as_text(start.rpartition(token)[2])
+                if tail:  # without it, the token is part of the free text
+                    parts += up_to_token, f"{up_to_token} {self._lazy(tail)} {rest}"
+                else:
+                    parts.append(f"{up_to_token} {rest}")
+        for format in self._formats or [LLAMA]:  # a plugin's calls are not described, but they may be such objects
+            parts += () if format.is_distinctive else self._after_strict_names(format)
+        parts.append(self._text_and_special(but=used_tokens))
+        return self._grammar(f"({' | '.join(dict.fromkeys(filter(None, parts)))})* TEXT")
+
+    def _after_strict_names(self, format: CallFormat) -> Iterator[str]:
+        """Without a distinctive opening, only the name shows that a call has begun."""
+        if format.is_json_object:
+            before, end = _as_text(format.before_name.removeprefix("{\n")), ""
+        else:
+            before = f"({literal(format.opening)} | {literal(format.separator or format.opening)}) {ANY_SPACE}"
+            end = self._tag(format.after_arguments)
+        after = " | ".join(_as_text(tag) for tag in format.after_name)
+        for tool in self._tools:
             if tool.strict:
-                words = " GAP ".join([NAME_KEY, '":"', name, '","', ARGUMENTS_KEY, '":"'])
-                rules.append(f"opening_{index}[lazy]: TEXT {words}")
-                rules.append(f'arguments_{index}: " "? {json_rule(tool.schema(), self._layout)}')
-                parts.append(f"opening_{index} arguments_{index}")
-                name += f' SHORT_GAP "," SHORT_GAP {ARGUMENTS_KEY} SHORT_GAP ":" arguments_{index}'
-            names.append(name)
-        if only_after and only_after in self._special_tokens:
-            parts.append(f'TEXT {self._marker(only_after)} SHORT_GAP "{{" SHORT_GAP {NAME_KEY} SHORT_GAP ":" name')
-        elif only_after:
-            rules.append(f'opening[lazy]: TEXT {literal(only_after)} GAP "{{" GAP {NAME_KEY} GAP ":"')
-            parts.append("opening name")
-        if only_after:
-            rules.append(f"name: SHORT_GAP ({' | '.join(names)})")
-        parts.append(self._text_and_special(but=only_after))
-        return "\n".join([f"start: ({' | '.join(filter(None, parts))})* TEXT", *rules])
+                start = self._lazy(f"TEXT {before} {_name(tool, format)} ({after})")
+                yield f"{start} GAP? {self._arguments(tool, format)} {end}"
 
-    def _call_rule(self, schemas: Mapping[str, Schema], key: str) -> str:
+    def _calls(self, constrain: Callable[[Tool], Tool]) -> str:
+        options = []
+        for format in self._formats:
+            calls = self._rule(f"{self._tag(_before_first_name(format))} {self._from_name(format, constrain)}")
+            options.append(f"{calls} (GAP? {calls})*" if self._parallel and format.separator is None else calls)
+        return f"GAP? ({' | '.join(options)}) GAP?"
+
+    def _from_name(self, format: CallFormat, constrain: Callable[[Tool], Tool]) -> str:
+        """From the first call's name to the closing tag."""
+        after_name = self._rule(" | ".join(self._tag(tag) or '""' for tag in format.after_name))
         options = [
-            f"{literal(literal(name))} COMMA {key} COLON {json_rule(schema, self._layout)}"
-            for name, schema in schemas.items()
+            f"{_name(tool, format)} {after_name} GAP? {self._arguments(constrain(tool), format)}"
+            for tool in self._tools
         ]
-        return f'call: "{{" {NAME_KEY} COLON ({" | ".join(options)}) "}}"'
+        call = self._rule(f"({' | '.join(options)}) {self._after_gap(format.after_arguments)}")
+        more = ""
+        if self._parallel and format.separator is not None:
+            more = f"({self._after_gap(format.separator.strip())} GAP? {self._tag(format.before_name)} {call})*"
+        return self._rule(f"{call} {more} {self._after_gap(format.closing)}")
 
-    def _text_and_special(self, but: str | None = None) -> str:
+    def _arguments(self, tool: Tool, format: CallFormat) -> str:
+        return self._rule(json_rule(tool.schema(format.arguments), self._layout))
+
+    def _text_and_special(self, but: Collection[str] = ()) -> str:
         """`TEXT` does not match special tokens."""
-        token_ids = sorted(token_id for tag, token_id in self._special_tokens.items() if tag != but)
+        token_ids = sorted(token_id for tag, token_id in self._special_tokens.items() if tag not in but)
         return f"TEXT <[{','.join(map(str, token_ids))}]>" if token_ids else ""
 
-    def _marker(self, tag: str) -> str:
-        return marker(tag, self._special_tokens)
+    def _tag(self, tag: str) -> str:
+        return spaced_marker(tag, self._special_tokens)
+
+    def _after_gap(self, tag: str) -> str:
+        return tag and f"GAP? {self._tag(tag)}"
+
+    def _lazy(self, terminal: str) -> str:
+        return self._rule(terminal, "[lazy]")
+
+    def _rule(self, body: str, options: str = "") -> str:
+        return self._rules.setdefault((options, body), f"rule_{len(self._rules)}")
+
+    def _grammar(self, start: str) -> str:
+        rules = [f"{name}{options}: {body}" for (options, body), name in self._rules.items()]
+        return "\n".join([f"start: {start}", *rules, *TERMINALS])
+
+
+def _before_first_name(format: CallFormat) -> str:
+    return "\n".join(filter(None, (format.opening, format.before_name)))
+
+
+def _as_text(tag: str) -> str:
+    """Part of a terminal that finds the tag in free text, where the model's white space has no bound."""
+    return spaced_marker(tag, {}, ANY_SPACE)
+
+
+def _if_strict(tool: Tool) -> Tool:
+    return tool if tool.strict else ANY_ARGUMENTS
+
+
+def _name(tool: Tool, format: CallFormat) -> str:
+    return literal(literal(tool.name)[1:-1] if format.is_json_object else tool.name)

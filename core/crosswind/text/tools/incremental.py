@@ -1,7 +1,8 @@
 """A base for parsers of streamed text. A parser is a generator that yields whenever it needs more text."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import AnyStr, Generic, TypeVar
 
 T = TypeVar("T")
@@ -10,6 +11,7 @@ Parsing = Generator[None, None, T]
 """A step of a parser. Call it with `yield from`, which gives its result."""
 
 CHUNK_CHARACTERS = 1024  # `consume` and `emit_until` take time in proportion to the buffer, so it is kept short
+MAX_WORD = 256  # characters in a name or a key
 
 
 class IncrementalParser(ABC, Generic[Event]):
@@ -66,15 +68,54 @@ class IncrementalParser(ABC, Generic[Event]):
             self.position += 1
         return True
 
+    def accept_tag(self, tag: str, allow_truncated: bool = False) -> Parsing[bool]:
+        """As `accept`, but a newline in `tag` stands for any white space or none, and `*` for a word."""
+        start = self.position
+        for part in filter(None, map(str.strip, re.findall(r"\*|[^*\n]+", tag))):
+            if part == "*":
+                yield from self.skip_space()
+                is_found = bool((yield from self.read_while(lambda word: word[-1].isalnum())))
+            else:
+                is_found = yield from self.accept(part, allow_truncated)
+            if not is_found:
+                self.position = start
+                return False
+        return True
+
+    def accept_any(self, tags: Iterable[str], allow_truncated: bool = False) -> Parsing[str | None]:
+        """Move past the first of `tags` that comes next, and return it."""
+        for tag in tags:
+            if (yield from self.accept_tag(tag, allow_truncated)):
+                return tag
+        return None
+
+    def is_next(self, *tags: str, allow_truncated: bool = False) -> Parsing[bool]:
+        start = self.position
+        found = yield from self.accept_any(tags, allow_truncated)
+        self.position = start
+        return found is not None
+
+    def read_while(self, continues: Callable[[str], bool], limit: int = MAX_WORD) -> Parsing[str]:
+        """Move past characters while `continues` holds for the text with the next one, and return that text."""
+        text = ""
+        while len(text) < limit and (character := (yield from self.peek())) and continues(text + character):
+            text += character
+            self.position += 1
+        return text
+
     def emit_until(self, event: Callable[[str], Event], *markers: str) -> Parsing[str]:
         """Emit `event(text)` for the text before the first marker, and return that marker, or "" if none comes."""
+        return self.pass_until(lambda text: self.events.append(event(text)), *markers)
+
+    def pass_until(self, take: Callable[[str], None], *markers: str) -> Parsing[str]:
+        """As `emit_until`, but the text goes to `take`. It starts at the first character that is not consumed."""
         while True:
             found = [(index, marker) for marker in markers if (index := self.buffer.find(marker)) >= 0]
             self.position, marker = min(found, default=(len(self.buffer), ""))
             if not marker and not self._ended:
                 self.position -= max((overlap(self.buffer, marker) for marker in markers), default=0)
             if self.position:
-                self.events.append(event(self.consume()))
+                take(self.consume())
             if marker or self._ended:
                 return marker
             yield

@@ -26,7 +26,7 @@ class JsonCallParser(IncrementalParser[Piece]):
             if key in ARGUMENT_KEYS and _names_a_tool(members, names) and (yield from self.skip_space()) == "{":
                 self.events.append(CallStart(members["name"]))
                 self.consume()
-                yield from self._scan_value(as_arguments=True)
+                yield from self.scan_value(as_arguments=True)
                 yield from self._end_call()
                 return True
             members["arguments" if key in ARGUMENT_KEYS else key] = yield from self._value()
@@ -51,9 +51,9 @@ class JsonCallParser(IncrementalParser[Piece]):
             self.position = len(marker)
         self.events.append(self.consume())
 
-    def skip(self, word: str) -> Parsing[None]:
+    def skip(self, tag: str) -> Parsing[None]:
         """Drop a closing tag or a separator, if it comes next."""
-        if (yield from self.accept(word, allow_truncated=True)):
+        if (yield from self.accept_tag(tag, allow_truncated=True)):
             self.consume()
 
     def _end_call(self) -> Parsing[None]:
@@ -70,10 +70,10 @@ class JsonCallParser(IncrementalParser[Piece]):
         if (yield from self.skip_space()) not in ('"', "{"):
             return None
         start = self.position
-        yield from self._scan_value()
+        yield from self.scan_value()
         return _decode(self.buffer[start : self.position])
 
-    def _scan_value(self, as_arguments: bool = False) -> Parsing[None]:
+    def scan_value(self, as_arguments: bool = False) -> Parsing[None]:
         """Move to the end of a string or an object. An object with a missing bracket ends at the next tag."""
         depth, quoted, escaped = 0, False, False
         while (character := (yield from self.peek())) and (quoted or character != "<"):

@@ -1,71 +1,123 @@
-"""The built-in tool-call parsers."""
+"""The built-in tool-call parsers. One reader follows the description of any format."""
 
-from collections.abc import Collection
-from typing import ClassVar
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
-from crosswind.backend.tool_parser import CallReader, ToolParser
+from crosswind.backend.tool_parser import CallReader, CallStart, ToolParser
+from crosswind.text.grammar.argument_syntax import Keywords, Tagged
+from crosswind.text.tools.formats import HERMES, LLAMA, CallFormat
 from crosswind.text.tools.incremental import Parsing
 from crosswind.text.tools.json_calls import JsonCallParser
+from crosswind.text.tools.keyword_arguments import read_keywords
+from crosswind.text.tools.tagged_arguments import TaggedArgumentsReader
 
-OPENING, CLOSING = "<tool_call>", "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
-
-
-class JsonToolParser(ToolParser):
-    """A parser of calls in JSON, which describes the text around them, so that a grammar can offer them."""
-
-    opening: ClassVar[str]
-    """The tag before each call. It is optional unless it is one of the `markers`."""
-    closing: ClassVar[str] = ""
-    separator: ClassVar[str] = ""
+PLAIN_NAME = re.compile(r"[\w./-]+")
 
 
-class Hermes(JsonToolParser):
-    """Each call is JSON between tags, as Hermes, Qwen2.5, Qwen3 and SmolLM3 write it."""
-
-    name = "hermes"
-    markers = opening, closing = OPENING, CLOSING
+class FormatParser(ToolParser):
+    def __init__(self, name: str, formats: Sequence[CallFormat]) -> None:
+        self.name = name
+        self.formats = formats
+        distinctive = [each for each in formats if each.is_distinctive]
+        self.markers = tuple(dict.fromkeys(map(_first_tag, distinctive)))
+        self.tags = tuple(tag for each in distinctive for tag in _tags(each))
+        """Every tag that its reader has to see."""
 
     def suits(self, chat_template: str) -> bool:
-        # Qwen3-Coder and GLM-4.5 put XML between the same tags.
-        return OPENING in chat_template and "<function=" not in chat_template and "<arg_key>" not in chat_template
+        """For a template that explains calls to the model, but cannot render one."""
+        if HERMES in self.formats:  # Qwen3-Coder and GLM-4.5 put XML between the same tags
+            return HERMES.opening in chat_template and not re.search("<function=|<arg_key>", chat_template)
+        return LLAMA in self.formats and "ipython" in chat_template and '"parameters"' in chat_template
 
     def reader(self, tool_names: Collection[str]) -> CallReader:
-        return _HermesCallParser()
+        return self.reader_with_schemas({name: {} for name in tool_names})
+
+    def reader_with_schemas(self, schemas: Mapping[str, Mapping[str, Any]]) -> CallReader:
+        return FormatReader(self.formats, schemas)
 
 
-class Llama3Json(JsonToolParser):
-    """Calls have no tags around them, so an object counts as a call only if it names one of the request's tools."""
+class FormatReader(JsonCallParser):
+    """A call starts once its name is known and its arguments have opened. Until then, the text may still be content."""
 
-    name = "llama3_json"
-    opening, separator = PYTHON_TAG, ";"
-
-    def suits(self, chat_template: str) -> bool:
-        return "ipython" in chat_template and '"parameters"' in chat_template
-
-    def reader(self, tool_names: Collection[str]) -> CallReader:
-        return _Llama3CallParser(tool_names)
-
-
-class _HermesCallParser(JsonCallParser):
-    def parse(self) -> Parsing[None]:
-        while (yield from self.emit_until(str, OPENING)):
-            self.position = len(OPENING)
-            if (yield from self.call(None)):
-                yield from self.skip(CLOSING)
-            else:
-                self.backtrack(OPENING)
-
-
-class _Llama3CallParser(JsonCallParser):
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, formats: Sequence[CallFormat], schemas: Mapping[str, Mapping[str, Any]]) -> None:
         super().__init__()
-        self._names = names
+        self._formats = formats
+        self._schemas = schemas
 
     def parse(self) -> Parsing[None]:
-        while marker := (yield from self.emit_until(str, PYTHON_TAG, "{")):
-            self.position = len(PYTHON_TAG) if marker == PYTHON_TAG else 0
-            if (yield from self.call(self._names)):
-                yield from self.skip(Llama3Json.separator)
+        while tag := (yield from self.emit_until(str, *map(_first_tag, self._formats))):
+            furthest = 0
+            for format in self._formats:
+                self.position = 0
+                if _first_tag(format) == tag and (yield from self._calls(format)):
+                    break
+                furthest = max(furthest, self.position)
             else:
-                self.backtrack(marker)
+                self.position = furthest
+                self.backtrack(tag)
+
+    def _calls(self, format: CallFormat) -> Parsing[bool]:
+        """Parse from the opening tag to the closing one. If there is no call, consume nothing."""
+        if not ((yield from self.accept_tag(format.opening)) and (yield from self._call(format))):
+            return False
+        while format.separator is not None:
+            yield from self.skip(format.separator)
+            if not (yield from self._call(format)):
+                self.position = 0
+                break
+        yield from self.skip(format.closing)
+        return True
+
+    def _call(self, format: CallFormat) -> Parsing[bool]:
+        known = None if format.is_distinctive else self._schemas
+        if format.is_json_object:
+            return (yield from self.call(known))
+        if not (yield from self.accept_tag(format.before_name)):
+            return False
+        name = yield from self._name()
+        if not name or (known is not None and name not in known):
+            return False
+        if (yield from self.accept_any(format.after_name)) is None:
+            return False
+        return (yield from self._arguments(format, name))
+
+    def _arguments(self, format: CallFormat, name: str) -> Parsing[bool]:
+        syntax, ends = format.arguments, [tag for tag in (format.after_arguments, format.closing) if tag]
+        if (yield from self.skip_space()) == "{":
+            arguments = self.scan_value(as_arguments=True)
+        elif isinstance(syntax, Keywords):
+            arguments = read_keywords(self, syntax, format.after_arguments, format.closing)
+        elif isinstance(syntax, Tagged) and (yield from self.is_next(syntax.before_key, *ends)):
+            arguments = TaggedArgumentsReader(self, syntax, self._schemas.get(name, {}), ends).read()
+        else:
+            return False
+        self.events.append(CallStart(name))
+        self.consume()
+        yield from arguments
+        self.consume()
+        yield from self.skip(format.after_arguments)
+        return True
+
+    def _name(self) -> Parsing[str]:
+        def continues(name: str) -> bool:
+            return bool(PLAIN_NAME.match(name[-1])) or any(each.startswith(name) for each in self._unusual_names)
+
+        yield from self.skip_space()
+        return (yield from self.read_while(continues))
+
+    @cached_property
+    def _unusual_names(self) -> list[str]:
+        return [name for name in self._schemas if not PLAIN_NAME.fullmatch(name)]
+
+
+def _first_tag(format: CallFormat) -> str:
+    return (format.opening or format.before_name).partition("\n")[0]
+
+
+def _tags(format: CallFormat) -> list[str]:
+    tags = [format.opening, format.before_name, *format.after_name, format.after_arguments, format.closing]
+    if isinstance(syntax := format.arguments, Tagged):
+        tags += syntax.before_key, syntax.after_key, syntax.after_value
+    return [*tags, syntax.quote] if isinstance(syntax, Keywords) and syntax.quote else tags

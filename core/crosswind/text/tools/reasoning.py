@@ -10,7 +10,8 @@ from crosswind.text.tools.incremental import IncrementalParser, Parsing
 
 THINK = ReasoningParser("qwen3", "<think>", "</think>")
 OTHER_NAMES_OF_THINK = """
-    deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47 kimi_k2 mimo minimax_m2 nemotron_v3 olmo3 step3p5
+    deepseek_r1 deepseek_v3 deepseek_v32 deepseek_v4 deepseek_v41 glm45 glm47 kimi_k2 ling3 mimo minimax_m2 nemotron_v3
+    olmo3 poolside_v1 qwen4 step3p5
     """.split()  # noqa: SIM905
 REASONING_PARSERS = [
     THINK,
