@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
 
-from crosswind.backend import AttentionSpec, Batch, LatentAttentionSpec, Layout, Setup, logger
+from crosswind.backend import AttentionSpec, Batch, Layout, Setup, logger
 from crosswind.runtime import TorchAttention, TorchDevice
 
 MAX_HEAD_SIZE = 256
@@ -18,6 +18,7 @@ MAX_SEQUENCES = 4096
 MAX_CONTEXT = 262_144
 MASK_SIZE = 2048  # the op reads this one mask in tiles, whatever the lengths
 CAUSAL_FROM_LAST_KEY, BAND_FROM_LAST_KEY = 3, 4
+SLOWER = "Using plain PyTorch, which is much slower"
 
 
 class FusedCall(NamedTuple):
@@ -40,30 +41,10 @@ class AscendAttention(TorchAttention):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         super().__init__(setup, device)
         self._mask = device.upload(np.triu(np.ones((MASK_SIZE, MASK_SIZE), np.int8), 1))
-        self.longest_fused = MAX_CONTEXT
-        spec, slower = setup.spec, "Using plain PyTorch, which is much slower"
         if setup.config.fp8_kv_cache:
-            self.longest_fused = 0
-            logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", slower)
-        elif lacking := _unfused_feature(spec.attention):
-            self.longest_fused = 0
-            logger.warning("This backend's fused attention has no %s, which this model needs. %s.", lacking, slower)
-        elif refusal := self._probe_op(window=None):
-            self.longest_fused = 0
-            logger.warning(
-                "The NPU's fused attention refuses this model's heads, of size %d (%s). %s.",
-                spec.head_size,
-                refusal,
-                slower,
-            )
-        elif spec.window and (refusal := self._probe_op(window=2)):
-            self.longest_fused = min(spec.window, MAX_CONTEXT)
-            logger.warning(
-                "The NPU's fused attention cannot slide a window (%s). %s, past %d tokens.",
-                refusal,
-                slower,
-                spec.window,
-            )
+            logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", SLOWER)
+        self.longest_fused = 0 if setup.config.fp8_kv_cache else self._find_longest_fused()
+        """A step with a longer context than this runs in plain PyTorch."""
 
     def plan(self, layout: Layout) -> FusedPlan:
         window, block_size, tables = self.setup.spec.window, self.setup.block_size, None
@@ -73,7 +54,7 @@ class AscendAttention(TorchAttention):
         return FusedPlan(functools.cache(functools.partial(split_calls, layout, block_size)), tables)
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
-        if self.setup.config.fp8_kv_cache or isinstance(self.setup.spec.attention, LatentAttentionSpec):
+        if self.setup.config.fp8_kv_cache:
             super().write(key, value, layer_cache, batch)
         else:
             torch_npu.npu_scatter_pa_kv_cache(
@@ -114,6 +95,22 @@ class AscendAttention(TorchAttention):
         )
         return output
 
+    def _find_longest_fused(self) -> int:
+        spec = cast(AttentionSpec, self.setup.spec.attention)
+        if spec.soft_cap or spec.sinks:
+            lacking = "soft cap" if spec.soft_cap else "sinks"
+            logger.warning("This backend's fused attention has no %s, which this model needs. %s.", lacking, SLOWER)
+            return 0
+        if refusal := self._probe_op(window=None):
+            message = "The NPU's fused attention refuses this model's heads, of size %d (%s). %s."
+            logger.warning(message, spec.head_size, refusal, SLOWER)
+            return 0
+        if spec.window and (refusal := self._probe_op(window=2)):
+            message = "The NPU's fused attention cannot slide a window (%s). %s, past %d tokens."
+            logger.warning(message, refusal, SLOWER, spec.window)
+            return min(spec.window, MAX_CONTEXT)
+        return MAX_CONTEXT
+
     def _probe_op(self, window: int | None) -> str | None:
         """Why the fused op cannot serve this model, or None. CANN's releases differ, so this makes a test call.
 
@@ -141,12 +138,6 @@ class AscendAttention(TorchAttention):
             if not abs(seen - expected) < 0.5:
                 return f"in a test call, a token saw {seen:.0f} keys in place of {expected}"
         return None
-
-
-def _unfused_feature(spec: AttentionSpec | LatentAttentionSpec) -> str | None:
-    if isinstance(spec, LatentAttentionSpec):
-        return "latent form"
-    return "soft cap" if spec.soft_cap else "sinks" if spec.sinks else None
 
 
 def without_freed_blocks(layout: Layout, window: int, block_size: int) -> Layout:

@@ -19,8 +19,8 @@ class AscendCacheEngine(CacheEngine):
 
     A block is [block size, KV heads, head size], or on a 310P [KV heads * head size / 16, block size, 16]. Either way
     it is one run of memory, so it moves by plain copies, in stream order and with no buffer in between.
-    These chips have no FP8 dtype, so an FP8 cache holds the bits as uint8. Under latent attention, key and value are
-    one tensor.
+    These chips have no FP8 dtype, so an FP8 cache holds the bits as uint8. Under latent attention, the pair is the
+    latents and their RoPE parts.
     """
 
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
@@ -28,28 +28,26 @@ class AscendCacheEngine(CacheEngine):
         self._device = device
         self._dtype: torch.dtype = torch.uint8 if setup.config.fp8_kv_cache else getattr(torch, setup.dtype)
         self._num_layers = spec.num_layers
-        self._tensors_per_layer = 1 if isinstance(spec.attention, LatentAttentionSpec) else 2
         self._nz = Chip.detect().is_310p
-        if self._nz:
-            self._block_shape = (math.ceil(spec.num_kv_heads * spec.head_size / NZ_TILE), setup.block_size, NZ_TILE)
+        if isinstance(mixer := spec.attention, LatentAttentionSpec):
+            self._block_shapes = [(setup.block_size, 1, size) for size in (mixer.latent_size, mixer.rope_size)]
+        elif self._nz:
+            tiles = math.ceil(spec.num_kv_heads * spec.head_size / NZ_TILE)
+            self._block_shapes = [(tiles, setup.block_size, NZ_TILE)] * 2
         else:
-            self._block_shape = (setup.block_size, spec.num_kv_heads, spec.head_size)
-        self.bytes_per_block = (
-            self._tensors_per_layer * spec.num_layers * math.prod(self._block_shape) * self._dtype.itemsize
-        )
+            self._block_shapes = [(setup.block_size, spec.num_kv_heads, spec.head_size)] * 2
+        self.bytes_per_block = spec.num_layers * sum(map(math.prod, self._block_shapes)) * self._dtype.itemsize
         self._release()
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
         self._release()
-        per_layer = self._tensors_per_layer
-        count = per_layer * self._num_layers
-        self._on_device = [self._new_blocks(num_blocks) for _ in range(count)]
-        self.kv_cache = list(
-            zip(self._on_device[::per_layer], self._on_device[per_layer - 1 :: per_layer], strict=True)
-        )
+        self._on_device = [self._new_blocks(num_blocks, *shape) for shape in self._block_shapes * self._num_layers]
+        self.kv_cache = list(zip(self._on_device[::2], self._on_device[1::2], strict=True))
         if num_host_blocks:
-            shape = (count, num_host_blocks, *self._block_shape)
-            self._on_host = list(torch.empty(shape, dtype=self._dtype, pin_memory=True))
+            shapes = [(num_host_blocks, *shape) for shape in self._block_shapes * self._num_layers]
+            pinned = torch.empty(sum(map(math.prod, shapes)), dtype=self._dtype, pin_memory=True)
+            parts = pinned.split(list(map(math.prod, shapes)))
+            self._on_host = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def copy(self, pairs: BlockPairs) -> None:
         _move(self._on_device, self._on_device, pairs)
@@ -64,9 +62,9 @@ class AscendCacheEngine(CacheEngine):
         self.kv_cache, self._on_device, self._on_host = [], [], []
         self._device.module.empty_cache()
 
-    def _new_blocks(self, count: int) -> Tensor:
+    def _new_blocks(self, *shape: int) -> Tensor:
         """Zeros, because nothing promises that the kernels ignore a NaN in the unused end of a block."""
-        shape, dtype, device = (count, *self._block_shape), self._dtype, self._device.torch
+        dtype, device = self._dtype, self._device.torch
         if self._nz:
             return torch_npu.empty_with_format(size=shape, dtype=dtype, device=device, acl_format=FRACTAL_NZ).zero_()
         return torch.zeros(shape, dtype=dtype, device=device)

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
-from crosswind.backend import Attention, GatedDeltaSpec, Setup
-from crosswind.runtime import TorchAttention, TorchDevice, TorchModelRunner
+from crosswind.backend import Attention, GatedDeltaSpec, LatentAttentionSpec, Setup
+from crosswind.runtime import TorchDevice, TorchModelRunner
 from crosswind_ascend.attention import AscendAttention
+from crosswind_ascend.gated_delta import AscendDeltaRule
+from crosswind_ascend.latent_attention import AscendLatentAttention
 from crosswind_ascend.ops import AscendOps
 from crosswind_ascend.sampler import AscendSampler
 
@@ -15,5 +17,9 @@ class AscendModelRunner(TorchModelRunner):
     sampler_class = AscendSampler
 
     def make_attention(self, setup: Setup, device: TorchDevice) -> Attention[Tensor]:
-        is_recurrent = isinstance(setup.spec.layer.mixer, GatedDeltaSpec)
-        return TorchAttention(setup, device) if is_recurrent else super().make_attention(setup, device)
+        match setup.spec.layer.mixer:
+            case GatedDeltaSpec():
+                return AscendDeltaRule(setup, device)
+            case LatentAttentionSpec():
+                return AscendLatentAttention(setup, device)
+        return super().make_attention(setup, device)

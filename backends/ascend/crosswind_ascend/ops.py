@@ -1,11 +1,16 @@
-"""The decoder's narrow ops as torch_npu's fused kernels."""
+"""The decoder's ops as torch_npu's fused kernels."""
+
+from typing import Any, cast
 
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
-from crosswind.backend import Attention, Setup, logger
-from crosswind.runtime import Norm, Ops
+from crosswind.backend import Attention, Batch, GatedDeltaSpec, MoeSpec, Setup, logger
+from crosswind.runtime import Layer, Linear, Norm, Ops
+from crosswind_ascend import experts
+from crosswind_ascend.gated_delta import AscendDeltaRule
 
 ROPE_ALIGNMENT = 32
 
@@ -21,6 +26,40 @@ class AscendOps(Ops):
             self.rope_table = self.rope_table.to(getattr(torch, setup.dtype))
         elif len(self.rope_table):  # a recurrent layer has no RoPE
             logger.warning("The NPU's fused RoPE takes no head size of %d. Using plain PyTorch.", self._rope_size)
+        routing, dtype = self.spec.experts, getattr(torch, setup.dtype)
+        self.can_capture = not routing or experts.passes_experts_trial(routing, dtype, device)
+        """Whether a decode step reads nothing back from the device. The reference for experts reads their routing."""
+
+    def gated_delta(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
+        spec, rule = cast(GatedDeltaSpec, self.spec.layer.mixer), cast(AscendDeltaRule, self.attention)
+        if batch.is_prefill and not rule.fuses_chunks:
+            return super().gated_delta(hidden, layer, layer_cache, batch)
+        x = self.norm(hidden, layer.attention_norm)
+        qkv, gate = self.linear(x, layer.qkv, batch.adapter_slots).float().tensor_split([spec.conv_channels], dim=1)
+        beta_input, decay_input = self.linear(x, layer.delta_gates, batch.adapter_slots).float().chunk(2, dim=1)
+        log_decay = -layer.decay_log.exp() * functional.softplus(decay_input + layer.decay_bias)
+        output = rule.mix(qkv, log_decay, beta_input.sigmoid(), layer.conv, layer_cache, batch)
+        return (self.norm(output.to(x.dtype), layer.delta_norm).flatten(1) * functional.silu(gate)).to(x.dtype)
+
+    def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
+        if not self.can_capture or not len(hidden):
+            return super().add_experts(residual, hidden, layer)
+        spec, x = cast(MoeSpec, self.spec.layer.mlp), self.norm(hidden, layer.mlp_norm)
+        assert layer.router
+        logits = self.linear(self.norm(hidden, layer.router_norm) if spec.branch_norms else x, layer.router)
+
+        def mlp(rows: Tensor, groups: experts.Groups) -> Tensor:
+            inner = self.activate(self._grouped_linear(rows, layer.gate_up, groups))
+            return self._grouped_linear(inner, layer.down, groups)
+
+        return residual + experts.mix(x, *self.route(logits, layer), spec.routing.count, mlp)
+
+    def grouped_product(self, x: Tensor, weight: Any, groups: experts.Groups) -> Tensor:
+        return experts.grouped_product(x, weight, groups)
+
+    def _grouped_linear(self, x: Tensor, linear: Linear, groups: experts.Groups) -> Tensor:
+        out = self.grouped_product(x, linear.weight, groups)
+        return out if linear.bias is None else out + linear.bias.view(len(groups.counts), -1)[groups.experts]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if self.spec.layer_norm or not len(x):

@@ -10,6 +10,7 @@ from crosswind.backend import logger
 Computation = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
+@torch.inference_mode()  # as a step runs, because torch-npu may otherwise take another path
 def passes_trial(
     name: str,
     fused: Computation,

@@ -35,12 +35,12 @@ class GroupedCacheEngine(CacheEngine):
             replace(setup, whole=setup.whole.with_layers(widest[:1] * _layers_per_block(setup))), device
         )
         self.bytes_per_block = self._blocks.bytes_per_block
-        self._shapes: dict[CacheGroup, torch.Size] = {}
+        self._shapes: dict[CacheGroup, list[torch.Size]] = {}
         for group in self._paged:  # only the backend's engine knows the shape of a block
             layer = setup.whole.layers[group.layers[0]]
             sample = make(replace(setup, whole=setup.whole.with_layers([layer])), device)
             sample.allocate(1, 0)
-            self._shapes[group] = sample.kv_cache[0][0].shape[1:]
+            self._shapes[group] = [tensor.shape[1:] for tensor in sample.kv_cache[0]]
             if sample.bytes_per_block * group.stride * _layers_per_block(setup) != self.bytes_per_block:
                 raise ValueError("This backend pads the model's heads so that its layers cannot share one KV cache.")
         self._state_layers = setup.cache_groups[-1].layers if setup.cache_groups[-1].kind == "state" else ()
@@ -59,7 +59,8 @@ class GroupedCacheEngine(CacheEngine):
             for index, number in enumerate(group.layers):
                 # A narrower layer takes every `stride`-th block of a view that starts at its own offset.
                 tensors, offset = self._blocks.kv_cache[first + index // group.stride], index % group.stride
-                entries[number] = tuple(tensor.view(-1, *self._shapes[group])[offset:] for tensor in tensors)
+                shaped = zip(tensors, self._shapes[group], strict=True)
+                entries[number] = tuple(tensor.view(-1, *shape)[offset:] for tensor, shape in shaped)
             first += 0 if self._setup.split_cache else _tensors_of(group)
         self.kv_cache = [
             entries[cache_owner(self._setup.spec, number)] for number in range(self._setup.spec.num_layers)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch_npu
 
+from tests.ascend.simulator import device
 from tests.ascend.simulator.fused_ops import CAUSAL_MASK, WrongCall
 from tests.ascend.simulator.trace import recording
 
@@ -104,6 +105,48 @@ def write(key, slots, **options):
 def test_other_wrong_calls_fail(complaint, call):
     with pytest.raises(WrongCall, match=complaint):
         call()
+
+
+def latent_attention(heads=4, **changes):
+    latents, rope = noise(3, 1, 128, 512), {"query_rope": noise(5, heads, 64), "key_rope": noise(3, 1, 128, 64)}
+    sizes = {"query": noise(5, heads, 512), "key": latents, "value": latents, "num_heads": heads}
+    torch_npu.npu_fused_infer_attention_score(
+        **attention_arguments() | sizes | rope | {"num_key_value_heads": 1} | changes
+    )
+
+
+def grouped_matmul(counts, inputs=16):
+    settings = {"group_list": integers(counts, torch.int64), "split_item": 2, "group_type": 0, "group_list_type": 1}
+    torch_npu.npu_grouped_matmul([noise(3, 16)], [noise(2, inputs, 32)], **settings)
+
+
+def delta_rule(lengths=(1, 2), state=(2, 1, 32, 16), dtype=torch.bfloat16):
+    key, value, beta = (noise(3, 1, *size, dtype=torch.bfloat16).sigmoid() for size in ([16], [32], []))
+    settings = {"initial_state": noise(*state, dtype=dtype), "actual_seq_lengths": integers(lengths)}
+    torch_npu.npu_chunk_gated_delta_rule(key, key, value, beta=beta, scale=1, g=-beta.float(), **settings)
+
+
+@pytest.mark.parametrize(
+    ("complaint", "call"),
+    [
+        ("power of two", lambda: latent_attention(heads=5)),
+        ("key_rope must be", lambda: latent_attention(key_rope=noise(3, 128, 1, 64))),
+        ("add up to M", lambda: grouped_matmul([1, 3])),
+        (r"the weight \[E, K, N\]", lambda: grouped_matmul([1, 2], inputs=32)),
+        ("add up to T", lambda: delta_rule(lengths=(1, 3))),
+        (r"\[B, Nv, Dv, Dk\]", lambda: delta_rule(state=(2, 1, 16, 32))),
+        ("the state too", lambda: delta_rule(dtype=torch.float32)),
+    ],
+)
+def test_wrong_calls_for_the_other_kinds_of_layer_fail(complaint, call):
+    with pytest.raises(WrongCall, match=complaint):
+        call()
+
+
+def test_the_meta_kernel_judges_each_result(monkeypatch):
+    monkeypatch.setattr(device, "_infer_results", lambda *call: [torch.empty(3, 8, device="meta")])
+    with pytest.raises(AssertionError, match="meta kernel disagree"):
+        torch_npu.npu_swiglu(noise(3, 8))
 
 
 def test_the_trace_has_the_kernels_of_a_current_cann_and_changes_no_result():

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.ascend.simulator import fused_ops, trace
+from tests.ascend.simulator import expert_ops, fused_ops, trace
 from tests.ascend.simulator.aicpu import why_on_aicpu
 from tests.ascend.simulator.fused_ops import FLOATS, HALVES, INDICES, require
 
-BODIES = fused_ops.BODIES
+BODIES = fused_ops.BODIES | expert_ops.BODIES
 
 calls = collections.Counter()
 """How often each of Huawei's fused ops has run."""
@@ -25,6 +25,7 @@ _STORAGE_OPS = {"contiguous", "is_pinned", "is_set_to", "_pin_memory", "record_s
 _STORAGE_OPS |= {"set_", "resize_", "resize_as_", "as_strided_"}
 _INDEXING = {"aten::index.Tensor", "aten::index_put_", "aten::_index_put_impl_"}
 _ACROSS_DEVICES = {"aten::copy_", *_INDEXING}
+_NOT_KERNELS = ("format", "workspace", "infer_output", "_npu_dtype_cast")
 _PRODUCTS = {"aten::mm", "aten::addmm", "aten::matmul"}
 _SIZED_BY_DATA = ("aten::nonzero", "aten::masked_select", "aten::_unique", "aten::unique", "aten::bincount")
 _ATTENTION = "aten::scaled_dot_product_attention"
@@ -48,7 +49,9 @@ def install():
                 kernel = functools.partial(_run_aten, name, torch.library.get_kernel(name, "PrivateUse1"))
             elif namespace == "aten" and _computes(name):
                 kernel = functools.partial(_refuse, name)
-            elif name.startswith("npu::npu_") and "format" not in name:
+            elif f"npu::_{overload}" in BODIES:  # a public op that only calls its private twin
+                continue
+            elif name.startswith(("npu::npu_", "npu::_npu_")) and not any(part in name for part in _NOT_KERNELS):
                 kernel = functools.partial(_refuse_fused, name)
             else:
                 continue
@@ -141,6 +144,9 @@ def _trace_aten(name, real_kernel, keys, args, kwargs):
     has_mask = name in _INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])
     if has_mask or name.startswith(_SIZED_BY_DATA):  # the kernel would wait for a size, which the stand-ins cannot give
         trace.current.waits.append(name)
+        return
+    if name == _ATTENTION:  # the kernel would go on to a fused op that has no body here
+        trace.current.launches.append(name)
         return
     parameters, args, written = _op(name)._schema.arguments, list(args), []
     for index, (parameter, value) in enumerate(zip(parameters, args, strict=False)):

@@ -52,23 +52,33 @@ def fused_infer_attention_score(
     pre_tokens=2**31 - 1,
     next_tokens=2**31 - 1,
     block_size=0,
+    query_rope=None,
+    key_rope=None,
 ):
     require(input_layout == "TND" and query.ndim == 3, "the query must be [T, H, D], as layout TND")
     require(query.dtype in HALVES and query.dtype == key.dtype == value.dtype, "one 16-bit dtype for all three")
     require(query.is_contiguous() and key.is_contiguous() and value.is_contiguous(), "inputs must be contiguous")
     tokens, heads, head_size = query.shape
     kv_heads = num_key_value_heads or num_heads
-    require(head_size <= 256, "the head size must be at most 256")
+    value_size, is_latent = head_size, query_rope is not None or key_rope is not None
+    if is_latent:
+        query, key, value = _join_rope_parts(query, key, value, query_rope, key_rope, kv_heads)
+        head_size = query.shape[2]
+    require(is_latent or head_size <= 256, "the head size must be at most 256")
     require(heads == num_heads <= 256, "num_heads must be the query's, and at most 256")
-    require(heads % kv_heads == 0 and heads // kv_heads <= 64, "each KV head must serve the same 1 to 64 query heads")
+    require(heads % kv_heads == 0, "each KV head must serve the same number of query heads")
+    require(is_latent or heads // kv_heads <= 64, "a KV head may serve at most 64 query heads")
     require(block_size == 128, "block_size must be 128")
     require(key.shape == value.shape and key.shape[1:] == (128, kv_heads * head_size), "caches must be [NB, BS, Hk*D]")
     require(key.shape[2] <= 65535, "Hk*D must be at most 65535")
-    require(sparse_mode in (3, 4), "only sparse_mode 3 and 4 align the mask with the last key")
-    require(sparse_mode == 3 or (pre_tokens >= 0 and next_tokens == 0), "a causal band ends at the query's own key")
-    require(atten_mask is not None and atten_mask.dtype == torch.int8, "the mask must be int8")
-    require(atten_mask.shape == CAUSAL_MASK.shape, "the mask must be [2048, 2048]")
-    require(atten_mask.view(torch.int64).equal(CAUSAL_MASK.view(torch.int64)), "the mask must be 1 above the diagonal")
+    if is_latent and tokens == len(actual_seq_lengths or []):
+        require(sparse_mode == 0 and atten_mask is None, "a latent decode takes sparse_mode 0 and no mask")
+    else:
+        require(sparse_mode in (3, 4), "only sparse_mode 3 and 4 align the mask with the last key")
+        require(sparse_mode == 3 or (pre_tokens >= 0 and next_tokens == 0), "a causal band ends at the query's own key")
+        require(atten_mask is not None and atten_mask.dtype == torch.int8, "the mask must be int8")
+        require(atten_mask.shape == CAUSAL_MASK.shape, "the mask must be [2048, 2048]")
+        require(atten_mask.view(torch.int64).equal(CAUSAL_MASK.view(torch.int64)), "1 means above the diagonal")
     require(block_table is not None and block_table.dtype == torch.int32, "the block table must be int32")
     ends, lengths = actual_seq_lengths or [], actual_seq_lengths_kv or []
     require(block_table.ndim == 2 and len(ends) == len(lengths) == len(block_table), "the lengths must agree on B")
@@ -86,13 +96,28 @@ def fused_infer_attention_score(
         require(end - start <= length, "a KV length must include the new tokens")
         keys, values = (cache[table[:count]].view(-1, kv_heads, head_size)[:length] for cache in (key, value))
         outputs.append(causal_attention(query[start:end], keys, values, scale, reach))
-    return [torch.cat(outputs)]
+    return [torch.cat(outputs)[..., :value_size]]
+
+
+def _join_rope_parts(query, key, value, query_rope, key_rope, kv_heads):
+    """Latent attention, as the arguments of the ordinary kind."""
+    require(query_rope is not None and key_rope is not None, "query_rope and key_rope go together")
+    require(query.shape[1] in [2**power for power in range(8)], "latent heads must be a power of two up to 128")
+    require(query.shape[2] == 512 and query_rope.shape == (*query.shape[:2], 64), "the query's parts are 512 and 64")
+    require(kv_heads == 1 and key.shape[1:] == (1, 128, 512), "the latent cache must be [NB, 1, BS, 512]")
+    require(key_rope.shape == (*key.shape[:3], 64), "key_rope must be [NB, 1, BS, 64]")
+    require(value.data_ptr() == key.data_ptr(), "the latent cache is both key and value")
+    require(query_rope.dtype == key_rope.dtype == query.dtype, "the RoPE parts must have the query's dtype")
+    require(query_rope.is_contiguous() and key_rope.is_contiguous(), "the RoPE parts must be contiguous")
+    joined = torch.cat([key, key_rope], 3)[:, 0]
+    return torch.cat([query, query_rope], 2), joined, joined
 
 
 def scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
     require(cache_mode == "Norm", "a row-major cache needs cache_mode='Norm'")
     require(slot_mapping.dtype in INDICES and slot_mapping.shape == key.shape[:1], "slots must be [T] integers")
-    require(key.shape == value.shape and key_cache.shape == value_cache.shape, "keys and values must be of one shape")
+    require(key.shape[:2] == value.shape[:2], "keys and values may differ only in their head size")
+    require(key_cache.shape[:3] == value_cache.shape[:3], "the caches may differ only in their head size")
     require(key_cache.shape[1] == 128, "the block size must be 128")
     require(len(slot_mapping.unique()) == len(slot_mapping), "no slot may occur twice")
     for new, cache in ((key, key_cache), (value, value_cache)):
@@ -149,7 +174,39 @@ def top_k_top_p(logits, p=None, k=None):
     return [rising.scatter(1, order, rising).to(logits.dtype)]
 
 
+def chunk_gated_delta_rule(query, key, value, *, beta, initial_state, actual_seq_lengths, scale, g):
+    """Token by token, as its documents define it. They also keep g above -1, which trained models do not."""
+    tensors = query, key, value, beta, initial_state
+    require(all(each.dtype == torch.bfloat16 for each in tensors), "all but g must be bfloat16, the state too")
+    require(all(each.is_contiguous() and each.numel() for each in (*tensors, g)), "inputs must be contiguous")
+    (tokens, key_heads, key_size), (_, heads, value_size) = query.shape, value.shape
+    require(key.shape == query.shape and len(value) == tokens, "query and key must be [T, Nk, Dk]")
+    require(heads <= 64 and heads % key_heads == 0, "Nv must be a multiple of Nk, and at most 64")
+    require(max(key_size, value_size) <= 128, "Dk and Dv must be at most 128")
+    require(g.dtype == torch.float32 and g.shape == beta.shape == (tokens, heads), "g and beta must be [T, Nv]")
+    require(not (g > 0).any() and not (torch.cat([query, key]).abs() > 1).any(), "q and k are normalised, and g <= 0")
+    lengths = actual_seq_lengths.tolist()
+    require(actual_seq_lengths.dtype == torch.int32, "the lengths must be int32")
+    require(min(lengths) > 0 and sum(lengths) == tokens, "the lengths must add up to T")
+    require(initial_state.shape == (len(lengths), heads, value_size, key_size), "the state must be [B, Nv, Dv, Dk]")
+    query, key = (each.float().repeat_interleave(heads // key_heads, 1)[..., None] for each in (query, key))
+    states, outputs = initial_state.float(), []
+    for token, state in enumerate(state for state, length in zip(states, lengths, strict=True) for _ in range(length)):
+        state *= g[token, :, None, None].exp()
+        state += beta[token, :, None, None] * (value[token, ..., None] - state @ key[token]) * key[token].mT
+        outputs.append((state @ query[token] * scale)[..., 0])
+    return [torch.stack(outputs).bfloat16(), states.bfloat16()]
+
+
 BODIES = {
     f"npu::npu_{body.__name__}": body
-    for body in (fused_infer_attention_score, scatter_pa_kv_cache, rms_norm, swiglu, mrope, top_k_top_p)
+    for body in (
+        fused_infer_attention_score,
+        scatter_pa_kv_cache,
+        rms_norm,
+        swiglu,
+        mrope,
+        top_k_top_p,
+        chunk_gated_delta_rule,
+    )
 }

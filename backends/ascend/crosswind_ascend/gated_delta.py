@@ -1,0 +1,200 @@
+"""The gated delta net for a whole batch at once. `crosswind.models.blocks.gated_delta` has its mathematics.
+
+Prompts go to torch_npu's chunked op. Decodes stay in float32, on ordinary ops: torch_npu's recurrent op would round the
+state to bfloat16 after every token, and a state that decays slowly would then not decay at all.
+"""
+
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+
+from crosswind.backend import Batch, GatedDeltaSpec, Ints, Layout, Setup, logger
+from crosswind.runtime import TorchAttention, TorchDevice
+from crosswind_ascend.trial import passes_trial, random
+
+L2_EPS = 1e-6
+
+
+class Chunks(NamedTuple):
+    """A run of neighbouring tokens from each of some sequences."""
+
+    tokens: Tensor
+    slots: Tensor
+    lengths: Tensor
+    is_new: Tensor
+    """[sequences, 1]: whether the slot holds nothing yet."""
+    inputs: Tensor
+    """[convolution width, tokens]: each token's inputs, as rows of all the histories followed by all the tokens."""
+    last_inputs: Tensor | None
+    """Likewise, each sequence's next history. None for drafts, which may be rejected and so change no state."""
+
+
+class DeltaPlan(NamedTuple):
+    decodes: Tensor | None
+    """The tokens that continue their sequence by one. They run first."""
+    chunks: list[Chunks]
+
+
+class AscendDeltaRule(TorchAttention):
+    """Takes the place of attention in a recurrent layer. Unless it `fuses_chunks`, it serves only steps of decodes."""
+
+    def __init__(self, setup: Setup, device: TorchDevice) -> None:
+        super().__init__(setup, device)
+        self._spec = cast(GatedDeltaSpec, setup.spec.layer.mixer)
+        if setup.dtype != "bfloat16":
+            logger.warning(
+                "The NPU's gated delta rule needs bfloat16. Prompts use plain PyTorch, which is much slower."
+            )
+        self.fuses_chunks = setup.dtype == "bfloat16" and self._passes_trial()
+
+    def plan(self, layout: Layout) -> DeltaPlan:
+        drafts = np.zeros_like(layout.q_lens) if layout.draft_counts is None else layout.draft_counts
+        starts, lengths = layout.q_lens.cumsum() - layout.q_lens, layout.q_lens - drafts
+        is_decode, chunks = (lengths == 1) & (layout.position_ids[starts] > 0), []
+        if (chosen := ~is_decode).any():
+            chunks.append(self._plan_chunks(layout, starts[chosen], lengths[chosen], saves=True))
+        if (chosen := drafts > 0).any():
+            chunks.append(self._plan_chunks(layout, (starts + lengths)[chosen], drafts[chosen], saves=False))
+        return DeltaPlan(self.device.upload(starts[is_decode]) if is_decode.any() else None, chunks)
+
+    def mix(
+        self, qkv: Tensor, log_decay: Tensor, beta: Tensor, conv: Tensor, layer_cache: Any, batch: Batch[Tensor]
+    ) -> Tensor:
+        """The convolution of `qkv` and the delta rule. All is in float32, and the result is [tokens, heads, size]."""
+        if not batch.is_prefill:
+            return self._decode(qkv, log_decay, beta, conv, layer_cache, batch.slots)
+        plan: DeltaPlan = batch.plan
+        output = qkv.new_empty((len(qkv), self._spec.value_heads, self._spec.value_size))
+        if (tokens := plan.decodes) is not None:
+            inputs = qkv[tokens], log_decay[tokens], beta[tokens]
+            output[tokens] = self._decode(*inputs, conv, layer_cache, batch.slots[tokens])
+        for chunks in plan.chunks:
+            inputs = qkv[chunks.tokens], log_decay[chunks.tokens], beta[chunks.tokens]
+            output[chunks.tokens] = self._run_chunks(*inputs, conv, layer_cache, chunks).float()
+        return output
+
+    def _decode(
+        self, qkv: Tensor, log_decay: Tensor, beta: Tensor, conv: Tensor, layer_cache: list[Tensor], slots: Tensor
+    ) -> Tensor:
+        """One token of each sequence. The host need know nothing about them, so a graph can capture this."""
+        pool = _whole_slots(layer_cache)
+        history, state = _split(pool.index_select(0, slots), layer_cache)
+        inputs = torch.cat([history, qkv[:, None]], dim=1)
+        output, state = _step(*self._heads((inputs * conv.T).sum(1)), log_decay, beta, state)
+        pool.index_copy_(0, slots, torch.cat([inputs[:, 1:].flatten(1), state.flatten(1)], dim=1))
+        return output
+
+    def _run_chunks(
+        self, qkv: Tensor, log_decay: Tensor, beta: Tensor, conv: Tensor, layer_cache: list[Tensor], chunks: Chunks
+    ) -> Tensor:
+        pool = _whole_slots(layer_cache)
+        history, state = _split(pool.index_select(0, chunks.slots).masked_fill_(chunks.is_new, 0), layer_cache)
+        inputs, mixed = torch.cat([history.flatten(0, 1), qkv]), torch.zeros_like(qkv)
+        for rows, weight in zip(chunks.inputs, conv.T, strict=True):
+            mixed.addcmul_(inputs[rows], weight)
+        output, state = _chunked(*self._heads(mixed), log_decay, beta, state, chunks.lengths)
+        if chunks.last_inputs is not None:
+            saved = torch.cat([inputs[chunks.last_inputs].flatten(1), state.flatten(1).float()], dim=1)
+            pool.index_copy_(0, chunks.slots, saved)
+        return output
+
+    def _heads(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From the convolution's output to queries, keys and values. The first two have length 1."""
+        spec = self._spec
+        heads, value = functional.silu(mixed).tensor_split([2 * spec.key_heads * spec.key_size], dim=1)
+        heads = heads.unflatten(1, (-1, spec.key_size))
+        query, key = (heads * (heads.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()).chunk(2, dim=1)
+        return query, key, value.unflatten(1, (-1, spec.value_size))
+
+    def _plan_chunks(self, layout: Layout, starts: Ints, lengths: Ints, saves: bool) -> Chunks:
+        kept, upload = self._spec.conv_width - 1, self.device.upload
+        sequences, before = np.arange(len(starts)), lengths.cumsum() - lengths
+        owners = sequences.repeat(lengths)
+        offsets = np.arange(len(owners)) - before[owners]
+
+        def row(owner: Ints, offset: Ints) -> Ints:
+            """A negative offset from a run's start lies in its history."""
+            return offset + np.where(offset < 0, (owner + 1) * kept, len(starts) * kept + before[owner])
+
+        return Chunks(
+            tokens=upload(starts[owners] + offsets),
+            slots=upload(layout.slots[starts].astype(np.int64)),
+            lengths=upload(lengths.astype(np.int32)),
+            is_new=upload(layout.position_ids[starts, None] == 0),
+            inputs=upload(row(owners, offsets + np.arange(-kept, 1)[:, None])),
+            last_inputs=upload(row(sequences[:, None], lengths[:, None] + np.arange(-kept, 0))) if saves else None,
+        )
+
+    def _passes_trial(self) -> bool:
+        """Huawei documents log decays down to -1 only. Trained models have far stronger ones, and so has this trial."""
+        spec, lengths = self._spec, [67, 2]  # the first is longer than the op's chunk
+        tokens, heads = sum(lengths), spec.value_heads
+
+        def reference(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+            *by_token, states, _ = inputs
+            outputs = []
+            for token, owner in enumerate(np.arange(len(lengths)).repeat(lengths)):
+                query, key, value, log_decay, beta = (each[token, None] for each in by_token)
+                output, states[owner, None] = _step(query, key, value, log_decay, beta, states[owner, None])
+                outputs.append(output)
+            return torch.cat(outputs), states
+
+        inputs = (
+            *self._heads(random(tokens, spec.conv_channels)),
+            -random(tokens, heads).abs() * torch.logspace(-2, 1, heads),
+            random(tokens, heads, seed=1).sigmoid(),
+            random(len(lengths), heads, spec.key_size, spec.value_size) / 8,
+            torch.tensor(lengths, dtype=torch.int32),
+        )
+        return passes_trial("gated delta rule for prompts", _chunked, reference, inputs, self.device.torch, 0.04)
+
+
+def _step(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The output and the next state, for one token of each sequence."""
+    # The value heads that share a key head get an axis of their own, and each vector is a matrix of one row.
+    query, key = query[:, :, None, None] * query.shape[2] ** -0.5, key[:, :, None, None]
+    value, decay, beta, state = (
+        each.unflatten(1, (key.shape[1], -1))
+        for each in (value[:, :, None], log_decay.exp()[..., None, None], beta[..., None, None], state)
+    )
+    state = state * decay
+    state.addcmul_(key.mT, beta * (value - key @ state))
+    return (query @ state).flatten(1, 3), state.flatten(1, 2)
+
+
+def _chunked(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the last states, in bfloat16. The op's states are the transposes of ours."""
+    query, key, value, beta, state = (each.bfloat16().contiguous() for each in (query, key, value, beta, state.mT))
+    output, state = torch_npu.npu_chunk_gated_delta_rule(
+        query,
+        key,
+        value,
+        beta=beta,
+        initial_state=state,
+        actual_seq_lengths=lengths,
+        scale=query.shape[2] ** -0.5,
+        g=log_decay.contiguous(),
+    )
+    return output, state.mT
+
+
+def _whole_slots(layer_cache: list[Tensor]) -> Tensor:
+    """Each slot's history and state as one row. Apart they are not contiguous, so CANN would copy the whole pool."""
+    history, state = layer_cache
+    width = history.shape[1:].numel() + state.shape[1:].numel()
+    assert state.storage_offset() - history.storage_offset() == history.shape[1:].numel()
+    return history.as_strided((len(history), width), (width, 1))
+
+
+def _split(rows: Tensor, layer_cache: list[Tensor]) -> list[Tensor]:
+    shapes = [each.shape[1:] for each in layer_cache]
+    parts = rows.split([shape.numel() for shape in shapes], dim=1)
+    return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
