@@ -5,7 +5,9 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from benchmarks.soak.evidence import Check, Choice, Fault, Json, Request
+from benchmarks.soak.agents import read_agent_answer
+from benchmarks.soak.evidence import Check, Choice, Fault, Json, Request, require
+from benchmarks.soak.refusals import MESSAGES, RESPONSES
 from benchmarks.soak.server import TEMPLATE
 
 BEFORE_ASCII = re.compile(r"^[^!-~]+")
@@ -17,7 +19,11 @@ def read_answer(request: Request, status: int, data: bytes, tokenizer: Any) -> l
         raise Fault(Check.SERVER_ERRORS if status >= 500 else Check.ANSWERS, f"Status {status}: {data!r:.300}")
     try:
         if status != 200:
-            _require(json.loads(data)["error"]["code"] == status, "The error's code is not its status.")
+            _check_error(request.path, status, json.loads(data))
+        elif request.chat:
+            choice = read_agent_answer(request, data, len(_prompt_ids(request.chat, 0, tokenizer)))
+            _check_form(request, choice)
+            return [choice]
         elif isinstance(request.body, dict) and request.path.endswith("completions"):
             choices = _choices(request.body, _chunks(data) if request.body.get("stream") else [json.loads(data)])
             for index, choice in enumerate(choices):
@@ -31,10 +37,19 @@ def read_answer(request: Request, status: int, data: bytes, tokenizer: Any) -> l
     return []
 
 
+def _check_error(path: str, status: int, body: Json) -> None:
+    if path.startswith(MESSAGES):
+        require(body["type"] == "error" and body["error"]["type"].islower(), "The error is not Anthropic's.")
+    elif path.startswith(RESPONSES):
+        require(isinstance(body["error"]["code"], str | None), "The error's code is not a string.")
+    else:
+        require(body["error"]["code"] == status, "The error's code is not its status.")
+
+
 def _chunks(data: bytes) -> list[Json]:
     *events, done, end = data.split(b"\n\n")
-    _require((done, end) == (b"data: [DONE]", b""), "The stream does not end with [DONE].")
-    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
+    require((done, end) == (b"data: [DONE]", b""), "The stream does not end with [DONE].")
+    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events if not event.startswith(b":")]
     if "error" in chunks[-1]:
         raise Fault(Check.SERVER_ERRORS, f"The stream ends in an error: {chunks[-1]['error']}")
     return chunks
@@ -46,9 +61,9 @@ def _choices(body: Json, chunks: list[Json]) -> list[Choice]:
         for part in chunk["choices"]:
             _extend(choices[part["index"]], part)
     prompts = len(body["prompt"]) if _has_several_prompts(body) else 1
-    _require(sorted(choices) == list(range(prompts * body.get("n", 1))), f"The choices are {sorted(choices)}.")
+    require(sorted(choices) == list(range(prompts * body.get("n", 1))), f"The choices are {sorted(choices)}.")
     counted, sent = chunks[-1]["usage"]["completion_tokens"], sum(len(each.token_ids) for each in choices.values())
-    _require(counted == sent, f"usage counts {counted} tokens, but {sent} came.")
+    require(counted == sent, f"usage counts {counted} tokens, but {sent} came.")
     return [choices[index] for index in sorted(choices)]
 
 
@@ -60,7 +75,7 @@ def _with_prompt(choice: Choice, part: Json) -> Choice:
 
 
 def _extend(choice: Choice, part: Json) -> None:
-    _require(choice.finish_reason is None, "A choice goes on after its end.")
+    require(choice.finish_reason is None, "A choice goes on after its end.")
     choice.finish_reason, choice.stop_reason = part["finish_reason"], part.get("stop_reason")
     _with_prompt(choice, part)
     choice.token_ids += part.get("token_ids") or ()
@@ -77,16 +92,19 @@ def _extend(choice: Choice, part: Json) -> None:
 
 def _check_prompt(body: Json, index: int, choice: Choice, tokenizer: Any) -> None:
     """The reference goes on from the prompt that the server reports, which must therefore be the one that was sent."""
+    if "messages" in body or body.get("prompt"):
+        sent = _prompt_ids(body, index, tokenizer)
+        require(choice.prompt_ids == sent, f"It answers the prompt {choice.prompt_ids}, not {sent}.")
+
+
+def _prompt_ids(body: Json, index: int, tokenizer: Any) -> list[int]:
     if "messages" in body:
         variables = {"chat_template": TEMPLATE, "tools": body.get("tools"), **body.get("chat_template_kwargs", {})}
         sent = tokenizer.apply_chat_template(body["messages"], return_dict=False, **variables)
-    elif prompt := body.get("prompt"):
-        sent = prompt[index // body.get("n", 1)] if _has_several_prompts(body) else prompt
-        sent = tokenizer.encode(sent) if isinstance(sent, str) else sent
     else:
-        return
-    sent = sent[-body.get("truncate_prompt_tokens", 0) :]
-    _require(choice.prompt_ids == sent, f"It answers the prompt {choice.prompt_ids}, not {sent}.")
+        sent = body["prompt"][index // body.get("n", 1)] if _has_several_prompts(body) else body["prompt"]
+        sent = tokenizer.encode(sent) if isinstance(sent, str) else sent
+    return sent[-body.get("truncate_prompt_tokens", 0) :]
 
 
 def _has_several_prompts(body: Json) -> bool:
@@ -95,18 +113,18 @@ def _has_several_prompts(body: Json) -> bool:
 
 def _check_tokens(body: Json, choice: Choice) -> None:
     count, reason = len(choice.token_ids), choice.finish_reason
-    _require(reason in ("stop", "length", "tool_calls"), f"finish_reason is {reason}.")
+    require(reason in ("stop", "length", "tool_calls"), f"finish_reason is {reason}.")
     right = count == body["max_tokens"] if reason == "length" else 0 < count <= body["max_tokens"]
-    _require(right, f"It has {count} tokens of {body['max_tokens']}, and finish_reason is {reason}.")
+    require(right, f"It has {count} tokens of {body['max_tokens']}, and finish_reason is {reason}.")
     stops = set(body.get("stop_token_ids", ()))
-    _require(stops.isdisjoint(choice.token_ids[:-1]), "It goes on after a stop token.")
+    require(stops.isdisjoint(choice.token_ids[:-1]), "It goes on after a stop token.")
     if allowed := body.get("allowed_token_ids"):
-        _require(set(choice.token_ids) <= set(allowed), "It has a token that is not allowed.")
+        require(set(choice.token_ids) <= set(allowed), "It has a token that is not allowed.")
     if "prompt_logprobs" in body:
-        _require(choice.scored_prompt == choice.prompt_ids[1:], "prompt_logprobs are not those of the prompt's tokens.")
+        require(choice.scored_prompt == choice.prompt_ids[1:], "prompt_logprobs are not those of the prompt's tokens.")
     if "logprobs" in body:
         wanted = count + (len(choice.prompt_ids) if body.get("echo") else 0)
-        _require(len(choice.logprobs) == wanted, f"It has {len(choice.logprobs)} logprobs for {wanted} tokens.")
+        require(len(choice.logprobs) == wanted, f"It has {len(choice.logprobs)} logprobs for {wanted} tokens.")
 
 
 def _check_text(body: Json, choice: Choice, tokenizer: Any) -> None:
@@ -119,9 +137,9 @@ def _check_text(body: Json, choice: Choice, tokenizer: Any) -> None:
     token_ids = choice.token_ids[:-1] if drops_last else choice.token_ids
     decoded = tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     decoded, text = BEFORE_ASCII.sub("", decoded), BEFORE_ASCII.sub("", choice.text)
-    _require(decoded.startswith(text) if by_string else decoded == text, f"The text is {text!r}, not {decoded!r}.")
+    require(decoded.startswith(text) if by_string else decoded == text, f"The text is {text!r}, not {decoded!r}.")
     if not keeps_stop and "min_tokens" not in body:
-        _require(not any(stop in choice.text for stop in body.get("stop", ())), f"{text!r} holds a stop string.")
+        require(not any(stop in choice.text for stop in body.get("stop", ())), f"{text!r} holds a stop string.")
 
 
 def _check_form(request: Request, choice: Choice) -> None:
@@ -130,8 +148,3 @@ def _check_form(request: Request, choice: Choice) -> None:
             request.form(choice)
         except ValueError as error:
             raise Fault(Check.FORMS, f"{choice.calls or choice.text!r}: {error}") from None
-
-
-def _require(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise Fault(Check.ANSWERS, complaint)

@@ -11,20 +11,22 @@ from typing import Any
 
 import h11
 
+from benchmarks.soak.agents import AGENT_KINDS, translated
 from benchmarks.soak.answers import read_answer
 from benchmarks.soak.connection import LEAVING, SLOW, ClientLeft, Connection
 from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, Request
 from benchmarks.soak.forms import CHAT_FORMS, FORMS
-from benchmarks.soak.refusals import REFUSALS
+from benchmarks.soak.refusals import MESSAGES, REFUSALS
 from benchmarks.soak.server import Server
 from benchmarks.soak.traffic import KINDS, Traffic
 
-EVERY_KIND = (*KINDS, *REFUSALS, *SLOW, *LEAVING, "side routes", "adapter loaded at run time")
+EVERY_KIND = (*KINDS, *AGENT_KINDS, *REFUSALS, *SLOW, *LEAVING, "side routes", "adapter loaded at run time")
 SIDE_ROUTES = [
     Request("/health"),
     Request("/metrics"),
     Request("/v1/models"),
     Request("/tokenize", {"prompt": "hello there"}),
+    Request(f"{MESSAGES}/count_tokens", {"messages": [{"role": "user", "content": "hello there"}]}),
     Request("/detokenize", {"tokens": [70, 71]}),
 ]
 LEAST_ROUNDS, LONGEST_ROUND = 6, 30
@@ -114,12 +116,13 @@ class Client:
             await self.ask(dataclasses.replace(rng.choice(SIDE_ROUTES), kinds={"side routes"}))
         else:
             request = self._traffic.request(rng, self._earlier, repetitive=trickling and rng.random() < 0.5)
+            request = translated(rng, request) if rng.random() < 0.8 else request
             behaviours = ("leaves in mid-stream",) if trickling else (*SLOW, *LEAVING)
             behaviour = rng.choice(behaviours) if rng.random() < 0.25 else ""
             ask = self._ask_with_temporary_adapter if request.adapter and rng.random() < 0.1 else self.ask
             for choice in await ask(request, behaviour):
                 self._earlier = choice.prompt_ids + choice.token_ids
-                if choice.logprobs or "greedy" in request.kinds:
+                if choice.token_ids and (choice.logprobs or "greedy" in request.kinds):
                     self._evidence.add_to_sample(request, choice)
 
     async def _ask_with_temporary_adapter(self, request: Request, behaviour: str) -> list[Choice]:

@@ -33,6 +33,11 @@ class Fault(Exception):
         self.check = check
 
 
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise Fault(Check.ANSWERS, complaint)
+
+
 @dataclass
 class Request:
     path: str
@@ -45,11 +50,13 @@ class Request:
     form: Callable[["Choice"], object] | None = None
     """Raises `ValueError` unless a finished choice has the form that was asked for."""
     chunked: bool = False
+    chat: Json | None = None
+    """The chat request that a Responses or Messages request was made from."""
 
 
 @dataclass
 class Choice:
-    """The same for both routes, streamed or whole."""
+    """The same for every route, streamed or whole."""
 
     prompt_ids: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.soak.evidence import Check, Evidence, Json, Request
 from benchmarks.soak.isolation import HeavyRequest, measure
 from benchmarks.soak.reference import Reference, write_random_model
-from benchmarks.soak.refusals import CHAT, COMPLETIONS
+from benchmarks.soak.refusals import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from benchmarks.soak.server import TEMPLATE, Server
 
 VOCABULARY, CONTEXT = 49_152, 32_768
@@ -49,7 +49,12 @@ def run_heavy_requests(folder: Path, server_flags: list[str], names: str, patien
     model = write_random_model(folder / "generating", VOCABULARY, CONTEXT, width=64, layers=1)
     adapter = Reference(model).write_adapters(folder / "heavy-adapters")["ash"]
     stream = _completion(max_tokens=8000, stream=True, temperature=0, ignore_eos=True)
-    run(model, [*LORA_FLAGS, "--chat-template", TEMPLATE], _for_generation(adapter), stream)
+    run(
+        model,
+        [*LORA_FLAGS, "--chat-template", TEMPLATE, "--tool-call-parser", "hermes"],
+        _for_generation(adapter),
+        stream,
+    )
     model = write_random_model(folder / "embedding", context=CONTEXT, width=EMBEDDING_WIDTH, layers=1)
     run(model, ["--runner", "pooling"], _for_embedding(), None)
 
@@ -119,11 +124,44 @@ def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
     yield HeavyRequest("A prompt of 8 MiB", [_completion(400, prompt=text)])
     yield HeavyRequest("A prompt of 8 MiB, truncated", [_completion(prompt=text, truncate_prompt_tokens=100)])
     yield HeavyRequest("/tokenize of 8 MiB", [Request("/tokenize", {"prompt": text})])
+    yield from _for_agents(text)
+
+
+def _for_agents(long_text: str) -> Iterator[HeavyRequest]:
+    def responses(name: str, status: int = 200, **fields: object) -> HeavyRequest:
+        request = Request(RESPONSES, {"input": "hello", "max_output_tokens": 1, **fields}, status=status)
+        return HeavyRequest(f"Responses: {name}", [request], leaves_after=3)
+
+    def messages(name: str, status: int = 200, path: str = MESSAGES, **fields: object) -> HeavyRequest:
+        request = Request(path, {"messages": [_user("hello")], "max_tokens": 1, **fields}, status=status)
+        return HeavyRequest(f"Messages: {name}", [request], leaves_after=3)
+
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": '{"a": 1}'}
+    cut = {"truncate_prompt_tokens": 100}  # or they would be refused as too long
+    turn = [call, {"type": "function_call_output", "call_id": "1", "output": "a"}]
+    yield responses("1,000 calls and their results", input=[_user("a"), *turn * 1000], **cut)
+    yield responses("90,000 items", 400, input=[_user("a")] * 90_000)
+    yield responses("25,000 calls in one turn", input=[_user("a"), *[call] * 25_000], **cut)
+    tools = [{"type": "custom", "name": str(number)} for number in range(90_000)]
+    namespace = {"type": "namespace", "name": "n" * 16, "description": long_text, "tools": tools}
+    yield responses("90,000 tools, repeated by a stream that fails", tools=[namespace], stream=True)
+    yield responses("8 MiB of metadata, repeated by a stream", metadata={"a": long_text}, stream=True)
+    yield responses("a whole reply of 8,000 tokens", max_output_tokens=8000, ignore_eos=True)
+
+    yield messages("90,000 blocks", messages=[_user([{"type": "text", "text": "a"}] * 90_000)], **cut)
+    yield messages("90,000 results", 400, messages=[_user([{"type": "tool_result", "tool_use_id": "1"}] * 90_000)])
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": [0] * 390_000}}
+    yield messages("a call with 390,000 values", messages=[_user("a"), {"role": "assistant", "content": [use]}], **cut)
+    yield messages("count_tokens of 8 MiB", path=f"{MESSAGES}/count_tokens", system=long_text)
 
 
 def _for_embedding() -> Iterator[HeavyRequest]:
     yield HeavyRequest("Warm-up", [Request("/v1/embeddings", {"input": ["a"] * 100})])
     yield HeavyRequest("4,096 embeddings as floats", [Request("/v1/embeddings", {"input": ["a"] * 4096})])
+
+
+def _user(content: object) -> Json:
+    return {"role": "user", "content": content}
 
 
 def _completion(status: int = 200, **fields: object) -> Request:

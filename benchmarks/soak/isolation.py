@@ -14,6 +14,7 @@ from benchmarks.soak.connection import Connection
 from benchmarks.soak.evidence import Check, Evidence, Fault, Impact, Request
 from benchmarks.soak.server import Server
 
+STREAMED_ERRORS = (b'data: {"error"', b'"server_error"', b'"api_error"')  # of chat, Responses and Messages
 SAMPLE_SECONDS = 0.02
 SETTLE_SECONDS = 0.3  # of host time after a heavy request has ended, in which the server frees what it held
 
@@ -178,7 +179,7 @@ class _Measurement:
         self.impact.pauses[client] = max(self.impact.pauses.get(client, 0), seconds)
 
     def _check_answer(self, request: Request, status: int, data: bytes) -> None:
-        if status != request.status or b'data: {"error"' in data:
+        if status != request.status or any(mark in data for mark in STREAMED_ERRORS):
             check = Check.SERVER_ERRORS if status >= 500 else Check.ANSWERS
             self._evidence.add_fault(Fault(check, f"{self._heavy.name}: {request.path} gave {status}: {data[-300:]!r}"))
 

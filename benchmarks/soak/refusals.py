@@ -4,6 +4,7 @@ from benchmarks.soak.evidence import Json, Request
 from benchmarks.soak.server import CONTEXT, MAX_BODY_BYTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 TOO_LARGE = b'{"prompt": "%b"}' % (b"a" * MAX_BODY_BYTES)
 UNIQUE_ITEMS = {"type": "array", "uniqueItems": True}
 UNENFORCEABLE_TOOL = {"name": "f", "strict": True, "parameters": {"type": "object", "properties": {"a": UNIQUE_ITEMS}}}
@@ -51,6 +52,10 @@ MALFORMED = [
     _chat(tool_choice="required"),
     _chat(tools=[{"type": "function"}]),
     _chat(tools=[{"type": "function", "function": UNENFORCEABLE_TOOL}], tool_choice="required"),
+    Request(RESPONSES, {"input": "hello", "previous_response_id": "resp_1"}, status=400),
+    Request(RESPONSES, {"input": [{"type": "item_reference", "id": "1"}], "stream": True}, status=400),
+    Request(MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, status=400),
+    Request(MESSAGES, {"model": "nobody", "messages": [{"role": "user", "content": "hello"}]}, status=404),
 ]
 OVERSIZED = [
     Request(COMPLETIONS, TOO_LARGE, status=413),
@@ -64,5 +69,7 @@ OVERSIZED = [
     _completion(logprobs=1000),
     _completion(stop=["a"] * 1000),
     _chat(messages=[{"role": "user", "content": "again"}] * 1000),
+    Request(RESPONSES, {"input": "many words " * 2000}, status=400),
+    Request(MESSAGES, TOO_LARGE, status=413),
 ]
 REFUSALS = {"malformed": MALFORMED, "oversized": OVERSIZED}
