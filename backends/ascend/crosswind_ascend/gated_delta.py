@@ -1,20 +1,15 @@
-"""The gated delta net for a whole batch at once. `crosswind.models.blocks.gated_delta` has its mathematics.
-
-Prompts go to torch_npu's chunked op. Decodes stay in float32, on ordinary ops: torch_npu's recurrent op would round the
-state to bfloat16 after every token, and a state that decays slowly would then not decay at all.
-"""
+"""The gated delta net for a whole batch at once. `crosswind.models.blocks.gated_delta` has its mathematics."""
 
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import Batch, GatedDeltaSpec, Ints, Layout, Setup, logger
 from crosswind.runtime import TorchAttention, TorchDevice
-from crosswind_ascend.trial import passes_trial, random
+from crosswind_ascend import delta_rule
 
 L2_EPS = 1e-6
 
@@ -24,7 +19,8 @@ class Chunks(NamedTuple):
 
     tokens: Tensor
     slots: Tensor
-    lengths: Tensor
+    lengths: list[int]
+    lengths_on_device: Tensor
     is_new: Tensor
     """[sequences, 1]: whether the slot holds nothing yet."""
     inputs: Tensor
@@ -40,16 +36,14 @@ class DeltaPlan(NamedTuple):
 
 
 class AscendDeltaRule(TorchAttention):
-    """Takes the place of attention in a recurrent layer. Unless it `fuses_chunks`, it serves only steps of decodes."""
+    """Takes the place of attention in a recurrent layer."""
 
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         super().__init__(setup, device)
         self._spec = cast(GatedDeltaSpec, setup.spec.layer.mixer)
         if setup.dtype != "bfloat16":
-            logger.warning(
-                "The NPU's gated delta rule needs bfloat16. Prompts use plain PyTorch, which is much slower."
-            )
-        self.fuses_chunks = setup.dtype == "bfloat16" and self._passes_trial()
+            logger.warning("The NPU's gated delta rule needs bfloat16. Prompts use plain PyTorch, which is slower.")
+        self._fuses_chunks = setup.dtype == "bfloat16" and delta_rule.passes_chunks_trial(self._spec, device.torch)
 
     def plan(self, layout: Layout) -> DeltaPlan:
         drafts = np.zeros_like(layout.q_lens) if layout.draft_counts is None else layout.draft_counts
@@ -74,7 +68,7 @@ class AscendDeltaRule(TorchAttention):
             output[tokens] = self._decode(*inputs, conv, layer_cache, batch.slots[tokens])
         for chunks in plan.chunks:
             inputs = qkv[chunks.tokens], log_decay[chunks.tokens], beta[chunks.tokens]
-            output[chunks.tokens] = self._run_chunks(*inputs, conv, layer_cache, chunks).float()
+            output[chunks.tokens] = self._run_chunks(*inputs, conv, layer_cache, chunks)
         return output
 
     def _decode(
@@ -84,7 +78,7 @@ class AscendDeltaRule(TorchAttention):
         pool = _whole_slots(layer_cache)
         history, state = _split(pool.index_select(0, slots), layer_cache)
         inputs = torch.cat([history, qkv[:, None]], dim=1)
-        output, state = _step(*self._heads((inputs * conv.T).sum(1)), log_decay, beta, state)
+        output, state = delta_rule.step(*self._heads((inputs * conv.T).sum(1)), log_decay, beta, state)
         pool.index_copy_(0, slots, torch.cat([inputs[:, 1:].flatten(1), state.flatten(1)], dim=1))
         return output
 
@@ -96,9 +90,14 @@ class AscendDeltaRule(TorchAttention):
         inputs, mixed = torch.cat([history.flatten(0, 1), qkv]), torch.zeros_like(qkv)
         for rows, weight in zip(chunks.inputs, conv.T, strict=True):
             mixed.addcmul_(inputs[rows], weight)
-        output, state = _chunked(*self._heads(mixed), log_decay, beta, state, chunks.lengths)
+        if self._fuses_chunks:
+            output, state = delta_rule.fused_chunks(
+                *self._heads(mixed), log_decay, beta, state, chunks.lengths_on_device
+            )
+        else:
+            output, state = delta_rule.plain_chunks(*self._heads(mixed), log_decay, beta, state, chunks.lengths)
         if chunks.last_inputs is not None:
-            saved = torch.cat([inputs[chunks.last_inputs].flatten(1), state.flatten(1).float()], dim=1)
+            saved = torch.cat([inputs[chunks.last_inputs].flatten(1), state.flatten(1)], dim=1)
             pool.index_copy_(0, chunks.slots, saved)
         return output
 
@@ -123,67 +122,12 @@ class AscendDeltaRule(TorchAttention):
         return Chunks(
             tokens=upload(starts[owners] + offsets),
             slots=upload(layout.slots[starts].astype(np.int64)),
-            lengths=upload(lengths.astype(np.int32)),
+            lengths=lengths.tolist(),
+            lengths_on_device=upload(lengths.astype(np.int32)),
             is_new=upload(layout.position_ids[starts, None] == 0),
             inputs=upload(row(owners, offsets + np.arange(-kept, 1)[:, None])),
             last_inputs=upload(row(sequences[:, None], lengths[:, None] + np.arange(-kept, 0))) if saves else None,
         )
-
-    def _passes_trial(self) -> bool:
-        """Huawei documents log decays down to -1 only. Trained models have far stronger ones, and so has this trial."""
-        spec, lengths = self._spec, [67, 2]  # the first is longer than the op's chunk
-        tokens, heads = sum(lengths), spec.value_heads
-
-        def reference(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-            *by_token, states, _ = inputs
-            outputs = []
-            for token, owner in enumerate(np.arange(len(lengths)).repeat(lengths)):
-                query, key, value, log_decay, beta = (each[token, None] for each in by_token)
-                output, states[owner, None] = _step(query, key, value, log_decay, beta, states[owner, None])
-                outputs.append(output)
-            return torch.cat(outputs), states
-
-        inputs = (
-            *self._heads(random(tokens, spec.conv_channels)),
-            -random(tokens, heads).abs() * torch.logspace(-2, 1, heads),
-            random(tokens, heads, seed=1).sigmoid(),
-            random(len(lengths), heads, spec.key_size, spec.value_size) / 8,
-            torch.tensor(lengths, dtype=torch.int32),
-        )
-        return passes_trial("gated delta rule for prompts", _chunked, reference, inputs, self.device.torch, 0.04)
-
-
-def _step(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The output and the next state, for one token of each sequence."""
-    # The value heads that share a key head get an axis of their own, and each vector is a matrix of one row.
-    query, key = query[:, :, None, None] * query.shape[2] ** -0.5, key[:, :, None, None]
-    value, decay, beta, state = (
-        each.unflatten(1, (key.shape[1], -1))
-        for each in (value[:, :, None], log_decay.exp()[..., None, None], beta[..., None, None], state)
-    )
-    state = state * decay
-    state.addcmul_(key.mT, beta * (value - key @ state))
-    return (query @ state).flatten(1, 3), state.flatten(1, 2)
-
-
-def _chunked(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, lengths: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The outputs and the last states, in bfloat16. The op's states are the transposes of ours."""
-    query, key, value, beta, state = (each.bfloat16().contiguous() for each in (query, key, value, beta, state.mT))
-    output, state = torch_npu.npu_chunk_gated_delta_rule(
-        query,
-        key,
-        value,
-        beta=beta,
-        initial_state=state,
-        actual_seq_lengths=lengths,
-        scale=query.shape[2] ** -0.5,
-        g=log_decay.contiguous(),
-    )
-    return output, state.mT
 
 
 def _whole_slots(layer_cache: list[Tensor]) -> Tensor:

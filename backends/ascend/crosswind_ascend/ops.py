@@ -32,8 +32,6 @@ class AscendOps(Ops):
 
     def gated_delta(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         spec, rule = cast(GatedDeltaSpec, self.spec.layer.mixer), cast(AscendDeltaRule, self.attention)
-        if batch.is_prefill and not rule.fuses_chunks:
-            return super().gated_delta(hidden, layer, layer_cache, batch)
         x = self.norm(hidden, layer.attention_norm)
         qkv, gate = self.linear(x, layer.qkv, batch.adapter_slots).float().tensor_split([spec.conv_channels], dim=1)
         beta_input, decay_input = self.linear(x, layer.delta_gates, batch.adapter_slots).float().chunk(2, dim=1)

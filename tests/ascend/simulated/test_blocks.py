@@ -9,11 +9,11 @@ import torch_npu
 from crosswind import LLM
 from crosswind.config import EngineConfig
 from crosswind.engine.startup.launch import prepare
-from crosswind.entrypoints.cli import main
 from crosswind.runtime import Fp8Weight, Ops, TorchDevice
 from crosswind.runtime.grouped_cache import make_cache
 from crosswind_ascend import experts
 from crosswind_ascend.cache_engine import AscendCacheEngine
+from crosswind_ascend.delta_rule import plain_chunks
 from crosswind_ascend.ops import AscendOps
 from crosswind_ascend.trial import random
 from tests.ascend.launches import assert_steps_are_fast
@@ -149,9 +149,14 @@ def test_an_op_that_fails_its_trial_is_not_used(kind, op, fault, warning, start,
     assert [warning in line for line in warnings] == [True]
 
 
-def test_the_delta_net_passes_crosswind_check_in_bfloat16(fused_calls, capsys):
-    """The whole check runs in float16, which the fused op does not take. This covers drafts, snapshots and swaps."""
-    assert (
-        main(["check", "--device", "npu", "--dtype", "bfloat16", "--parts", "features", "--features", "qwen3.5"]) == 0
-    ), capsys.readouterr().out
-    assert fused_calls[DELTA] > 10
+def test_a_delta_net_in_float16_stays_on_the_vector_cores(start, fused_calls, warnings):
+    with start("delta", dtype="float16") as llm:
+        assert_steps_are_fast(llm, {0: 49})
+    assert not fused_calls[DELTA] and "needs bfloat16" in warnings[0]
+
+
+def test_the_plain_delta_rule_is_exact_for_a_repeated_token():
+    """Its triangular system is then all ones, and a series in powers of that matrix would lose every digit."""
+    key, value = torch.nn.functional.normalize(random(1, 1, 16), dim=2).expand(70, 1, 16), random(70, 1, 8)
+    output, _ = plain_chunks(key, key, value, torch.zeros(70, 1), torch.ones(70, 1), random(1, 1, 16, 8), [70])
+    torch.testing.assert_close(output, value / 4)  # each token overwrites what the key recalls

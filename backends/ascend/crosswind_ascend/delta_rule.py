@@ -1,0 +1,109 @@
+"""The gated delta rule in three forms. Each returns the tokens' outputs, and each sequence's last state.
+
+All is in float32. Queries and keys are [tokens, key heads, key size] and have length 1. Values and outputs are [tokens,
+value heads, value size], `log_decay` and `beta` [tokens, value heads], and a state [value heads, key size, value size].
+"""
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+
+from crosswind.backend import GatedDeltaSpec
+from crosswind_ascend.trial import passes_trial, random
+
+CHUNK = 64
+
+
+def step(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One token of each sequence, in float32.
+
+    torch_npu's recurrent op would round the state to bfloat16 after every token, and a slow decay would round to none.
+    """
+    # The value heads that share a key head get an axis of their own, and each vector is a matrix of one row.
+    query, key = query[:, :, None, None] * query.shape[2] ** -0.5, key[:, :, None, None]
+    value, decay, beta, state = (
+        each.unflatten(1, (key.shape[1], -1))
+        for each in (value[:, :, None], log_decay.exp()[..., None, None], beta[..., None, None], state)
+    )
+    state = state * decay
+    state.addcmul_(key.mT, beta * (value - key @ state))
+    return (query @ state).flatten(1, 3), state.flatten(1, 2)
+
+
+def fused_chunks(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Several tokens of each sequence, in bfloat16. The op's states are the transposes of ours."""
+    query, key, value, beta, state = (each.bfloat16().contiguous() for each in (query, key, value, beta, state.mT))
+    output, state = torch_npu.npu_chunk_gated_delta_rule(
+        query,
+        key,
+        value,
+        beta=beta,
+        initial_state=state,
+        actual_seq_lengths=lengths,
+        scale=query.shape[2] ** -0.5,
+        g=log_decay.contiguous(),
+    )
+    return output.float(), state.mT.float()
+
+
+def plain_chunks(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, lengths: list[int]
+) -> tuple[Tensor, Tensor]:
+    """As `fused_chunks`, but in float32, and one sequence at a time."""
+    query, key = (each.repeat_interleave(value.shape[1] // each.shape[1], dim=1) for each in (query, key))
+    by_token = query * query.shape[2] ** -0.5, key, value, log_decay[..., None], beta[..., None]
+    outputs, states = [], []
+    for length, own, *parts in zip(lengths, state, *(each.split(lengths) for each in by_token), strict=True):
+        size = min(CHUNK, 1 << (length - 1).bit_length())
+        # [chunks, heads, tokens, size]. A token of zeros leaves the state as it is.
+        padded = (functional.pad(part, (0, 0, 0, 0, 0, -length % size)) for part in parts)
+        q, k, v, g, b = (part.unflatten(0, (-1, size)).transpose(1, 2) for part in padded)
+        total = g.cumsum(2)
+        decay = (total - total.mT).tril().exp().tril()
+        solved, scores = _inverse(b * k @ k.mT * decay) * b.mT, q @ k.mT * decay
+        q, k, k_at_end = q * total.exp(), k * total.exp(), k * (total[:, :, -1:] - total).exp()
+        for index in range(len(q)):
+            updates = solved[index] @ (v[index] - k[index] @ own)
+            outputs.append((q[index] @ own + scores[index] @ updates).transpose(0, 1)[: length - index * size])
+            own = own * total[index, :, -1:].exp() + k_at_end[index].mT @ updates
+        states.append(own)
+    return torch.cat(outputs), torch.stack(states)
+
+
+def passes_chunks_trial(spec: GatedDeltaSpec, device: torch.device) -> bool:
+    """Huawei documents log decays down to -1 only. Trained models have far stronger ones, and so has this trial."""
+    lengths, heads = [CHUNK + 3, 2], spec.value_heads
+    tokens = sum(lengths)
+    inputs = (
+        *functional.normalize(random(2, tokens, spec.key_heads, spec.key_size), dim=3),
+        random(tokens, heads, spec.value_size),
+        -random(tokens, heads).abs() * torch.logspace(-2, 1, heads),
+        random(tokens, heads, seed=1).sigmoid(),
+        random(len(lengths), heads, spec.key_size, spec.value_size) / 8,
+        torch.tensor(lengths, dtype=torch.int32),
+    )
+
+    def reference(*given: Tensor) -> tuple[Tensor, Tensor]:
+        query, key, value, log_decay, beta, states, _ = given
+        return plain_chunks(query, key, value, log_decay, beta, states, lengths)
+
+    return passes_trial("gated delta rule for prompts", fused_chunks, reference, inputs, device, tolerance=0.04)
+
+
+def _inverse(matrices: Tensor) -> Tensor:
+    """Of each matrix, as if it had ones on its diagonal and zeros above. CANN would run `inverse` on its ARM cores.
+
+    Each round joins pairs of blocks on the diagonal, by [[A, 0], [C, B]]^-1 = [[A^-1, 0], [-B^-1 C A^-1, B^-1]].
+    """
+    places = torch.arange(matrices.shape[-1], device=matrices.device).float()
+    inverse, size = (places[:, None] == places).float(), 1
+    while size < len(places):
+        blocks = (places / size).floor()
+        is_corner = (blocks[:, None] == blocks + 1) & (blocks % 2 == 0)
+        inverse, size = inverse - inverse @ (matrices * is_corner) @ inverse, 2 * size
+    return inverse.expand_as(matrices)
