@@ -12,6 +12,7 @@ from torch import Tensor
 
 from crosswind.backend import AttentionSpec, Batch, Layout, Setup, logger
 from crosswind.runtime import TorchAttention, TorchDevice
+from crosswind_ascend.fp8_cache import Fp8Cache
 
 MAX_HEAD_SIZE = 256
 MAX_SEQUENCES = 4096
@@ -41,9 +42,10 @@ class AscendAttention(TorchAttention):
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         super().__init__(setup, device)
         self._mask = device.upload(np.triu(np.ones((MASK_SIZE, MASK_SIZE), np.int8), 1))
-        if setup.config.fp8_kv_cache:
+        self._fp8 = Fp8Cache(device.torch) if setup.config.fp8_kv_cache else None
+        if self._fp8:
             logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", SLOWER)
-        self.longest_fused = 0 if setup.config.fp8_kv_cache else self._find_longest_fused()
+        self.longest_fused = 0 if self._fp8 else self._find_longest_fused()
         """A step with a longer context than this runs in plain PyTorch."""
 
     def plan(self, layout: Layout) -> FusedPlan:
@@ -54,8 +56,9 @@ class AscendAttention(TorchAttention):
         return FusedPlan(functools.cache(functools.partial(split_calls, layout, block_size)), tables)
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
-        if self.setup.config.fp8_kv_cache:
-            super().write(key, value, layer_cache, batch)
+        if self._fp8:
+            for cache, new in zip(layer_cache, (key, value), strict=True):
+                self._fp8.write(cache, batch.slots, new)
         else:
             torch_npu.npu_scatter_pa_kv_cache(
                 key.contiguous(), value.contiguous(), *layer_cache, batch.slots, cache_mode="Norm"
@@ -68,6 +71,9 @@ class AscendAttention(TorchAttention):
         tables, window = batch.block_tables if plan.block_tables is None else plan.block_tables, self.setup.spec.window
         outputs = [self._run(call, query, layer_cache, tables, window) for call in plan.calls(len(layer_cache[0]))]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _read(self, cache: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._fp8.read(cache, blocks).to(dtype) if self._fp8 else super()._read(cache, blocks, dtype)
 
     def _run(
         self, call: FusedCall, query: Tensor, layer_cache: Any, block_tables: Tensor, window: int | None

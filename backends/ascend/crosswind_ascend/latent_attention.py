@@ -24,8 +24,10 @@ class AscendLatentAttention(AscendAttention):
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
         latent, rope_part = key.split(self._sizes, dim=2)
-        writer = AscendAttention if self.longest_fused else TorchAttention  # the trial covers the fused write too
-        writer.write(self, latent, rope_part, layer_cache, batch)
+        if self.longest_fused or self._fp8:
+            super().write(latent, rope_part, layer_cache, batch)
+        else:  # only the trial shows that the fused write takes two sizes
+            TorchAttention.write(self, latent, rope_part, layer_cache, batch)
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         if batch.max_seq_len > self.longest_fused or (len(query) > len(batch.q_lens) and not self._fuses_prompts):

@@ -82,6 +82,12 @@ def test_each_kind_of_layer_follows_transformers_and_is_fast(
         assert_steps_are_fast(llm, {0: most_launches})
 
 
+def test_an_fp8_latent_cache_follows_transformers_on_the_vector_cores(start, models):
+    with start("latent", kv_cache_dtype="fp8") as llm:
+        assert_follows(llm, models["latent"][1], PROMPTS, tolerance=0.6, max_tokens=4)
+        assert_steps_are_fast(llm, {})
+
+
 def test_the_reference_for_experts_fails_the_guard(start, monkeypatch):
     monkeypatch.setattr(AscendOps, "add_experts", Ops.add_experts)
     with start("experts") as llm, pytest.raises(AssertionError, match="waits for the device"):

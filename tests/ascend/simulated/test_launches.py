@@ -7,6 +7,7 @@ import torch
 from crosswind import LLM
 from crosswind.backend import Sampling
 from crosswind.runtime import Ops, Sampler, TorchDevice
+from crosswind_ascend.fp8_cache import Fp8Cache
 from crosswind_ascend.ops import AscendOps
 from crosswind_ascend.sampler import AscendSampler
 from tests.ascend.launches import assert_steps_are_fast
@@ -48,6 +49,18 @@ def test_each_guard_can_fail(dense, monkeypatch, owner, name, slower, complaint)
     monkeypatch.setattr(owner, name, slower)
     with pytest.raises(AssertionError, match=complaint):
         assert_steps_are_fast(dense, {0: DENSE})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_fp8_cache_rounds_every_number_as_torch_does_on_the_vector_cores(dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).nan_to_num().view(128, 2, 256)
+    fp8, cache = Fp8Cache(torch.device("npu")), torch.zeros(2, 128, 2, 256, dtype=torch.uint8).npu()
+    new, slots, blocks = values.npu(), torch.arange(128, 256).npu(), torch.tensor([1]).npu()
+    with recording() as trace:
+        fp8.write(cache, slots, new)
+        read = fp8.read(cache, blocks)
+    assert trace.launches and not trace.on_aicpu and not trace.waits
+    assert read.cpu().equal(values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
 
 
 def test_penalties_stay_on_the_vector_cores_at_the_size_of_a_real_vocabulary():
