@@ -9,7 +9,7 @@ import torch_npu
 from torch import Tensor
 
 from crosswind.backend import Experts
-from crosswind.runtime import Packed, Stacked, Weight, dense
+from crosswind.runtime import Packed, Stacked, Weight, dense, take_rows
 from crosswind_ascend.trial import passes_trial, random
 
 MAX_UNPACKED = 1 << 26  # packed weights are dequantised this many values at a time
@@ -56,7 +56,7 @@ def grouped_product(x: Tensor, weight: Weight, groups: Groups) -> Tensor:
         if len(x) < count and not isinstance(weight, Stacked):
             outputs = weight.shape[0] // count
             wanted = groups.experts[:, None] * outputs + torch.arange(outputs, device=x.device)
-            matrices = dense(weight.rows(wanted.flatten()), x.dtype).unflatten(0, (len(x), outputs))
+            matrices = _unpacked(weight.rows(wanted.flatten()), x).unflatten(0, (len(x), outputs))
             return (x[:, None] @ matrices.mT)[:, 0]
         weight = _unpacked(weight, x)
     matrices = weight.unflatten(0, (count, -1)).mT
@@ -81,11 +81,11 @@ def passes_experts_trial(routing: Experts, dtype: torch.dtype, device: torch.dev
     return passes_trial("grouped product for experts", fused, reference, inputs, device)
 
 
-def _unpacked(weight: Packed, like: Tensor) -> Tensor:
+def _unpacked(weight: Weight, like: Tensor) -> Tensor:
     """In pieces, because dequantising takes several times the memory of its result."""
     outputs, inputs = weight.shape
     unpacked, step = like.new_empty(weight.shape), max(1, MAX_UNPACKED // inputs)
     for start in range(0, outputs, step):
         rows = slice(start, min(start + step, outputs))
-        unpacked[rows] = dense(weight.rows(rows), like.dtype)
+        unpacked[rows] = dense(take_rows(weight, rows), like.dtype)
     return unpacked

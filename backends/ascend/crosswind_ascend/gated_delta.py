@@ -12,6 +12,7 @@ from crosswind.runtime import TorchAttention, TorchDevice
 from crosswind_ascend import delta_rule
 
 L2_EPS = 1e-6
+MAX_STATE_VALUES = 1 << 25  # a few copies of the states in use must fit in the memory that the cache leaves over
 
 
 class Chunks(NamedTuple):
@@ -30,7 +31,7 @@ class Chunks(NamedTuple):
 
 
 class DeltaPlan(NamedTuple):
-    decodes: Tensor | None
+    decodes: list[Tensor]
     """The tokens that continue their sequence by one. They run first."""
     chunks: list[Chunks]
 
@@ -40,32 +41,42 @@ class AscendDeltaRule(TorchAttention):
 
     def __init__(self, setup: Setup, device: TorchDevice) -> None:
         super().__init__(setup, device)
-        self._spec = cast(GatedDeltaSpec, setup.spec.layer.mixer)
+        self._spec = spec = cast(GatedDeltaSpec, setup.spec.layer.mixer)
+        self._at_once = max(1, MAX_STATE_VALUES // (spec.value_heads * spec.key_size * spec.value_size))
         if setup.dtype != "bfloat16":
             logger.warning("The NPU's gated delta rule needs bfloat16. Prompts use plain PyTorch, which is slower.")
-        self._fuses_chunks = setup.dtype == "bfloat16" and delta_rule.passes_chunks_trial(self._spec, device.torch)
+        self._fuses_chunks = setup.dtype == "bfloat16" and delta_rule.passes_chunks_trial(spec, device.torch)
 
     def plan(self, layout: Layout) -> DeltaPlan:
         drafts = np.zeros_like(layout.q_lens) if layout.draft_counts is None else layout.draft_counts
         starts, lengths = layout.q_lens.cumsum() - layout.q_lens, layout.q_lens - drafts
-        is_decode, chunks = (lengths == 1) & (layout.position_ids[starts] > 0), []
-        if (chosen := ~is_decode).any():
-            chunks.append(self._plan_chunks(layout, starts[chosen], lengths[chosen], saves=True))
-        if (chosen := drafts > 0).any():
-            chunks.append(self._plan_chunks(layout, (starts + lengths)[chosen], drafts[chosen], saves=False))
-        return DeltaPlan(self.device.upload(starts[is_decode]) if is_decode.any() else None, chunks)
+        is_decode = (lengths == 1) & (layout.position_ids[starts] > 0)
+
+        def pieces(chosen: Ints) -> list[Ints]:
+            (indices,) = chosen.nonzero()
+            return [indices[first : first + self._at_once] for first in range(0, len(indices), self._at_once)]
+
+        chunks = [self._plan_chunks(layout, starts[each], lengths[each], saves=True) for each in pieces(~is_decode)]
+        chunks += [
+            self._plan_chunks(layout, (starts + lengths)[each], drafts[each], saves=False) for each in pieces(drafts)
+        ]
+        return DeltaPlan([self.device.upload(starts[each]) for each in pieces(is_decode)], chunks)
 
     def mix(
         self, qkv: Tensor, log_decay: Tensor, beta: Tensor, conv: Tensor, layer_cache: Any, batch: Batch[Tensor]
     ) -> Tensor:
         """The convolution of `qkv` and the delta rule. All is in float32, and the result is [tokens, heads, size]."""
+
+        def decode(tokens: slice | Tensor) -> Tensor:
+            return self._decode(qkv[tokens], log_decay[tokens], beta[tokens], conv, layer_cache, batch.slots[tokens])
+
         if not batch.is_prefill:
-            return self._decode(qkv, log_decay, beta, conv, layer_cache, batch.slots)
+            outputs = [decode(slice(first, first + self._at_once)) for first in range(0, len(qkv), self._at_once)]
+            return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         plan: DeltaPlan = batch.plan
         output = qkv.new_empty((len(qkv), self._spec.value_heads, self._spec.value_size))
-        if (tokens := plan.decodes) is not None:
-            inputs = qkv[tokens], log_decay[tokens], beta[tokens]
-            output[tokens] = self._decode(*inputs, conv, layer_cache, batch.slots[tokens])
+        for tokens in plan.decodes:
+            output[tokens] = decode(tokens)
         for chunks in plan.chunks:
             inputs = qkv[chunks.tokens], log_decay[chunks.tokens], beta[chunks.tokens]
             output[chunks.tokens] = self._run_chunks(*inputs, conv, layer_cache, chunks)

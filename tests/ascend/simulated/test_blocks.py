@@ -11,7 +11,7 @@ from crosswind.config import EngineConfig
 from crosswind.engine.startup.launch import prepare
 from crosswind.runtime import Fp8Weight, Ops, TorchDevice
 from crosswind.runtime.grouped_cache import make_cache
-from crosswind_ascend import experts
+from crosswind_ascend import experts, gated_delta
 from crosswind_ascend.cache_engine import AscendCacheEngine
 from crosswind_ascend.delta_rule import plain_chunks
 from crosswind_ascend.ops import AscendOps
@@ -153,6 +153,12 @@ def test_an_op_that_fails_its_trial_is_not_used(kind, op, fault, warning, start,
     with start(kind, max_num_batched_tokens=30) as llm:
         assert_follows(llm, models[kind][1], PROMPTS, TOLERANCES[DTYPES[kind]], max_tokens=4)
     assert [warning in line for line in warnings] == [True]
+
+
+def test_a_large_batch_of_states_is_taken_in_pieces(start, models, monkeypatch):
+    monkeypatch.setattr(gated_delta, "MAX_STATE_VALUES", 2 * 4 * 32 * 48)  # two sequences
+    with start("delta", num_gpu_blocks_override=8, max_num_batched_tokens=45) as llm:
+        assert_follows(llm, models["delta"][1], PROMPTS * 2, TOLERANCES["bfloat16"], max_tokens=4)
 
 
 def test_a_delta_net_in_float16_stays_on_the_vector_cores(start, fused_calls, warnings):
