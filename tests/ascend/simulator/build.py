@@ -11,7 +11,7 @@ LOOKED_UP = """
     aclDestroyAclOpExecutor aclSetCompileopt aclrtCtxSetSysParamOpt aclrtDestroyStreamForce aclrtGetLastError
     aclrtPeekAtLastError aclrtSetDeviceSatMode aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamFailureMode
     aclrtSetStreamOverflowSwitch aclrtSetSysParamOpt aclrtSynchronizeDevice aclrtSynchronizeDeviceWithTimeout
-    aclrtSynchronizeStreamWithTimeout aclmdlRICaptureGetInfo aclmdlRICaptureThreadExchangeMode
+    aclrtSynchronizeStreamWithTimeout aclmdlRICaptureThreadExchangeMode
 """
 ARGUMENT_KINDS = ("Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList", "ScalarList")
 
@@ -34,7 +34,7 @@ def build(folder):
     wheel = Path(importlib.util.find_spec("torch_npu").origin).parent
     folder.mkdir(parents=True, exist_ok=True)
 
-    runtime = Path(__file__).with_name("cann.c").read_text()
+    runtime = "".join(Path(__file__).with_name(name).read_text() for name in ("cann.c", "graphs.c"))
     undefined = subprocess.check_output(["nm", "-D", "-u", *wheel.glob("*.so"), *wheel.glob("lib/*.so")], text=True)
     needed = {*re.findall(r" U ((?:acl|rt|Msprof)\w+)$", undefined, re.MULTILINE), *LOOKED_UP.split()}
     needed -= set(re.findall(r"\w+", runtime))

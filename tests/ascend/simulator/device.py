@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.ascend.simulator import expert_ops, fused_ops, trace
+from tests.ascend.simulator import expert_ops, fused_ops, graphs, trace
 from tests.ascend.simulator.aicpu import why_on_aicpu
 from tests.ascend.simulator.fused_ops import FLOATS, HALVES, INDICES, require
 
@@ -55,9 +55,11 @@ def install():
                 kernel = functools.partial(_refuse_fused, name)
             else:
                 continue
+            kernel = graphs.taped(name, kernel)
             _libraries[namespace].impl(overload, kernel, "PrivateUse1", with_keyset=True)
             if name == _ATTENTION:  # outside inference mode, torch-npu would go to a fused op that has no body here
                 _libraries[namespace].impl(overload, kernel, "AutogradPrivateUse1", with_keyset=True)
+    graphs.install()
 
 
 def on_host(tensor):
@@ -187,7 +189,9 @@ def _run_aten(name, real_kernel, keys, *args, **kwargs):
             return result
         return originals[id(result)][1] if id(result) in originals and op._schema.is_mutable else to_npu(result)
 
-    return back(_call_on_host(name, op, args, kwargs, originals))
+    results = back(_call_on_host(name, op, args, kwargs, originals))
+    originals.clear()  # `back` refers to itself, so the operands would live until the next garbage collection
+    return results
 
 
 def _call_on_host(name, function, args, kwargs, originals=None):

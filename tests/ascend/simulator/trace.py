@@ -26,14 +26,27 @@ current = None
 """The trace that is being recorded."""
 
 
-@contextlib.contextmanager
+@_Observer
+def _observer(name):
+    current.add_call(name)
+
+
 def recording():
+    return _recording_into(Trace())
+
+
+def paused():
+    """For work that the device does without the host, such as a graph's replay."""
+    return _recording_into(None)
+
+
+@contextlib.contextmanager
+def _recording_into(trace):
     global current
-    observe, current = ctypes.CDLL("libascendcl.so").observe, Trace()
-    observer = _Observer(current.add_call)
-    observe(observer)
+    observe, outer, current = ctypes.CDLL("libascendcl.so").observe, current, trace
+    observe(current and _observer)
     try:
         yield current
     finally:
-        observe(None)
-        current = None
+        current = outer
+        observe(current and _observer)

@@ -1,0 +1,1 @@
+"""Decode steps as NPU graphs, which spare the host from launching each kernel."""
