@@ -118,7 +118,7 @@ def test_there_are_three_ways_to_ask_for_embeddings(options, embeds):
     ("options", "words"),
     [
         ({"runner": "generate", "task": "embed"}, "both to generate and to embed"),
-        ({"task": "classify"}, "task must be one of"),
+        ({"task": "transcription"}, "task must be one of"),
         ({"tensor_parallel_size": 2, "distributed_executor_backend": "uni"}, "runs one device"),
         ({"max_loras": 3, "max_cpu_loras": 2}, "at least max_loras"),
         ({"override_generation_config": {"max_tokens": 5}}, "max_new_tokens; not 'max_tokens'"),

@@ -8,6 +8,8 @@ from crosswind.errors import DeviceError, EngineError, InputError
 from crosswind.inputs import PromptType, TextPrompt, TokensPrompt
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
@@ -16,6 +18,8 @@ from crosswind.outputs import (
     PoolingRequestOutput,
     RequestMetrics,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import (
@@ -36,6 +40,8 @@ __all__ = [
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "DeviceError",
     "EmbeddingOutput",
@@ -54,6 +60,8 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

@@ -46,10 +46,12 @@ class EngineConfig:
         "auto", "'auto' falls back to transformers if no native family fits. 'vllm' means 'native'."
     )
     runner: Literal["auto", "generate", "pooling"] = option(
-        "auto", "'pooling' returns embeddings. 'auto' chooses it for encoders and sentence-transformers models."
+        "auto", "'pooling' embeds or classifies. 'auto' chooses it for encoders, classifiers and embedding models."
     )
-    convert: Literal["auto", "none", "embed"] = option("auto", "'embed' means runner='pooling'.")
-    task: Literal["auto", "generate", "embed", "embedding"] = option("auto", "An older spelling of `runner`.")
+    convert: Literal["auto", "none", "embed", "classify"] = option("auto", "runner='pooling', for only this task.")
+    task: Literal["auto", "generate", "embed", "embedding", "classify", "score", "reward"] = option(
+        "auto", "An older spelling of `runner` and `convert`."
+    )
     device: str = option("auto", "A backend's name, such as cuda, npu or cpu. 'auto' prefers an accelerator.")
     tensor_parallel_size: int = option(1, "The number of devices that share the model.", at_least=1)
     distributed_executor_backend: Literal["mp", "ray", "uni"] = option(
@@ -125,8 +127,13 @@ class EngineConfig:
 
     @property
     def embeds(self) -> bool | None:
-        """What `runner`, `convert` and `task` ask for, or None if they leave it to the model."""
-        return None if self.runner == self.task == "auto" and self.convert != "embed" else not self._generates
+        """Whether `runner`, `convert` and `task` ask for pooling. None if they leave it to the model."""
+        return None if self.runner == self.task == "auto" and not self.pooling_task else not self._generates
+
+    @property
+    def pooling_task(self) -> str | None:
+        """Either "embed" or "classify", if `convert` or `task` asks for only that."""
+        return POOLING_TASKS.get(self.convert) or POOLING_TASKS.get(self.task)
 
     @property
     def _generates(self) -> bool:
@@ -149,8 +156,10 @@ class EngineConfig:
     def _check_combinations(self) -> None:
         if not 0 < (fraction := self.gpu_memory_utilization) <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {fraction}.")
-        if self._generates and (self.runner == "pooling" or "embed" in self.task or self.convert == "embed"):
+        if self._generates and (self.runner == "pooling" or self.task == "score" or self.pooling_task):
             raise ValueError("runner, task and convert ask both to generate and to embed. Give only one of them.")
+        if POOLING_TASKS.get(self.task) not in (None, self.pooling_task):
+            raise ValueError("task and convert ask both to embed and to classify. Give only one of them.")
         if self.distributed_executor_backend == "uni" and self.tensor_parallel_size > 1:
             raise ValueError("distributed_executor_backend='uni' runs one device. Choose 'mp' or 'ray'.")
         if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
@@ -178,6 +187,8 @@ TARGET_OPTIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 """The options that a draft model does not inherit."""
+
+POOLING_TASKS = {"embed": "embed", "embedding": "embed", "classify": "classify", "reward": "classify"}
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 

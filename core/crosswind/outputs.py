@@ -71,6 +71,7 @@ class RequestOutput:
 @dataclass
 class EmbeddingOutput:
     embedding: list[float]
+    """Under `pooling_task="classify"`, a value for each label."""
 
     @property
     def hidden_size(self) -> int:
@@ -94,3 +95,37 @@ class EmbeddingRequestOutput:
 
 PoolingOutput, PoolingRequestOutput = EmbeddingOutput, EmbeddingRequestOutput
 """vLLM's names for what `encode` returns."""
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+    """For each label, in the order of `id2label` in the model's config.json."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ClassificationRequestOutput:
+    request_id: str
+    outputs: ClassificationOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]
+    """Of the pair. With an embedding model, the query's and then the document's."""
+    num_cached_tokens: int = 0
+    finished: bool = True

@@ -78,7 +78,7 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, changed, error):
         ({"position_embedding_type": "relative_key"}, {}, "position_embedding_type is 'relative_key'"),
         ({"is_decoder": True}, {}, "is_decoder is True"),
         ({"hidden_act": "swish"}, {}, "hidden_act is 'swish'"),
-        ({"architectures": ["BertForSequenceClassification"]}, {}, "neither classifies nor reranks"),
+        ({"architectures": ["BertForTokenClassification"]}, {}, "does not run that head"),
         ({}, {"runner": "generate"}, "cannot generate"),
         ({}, {"enable_lora": True}, "is an encoder, and so cannot have LoRA"),
         ({}, {"tensor_parallel_size": 2}, "is an encoder, and so cannot have tensor parallelism"),

@@ -130,7 +130,9 @@ def flags(add_arguments, defaults):
 
 def takes(action, word):
     word = "{" + ",".join(map(str, action.choices)) + "}" if action.choices else word
-    return {0: "", None: word, "?": f"[{word}]", "*": f"[{word}...]", "+": f"{word}..."}[action.nargs]
+    return {0: "", None: word, 2: f"{word} {word}", "?": f"[{word}]", "*": f"[{word}...]", "+": f"{word}..."}[
+        action.nargs
+    ]
 
 
 def http():

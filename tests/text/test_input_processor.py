@@ -6,7 +6,7 @@ import torch
 from crosswind import InputError, LoRARequest, PoolingParams, SamplingParams, TextPrompt, TokensPrompt
 from crosswind.checks import HUGE
 from crosswind.engine.messages import NewRequest
-from crosswind.text.input_processor import ENCODE_BATCH_SIZE
+from crosswind.text.prompts import ENCODE_BATCH_SIZE
 from tests.support.front_end import EOS, input_processor, tokenizer
 
 

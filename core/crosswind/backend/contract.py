@@ -132,6 +132,11 @@ class ModelRunner(ABC, Generic[Array]):
     """MindIE's two calls. An executor may fuse them, but each also works alone."""
 
     weight_bytes: int
+    reads_token_types: bool = False
+    """Whether, under `Pooling.token_types`, it reads the id `vocab_size + t` as the token `t` of BERT's second type.
+
+    If not, it is never given such an id, and pairs that need one are refused.
+    """
 
     @abstractmethod
     def forward_tensor(self, batch: Batch[Array]) -> Array:

@@ -1,6 +1,6 @@
 """How a prompt's hidden states become one vector, as data."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -33,3 +33,6 @@ class Pooling:
     """The pooling reads every token's state, so a prompt must be computed in one step, without the prefix cache."""
     lower_case: bool = False
     """Text is put in lower case before the tokenizer sees it."""
+    _: KW_ONLY
+    token_types: bool = False
+    """The model tells the two texts of a pair apart. See `ModelRunner.reads_token_types`."""

@@ -1,6 +1,9 @@
-"""With a pooling model, a request's only result is a vector."""
+"""With a pooling model, a request's only result is a vector: its embedding, or a classifier's logits."""
+
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crosswind.backend import StepResult
 from crosswind.engine.messages import EmbeddingResult, EngineOutputs
@@ -8,16 +11,21 @@ from crosswind.engine.scheduler import Scheduler
 from crosswind.engine.scheduler_output import SchedulerOutput
 from crosswind.engine.step_callback import StepCallback
 
+Head = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+"""From a step's pooled states to its vectors."""
+
 
 class EmbeddingCallback(StepCallback):
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, head: Head | None = None) -> None:
         self._scheduler = scheduler
+        self._head = head
 
     def filter_result(self, scheduled: SchedulerOutput, result: StepResult, outputs: EngineOutputs) -> StepResult:
         if result.embeddings is None:  # no prompt ended in this step
             return result
-        finite = np.all(np.isfinite(result.embeddings), axis=1).tolist()
-        for request, vector, is_finite in zip(scheduled.recipients, result.embeddings, finite, strict=True):
+        vectors = self._head(result.embeddings) if self._head else result.embeddings
+        finite = np.all(np.isfinite(vectors), axis=1).tolist()
+        for request, vector, is_finite in zip(scheduled.recipients, vectors, finite, strict=True):
             if request.finished:
                 continue
             if is_finite:

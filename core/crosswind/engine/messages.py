@@ -8,6 +8,7 @@ from crosswind.backend.adapter import Adapter, AdapterTargets
 from crosswind.backend.features import Feature
 from crosswind.backend.pooling import Pooling
 from crosswind.backend.step import TopLogprobs
+from crosswind.models.classifier import Classifier
 from crosswind.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
@@ -91,7 +92,7 @@ class EmbeddingResult(NamedTuple):
 
     request_id: int
     vector: bytes
-    """float32"""
+    """float32: the embedding, or a classifier's logits."""
 
 
 class RequestFailure(NamedTuple):
@@ -132,9 +133,12 @@ class EngineInfo:
     """The model's `generation_config.json`. Its `eos_token_id` is always a list, which includes `config.json`'s."""
     features: frozenset[Feature] = frozenset()
     pooling: Pooling | None = None
-    """Set if the engine computes embeddings. It then cannot generate."""
+    """Set if the engine embeds or classifies. It then cannot generate."""
     adapter_targets: AdapterTargets | None = None
     """None if LoRA is off."""
+    classifier: Classifier | None = None
+    reads_token_types: bool = False
+    """The backend's `ModelRunner.reads_token_types`."""
 
 
 @dataclass(slots=True)

@@ -3,10 +3,16 @@
 import copy
 import itertools
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from crosswind.checks import is_among, wrong
 from crosswind.errors import InputError
+from crosswind.inputs import PromptType
+from crosswind.lora.request import LoRARequest
+
+Prompts = PromptType | Iterable[PromptType] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 def is_conversation(prompt: Any) -> bool:
@@ -43,3 +49,25 @@ def per_prompt(name: str, given: Any, prompts: list[Any], convert: Callable[[Any
     if len(values) != len(prompts):
         raise InputError(f"There are {len(prompts)} prompts but {len(values)} values of {name}.", name)
     return values
+
+
+def truncation_asked(truncate_prompt_tokens: int | None, tokenization_kwargs: Any) -> int | None:
+    """vLLM now takes `truncate_prompt_tokens` within `tokenization_kwargs`, also in transformers' spelling."""
+    name = "tokenization_kwargs"
+    if not isinstance(tokenization_kwargs, Mapping | None):
+        raise wrong(name, "a dict", tokenization_kwargs)
+    given = {key: value for key, value in (tokenization_kwargs or {}).items() if value is not None}
+    asked = [truncate_prompt_tokens, given.pop("truncate_prompt_tokens", None)]
+    if is_among(truncation := given.pop("truncation", False), (True, "longest_first")):
+        asked.append(given.pop("max_length", -1))
+    elif not is_among(truncation, (False, "do_not_truncate")):
+        raise wrong(f"truncation in {name}", "True, False or 'longest_first'", truncation)
+    if given:
+        raise InputError(
+            f"{name} takes truncate_prompt_tokens, or truncation=True and max_length. Leave {next(iter(given))} out.",
+            name,
+        )
+    first, *others = [each for each in asked if each is not None] or [None]
+    if any(other != first for other in others):
+        raise InputError(f"truncate_prompt_tokens and {name} ask for different lengths. Give only one.", name)
+    return first

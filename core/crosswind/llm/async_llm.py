@@ -86,7 +86,7 @@ class AsyncLLM(BaseLLM[EngineClient]):
         priority: int = 0,
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
-        """One output, with the prompt's embedding. It raises `EngineError` if the request is aborted."""
+        """One output, with the vector that `LLM.encode` gives. It raises `EngineError` if the request is aborted."""
         params = to_pooling_params(truncate_prompt_tokens, pooling_params)
         return self._run(prompt, params, request_id, priority, lora_request, Reply.take_embedding)
 

@@ -1,5 +1,6 @@
 """What `LLM` and `AsyncLLM` have in common."""
 
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from crosswind.engine.messages import EngineInfo
@@ -43,10 +44,13 @@ class BaseLLM(Generic[ClientT]):
         return self.get_default_sampling_params() if given is None else given
 
 
-def to_pooling_params(truncate_prompt_tokens: int | None, given: Any) -> PoolingParams:
+def to_pooling_params(truncate_prompt_tokens: int | None, given: Any, task: Any = None) -> PoolingParams:
     if not isinstance(given, PoolingParams | None):
         raise InputError(f"pooling_params must be a PoolingParams, not {given!r:.80}.", "pooling_params")
     params = given or PoolingParams()
-    if truncate_prompt_tokens is None:
-        return params
-    return PoolingParams(dimensions=params.dimensions, truncate_prompt_tokens=truncate_prompt_tokens)
+    if task and params.task not in (None, task):
+        raise InputError(
+            f"The call is to {task}, but pooling_params.task is {params.task!r:.80}. Leave it out.", "task"
+        )
+    changes = {"truncate_prompt_tokens": truncate_prompt_tokens, "task": task}
+    return replace(params, **{name: value for name, value in changes.items() if value is not None})

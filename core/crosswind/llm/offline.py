@@ -6,7 +6,6 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import partial
 from typing import Any, Literal, overload
 
 from crosswind.beam_search import BeamSearchOutput, BeamSearchSequence
@@ -15,23 +14,21 @@ from crosswind.engine.messages import EngineStats
 from crosswind.engine.startup import Launch, prepare
 from crosswind.errors import EngineError, InputError, without_traceback
 from crosswind.inputs import PromptType
-from crosswind.llm.arguments import as_prompt_list, is_conversation, iter_per_prompt, per_prompt
-from crosswind.llm.base_llm import BaseLLM, to_pooling_params
+from crosswind.llm.arguments import Adapters, Prompts, as_prompt_list, is_conversation, iter_per_prompt, per_prompt
+from crosswind.llm.base_llm import BaseLLM
 from crosswind.llm.commands import GetStats, ResetPrefixCache
 from crosswind.llm.engine_thread import EngineThread
 from crosswind.llm.in_order import OutputOrError, PromptGroup, run_in_order
+from crosswind.llm.pooling_llm import PoolingLLM
 from crosswind.llm.progress import ShowProgress, with_progress
 from crosswind.lora.request import LoRARequest
-from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
-from crosswind.pooling_params import PoolingParams
+from crosswind.outputs import CompletionOutput, RequestOutput
 from crosswind.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, from_beam_params
 from crosswind.text.chat import Message, render_chat
 from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.prompts import Prompt
 
-Prompts = PromptType | Iterable[PromptType] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
-Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 PROMPTS_PER_READ = 16
 """Prompts that `generate_iter` reads at a time. Meanwhile the engine's thread waits for the GIL."""
@@ -57,7 +54,7 @@ def _raised_gc_threshold() -> Iterator[None]:
             gc.set_threshold(*usual)
 
 
-class LLM(BaseLLM[EngineThread]):
+class LLM(PoolingLLM):
     """A loaded model. The options are the fields of `EngineConfig`, and those that a backend adds.
 
     Calls from several threads share the engine's batches. `close()`, `with` and `del` each free the model.
@@ -190,27 +187,6 @@ class LLM(BaseLLM[EngineThread]):
         return [
             BeamSearchOutput([self._beam(output, choice, params) for choice in output.outputs]) for output in outputs
         ]
-
-    def embed(
-        self,
-        prompts: Prompts,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        use_tqdm: ShowProgress = True,
-        *,
-        truncate_prompt_tokens: int | None = None,
-        priority: int | Sequence[int] | None = None,
-        lora_request: Adapters = None,
-        return_exceptions: bool = False,
-        pooling_task: Literal["embed"] | None = None,
-    ) -> list[EmbeddingRequestOutput]:
-        """A vector for each prompt, in order. Errors are as for `generate`."""
-        if pooling_task not in (None, "embed"):
-            raise InputError(f"Crosswind does not support pooling_task={pooling_task!r:.80}.", "pooling_task")
-        given = as_prompt_list(prompts)
-        params = per_prompt("pooling_params", pooling_params, given, partial(to_pooling_params, truncate_prompt_tokens))
-        return self._run(self._read(given, params, priority, lora_request), use_tqdm, return_exceptions)
-
-    encode = embed
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Running requests go on unharmed, so it always succeeds."""

@@ -4,5 +4,6 @@
 - `families`: for each `model_type`, from `config.json` to a description of that decoder, and its tensors' names.
 - `sharded`: tensor parallelism, as a wrapper around any ops.
 - `encoder`: BERT-style encoders. `pooling` turns their states, or any model's, into embeddings.
+- `classifier`: the head of a classifier, a reranker or a reward model, which follows the pooling.
 - `fallback`: any other causal model, through transformers' own modules.
 """

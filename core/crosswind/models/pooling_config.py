@@ -1,7 +1,6 @@
 """Reads a model's pooling settings from the files that sentence-transformers saves beside it."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -65,7 +64,7 @@ def has_pooling_config(files: ModelFiles, must_know: bool) -> bool:
 
 def read_pooling_config(files: ModelFiles, hidden_size: int) -> PoolingConfig:
     """The modules must be Transformer, Pooling, any number of Dense, and perhaps Normalize."""
-    modules = _modules(files.folder / "modules.json")
+    modules = read_modules(files)
     kinds = [kind for kind, _ in modules]
     normalise = kinds[-1:] == ["Normalize"]
     dense_folders = [folder for _, folder in modules[2 : len(modules) - normalise]]
@@ -77,27 +76,27 @@ def read_pooling_config(files: ModelFiles, hidden_size: int) -> PoolingConfig:
     if modules[0][1]:
         raise ValueError(f"The modules.json in {files.folder} has the Transformer in a subfolder. Save it again.")
 
-    settings = _read(files, "sentence_bert_config.json", TRANSFORMER_SETTINGS)
+    settings = read_settings(files, "sentence_bert_config.json", TRANSFORMER_SETTINGS)
     if "message" in _typed(settings, "modality_config", dict, {}):
         raise ValueError(f"The model in {files.folder} embeds through a chat template, which Crosswind does not do.")
-    model_settings = _read(files, "config_sentence_transformers.json", {"truncate_dim": None})
+    model_settings = read_settings(files, "config_sentence_transformers.json", {"truncate_dim": None})
     prompts = model_settings.get("prompts")
     if isinstance(prompts, dict) and (prompt := prompts.get(str(model_settings.get("default_prompt_name")))):
         logger.warning("This model expects %r before each text. Crosswind embeds texts as they are given.", prompt)
-    modes = _modes(_read(files, f"{modules[1][1]}/config.json", {}, required=True))
+    modes = _modes(read_settings(files, f"{modules[1][1]}/config.json", {}, required=True))
     width, layers = len(modes) * hidden_size, []
     for folder in dense_folders:
         layers.append(_dense(files, folder, width))
         width = layers[-1].outputs
     lower_case = _typed(settings, "do_lower_case", bool, False)
     pooling = Pooling(width, modes, tuple(layers), normalise, modes != ("lasttoken",), lower_case)
-    return PoolingConfig(pooling, _max_length(files, settings))
+    return PoolingConfig(pooling, read_max_length(files, settings))
 
 
-def _max_length(files: ModelFiles, settings: Mapping[str, Any]) -> int | None:
+def read_max_length(files: ModelFiles, settings: Mapping[str, Any]) -> int | None:
     key = "max_seq_length"
     if settings.get(key) is None:
-        key, settings = "model_max_length", _read(files, "tokenizer_config.json", {})
+        key, settings = "model_max_length", read_settings(files, "tokenizer_config.json", {})
     if (limit := settings.get(key)) is None:
         return None
     if type(limit) not in (int, float) or not limit >= 2:
@@ -105,8 +104,9 @@ def _max_length(files: ModelFiles, settings: Mapping[str, Any]) -> int | None:
     return int(min(limit, MAX_SIZE))  # transformers writes 1e30 for no limit
 
 
-def _modules(path: Path) -> list[tuple[str, str]]:
+def read_modules(files: ModelFiles) -> list[tuple[str, str]]:
     """Each module's class and folder. A class that is not sentence-transformers' own keeps its full name."""
+    path = files.folder / "modules.json"
     try:
         modules = [(module.type, module.path) for module in msgspec.convert(read_json(path, list), list[_ModuleEntry])]
     except (msgspec.ValidationError, UnicodeError):
@@ -119,7 +119,8 @@ def _modules(path: Path) -> list[tuple[str, str]]:
     ]
 
 
-def _read(files: ModelFiles, name: str, fixed: Mapping[str, Any], required: bool = False) -> dict[str, Any]:
+def read_settings(files: ModelFiles, name: str, fixed: Mapping[str, Any], required: bool = False) -> dict[str, Any]:
+    """`fixed` has the only supported value of some keys."""
     path = files.find(name.lstrip("/"))
     if path is None and required:
         raise ValueError(f"{files.folder} lacks {name}, which its modules.json calls for. Download it again.")
@@ -150,7 +151,7 @@ def _modes(settings: Mapping[str, Any]) -> tuple[PoolingMode, ...]:
 
 def _dense(files: ModelFiles, folder: str, inputs: int) -> Dense:
     name = f"{folder}/config.json"
-    settings = _read(files, name, VECTOR_SETTINGS | {"in_features": inputs}, required=True)
+    settings = read_settings(files, name, VECTOR_SETTINGS | {"in_features": inputs}, required=True)
     function = str(settings.get("activation_function", "torch.nn.Tanh"))
     activation, outputs = function.rpartition(".")[2], settings.get("out_features")
     if not function.startswith("torch.nn.") or activation not in DENSE_ACTIVATIONS:

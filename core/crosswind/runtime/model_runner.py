@@ -44,6 +44,7 @@ class TorchModelRunner(ModelRunner[Tensor]):
         if setup.architecture == "encoder":
             encoder = Encoder(setup, device.torch, device.upload)
             forward, self.weight_bytes = encoder.states, encoder.weight_bytes
+            self.reads_token_types = True
         elif setup.architecture == "transformers":
             from crosswind.models.fallback.model import TransformersModel  # transformers takes seconds to import
 

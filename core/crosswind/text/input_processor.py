@@ -3,8 +3,9 @@
 import itertools
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from crosswind.backend.adapter import Adapter
@@ -17,13 +18,12 @@ from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.long_text import LONG_TEXT_LENGTH
 from crosswind.text.params_processor import ParamsProcessor, ProcessedParams, model_defaults
-from crosswind.text.prompts import Prompt, TokenIdValidator
+from crosswind.text.pooled import Pooler, VectorReader
+from crosswind.text.prompts import Prompt, TokenIdValidator, in_batches
 from crosswind.text.tokenizer import Tokenizer
 from crosswind.text.tools.reasoning import NO_REASONING, Reasoning, ReasoningState
 from crosswind.weights.adapters.catalogue import AdapterCatalogue
 
-# A batch is large enough for the tokenizer's threads, and small enough for its encodings of 100 bytes per token.
-ENCODE_BATCH_SIZE, ENCODE_BATCH_CHARACTERS = 1024, 1 << 18
 SEED_MODULUS = 2**63
 
 
@@ -45,10 +45,10 @@ class PreparedPrompt:
     lora_request: LoRARequest | None = None
     pack_logprobs: bool = False
     """Whether its outputs hold each position's logprobs as a `Token` in msgpack, in a tenth of a dict's memory."""
-    dimensions: int | None = None
-    """How many leading values of an embedding to keep."""
-    normalised: bool = False
-    """Whether the embedding must have length 1."""
+    read_vector: VectorReader | None = None
+    """Set if it is embedded or classified."""
+    labels: tuple[str, ...] = ()
+    """A classifier's."""
     reasoning: Reasoning = NO_REASONING
     """Unless it is closed, stop strings apply only after the reply's reasoning."""
 
@@ -75,13 +75,14 @@ class InputProcessor:
         self._info = info
         self._tokenizer = tokenizer
         self._token_ids = TokenIdValidator(info.vocab_size)
+        self._pooler = Pooler(info)
         self._seeds = random.Random(config.seed)
         self._prompt_ids = itertools.count()
         self._request_ids = itertools.count()
 
     def read(
         self,
-        prompts: Sequence[Any],
+        prompts: Iterable[Any],
         params: Sequence[SamplingParams | PoolingParams],
         priorities: Sequence[int] | None = None,
         lora_requests: Sequence[LoRARequest | None] | None = None,
@@ -114,9 +115,9 @@ class InputProcessor:
         """End the processes that check grammars."""
         self._params_processor.close()
 
-    def _tokenize(self, prompts: Sequence[Any]) -> Iterator[Prompt | InputError]:
+    def _tokenize(self, prompts: Iterable[Any]) -> Iterator[Prompt | InputError]:
         """Encodes the short texts in batches. A long one waits until it is known how much of it is needed."""
-        for batch in _batches(map(_parse_prompt, prompts)):
+        for batch in in_batches(map(_parse_prompt, prompts), _size):
             parsed = [each for each in batch if isinstance(each, Prompt)]
             pending = [each for each in parsed if each.token_ids is None and len(each.text or "") <= LONG_TEXT_LENGTH]
             for add_special_tokens in (False, True):
@@ -161,6 +162,7 @@ class InputProcessor:
     ) -> PreparedPrompt:
         params = processed.params
         token_ids = self._truncate_and_check(prompt, processed)
+        model_ids = self._pooler.model_input(token_ids, prompt)
         room = max(self._info.max_model_len - len(token_ids), 1)
         constraint = processed.constraint(token_ids, prompt.reasoning.tags) if processed.constraint else None
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
@@ -168,7 +170,7 @@ class InputProcessor:
         requests = [
             NewRequest(
                 request_id=next(self._request_ids),
-                prompt_token_ids=token_ids,
+                prompt_token_ids=model_ids,
                 params=processed.sibling_params if choice else processed.first_params,
                 seed=(seed + choice) % SEED_MODULUS,
                 max_tokens=min(params.max_tokens or room, room),
@@ -185,8 +187,9 @@ class InputProcessor:
         eos_token_id = self.eos_ids[0] if self.eos_ids and not params.ignore_eos else None
         prepared = PreparedPrompt(str(prompt_id), prompt.text, token_ids, params, requests, eos_token_id, arrival_time)
         prepared.set_reasoning(prompt.reasoning)
-        if processed.pooling and self._info.pooling:
-            prepared.dimensions, prepared.normalised = processed.pooling.dimensions, self._info.pooling.normalise
+        if processed.pooling:
+            prepared.read_vector = partial(self._pooler.read_vector, processed.pooling)
+            prepared.labels = self._info.classifier.labels if self._info.classifier else ()
         return prepared
 
     def _truncate_and_check(self, prompt: Prompt, processed: ProcessedParams) -> list[int]:
@@ -213,7 +216,7 @@ class InputProcessor:
                 "Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
                 "prompt",
             )
-        return token_ids
+        return self._pooler.without_padding(token_ids, processed.pooling) if processed.pooling else token_ids
 
 
 def context_exceeded(max_model_len: int) -> str:
@@ -221,15 +224,11 @@ def context_exceeded(max_model_len: int) -> str:
     return f"This model's maximum context length is {max_model_len} tokens, so the prompt is too long."
 
 
-def _batches(prompts: Iterator[Prompt | InputError]) -> Iterator[list[Prompt | InputError]]:
-    batch, characters = [], 0
-    for prompt in prompts:
-        batch.append(prompt)
-        characters += len(prompt.text or "") if isinstance(prompt, Prompt) else 0
-        if len(batch) == ENCODE_BATCH_SIZE or characters >= ENCODE_BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    yield batch
+def _size(prompt: Prompt | InputError) -> int:
+    """Token ids count too, since they may be made lazily, and the caller may stop at a limit."""
+    if isinstance(prompt, InputError):
+        return 0
+    return len(prompt.token_ids) if isinstance(prompt.token_ids, list) else len(prompt.text or "")
 
 
 def _parse_prompt(given: Any) -> Prompt | InputError:

@@ -16,6 +16,7 @@ from crosswind.log import logger
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import MODEL_DEFAULTS, SamplingParams, model_default
 from crosswind.text.grammar.constraint import CONSTRAINT_FIELDS, Constraint, ConstraintBuilder
+from crosswind.text.pooled import check_pooling_params
 from crosswind.text.prompts import TokenIdValidator
 from crosswind.text.tokenizer import Tokenizer
 
@@ -64,6 +65,8 @@ class ParamsProcessor:
             return self._for_embedding(given.clone())
         if not isinstance(given, SamplingParams):
             raise InputError(f"sampling_params must be a SamplingParams, not {given!r:.80}.", "sampling_params")
+        if self._info.classifier:
+            raise InputError("This model is a classifier, and cannot generate. Ask it to classify or score.", "model")
         if self._info.pooling:
             remedy = "Ask it for embeddings or, if it is a language model, start it with runner='generate'"
             raise InputError(f"This model is set up to embed, and cannot generate. {remedy}.", "model")
@@ -73,11 +76,7 @@ class ParamsProcessor:
         self._constraints.close()
 
     def _for_embedding(self, pooling: PoolingParams) -> ProcessedParams:
-        if self._info.pooling is None:
-            remedy = "Use an embedding model, or start this one with runner='pooling'"
-            raise InputError(f"This model is set up to generate, and cannot embed. {remedy}.", "model")
-        if (pooling.dimensions or 0) > (width := self._info.pooling.width):
-            raise InputError(f"dimensions is {pooling.dimensions}, but the model gives only {width}.", "dimensions")
+        check_pooling_params(pooling, self._info)
         params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
         return ProcessedParams(params, params, params, pooling=pooling)
 

@@ -1,8 +1,8 @@
 """Parses a prompt that is given as text, token ids or a dict, and checks token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -11,6 +11,10 @@ from crosswind.errors import InputError
 from crosswind.text.tools.reasoning import NO_REASONING, Reasoning
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+# A batch is large enough for the tokenizer's threads, and small enough for its encodings of 100 bytes per token.
+ENCODE_BATCH_SIZE, ENCODE_BATCH_CHARACTERS = 1024, 1 << 18
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -25,6 +29,8 @@ class Prompt:
     truncation_side: Literal["left", "right"] | None = None
     """Which end `truncate_prompt_tokens` removes. By default the left for generation, and the right for embeddings."""
     reasoning: Reasoning = NO_REASONING
+    second_type_start: int | None = None
+    """In a pair of texts, the index of the first token of BERT's second type."""
 
     @classmethod
     def read(cls, given: Any) -> "Prompt":
@@ -48,6 +54,18 @@ class Prompt:
             token_ids,
             None if salt is None else text("cache_salt", salt),
         )
+
+
+def in_batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Batches for the tokenizer. `size` gives an item's characters."""
+    batch, characters = [], 0
+    for item in items:
+        batch.append(item)
+        characters += size(item)
+        if len(batch) == ENCODE_BATCH_SIZE or characters >= ENCODE_BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield batch
 
 
 class TokenIdValidator:

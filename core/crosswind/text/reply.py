@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from crosswind.engine.messages import Token
 from crosswind.errors import EngineError
@@ -49,7 +48,7 @@ class Reply:
         """The choices that changed since the last delta, by index. A delta must not scan thousands of idle ones."""
         self.running = len(prepared.requests)
         self.vector: bytes | None = None
-        """An embedding, as the engine gave it."""
+        """An embedding or a classifier's logits, as the engine gave it."""
         self.error: EngineError | None = None
 
     @property
@@ -92,15 +91,11 @@ class Reply:
         )
 
     def take_embedding(self) -> EmbeddingRequestOutput:
-        """Replaces `take` for an embedding request."""
-        if self.error or self.vector is None:
+        """Replaces `take` for a prompt that is embedded or classified."""
+        prepared = self.prepared
+        if self.error or self.vector is None or prepared.read_vector is None:
             raise self.error or EngineError("The request was aborted.")
-        prepared, vector = self.prepared, np.frombuffer(self.vector, np.float32)
-        if prepared.dimensions:
-            vector = vector[: prepared.dimensions]
-            if prepared.normalised:
-                vector = vector / (np.linalg.norm(vector) or 1)
-        output = EmbeddingOutput(vector.tolist())
+        output = EmbeddingOutput(prepared.read_vector(self.vector))
         return EmbeddingRequestOutput(prepared.request_id, output, prepared.prompt_token_ids, self.num_cached_tokens)
 
     def _best(self) -> list[CompletionOutput]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from crosswind.backend import Backend, Capabilities, Feature, Unusable
 from crosswind.backend.registry import Registry
 from crosswind.config import EngineConfig, unknown_option
-from crosswind.engine.startup.model_choice import ChosenModel
+from crosswind.engine.startup.chosen_model import ChosenModel
 from crosswind.errors import DeviceError
 from crosswind.log import logger
 from crosswind.options import check_options

@@ -18,6 +18,7 @@ from crosswind.engine.startup.launch import Launch
 from crosswind.engine.step_callback import StepCallback
 from crosswind.log import logger
 from crosswind.models.adapter_targets import adapter_targets
+from crosswind.models.classifier import TokenHead
 from crosswind.vllm_options import NGRAM
 
 DEFAULT_DRAFT_TOKENS = 4
@@ -90,7 +91,8 @@ def _load_and_allocate(launch: Launch) -> tuple[EngineInfo, CacheConfig]:
             f"Recurrent state: {cache.num_states * executor.bytes_per_state / GIB:.2f} GiB, in {cache.num_states:,} "
             f"slots, for up to {cache.max_running(setup.max_num_seqs):,} running requests and the prefix cache."
         )
-    lora_vocabulary = Feature.LORA_VOCABULARY in launch.capabilities.features
+    reads_lm_head = launch.classifier and isinstance(launch.classifier.head, TokenHead)  # on the host, without adapters
+    lora_vocabulary = Feature.LORA_VOCABULARY in launch.capabilities.features and not reads_lm_head
     info = EngineInfo(
         device=launch.device,
         dtype=setup.dtype,
@@ -104,6 +106,8 @@ def _load_and_allocate(launch: Launch) -> tuple[EngineInfo, CacheConfig]:
         generation_config=launch.generation_config,
         features=launch.capabilities.features,
         pooling=setup.pooling,
+        classifier=launch.classifier,
+        reads_token_types=getattr(getattr(executor, "runner", None), "reads_token_types", False),
         adapter_targets=adapter_targets(setup.whole, setup.storage, lora_vocabulary) if config.enable_lora else None,
     )
     return info, cache
@@ -112,7 +116,7 @@ def _load_and_allocate(launch: Launch) -> tuple[EngineInfo, CacheConfig]:
 def _callbacks(launch: Launch, scheduler: Scheduler) -> list[StepCallback]:
     setup, config = launch.setup, launch.setup.config
     if setup.pooling:
-        return [EmbeddingCallback(scheduler)]
+        return [EmbeddingCallback(scheduler, launch.head)]
     proposer: Proposer
     if launch.draft:
         relative_size = launch.draft.executor.weight_bytes / max(launch.executor.weight_bytes, 1)

@@ -9,9 +9,13 @@ from crosswind.backend.registry import Registry, installed
 from crosswind.backend.spec_fields import can_shard
 from crosswind.config import DTYPE_ALIASES, EngineConfig
 from crosswind.distributed import ShardedExecutor
+from crosswind.engine.embeddings import Head
+from crosswind.engine.startup.chosen_model import ChosenModel
 from crosswind.engine.startup.devices import ChosenBackend, check_features, choose_backend
-from crosswind.engine.startup.model_choice import BackendSupport, ChosenModel, choose_draft, choose_model
+from crosswind.engine.startup.model_choice import BackendSupport, choose_draft, choose_model
+from crosswind.engine.startup.pooling_choice import load_head
 from crosswind.log import configure_logging, logger
+from crosswind.models.classifier import Classifier
 from crosswind.weights.finding import ModelFiles
 
 MIN_LOGIT_ROWS = 256  # so that scoring a prompt is not slow where few requests run at once
@@ -34,6 +38,9 @@ class Launch:
     began: float
     draft: "Launch | None" = None
     """The draft model, on the same device and with the same blocks and limits."""
+    classifier: Classifier | None = None
+    head: Head | None = None
+    """The classifier's."""
 
 
 def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallback: bool = True) -> Launch:
@@ -59,10 +66,12 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     )
     max_tokens = _max_step_tokens(config, choice, shortest=1 if chunked_prefill else max_model_len)
     max_num_seqs = min(config.max_num_seqs or _default_max_num_seqs(model, choice), max_tokens)
+    dtype, block_size = _dtype(config.dtype, model.files.dtype, choice), _block_size(config, choice)
+    model, head = load_head(model)
     setup = Setup(
         options=choice.options,
-        dtype=_dtype(config.dtype, model.files.dtype, choice),
-        block_size=_block_size(config, choice),
+        dtype=dtype,
+        block_size=block_size,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_tokens,
@@ -79,6 +88,8 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
         chunked_prefill=chunked_prefill,
         generation_config=model.files.generation_config,
         began=began,
+        classifier=model.classifier,
+        head=head,
     )
     return _with_draft(launch, draft, choice) if draft else launch
 

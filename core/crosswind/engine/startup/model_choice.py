@@ -1,49 +1,24 @@
-"""Decides, from a checkpoint's small files, what will run it, and whether it generates or embeds."""
+"""Decides, from a checkpoint's small files, what will run it, and whether it generates or pools."""
 
 import difflib
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from crosswind.backend import DecoderSpec, Experts, Family, Feature, Pooling, Storage, WeightFormat
+from crosswind.backend import DecoderSpec, Experts, Family, Feature
 from crosswind.backend.registry import Registry
-from crosswind.backend.setup import Architecture
 from crosswind.backend.spec_fields import check_subclass
 from crosswind.config import EngineConfig
 from crosswind.config_readers import read_names, read_section, reading
+from crosswind.engine.startup.chosen_model import ChosenModel, without_windows
+from crosswind.engine.startup.pooling_choice import with_pooling
 from crosswind.log import logger
+from crosswind.models.classifier_config import is_classifier
 from crosswind.models.encoder.families import ENCODERS, describe_encoder
-from crosswind.models.families.variations import with_attention
-from crosswind.models.pooling_config import PoolingConfig, has_pooling_config, read_pooling_config
+from crosswind.models.pooling_config import has_pooling_config
 from crosswind.vllm_options import NGRAM
 from crosswind.weights.finding import ModelFiles, Unreachable, read_json
 
 TASK_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
-MAX_DEFAULT_LENGTH = 1 << 20  # rows and rotary tables are made for max_model_len before the cache is sized
-
-
-@dataclass(frozen=True)
-class ChosenModel:
-    """Most fields are `Setup`'s."""
-
-    config: EngineConfig
-    files: ModelFiles
-    architecture: Architecture
-    spec: DecoderSpec
-    storage: Storage = field(default_factory=lambda: Storage({}))
-    windows: tuple[int | None, ...] = ()
-    weight_format: WeightFormat | None = None
-    pooling: Pooling | None = None
-    max_length: int | None = None
-    """The most tokens that an embedding model is meant to see."""
-
-    @property
-    def default_length(self) -> int:
-        return min(self.max_length or MAX_DEFAULT_LENGTH, self.spec.max_positions)
-
-    def within(self, length: int) -> "ChosenModel":
-        """Without the windows that hold the whole context, which need no support from the backend."""
-        windows = tuple(size if size and size < length else None for size in self.windows)
-        return replace(self, spec=_without_windows(self.spec, at_least=length), windows=windows)
 
 
 class BackendSupport(NamedTuple):
@@ -58,19 +33,18 @@ def choose_model(config: EngineConfig, files: ModelFiles, registry: Registry, ba
         raise ValueError(f"The config.json of {config.model} must give model_type as a string, not {model_type!r}.")
     is_encoder = model_type in ENCODERS and model_type not in registry.families
     has_config = config.embeds is not False and has_pooling_config(files, must_know=is_encoder or bool(config.embeds))
-    embeds = bool(config.embeds) or has_config
+    classifies = config.pooling_task == "classify"
+    if config.embeds is not False and not config.pooling_task:
+        classifies = is_classifier(files, has_config)
+    embeds = bool(config.embeds) or has_config or classifies
     if is_encoder:
-        model = _encoder(config, files)
+        model = _encoder(config, files, classifies)
     elif files.config.get("is_causal") is False:
         raise ValueError(f"{config.model} is a decoder whose attention is not causal, which Crosswind does not run.")
     else:
         model = _causal_model(config, files, registry, backend, embeds)
     if embeds or is_encoder:
-        pooling, max_length = (
-            read_pooling_config(files, model.spec.hidden_size) if has_config else _default_pooling(model)
-        )
-        whole_prompts = pooling.whole_prompts or is_encoder
-        model = replace(model, pooling=replace(pooling, whole_prompts=whole_prompts), max_length=max_length)
+        model = with_pooling(model, has_config, classifies)
     # The format comes last, since another quantisation is no remedy for a type that is refused.
     return replace(model, weight_format=None if backend.own_family else files.weight_format(registry.weight_formats))
 
@@ -123,17 +97,17 @@ def _refuse_own_embedding_code(config: EngineConfig, files: ModelFiles) -> None:
         )
 
 
-def _encoder(config: EngineConfig, files: ModelFiles) -> ChosenModel:
+def _encoder(config: EngineConfig, files: ModelFiles, classifies: bool) -> ChosenModel:
     _refuse_own_embedding_code(config, files)
     if config.embeds is False:
-        raise ValueError(f"{config.model} is an encoder: it embeds text, and cannot generate any.")
+        raise ValueError(f"{config.model} is an encoder: it embeds or classifies text, and cannot generate any.")
     if config.model_impl == "transformers":
         raise ValueError(f"{config.model} is an encoder, and model_impl='transformers' is for causal models.")
     with reading("config.json"):
         heads = [name for name in read_names(files.config, "architectures") if name.endswith(TASK_HEADS)]
-    if heads and not config.embeds:
+    if heads and not (config.embeds or classifies):
         raise ValueError(
-            f"{config.model} is a {heads[0]}, and Crosswind neither classifies nor reranks. "
+            f"{config.model} is a {heads[0]}, and Crosswind does not run that head. "
             "To embed with the encoder under that head, pass runner='pooling'."
         )
     with reading("config.json"):
@@ -201,21 +175,8 @@ def _decoder(
     if Feature.MIXED_LAYERS in spec.features and not {Feature.MIXED_LAYERS, Feature.SLIDING_WINDOW} <= backend.features:
         # Within the smallest window, layers with and without one compute the same.
         longest = min(layer.mixer.window or spec.max_positions for layer in spec.layers)
-        spec = replace(_without_windows(spec, at_least=longest), max_positions=longest)
-    if embeds:  # such a model is often saved without its head, and then also without the prefix of the other names
-        prefix = storage.modules["embedding"][0].partition(".")[0] + "."
-        heads = tuple(f"{name}.weight" for name in storage.modules.get("head", ()))
-        spec = replace(spec, tied_head=True)
-        storage = replace(storage, optional_prefix=prefix, ignored=(*storage.ignored, *heads))
+        spec = replace(without_windows(spec, at_least=longest), max_positions=longest)
     return ChosenModel(config, files, "decoder", spec, storage)
-
-
-def _without_windows(spec: DecoderSpec, at_least: int) -> DecoderSpec:
-    """A window of 0 means none, too."""
-    return spec.with_layers(
-        layer if layer.mixer.window is None or 0 < layer.mixer.window < at_least else with_attention(layer, window=None)
-        for layer in spec.layers
-    )
 
 
 def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Registry, embeds: bool) -> ChosenModel:
@@ -235,14 +196,3 @@ def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Reg
         raise ValueError(f"{error} {natives}") from error.__cause__
     logger.info("%s runs through transformers' modules, more slowly than a native family would.", config.model)
     return ChosenModel(config, files, "transformers", spec, windows=windows)
-
-
-def _default_pooling(model: ChosenModel) -> PoolingConfig:
-    """As in vLLM."""
-    is_encoder = model.architecture == "encoder"
-    logger.info(
-        "%s has no modules.json, so an embedding is the %s token's state, normalised.",
-        model.config.model,
-        "first" if is_encoder else "last",
-    )
-    return PoolingConfig(Pooling(model.spec.hidden_size, ("cls" if is_encoder else "lasttoken",)), None)

@@ -5,12 +5,14 @@ Exits with 0 when every row is done, with 3 when some of them failed, and with 1
 
 import argparse
 import sys
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from crosswind.config import EngineConfig
-from crosswind.engine.startup import prepare
-from crosswind.entrypoints.batch.columns import ColumnHandler, EmbeddingHandler
+from crosswind.engine.startup import Launch, prepare
+from crosswind.entrypoints.batch.columns import ColumnHandler
 from crosswind.entrypoints.batch.digests import model_digest
 from crosswind.entrypoints.batch.export import check_export_path, export_table
 from crosswind.entrypoints.batch.flags import add_arguments, read_config, read_defaults, read_parsers
@@ -18,12 +20,13 @@ from crosswind.entrypoints.batch.handler import RowDefaults, RowHandler
 from crosswind.entrypoints.batch.input_file import InputFile
 from crosswind.entrypoints.batch.job import Job
 from crosswind.entrypoints.batch.openai_requests import OpenAIHandler
+from crosswind.entrypoints.batch.pooled import ClassificationHandler, EmbeddingHandler, ScoreHandler
 from crosswind.entrypoints.batch.prompts import PromptBuilder
 from crosswind.entrypoints.batch.replicas import replicas
 from crosswind.entrypoints.batch.runner import BatchRunner
 from crosswind.entrypoints.batch.scan import check_not_a_table, scan_input
 from crosswind.entrypoints.batch.store import JobStore
-from crosswind.log import configure_logging
+from crosswind.log import configure_logging, logger
 
 __all__ = ["add_arguments", "run"]
 
@@ -36,7 +39,9 @@ def run(args: argparse.Namespace) -> int:
     configure_logging()
     config = read_config(args)
     defaults, parsers = read_defaults(args, config), read_parsers(args)
-    prompts = PromptBuilder(args.prompt_column, args.template, args.chat, args.system_prompt, args.data_columns)
+    prompts = PromptBuilder(
+        args.prompt_column, args.template, args.chat, args.system_prompt, args.data_columns, args.pair_columns
+    )
     input_file = InputFile(args.input_file, args.format, args.encoding, prompts.required_columns)
     if args.export:
         check_export_path(args.export, input_file.path, args.output_file)
@@ -51,18 +56,12 @@ def run(args: argparse.Namespace) -> int:
         _check_flags_fit_file(args, is_openai, bool(parsers))
         openai_handler = OpenAIHandler(defaults, parsers) if is_openai else None
         launch = prepare(config, allow_fallback=False)
-        embeds = launch.setup.pooling is not None
-        unused = (defaults.sampling.keys() - {"truncate_prompt_tokens"}) | (
-            {"parse_json"} if args.parse_json else set()
-        )
-        if embeds and unused:
-            raise ValueError(f"{config.model} is an embedding model, so it has no use for {', '.join(sorted(unused))}.")
+        _check_flags_fit_model(args, defaults, launch)
         settings["model_digest"] = model_digest(launch.setup.folder, config.load_format)
-        settings["runner"] = "pooling" if embeds else None
+        settings["runner"] = _runner(launch)
         store.check_settings(settings)
 
-        handler_class = EmbeddingHandler if embeds else ColumnHandler
-        handler: RowHandler = openai_handler or handler_class(prompts, columns, defaults)
+        handler: RowHandler = openai_handler or _handler_class(args, launch)(prompts, columns, defaults)
         job = Job(input_file, num_rows, handler, store, args.retry_failed, args.one_at_a_time)
         if not job.finished:
             count = args.num_engines
@@ -80,10 +79,39 @@ def run(args: argparse.Namespace) -> int:
 def _check_flags_fit_file(args: argparse.Namespace, is_openai: bool, has_parsers: bool) -> None:
     if has_parsers and not is_openai:
         raise ValueError("Tool calls and reasoning are parsed only in OpenAI batch files. Leave the parsers out.")
-    if is_openai and (args.prompt_column or args.template or args.chat or args.system_prompt is not None):
+    if is_openai and (
+        args.prompt_column or args.pair_columns or args.template or args.chat or args.system_prompt is not None
+    ):
         raise ValueError("An OpenAI batch file holds complete requests. Leave out the flags that build prompts.")
     if is_openai and (args.data_columns is not None or args.parse_json or args.export):
         raise ValueError("An OpenAI batch file has no columns. Leave out --data-columns, --parse-json and --export.")
+
+
+def _check_flags_fit_model(args: argparse.Namespace, defaults: RowDefaults, launch: Launch) -> None:
+    model = launch.setup.config.model
+    unused = (defaults.sampling.keys() - {"truncate_prompt_tokens"}) | ({"parse_json"} if args.parse_json else set())
+    if launch.setup.pooling and unused:
+        kind = "a classifier" if launch.classifier else "an embedding model"
+        raise ValueError(f"{model} is {kind}, so it has no use for {', '.join(sorted(unused))}.")
+    if args.pair_columns and not launch.setup.pooling:
+        raise ValueError(f"{model} is set up to generate. For --pair-columns, use a reranker or an embedding model.")
+
+
+def _runner(launch: Launch) -> str | None:
+    """These values are stored on disk."""
+    if launch.classifier and not launch.classifier.embeds:
+        return "classify"
+    return "pooling" if launch.setup.pooling else None
+
+
+def _handler_class(args: argparse.Namespace, launch: Launch) -> Callable[..., ColumnHandler]:
+    if args.pair_columns:
+        return ScoreHandler
+    if launch.classifier and not launch.classifier.embeds:
+        return partial(ClassificationHandler, launch.classifier)
+    if launch.classifier:
+        logger.warning("Under --runner pooling, a job embeds with the model under the head. Leave it out to classify.")
+    return EmbeddingHandler if launch.setup.pooling else ColumnHandler
 
 
 def _job_settings(
@@ -95,6 +123,7 @@ def _job_settings(
         "format": input_file.format,
         "encoding": input_file.encoding,
         "prompt_column": args.prompt_column,
+        "pair_columns": args.pair_columns,
         "template": args.template,
         "chat": args.chat,
         "system_prompt": args.system_prompt,

@@ -1,4 +1,4 @@
-"""Ordinary files: an output record is its input row, plus columns for the completion, the embedding or the error."""
+"""Ordinary files: an output record is its input row, plus columns for the completion or the error."""
 
 import itertools
 from collections.abc import Collection, Generator, Iterable, Iterator
@@ -10,13 +10,12 @@ from typing import Any
 from crosswind.entrypoints.batch.handler import DEFAULT_ADAPTER, ProcessRows, RowDefaults, RowStats, row_seed
 from crosswind.entrypoints.batch.json_text import from_json, reads_back_as
 from crosswind.entrypoints.batch.prompts import PromptBuilder, get_cell, is_empty
-from crosswind.entrypoints.batch.rows import Cells, InputRow, batched, format_names, normalize_name
+from crosswind.entrypoints.batch.rows import Cells, InputRow, format_names, normalize_name
 from crosswind.entrypoints.flags import overridden_max_tokens
 from crosswind.errors import InputError, without_traceback
-from crosswind.llm.offline import PROMPTS_PER_READ, InternalLLM
+from crosswind.llm.offline import InternalLLM
 from crosswind.log import logger
 from crosswind.lora.request import LoRARequest
-from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 
 UNSUPPORTED_COLUMNS = ("n", "best_of", "logprobs", "prompt_logprobs")
@@ -131,24 +130,6 @@ class ColumnHandler:
             "prompt_tokens": len(output.prompt_token_ids),
             "completion_tokens": len(choice.token_ids),
         }
-
-
-class EmbeddingHandler(ColumnHandler):
-    added = ("embedding", "prompt_tokens", "error")
-
-    def _log_columns(self, columns: Collection[str]) -> None:
-        logger.info("This is an embedding model, so each row gets a vector in %r.", self._output_columns["embedding"])
-
-    def _params(self, fields: dict[str, Any], max_model_len: int) -> Any:
-        return PoolingParams(truncate_prompt_tokens=fields.get("truncate_prompt_tokens"))
-
-    def _run(self, llm: InternalLLM, requests: Iterator[RowRequest]) -> Generator[Any, None, None]:
-        read = llm.input_processor.read
-        batches = (zip(*batch, strict=True) for batch in batched(requests, PROMPTS_PER_READ))
-        return llm.run_in_order(read(texts, params, None, adapters) for texts, params, adapters in batches)
-
-    def _cells(self, output: Any) -> Cells:
-        return {"embedding": output.outputs.embedding, "prompt_tokens": len(output.prompt_token_ids)}
 
 
 def _parse_completion(cells: Cells, row: InputRow) -> Cells:

@@ -14,8 +14,9 @@ from crosswind.entrypoints.batch.rows import Cells, InputRow
 from crosswind.entrypoints.openai.body import parse_body
 from crosswind.entrypoints.openai.errors import ApiError, to_api_error
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
+from crosswind.entrypoints.openai.protocol import GenerationRequest
 from crosswind.entrypoints.openai.response_builder import ResponseBuilder
-from crosswind.entrypoints.openai.routes import EMBEDDINGS, ROUTES, Route
+from crosswind.entrypoints.openai.routes import ROUTES, Route
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import choose_tool_parser
 from crosswind.errors import EngineError, InputError
@@ -82,7 +83,7 @@ class OpenAIHandler:
         fields = dict(self.defaults.sampling)
         if not STRUCTURED_OUTPUT_COLUMNS.isdisjoint(given):
             fields.pop("structured_outputs", None)
-        if route is not EMBEDDINGS:
+        if issubclass(route.body_type, GenerationRequest):
             fields["seed"] = row_seed(self.defaults.seed, row.number)
         return json.dumps(fields | given).encode()
 
@@ -94,8 +95,8 @@ def _route(row: InputRow) -> Route:
         raise InputError("A request needs a custom_id, a url, and a body that is a JSON object.")
     if str(row.cells.get("method", "POST")).upper() != "POST":
         raise ApiError(405, "method must be POST.", "method")
-    url = "/v1" + str(row.cells.get("url")).removeprefix("/v1")  # Azure's files leave the version out
-    if url not in ROUTES:
+    given = str(row.cells.get("url"))
+    if (url := given if given in ROUTES else f"/v1{given}") not in ROUTES:  # Azure's files leave the version out
         raise ApiError(404, f"url must be {' or '.join(ROUTES)}, not {row.cells.get('url')!r:.80}.", "url")
     return ROUTES[url]
 

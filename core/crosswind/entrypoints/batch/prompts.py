@@ -27,12 +27,13 @@ SAMPLING_COLUMNS = frozenset(
 )
 STRUCTURED_OUTPUT_COLUMNS = frozenset((*GUIDED_FIELDS, "structured_outputs", "response_format"))
 TEXT_COLUMNS = ("guided_regex", "guided_grammar", "guided_json")
+PROMPT_FLAGS = "--prompt-column and --template, or --pair-columns to score"
 DECIMAL_COMMA = re.compile(r",(?=\d\d?$)|(?<=^0),")  # does not match 1,024, which is ambiguous and is refused
 THOUSANDS_POINT = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 2.000 tokens is ambiguous too
 
 
 class PromptBuilder:
-    """The prompt is a template over columns, or one column, or else the row's `prompt` or `messages`."""
+    """The prompt is a template over columns, or one column, a pair of columns, or else `prompt` or `messages`."""
 
     def __init__(
         self,
@@ -41,24 +42,32 @@ class PromptBuilder:
         chat: bool = False,
         system: str | None = None,
         data_columns: Collection[str] | None = None,
+        pair_columns: Sequence[str] | None = None,
     ) -> None:
         """The `data_columns` set no sampling parameter. An empty list stands for every column."""
         if column and template:
             raise ValueError("Give --prompt-column or --template, not both.")
         self.chat = chat or system is not None
+        if pair_columns and (column or template or self.chat):
+            raise ValueError("--pair-columns scores two columns as they are. Leave out the flags that build prompts.")
+        self._pair_columns = pair_columns
         self._template = None if template is None else _parse_template(template)
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.required_columns: Sequence[Sequence[str]] = [[column]] if column else [["prompt"], ["messages"]]
         """A row needs all the columns of one of these groups."""
         if self._template:
             self.required_columns = [list(dict.fromkeys(name for _, name in self._template if name))]
+        if pair_columns:
+            self.required_columns = [pair_columns]
         in_prompt = {normalize_name(name) for group in self.required_columns for name in group}
         self._sampling_columns = (SAMPLING_COLUMNS | STRUCTURED_OUTPUT_COLUMNS) - in_prompt
         if data_columns is not None:
             self._sampling_columns -= set(map(normalize_name, data_columns or self._sampling_columns))
 
-    def build(self, cells: Cells) -> str | list[Any]:
-        """A text, or a conversation."""
+    def build(self, cells: Cells) -> str | list[Any] | tuple[str, ...]:
+        """A text, a conversation, or a query and a document."""
+        if self._pair_columns:
+            return tuple(_cell_text(cells, name) for name in self._pair_columns)
         if self._template:
             prompt = "".join(text + (_cell_text(cells, name) if name else "") for text, name in self._template)
         else:
@@ -130,7 +139,7 @@ def _parse_template(template: str) -> list[tuple[str, str | None]]:
 def _missing_column_error(cells: Cells, names: list[str]) -> InputError:
     wanted = " or ".join(map(repr, names))
     if set(map(normalize_name, names)).isdisjoint(map(normalize_name, cells)):
-        return InputError(f"It has no {wanted}, only {format_names(cells)}. See --prompt-column and --template.")
+        return InputError(f"It has no {wanted}, only {format_names(cells)}. See {PROMPT_FLAGS}.")
     return InputError(f"Its {wanted} is empty.")
 
 

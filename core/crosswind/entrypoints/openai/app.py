@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from crosswind import __version__
-from crosswind.entrypoints.openai import protocol
+from crosswind.entrypoints.openai import protocol, scoring_protocol
 from crosswind.entrypoints.openai.agents.messages_request import MessagesRequest
 from crosswind.entrypoints.openai.agents.responses_request import ResponsesRequest
 from crosswind.entrypoints.openai.agents.routes import AGENT_ROUTES, count_tokens
@@ -35,6 +35,7 @@ EXAMPLES: dict[type[protocol.RequestBody], dict[str, Any]] = {
     protocol.EmbeddingRequest: {"input": ["The capital of France is Paris."]},
     protocol.LoadAdapterRequest: {"lora_name": "sql", "lora_path": "/adapters/sql"},
     protocol.UnloadAdapterRequest: {"lora_name": "sql"},
+    **scoring_protocol.EXAMPLES,
 }
 
 

@@ -2,8 +2,9 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from crosswind.entrypoints.openai import protocol
 from crosswind.entrypoints.openai.json_parts import LazyText
 from crosswind.entrypoints.openai.output_format import requested_formats, structured_outputs_for
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest, ModelRequest
+from crosswind.entrypoints.openai.scoring_protocol import PoolingRequest
 from crosswind.entrypoints.openai.served_models import ServedModels
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import TagTokens, ToolUse, has_strict_tool
@@ -44,6 +46,7 @@ class Preprocessor:
         self.models = ServedModels(settings, model.input_processor.adapters)
         self.settings = settings
         self.tokenizer = tokenizer = model.tokenizer
+        self.info = model.info
         self._model = model
         self._max_model_len = model.info.max_model_len
         self._token_ids = TokenIdValidator(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
@@ -64,7 +67,7 @@ class Preprocessor:
 
     def completion(self, body: CompletionRequest) -> list[PreparedPrompt]:
         self._check_generation(body)
-        prompts, formats = self._split_prompts(body.prompt, "prompt"), requested_formats(body)
+        prompts, formats = self.split_prompts(body.prompt, "prompt"), requested_formats(body)
         fields = {"logprobs": body.logprobs, "structured_outputs": structured_outputs_for(body, formats)}
         if body.echo and body.prompt_logprobs is None:
             fields["prompt_logprobs"] = body.logprobs
@@ -77,7 +80,7 @@ class Preprocessor:
             # Every choice repeats its prompt, so a small request could ask for gigabytes that cost the engine nothing.
             tokens = sum(len(prepared.prompt_token_ids) for prepared in prepared_prompts)
             repeated = tokens * (1 + (params.prompt_logprobs or 0)) * (params.n - 1)
-            self._check_limit("n", "bytes of repeated prompt tokens and logprobs", 4 * repeated, "max_body_bytes")
+            self.check_limit("n", "bytes of repeated prompt tokens and logprobs", 4 * repeated, "max_body_bytes")
         return prepared_prompts
 
     def chat(self, body: ChatRequest) -> list[PreparedPrompt]:
@@ -106,12 +109,11 @@ class Preprocessor:
         if self._model.info.pooling is None:
             message = "This model is served to generate, and gives no embeddings. Serve it with --runner pooling."
             raise InputError(message, "model")
-        for name, is_set in (("embed_dtype", body.embed_dtype != "float32"), ("endianness", body.endianness == "big")):
-            if is_set and body.encoding_format != "base64":
-                raise InputError(f'{name} has no effect unless encoding_format is "base64".', name)
+        check_encoding(body)
         params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=body.truncate_prompt_tokens)
         with renaming_fields({"prompt": "input"}):
-            return self._prepare(body, self._split_prompts(body.input, "input"), params, 0)
+            prompts = self.split_prompts(body.input, "input")
+            return self.prepare_lazily(body, prompts, len(prompts), params)
 
     def tokenize(self, body: protocol.TokenizeRequest) -> dict[str, Any]:
         tokenizer = self._require_tokenizer(body)
@@ -136,21 +138,23 @@ class Preprocessor:
         return self.tokenizer
 
     def _check_generation(self, body: GenerationRequest) -> None:
+        if self.info.classifier:
+            raise InputError("This model is a classifier, and generates no text. Use /classify or /rerank.", "model")
         if self._model.info.pooling:
             raise InputError("This model is served to embed, and generates no text. Use /v1/embeddings.", "model")
         if body.stream_options and not body.stream:
             raise InputError("stream_options needs stream to be true.", "stream_options")
 
-    def _split_prompts(self, given: Any, param: str) -> list[Prompt]:
+    def split_prompts(self, given: Any, param: str) -> list[Prompt]:
         kinds = set() if isinstance(given, str) else set(map(type, given))
         if int in kinds and len(kinds) > 1:
             raise InputError(f"{param} must be a text, a list of token ids, or a list of either.", param)
         listed = given if kinds - {int} else [given]
-        self._check_limit(param, "prompts", len(listed), "max_prompts")
+        self.check_limit(param, "prompts", len(listed), "max_prompts")
         return [Prompt(each) if isinstance(each, str) else Prompt(None, each) for each in listed]
 
     def _render(self, body: ChatRequest | protocol.TokenizeRequest) -> Prompt:
-        self._check_limit("messages", "messages", len(body.messages or ()), "max_messages")
+        self.check_limit("messages", "messages", len(body.messages or ()), "max_messages")
         variables = dict(self.settings.default_chat_template_kwargs or {})
         if body.documents:
             variables["documents"] = body.documents
@@ -168,20 +172,20 @@ class Preprocessor:
             chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
         )
 
-    def _check_limit(self, param: str, what: str, count: int, setting: str) -> None:
+    def check_limit(self, param: str, what: str, count: int, setting: str) -> None:
         if count > (limit := getattr(self.settings, setting)):
             flag = "--" + setting.replace("_", "-")
             raise InputError(f"{param}: this server takes at most {limit} {what} ({flag}).", param)
 
     def _check_limits(self, body: GenerationRequest, num_prompts: int) -> None:
         choices, param = max((body.n or 1, "n"), (body.best_of or 1, "best_of"))
-        self._check_limit(param, "choices for a prompt", choices, "max_n")
-        self._check_limit(param, "choices in all", choices * num_prompts, "max_choices")
-        self._check_limit("stop_token_ids", "stop tokens", len(body.stop_token_ids or ()), "max_stops")
+        self.check_limit(param, "choices for a prompt", choices, "max_n")
+        self.check_limit(param, "choices in all", choices * num_prompts, "max_choices")
+        self.check_limit("stop_token_ids", "stop tokens", len(body.stop_token_ids or ()), "max_stops")
         for param, what, given in (("stop", "stop string", body.stop), ("bad_words", "bad word", body.bad_words)):
             strings = list(items(param, given))
-            self._check_limit(param, f"{what}s", len(strings), "max_stops")
-            self._check_limit(param, f"characters in a {what}", max(map(len, strings), default=0), "max_stop_length")
+            self.check_limit(param, f"{what}s", len(strings), "max_stops")
+            self.check_limit(param, f"characters in a {what}", max(map(len, strings), default=0), "max_stop_length")
 
     def _prepare_generation(
         self, body: GenerationRequest, prompts: list[Prompt], overrides: dict[str, Any]
@@ -199,17 +203,18 @@ class Preprocessor:
         asked = 0 if isinstance(body, protocol.TranslatedChat) else given.get("max_tokens", 0)
         if params.truncate_prompt_tokens == -1 and asked:
             params.truncate_prompt_tokens = max(self._max_model_len - asked, 1)
-        return self._prepare(body, prompts, params, asked)
+        return self.prepare_lazily(body, prompts, len(prompts), params, asked)
 
-    def _prepare(self, body: ModelRequest, prompts: list[Prompt], params: Params, room: int) -> list[PreparedPrompt]:
-        """`room` is the number of output tokens that must fit after each prompt."""
+    def prepare_lazily(
+        self, body: ModelRequest, prompts: Iterable[Prompt], size: int, params: Params, room: int = 0
+    ) -> list[PreparedPrompt]:
+        """There are `size` prompts. `room` is the number of output tokens that must fit after each prompt."""
         salt = body.cache_salt
         if salt and len(salt) > MAX_SALT_LENGTH:  # the engine would receive and hash it for each group of prompts
             salt = "sha256:" + hashlib.sha256(salt.encode()).hexdigest()  # too long to equal a salt that is not hashed
-        for prompt in prompts:
-            prompt.cache_salt, prompt.add_special_tokens = salt, body.add_special_tokens
-            prompt.truncation_side = body.truncation_side
-        prepared_prompts, size, adapter = [], len(prompts), self.models.adapter_for(body)
+        options: Any = {"add_special_tokens": body.add_special_tokens, "truncation_side": body.truncation_side}
+        prompts = (replace(prompt, cache_salt=salt, **options) for prompt in prompts)
+        prepared_prompts, adapter = [], self.models.adapter_for(body)
         results = self._model.input_processor.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
         total_tokens = 0
         for index, result in enumerate(results):
@@ -223,10 +228,16 @@ class Preprocessor:
                     "max_tokens",
                 )
             total_tokens += count
-            self._check_limit("prompt", "prompt tokens in a request", total_tokens, "max_request_tokens")
+            self.check_limit("prompt", "prompt tokens in a request", total_tokens, "max_request_tokens")
             result.pack_logprobs = True
             prepared_prompts.append(result)
         return prepared_prompts
+
+
+def check_encoding(body: protocol.EmbeddingRequest | PoolingRequest) -> None:
+    for name, is_set in (("embed_dtype", body.embed_dtype != "float32"), ("endianness", body.endianness == "big")):
+        if is_set and body.encoding_format != "base64":
+            raise InputError(f'{name} has no effect unless encoding_format is "base64".', name)
 
 
 @contextmanager

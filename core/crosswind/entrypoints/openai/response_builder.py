@@ -14,6 +14,7 @@ from crosswind.entrypoints.openai import protocol
 from crosswind.entrypoints.openai.errors import ApiError
 from crosswind.entrypoints.openai.json_parts import json_parts, object_parts
 from crosswind.entrypoints.openai.logprobs import LogprobFormatter, count_characters, prompt_pieces, text_offsets
+from crosswind.entrypoints.openai.scoring_protocol import PoolingRequest
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from crosswind.text.input_processor import PreparedPrompt
@@ -26,6 +27,16 @@ DONE = b"data: [DONE]\n\n"
 
 def event(content: Json) -> bytes:
     return b"data: %b\n\n" % encode(content)
+
+
+def encoded_vectors(
+    body: protocol.EmbeddingRequest | PoolingRequest, outputs: Iterable[EmbeddingRequestOutput]
+) -> Iterator[object]:
+    vectors = (output.outputs.embedding for output in outputs)
+    if body.encoding_format == "float":
+        return vectors
+    dtype = np.dtype(body.embed_dtype).newbyteorder(body.endianness)
+    return (np.array(vector, dtype).tobytes() for vector in vectors)  # msgspec writes bytes as base64
 
 
 class ResponseBuilder(ABC):
@@ -64,10 +75,7 @@ class EmbeddingResponseBuilder(ResponseBuilder):
     _body: protocol.EmbeddingRequest
 
     def response_parts(self, outputs: Iterable[EmbeddingRequestOutput]) -> Iterator[bytes]:
-        vectors: Iterable[object] = (output.outputs.embedding for output in outputs)
-        if self._body.encoding_format == "base64":
-            dtype = np.dtype(self._body.embed_dtype).newbyteorder(self._body.endianness)
-            vectors = (np.array(vector, dtype).tobytes() for vector in vectors)  # msgspec writes bytes as base64
+        vectors = encoded_vectors(self._body, outputs)
         data = ({"index": index, "object": "embedding", "embedding": vector} for index, vector in enumerate(vectors))
         usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": 0, "total_tokens": self.prompt_tokens}
         return json_parts(self._header | {"data": data, "usage": usage})

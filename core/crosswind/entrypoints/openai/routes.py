@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from crosswind.entrypoints.openai import scoring, scoring_protocol
 from crosswind.entrypoints.openai.chat_response import ChatResponseBuilder
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, ModelRequest
@@ -28,4 +29,10 @@ class Route(NamedTuple):
 CHAT = Route(ChatRequest, Preprocessor.chat, ChatResponseBuilder)
 COMPLETIONS = Route(CompletionRequest, Preprocessor.completion, CompletionResponseBuilder)
 EMBEDDINGS = Route(EmbeddingRequest, Preprocessor.embedding, EmbeddingResponseBuilder)
+SCORE = Route(scoring_protocol.ScoreRequest, scoring.prepare_pairs, scoring.ScoreResponseBuilder)
+RERANK = Route(scoring_protocol.RerankRequest, scoring.prepare_pairs, scoring.RerankResponseBuilder)
+CLASSIFY = Route(scoring_protocol.ClassifyRequest, scoring.prepare_classification, scoring.ClassifyResponseBuilder)
+POOLING = Route(scoring_protocol.PoolingRequest, scoring.prepare_pooling, scoring.PoolingResponseBuilder)
 ROUTES = {"/v1/chat/completions": CHAT, "/v1/completions": COMPLETIONS, "/v1/embeddings": EMBEDDINGS}
+ROUTES |= {"/score": SCORE, "/v1/score": SCORE, "/classify": CLASSIFY, "/pooling": POOLING}
+ROUTES |= {"/rerank": RERANK, "/v1/rerank": RERANK, "/v2/rerank": RERANK}

@@ -25,6 +25,7 @@ from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.protocol import ModelRequest, RequestBody
 from crosswind.entrypoints.openai.response_builder import ResponseBuilder, StreamBuilder
 from crosswind.entrypoints.openai.routes import Route
+from crosswind.entrypoints.openai.scoring_protocol import PairRequest
 from crosswind.entrypoints.openai.settings import MIB, Settings
 from crosswind.entrypoints.openai.transport import SilenceTimer
 from crosswind.errors import EngineError
@@ -101,6 +102,8 @@ class Service:
             return self._grammar_threads
         if self.preprocessor.needs_adapter(body):
             return self._adapter_threads
+        if isinstance(body, PairRequest):  # a small body may repeat a long query for a thousand documents
+            return self._threads
         return None if size <= SMALL_BODY_BYTES and num_messages <= FEW_MESSAGES else self._threads
 
     async def _run_on(

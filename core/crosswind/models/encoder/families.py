@@ -15,6 +15,8 @@ DISTANCE_BUCKETS = 32
 @dataclass(frozen=True)
 class EncoderFamily:
     storage: Storage
+    classifier: tuple[str, str, str] = ("classifier.dense", "Tanh", "classifier.out_proj")
+    """A sequence classifier's head: the name of a square linear layer, its activation, and the name of the last."""
     token_types: bool = True
     after_padding: bool = False
     """Positions are counted from one past the padding token's id, and padding tokens are not counted."""
@@ -33,7 +35,7 @@ def _storage(prefix: str, layer: str, **in_layer: tuple[str, ...]) -> Storage:
         "relative_bias": (f"{prefix}.encoder.relative_attention_bias",),
     }
     modules |= {module: tuple(f"{prefix}.{layer}.{name}" for name in names) for module, names in in_layer.items()}
-    heads = rf"(?!({prefix}\.)?(embeddings|encoder|transformer)\.)"  # all else, such as the pooler, is not used
+    heads = rf"(?!({prefix}\.)?(embeddings|encoder|transformer)\.)"  # all else, such as the pooler, is a head
     return Storage(modules, optional_prefix=f"{prefix}.", ignored=(".position_ids", ".token_type_ids"), skipped=heads)
 
 
@@ -68,10 +70,15 @@ _DISTILBERT_KEYS = {
 _ROBERTA = EncoderFamily(_storage("roberta", "encoder.layer.{}", **_BERT_LAYER), after_padding=True)
 
 ENCODERS = {
-    "bert": EncoderFamily(_storage("bert", "encoder.layer.{}", **_BERT_LAYER)),
+    "bert": EncoderFamily(
+        _storage("bert", "encoder.layer.{}", **_BERT_LAYER), classifier=("bert.pooler.dense", "Tanh", "classifier")
+    ),
     "camembert": _ROBERTA,
     "distilbert": EncoderFamily(
-        _storage("distilbert", "transformer.layer.{}", **_DISTILBERT_LAYER), token_types=False, keys=_DISTILBERT_KEYS
+        _storage("distilbert", "transformer.layer.{}", **_DISTILBERT_LAYER),
+        classifier=("pre_classifier", "ReLU", "classifier"),
+        token_types=False,
+        keys=_DISTILBERT_KEYS,
     ),
     "mpnet": EncoderFamily(
         _storage("mpnet", "encoder.layer.{}", **_MPNET_LAYER), token_types=False, after_padding=True, relative_bias=True

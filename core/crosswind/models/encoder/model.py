@@ -1,6 +1,7 @@
 """The one encoder: BERT's post-norm layers, on a flat batch of whole sequences."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,13 +38,16 @@ class Encoder:
         self._words, self._positions = tables["embedding"], tables["position_embedding"]
         if self.spec.token_types:  # a single text has only tokens of the first type
             self._positions += tables["token_type_embedding"][0]
+        self._second_type: Tensor | None = None  # what a token of the second type has in addition
+        if setup.pooling and setup.pooling.token_types:
+            self._second_type = tables["token_type_embedding"][1] - tables["token_type_embedding"][0]
         self._bias = distance_bias(tables["relative_bias"], setup.max_model_len) if "relative_bias" in tables else None
 
     def states(self, batch: Batch[Tensor]) -> Tensor:
         """The last layer's output, at `batch.lm_head_indices`."""
         activate, heads = ACTIVATIONS[self.spec.activation], self.spec.sizes.num_heads
         groups = PaddedGroups(batch.layout.q_lens, self._upload, self._words.dtype, self._bias)
-        hidden = self._words[batch.input_ids] + self._positions[self._position_rows(batch)]
+        hidden = self._embed(batch) if self._second_type is None else self._embed_pairs(batch, self._second_type)
         hidden = self._norm(hidden, self._outer["embedding_norm"])
         for layer in self._layers:
             attended = groups.attend(_linear(hidden, layer["qkv"]).unflatten(1, (3, heads, -1)))
@@ -51,6 +55,15 @@ class Encoder:
             inner = activate(_linear(hidden, layer["up"]))
             hidden = self._norm(_linear(inner, layer["down"]).add_(hidden), layer["mlp_norm"])
         return hidden if batch.lm_head_indices is None else hidden[batch.lm_head_indices]
+
+    def _embed(self, batch: Batch[Tensor]) -> Tensor:
+        return self._words[batch.input_ids] + self._positions[self._position_rows(batch)]
+
+    def _embed_pairs(self, batch: Batch[Tensor], second_type: Tensor) -> Tensor:
+        """A token of the second type comes with the vocabulary's size added to its id."""
+        input_ids, vocab_size = batch.input_ids, self.spec.sizes.vocab_size
+        hidden = self._embed(replace(batch, input_ids=input_ids % vocab_size))
+        return hidden.add_((input_ids >= vocab_size)[:, None].to(hidden.dtype) * second_type)
 
     def _position_rows(self, batch: Batch[Tensor]) -> Tensor:
         """Each token's row of the table of positions."""

@@ -67,7 +67,7 @@ def load_model(setup: Setup, device: torch.device) -> Any:
     except (LookupError, TypeError, AttributeError, OSError, SafetensorError) as error:  # from files we never read
         raise ValueError(f"transformers could not load the files in {setup.folder}: {error!r:.300}.") from error
     # transformers replaces a missing or misshapen tensor with random numbers, and raises no error.
-    ignored = (*STORED_BUFFERS, *(HEAD_TENSORS if setup.pooling else ()))
+    ignored = (*STORED_BUFFERS, *setup.storage.ignored, *(HEAD_TENSORS if setup.pooling else ()))
     for problem, names in {
         "lacks": report["missing_keys"],
         "has the wrong shape for": [name for name, *_ in report["mismatched_keys"]],
