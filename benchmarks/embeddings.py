@@ -41,7 +41,9 @@ def reranking_runs(llm: LLM, args: argparse.Namespace) -> Runs:
     peer = CrossEncoder(args.model, device=args.device).to(getattr(torch, args.dtype))
     return {
         "crosswind": lambda texts: [output.outputs.score for output in llm.score(QUERY, texts, use_tqdm=False)],
-        "sentence_transformers": lambda texts: peer.predict([(QUERY, text) for text in texts], batch_size=args.batch_size),
+        "sentence_transformers": lambda texts: peer.predict(
+            [(QUERY, text) for text in texts], batch_size=args.batch_size
+        ),
     }
 
 

@@ -212,6 +212,20 @@ def test_an_error_within_a_stream_fails():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("results", "check"),
+    [([(0, 0.1), (1, 0.9)], Check.ANSWERS), ([(1, 0.9)], Check.ANSWERS), ([(1, 0.9), (0, 0.11)], Check.REFERENCE)],
+)
+def test_a_ranking_that_is_unsorted_short_or_off_fails(results, check):
+    from benchmarks.soak.scoring import check_scores
+
+    answer = {"results": [{"index": index, "relevance_score": score} for index, score in results]}
+    with pytest.raises(Fault) as caught:
+        check_scores("/rerank", [0.1, 0.9], answer)
+    assert caught.value.check is check
+
+
+@pytest.mark.slow
 def test_an_answer_that_strays_from_transformers_fails(tmp_path):
     import torch
 

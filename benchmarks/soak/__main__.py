@@ -19,8 +19,11 @@ from benchmarks.soak.clients import soak
 from benchmarks.soak.evidence import Evidence
 from benchmarks.soak.heavy import run_heavy_requests
 from benchmarks.soak.reference import Reference, write_random_model
+from benchmarks.soak.scoring import run_scoring_traffic
 from benchmarks.soak.server import Server, serve_command
 from benchmarks.soak.verdict import judge, report
+
+SCORING_SHARE = 0.1
 
 
 def main() -> int:
@@ -33,20 +36,24 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--sample", type=int, default=500, help="How many answers transformers judges.")
     parser.add_argument("--patience", type=float, default=180, help="Seconds after which a request has hung.")
-    parser.add_argument("--only", choices=("mixed", "heavy"), help="Run one of the two parts.")
+    parser.add_argument("--only", choices=("mixed", "heavy", "scoring"), help="Run one of the three parts.")
     parser.add_argument("--heavy", default="", metavar="REGEX", help="Send only the heavy requests of such a name.")
     args, server_flags = parser.parse_known_args()
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # or the server would be left running
     transformers.logging.disable_progress_bar()
     folder = Path(tempfile.mkdtemp(prefix="crosswind-soak-"))
-    evidence, mixed, heavy = Evidence(args.sample, args.seed), args.only != "heavy", args.only != "mixed"
+    evidence = Evidence(args.sample, args.seed)
+    mixed, heavy, scoring = (args.only in (None, part) for part in ("mixed", "heavy", "scoring"))
     if heavy:
         run_heavy_requests(folder, server_flags, args.heavy, args.patience, evidence)
     if mixed:
         _run_mixed_traffic(folder, server_flags, args, evidence)
+    if scoring:
+        seconds = args.minutes * 60 * (1 if args.only else SCORING_SHARE)
+        run_scoring_traffic(folder, server_flags, seconds, args.clients, args.seed, args.patience, evidence)
 
-    findings = judge(evidence, mixed, heavy)
+    findings = judge(evidence, mixed, heavy, scoring)
     print(report(evidence, findings))
     if all(finding.passed for finding in findings):
         shutil.rmtree(folder)

@@ -20,6 +20,8 @@ def read_answer(request: Request, status: int, data: bytes, tokenizer: Any) -> l
     try:
         if status != 200:
             _check_error(request.path, status, json.loads(data))
+        elif request.check:
+            request.check(json.loads(data))
         elif request.chat:
             choice = read_agent_answer(request, data, len(_prompt_ids(request.chat, 0, tokenizer)))
             _check_form(request, choice)

@@ -52,6 +52,8 @@ class Request:
     chunked: bool = False
     chat: Json | None = None
     """The chat request that a Responses or Messages request was made from."""
+    check: Callable[[Json], None] | None = None
+    """Raises `Fault` unless the answer is right, for a request that does not generate."""
 
 
 @dataclass

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import transformers
+
 from benchmarks.soak.evidence import Check, Evidence, Json, Request
 from benchmarks.soak.isolation import HeavyRequest, measure
 from benchmarks.soak.reference import Reference, write_random_model
@@ -57,6 +59,9 @@ def run_heavy_requests(folder: Path, server_flags: list[str], names: str, patien
     )
     model = write_random_model(folder / "embedding", context=CONTEXT, width=EMBEDDING_WIDTH, layers=1)
     run(model, ["--runner", "pooling"], _for_embedding(), None)
+    classifier = transformers.LlamaForSequenceClassification
+    model = write_random_model(folder / "reranking", context=CONTEXT, width=64, layers=1, model_class=classifier)
+    run(model, [], _for_reranking(), None)
 
 
 def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
@@ -158,6 +163,21 @@ def _for_agents(long_text: str) -> Iterator[HeavyRequest]:
 def _for_embedding() -> Iterator[HeavyRequest]:
     yield HeavyRequest("Warm-up", [Request("/v1/embeddings", {"input": ["a"] * 100})])
     yield HeavyRequest("4,096 embeddings as floats", [Request("/v1/embeddings", {"input": ["a"] * 4096})])
+
+
+def _for_reranking() -> Iterator[HeavyRequest]:
+    def rerank(name: str, query: str, documents: list[str], status: int = 200, **fields: object) -> HeavyRequest:
+        request = Request("/rerank", {"query": query, "documents": documents, **fields}, status=status)
+        return HeavyRequest(name, [request], leaves_after=3)
+
+    text = "many words " * (8 * MIB // 11)
+    yield rerank("Warm-up", "a", ["b"] * 100)
+    yield rerank("Reranking 4,096 documents", "a", ["b"] * 4096)
+    yield rerank("A query of 1,000 tokens for 4,096 documents", text, ["b"] * 4096, max_tokens_per_query=1000)
+    yield rerank("A query of 8 MiB for 4,096 documents", text, ["b"] * 4096, 400, truncate_prompt_tokens=-1)
+    yield rerank("A document of 8 MiB, truncated", "a", [text], truncate_prompt_tokens=100)
+    yield rerank("4,096 documents of 2 KiB, truncated", "a", [text[:2048]] * 4096, max_tokens_per_doc=4)
+    yield HeavyRequest("4,096 texts to classify", [Request("/classify", {"input": ["a"] * 4096})])
 
 
 def _user(content: object) -> Json:

@@ -18,7 +18,12 @@ RANKS = {"ash": 4, "birch": 8, "cedar": 16, "elm": 6, "fir": 24}
 
 
 def write_random_model(
-    folder: Path, words: int = WORDS, context: int = CONTEXT, width: int = 128, layers: int = 2
+    folder: Path,
+    words: int = WORDS,
+    context: int = CONTEXT,
+    width: int = 128,
+    layers: int = 2,
+    model_class: type = transformers.LlamaForCausalLM,
 ) -> str:
     """Its weights are large enough for one wrong block of the cache to change what it says."""
     folder.mkdir()
@@ -35,11 +40,12 @@ def write_random_model(
         num_key_value_heads=1,
         max_position_embeddings=context,
         initializer_range=0.12,
+        num_labels=1,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    model_class(config).save_pretrained(folder)
     return str(folder)
 
 

@@ -23,6 +23,7 @@ FAILURE_COUNTERS = ("http_requests_total:5xx", "request_success_total:error")
 JUDGED = [f"{kind} judged {on}" for kind in ("greedy tokens", "logprobs") for on in ("on the base", "with an adapter")]
 COMPLAINTS_SHOWN = 3
 MIXED_CHECKS = (Check.BLOCKS, Check.MEMORY, Check.FORMS, Check.REFERENCE, Check.COVERAGE)
+SCORING_CHECKS = (Check.BLOCKS, Check.REFERENCE, Check.COVERAGE)
 HEAVY_CHECKS = (Check.PAUSES, Check.REQUEST_MEMORY)
 
 
@@ -35,14 +36,15 @@ class Finding(NamedTuple):
         return not self.complaints
 
 
-def judge(evidence: Evidence, mixed: bool = True, heavy: bool = True) -> list[Finding]:
+def judge(evidence: Evidence, mixed: bool = True, heavy: bool = True, scoring: bool = False) -> list[Finding]:
     """The checks of a part that did not run are left out."""
     complaints: dict[Check, list[str]] = {check: [] for check in Check}
     for fault, _ in evidence.faults:
         complaints[fault.check].append(str(fault))
     for check, complaint in (*(_audit(evidence) if mixed else ()), *_audit_impacts(evidence)):
         complaints[check].append(complaint)
-    unchecked = (*(() if mixed else MIXED_CHECKS), *(() if heavy else HEAVY_CHECKS))
+    unchecked = {*(() if mixed else MIXED_CHECKS), *(() if heavy else HEAVY_CHECKS)}
+    unchecked.difference_update(SCORING_CHECKS if scoring else ())
     return [Finding(check, found) for check, found in complaints.items() if found or check not in unchecked]
 
 
