@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOLLM2
+from tests.support.scoring import MS_MARCO
+from tests.support.scripted import script, scripted_server, tool_call
 from tests.support.server import CONFIG, Server
 
 TOOLS = Path(os.environ["OUTSIDE_TOOLS"])
@@ -36,6 +38,34 @@ TASKS = {
         "metric_list": [{"metric": "exact_match"}],
     },
 }
+AGENT = """
+import asyncio, json, sys
+from agents import Agent, Runner, function_tool
+
+asked = []
+
+@function_tool
+def tides(port: str) -> str:
+    "The time of the next high tide."
+    asked.append(port)
+    return "12:00"
+
+async def main():
+    agent = Agent(name="Pilot", instructions="Be brief.", model="local", tools=[tides])
+    whole, streamed = await Runner.run(agent, sys.argv[1]), Runner.run_streamed(agent, sys.argv[1])
+    async for _ in streamed.stream_events():
+        pass
+    print(json.dumps([asked, whole.final_output, streamed.final_output]))
+
+asyncio.run(main())
+"""
+RERANK = """
+import json, sys
+import litellm
+
+litellm.telemetry = False
+print(json.dumps(litellm.rerank(**json.loads(sys.argv[1])).results))
+"""
 
 
 @pytest.fixture
@@ -89,3 +119,29 @@ def test_schemathesis_finds_no_server_error(quick_server, tmp_path):
     assert server.metric("http_requests_total", status="5xx") == 0 and "Traceback" not in server.log
     for route in ("/v1/completions", "/v1/chat/completions"):
         assert server.metric("http_requests_total", handler=route, status="2xx") > 0
+
+
+def run_client(program, argument, **variables):
+    """The JSON that it prints last."""
+    command = [TOOLS / "python", "-c", program, argument]
+    printed = subprocess.run(command, check=True, env=os.environ | variables, stdout=subprocess.PIPE).stdout
+    return json.loads(printed.splitlines()[-1])
+
+
+def test_openai_agents_runs_a_tool_loop_at_its_defaults(tmp_path):
+    asked = script("<think>Ask the table.</think>" + tool_call("tides", port="Bergen"), "High at noon.")
+    with scripted_server(tmp_path) as server:
+        variables = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": server.key}
+        ports, *answers = run_client(AGENT, asked, OPENAI_AGENTS_DISABLE_TRACING="1", **variables)
+        assert (ports, answers) == (["Bergen"] * 2, ["High at noon."] * 2)
+        assert server.metric("http_requests_total", handler="/v1/responses", status="2xx") == 4
+
+
+def test_litellm_reranks(tmp_path):
+    documents = ["Cats sleep a lot.", "Paris is in France.", "France borders Spain."]
+    fields = {"query": "Where is Paris?", "documents": documents, "top_n": 2}
+    with Server(tmp_path, MS_MARCO, "--device", "cpu", key="key") as server:
+        given = json.dumps(fields | {"model": f"hosted_vllm/{MS_MARCO}", "api_base": server.url, "api_key": "key"})
+        results = run_client(RERANK, given, LITELLM_LOCAL_MODEL_COST_MAP="True")  # or it downloads a list of prices
+        assert [result["index"] for result in results] == [1, 2]
+        assert results == server.ask("/rerank", fields).json["results"]

@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
-# Points lm-eval and schemathesis, unchanged, at a real server: tests/outside_tools/run.sh PYTHON [pytest options]
+# Points lm-eval, schemathesis, openai-agents and LiteLLM, unchanged, at a real server.
+#
+#   tests/outside_tools/run.sh PYTHON [pytest options]
 #
 # PYTHON is the development environment's. The tools bring many packages and a pytest plugin, so they get an
 # environment of their own, .venv-outside-tools, which borrows torch and the rest from that one.
