@@ -19,7 +19,7 @@ test: $(VENV)/installed-dev
 quick: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow"
 
-# Other people's tools against a real server. They get an environment of their own, pinned for Python 3.11.
+# Other people's tools and libraries. They get environments of their own, pinned for Python 3.11.
 outside: $(VENV)/installed-dev
 	tests/outside_tools/run.sh $(BIN)/python
 

@@ -44,7 +44,7 @@ run_tests() {
 install "$frozen"/*/
 start_jax_check "$frozen/jax"
 run_tests "$frozen"/*/tests tests/compatibility/check_frozen_plugins.py
-"$python" -m mypy plugins/*/crosswind_*/ || status=1
+"$python" -m mypy plugins/*/crosswind_*/ plugins/vllm/vllm || status=1
 wait $! || status=1
 
 for project in plugins/*/pyproject.toml; do

@@ -46,10 +46,12 @@ __all__ = [
     "DeviceError",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
     "EngineError",
     "EngineStats",
     "GuidedDecodingParams",
     "InputError",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "PoolingOutput",
@@ -69,7 +71,9 @@ __all__ = [
 
 _LAZY = {
     "LLM": "crosswind.llm.offline",
-    "AsyncEngineArgs": "crosswind.llm.async_llm",
+    "LLMEngine": "crosswind.llm.llm_engine",
+    "EngineArgs": "crosswind.entrypoints.engine_args",
+    "AsyncEngineArgs": "crosswind.entrypoints.engine_args",
     "AsyncLLM": "crosswind.llm.async_llm",
     "AsyncLLMEngine": "crosswind.llm.async_llm",
     "EngineStats": "crosswind.engine.messages",
@@ -78,7 +82,9 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from crosswind.engine.messages import EngineStats
-    from crosswind.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
+    from crosswind.entrypoints.engine_args import AsyncEngineArgs, EngineArgs
+    from crosswind.llm.async_llm import AsyncLLM, AsyncLLMEngine
+    from crosswind.llm.llm_engine import LLMEngine
     from crosswind.llm.offline import LLM
 else:
 

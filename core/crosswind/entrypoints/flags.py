@@ -49,11 +49,11 @@ SAMPLING_FLAGS = {
 class Parser(argparse.ArgumentParser):
     """Reads `_` in a flag as `-`, and `--config FILE.yaml` as flags that come before all the others."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, prog: str | None = None, **settings: Any) -> None:
         self.actions: dict[str, argparse.Action] = {}
         """By each spelling of a flag, or by a positional argument's name. argparse keeps its own list private."""
         self.repeatable: set[str] = set()
-        super().__init__(allow_abbrev=False, **settings)
+        super().__init__(prog, allow_abbrev=False, **settings)
 
     def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
         return self._add_and_record(super().add_argument, *names, **settings)
@@ -65,8 +65,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         end = argv.index("--") if "--" in argv else len(argv)
-        words = [FLAG_NAME.sub(lambda match: match[0].replace("_", "-"), word) for word in argv[:end]]
-        words = self._join_dotted_flags(words)
+        words = self.respell(argv[:end])
         if "--config" in self.actions:
             finder = Parser(prog=self.prog, add_help=False)
             finder.add_argument("--config", type=Path)
@@ -76,6 +75,14 @@ class Parser(argparse.ArgumentParser):
         for match in filter(None, map(FLAG_NAME.match, words)):
             self._find_flag(match[0])
         return self.parse_args([*words, *argv[end:]]) if argv[end:] else self.parse_intermixed_args(words)
+
+    def respell(self, words: Sequence[str]) -> list[str]:
+        """The same flags, as argparse knows them."""
+
+        def with_hyphens(match: re.Match[str]) -> str:
+            return match[0] if match[0] in self.actions else match[0].replace("_", "-")
+
+        return self._join_dotted_flags([FLAG_NAME.sub(with_hyphens, word) for word in words])
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")  # without the usage, which is a page long
@@ -146,12 +153,18 @@ def add_engine_flags(parser: argparse.ArgumentParser, listed: Container[str] | N
     With `listed`, the help shows only those of the engine's options.
     """
     parser.add_argument("--config", metavar="FILE.yaml", help="Read flags from a file. The command line wins.")
+    add_option_flags(parser, listed)
+
+
+def add_option_flags(
+    parser: argparse.ArgumentParser, listed: Container[str] | None = None, vllm_prefix: str = VLLM_DEST
+) -> None:
     add_options(parser, "engine options", EngineConfig, listed)
     for name, backend in installed().backends.items():
         add_options(parser, f"options of the {name} backend", backend.options)
     for name in VLLM_OPTIONS:
         kind = bool if name.startswith(VLLM_SWITCHES) else Mapping[str, Any]
-        _add_option(parser, name, kind, argparse.SUPPRESS, dest=VLLM_DEST + name)
+        _add_option(parser, name, kind, argparse.SUPPRESS, dest=vllm_prefix + name)
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -4,12 +4,16 @@ import copy
 import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from crosswind.checks import is_among, wrong
-from crosswind.errors import InputError
+from crosswind.checks import is_among, switch, wrong
+from crosswind.errors import InputError, without_traceback
 from crosswind.inputs import PromptType
 from crosswind.lora.request import LoRARequest
+from crosswind.pooling_params import PoolingParams
+from crosswind.sampling_params import SamplingParams
+from crosswind.text.prompts import Prompt
 
 Prompts = PromptType | Iterable[PromptType] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -71,3 +75,25 @@ def truncation_asked(truncate_prompt_tokens: int | None, tokenization_kwargs: An
     if any(other != first for other in others):
         raise InputError(f"truncate_prompt_tokens and {name} ask for different lengths. Give only one.", name)
     return first
+
+
+def with_tokenization(prompts: list[Any], params: list[Any], tokenization_kwargs: Any) -> tuple[list[Any], list[Any]]:
+    """Copies of the prompts and their parameters, which ask for what `tokenization_kwargs` asks for."""
+    if tokenization_kwargs is None:
+        return prompts, params
+    given = dict(tokenization_kwargs) if isinstance(tokenization_kwargs, Mapping) else tokenization_kwargs
+    if isinstance(given, dict) and (add := given.pop("add_special_tokens", None)) is not None:
+        prompts = [_with_special_tokens(prompt, switch("add_special_tokens", add)) for prompt in prompts]
+    if truncation_asked(None, given) is not None:
+        params = list(map(copy.copy, params))
+        for each in params:
+            if isinstance(each, SamplingParams | PoolingParams):  # anything else is refused with its prompt
+                each.truncate_prompt_tokens = truncation_asked(each.truncate_prompt_tokens, given)
+    return prompts, params
+
+
+def _with_special_tokens(given: Any, add: bool) -> Prompt | InputError:
+    try:
+        return given if isinstance(given, InputError) else replace(Prompt.read(given), add_special_tokens=add)
+    except InputError as error:
+        return without_traceback(error)

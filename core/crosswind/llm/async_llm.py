@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineStats
 from crosswind.errors import InputError, without_traceback
 from crosswind.inputs import PromptType
+from crosswind.llm.arguments import with_tokenization
 from crosswind.llm.base_llm import BaseLLM, to_pooling_params
 from crosswind.llm.commands import ResetPrefixCache
 from crosswind.llm.engine_client import STEP_TIMEOUT, EngineClient, Submission
@@ -22,13 +23,6 @@ from crosswind.sampling_params import BeamSearchParams, SamplingParams, from_bea
 from crosswind.text.reply import Reply
 
 T = TypeVar("T")
-
-
-class AsyncEngineArgs(SimpleNamespace):
-    """Options in vLLM's form, for `AsyncLLM.from_engine_args`, which checks them."""
-
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        super().__init__(model=model, **options)
 
 
 class _OpenRequest:
@@ -48,7 +42,7 @@ class AsyncLLM(BaseLLM[EngineClient]):
         self._requests: dict[str, _OpenRequest] = {}
 
     @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
+    def from_engine_args(cls, engine_args: SimpleNamespace) -> "AsyncLLM":
         return cls(**vars(engine_args))
 
     def generate(
@@ -59,12 +53,14 @@ class AsyncLLM(BaseLLM[EngineClient]):
         *,
         priority: int = 0,
         lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as they come, in the form that `sampling_params.output_kind` names. Leaving early aborts the request.
 
         A caller that falls behind gets all that it missed in one output.
         """
-        return self._run(prompt, self._sampling_params(sampling_params), request_id, priority, lora_request, Reply.take)
+        (given,), (params,) = with_tokenization([prompt], [self._sampling_params(sampling_params)], tokenization_kwargs)
+        return self._run(given, params, request_id, priority, lora_request, Reply.take)
 
     def beam_search(
         self,
@@ -85,10 +81,12 @@ class AsyncLLM(BaseLLM[EngineClient]):
         truncate_prompt_tokens: int | None = None,
         priority: int = 0,
         lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
         """One output, with the vector that `LLM.encode` gives. It raises `EngineError` if the request is aborted."""
         params = to_pooling_params(truncate_prompt_tokens, pooling_params)
-        return self._run(prompt, params, request_id, priority, lora_request, Reply.take_embedding)
+        (given,), (params,) = with_tokenization([prompt], [params], tokenization_kwargs)
+        return self._run(given, params, request_id, priority, lora_request, Reply.take_embedding)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its last output has the reason `abort`, and its id is free at once. An id that is not running is ignored."""

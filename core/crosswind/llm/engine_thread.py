@@ -49,7 +49,7 @@ class EngineThread(BaseEngineClient):
             gc.collect()  # an LLM that was dropped within a reference cycle must free its memory first
         try:
             self._thread.start()
-            self._finish_starting(partial(_receive, started), in_process=True)
+            self._finish_starting(partial(receive, started), in_process=True)
         except BaseException:
             self._stop()
             raise
@@ -58,7 +58,7 @@ class EngineThread(BaseEngineClient):
         """Have the engine execute it, and return the result."""
         inbox: Inbox = SimpleQueue()
         self.schedule(lambda: inbox.put(execute(self._engine, command)), inbox)
-        return _receive(inbox)
+        return receive(inbox)
 
     def run(
         self, prompts: list[PreparedPrompt], kind: RequestOutputKind, all_at_once: bool = False
@@ -160,7 +160,7 @@ class ThreadSubmission(BaseSubmission):
 
     def receive(self) -> list[IndexedOutput]:
         """Waits for at least one."""
-        outputs: list[IndexedOutput] = _receive(self._inbox)
+        outputs: list[IndexedOutput] = receive(self._inbox)
         self.unfinished -= sum(isinstance(output, EngineError) or output.finished for _, output in outputs)
         return outputs
 
@@ -172,13 +172,13 @@ class ThreadSubmission(BaseSubmission):
 
     def on_update(self, reply: Reply) -> None:
         index = self.replies.pop(reply) if reply.finished else self.replies[reply]
-        self._unsent.append((index, reply.error or (reply.take_embedding() if reply.vector else reply.take())))
+        self._unsent.append((index, reply.take_result()))
         if not self.replies or not self._all_at_once:
             self._inbox.put(self._unsent)
             self._unsent = []
 
 
-def _receive(inbox: Inbox) -> Any:
+def receive(inbox: Inbox) -> Any:
     message = inbox.get()
     if isinstance(message, BaseException):
         raise message

@@ -6,7 +6,8 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, Literal, overload
+from types import SimpleNamespace
+from typing import Any, Literal, TypeVar, overload
 
 from crosswind.beam_search import BeamSearchOutput, BeamSearchSequence
 from crosswind.config import EngineConfig
@@ -14,7 +15,15 @@ from crosswind.engine.messages import EngineStats
 from crosswind.engine.startup import Launch, prepare
 from crosswind.errors import EngineError, InputError, without_traceback
 from crosswind.inputs import PromptType
-from crosswind.llm.arguments import Adapters, Prompts, as_prompt_list, is_conversation, iter_per_prompt, per_prompt
+from crosswind.llm.arguments import (
+    Adapters,
+    Prompts,
+    as_prompt_list,
+    is_conversation,
+    iter_per_prompt,
+    per_prompt,
+    with_tokenization,
+)
 from crosswind.llm.base_llm import BaseLLM
 from crosswind.llm.commands import GetStats, ResetPrefixCache
 from crosswind.llm.engine_thread import EngineThread
@@ -29,6 +38,8 @@ from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.prompts import Prompt
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+Self = TypeVar("Self", bound="LLM")
 
 PROMPTS_PER_READ = 16
 """Prompts that `generate_iter` reads at a time. Meanwhile the engine's thread waits for the GIL."""
@@ -65,6 +76,10 @@ class LLM(PoolingLLM):
         weakref.finalize(self, self._client.close)
         del self  # libraries keep errors from their imports, and with them this frame, which must not keep the LLM
 
+    @classmethod
+    def from_engine_args(cls: type[Self], engine_args: SimpleNamespace) -> Self:
+        return cls(**vars(engine_args))
+
     @overload
     def generate(
         self,
@@ -90,6 +105,7 @@ class LLM(PoolingLLM):
         priority: int | Sequence[int] | None = None,
         lora_request: Adapters = None,
         return_exceptions: bool = False,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Sequence[OutputOrError]:
         """Complete one prompt or many, under one `SamplingParams` and adapter or one each. The outputs are in order.
 
@@ -99,7 +115,7 @@ class LLM(PoolingLLM):
         if (prompts is None) == (prompt_token_ids is None):
             raise InputError("Pass either prompts or prompt_token_ids.", "prompt")
         given = as_prompt_list(prompt_token_ids if prompts is None else prompts)
-        prepared = self._prepare_prompts(given, sampling_params, priority, lora_request)
+        prepared = self._prepare_prompts(given, sampling_params, priority, lora_request, tokenization_kwargs)
         return self._run(prepared, use_tqdm, return_exceptions)
 
     def chat(
@@ -117,6 +133,7 @@ class LLM(PoolingLLM):
         priority: int | Sequence[int] | None = None,
         lora_request: Adapters = None,
         return_exceptions: bool = False,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **unknown: Any,  # refused, with the advice that a template's variables go in `chat_template_kwargs`
     ) -> list[Any]:
         """`generate` for one conversation or many."""
@@ -130,7 +147,7 @@ class LLM(PoolingLLM):
         }
         many = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages[:1])
         prompts = [self._render(each, template_options) for each in (messages if many else [messages])]
-        prepared = self._prepare_prompts(prompts, sampling_params, priority, lora_request)
+        prepared = self._prepare_prompts(prompts, sampling_params, priority, lora_request, tokenization_kwargs)
         return self._run(prepared, use_tqdm, return_exceptions)
 
     def generate_iter(
@@ -223,9 +240,11 @@ class LLM(PoolingLLM):
             raise _error_with_outputs(results)
         return results
 
-    def _prepare_prompts(self, prompts: list[Any], params: Params, priority: Any, adapters: Any) -> PromptGroup:
-        params = per_prompt("sampling_params", params, prompts, self._sampling_params)
-        return self._read(prompts, params, priority, adapters)
+    def _prepare_prompts(
+        self, prompts: list[Any], params: Params, priority: Any, adapters: Any, tokenization_kwargs: Any = None
+    ) -> PromptGroup:
+        many = per_prompt("sampling_params", params, prompts, self._sampling_params)
+        return self._read(*with_tokenization(prompts, many, tokenization_kwargs), priority, adapters)
 
     def _beam(self, output: RequestOutput, choice: CompletionOutput, params: BeamSearchParams) -> BeamSearchSequence:
         tokens = output.prompt_token_ids + choice.token_ids

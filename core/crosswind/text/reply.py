@@ -90,6 +90,10 @@ class Reply:
             lora_request=prepared.lora_request,
         )
 
+    def take_result(self) -> RequestOutput | EmbeddingRequestOutput | EngineError:
+        """Whichever applies: the error, the embedding, or the next output."""
+        return self.error or (self.take_embedding() if self.vector else self.take())
+
     def take_embedding(self) -> EmbeddingRequestOutput:
         """Replaces `take` for a prompt that is embedded or classified."""
         prepared = self.prepared

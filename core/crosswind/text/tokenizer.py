@@ -66,9 +66,10 @@ class Tokenizer:
         """SentencePiece puts a space before a text when it encodes, and takes it off when it decodes."""
 
     @classmethod
-    def load(cls, config: EngineConfig) -> "Tokenizer":
+    def load(cls, config: EngineConfig, **overrides: Any) -> "Tokenizer":
+        """`overrides` go to transformers' tokenizer."""
         try:
-            return cls(_load_hf(config))
+            return cls(_load_hf(config, overrides))
         except Exception as error:  # transformers raises all kinds
             raise ValueError(
                 f"The tokenizer of {config.tokenizer or config.model} did not load ({' '.join(str(error).split())}). "
@@ -134,7 +135,7 @@ class Tokenizer:
         return hf(texts, add_special_tokens=add_special_tokens, **wanted)["input_ids"]
 
 
-def _load_hf(config: EngineConfig) -> Any:
+def _load_hf(config: EngineConfig, overrides: dict[str, Any]) -> Any:
     from transformers import AutoTokenizer  # takes seconds, and an engine without a tokenizer never needs it
 
     name = config.tokenizer or config.model
@@ -166,7 +167,7 @@ def _load_hf(config: EngineConfig) -> Any:
             trust_remote_code=config.trust_remote_code,
             use_fast=config.tokenizer_mode != "slow",
             mistral_format=False,  # mistral_common's tokenizer would lack the chat template and the added tokens
-            **special,
+            **special | overrides,
         )
     except Exception:
         check_tokenizer_files(source)  # transformers does not say which file is damaged

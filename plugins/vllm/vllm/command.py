@@ -1,0 +1,5 @@
+"""The `vllm` command."""
+
+from crosswind.entrypoints.cli import main
+
+__all__ = ["main"]
