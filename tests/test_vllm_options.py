@@ -49,6 +49,31 @@ def test_ignored_entries_of_an_option_are_named(warnings):
     assert "structured_outputs_config" in warnings[0] and "enforce_eager in speculative_config" in warnings[1]
 
 
+def test_a_command_line_of_vllm_ascend(parser, warnings):
+    tuning = '{"enable_cpu_binding": true, "eplb_config": {"dynamic_eplb": true}, "enable_sparse_sfa_c8": false}'
+    words = ["--quantization", "ascend", "--additional-config", tuning, "--decode-context-parallel-size", "1"]
+    assert read_server_flags(parser, *words)[1] == EngineConfig("m", quantization="ascend")
+    assert warnings == [
+        "No effect in Crosswind: enable_cpu_binding in additional_config, eplb_config in additional_config."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--additional-config", '{"enable_sparse_sfa_c8": true}'], "enable_sparse_sfa_c8 .* an int8 KV cache"),
+        (["--additional-config.rl_config.enable_batch_invariant", "true"], "support rl_config.enable_batch_invariant"),
+        (["--additional-config", '{"hamming_sparse": {"new": 1}}'], "does not know hamming_sparse.new"),
+        (["--additional-config", '{"kv_cache_dtype": "int8"}'], "does not know kv_cache_dtype"),
+        (["--additional-config", '{"rl_config": true}'], "additional_config.rl_config must be an object"),
+        (["--additional-config", "{'refresh': True}"], "additional_config must be an object"),
+    ],
+)
+def test_a_key_of_additional_config_that_may_affect_results_is_refused(parser, words, message):
+    with pytest.raises(ValueError, match=message):
+        read_server_flags(parser, *words)
+
+
 @pytest.mark.parametrize(
     "words", [*([flag] for flag in IGNORED_SWITCHES), *([flag, "1"] for flag in IGNORED_WITH_A_VALUE)]
 )

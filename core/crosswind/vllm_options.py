@@ -7,7 +7,7 @@ import functools
 import numbers
 import operator
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from crosswind.checks import is_among, real
@@ -21,12 +21,13 @@ IGNORED_OPTIONS = frozenset(
     attention_backend attention_config compilation_config cuda_graph_sizes cudagraph_capture_sizes
     disable_async_output_proc disable_cascade_attn disable_custom_all_reduce disable_hybrid_kv_cache_manager
     disable_log_requests disable_log_stats disable_logprobs_during_spec_decoding disable_mm_preprocessor_cache
-    enable_expert_parallel enable_log_requests enable_mamba_cache_stochastic_rounding
+    enable_ep_weight_filter enable_expert_parallel enable_log_requests enable_mamba_cache_stochastic_rounding
     enable_mamba_shared_prefix_checkpoint fully_sharded_loras gdn_prefill_backend guided_decoding_backend
     language_model_only long_prefill_token_threshold lora_extra_vocab_size mamba_backend mamba_block_size
     mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds mamba_ssm_cache_dtype mamba_ssu_algorithm
     max_context_len_to_capture max_cudagraph_capture_size max_long_partial_prefills max_num_partial_prefills
-    max_parallel_loading_workers mm_processor_cache_gb multi_step_stream_outputs num_scheduler_steps
+    max_parallel_loading_workers mm_encoder_tp_mode mm_processor_cache_gb model_loader_extra_config
+    multi_step_stream_outputs num_scheduler_steps
     optimization_level prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor
     speculative_disable_by_batch_size speculative_draft_tensor_parallel_size speculative_max_model_len
     tokenizer_pool_size use_tqdm_on_load use_v2_block_manager worker_use_ray
@@ -35,10 +36,12 @@ IGNORED_OPTIONS = frozenset(
 """vLLM's tuning options that affect neither results nor security."""
 
 UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
+    "additional_config": ({},),
     "calculate_kv_scales": (False,),
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
+    "decode_context_parallel_size": (1,),
     "disable_sliding_window": (False,),
     "enable_prompt_embeds": (False,),
     "enable_sleep_mode": (False,),
@@ -50,10 +53,41 @@ UNSUPPORTED_OPTIONS: Mapping[str, tuple[Any, ...]] = {
     "override_pooler_config": ({},),
     "pipeline_parallel_size": (1,),
     "pooler_config": ({},),
+    "prefill_context_parallel_size": (1,),
     "spec_decoding_acceptance_method": ("rejection_sampler",),
     "structured_outputs_config": ({}, *({"backend": name} for name in ("auto", "guidance", "outlines", "xgrammar"))),
 }
 """vLLM's options for features that Crosswind lacks, each with the values that leave the feature off."""
+
+IGNORED_ADDITIONAL_KEYS = frozenset(
+    """
+    SLO_limits_for_dynamic_batch ascend_compilation_config ascend_fusion_config ascend_log_path ascend_scheduler_config
+    c8_enable_reshape_optim chunked_prefill_for_mla dp_allreduce_on_npu draft_window_size dump_config dump_config_path
+    dynamic_eplb dynamic_spec_config enable_async_exponential enable_balance_scheduling enable_cpu_binding enable_dsa_cp
+    enable_flashcomm1 enable_flashcomm2_parallel_size enable_fused_mc2 enable_kv_nz enable_matmul_allreduce
+    enable_mc2_hierarchy_comm enable_mlapo enable_multistream_moe enable_prefill_mc2 enable_reduce_sample
+    enable_shared_expert_dp enable_sleep_mode_extra_cleanup enable_transpose_kv_cache_by_block enable_weight_nz_layout
+    eplb_config expert_map_path finegrained_tp_config layer_sharding lmhead_tensor_parallel_size mega_moe_max_tokens
+    mix_placement msmonitor_use_daemon multistream_dsv4_dsa_overlap multistream_overlap_gate
+    multistream_overlap_shared_expert npugraph_ex_config oproj_tensor_parallel_size pa_shape_list profiling_chunk_config
+    recompute_scheduler_enable refresh scheduler_config torchair_graph_config weight_nz_mode weight_prefetch_config
+    xlite_graph_config hamming_sparse.sparse_json_location rejection_sampler_config.posterior_alpha
+    rejection_sampler_config.posterior_threshold rl_config.enabled rl_config.sleep_mode_extra_cleanup
+    """.split()  # noqa: SIM905
+)
+"""The tuning keys of vllm-ascend's `additional_config`. A dot leads into an object."""
+REFUSED_ADDITIONAL_KEYS = {
+    "enable_hamming_sparse": "sparse attention",
+    "enable_sparse_c8": "an int8 KV cache",
+    "enable_sparse_li_c8": "an int8 KV cache",
+    "enable_sparse_sfa_c8": "an int8 KV cache",
+    "hamming_sparse.enabled": "sparse attention",
+    "rejection_sampler_config.enable_block_verify": "another rule for accepting drafts",
+    "rejection_sampler_config.enable_entropy_verify": "another rule for accepting drafts",
+    "rl_config.enable_batch_invariant": "logits that do not depend on the batch",
+    "rl_config.enable_training_consistency": "the attention kernel of training",
+}
+"""Those that affect results unless they are false, each with what it asks for."""
 
 VARIABLE_PREFIX = "VLLM_"
 READ_VARIABLES = ("ALLOW_RUNTIME_LORA_UPDATING", "API_KEY", "LOGGING_LEVEL", "USE_MODELSCOPE")
@@ -113,6 +147,8 @@ def split_options(options: Mapping[str, Any], known: Collection[str]) -> tuple[d
                 raise ValueError("Crosswind does not take hf_token. Set HF_TOKEN in the environment.")
         elif name == "limit_mm_per_prompt" and isinstance(value, Mapping) and value:  # any image is refused
             ignored.append(name)
+        elif name == "additional_config" and value is not None:
+            ignored += (f"{key} in {name}" for key in _ignored_additional_keys(value))
         elif name not in UNSUPPORTED_OPTIONS:
             others[name] = value
         elif value is not None and not is_among(value, UNSUPPORTED_OPTIONS[name]):
@@ -144,6 +180,27 @@ def speculation_options(entries: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := given.keys() - names.keys():
         raise ValueError(f"speculative_config takes method, {', '.join(names)}; not {unknown.pop()!r}.")
     return {names[key]: _to_builtin(names[key], value) for key, value in given.items()}
+
+
+def _ignored_additional_keys(entries: Any, prefix: str = "") -> Iterator[str]:
+    """Raises for any other key that asks for something."""
+    if not isinstance(entries, Mapping):
+        raise ValueError(f"additional_config{prefix and '.' + prefix[:-1]} must be an object, not {entries!r:.80}.")
+    known = (*IGNORED_ADDITIONAL_KEYS, *REFUSED_ADDITIONAL_KEYS)
+    for key, value in ((f"{prefix}{key}", value) for key, value in entries.items() if value is not None):
+        if key in IGNORED_ADDITIONAL_KEYS:
+            yield key
+        elif any(name.startswith(f"{key}.") for name in known):
+            yield from _ignored_additional_keys(value, f"{key}.")
+        elif key not in REFUSED_ADDITIONAL_KEYS:
+            raise ValueError(
+                f"Crosswind does not know {key:.80} in additional_config, which may affect results. Leave the key out."
+            )
+        elif not is_among(value, (False, 0)):
+            raise ValueError(
+                f"Crosswind does not support {key} in additional_config, which asks for "
+                f"{REFUSED_ADDITIONAL_KEYS[key]}, and so affects results. Leave the key out."
+            )
 
 
 def _means_default(name: str, value: Any) -> bool:

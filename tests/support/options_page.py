@@ -7,7 +7,12 @@ from typing import Literal, get_args, get_origin
 
 from crosswind.config import EngineConfig
 from crosswind.entrypoints.flags import declared_options
-from crosswind.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
+from crosswind.vllm_options import (
+    IGNORED_ADDITIONAL_KEYS,
+    IGNORED_OPTIONS,
+    REFUSED_ADDITIONAL_KEYS,
+    UNSUPPORTED_OPTIONS,
+)
 
 PAGE = Path(__file__).parents[2] / "docs" / "options.md"
 LAYOUT = """\
@@ -45,7 +50,21 @@ They ask for features that Crosswind lacks. `None` is always accepted, and so is
 | Option | Also accepted |
 |---|---|
 {refused}
+
+## vllm-ascend's `additional_config`
+
+It is read key by key, on any backend. These keys affect results, and are refused unless they are false:
+
+{refused_keys}.
+
+A key that Crosswind does not know is refused too. These are ignored, with a warning:
+
+{ignored_keys}.
 """
+
+
+def listed(names):
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 120)
 
 
 def render():
@@ -60,9 +79,15 @@ def render():
     refused = [
         f"| `{name}` | {', '.join(f'`{value!r}`' for value in values)} |"
         for name, values in UNSUPPORTED_OPTIONS.items()
+        if name != "additional_config"
     ]
-    ignored = textwrap.fill(", ".join(f"`{name}`" for name in sorted(IGNORED_OPTIONS)), 120)
-    return LAYOUT.format(options="\n".join(rows), ignored=ignored, refused="\n".join(refused))
+    return LAYOUT.format(
+        options="\n".join(rows),
+        ignored=listed(IGNORED_OPTIONS),
+        refused="\n".join(refused),
+        refused_keys=listed(REFUSED_ADDITIONAL_KEYS),
+        ignored_keys=listed(IGNORED_ADDITIONAL_KEYS),
+    )
 
 
 if __name__ == "__main__":
