@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from crosswind.backend import Admission, Guidance, Masks, Step, StepResult
+from crosswind.conformance import check
 from crosswind.runtime import TorchDevice, TorchExecutor
 from crosswind.runtime.executor import HEADROOM_BYTES
 from crosswind.runtime.memory import largest_step
+from tests.support.logged import logged_warnings
+from tests.support.planted import Planted
 from tests.support.reference import GREEDY
 
 GIB = 1 << 30
@@ -109,6 +112,34 @@ def test_the_cache_gets_the_rest_of_its_share_but_no_more_than_is_free(make_setu
     executor.load()
     trial_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
     assert executor.cache_budget() == spare + trial_cache - HEADROOM_BYTES
+
+
+def on_a_device_like(module):
+    """A backend whose device has only what this one of torch's modules has. It computes on the host."""
+    figures = {"driver_allocated_memory": GIB, "recommended_max_memory": 10 * GIB, "current_allocated_memory": 0}
+    members = {name: lambda *_, name=name: figures.get(name) for name in module.__all__ if name != "Event"}
+
+    class Executor(TorchExecutor):
+        def __init__(self, setup, device):
+            super().__init__(setup, device)
+            self.device.is_host, self.device.module = False, SimpleNamespace(**members)
+
+    return Planted(Executor, steps_in_flight=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", [torch.mps, SimpleNamespace(__all__=())], ids=["mps", "nothing"])
+def test_the_defaults_do_without_what_a_device_lacks(module):
+    with logged_warnings() as warnings:
+        check(on_a_device_like(module), parts=["cache", "memory"], models=["llama"]).assert_passed()
+    assert any("kv_cache_memory_bytes" in warning for warning in warnings) == (module is not torch.mps)
+
+
+def test_the_cache_gets_its_share_of_the_memory_that_mps_recommends(make_setup):
+    executor = on_a_device_like(torch.mps).executor(make_setup(gpu_memory_utilization=0.5, max_num_batched_tokens=300))
+    executor.load()
+    trial_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
+    assert executor.cache_budget() == 5 * GIB + trial_cache - HEADROOM_BYTES
 
 
 def test_weights_that_do_not_fit_are_a_plain_error(make_setup):

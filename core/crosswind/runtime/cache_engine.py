@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crosswind.backend import BlockPairs, CacheEngine, Setup
 from crosswind.models.blocks import blocks_of
-from crosswind.runtime.device import TorchDevice
+from crosswind.runtime.device import TorchDevice, can_pin
 
 MAX_BYTES_AT_ONCE = 64 << 20  # blocks are gathered before they move, in memory that the cache has left over
 
@@ -37,7 +37,7 @@ class TorchCacheEngine(CacheEngine):
         leading, block = self._leading, self.block_shape()
         # Left uninitialised, so that host memory is touched only as it is used.
         self.blocks = torch.empty((*leading, num_blocks, *block), dtype=self.dtype, device=self.device.torch)
-        pinned = num_host_blocks > 0 and not self.device.is_host
+        pinned = num_host_blocks > 0 and can_pin(self.device)
         self.host_blocks = torch.empty((num_host_blocks, *leading, *block), dtype=self.dtype, pin_memory=pinned)
         self.kv_cache = [(tensors[0], tensors[-1]) for tensors in self.blocks]
 

@@ -1,6 +1,7 @@
 """Moves data between the host and one torch device, without making the host wait."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ from torch import Tensor
 
 
 class TorchDevice:
-    """Serves the CPU, and any accelerator whose module (`torch.cuda`, `torch.npu`, ...) has streams and events."""
+    """Serves the CPU and any torch accelerator. It does without what the accelerator's module lacks.
+
+    With no pinned memory or no events, the host waits for each copy.
+    """
 
     torch: torch.device
     is_host: bool
@@ -31,17 +35,19 @@ class TorchDevice:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         if self.is_host:
             return tensor
+        if not self._can_pin:
+            return tensor.to(self.torch, copy=True)
         return _pinned(tensor).to(self.torch, non_blocking=True)
 
     def upload_into(self, target: Tensor, array: NDArray[Any]) -> None:
         """Overwrite the start of a flat tensor."""
         tensor = torch.from_numpy(array)
-        target[: len(array)].copy_(tensor if self.is_host else _pinned(tensor), non_blocking=True)
+        target[: len(array)].copy_(_pinned(tensor) if self._can_pin else tensor, non_blocking=self._can_pin)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Start copying to the host. The function returned waits for these copies, and for no later work."""
-        if self.is_host:
-            clones = [tensor.clone() for tensor in tensors]  # the next step may reuse their memory
+        if not self._can_pin:
+            clones = [tensor.to("cpu", copy=True) for tensor in tensors]  # the next step may reuse their memory
             return lambda: clones
         copies = [
             torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
@@ -55,6 +61,21 @@ class TorchDevice:
             return copies
 
         return wait
+
+    @cached_property
+    def _can_pin(self) -> bool:
+        return can_pin(self)
+
+
+def can_pin(device: TorchDevice) -> bool:
+    """Whether copies can run while the host goes on. Asking opens the current device, so select it first."""
+    if device.is_host or not hasattr(device.module, "Event"):
+        return False
+    try:
+        torch.empty(1, pin_memory=True)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _pinned(tensor: Tensor) -> Tensor:

@@ -27,10 +27,11 @@ from crosswind.backend import (
     Step,
     StepResult,
 )
+from crosswind.log import logger
 from crosswind.runtime.cache_engine import TorchCacheEngine
 from crosswind.runtime.device import TorchDevice
 from crosswind.runtime.grouped_cache import make_cache
-from crosswind.runtime.memory import largest_step
+from crosswind.runtime.memory import empty_cache, free_and_total_bytes, largest_step, reserved_bytes
 from crosswind.runtime.model_runner import TorchModelRunner
 
 HOST_CACHE_BYTES = 4 << 30
@@ -62,9 +63,10 @@ class TorchExecutor(Executor[Tensor]):
     def load(self) -> None:
         setup, device = self.setup, self.device
         if not device.is_host:
-            device.module.set_device(device.torch.index or 0)
-            device.module.empty_cache()  # or memory that the application has freed would count as in use by it
-            self._reserved_by_others = device.module.memory_reserved()
+            if hasattr(device.module, "set_device"):
+                device.module.set_device(device.torch.index or 0)
+            empty_cache(device)  # or memory that the application has freed would count as in use by it
+            self._reserved_by_others = reserved_bytes(device)
         try:
             self.runner = self.runner_class(setup, device)
             rows = (setup.max_num_seqs, setup.max_model_len)
@@ -78,12 +80,12 @@ class TorchExecutor(Executor[Tensor]):
         self.cache = make_cache(setup, device, self.cache_class)
 
     def cache_budget(self) -> int:
-        if self.device.is_host:
+        device = self.device
+        if device.is_host:
             return HOST_CACHE_BYTES
-        module = self.device.module
         step, num_blocks = largest_step(self.setup)
         state_bytes = len(step.rows) * self.cache.bytes_per_state
-        module.empty_cache()
+        empty_cache(device)
         try:
             if state_bytes:
                 self.cache.allocate_states(len(step.rows), 0)
@@ -93,13 +95,16 @@ class TorchExecutor(Executor[Tensor]):
             return 0
         self._rows = RowTable(self.setup)  # the real cache may lack some of that step's blocks
         # The allocator keeps what the step took, so what it now holds is the peak, fragmentation included.
-        free, total = module.mem_get_info()
-        ours = module.memory_reserved() - self._reserved_by_others
-        spare = int(min(total * self.setup.config.gpu_memory_utilization - ours, free))
+        memory, ours = free_and_total_bytes(device), reserved_bytes(device) - self._reserved_by_others
         if state_bytes:
             self.cache.allocate_states(1, 0)
         self.cache.allocate(1, 0)
-        module.empty_cache()
+        empty_cache(device)
+        if memory is None:
+            logger.warning("%s does not report its memory. Size the cache with kv_cache_memory_bytes.", device.torch)
+            return HOST_CACHE_BYTES
+        free, total = memory
+        spare = int(min(total * self.setup.config.gpu_memory_utilization - ours, free))
         return spare + num_blocks * self.cache.bytes_per_block + state_bytes - HEADROOM_BYTES
 
     def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
@@ -170,8 +175,7 @@ class TorchExecutor(Executor[Tensor]):
         for name in ("runner", "cache", "history"):
             vars(self).pop(name, None)
         gc.collect()
-        if not self.device.is_host:
-            self.device.module.empty_cache()
+        empty_cache(self.device)
 
     def _write(self, runs: list[tuple[int, int, Sequence[int]]]) -> None:
         """Put (row, position, tokens) into the history. Short runs share one copy, since each copy has a fixed cost."""

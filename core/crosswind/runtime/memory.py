@@ -1,9 +1,31 @@
-"""The step by which an executor measures how much memory steps need."""
+"""How an executor measures the memory that steps need: the device's figures, and the largest step."""
 
 import itertools
 
 from crosswind.backend import Admission, Setup, Step
+from crosswind.runtime.device import TorchDevice
 from crosswind.sampling_params import SamplingParams
+
+
+def empty_cache(device: TorchDevice) -> None:
+    if not device.is_host and hasattr(device.module, "empty_cache"):
+        device.module.empty_cache()
+
+
+def reserved_bytes(device: TorchDevice) -> int:
+    """What torch's allocator holds, or 0 if it does not say. The second name is that of `torch.mps`."""
+    read = getattr(device.module, "memory_reserved", None) or getattr(device.module, "driver_allocated_memory", None)
+    return read() if read else 0
+
+
+def free_and_total_bytes(device: TorchDevice) -> tuple[int, int] | None:
+    """None if the device does not say."""
+    if hasattr(device.module, "mem_get_info"):
+        return device.module.mem_get_info()
+    if hasattr(device.module, "recommended_max_memory"):
+        total = device.module.recommended_max_memory()
+        return total - reserved_bytes(device), total
+    return None
 
 
 def largest_step(setup: Setup) -> tuple[Step, int]:

@@ -73,6 +73,8 @@ def _left_after_a_round(harness: Harness) -> dict[str, int]:
     alive = sorted({name for name, reference in parts if reference() is not None})
     expect(not alive, f"after close, something still holds the {' and the '.join(alive)}.")
     left = {"threads": threading.active_count()}
-    if isinstance(executor, TorchExecutor) and not executor.device.is_host:
-        left["bytes on the device"] = executor.device.module.memory_allocated()
+    if isinstance(executor, TorchExecutor):
+        for name in ("memory_allocated", "current_allocated_memory"):  # the second is that of `torch.mps`
+            if not executor.device.is_host and hasattr(executor.device.module, name):
+                left["bytes on the device"] = getattr(executor.device.module, name)()
     return left
