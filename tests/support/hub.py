@@ -25,7 +25,7 @@ from crosswind.weights.finding import ModelFiles
 
 def fetch(skipped=None, **options):
     files = ModelFiles(EngineConfig(**options))
-    assert files.quantised == ("quantization_config" in files.config)
+    assert files.quantised == ("quantization_config" in files.config or any(files.folder.glob("quant_model_desc*")))
     return {path.name: path.read_text() for path in files.fetch_weights(skipped).iterdir()}
 
 def generate(**options):

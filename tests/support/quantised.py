@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 FOLDER = Path(__file__).parents[1] / "weights" / "quantised"
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json"))
+MODELSLIM = FOLDER.with_name("modelslim")
+MODELSLIM_NAMES = sorted(path.parent.name for path in MODELSLIM.glob("*/config.json"))
 PROMPT = [(7 * index) % 29 + 3 for index in range(24)]
 
 LLAMA = {

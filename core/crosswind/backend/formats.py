@@ -22,7 +22,7 @@ class StoredLinear(Protocol):
     columns: slice
     """The inputs that are wanted."""
     device: Any
-    """The `torch.device` that the weight will be moved to. Unpacking is fastest there."""
+    """The `torch.device` where unpacking is fastest. The loader moves the result to the backend's device."""
 
     def has(self, suffix: str, kind: str | None = None) -> bool:
         """Whether the checkpoint holds the tensor `<name>.<suffix>`, and of this kind if one is given."""

@@ -18,6 +18,7 @@ from crosswind.weights.loader import Module
 from crosswind.weights.packed import (
     Fp4Weight,
     Fp8Weight,
+    Int8Inputs,
     IntWeight,
     Packed,
     Stacked,
@@ -42,6 +43,7 @@ __all__ = [
     "Decoder",
     "Fp4Weight",
     "Fp8Weight",
+    "Int8Inputs",
     "IntWeight",
     "Layer",
     "Linear",

@@ -7,5 +7,6 @@
 5. `stored`: a module's parts (q, k and v; gate and up; the experts) are concatenated on the device.
 
 `loader.load_table` walks the path for one module at a time, and a backend's `Ops.pack` may then lay each out for
-its kernels. Start reading there. `dummy` stands in for a checkpoint, and `adapters` reads LoRA's files.
+its kernels. Start reading there. `dummy` stands in for a checkpoint, `modelslim` finds the biases that Huawei's
+quantiser adds, and `adapters` reads LoRA's files.
 """

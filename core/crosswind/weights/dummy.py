@@ -26,6 +26,10 @@ class DummyWeights:
         self._setup, self._dtype = setup, getattr(torch, setup.dtype)
         self._generator = torch.Generator(device).manual_seed(0)
 
+    def load(self, module: ModuleSpec) -> tuple[Weight, Tensor | None]:
+        bias = self.bias(module) if module.bias else None
+        return self.weight(module), bias
+
     def weight(self, module: ModuleSpec) -> Weight:
         shape, weight_format = self._shape(module), self._setup.weight_format
         if weight_format and module.quantisable and (module.experts or not isinstance(weight_format, Mxfp4)):

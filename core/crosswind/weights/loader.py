@@ -11,6 +11,8 @@ from tqdm import tqdm
 from crosswind.backend import Setup
 from crosswind.log import logger
 from crosswind.weights.dummy import DummyWeights
+from crosswind.weights.formats.modelslim import ModelSlim
+from crosswind.weights.modelslim import ModelSlimWeights
 from crosswind.weights.packed import Weight
 from crosswind.weights.stored import StoredWeights
 from crosswind.weights.table import ModuleSpec
@@ -35,7 +37,8 @@ class _ProgressBar(tqdm):  # type: ignore[type-arg]
 
 def load_table(table: Sequence[ModuleSpec], setup: Setup, device: torch.device) -> Iterator[Module]:
     """Yield the modules one at a time, on `device` and in the setup's dtype."""
-    source = (DummyWeights if setup.config.load_format == "dummy" else StoredWeights)(table, setup, device)
+    stored = ModelSlimWeights if isinstance(setup.weight_format, ModelSlim) else StoredWeights
+    source = (DummyWeights if setup.config.load_format == "dummy" else stored)(table, setup, device)
     if len(source.table) > len(table) and setup.rank == 0:
         logger.warning("The stored head differs from the embedding, so it is used despite tie_word_embeddings.")
     for module in _ProgressBar(
@@ -47,10 +50,10 @@ def load_table(table: Sequence[ModuleSpec], setup: Setup, device: torch.device) 
         miniters=1,
         disable=setup.rank > 0 or not logger.isEnabledFor(logging.INFO),
     ):
-        bias = source.bias(module) if module.bias else None
+        weight, bias = source.load(module)
         if setup.rank and module.sharded == "inputs":
             bias = None  # the ranks' outputs are summed, so only one of them adds it
-        yield Module(module.name, module.layer, source.weight(module), bias)
+        yield Module(module.name, module.layer, weight, bias)
     source.finish()
 
 

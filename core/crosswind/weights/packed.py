@@ -7,7 +7,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import torch
@@ -81,6 +81,17 @@ class _Rowwise(Packed):
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
+@dataclass(frozen=True)
+class Int8Inputs:
+    """How inputs may be rounded to int8: `round((x + shift) / scale + offset)`. The product is still that of `x`."""
+
+    scale: float | None = None
+    """None if each token has a scale of its own, which maps its largest value to 127."""
+    offset: float = 0
+    shift: tuple[float, ...] | None = None
+    """For each input. It centres the inputs, so that they use the whole range."""
+
+
 @dataclass(frozen=True, eq=False)
 class IntWeight(_Rowwise):
     """`(code - zero) * scale`, with a zero and a scale for each group of neighbouring columns."""
@@ -97,6 +108,9 @@ class IntWeight(_Rowwise):
     """int32, [columns]. Column j multiplies input `input_order[j]`: this makes act-order's groups contiguous."""
     padding: int = 0
     """How many more columns there are than inputs. They pad groups, have the value 0, and need `input_order`."""
+    _: KW_ONLY
+    int8_inputs: Int8Inputs | None = None
+    """Set if the checkpoint was made for products in int8. A backend may ignore it, and keep the inputs' precision."""
 
     _by_row = ("codes", "scales", "zeros")
 

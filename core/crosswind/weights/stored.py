@@ -64,6 +64,8 @@ class StoredWeights:
         self._checkpoint = checkpoint = Checkpoint(setup.folder, setup.config.load_format)
         self._setup, self._format = setup, setup.weight_format
         self._device, self._dtype = device, getattr(torch, setup.dtype)
+        # Packing shifts bytes. A GPU does that faster than the host, but other accelerators may be far slower.
+        self._packing_device = device if device.type == "cuda" else torch.device("cpu")
         for name in list(checkpoint.names()):
             if setup.storage.skipped and re.match(setup.storage.skipped, name):
                 checkpoint.discard(name)
@@ -78,6 +80,10 @@ class StoredWeights:
         self._check_names(self.table)
         if self._storage.transposed_experts and any(map(self._has_untransposed_experts, table)):
             self._storage = replace(self._storage, transposed_experts=False)
+
+    def load(self, module: ModuleSpec) -> tuple[Weight, Tensor | None]:
+        bias = self.bias(module) if module.bias else None
+        return self.weight(module), bias
 
     def weight(self, module: ModuleSpec) -> Weight:
         pieces: list[Weight] = []
@@ -96,18 +102,23 @@ class StoredWeights:
         return (weight * module.factor).to(torch.float32 if offset else self._dtype)
 
     def bias(self, module: ModuleSpec) -> Tensor:
-        def stored(part: Part) -> Tensor:
-            if part.expert is None:
-                return self._checkpoint.take(f"{part.module}.bias", "float", part.shape[:1])
-            return self._checkpoint.take(f"{part.module}_bias", "float", (module.experts, part.shape[0]))[part.expert]
-
-        return self._upload([part.take_rows(stored(part)) for part in self._parts(module)])
+        return self._upload([self._bias_of(module, part) for part in self._parts(module)])
 
     def finish(self) -> None:
         self._checkpoint.check_all_taken(self._ignored)
 
     def _parts(self, module: ModuleSpec) -> list[Part]:
         return parts_of(module, self._storage, self._setup.rank, self._setup.ranks)
+
+    def _bias_of(self, module: ModuleSpec, part: Part) -> Tensor:
+        take = self._checkpoint.take
+        if part.expert is None:
+            return part.take_rows(take(f"{part.module}.bias", "float", part.shape[:1]))
+        return part.take_rows(take(f"{part.module}_bias", "float", (module.experts, part.shape[0]))[part.expert])
+
+    def _linear(self, part: Part) -> _CheckpointLinear:
+        (outputs, inputs), device = part.shape, self._packing_device
+        return _CheckpointLinear(self._checkpoint, part.module, outputs, inputs, part.rows, part.columns, device)
 
     def _read(self, module: ModuleSpec, part: Part) -> Weight:
         """Packed and on the device, or else dense and on any device."""
@@ -116,17 +127,14 @@ class StoredWeights:
             return packed if module.kind in ("projection", "head") else packed.dequantise(self._dtype)
         tensor = self._read_dense(module, part)[part.rows]
         if self._format and self._format.quantises and not self._format.settings and module.quantisable:
-            return self._format.quantise(tensor.to(self._device), part.columns).to(self._device)
+            return self._format.quantise(tensor.to(self._packing_device), part.columns).to(self._device)
         return tensor[:, part.columns] if module.inputs else tensor
 
     def _read_packed(self, module: ModuleSpec, part: Part) -> Packed | None:
         is_matrix = module.inputs and module.kind != "parameter"
         if not (self._format and self._format.settings and is_matrix):
             return None
-        outputs, inputs = part.shape
-        stored = _CheckpointLinear(
-            self._checkpoint, part.module, outputs, inputs, part.rows, part.columns, self._device
-        )
+        stored = self._linear(part)
         if part.expert is not None:
             if self._checkpoint.has(part.module, "float"):
                 return None

@@ -23,6 +23,16 @@ SHARDED = CONFIG | {
     "2.safetensors": b"two",
 }
 NAMED = {"config.json": b'{"quantization_config": {"bits": 4}}', "gptq_model-4bit-128g.safetensors": b"packed"}
+MODELSLIM = CONFIG | {
+    "quant_model_description.json": b'{"a.weight": "W8A8"}',
+    "quant_model_weights.safetensors.index.json": b'{"weight_map": {"a": "quant_model_weights-1-of-1.safetensors"}}',
+    "quant_model_weights-1-of-1.safetensors": b"int8",
+}
+OLDER_MODELSLIM = {
+    "config.json": b'{"quantize": "w8a8"}',
+    "quant_model_description_w8a8.json": b'{"a.weight": "W8A8"}',
+    "quant_model_weight_w8a8.safetensors": b"int8",
+}
 GENERATION = {"generation_config.json": b'{"eos_token_id": 7}'}
 
 
@@ -72,6 +82,8 @@ def cached(user, pattern):
         (SINGLE | BIN | GENERATION | {"consolidated.safetensors": b"again"}, "auto", SINGLE | GENERATION),
         (SHARDED | BIN, "auto", SHARDED),
         (SINGLE | BIN, "pt", BIN),
+        (MODELSLIM, "auto", MODELSLIM),
+        (OLDER_MODELSLIM, "auto", OLDER_MODELSLIM),
         (SINGLE | BIN, "dummy", CONFIG),
     ],
 )

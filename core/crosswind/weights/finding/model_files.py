@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from crosswind.weights.finding.overrides import apply_overrides
 from crosswind.weights.finding.shards import shards, sole_weight_file, weight_entry, weight_file_names
 from crosswind.weights.finding.source import LocalFolder, ModelSource, Unreachable
 from crosswind.weights.formats.choice import SETTINGS_FILES, choose_format
+from crosswind.weights.formats.modelslim_files import DESCRIPTION, DESCRIPTION_FILE, METHOD, OLDER_DESCRIPTION_FILES
 
 _ONLY_FORMAT = "Crosswind reads checkpoints in transformers' format, and not GGUF."
 _BFLOAT16_TYPES = ("gpt_oss", "minimax_m2")
@@ -80,6 +81,8 @@ class ModelFiles:
         entry = entry or self.find(*names)
         if entry is None and self.quantised and (name := sole_weight_file(self._source.names(), load_format)):
             entry = self.find(name)
+        if entry is None and not self.quantised and any(self.folder.glob("quant_model_weight*")):
+            raise ValueError(f"{self._name} has ModelSlim's weights, but no {DESCRIPTION_FILE}. Download that too.")
         if entry is None:
             raise ValueError(f"{self._name} has none of these: {', '.join(names)}.")
         shard_names = [shard.name for shard in shards(entry, skipped)]
@@ -95,10 +98,28 @@ class ModelFiles:
         settings = settings or self._levels[-1].get("quantization_config")
         if settings and not isinstance(settings, Mapping):
             raise ValueError(f"config.json must give quantization_config as an object, not {settings!r:.80}.")
+        if description := self._find_modelslim_description(settings or {}):
+            return read_json(description) | {"quant_method": METHOD}
+        return settings or (read_json(path) if (path := self._find_settings(SETTINGS_FILES)) else {})
+
+    def _find_modelslim_description(self, settings: Mapping[str, Any]) -> Path | None:
+        """It overrides `config.json`, where ModelSlim may have left settings for MindIE, or those of the original."""
+        present = sorted(filter(DESCRIPTION.fullmatch, LocalFolder(self.folder).names()))
+        if len(present) > 1 and DESCRIPTION_FILE not in present:
+            raise ValueError(f"{self._name} has both {present[0]} and {present[1]}. Keep one checkpoint in a folder.")
+        if present:
+            return self._find_settings(present)
+        if settings.get("quant_method", METHOD) != METHOD:
+            return None
+        # Each name costs a request to the hub, so the older ones are tried only if there is a sign of them.
+        is_likely = "quantize" in self.config or self._engine_config.quantization == METHOD
+        return self._find_settings((DESCRIPTION_FILE, *OLDER_DESCRIPTION_FILES * is_likely))
+
+    def _find_settings(self, names: Sequence[str]) -> Path | None:
         try:
-            return settings or (read_json(path) if (path := self.find(*SETTINGS_FILES)) else {})
+            return self.find(*names)
         except Unreachable:  # if the weights turn out to be quantised, the loader reports it
-            return {}
+            return None
 
     def _read_generation_config(self) -> dict[str, Any]:
         try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from crosswind.weights.finding.files import read_json
 from crosswind.weights.finding.source import LocalFolder
+from crosswind.weights.formats.modelslim_files import DESCRIPTION, WEIGHTS
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 """By `load_format`, in order of preference. A sharded checkpoint has `<name>.index.json` instead."""
@@ -21,7 +22,10 @@ def weight_entry(folder: Path, load_format: str) -> Path | None:
     """The file in a folder that holds the weights, or lists their shards."""
     present = LocalFolder(folder).names()
     usual = (name for name in weight_file_names(load_format) if name in present)
-    return folder / name if (name := next(usual, None) or sole_weight_file(present, load_format)) else None
+    # ModelSlim may have saved its files beside the dense original.
+    described = _modelslim_file(present, load_format) if any(map(DESCRIPTION.fullmatch, present)) else None
+    name = described or next(usual, None) or sole_weight_file(present, load_format)
+    return folder / name if name else None
 
 
 def weight_files(folder: Path, load_format: str) -> list[Path]:
@@ -34,10 +38,17 @@ def weight_files(folder: Path, load_format: str) -> list[Path]:
 def sole_weight_file(names: Iterable[str], load_format: str) -> str | None:
     """Finds a weight file with an unusual name, such as `gptq_model-4bit-128g.safetensors`, if there is only one."""
     candidates = [name for name in names if not _NOT_THE_MODEL.search(name)]
+    if name := _modelslim_file(candidates, load_format):
+        return name
     for kind in _formats(load_format):
         if found := [name for name in candidates if name.endswith(_SUFFIXES[kind])]:
             return found[0] if len(found) == 1 else None
     return None
+
+
+def _modelslim_file(names: Iterable[str], load_format: str) -> str | None:
+    found = [name for name in names if WEIGHTS.fullmatch(name)]
+    return found[0] if len(found) == 1 and "safetensors" in _formats(load_format) else None
 
 
 def _formats(load_format: str) -> list[str]:

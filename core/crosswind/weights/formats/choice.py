@@ -10,6 +10,7 @@ from crosswind.config_readers import reading
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 """Where quantisers keep their settings, if `config.json` does not have them."""
 _METHOD_BY_KEY = {
+    "model_quant_type": "ascend",
     "w_bit": "awq",
     "wbits": "squeezellm",
     "zero_point": "awq",
