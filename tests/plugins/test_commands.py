@@ -1,4 +1,6 @@
+import json
 import re
+from importlib import metadata
 
 import pytest
 
@@ -14,6 +16,7 @@ def executor(self, setup):
     return Planted(*[IgnoresTopP] * setup.options.odd_bug).executor(setup)
 
 Device.options, Device.executor = Options, executor
+Device.device_details = lambda self, options: {"chip": "Odd 1"}
 """
 
 RANKS_SHARE_A_SLICE = """
@@ -49,12 +52,26 @@ def test_check_takes_a_plugins_own_flag_and_exits_by_the_outcome(tmp_path, bug):
     install(tmp_path, "odd", BUG_BY_FLAG)
     install(tmp_path, "broken", "import a_missing_driver")
     flags = ["--device=odd", "--dtype=half", "--block-size=32", "--models", "llama", "--parts", "cache", "sample"]
-    done = crosswind(tmp_path, "check", *flags, *["--odd-bug"] * bug, then="assert 'transformers' not in sys.modules")
+    flags += ["--odd-bug", "--report", str(tmp_path / "report.json")] * bug
+    done = crosswind(tmp_path, "check", *flags, then="assert 'transformers' not in sys.modules")
     assert done.returncode == bug and "Traceback" not in done.stderr, done.stderr
     (row,) = re.findall(r"^llama, float16, blocks of 32 +4/4 +(.*)", done.stdout, re.MULTILINE)
     assert ("FAIL" in row) == bug
     assert ("FAILED sample [llama, float16, blocks of 32] top_p" in done.stdout) == bug
     assert done.stderr.count("a_missing_driver") == 1
+    if bug:
+        assert_report_says_it_all(json.loads((tmp_path / "report.json").read_text()), done.stdout)
+
+
+def assert_report_says_it_all(report, printed):
+    assert report["finished"] and report["options"]["odd_bug"]
+    assert report["backend"] == {"name": "odd", "package": "acme-odd", "devices": None, "chip": "Odd 1"}
+    assert report["packages"]["torch"] == metadata.version("torch")
+    assert ["a_missing_driver" in warning for warning in report["warnings"]] == [True]
+    outcomes = [result["outcome"] for result in report["results"]]
+    assert f"{outcomes.count('passed')} passed, {outcomes.count('failed')} failed" in printed
+    assert all(result["detail"] in printed for result in report["results"])
+    assert len(report["timing"]["milliseconds_per_step"]) == 4
 
 
 @pytest.mark.slow
@@ -70,6 +87,8 @@ def test_check_tries_two_ranks_of_an_installed_backend_and_skips_what_it_does_no
 @pytest.mark.slow
 def test_check_on_an_unusable_device_gives_the_remedy(tmp_path):
     install(tmp_path, "unplugged", "Device.probe = lambda self: Unusable('Plug it in.')")
-    done = crosswind(tmp_path, "check", "--device", "unplugged")
+    done = crosswind(tmp_path, "check", "--device", "unplugged", "--report", str(tmp_path / "report.json"))
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.endswith("cannot be used. Plug it in.\n")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert not report["finished"] and report["error"].endswith("Plug it in.") and report["machine"]["python"]

@@ -35,6 +35,17 @@ class AscendBackend(Backend):
             features=FEATURES,
         )
 
+    def device_details(self, options: AscendOptions) -> dict[str, str]:
+        chip = Chip.detect()
+        from torch_npu.npu.utils import get_cann_version
+
+        return {
+            "chip": chip.name,
+            "runner": "mindie" if options.uses_mindie(chip) else "native",
+            "cann": get_cann_version("CANN"),
+            "driver": get_cann_version("DRIVER"),
+        }
+
     def executor(self, setup: Setup) -> Executor[Any]:
         from crosswind_ascend.executor import MindIEExecutor, NativeExecutor
 

@@ -264,6 +264,10 @@ class Backend(ABC):
         """
         return None
 
+    def device_details(self, options: Any) -> Mapping[str, str]:
+        """For `crosswind check --report`: the chip, and versions that are not those of Python packages."""
+        return {}
+
     @abstractmethod
     def executor(self, setup: Setup) -> Executor[Any]:
         """An executor that has not yet touched the device. It makes the other three parts."""

@@ -23,6 +23,7 @@ from crosswind.conformance.parts.memory import check_memory
 from crosswind.conformance.parts.ops import check_ops
 from crosswind.conformance.parts.sample import check_sampling
 from crosswind.conformance.report import Report, Result
+from crosswind.conformance.timing import time_steps
 from crosswind.engine.startup.devices import choose_backend
 
 MODEL_PARTS: dict[str, Callable[[Harness], None]] = {
@@ -93,6 +94,28 @@ def run_checks(
             harness = factory.of_feature(name)
             _run(harness, "features", partial(factory.run_feature, FEATURE_CHECKS[name]))
             yield harness.results
+
+
+def describe_backend(options: dict[str, Any]) -> dict[str, Any]:
+    """The backend that these options choose, and what it says of the device and its software."""
+    config = EngineConfig.from_options(**options, model="none")
+    backend, own_options, capabilities = choose_backend(config, replace(installed(), rejected=[]), allow_fallback=False)
+    return {
+        "name": backend.name,
+        "package": installed().packages[backend.name],
+        "devices": capabilities.devices,
+        **backend.device_details(own_options),
+    }
+
+
+def time_backend(options: dict[str, Any]) -> dict[str, Any]:
+    """An error is returned and not raised, so that the cases alone decide whether the check passes."""
+    registry = replace(installed(), rejected=[])  # the check itself has warned of them
+    with tempfile.TemporaryDirectory(prefix="crosswind-check-") as root:
+        try:
+            return time_steps(_HarnessFactory(Path(root), registry, options).of_feature("plain"))
+        except Exception as error:
+            return {"error": f"{type(error).__name__}: {error}"}
 
 
 def _run(harness: Harness, part: str, run: Callable[[Harness], None]) -> None:

@@ -5,12 +5,15 @@
 
 import argparse
 import logging
+from pathlib import Path
+from typing import Any
 
 from crosswind.conformance import PARTS, Report, Result
 from crosswind.conformance.features import FEATURE_CHECKS
 from crosswind.conformance.models import MODELS
-from crosswind.conformance.suite import USER_OPTIONS, run_checks
-from crosswind.entrypoints.flags import add_engine_flags, engine_options
+from crosswind.conformance.report_file import ReportFile
+from crosswind.conformance.suite import USER_OPTIONS, describe_backend, run_checks, time_backend
+from crosswind.entrypoints.flags import VLLM_OPTIONS, add_engine_flags, engine_options
 from crosswind.log import logger
 
 TRIAL_WIDTH, CELL_WIDTH = 44, 10
@@ -22,13 +25,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--features", nargs="+", choices=FEATURE_CHECKS, default=list(FEATURE_CHECKS), help="Try only these features."
     )
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="Write the versions, the device, each result and a timing, as JSON."
+    )
     add_engine_flags(parser, listed=USER_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
     logger.setLevel(logging.WARNING)  # dozens of engines start
+    options = engine_options(args)
+    file = ReportFile(args.report, {name: value for name, value in options.items() if name not in VLLM_OPTIONS})
+    with file.recording():
+        if args.report:
+            file.update(backend=describe_backend(options))
+        report = _check(args, options, file)
+        print(f"\n{report}", flush=True)
+        if args.report:
+            file.update(timing=time_backend(options))
+    return 1 if report.failures else 0
+
+
+def _check(args: argparse.Namespace, options: dict[str, Any], file: ReportFile) -> Report:
     report, headed = Report([]), None
-    for results in run_checks(args.parts, args.models, args.features, engine_options(args)):
+    for results in run_checks(args.parts, args.models, args.features, options):
         parts = list(dict.fromkeys(result.part for result in results))
         if not report.results:
             print(f"Cases passed on {results[0].device}:")
@@ -38,8 +57,8 @@ def run(args: argparse.Namespace) -> int:
         cells = [_cell([result for result in results if result.part == part]) for part in parts]
         print(_row(results[0].trial, cells, parts), flush=True)
         report.results.extend(results)
-    print(f"\n{report}")
-    return 1 if report.failures else 0
+        file.update(results=[result._asdict() for result in report.results])
+    return report
 
 
 def _cell(results: list[Result]) -> str:
