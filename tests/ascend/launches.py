@@ -21,7 +21,7 @@ def assert_steps_are_fast(llm, most_launches):
     """
     for kind, settings in STEPS.items():
         params = SamplingParams(max_tokens=3, ignore_eos=True, **settings)
-        traces, decodes = _trace_steps(llm, [[9, 8, 7], list(range(5, 115))], params)
+        traces, decodes = _trace_steps(llm, [[9, 8, 7], [5 + index % 25 for index in range(110)]], params)
         for trace in traces:
             assert not trace.on_aicpu, f"a {kind} step runs on AICPU: {set(trace.on_aicpu)}"
             assert not trace.waits, f"a {kind} step waits for the device: {set(trace.waits)}"

@@ -11,6 +11,8 @@ RANKS = {"ranks", "ranks-gemma2", "ranks-minimax"}
 BUGS = [
     (planted.AssumesSymmetricCodes, "int4", "add_linear (down)"),
     (planted.AssumesSymmetricCodes, "int8", "generation"),
+    (planted.SharesAnIntegerScale, "int8-inputs", "add_linear (down)"),
+    (planted.SharesAnIntegerScale, "experts-int8-inputs", "add_experts"),
     (planted.IgnoresActOrder, "act-order", "mlp_input"),
     (planted.SharesATable, "tables", "add_linear (attention_out)"),
     (planted.SharesAScale, "fp8-rows", "add_linear (down)"),

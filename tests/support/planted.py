@@ -228,6 +228,13 @@ class AssumesSymmetricCodes(Ops):
         return super().product(x, weight, bias)
 
 
+class SharesAnIntegerScale(Ops):
+    def product(self, x, weight, bias):
+        if isinstance(weight, IntWeight):
+            weight = replace(weight, scales=weight.scales.mean().expand_as(weight.scales))
+        return super().product(x, weight, bias)
+
+
 class IgnoresActOrder(Ops):
     def product(self, x, weight, bias):
         if isinstance(weight, IntWeight):

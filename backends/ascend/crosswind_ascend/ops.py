@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import Attention, Batch, GatedDeltaSpec, MoeSpec, Setup, logger
-from crosswind.runtime import Layer, Linear, Norm, Ops
+from crosswind.runtime import Layer, Linear, Module, Norm, Ops, Packed
 from crosswind_ascend import experts
 from crosswind_ascend.gated_delta import AscendDeltaRule
+from crosswind_ascend.quantised import FusedExperts, FusedMatrix, Packer, Parts
 
 ROPE_ALIGNMENT = 32
 
@@ -29,6 +30,23 @@ class AscendOps(Ops):
         routing, dtype = self.spec.experts, getattr(torch, setup.dtype)
         self.can_capture = not routing or experts.passes_experts_trial(routing, dtype, device)
         """Whether a decode step reads nothing back from the device. The reference for experts reads their routing."""
+        self._packer = Packer(dtype, device)
+
+    def pack(self, module: Module) -> Norm | Linear:
+        if not isinstance(module.weight, Packed):
+            return super().pack(module)
+        if not (count := self.module_specs[module.name].experts):
+            return self._packer.linear(module.weight, module.bias)
+        # Without the grouped product, the reference runs each expert alone, and must be able to pick its rows.
+        weight = self._packer.experts(module.weight, count) if self.can_capture else self._packer.plain(module.weight)
+        return Linear(weight, module.bias)
+
+    def product(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Parts):
+            return torch.cat([self.product(x, part.weight, part.bias) for part in weight.linears], dim=1)
+        if isinstance(weight, FusedMatrix):
+            return weight(x) if len(x) else x.new_empty((0, weight.shape[0]))
+        return super().product(x, weight, bias)
 
     def gated_delta(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         spec, rule = cast(GatedDeltaSpec, self.spec.layer.mixer), cast(AscendDeltaRule, self.attention)
@@ -53,6 +71,8 @@ class AscendOps(Ops):
         return residual + experts.mix(x, *self.route(logits, layer), spec.routing.count, mlp)
 
     def grouped_product(self, x: Tensor, weight: Any, groups: experts.Groups) -> Tensor:
+        if isinstance(weight, FusedExperts):
+            return weight(x, groups.counts)
         return experts.grouped_product(x, weight, groups)
 
     def _grouped_linear(self, x: Tensor, linear: Linear, groups: experts.Groups) -> Tensor:

@@ -93,7 +93,7 @@ def test_transformers_modules_run_with_a_window_in_some_layers(tmp_path):
 
 
 @pytest.mark.parametrize("name", quantised.NAMES)
-def test_a_quantisers_checkpoint_is_unpacked_on_the_device(name):
+def test_a_quantisers_checkpoint_gives_its_own_logprobs(name):
     with start(quantised.FOLDER / name, max_model_len=128) as llm:
         (output,) = llm.generate([quantised.PROMPT], greedy(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     expected = load_file(quantised.FOLDER / name / "expected.safetensors")["logprobs"]

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.ascend.simulator import expert_ops, fused_ops, graphs, trace
+from tests.ascend.simulator import expert_ops, fused_ops, graphs, quantised_ops, trace
 from tests.ascend.simulator.aicpu import why_on_aicpu
 from tests.ascend.simulator.fused_ops import FLOATS, HALVES, INDICES, require
 
-BODIES = fused_ops.BODIES | expert_ops.BODIES
+BODIES = fused_ops.BODIES | expert_ops.BODIES | quantised_ops.BODIES
 
 calls = collections.Counter()
 """How often each of Huawei's fused ops has run."""
@@ -25,7 +25,7 @@ _STORAGE_OPS = {"contiguous", "is_pinned", "is_set_to", "_pin_memory", "record_s
 _STORAGE_OPS |= {"set_", "resize_", "resize_as_", "as_strided_"}
 _INDEXING = {"aten::index.Tensor", "aten::index_put_", "aten::_index_put_impl_"}
 _ACROSS_DEVICES = {"aten::copy_", *_INDEXING}
-_NOT_KERNELS = ("format", "workspace", "infer_output", "_npu_dtype_cast")
+_NOT_KERNELS = ("format", "workspace", "infer_output", "int4pack", "_npu_dtype_cast")
 _PRODUCTS = {"aten::mm", "aten::addmm", "aten::matmul"}
 _SIZED_BY_DATA = ("aten::nonzero", "aten::masked_select", "aten::_unique", "aten::unique", "aten::bincount")
 _ATTENTION = "aten::scaled_dot_product_attention"

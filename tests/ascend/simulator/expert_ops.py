@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.ascend.simulator import quantised_ops
 from tests.ascend.simulator.fused_ops import FLOATS, require
 
 
@@ -29,17 +30,21 @@ def moe_init_routing_v2(
     ]
 
 
-def grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+def grouped_matmul(
+    x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0, output_dtype=None, **operands
+):
     require(len(x) == len(weight) == 1 and split_item in (2, 3), "one x and one weight give one result")
     (x,), (weight,) = x, weight
     require(group_type == 0 and group_list_type == 1, "the groups must be counts of rows")
-    require(x.dtype in FLOATS and weight.dtype == x.dtype, "x and the weight must share a float dtype")
     require(x.ndim == 2 and weight.ndim == 3 and x.shape[1] == weight.shape[1], "x is [M, K], the weight [E, K, N]")
     require(x.is_contiguous() and (weight.is_contiguous() or weight.mT.is_contiguous()), "inputs must be contiguous")
     require(max(weight.shape[1:]) < 65536, "K and N must be below 65536")
     require(group_list.dtype == torch.int64 and group_list.shape == weight.shape[:1], "the counts must be [E] int64")
     require(2 <= len(group_list) <= 1024, "there must be 2 to 1024 groups")
     require(group_list.min() >= 0 and group_list.sum() == len(x), "the counts must add up to M")
+    if not weight.is_floating_point():
+        return [quantised_ops.grouped_product(x, weight, group_list.tolist(), output_dtype, operands)]
+    require(x.dtype in FLOATS and weight.dtype == x.dtype and not operands, "x and the weight must share a float dtype")
     groups = zip(x.split(group_list.tolist()), weight, strict=True)
     return [torch.cat([rows.float() @ matrix.float() for rows, matrix in groups if len(rows)]).to(x.dtype)]
 

@@ -28,6 +28,8 @@ FP8_INPUTS, FP8_CACHE, FP8_SATURATED = 1.4, 1.1, 0.4
 With FP8 weights that have one scale a row, a product's inputs may be rounded to FP8 as well. In an FP8 cache, the least
 difference in a key or a value can round it to the next code.
 """
+INT8_INPUTS = 0.3
+"""A backend may round the inputs of a weight that has `int8_inputs`."""
 GATED_OUTPUT = 0.03
 """A delta net's gate makes a few outputs many times the size of the rest, and their rounding grows with them."""
 
@@ -62,6 +64,7 @@ def _model(name: str, run: Callable[[Harness], None], *also: Feature, **options:
 FEATURE_CHECKS = {
     "int4": _packed("int4"),
     "int8": _packed("int8"),
+    "int8-inputs": _packed("int8-inputs", INT8_INPUTS),
     "act-order": _packed("act-order"),
     "tables": _packed("tables"),
     "fp8-rows": _packed("fp8-rows", FP8_INPUTS),
@@ -72,6 +75,9 @@ FEATURE_CHECKS = {
     "experts": FeatureCheck((Feature.EXPERTS,), check_layers, "qwen3_moe"),
     "experts-normalised": FeatureCheck((Feature.EXPERTS,), check_layers, "mixtral"),
     "experts-int4": FeatureCheck((Feature.EXPERTS, Feature.QUANTISATION), check_layers, "mixtral", _INT4),
+    "experts-int8-inputs": _packed("int8-inputs", INT8_INPUTS)._replace(
+        needs=(Feature.EXPERTS, Feature.QUANTISATION), model="mixtral"
+    ),
     "gpt2": FeatureCheck((Feature.GPT2_LAYERS,), check_layers, "gpt2"),
     "window": FeatureCheck((Feature.SLIDING_WINDOW,), _check_windows, "mistral"),
     "mixed-windows": _model("mixed-windows", _check_windows),

@@ -12,6 +12,7 @@ from crosswind.weights.packed import (
     FP8_MAX,
     Fp4Weight,
     Fp8Weight,
+    Int8Inputs,
     IntWeight,
     Packed,
     TableWeight,
@@ -29,6 +30,12 @@ def _integers(weight: Tensor, random: Generator, bits: int, group_size: int) -> 
     zeros = torch.randint(levels // 4, 3 * levels // 4, scales.shape, generator=random, dtype=torch.uint8)
     codes = (groups / scales[..., None] + zeros[..., None]).round().byte().flatten(1)
     return IntWeight(pack_codes(codes, bits), bits, group_size, scales, zeros)
+
+
+def _for_int8_inputs(weight: Tensor, random: Generator) -> IntWeight:
+    scales = _scales(weight[:, None], 127, random)
+    codes, zeros = ((weight / scales).round() + 128).byte(), torch.full(scales.shape, 128, dtype=torch.uint8)
+    return IntWeight(codes, 8, weight.shape[1], scales, zeros, int8_inputs=Int8Inputs())
 
 
 def _act_order(weight: Tensor, random: Generator) -> IntWeight:
@@ -97,6 +104,7 @@ def _format(format_name: str, pack: Packer) -> type[WeightFormat]:
 _PACKERS: dict[str, Packer] = {
     "int4": partial(_integers, bits=4, group_size=128),
     "int8": partial(_integers, bits=8, group_size=32),
+    "int8-inputs": _for_int8_inputs,
     "act-order": _act_order,
     "tables": _tables,
     "fp8-rows": _fp8,
