@@ -1,5 +1,6 @@
 """The backend for Huawei Ascend NPUs: Crosswind's decoder on torch_npu's fused ops, or the model in MindIE."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from crosswind.backend import Backend, Capabilities, Executor, Setup, Unusable, hookimpl
@@ -46,10 +47,21 @@ class AscendBackend(Backend):
             "driver": get_cann_version("DRIVER"),
         }
 
+    def capabilities_for(self, options: AscendOptions, model_config: Mapping[str, Any]) -> Capabilities | None:
+        if not options.uses_mindie(Chip.detect()):
+            return None
+        from crosswind_ascend.mindie.models import check_model
+
+        return check_model(model_config).capabilities(self.capabilities(options))
+
     def executor(self, setup: Setup) -> Executor[Any]:
         from crosswind_ascend.executor import MindIEExecutor, NativeExecutor
+        from crosswind_ascend.mindie.checkpoint import check_setup
 
-        return MindIEExecutor(setup) if setup.options.uses_mindie(Chip.detect()) else NativeExecutor(setup)
+        if not setup.options.uses_mindie(Chip.detect()):
+            return NativeExecutor(setup)
+        check_setup(setup)
+        return MindIEExecutor(setup)
 
 
 @hookimpl

@@ -9,6 +9,8 @@ import torch
 from tests.ascend.mindie.generator import BaseGenerator, checked_settings, choose, is_310p, read
 from tests.ascend.simulator.fused_ops import require
 
+READ_Q_LENS = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+
 
 class InferenceMode:
     def __init__(self, enable_plugin_list, plugin_params, is_mix_model):
@@ -35,7 +37,7 @@ class Generator(BaseGenerator):
     def __init__(self, config):
         super().__init__(config)
         require(isinstance(config.get("inference_mode"), InferenceMode), "inference_mode must be an InferenceMode")
-        self._paged = config["inference_mode"].enable_prefill_pa
+        self._paged = config["inference_mode"].enable_prefill_pa and self._model.config.model_type in READ_Q_LENS
         self._splitfuse_mask = object()
         self._sampler_ready = False
         self._sequences = {}

@@ -1,4 +1,7 @@
-"""What every release of `GeneratorTorch` shares. Inside is a transformers model, on the caller's KV cache."""
+"""What every release of `GeneratorTorch` shares. Inside is a transformers model, on the caller's KV cache.
+
+With several ranks, each caches and attends with its own heads only, and they meet over a channel of their own.
+"""
 
 import json
 import math
@@ -9,6 +12,8 @@ import numpy as np
 import torch
 import torch_npu
 import transformers
+from safetensors.torch import load_file
+from torch import distributed
 
 from tests.ascend.simulator.device import on_host, to_npu
 from tests.ascend.simulator.fused_ops import causal_attention, require
@@ -16,6 +21,8 @@ from tests.ascend.simulator.fused_ops import causal_attention, require
 REQUIRED = {"backend_type", "model_id", "rank", "local_rank", "world_size", "npu_device_id", "trust_remote_code"}
 OPTIONAL = {"block_size", "max_position_embeddings", "load_tokenizer", "num_threads", "inference_mode"}
 NZ = 29
+READ_ONLY_CONFIG = ("qwen2_moe", "qwen3_moe")
+"""These read neither ModelSlim's description nor the caller's `max_position_embeddings`."""
 
 
 def is_310p():
@@ -28,6 +35,40 @@ def read(name, tensor, dtype, *shape):
     fits = tensor.ndim == len(shape) and all(size in (None, has) for size, has in zip(shape, tensor.shape, strict=True))
     require(tensor.dtype == dtype and fits, f"{name} must be {dtype} of shape {shape}")
     return on_host(tensor)
+
+
+class Ranks:
+    def __init__(self, rank, count):
+        self.rank, self.count = rank, count
+        self._group = distributed.new_group(backend="gloo") if count > 1 else None
+
+    def gather(self, value):
+        values = [value] * self.count
+        if self._group:
+            distributed.all_gather_object(values, value, self._group)
+        return values
+
+    def own_heads(self, tensor):
+        """Of [tokens, heads, head size]. Heads are repeated if there are fewer than ranks."""
+        return tensor.repeat_interleave(max(self.count // tensor.shape[1], 1), 1).chunk(self.count, 1)[self.rank]
+
+
+def _load(folder, stored):
+    """Of ModelSlim's schemes, this stand-in computes those with one scale and one offset for each output."""
+    options = {"dtype": torch.float32, "attn_implementation": "callers_cache"}
+    description = folder / "quant_model_description.json"
+    if not description.exists():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options), None
+    quantize = stored.get("quantize")
+    if not quantize and stored["model_type"] not in READ_ONLY_CONFIG:
+        quantize = json.loads(description.read_text())["model_quant_type"].lower()
+    tensors = {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
+    for name in [name for name in tensors if f"{name}_scale" in tensors]:
+        scale, offset = tensors.pop(f"{name}_scale"), tensors.pop(f"{name}_offset")
+        tensors[name] = (tensors[name] - offset) * scale if quantize else tensors[name].float()
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return model_class.from_pretrained(None, config=config, state_dict=tensors, **options), quantize
 
 
 class BaseGenerator:
@@ -44,18 +85,27 @@ class BaseGenerator:
         require(self.dtype == torch.float16 or not is_310p(), "a 310P has no bfloat16")
         self.device = torch.device("npu", config["npu_device_id"])
 
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            config["model_id"], dtype=torch.float32, attn_implementation="callers_cache"
-        )
+        require(self.device.index == torch.npu.current_device(), "the cache would lie on another device")
+        require(config["local_rank"] == config["rank"], "without a rank table, all ranks are on one node")
+        self._ranks = Ranks(config["rank"], config["world_size"])
+        require(len(set(self._ranks.gather(self.device))) == config["world_size"], "each rank needs its own device")
+
+        self._model, quantize = _load(Path(config["model_id"]), stored)
         self._weights = torch.empty(self._model.num_parameters(), dtype=self.dtype, device=self.device)
         if is_310p():
             matrix = torch_npu.empty_with_format(size=(16, 16), dtype=self.dtype, device=self.device, acl_format=NZ)
             require(torch_npu.get_npu_format(matrix) == NZ, "a 310P keeps its weights in NZ, which must be allowed")
         self._bound = None
         model = self._model.config
-        self._max_positions = config.get("max_position_embeddings", model.max_position_embeddings)
+        self._max_positions = model.max_position_embeddings
+        if model.model_type not in READ_ONLY_CONFIG:
+            self._max_positions = config.get("max_position_embeddings", self._max_positions)
         self.runner = SimpleNamespace(
-            num_layers=model.num_hidden_layers, num_kv_heads=model.num_key_value_heads, head_size=model.head_dim
+            num_layers=model.num_hidden_layers,
+            num_kv_heads=math.ceil(model.num_key_value_heads / config["world_size"]),
+            head_size=model.head_dim if "qwen3" in model.model_type else model.hidden_size // model.num_attention_heads,
+            max_position_embeddings=self._max_positions,
+            quantize=quantize,
         )
         self.model_wrapper = SimpleNamespace(model_runner=self.runner)
 
@@ -89,6 +139,8 @@ class BaseGenerator:
         due = torch.cat([torch.arange(length - new, length) for length, new in zip(lengths, q_lens, strict=True)])
         require(positions.equal(due), "the new tokens must be the last of their sequences")
         require(len(slots.unique()) == len(slots), "no slot may occur twice")
+        step = input_ids.tolist(), positions.tolist(), is_prefill
+        require(all(each == step for each in self._ranks.gather(step)), "every rank must be given the same tokens")
 
         sequences = []
         for table, length, new_slots in zip(tables.long(), lengths, slots.split(q_lens), strict=True):
@@ -96,7 +148,7 @@ class BaseGenerator:
             all_slots = (table[:, None] * self.block_size + torch.arange(self.block_size)).flatten()[:length]
             require(all_slots[-len(new_slots) :].equal(new_slots), "slots must agree with the block tables")
             sequences.append((len(new_slots), all_slots))
-        paged = SimpleNamespace(layers=self._layers(kv_cache), slots=slots, sequences=sequences)
+        paged = SimpleNamespace(layers=self._layers(kv_cache), slots=slots, sequences=sequences, ranks=self._ranks)
         hidden = self._model.model(input_ids[None], position_ids=positions[None], use_cache=False, paged=paged)[0][0]
         if lm_head_indices is not None:
             indices = read("lm_head_indices", lm_head_indices, torch.int64, None)
@@ -128,7 +180,7 @@ class BaseGenerator:
 
 
 def _attend(module, query, key, value, attention_mask, scaling, paged, **_):
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    query, key, value = (paged.ranks.own_heads(tensor[0].transpose(0, 1)) for tensor in (query, key, value))
     caches = paged.layers[module.layer_idx]
     size = caches[0].shape[1]
     for cache, new in zip(caches, (key, value), strict=True):
@@ -137,7 +189,7 @@ def _attend(module, query, key, value, attention_mask, scaling, paged, **_):
     for queries, (_, slots) in zip(query.split([new for new, _ in paged.sequences]), paged.sequences, strict=True):
         keys, values = (cache[slots // size, slots % size].reshape(-1, *key.shape[1:]) for cache in caches)
         outputs.append(causal_attention(queries, keys, values, scaling))
-    return torch.cat(outputs)[None], None
+    return torch.cat(paged.ranks.gather(torch.cat(outputs)), 1)[None], None
 
 
 transformers.AttentionInterface.register("callers_cache", _attend)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
@@ -9,8 +10,11 @@ from crosswind.backend import Capabilities, DeviceError, Feature
 from crosswind_ascend.chip import Chip
 
 PACKAGE = "mindie_llm.text_generator"
-FEATURES = frozenset({Feature.GUIDANCE, Feature.LOGITS_PROCESSORS})
-"""These start from the logits. The others would have to reach into MindIE's model, or need a second one."""
+FEATURES = frozenset(
+    {Feature.GUIDANCE, Feature.LOGITS_PROCESSORS, Feature.TENSOR_PARALLELISM}
+    | {Feature.EXPERTS, Feature.ROUTERS, Feature.SHARED_EXPERTS, Feature.MIXED_LAYERS}
+)
+"""Those that start from the logits, and those that MindIE's models have. The others would have to reach into them."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,15 @@ class MindIE:
         except Exception as error:
             raise DeviceError(
                 f"MindIE does not load ({type(error).__name__}: {error}). Install MindIE with NNAL and its ATB models, "
-                "and source the set_env.sh of each; MindIE's own sets MINDIE_LLM_HOME_PATH. "
-                "An Atlas A2 or A3 runs without it, under npu_runner='native'."
+                "and source the set_env.sh of each; MindIE's own sets MINDIE_LLM_HOME_PATH. It needs transformers "
+                "below 5. An Atlas A2 or A3 runs without it, under npu_runner='native'."
             ) from error
+        # Under transformers 5, MindIE itself imports, but its Llama does not, and its configs have other fields.
+        if int((installed := version("transformers")).partition(".")[0]) >= 5:
+            raise DeviceError(
+                f"MindIE needs transformers below 5, and this is {installed}. "
+                'Run `pip install "transformers>=4.56,<5"`.'
+            )
         try:
             plugins = import_module(f"{PACKAGE}.plugins.plugin_utils")
         except ModuleNotFoundError:
@@ -45,6 +55,10 @@ class MindIE:
     @property
     def paged_prefill(self) -> bool:
         return self.has_sampling_metadata and self.inference_mode_class is not None
+
+    def inference_mode(self, paged_prefill: bool) -> Any:
+        """With none of MindIE's plugins."""
+        return self.inference_mode_class([], None, paged_prefill) if self.paged_prefill else 0
 
     def capabilities(self, chip: Chip, samples: bool) -> Capabilities:
         return Capabilities(

@@ -1,20 +1,28 @@
-"""MindIE loads the weights and runs its own model code. Crosswind supplies the batches and the KV cache."""
+"""MindIE loads the weights and runs its own model code. Crosswind supplies the batches and the KV cache.
 
-import json
+With several ranks, each has its own `GeneratorTorch`. MindIE shards the model, and gives every rank all the logits.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from crosswind.backend import Batch, DeviceError, ModelRunner, Sampled, Sampling, Setup
 from crosswind.runtime import Sampler, TorchDevice
 from crosswind_ascend.chip import Chip
+from crosswind_ascend.mindie.checkpoint import check_loaded
 from crosswind_ascend.mindie.library import MindIE
+from crosswind_ascend.mindie.models import check_model
 from crosswind_ascend.mindie.sampler import MetadataSampler, ParamSampler
 from crosswind_ascend.sampler import AscendSampler
 
 HIDDEN = -10_000.0  # what MindIE adds to a masked score in float16
+
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor  # its older name
 
 
 class MindIEModelRunner(ModelRunner[Tensor]):
@@ -23,14 +31,13 @@ class MindIEModelRunner(ModelRunner[Tensor]):
         self._device = device
         self._mindie = MindIE.find()
         self._chip = Chip.detect()
-        stored = json.loads((setup.folder / "config.json").read_bytes())
-        _check_checkpoint(setup, stored)
+        self._paged_prefill = self._mindie.paged_prefill and check_model(setup.model_config).paged_prefill
         before = device.module.memory_allocated()
         self._generator = self._load()
         self.weight_bytes = device.module.memory_allocated() - before
         self._model = self._generator.model_wrapper.model_runner
-        self._check_cache()
-        self.sampler = self._choose_sampler(stored.get("eos_token_id"))
+        check_loaded(setup, self._model)
+        self.sampler = self._choose_sampler(setup.model_config.get("eos_token_id"))
 
     def forward_tensor(self, batch: Batch[Tensor]) -> Tensor:
         wanted = batch.lm_head_indices
@@ -46,22 +53,31 @@ class MindIEModelRunner(ModelRunner[Tensor]):
 
     def _forward(self, batch: Batch[Tensor], lm_head_indices: Tensor | None) -> Tensor:
         paged = {}
-        if batch.is_prefill and self._mindie.paged_prefill:
+        if batch.is_prefill and self._paged_prefill:
             # Without the mask MindIE ignores q_lens, and says nothing.
             paged = {"q_lens": batch.q_lens, "attn_mask": self._mask(batch)}
-        logits = self._generator.forward_tensor(
-            batch.input_ids,
-            batch.position_ids,
-            batch.is_prefill,
-            batch.kv_cache,
-            self._block_tables(batch),
-            batch.slots,
-            batch.input_lengths,
-            batch.max_seq_len,
-            lm_head_indices,
-            **paged,
-        )
+        with _plain_out_of_memory():
+            logits = self._generator.forward_tensor(
+                self._from_first_rank(batch.input_ids),
+                batch.position_ids,
+                batch.is_prefill,
+                batch.kv_cache,
+                self._block_tables(batch),
+                batch.slots,
+                batch.input_lengths,
+                batch.max_seq_len,
+                lm_head_indices,
+                **paged,
+            )
         return logits[:, : self._setup.spec.vocab_size]
+
+    def _from_first_rank(self, input_ids: Tensor) -> Tensor:
+        """Only rank 0 has the token masks, so only its draws count. They are gathered, as a 310P cannot broadcast."""
+        if self._setup.ranks == 1:
+            return input_ids
+        gathered = input_ids.new_empty(self._setup.ranks * len(input_ids))
+        _all_gather(gathered, input_ids)
+        return gathered[: len(input_ids)]
 
     def _block_tables(self, batch: Batch[Tensor]) -> Tensor:
         """MindIE's are padded with zeros."""
@@ -80,21 +96,21 @@ class MindIEModelRunner(ModelRunner[Tensor]):
         config = {
             "backend_type": "atb",
             "model_id": str(setup.folder),
-            "rank": 0,
-            "local_rank": 0,
-            "world_size": 1,
+            "rank": setup.rank,
+            "local_rank": setup.rank,
+            "world_size": setup.ranks,
             "npu_device_id": self._device.torch.index,
             "trust_remote_code": setup.config.trust_remote_code,
             "load_tokenizer": False,
             "block_size": setup.block_size,
             "max_position_embeddings": setup.max_model_len,
-            # No plugins, and mixed batches.
-            "inference_mode": mindie.inference_mode_class([], None, True) if mindie.paged_prefill else 0,
+            "inference_mode": mindie.inference_mode(self._paged_prefill),
         }
         default_dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)  # MindIE builds its tables in the default dtype
         try:
-            return mindie.generator_class(config)
+            with _plain_out_of_memory():
+                return mindie.generator_class(config)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -104,17 +120,6 @@ class MindIEModelRunner(ModelRunner[Tensor]):
             ) from error
         finally:
             torch.set_default_dtype(default_dtype)
-
-    def _check_cache(self) -> None:
-        """The cache is sized from Crosswind's reading of the model, and MindIE's kernels would write past its end."""
-        expected = {name: getattr(self._setup.spec, name) for name in ("num_layers", "num_kv_heads", "head_size")}
-        expected["kv_cache_dtype"] = getattr(torch, self._setup.dtype)
-        for name, ours in expected.items():
-            if (theirs := getattr(self._model, name, ours)) != ours:
-                raise ValueError(
-                    f"MindIE runs this model with {name} {theirs}, but config.json implies {ours}. "
-                    "Use another release of MindIE, or npu_runner='native' on an Atlas A2 or A3."
-                )
 
     def _choose_sampler(self, eos_token_id: int | list[int] | None) -> Sampler:
         upload = self._device.upload
@@ -127,15 +132,12 @@ class MindIEModelRunner(ModelRunner[Tensor]):
         return MetadataSampler(native, self._generator, self._mindie.sampling)
 
 
-def _check_checkpoint(setup: Setup, stored: dict[str, Any]) -> None:
-    """MindIE reads the folder by itself, so the options that steer Crosswind's loader do not reach it."""
-    if setup.config.load_format not in ("auto", "safetensors"):
-        raise ValueError(f"MindIE cannot do load_format={setup.config.load_format!r}. Leave the option out.")
-    for name in ("hf_overrides", "rope_scaling", "rope_theta"):
-        if getattr(setup.config, name):
-            raise ValueError(f"MindIE cannot do {name}. Make the change in config.json, in a copy of {setup.folder}.")
-    if stored.get("torch_dtype") != setup.dtype:
-        raise ValueError(
-            f"The model is to run in {setup.dtype}, but MindIE takes its dtype from torch_dtype in config.json, which "
-            f'is {stored.get("torch_dtype")!r}. Set "torch_dtype": "{setup.dtype}" there, in a copy of {setup.folder}.'
-        )
+@contextmanager
+def _plain_out_of_memory() -> Iterator[None]:
+    """MindIE wraps this error in another. The executor knows it by its class, and names the options to lower."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__cause__, torch.OutOfMemoryError):
+            raise torch.OutOfMemoryError(str(error.__cause__)) from error
+        raise
