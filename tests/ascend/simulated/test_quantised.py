@@ -15,7 +15,7 @@ from crosswind.runtime import IntWeight, pack_codes
 from crosswind_ascend.quantised import FusedMatrix, Packer, layout
 from crosswind_ascend.trial import random
 from tests.ascend.launches import assert_steps_are_fast
-from tests.ascend.simulator import device
+from tests.ascend.simulator import device, graphs
 from tests.ascend.simulator.trace import recording
 from tests.support.quantised import FOLDER, MODELSLIM, MODELSLIM_NAMES, PROMPT
 
@@ -95,10 +95,11 @@ def test_an_op_that_gives_wrong_results_is_replaced(op, name, successor, monkeyp
 @pytest.mark.parametrize("name", ["w8a8-smoothed", "w4a8-experts"])
 def test_a_graph_decodes_as_an_eager_step_does(name, warnings):
     params, outputs = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True), []
+    graphs.counts.clear()
     for enforce_eager in (True, False):
         with start(MODELSLIM / name, enforce_eager=enforce_eager) as llm:
             outputs.append(llm.generate([PROMPT], params, use_tqdm=False)[0].outputs[0])
-    assert outputs[0].token_ids == outputs[1].token_ids and not warnings
+    assert outputs[0].token_ids == outputs[1].token_ids and graphs.counts["replays"] and not warnings
     assert outputs[0].cumulative_logprob == pytest.approx(outputs[1].cumulative_logprob, abs=1e-3)
 
 
