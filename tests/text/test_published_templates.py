@@ -98,5 +98,19 @@ def test_everything_arrives_and_what_the_template_shows_by_itself_is_unchanged(p
             expected = unchanged(template, messages, tools)
         except Exception:
             continue
-        if '"developer"' not in sent and all(word in expected for word in words):
+        is_misplaced = "<|tool_response>" in template and any(m["content"] and "tool_calls" in m for m in messages)
+        if '"developer"' not in sent and not is_misplaced and all(word in expected for word in words):
             assert without_clock(prompt) == without_clock(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [("gemma4", ["Word1x", "Hm", "Word2x"]), ("gemma4_v10", ["Hm", "Word1x", "Word2x"])],
+)
+def test_gemma_4_is_left_to_reply_after_a_call_that_had_text_beside_it(name, order):
+    messages = conversation("user", "text+call", "result")
+    messages[1]["reasoning_content"] = "Hm"
+    template = (FOLDER / f"{name}.jinja").read_text("utf-8")
+    prompt = render_chat(tokenizer(), messages, chat_template=template, tools=TOOLS).text
+    assert re.findall("Hm|Word[12]x", prompt) == order
+    assert prompt.endswith("<tool_response|>")

@@ -73,6 +73,7 @@ REWRITE_ORDER: list[Rewrite] = [
     rewrites.later_system_as_user,
     rewrites.system_as_user,
     rewrites.join_repeated_roles,
+    rewrites.split_reasoning_and_text_from_calls,
     rewrites.split_text_from_calls,
     rewrites.split_text_from_calls_by_user,
     rewrites.start_with_user,
@@ -166,7 +167,8 @@ class ChatTemplate:
         as_text: set[Rewrite] = {rewrites.arguments_as_text}
         choices = [as_text, as_objects] if self._prints_arguments_raw(found) else [as_objects, as_text]
         choices += [choice | {rewrites.shorten_ids} for choice in choices]
-        return found | (self._first_that_shows([USER, *_calls(name="f")], found, choices) or as_objects)
+        found |= self._first_that_shows([USER, *_calls(name="f")], found, choices) or as_objects
+        return found | self._keep_text_before_results(found)
 
     def _find_repairs(self) -> set[Rewrite]:
         """The rewrites for a conversation that the template cannot show as it is."""
@@ -190,6 +192,17 @@ class ChatTemplate:
         probe = rewrites.arguments_as_objects(_make_probe([USER, *_calls(name="f")])[0])
         prompt = self._render_probe(probe, applied, TOOL_PROBE_OPTIONS) or ""
         return str(parsed_arguments(probe[1]["tool_calls"][0])) in prompt
+
+    def _keep_text_before_results(self, applied: set[Rewrite]) -> set[Rewrite]:
+        """Gemma 4's templates show the text beside a call after its result, and then open no turn for the reply."""
+        probe, marked = _make_probe([USER, *_calls(content="text", name="f")])
+        text, result, reasoning = map(_marker, (marked.index(1), marked.index(2), len(marked)))
+        probe[1]["reasoning_content"] = reasoning
+        if text not in (self._render_probe(probe, applied, TOOL_PROBE_OPTIONS) or "").partition(result)[2]:
+            return set()
+        in_order: set[Rewrite] = {rewrites.split_reasoning_and_text_from_calls}
+        keeps_reasoning = reasoning in (self._render_probe(probe, applied | in_order, TOOL_PROBE_OPTIONS) or "")
+        return in_order if keeps_reasoning else {rewrites.split_text_from_calls}
 
     def _first_that_shows(
         self, conversation: Conversation, applied: set[Rewrite], choices: Sequence[set[Rewrite]]

@@ -211,6 +211,17 @@ def split_text_from_calls_by_user(conversation: Conversation) -> Conversation:
     return split_text_from_calls(conversation, [_user("")])
 
 
+def split_reasoning_and_text_from_calls(conversation: Conversation) -> Conversation:
+    """As `split_text_from_calls`, but the reasoning goes with the text, which is the order that a model writes."""
+    rewritten = []
+    for message in conversation:
+        if message["content"] and "tool_calls" in message:
+            rewritten.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
+        rewritten.append(message)
+    return rewritten
+
+
 def start_with_user(conversation: Conversation) -> Conversation:
     leading = _leading_system(conversation)
     rest = conversation[len(leading) :]
