@@ -153,6 +153,23 @@ def test_gpt_oss_reasons_speaks_and_calls_in_one_reply(header):
 
 
 @pytest.mark.parametrize(
+    ("text", "thought", "content"),
+    [
+        ("<|channel|>final <|constrain|>json<|message|>{}", "", "{}"),
+        ("<|channel|>final<|message|>Yes.<|end|>", "", "Yes."),
+        ("<|channel|>final<|message|>a <", "", "a <"),
+        ("<|channel|>analysis", "", ""),
+        ("<|channel|>analysis<|message|>Hm.<|end|><|start|>", "Hm.", ""),
+        ("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final", "Hm.", ""),
+    ],
+)
+def test_the_tags_of_gpt_oss_stay_out_of_the_message_wherever_the_reply_ends(text, thought, content):
+    reasoning = Reasoning(ReasoningState.POSSIBLE, installed().reasoning_parsers["openai_gptoss"])
+    for pieces in ([text], [*text], [*text, ""]):
+        assert read(parser_of("openai"), SCHEMAS, pieces, reasoning) == (thought, content, [], False)
+
+
+@pytest.mark.parametrize(
     ("parser", "text"),
     [
         ("pythonic", "Use [print(x) for x in xs], or [edit] it, or a[0]."),

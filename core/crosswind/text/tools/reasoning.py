@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from crosswind.backend.reasoning_parser import ReasoningParser
-from crosswind.text.tools.incremental import IncrementalParser, Parsing
+from crosswind.text.tools.incremental import IncrementalParser, Parsing, overlap
 
 THINK = ReasoningParser("qwen3", "<think>", "</think>")
 OTHER_NAMES_OF_THINK = """
@@ -22,7 +22,11 @@ REASONING_PARSERS = [
         "openai_gptoss",
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
-        answer_openings=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+        answer_openings=tuple(
+            f"<|channel|>{channel}{content_type}<|message|>"
+            for channel in ("final", "commentary")
+            for content_type in ("", " <|constrain|>json", " <|constrain|>JSON", " json")
+        ),
     ),
 ]
 
@@ -52,7 +56,7 @@ class ReplyPart(Enum):
     POSSIBLE_CALL = auto()
     """Reasoning from the first marker of a tool call on. It is a call only if the reasoning is never closed."""
     ANSWER_TAG = auto()
-    """A tag around a message to the user."""
+    """A tag around a message to the user, or any tag that the end of the reply cuts off."""
     ANSWER = auto()
 
 
@@ -87,7 +91,20 @@ class ReasoningSplitter(IncrementalParser[tuple[ReplyPart, str]]):
             yield from self._end_tag()
 
     def _label_until(self, part: ReplyPart, *markers: str) -> Parsing[str]:
-        return self.emit_until(lambda text: (part, text), *markers)
+        def label(text: str) -> None:
+            cut = len(text) - self._unfinished_tag(text, markers)
+            self.events.append((part, text[:cut]))
+            if cut < len(text):
+                self.events.append((ReplyPart.ANSWER_TAG, text[cut:]))
+
+        return self.pass_until(label, *markers)
+
+    def _unfinished_tag(self, text: str, tags: Collection[str]) -> int:
+        """The length of a tag of several tokens in which the reply ends, if at least its first token is whole."""
+        if self.buffer or not self._ended:
+            return 0
+        size = max((overlap(text, tag) for tag in tags), default=0)
+        return size if ">" in text[len(text) - size :] else 0
 
     def _end_tag(self) -> Parsing[None]:
         yield from self.skip_space()
