@@ -1,4 +1,4 @@
-"""A server whose model says what the prompt tells it to, under Qwen3's published chat template.
+"""A server whose model says what the prompt tells it to, under a published chat template.
 
 The prompt holds a reply in `[[...]]` for each turn. The model takes the first, or the one after as many as there are
 tool results. If a grammar forbids a token, it takes the lowest that is allowed.
@@ -40,15 +40,16 @@ def tool_call(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def scripted_server(folder, *flags, context=4096, key="key"):
+def scripted_server(folder, *flags, context=4096, key="key", template="qwen3", special_tags=()):
     # The engine's process imports this module too, and needs neither of these.
     from tests.support.front_end import small_tokenizer
     from tests.support.server import CONFIG, Server
 
-    template = Path(find_spec("trl").origin).parent / "chat_templates" / "qwen3.jinja"
-    tokenizer = small_tokenizer("byte-level", chat_template=template.read_text())
+    path = Path(find_spec("trl").origin).parent / "chat_templates" / f"{template}.jinja"
+    tokenizer = small_tokenizer("byte-level", chat_template=path.read_text("utf-8"))
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    tokenizer.add_special_tokens({"eos_token": END, "additional_special_tokens": ["<|im_start|>", WAIT, FAIL]})
+    special = ["<|im_start|>", WAIT, FAIL, *special_tags]
+    tokenizer.add_special_tokens({"eos_token": END, "additional_special_tokens": special})
     tokenizer.save_pretrained(folder)
     sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": context}
     Path(folder, "config.json").write_text(json.dumps(CONFIG | sizes))
