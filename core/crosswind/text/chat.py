@@ -115,4 +115,4 @@ def _template_errors() -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # a template may raise anything, and often does so to refuse a conversation
-        raise InputError(f"The chat template refused these messages: {error!s:.2000}", "messages") from error
+        raise InputError(f"The chat template refused this conversation: {error!s:.2000}", "messages") from error

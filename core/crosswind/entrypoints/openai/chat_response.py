@@ -31,7 +31,7 @@ class ChatResponseBuilder(GenerationResponseBuilder):
 
     def usage(self) -> Json:
         usage = super().usage()
-        if self._settings.reasoning_parser:
+        if self._tool_use.separates_reasoning:
             usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoning_tokens}
         return usage
 

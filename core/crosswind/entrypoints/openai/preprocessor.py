@@ -158,8 +158,8 @@ class Preprocessor:
         variables = dict(self.settings.default_chat_template_kwargs or {})
         if body.documents:
             variables["documents"] = body.documents
-        if effort := body.reasoning_effort:  # most templates know only one of these two
-            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if effort := body.reasoning_effort:  # most templates know only one of these variables
+            variables |= {"reasoning_effort": effort, **thinking_variables(effort != "none")}
         add_prompt = body.add_generation_prompt
         return render_chat(
             self.tokenizer,
@@ -234,6 +234,11 @@ class Preprocessor:
         return prepared_prompts
 
 
+def thinking_variables(enabled: bool) -> dict[str, bool]:
+    """The variables that turn a template's thinking on or off. The second is DeepSeek V3.1's."""
+    return {"enable_thinking": enabled, "thinking": enabled}
+
+
 def check_encoding(body: protocol.EmbeddingRequest | PoolingRequest) -> None:
     for name, is_set in (("embed_dtype", body.embed_dtype != "float32"), ("endianness", body.endianness == "big")):
         if is_set and body.encoding_format != "base64":
@@ -254,5 +259,9 @@ def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
 
 
 def _with_reasoning_content(message: dict[str, Any]) -> dict[str, Any]:
-    """Clients send back the `reasoning` that they were given, and templates know it by its older name."""
-    return message | {"reasoning_content": message.get("reasoning_content") or message.get("reasoning")}
+    """Clients send back the `reasoning` that they were given, and templates know it by its older name.
+
+    gpt-oss's template reads `thinking`, which only recent versions of transformers fill in.
+    """
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return {"thinking": reasoning} | message | {"reasoning_content": reasoning}

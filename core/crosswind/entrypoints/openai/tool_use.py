@@ -99,6 +99,10 @@ class ToolUse:
         return self._mode == "named"
 
     @property
+    def separates_reasoning(self) -> bool:
+        return self._reasoning_tags is not None
+
+    @property
     def markers(self) -> tuple[str, ...]:
         """The tags that the parsers must see, even if they are special tokens."""
         parser, tags = self._parser, self._reasoning_tags

@@ -15,6 +15,7 @@ from crosswind.entrypoints.openai.agents.translation import (
     paragraphs,
     read_typed,
 )
+from crosswind.entrypoints.openai.preprocessor import thinking_variables
 from crosswind.entrypoints.openai.protocol import FunctionName, NamedTool, ResponseFormat
 from crosswind.entrypoints.openai.response_builder import Json
 from crosswind.entrypoints.openai.unsupported import Unsupported
@@ -162,7 +163,7 @@ class MessagesRequest(TranslatedRequest, kw_only=True):
     def _thinking_fields(self) -> Json:
         if self.thinking is None:
             return {}
-        variables = {"enable_thinking": self.thinking.type != "disabled"} | (self.chat_template_kwargs or {})
+        variables = thinking_variables(self.thinking.type != "disabled") | (self.chat_template_kwargs or {})
         fields: Json = {"chat_template_kwargs": variables}
         # Enforcing a budget slows every step. Claude Code sends max_tokens - 1, which leaves no room for an answer.
         budget = self.thinking.budget_tokens
