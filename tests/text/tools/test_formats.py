@@ -175,7 +175,7 @@ def test_the_tags_of_gpt_oss_stay_out_of_the_message_wherever_the_reply_ends(tex
         ("pythonic", "Use [print(x) for x in xs], or [edit] it, or a[0]."),
         ("glm47", "Calls stand in <tool_call> tags like these."),
         ("qwen3_coder", "Write <tool_call><function=NAME> and then the arguments."),
-        ("openai", "The header has to=functions.NAME in it."),
+        ("openai", "The header has to=functions.NAME in it, as in to=functions.edit {}."),
     ],
 )
 def test_text_that_only_looks_like_a_call_is_content(parser, text):

@@ -30,6 +30,10 @@ class CallFormat:
         """Whether the name and the arguments are members of one object. A model may write them in any order."""
         return self.before_name == JSON_OBJECT.before_name
 
+    def allows_space_after(self, after_name: str) -> bool:
+        """With no tag between them, a name, a space and JSON are more likely a sentence about a call."""
+        return bool(after_name or self.arguments)
+
 
 JSON_OBJECT = CallFormat(
     opening="",

@@ -118,10 +118,10 @@ class CallGrammars:
 
     def _from_name(self, format: CallFormat, constrain: Callable[[Tool], Tool]) -> str:
         """From the first call's name to the closing tag."""
-        after_name = self._rule(" | ".join(self._tag(tag) or '""' for tag in format.after_name))
+        tags = [f"{self._tag(tag)} GAP?" if format.allows_space_after(tag) else '""' for tag in format.after_name]
+        after_name = self._rule(" | ".join(tags))
         options = [
-            f"{_name(tool, format)} {after_name} GAP? {self._arguments(constrain(tool), format)}"
-            for tool in self._tools
+            f"{_name(tool, format)} {after_name} {self._arguments(constrain(tool), format)}" for tool in self._tools
         ]
         call = self._rule(f"({' | '.join(options)}) {self._after_gap(format.after_arguments)}")
         more = ""

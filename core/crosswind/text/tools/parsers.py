@@ -79,7 +79,8 @@ class FormatReader(JsonCallParser):
         name = yield from self._name()
         if not name or (known is not None and name not in known):
             return False
-        if (yield from self.accept_any(format.after_name)) is None:
+        after_name = yield from self.accept_any(format.after_name)
+        if after_name is None or not (format.allows_space_after(after_name) or (yield from self.peek()) == "{"):
             return False
         return (yield from self._arguments(format, name))
 
