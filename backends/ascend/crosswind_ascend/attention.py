@@ -47,6 +47,9 @@ class AscendAttention(TorchAttention):
             logger.warning("This NPU has no FP8, so its fused attention cannot read the cache. %s.", SLOWER)
         self.longest_fused = 0 if self._fp8 else self._find_longest_fused()
         """A step with a longer context than this runs in plain PyTorch."""
+        window = setup.spec.window
+        self._band = window if window and window < min(self.longest_fused, setup.max_model_len) else None
+        """The same in every step, however short its contexts, because a graph keeps the mode that it captured."""
 
     def plan(self, layout: Layout) -> FusedPlan:
         window, block_size, tables = self.setup.spec.window, self.setup.block_size, None
@@ -68,8 +71,8 @@ class AscendAttention(TorchAttention):
         if batch.max_seq_len > self.longest_fused:
             return super().attend(query, layer_cache, batch)
         plan: FusedPlan = batch.plan
-        tables, window = batch.block_tables if plan.block_tables is None else plan.block_tables, self.setup.spec.window
-        outputs = [self._run(call, query, layer_cache, tables, window) for call in plan.calls(len(layer_cache[0]))]
+        tables = batch.block_tables if plan.block_tables is None else plan.block_tables
+        outputs = [self._run(call, query, layer_cache, tables, self._band) for call in plan.calls(len(layer_cache[0]))]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _read(self, cache: Tensor, blocks: Tensor, dtype: torch.dtype) -> Tensor:
@@ -80,7 +83,7 @@ class AscendAttention(TorchAttention):
     ) -> Tensor:
         spec = self.setup.spec
         visible = {"sparse_mode": CAUSAL_FROM_LAST_KEY}
-        if window and max(call.kv_lengths) > window:
+        if window:
             visible = {"sparse_mode": BAND_FROM_LAST_KEY, "pre_tokens": window - 1, "next_tokens": 0}
         # Left in four dimensions, a cache would be read as [blocks, KV heads, block size, head size].
         key_cache, value_cache = (cache.flatten(2) for cache in layer_cache)

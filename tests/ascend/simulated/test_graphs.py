@@ -104,6 +104,14 @@ def test_windows_experts_and_latent_and_recurrent_layers_run_in_graphs(name, siz
     assert counts["replays"] >= 3
 
 
+def test_a_graph_that_was_captured_within_the_window_slides_it_later(tmp_path, counts):
+    oracle = Oracle(write_tiny(tmp_path, "qwen2", **MIXED_WINDOWS))
+    with start(tmp_path) as llm:
+        for prompt in ([5, 6, 7], PROMPTS[0][:100]):
+            assert_follows(llm, oracle, [prompt], tolerance=0.05, max_tokens=4)
+    assert counts == {"captures": 1, "replays": 5}
+
+
 @pytest.mark.parametrize("quantization", ["awq", "squeezellm", "fp8"])
 def test_quantised_weights_give_what_they_give_under_enforce_eager(quantization, tiny, counts):
     results = {}
