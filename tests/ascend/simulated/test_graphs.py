@@ -18,6 +18,8 @@ from tests.support.reference import random_prompts
 
 PROMPTS = random_prompts(126, 3, 20, vocab_size=1000)
 """They leave one padding row, and the first enters a new block while it decodes."""
+DELTA = "qwen3_5_moe", {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+LATENT = "glm4_moe_lite", {"num_hidden_layers": 2, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
 
 
 @pytest.fixture
@@ -86,15 +88,7 @@ def test_a_replayed_step_launches_little_but_its_updates_and_never_waits(tiny, m
     assert ["Attention" in name for name in traces[-1].launches] == [False, True, True]  # the tokens, and two layers
 
 
-@pytest.mark.parametrize(
-    ("name", "sizes"),
-    [
-        ("windows", MIXED_WINDOWS),
-        ("gemma4:small", {}),
-        ("qwen3_5_moe", {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}),
-        ("glm4_moe_lite", {"num_hidden_layers": 2, "kv_lora_rank": 512, "qk_rope_head_dim": 64}),
-    ],
-)
+@pytest.mark.parametrize(("name", "sizes"), [("windows", MIXED_WINDOWS), ("gemma4:small", {}), DELTA, LATENT])
 def test_windows_experts_and_latent_and_recurrent_layers_run_in_graphs(name, sizes, tmp_path, counts):
     folder = write_tiny(tmp_path, "qwen2", **sizes) if name == "windows" else write_published(tmp_path, name, **sizes)
     oracle = Oracle(folder)
@@ -112,12 +106,16 @@ def test_a_graph_that_was_captured_within_the_window_slides_it_later(tmp_path, c
     assert counts == {"captures": 1, "replays": 5}
 
 
-@pytest.mark.parametrize("quantization", ["awq", "squeezellm", "fp8"])
-def test_quantised_weights_give_what_they_give_under_enforce_eager(quantization, tiny, counts):
-    results = {}
+@pytest.mark.parametrize(
+    ("quantization", "model"), [("awq", None), ("squeezellm", None), ("fp8", None), ("awq", DELTA), ("ascend", LATENT)]
+)
+def test_quantised_weights_give_what_they_give_under_enforce_eager(quantization, model, tiny, tmp_path, counts):
+    if model:
+        write_published(tmp_path, model[0], **model[1])
+    folder, results = tmp_path if model else tiny(), {}
     for eager in (True, False):
         device._host_generator.cache_clear()  # so that both draw the same weights
-        with start(tiny(), load_format="dummy", quantization=quantization, enforce_eager=eager) as llm:
+        with start(folder, load_format="dummy", quantization=quantization, enforce_eager=eager) as llm:
             results[eager] = generate(llm, PROMPTS[1:], greedy(4))
         assert counts == ({} if eager else {"captures": 1, "replays": 2})
     assert results[False] == results[True]
