@@ -52,6 +52,16 @@ def test_the_trial_notices_an_update_that_torch_npu_ignores(monkeypatch):
     assert "differ from the eager ones" in comparison.why_replays_differ()
 
 
+def test_the_trial_notices_a_graph_that_serves_only_contexts_like_those_of_its_capture(monkeypatch):
+    real = capture.UpdatableGraph.replay
+    monkeypatch.setattr(
+        capture.UpdatableGraph,
+        "replay",
+        lambda graph, calls: real(graph, [[min(length, 4096) for length in lengths] for lengths in calls]),
+    )
+    assert "differ from the eager ones" in GraphTrial(0).why_replays_differ()
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -17,7 +17,8 @@ from crosswind_ascend.graphs.decode import DecodeGraphs
 from crosswind_ascend.model_runner import AscendModelRunner
 from crosswind_ascend.options import AscendOptions
 
-MODEL = DecoderSpec(256, 256, 256, 2, 4, 2, 128, 256, 1e-6, Rope(tuple(0.9**index for index in range(64))))
+LONGEST = 8192
+MODEL = DecoderSpec(256, 256, 256, 2, 4, 2, 128, LONGEST, 1e-6, Rope(tuple(0.9**index for index in range(64))))
 SETUP = Setup(
     EngineConfig(model="trial", load_format="dummy"),
     AscendOptions(),
@@ -26,14 +27,17 @@ SETUP = Setup(
     Storage({}),
     dtype="float16",
     block_size=128,
-    max_model_len=256,
+    max_model_len=LONGEST,
     max_num_seqs=4,
     max_num_batched_tokens=4,
     max_logit_rows=4,
 )
-CONTEXTS = np.array([1, 2, 126])
-"""Three sequences leave a padding row. Short ones make each key count, and the long one enters a new block."""
-NUM_BLOCKS, STEPS = 6, 4
+CONTEXTS = np.array([[1, 2, 126], [2, 3, 127], [3, 4, 128], [4, 5, LONGEST - 1], [5, 6, 129]])
+"""For each step. Three sequences leave a padding row, and short ones make each key count.
+
+The third enters a new block. Then it is far longer than at the capture, where CANN may choose another kernel.
+"""
+NUM_BLOCKS = 2 + LONGEST // SETUP.block_size
 TOLERANCE = 0.02  # of a row of logits. Padding may change the rounding of a product
 
 
@@ -60,10 +64,11 @@ class GraphTrial:
         for layer_cache in self._cache.kv_cache:
             for tensor, deviation in zip(layer_cache, (1, 8), strict=True):  # large values let attention dominate
                 tensor.copy_(upload(random.normal(0, deviation, tensor.shape).astype(np.float16)))
-        ones, tables, logits = np.ones_like(CONTEXTS), np.arange(NUM_BLOCKS, dtype=np.int32).reshape(-1, 2), []
-        for step in range(STEPS):
-            layout = Layout.build(CONTEXTS + step, ones, ones, tables, SETUP.block_size)
-            token_ids = random.integers(MODEL.vocab_size, size=len(CONTEXTS))
+        ones, logits = np.ones_like(CONTEXTS[0]), []
+        tables = np.add.outer(np.arange(len(ones)), np.arange(NUM_BLOCKS - 2)).astype(np.int32)  # the first two use one
+        for contexts in CONTEXTS:
+            layout = Layout.build(contexts, ones, ones, tables, SETUP.block_size)
+            token_ids = random.integers(MODEL.vocab_size, size=len(ones))
             batch = Batch.build(upload(token_ids), layout, self._cache.kv_cache, upload)
             if graphs is None:
                 logits.append(self._runner.forward_tensor(batch))
