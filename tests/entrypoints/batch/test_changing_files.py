@@ -81,7 +81,8 @@ class StandInJobs:
 
     def __init__(self, monkeypatch):
         self.on_tick, self.failing, self.read_ahead = lambda: None, False, 0
-        launch = SimpleNamespace(setup=SimpleNamespace(pooling=None, folder=None))
+        config = SimpleNamespace(model="model")
+        launch = SimpleNamespace(setup=SimpleNamespace(pooling=None, folder=None, config=config), classifier=None)
         monkeypatch.setattr(command, "prepare", lambda *_, **__: self.on_tick() or launch)
         monkeypatch.setattr(command, "model_digest", lambda *_: "digest")
         monkeypatch.setattr(command, "BatchRunner", lambda *_: self.on_tick() or self)

@@ -5,13 +5,13 @@ import hashlib
 import json
 import os
 from contextlib import ExitStack, closing, suppress
+from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 import torch_npu
 
-import crosswind
 from crosswind.backend import logger
 from crosswind.child_process import ChildProcess
 from crosswind_ascend.chip import Chip
@@ -51,7 +51,7 @@ def why_graphs_fail(device_index: int) -> str | None:
 
 def _versions() -> dict[str, str | None]:
     return {
-        "crosswind": crosswind.__version__,
+        "crosswind": metadata.version("crosswind"),
         "torch": torch.__version__,
         "torch-npu": torch_npu.__version__,
         "CANN": torch_npu.npu.utils.get_cann_version("CANN"),
