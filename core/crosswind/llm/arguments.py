@@ -85,8 +85,10 @@ def with_tokenization(prompts: list[Any], params: list[Any], tokenization_kwargs
     if isinstance(given, dict) and (add := given.pop("add_special_tokens", None)) is not None:
         prompts = [_with_special_tokens(prompt, switch("add_special_tokens", add)) for prompt in prompts]
     if truncation_asked(None, given) is not None:
-        params = list(map(copy.copy, params))
-        for each in params:
+        # Prompts that share their parameters must go on sharing them, so that those are checked only once.
+        copies = {key: copy.copy(each) for key, each in {id(each): each for each in params}.items()}
+        params = [copies[id(each)] for each in params]
+        for each in copies.values():
             if isinstance(each, SamplingParams | PoolingParams):  # anything else is refused with its prompt
                 each.truncate_prompt_tokens = truncation_asked(each.truncate_prompt_tokens, given)
     return prompts, params

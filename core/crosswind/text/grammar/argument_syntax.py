@@ -4,6 +4,7 @@ from msgspec import Struct
 
 WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
 """Templates print these in JSON's spelling or in Python's, and models have learnt both."""
+NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 KEY = r"""[^\s<>"'{}\[\](),:=]+"""
 """A key that needs no quotes."""
 

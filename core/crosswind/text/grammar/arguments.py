@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from crosswind.text.grammar.argument_syntax import KEY, WORDS, ArgumentSyntax, Keywords, Tagged
+from crosswind.text.grammar.argument_syntax import KEY, NUMBER, WORDS, ArgumentSyntax, Keywords, Tagged
 from crosswind.text.grammar.expressions import UnsupportedSyntax
 from crosswind.text.grammar.json_scalars import constant_terminal, single_quoted_terminal, text_terminal
-from crosswind.text.grammar.json_schema import KEYWORDS_BY_TYPE, LEFT_TO_LLGUIDANCE, SchemaWriter, allowed_types
+from crosswind.text.grammar.json_schema import LEFT_TO_LLGUIDANCE, SchemaWriter, allowed_types, keywords_of_type
 from crosswind.text.grammar.lark_syntax import GAP_RULE, literal, regex, spaced_marker, split_leading_text
 from crosswind.text.grammar.schemas import Schema
 from crosswind.text.grammar.value_types import ValueTypes
@@ -18,7 +18,7 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator"
 ANY_TEXT = "/(?s:.*)/"
 READ_AS = {
     "boolean": r"\s*([tT]rue|[fF]alse)\s*",
-    "number": r"\s*-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?\s*",
+    "number": rf"\s*{NUMBER}\s*",
     "array": r"\s*\[(?s:.*)",
     "object": r"\s*\{(?s:.*)",
 }
@@ -128,7 +128,8 @@ class _TaggedWriter(_ArgumentsWriter):
         if {} in options and not self._syntax.after_key_of_json:
             values = [self._text(ANY_TEXT)]
         else:
-            values = [each for option in options for each in self._values(option, ValueTypes.of(schema, self._root))]
+            types = ValueTypes.of(schema, self._root)
+            values = [each for option in options for each in self._values(option, types)]
         before_key = spaced_marker(self._syntax.before_key, self._special_tokens)
         return f"{before_key} {key} {self._rule(' | '.join(values))}"
 
@@ -143,7 +144,7 @@ class _TaggedWriter(_ArgumentsWriter):
                 yield self._json(self._constants(others), is_terminal=True)
             return
         for name in sorted(allowed_types(schema)):
-            own = {keyword: schema[keyword] for keyword in KEYWORDS_BY_TYPE[name] if keyword in schema}
+            own = keywords_of_type(schema, name)
             if name == "string":
                 yield from self._strings(own, in_all_options)
             elif name in ("array", "object") or own.keys() & LEFT_TO_LLGUIDANCE:

@@ -151,7 +151,7 @@ class SchemaWriter:
         return constant_terminal(value)
 
     def _typed(self, name: str, schema: Schema) -> str:
-        own = {keyword: schema[keyword] for keyword in KEYWORDS_BY_TYPE[name] if keyword in schema}
+        own = keywords_of_type(schema, name)
         if name == "object":
             return f'"{{" {self._members(own, self._key, self._member, "COMMA")} "}}"'
         if name == "array":
@@ -272,6 +272,11 @@ def allowed_types(schema: Mapping[str, Any]) -> set[str]:
     given = schema.get("type", KEYWORDS_BY_TYPE)
     types = {given} if isinstance(given, str) else set(given)
     return types | {"integer"} if "number" in types else types
+
+
+def keywords_of_type(schema: Schema, name: str) -> Schema:
+    """The part of the schema that applies to values of this type."""
+    return {keyword: schema[keyword] for keyword in KEYWORDS_BY_TYPE[name] if keyword in schema}
 
 
 def _keywords_for(schema: Schema, types: set[str]) -> set[str]:

@@ -6,11 +6,10 @@ import sys
 from collections.abc import Callable
 
 from crosswind.backend.tool_parser import Arguments, Piece
-from crosswind.text.grammar.argument_syntax import WORDS, Keywords
+from crosswind.text.grammar.argument_syntax import NUMBER, WORDS, Keywords
 from crosswind.text.tools.incremental import IncrementalParser, Parsing
 
 MAX_DEPTH = 64
-NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 BRACKETS = {"[": "]", "(": ")"}
 ESCAPES = {"'": "'", "\n": ""} | {each: "\\" + each for each in '"\\/bfnrt'}
 HEX_ESCAPES = {"x": 2, "u": 4, "U": 8}
@@ -51,7 +50,7 @@ class LiteralReader:
             self._text.consume()
         elif not (yield from self._string()):
             word = yield from self._word(",]})<")
-            self._emit(word if NUMBER.fullmatch(word) else json.dumps(WORDS.get(word, word), ensure_ascii=False))
+            self._emit(word if re.fullmatch(NUMBER, word) else json.dumps(WORDS.get(word, word), ensure_ascii=False))
 
     def members(self, after_key: str, end: str) -> Parsing[None]:
         """Read the members of an object, and stop before the tag `end`."""
