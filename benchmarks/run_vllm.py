@@ -36,6 +36,13 @@ VARIANTS = {
 QUICK_SECONDS = 2.5
 
 
+def use_small_tiles() -> None:
+    from crosswind_cuda import gpu
+
+    ampere = gpu.current()._replace(hopper=False, has_pdl=False)
+    gpu.current = lambda: ampere  # type: ignore[assignment]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="A folder with a config.json.")
@@ -46,8 +53,11 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help=f"Warm up briefly, and stop repeating after {QUICK_SECONDS} s."
     )
+    parser.add_argument("--small-tiles", action="store_true", help="Launch Crosswind's kernels as on an A100.")
     args = parser.parse_args()
     os.environ.update(ENVIRONMENT)
+    if args.small_tiles:
+        use_small_tiles()
     started = time.perf_counter()
     engine = importlib.import_module(args.engine)
     llm = engine.LLM(str(args.model), **OPTIONS | args.engine_args)

@@ -64,6 +64,12 @@ def store_tile(
 
 
 @triton.jit
+def _transpose(result: tl.tensor, out: tl.tensor) -> tl.tensor:
+    """Rounding to the type of `out` first halves what the transposition moves through shared memory."""
+    return result.to(out.dtype.element_ty).T.to(tl.float32)
+
+
+@triton.jit
 def store_transposed(
     result: tl.tensor,
     bias: tl.tensor,
@@ -74,8 +80,8 @@ def store_transposed(
     outputs: tl.tensor,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """`store_tile` for [outputs, rows]. Rounding first halves what the transposition moves through shared memory."""
-    result = result.to(out.dtype.element_ty).T.to(tl.float32)
+    """`store_tile` for [outputs, rows]."""
+    result = _transpose(result, out)
     store_tile(result, bias, out, tl.program_id(1) * tokens + rows, rows < tokens, left, outputs, EPILOGUE)
 
 
@@ -112,7 +118,7 @@ def _matmul(
         else:
             result = tl.dot(x.load([top, first]), weight.load([left, first]).T, result)
     if TRANSPOSED:
-        result = result.to(out.dtype.element_ty).T.to(tl.float32)  # as in `store_transposed`
+        result = _transpose(result, out)
     rows, columns = top + tl.arange(0, TOKENS), left + tl.arange(0, OUTPUTS)
     if x_scales is not None:
         result *= tl.load(x_scales + rows, rows < tokens, 0.0)[:, None]
