@@ -36,8 +36,7 @@ class CudaAttention(TorchAttention):
         self._part_lse = self._parts.new_empty(slots, spec.num_heads)
 
     def plan(self, layout: Layout) -> WorkList:
-        work = self.planner.plan(layout)
-        return work._replace(words=self.device.upload(work.words))
+        return self.planner.plan(layout).uploaded(self.device)
 
     def write(self, key: Tensor, value: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> None:
         """The decoder does not call this: its RoPE kernel writes the cache."""

@@ -21,8 +21,7 @@ class GatedDeltaAttention(TorchAttention):
         self.planner = DeltaPlanner(self._spec, chunked=setup.dtype != "float32")
 
     def plan(self, layout: Layout) -> WorkList:
-        work = self.planner.plan(layout)
-        return work._replace(words=self.device.upload(work.words))
+        return self.planner.plan(layout).uploaded(self.device)
 
     def mix(self, qkvz: Tensor, gates: Tensor, norm: RowNorm, layer: Layer, layer_cache: Any, plan: WorkList) -> Tensor:
         """Everything between the layer's input projections and its output projection."""

@@ -5,14 +5,13 @@ bytes, but twice the arithmetic. So outside graphs, long prompts expand their ke
 """
 
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import AttentionSpec, Batch, Ints, LatentAttentionSpec, Layout, Setup
+from crosswind.backend import AttentionSpec, Ints, LatentAttentionSpec, Layout, Setup
 from crosswind.runtime import TorchAttention, TorchDevice
 from crosswind_cuda import gpu
 from crosswind_cuda.attention import CudaAttention
@@ -110,8 +109,8 @@ class LatentAttention(TorchAttention):
 
     def _attend_expanded(self, query: Tensor, kv_up: Tensor, cache: Tensor, plan: WorkList, slots: Tensor) -> Tensor:
         expand_latents(slots, cache, kv_up, self._expanded_cache, self._spec)
-        batch = cast(Batch[Tensor], SimpleNamespace(plan=plan))  # the kernels need nothing else of it
-        return self._expanded_attention.attend(query, tuple(self._expanded_cache), batch)[..., : self._spec.value_size]
+        out = self._expanded_attention.attend_planned(query, None, None, tuple(self._expanded_cache), plan)
+        return out[..., : self._spec.value_size]
 
     def _attend_absorbed(
         self, query: Tensor, kv_up: Tensor, cache: Tensor, plan: WorkList, chosen: Any = None
@@ -122,8 +121,7 @@ class LatentAttention(TorchAttention):
         return multiply_heads(self.sum_latents(queries, cache, plan, chosen), value_up.mT)
 
     def _plan_absorbed(self, layout: Layout) -> WorkList:
-        work = self.planner.plan(layout)
-        return work._replace(words=self.device.upload(work.words))
+        return self.planner.plan(layout).uploaded(self.device)
 
     def _first_expanded(self, layout: Layout) -> int:
         """The sequence from which on expanding saves the most arithmetic, and fits. Prompts tend to come last."""

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.backend import DecoderSpec, Ints, Layout
+from crosswind.runtime import TorchDevice
 from crosswind_cuda.shared_prefixes import SharedPrefixes, find_shared_prefixes
 from crosswind_cuda.tiles import AttentionTile
 
@@ -40,6 +41,9 @@ class WorkList(NamedTuple):
     decode_programs: int
     prefill_programs: int
     has_parts: bool
+
+    def uploaded(self, device: TorchDevice) -> "WorkList":
+        return self._replace(words=device.upload(self.words))
 
 
 class GraphPlanner(Protocol):

@@ -10,18 +10,12 @@ from torch import Tensor
 from crosswind.backend import AttentionSpec, LatentAttentionSpec
 from crosswind_cuda import gpu
 from crosswind_cuda.kernels.attention import LOG2_E, LOWEST
-from crosswind_cuda.kernels.fp8 import from_fp8
+from crosswind_cuda.kernels.fp8 import load_cached
 from crosswind_cuda.kernels.indexer import load_entry, wait_if
 from crosswind_cuda.kernels.launch import launch, launch_dependents
 from crosswind_cuda.tiles import padded
 
 MAX_SPLITS = tl.constexpr(32)
-
-
-@triton.jit
-def _load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    stored = tl.load(source, mask, 0)
-    return from_fp8(stored).to(dtype) if stored.dtype == tl.uint8 else stored
 
 
 @triton.jit
@@ -74,14 +68,14 @@ def _attend_chosen(
         for _first in range(split * KEYS, COUNT, splits * KEYS):
             present, page = slots >= 0, (slots // BLOCK_SIZE * KV_HEADS + kv_head).to(tl.int64)
             rows = ((page * BLOCK_SIZE + slots % BLOCK_SIZE) * (SIZE + ROPE_SIZE))[:, None]
-            key = _load_cached(keys + rows + dims, present[:, None] & (dims < SIZE), query.dtype)
+            key = load_cached(keys + rows + dims, present[:, None] & (dims < SIZE), query.dtype)
             scores = tl.dot(query, key.T, input_precision="ieee")
             if values is None:
                 in_rope = present[:, None] & (rope_dims < ROPE_SIZE)
-                rope_key, value = _load_cached(keys + rows + SIZE + rope_dims, in_rope, query.dtype), key
+                rope_key, value = load_cached(keys + rows + SIZE + rope_dims, in_rope, query.dtype), key
                 scores = tl.dot(rope_query, rope_key.T, scores, input_precision="ieee")
             else:
-                value = _load_cached(values + rows + dims, present[:, None] & (dims < SIZE), query.dtype)
+                value = load_cached(values + rows + dims, present[:, None] & (dims < SIZE), query.dtype)
             # Looked up one iteration early, or Triton would pipeline this load instead of the tiles' loads.
             indices += splits * KEYS
             slots = tl.load(own + indices, indices < COUNT, -1)

@@ -24,3 +24,10 @@ def from_fp8(codes: tl.tensor) -> tl.tensor:
         bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000  # the sign was extended over that bit
         values = bits.to(tl.float16, bitcast=True) * 256
     return values
+
+
+@triton.jit
+def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From a KV cache that is either in FP8 or in `dtype`."""
+    stored = tl.load(source, mask, 0)
+    return from_fp8(stored).to(dtype) if stored.dtype == tl.uint8 else stored

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from crosswind.backend import Batch, LatentAttentionSpec
 from crosswind_cuda import gpu
-from crosswind_cuda.kernels.fp8 import from_fp8, to_fp8
+from crosswind_cuda.kernels.fp8 import load_cached, to_fp8
 from crosswind_cuda.kernels.launch import launch, launch_dependents, wait_for_previous
 from crosswind_cuda.kernels.rowwise import RowNorm, empty_padded
 from crosswind_cuda.tiles import padded
@@ -158,21 +158,16 @@ def _expand_latents(
     wait_for_previous()
     result = tl.zeros((BLOCK_SIZE, DIMS), tl.float32)
     for first in range(0, LATENT_SIZE, DEPTH):
-        latent = _load_cached(cached + first + depth, (slot >= 0) & (first + depth < LATENT_SIZE)).to(dtype)
+        latent = load_cached(cached + first + depth, (slot >= 0) & (first + depth < LATENT_SIZE), dtype)
         weight = tl.load(weights + first + depth, computed[:, None] & (first + depth < LATENT_SIZE), 0.0)
         result = tl.dot(latent, weight.T, result)
     target = tl.where(is_value, values, keys) + ((block * HEADS + head) * BLOCK_SIZE + rows) * HEAD_SIZE
     tl.store(target + dims, result, dims[None, :] < tl.where(is_value, HEAD_SIZE, NOPE_SIZE))
     if not is_value:
         for first in range(0, ROPE_SIZE, DEPTH):
-            rope_key = _load_cached(cached + LATENT_SIZE + first + depth, (slot >= 0) & (first + depth < ROPE_SIZE))
-            tl.store(target + NOPE_SIZE + first + depth, rope_key.to(dtype), first + depth < ROPE_SIZE)
-
-
-@triton.jit
-def _load_cached(source: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    stored = tl.load(source, mask, 0)
-    return from_fp8(stored) if stored.dtype == tl.uint8 else stored
+            in_rope = first + depth < ROPE_SIZE
+            rope_key = load_cached(cached + LATENT_SIZE + first + depth, (slot >= 0) & in_rope, dtype)
+            tl.store(target + NOPE_SIZE + first + depth, rope_key, in_rope)
 
 
 def expand_latents(slots: Tensor, cache: Tensor, kv_up: Tensor, expanded: Tensor, spec: LatentAttentionSpec) -> None:
