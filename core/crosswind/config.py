@@ -40,10 +40,11 @@ class EngineConfig:
         "auto", "The weight files to read. 'auto' prefers safetensors; 'dummy' makes random weights."
     )
     dtype: Literal["auto", "float16", "bfloat16", "float32", "half", "float"] = option(
-        "auto", "'auto' is the checkpoint's; on an accelerator float32, or bfloat16 that it lacks, becomes float16."
+        "auto",
+        "'auto' is the checkpoint's dtype. An accelerator uses float16 for float32, or for bfloat16 if it lacks that.",
     )
     quantization: str | None = option(
-        None, "The weights' format, such as awq, gptq or squeezellm. Unset: the checkpoint's. fp8 packs a dense one."
+        None, "The weights' format, such as awq or gptq. Unset: the checkpoint's. fp8 also quantizes while loading."
     )
     hf_overrides: Mapping[str, Any] | None = option(None, "Entries that replace those of the model's config.json.")
     rope_scaling: Mapping[str, Any] | None = option(None, "Replaces the model's RoPE scaling.")
@@ -54,7 +55,9 @@ class EngineConfig:
     runner: Literal["auto", "generate", "pooling"] = option(
         "auto", "'pooling' embeds or classifies. 'auto' chooses it for encoders, classifiers and embedding models."
     )
-    convert: Literal["auto", "none", "embed", "classify"] = option("auto", "runner='pooling', for only this task.")
+    convert: Literal["auto", "none", "embed", "classify"] = option(
+        "auto", "Like runner='pooling', but allows only this task."
+    )
     task: Literal["auto", "generate", "embed", "embedding", "classify", "score", "reward"] = option(
         "auto", "An older spelling of `runner` and `convert`."
     )
@@ -66,7 +69,7 @@ class EngineConfig:
     distributed_collectives: Literal["auto", "gloo"] = option(
         "auto", "'gloo' communicates through host memory. It is slow, but workers may then share a device."
     )
-    seed: int | None = option(0, "Seeds the requests that have no seed of their own. None differs on every run.")
+    seed: int | None = option(0, "Seeds the requests that have no seed of their own. None picks a random seed.")
     generation_config: Literal["auto", "vllm"] = option(
         "auto", "'vllm' takes no sampling defaults from the model's generation_config.json. Its EOS ids still count."
     )
@@ -75,10 +78,10 @@ class EngineConfig:
     )
     gpu_memory_utilization: float = option(0.9, "The share of an accelerator's memory that this engine may fill.")
     kv_cache_memory_bytes: int | None = option(
-        None, "The KV cache's size. Unset: what fits; 4 GiB on a CPU.", at_least=1
+        None, "The KV cache's size. Unset: what fits, or 4 GiB on a CPU.", at_least=1
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
-        "auto", "'auto' is the model's dtype. The other two are the same: one byte for each value."
+        "auto", "'auto' is the model's dtype. 'fp8' and 'fp8_e4m3' both store one byte for each value."
     )
     num_gpu_blocks_override: int | None = option(None, "The KV cache's size in blocks.", at_least=1)
     block_size: int | None = option(None, "Tokens in a block of the KV cache.", at_least=1)
@@ -103,7 +106,7 @@ class EngineConfig:
     )
     max_logprobs: int = option(20, "The most logprobs that a request may ask for at each token.", at_least=0)
     logprobs_mode: str = option(
-        "raw_logprobs", "'processed_logprobs' reports them after penalties, masks, temperature and filters."
+        "raw_logprobs", "'processed_logprobs' reports logprobs after penalties, masks, temperature and filters."
     )
     enable_sleep_mode: bool = option(False, "Refuse to start if the backend cannot sleep. `sleep` works without it.")
     enable_lora: bool = option(False, "Let requests name LoRA adapters.")
@@ -130,9 +133,9 @@ class EngineConfig:
     ngram_prompt_lookup_max: int | None = option(None, "The longest n-gram that is looked up.", at_least=1)
     ngram_prompt_lookup_min: int | None = option(None, "The shortest n-gram that is looked up.", at_least=1)
     speculative_config: Mapping[str, Any] | None = option(
-        None, "The four above, as `model` (or `method`), `num_speculative_tokens`, `prompt_lookup_max` and `_min`."
+        None, 'vLLM\'s form of the four options above, as in {"method": "mtp", "num_speculative_tokens": 2}.'
     )
-    pipeline_parallel_size: int = option(1, "The number of stages, each of which holds some layers.", at_least=1)
+    pipeline_parallel_size: int = option(1, "The number of pipeline stages.", at_least=1)
     enable_expert_parallel: bool = option(False, "Give each tensor-parallel rank whole experts, not a slice of each.")
     cpu_offload_gb: float = option(0.0, "GiB of each device's weights that stay in host memory.", at_least=0)
     backend_options: Mapping[str, Any] = field(default_factory=dict)

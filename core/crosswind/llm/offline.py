@@ -57,7 +57,7 @@ def _raised_gc_threshold() -> Iterator[None]:
     """Raises the garbage collector's threshold for a while, unless the application or another call already has.
 
     At Python's usual threshold, the outputs that a call keeps set off full collections, and each walks all of torch.
-    docs/offline.md gives the cost.
+    Making fewer objects is not enough: with many short prompts, the outputs alone do that (benchmarks/gc_threshold.py).
     """
     usual = gc.get_threshold()
     raised = 0 < usual[0] < GC_THRESHOLD

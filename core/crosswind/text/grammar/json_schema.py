@@ -200,7 +200,10 @@ class SchemaWriter:
         member: Callable[[str, Any], str],
         comma: str,
     ) -> str:
-        """A property comes after all the required ones that are listed before it. Unlisted properties come last."""
+        """A property comes after all the required ones that are listed before it. Unlisted properties come last.
+
+        The order matters: schemas put a field such as `reasoning` first so that the model writes it first.
+        """
         others, required = schema.get("additionalProperties", True), dict.fromkeys(schema.get("required", ()))
         listed = schema.get("properties", {})
         listed = listed | {name: others for name in required if name not in listed}
