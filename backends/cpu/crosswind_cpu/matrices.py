@@ -58,6 +58,7 @@ class CpuFloatMatrix(CpuMatrix):
     def __init__(self, pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor) -> None:
         super().__init__(arena, bias)
         *heads, outputs, inputs = weight.shape
+        # Every processor gets this layout. Panels twice as wide, for AVX-512, make decode a third slower on a Zen 4.
         panels = arena.zeros((*heads, 2, self.pairs, inputs, LANES), weight.dtype)
         for packed, matrix in zip(panels, weight, strict=True) if heads else [(panels, weight)]:
             pool.launch(linear.pack, 2 * self.pairs, packed, matrix, outputs, inputs)
