@@ -17,6 +17,7 @@ COMMANDS = {
     "chat": "Talk with a model in the terminal.",
     "serve": "Serve a model over OpenAI's HTTP API.",
     "batch": "Run a file of rows through a model, resumably.",
+    "info": "Say whether a model runs here, and what fits, without its weights.",
     "bench": "Measure throughput.",
     "backends": "List the installed backends, and whether each can be used.",
     "check": "Run the conformance suite on a backend.",

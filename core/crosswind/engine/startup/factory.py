@@ -42,7 +42,7 @@ def start(launch: Launch) -> Engine:
 
 def _start(launch: Launch) -> Engine:
     setup, config, capabilities = launch.setup, launch.setup.config, launch.capabilities
-    info, cache = _load_and_allocate(launch)
+    info, cache = load_and_allocate(launch)
     scheduler_config = SchedulerConfig(
         max_model_len=info.max_model_len,
         max_num_seqs=setup.max_num_seqs,
@@ -74,7 +74,7 @@ def _streaming_prefill_tokens(launch: Launch) -> int | None:
     return int(launch.setup.max_num_batched_tokens * STREAMING_PREFILL_SHARE)
 
 
-def _load_and_allocate(launch: Launch) -> tuple[EngineInfo, CacheConfig]:
+def load_and_allocate(launch: Launch) -> tuple[EngineInfo, CacheConfig]:
     setup, config, executor = launch.setup, launch.setup.config, launch.executor
     executor.load()
     weight_bytes, block_bytes = executor.weight_bytes, executor.bytes_per_block

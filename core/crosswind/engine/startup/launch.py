@@ -47,8 +47,13 @@ class Launch:
     images: ChosenVision = field(default_factory=ChosenVision)
 
 
-def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallback: bool = True) -> Launch:
-    """Choose the device, check the options against it and the model, and only then download weights."""
+def prepare(
+    config: EngineConfig, registry: Registry | None = None, allow_fallback: bool = True, with_weights: bool = True
+) -> Launch:
+    """Choose the device, check the options against it and the model, and only then download weights.
+
+    Without `with_weights`, none is downloaded or read. The result then describes an engine, but cannot start one.
+    """
     began = time.perf_counter()
     configure_logging()
     registry = registry or installed()
@@ -75,11 +80,13 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
     max_tokens = _max_step_tokens(config, choice, shortest=1 if chunked_prefill else max_model_len)
     max_num_seqs = min(config.max_num_seqs or _default_max_num_seqs(model, choice), max_tokens)
     dtype, block_size = _dtype(config.dtype, model.files.dtype, choice), _block_size(config, choice)
-    model, head = load_head(model)
-    if draft_head and draft_head_files:
-        draft_head_files.fetch_weights(draft_head.storage.skipped)
-    model_fields = _fetch_model(model)
-    images = fetch_tower(images.within(max_model_len, max_tokens), model.files)
+    images, head = images.within(max_model_len, max_tokens), None
+    if with_weights:
+        model, head = load_head(model)
+        if draft_head and draft_head_files:
+            draft_head_files.fetch_weights(draft_head.storage.skipped)
+        model.files.fetch_weights(model.storage.skipped)
+        images = fetch_tower(images, model.files)
     # With prompt logprobs, an image that cannot be cut into chunks takes a row of logits for each of its tokens.
     whole_image = images.vision.max_tokens if images.vision and images.vision.bidirectional_layers else 0
     setup = Setup(
@@ -93,7 +100,7 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
         split_cache=_splits_cache(model, bool(draft or draft_head), choice),
         draft_head=draft_head,
         vision=images.vision,
-        **model_fields,
+        **_model_fields(model),
     )
     if config.distributed_executor_backend == "external_launcher":
         setup = on_own_device(setup, capabilities)
@@ -110,14 +117,16 @@ def prepare(config: EngineConfig, registry: Registry | None = None, allow_fallba
         head=head,
         images=images,
     )
+    if draft and with_weights:
+        draft.files.fetch_weights(draft.storage.skipped)
     return _with_draft(launch, draft, choice) if draft else launch
 
 
-def _fetch_model(model: ChosenModel) -> dict[str, Any]:
-    """Download the weights, and give the fields of `Setup` that describe the model."""
+def _model_fields(model: ChosenModel) -> dict[str, Any]:
+    """The fields of `Setup` that describe the model."""
     return {
         "config": model.config,
-        "folder": model.files.fetch_weights(model.storage.skipped),
+        "folder": model.files.folder,
         "whole": model.spec,
         "storage": model.storage,
         "model_config": model.files.config,
@@ -149,7 +158,7 @@ def _executor(setup: Setup, choice: ChosenBackend) -> Executor[Any]:
 
 def _with_draft(launch: Launch, draft: ChosenModel, choice: ChosenBackend) -> Launch:
     """A draft model is never sharded: beside a sharded one, it runs whole in the first rank's process."""
-    setup = replace(launch.setup, split_cache=False, vision=None, **_fetch_model(draft))
+    setup = replace(launch.setup, split_cache=False, vision=None, **_model_fields(draft))
     if isinstance(target := launch.executor, ShardedExecutor | LockstepExecutor):
         executor = target.draft_executor(setup)
     else:
