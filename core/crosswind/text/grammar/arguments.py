@@ -9,13 +9,12 @@ from crosswind.text.grammar.argument_syntax import KEY, NUMBER, WORDS, ArgumentS
 from crosswind.text.grammar.expressions import UnsupportedSyntax
 from crosswind.text.grammar.json_scalars import constant_terminal, single_quoted_terminal, text_terminal
 from crosswind.text.grammar.json_schema import LEFT_TO_LLGUIDANCE, SchemaWriter, allowed_types, keywords_of_type
-from crosswind.text.grammar.lark_syntax import GAP_RULE, literal, regex, spaced_marker, split_leading_text
+from crosswind.text.grammar.lark_syntax import ANY_TEXT, GAP_RULE, literal, regex, spaced_marker, split_leading_text
 from crosswind.text.grammar.schemas import Schema
 from crosswind.text.grammar.value_types import ValueTypes
 
 # A layout that ignores white space between terminals would also ignore it at the start of a string without quotes.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-ANY_TEXT = "/(?s:.*)/"
 READ_AS = {
     "boolean": r"\s*([tT]rue|[fF]alse)\s*",
     "number": rf"\s*{NUMBER}\s*",

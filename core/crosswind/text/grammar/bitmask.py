@@ -24,6 +24,14 @@ def mask_of(token_ids: Iterable[int], vocab_size: int) -> Mask:
     return np.packbits(allowed, bitorder="little").view(np.int32)
 
 
+def is_allowed(mask: Mask, token_id: int) -> bool:
+    return bool(mask.item(token_id >> 5) >> (token_id & 31) & 1)
+
+
+def compute_mask(matcher: LLMatcher) -> Mask:
+    return np.frombuffer(matcher.compute_bitmask(), np.int32)
+
+
 class BitmaskFiller:
     """Fills a batch's masks on a thread pool or on the calling thread, whichever has recently been faster.
 

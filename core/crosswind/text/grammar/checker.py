@@ -34,6 +34,8 @@ class CheckedGrammar(NamedTuple):
     text: str
     """In llguidance's syntax."""
     compile_seconds: float
+    probe_finds_limits: bool
+    """See `plain_strings.py`."""
 
 
 class Refusal(NamedTuple):

@@ -56,6 +56,11 @@ def single_quoted_terminal(schema: Mapping[str, Any]) -> str:
     return _string(schema, "'", spell)
 
 
+def may_contain(pattern: str, character: str) -> bool:
+    """False if no string that matches a schema's pattern contains the character. May raise `UnsupportedSyntax`."""
+    return "x" in _search(pattern, lambda members: "x" if members & char_set(character) else "")
+
+
 def other_key_terminal(names: Iterable[str]) -> str:
     """Any string that is not a spelling of one of `names`."""
     spellings = ["".join(_character(1 << ord(each), always_escapable=True) for each in name) for name in names]

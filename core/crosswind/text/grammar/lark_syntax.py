@@ -11,6 +11,7 @@ STRING = r'"(?:\\.|[^"\\])*"'
 LARK_REGEX = r"/(?:\\.|[^/\\])+/[imslux]*"
 LARK_COMMENT = r"(?:#|//)[^\n]*"
 
+ANY_TEXT = "/(?s:.*)/"
 WHITESPACE = r" |\n[ \t]{0,8}"
 """The white space between two JSON tokens. It is bounded, or a model could write white space until `max_tokens`."""
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

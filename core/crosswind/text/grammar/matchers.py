@@ -5,17 +5,18 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from crosswind.engine.grammar import Grammar, Restart
 from crosswind.engine.messages import NewRequest
-from crosswind.text.grammar.bitmask import BitmaskFiller, Mask, Row, mask_of
+from crosswind.text.grammar.bitmask import BitmaskFiller, Mask, Row, compute_mask, mask_of
 from crosswind.text.grammar.compiler import CompiledGrammar, GrammarCompiler
 from crosswind.text.grammar.constraint import Constraint
+from crosswind.text.grammar.length_masks import LengthMasks, StringMask
 from crosswind.text.grammar.slow_masks import SlowMaskPool
 from crosswind.text.grammar.thinking_budget import BudgetTracker
 from crosswind.text.grammar.token_filter import TokenFilter
@@ -46,6 +47,8 @@ class GrammarMatcher:
         self.num_submitted = self.num_prepared = 0
         """Calls of `prepare_mask`. While they differ, the object belongs to another thread."""
         self.prepared_mask: Mask | None = None
+        self.has_limits = bool(constraint.source and constraint.source.probe_finds_limits)
+        self.string_mask: StringMask | None = None
         self.is_dead_end = False
 
     @property
@@ -82,7 +85,7 @@ class GrammarMatcher:
     def prepare_mask(self, token_ids: Sequence[int]) -> Grammar:
         assert self.matcher
         self.is_dead_end |= not all(map(self.advance, token_ids))
-        self.prepared_mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
+        self.prepared_mask = compute_mask(self.matcher)
         self.num_prepared += 1
         return self
 
@@ -92,6 +95,8 @@ class GrammarMatcher:
             self.matcher.rollback(consumed)
         if self.budget:
             self.budget.rollback(count)
+        if self.string_mask and self.string_mask.num_tokens > len(self.output):
+            self.string_mask = None
 
     def finish_mask(self, mask: Mask) -> bool:
         """Apply the stop tokens, the filter and the budget to the grammar's mask. Returns False if no token is left."""
@@ -121,9 +126,10 @@ class GrammarMatchers:
         self._table = table
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads = min(max(cores * 3 // 4, 1), MAX_THREADS)
-        self._compiler = GrammarCompiler(lambda: ll_tokenizer(table(), vocab_size, eos_ids), max_copies=2 * threads - 1)
+        self._compiler = GrammarCompiler(partial(self._make_tokenizer, eos_ids), max_copies=2 * threads - 1)
         self._filler = BitmaskFiller(threads)
         self._slow_masks = SlowMaskPool(threads)
+        self._length_masks: LengthMasks | None = None
         self._last_filter: TokenFilter | None = None
 
     def start(self, request: NewRequest) -> Future[Grammar]:
@@ -171,15 +177,25 @@ class GrammarMatchers:
         self._filler.close()
         self._slow_masks.close()
 
+    def _make_tokenizer(self, eos_ids: Sequence[int]) -> LLTokenizer:
+        """It runs on the compiler's thread, before the first grammar is ready."""
+        tokenizer = ll_tokenizer(table := self._table(), self._vocab_size, eos_ids)
+        with suppress(ValueError):  # they only save time
+            self._length_masks = LengthMasks(tokenizer, table)
+        return tokenizer
+
     def _fill_in_time(self, states: Sequence[GrammarMatcher], masks: Mask) -> set[int]:
         """Write the grammars' own masks. Returns the rows whose masks are not ready, or for which no time was left."""
         late: set[int] = set()
         by_grammar: dict[CompiledGrammar, list[Row]] = {}
+        lengths = self._length_masks
         for row, state in enumerate(states):
             if state.num_prepared < state.num_submitted:
                 late.add(row)
             elif state.prepared_mask is not None:
                 masks[row] = state.prepared_mask[: masks.shape[1]]
+            elif lengths and state.string_mask and lengths.fill(state.string_mask, state.output, masks[row]):
+                continue
             elif state.matcher and state.compiled:
                 by_grammar.setdefault(state.compiled, []).append((state.matcher, row))
         # Matchers that share a lexer go to the same thread. A grammar with many rows comes last, so that it is late.
@@ -188,7 +204,11 @@ class GrammarMatchers:
         left_over = self._filler.fill(rows, masks, deadline)
         if rows and time.perf_counter() > deadline:
             self._slow_masks.mark_slow(by_grammar, self._max_fill_seconds / len(rows))
-        return late.union(row for _, row in left_over)
+        late.update(row for _, row in left_over)
+        for matcher, row in rows:
+            if lengths and (state := states[row]).has_limits and row not in late:
+                state.string_mask = lengths.find(matcher, masks[row], state.output)
+        return late
 
     def _restart_alone(self, state: GrammarMatcher) -> Future[Grammar]:
         """Repeat the request's work so far with a lexer of its own. If that fails too, the request is at fault."""

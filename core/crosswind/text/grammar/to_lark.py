@@ -19,6 +19,7 @@ from crosswind.text.grammar.context_free import gbnf_to_lark, rewrite_lark
 from crosswind.text.grammar.expressions import UnsupportedSyntax
 from crosswind.text.grammar.json_schema import UNICODE_ESCAPES, schema_to_lark
 from crosswind.text.grammar.lark_syntax import (
+    ANY_TEXT,
     LARK_COMMENT,
     LARK_REGEX,
     LAYOUT_OPTIONS,
@@ -133,7 +134,7 @@ class GrammarWriter:
         lazy = "" if closing_tokens else "[lazy]"
         rest = rf"reasoning {closing_tokens} /[ \n]{{1,4}}/?"
         start = f"{rest} @answer" if is_reasoning else f"({opener} {rest})? @answer"
-        return f"start: {start}\nreasoning{lazy}: REASONING\nREASONING: /(?s:.*)/ {closing_text}"
+        return f"start: {start}\nreasoning{lazy}: REASONING\nREASONING: {ANY_TEXT} {closing_text}"
 
 
 def _schema(written: str) -> Mapping[str, Any]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from crosswind.text.grammar.bitmask import Mask, mask_of
+from crosswind.text.grammar.bitmask import Mask, is_allowed, mask_of
 from crosswind.text.grammar.constraint import Constraint
 
 
@@ -20,7 +20,7 @@ class TokenFilter:
         self._prefix_lengths = set(map(len, self._banned_after))
 
     def allows(self, token_id: int, output: Sequence[int]) -> bool:
-        return bool(int(self._allowed[token_id >> 5]) >> (token_id & 31) & 1) and token_id not in self._banned(output)
+        return is_allowed(self._allowed, token_id) and token_id not in self._banned(output)
 
     def apply(self, mask: Mask, output: Sequence[int]) -> None:
         mask &= self._allowed

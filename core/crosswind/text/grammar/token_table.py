@@ -45,9 +45,13 @@ class _TokenList:
         return []
 
 
+def padded(table: Sequence[bytes], size: int) -> list[bytes]:
+    return [*table[:size], *[b""] * (size - len(table))]
+
+
 def ll_tokenizer(table: Sequence[bytes], size: int, eos_ids: Sequence[int]) -> LLTokenizer:
     """`size` is the model's vocabulary size. Ids that only pad it have no bytes, and are never allowed."""
-    tokens = [*table[:size], *[b""] * (size - len(table))]
+    tokens = padded(table, size)
     for token_id in eos_ids:
         tokens[token_id] = SPECIAL + (tokens[token_id].removeprefix(SPECIAL) or b"<eos>")
     return LLTokenizer(TokenizerWrapper(_TokenList(tokens, eos_ids[0])), eos_token=list(eos_ids), slices=SLICES)
