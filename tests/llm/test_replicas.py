@@ -12,6 +12,7 @@ import pytest
 from crosswind import AsyncLLM, EngineError, SamplingParams
 from crosswind.backend.registry import installed
 from crosswind.engine.startup.replicas import local_replicas, replica_config
+from crosswind.llm import engine_client
 from crosswind.llm.commands import UpdateWeight
 from tests.support.cards import VISIBLE, CardBackend, install_cards, take_records
 from tests.support.reference import ReferenceBackend, decide, write_config
@@ -103,3 +104,25 @@ def test_commands_reach_every_replica_even_a_restarted_one_and_the_client_ends_w
 
     with AsyncLLM(model, device="card", load_format="dummy", skip_tokenizer_init=True, data_parallel_size=2) as llm:
         asyncio.run(asyncio.wait_for(run(llm), PATIENCE))
+
+
+@pytest.mark.slow
+def test_a_restart_that_hangs_is_tried_again(model, monkeypatch):
+    monkeypatch.setattr(engine_client, "FIRST_RESTART_SECONDS", 0.01)
+    monkeypatch.setattr(engine_client.logger, "error", lambda text, *values: errors.append(text % values))
+    errors = []
+
+    async def wait_until(condition):
+        while not condition():
+            await llm.check_health()
+            await asyncio.sleep(0.05)
+
+    async def run():
+        (model / "hang").touch()
+        os.kill(take_records(model)[0]["pid"], signal.SIGKILL)
+        await wait_until(lambda: errors and all(engine.is_up for engine in llm._client.engines))
+        assert "It was not ready after" in errors[1] and not (model / "hang").exists()
+
+    options = {"device": "card", "load_format": "dummy", "skip_tokenizer_init": True}
+    with AsyncLLM(model, data_parallel_size=2, step_timeout=0.1, **options) as llm:
+        asyncio.run(asyncio.wait_for(run(), PATIENCE))

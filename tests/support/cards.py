@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class CardOptions:
 
 
 class CardExecutor(PacedExecutor):
-    """It cannot load while the model's folder has a file named `broken`."""
+    """It cannot load while the model's folder has a file named `broken`, and hangs once for one named `hang`."""
 
     ray_resource = "GPU"
     visible_devices = VISIBLE
@@ -48,6 +49,9 @@ class CardExecutor(PacedExecutor):
     def load(self):
         if (self._setup.folder / "broken").exists():
             raise ValueError("The card is broken.")
+        if (hang := self._setup.folder / "hang").exists():
+            hang.unlink()
+            threading.Event().wait()
         card = os.environ.get(VISIBLE, "0").split(",")[self._setup.device_index]
         record = {"card": card, "pid": os.getpid(), "variables": dict(os.environ)}
         (self._setup.folder / f"loaded-{os.getpid()}").write_text(json.dumps(record))

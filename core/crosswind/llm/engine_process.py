@@ -1,6 +1,7 @@
 """The client's end of one engine process: it sends commands, reads reports, and notices when the process fails."""
 
 import asyncio
+import math
 import os
 import shutil
 import time
@@ -40,6 +41,8 @@ class EngineProcess(BaseEngineClient):
         module = "crosswind.llm.ray_engine" if plan.actor else "crosswind.llm.engine_main"
         arguments = (plan.encode(), channel.folder, logger.getEffectiveLevel())
         self._process = ChildProcess(module, *arguments, folder=channel.folder)
+        self._start_time, self._start_timeout = time.monotonic(), math.inf
+        self._longest_start = 0.0  # in seconds, of this process and those that it replaces
         self._earlier_totals: EngineStats | None = None
         self._on_failure: Callable[[EngineProcess], None] | None = None  # None until it is opened
         self._pending: deque[asyncio.Future[Any] | None] = deque()  # for each command whose result is still to come
@@ -62,10 +65,15 @@ class EngineProcess(BaseEngineClient):
     def has_started(self) -> bool:
         """It does not wait. It raises what `LLM` would have raised."""
         channel, reason = self._channel, self._process.exit_reason()
-        if channel.incoming.poll(LAST_MESSAGE_MS if reason else 0) and not hasattr(self, "info"):
-            if isinstance(message := channel.receive(), EngineExit):
-                raise message.error()
-            self.info = message.value
+        if not hasattr(self, "info"):
+            seconds = time.monotonic() - self._start_time
+            self._longest_start = max(self._longest_start, seconds)
+            if channel.incoming.poll(LAST_MESSAGE_MS if reason else 0):
+                if isinstance(message := channel.receive(), EngineExit):
+                    raise message.error()
+                self.info = message.value
+            elif seconds > self._start_timeout:
+                raise EngineError(f"It was not ready after {seconds:.0f} s. The next try may take twice as long.")
         if reason:
             raise EngineError(f"The engine process {reason}")
         return hasattr(self, "info") and bool(channel.outgoing.poll(0, zmq.POLLOUT))
@@ -78,11 +86,15 @@ class EngineProcess(BaseEngineClient):
         self._on_failure = on_failure
 
     def replacement(self) -> "EngineProcess":
-        """Starts a new process in the place of this one, which has exited."""
+        """Starts a new process in the place of this one, which has exited.
+
+        Its timeout grows with each start that times out, so a node that must first download the model succeeds too.
+        """
         self.wait_until_gone()
         new = EngineProcess(self.index, replace(self._plan, is_restart=True), self._step_timeout)
         new.stats = new._earlier_totals = self.stats
-        new.on_report = self.on_report
+        new.on_report, new._longest_start = self.on_report, self._longest_start
+        new._start_timeout = 2 * self._longest_start + self._step_timeout
         return new
 
     def attach(self, loop: asyncio.AbstractEventLoop) -> None:
