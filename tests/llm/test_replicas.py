@@ -107,7 +107,7 @@ def test_commands_reach_every_replica_even_a_restarted_one_and_the_client_ends_w
 
 
 @pytest.mark.slow
-def test_a_restart_that_hangs_is_tried_again(model, monkeypatch):
+def test_a_restart_that_hangs_is_tried_again_and_one_that_finds_other_files_is_refused(model, monkeypatch):
     monkeypatch.setattr(engine_client, "FIRST_RESTART_SECONDS", 0.01)
     monkeypatch.setattr(engine_client.logger, "error", lambda text, *values: errors.append(text % values))
     errors = []
@@ -122,6 +122,12 @@ def test_a_restart_that_hangs_is_tried_again(model, monkeypatch):
         os.kill(take_records(model)[0]["pid"], signal.SIGKILL)
         await wait_until(lambda: errors and all(engine.is_up for engine in llm._client.engines))
         assert "It was not ready after" in errors[1] and not (model / "hang").exists()
+
+        write_config(model, vocab_size=301)
+        errors.clear()
+        os.kill(take_records(model)[0]["pid"], signal.SIGKILL)
+        await wait_until(lambda: len(errors) > 1)
+        assert "config.json on" in errors[1] and "needs the same version" in errors[1]
 
     options = {"device": "card", "load_format": "dummy", "skip_tokenizer_init": True}
     with AsyncLLM(model, data_parallel_size=2, step_timeout=0.1, **options) as llm:

@@ -26,6 +26,7 @@ from crosswind.distributed.placement import place_worker
 from crosswind.distributed.worker_group import PendingRpc, WorkerGroup
 from crosswind.errors import DeviceError
 from crosswind.log import logger
+from crosswind.weights.finding import file_digests
 
 TARGET, DRAFT = 0, 1
 
@@ -153,7 +154,9 @@ class RemoteExecutor(Executor[NDArray[Any]]):
 
     def _open(self, setups: list[Setup]) -> None:
         """Waits for every rank, outside any collective's timeout, since a node may have to download the model."""
-        calls = [RpcRequest("open", (self._model, self._device, setup)) for setup in setups]
+        checkpoints = [self.setup, self.setup.for_draft_head()] if self.setup.draft_head else [self.setup]
+        digests = {each.folder: file_digests(each.folder, each.config.load_format) for each in checkpoints}
+        calls = [RpcRequest("open", (self._model, self._device, setup, digests)) for setup in setups]
         self._workers.results(self._workers.send(calls))
 
     def _load(self) -> None:

@@ -35,7 +35,7 @@ from crosswind.distributed.placement import apply_environment
 from crosswind.errors import DeviceError
 from crosswind.log import configure_logging, logger
 from crosswind.models.vision.families import ALL_BUT_THE_TOWER
-from crosswind.weights.finding import ModelFiles, pin_revision
+from crosswind.weights.finding import ModelFiles, check_file_digests, pin_revision
 
 StoreAddress = Path | tuple[str, int]
 """How ranks find each other: on one node a file in a private folder, and across nodes the address of rank 0's store."""
@@ -95,12 +95,19 @@ class Worker:
         self._store = TCPStore(address, port, ranks, True, wait_for_workers=False, master_listen_fd=listener.detach())
         return address, port
 
-    def open(self, model: int, device: str, setup: Setup) -> None:
+    def open(self, model: int, device: str, setup: Setup, digests: Mapping[Path, Mapping[str, str]]) -> None:
+        """`digests` has the `file_digests` of each folder in `setup`, as the engine's process found them."""
+
+        def fetch(checkpoint: Setup) -> Path:
+            folder = _fetch_weights(checkpoint)
+            check_file_digests(folder, digests[checkpoint.folder])
+            return folder
+
         if device not in installed().backends:
             raise DeviceError(f"A worker at {self._location.address} has no {device!r} backend. Install it there.")
         if setup.draft_head:
-            setup = replace(setup, draft_head=replace(setup.draft_head, folder=_fetch_weights(setup.for_draft_head())))
-        self._executors[model] = installed().backends[device].executor(replace(setup, folder=_fetch_weights(setup)))
+            setup = replace(setup, draft_head=replace(setup.draft_head, folder=fetch(setup.for_draft_head())))
+        self._executors[model] = installed().backends[device].executor(replace(setup, folder=fetch(setup)))
         self._in_flight[model] = deque()
         self._setups[model] = setup
 

@@ -12,6 +12,7 @@ from crosswind.llm.channel import Channel
 from crosswind.llm.commands import CommandResult, EngineExit, StepReport, execute
 from crosswind.llm.engine_plan import EnginePlan
 from crosswind.log import configure_logging, logger
+from crosswind.weights.finding import check_file_digests
 
 COMMAND_SECONDS = 0.02  # then a step runs, so that adding thousands of requests does not pause the running ones
 EXIT_LINGER_MS = 5000
@@ -26,6 +27,7 @@ def main(encoded_plan: bytes, folder: str, log_level: int) -> None:
         plan = EnginePlan.decode(encoded_plan)
         apply_environment(plan.environment)
         launch = prepare(plan.config, allow_fallback=plan.allow_fallback)
+        check_file_digests(launch.setup.folder, plan.file_digests)
         engine = start(launch)
         gc.freeze()  # or a full collection would walk all of torch between two steps
         channel.send(CommandResult(engine.info))

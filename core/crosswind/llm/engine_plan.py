@@ -1,6 +1,7 @@
 """Decides what each engine process of a client runs, and on which devices."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -13,6 +14,7 @@ from crosswind.distributed.ray_cluster import ReplicaActors, cluster_is_running
 from crosswind.engine.startup import prepare
 from crosswind.engine.startup.replicas import local_replicas, replica_actors, replica_config
 from crosswind.options import check_options, option
+from crosswind.weights.finding import file_digests
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class EnginePlan:
     actor: ReplicaActors | None = None
     """Set if the engine runs in a Ray actor."""
     is_restart: bool = False
+    file_digests: dict[str, str] = field(default_factory=dict)
+    """Of the model's files that a replica must load."""
 
     def encode(self) -> bytes:
         """Not pickled, because the engine's process cannot import the classes of the user's script."""
@@ -42,8 +46,9 @@ class EnginePlan:
 
     @classmethod
     def decode(cls, data: bytes) -> "EnginePlan":
-        config, allow_fallback, environment, actor, is_restart = msgspec.msgpack.decode(data).values()
-        return cls(EngineConfig(**config), allow_fallback, environment, actor and ReplicaActors(*actor), is_restart)
+        plan = msgspec.msgpack.decode(data)
+        config, actor = EngineConfig(**plan.pop("config")), plan.pop("actor")
+        return cls(config, actor=actor and ReplicaActors(*actor), **plan)
 
 
 def plan_engines(config: EngineConfig, allow_fallback: bool, data_parallel: DataParallel) -> list[EnginePlan]:
@@ -64,9 +69,10 @@ def plan_engines(config: EngineConfig, allow_fallback: bool, data_parallel: Data
             )
     launch = prepare(config, allow_fallback=False)
     config = replica_config(launch)
+    plan = partial(EnginePlan, file_digests=file_digests(launch.setup.folder, config.load_format))
     if ranks_on_ray and launch.setup.world_size > 1:  # only the ranks hold devices, and they may span nodes
-        return [EnginePlan(replace(config, distributed_executor_backend="ray"))] * count
+        return [plan(replace(config, distributed_executor_backend="ray"))] * count
     if on_ray or ranks_on_ray:
-        return [EnginePlan(config, actor=replica_actors(launch, count))] * count
+        return [plan(config, actor=replica_actors(launch, count))] * count
     config, environments = local_replicas(launch, count)
-    return [EnginePlan(config, environment=environment) for environment in environments]
+    return [plan(config, environment=environment) for environment in environments]

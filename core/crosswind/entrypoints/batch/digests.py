@@ -10,8 +10,9 @@ from typing import Any
 
 from crosswind.weights.adapters.files import CONFIG_FILE, WEIGHT_FILES
 from crosswind.weights.finding import weight_files
+from crosswind.weights.finding.digests import read_samples
 
-SAMPLES, SAMPLE_BYTES = 256, 4096
+SAMPLES_PER_FILE = 256
 
 
 def file_digest(path: Path) -> str:
@@ -33,16 +34,11 @@ def adapter_digest(folder: Path) -> str:
 
 
 def model_digest(folder: Path, load_format: str) -> str:
-    """Covers the two configs, and evenly spaced samples of each weight file. Hashing all weights would take minutes."""
+    """Covers the two configs, and evenly spaced samples of each weight file."""
     paths = [path for name in ("config.json", "generation_config.json") if (path := folder / name).is_file()]
     if load_format != "dummy":
         paths += weight_files(folder, load_format)
     digest = hashlib.sha256()
     for path in paths:
-        size = path.stat().st_size
-        digest.update(b"%d:" % size)
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(SAMPLE_BYTES))
+        digest.update(b"".join(read_samples(path, SAMPLES_PER_FILE)))
     return digest.hexdigest()
