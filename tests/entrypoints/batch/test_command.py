@@ -165,6 +165,7 @@ def test_it_resumes_with_other_resources_but_not_as_another_job(model, tmp_path,
         (["--reasoning-parser", "qwen3"], "only in OpenAI batch files"),
         (["--export", "out.xlsx"], ".csv or a .parquet"),
         (["--export", "no/out.csv"], "folder that exists"),
+        (["--enable-prompt-adapter"], "takes no prompt adapters"),
         (["-dp", "0"], "at least 1"),
     ],
 )
@@ -175,6 +176,12 @@ def test_a_mistake_is_refused_before_the_model_is_sought_and_leaves_nothing(
     source = write_rows(tmp_path / "in.jsonl", [{"prompt": "a"}])
     assert batch("./no/such/model", source, "out.jsonl", *flags) == 1
     assert cause in capsys.readouterr().err and list(tmp_path.iterdir()) == [source]
+
+
+def test_the_servers_flag_for_prompt_adapters_is_refused_by_name(capsys):
+    with pytest.raises(SystemExit):
+        batch("model", "in.jsonl", "out.jsonl", "--prompt-adapters", "a=x", "b=y")
+    assert "does not support --prompt-adapters. Leave it out, or send the requests to a" in capsys.readouterr().err
 
 
 def test_a_job_killed_at_random_moments_gives_the_uninterrupted_output(model, tmp_path):

@@ -290,6 +290,8 @@ def test_a_path_that_is_in_use_is_not_taken(tmp_path, monkeypatch):
         (["--middleware", "starlette.middleware.authentication.AuthenticationMiddleware"], "the app alone"),
         (["--tool-parser-plugin", "missing.py"], "FileNotFoundError"),
         (["--reasoning-parser-plugin", "empty.py"], "crosswind_reasoning_parsers"),
+        (["--tool-parser-plugin", "for_vllm.py"], "classes do not work: rewrite such a file as docs/tools.md"),
+        (["--reasoning-parser-plugin", "for_vllm.py"], "classes do not work: rewrite such a file as docs/tools.md"),
         (["--otlp-traces-endpoint", ""], "grpc://collector:4317"),
         (["--uds", ""], "--uds"),
         (["--data-parallel-size", "0"], "at least 1"),
@@ -298,5 +300,6 @@ def test_a_path_that_is_in_use_is_not_taken(tmp_path, monkeypatch):
 def test_a_mistake_is_reported_before_the_model_is_looked_for(tmp_path, monkeypatch, flags, named, capsys):
     monkeypatch.chdir(tmp_path)
     Path("empty.py").touch()
+    Path("for_vllm.py").write_text("from vllm.tool_parsers import ToolParser, ToolParserManager")
     assert main(["serve", str(tmp_path), *flags]) == 1
     assert named in capsys.readouterr().err

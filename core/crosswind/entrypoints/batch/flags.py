@@ -67,6 +67,8 @@ def read_config(args: argparse.Namespace) -> EngineConfig:
     config = EngineConfig.from_options(**implied | flags.engine_options(args) | {"model": model})
     if config.skip_tokenizer_init:
         raise ValueError("A job reads and writes text, so it needs a tokenizer. Leave out --skip-tokenizer-init.")
+    if config.enable_prompt_adapter:
+        raise ValueError("A job takes no prompt adapters. Leave out --enable-prompt-adapter, or use a server.")
     return config
 
 

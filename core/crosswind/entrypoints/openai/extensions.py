@@ -48,7 +48,10 @@ def _takes(function: Callable[..., object], *arguments: str) -> bool:
 @functools.cache  # one file may be given for both kinds of parser
 def load_parser_plugin(path: str) -> None:
     """The file is a plugin like any other, but need not be installed."""
-    advice = f"It must be a Python file with the hook {' or '.join(PARSER_HOOKS)}. vLLM's parser classes do not work."
+    advice = (
+        f"It must be a Python file with the hook {' or '.join(PARSER_HOOKS)}. "
+        "vLLM's parser classes do not work: rewrite such a file as docs/tools.md shows."
+    )
     spec = importlib.util.spec_from_file_location(f"crosswind_parsers_{Path(path).stem}", path)
     try:
         if not (spec and spec.loader):

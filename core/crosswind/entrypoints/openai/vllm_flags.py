@@ -66,12 +66,12 @@ IGNORED_IN_A_JOB = {
 }
 UNSUPPORTED_IN_A_JOB = dict.fromkeys(
     """
-    --chat-template-content-format --default-chat-template-kwargs --enable-metrics --host --port --response-role
-    --return-tokens-as-token-ids --tool-parser-plugin --url
+    --chat-template-content-format --default-chat-template-kwargs --enable-metrics --host --port --prompt-adapters
+    --response-role --return-tokens-as-token-ids --tool-parser-plugin --url
     """.split(),  # noqa: SIM905
     "Leave it out, or send the requests to a server.",
 )
-"""With those above, these are the flags of vLLM's `run-batch`."""
+"""With those above, these are the flags of vLLM's `run-batch`, and one of our server's."""
 
 
 class _IgnoreFlag(argparse.Action):
