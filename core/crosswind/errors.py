@@ -31,3 +31,7 @@ class EngineError(RuntimeError):
 
 class NoAllowedTokenError(EngineError):
     """The request's own constraints allow no next token, so the fault is not the engine's."""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

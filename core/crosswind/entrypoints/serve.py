@@ -14,11 +14,11 @@ from crosswind.entrypoints.chat_templates import check_template, read_template
 from crosswind.entrypoints.flags import Parser, add_engine_flags, add_options, engine_options
 from crosswind.entrypoints.openai.extensions import load_middleware, load_parser_plugin
 from crosswind.entrypoints.openai.listener import check_certificates, reserve_path, reserve_port
+from crosswind.entrypoints.openai.parser_choice import choose_tool_parser, tool_parser
 from crosswind.entrypoints.openai.served_models import read_lora_modules, read_prompt_adapters
 from crosswind.entrypoints.openai.server import Server
 from crosswind.entrypoints.openai.service import Service
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.entrypoints.openai.tool_use import choose_tool_parser, tool_parser
 from crosswind.entrypoints.openai.tracing import Tracer
 from crosswind.entrypoints.openai.vllm_flags import add_vllm_flags
 from crosswind.llm.engine_client import EngineClient

@@ -57,7 +57,7 @@ def per_prompt(name: str, given: Any, prompts: list[Any], convert: Callable[[Any
     return values
 
 
-def truncation_asked(truncate_prompt_tokens: int | None, tokenization_kwargs: Any) -> int | None:
+def _truncation_length(truncate_prompt_tokens: int | None, tokenization_kwargs: Any) -> int | None:
     """vLLM now takes `truncate_prompt_tokens` within `tokenization_kwargs`, also in transformers' spelling."""
     name = "tokenization_kwargs"
     if not isinstance(tokenization_kwargs, Mapping | None):
@@ -86,13 +86,13 @@ def with_tokenization(prompts: list[Any], params: list[Any], tokenization_kwargs
     given = dict(tokenization_kwargs) if isinstance(tokenization_kwargs, Mapping) else tokenization_kwargs
     if isinstance(given, dict) and (add := given.pop("add_special_tokens", None)) is not None:
         prompts = [_changed(prompt, add_special_tokens=switch("add_special_tokens", add)) for prompt in prompts]
-    if truncation_asked(None, given) is not None:
+    if _truncation_length(None, given) is not None:
         # Prompts that share their parameters must go on sharing them, so that those are checked only once.
         copies = {key: copy.copy(each) for key, each in {id(each): each for each in params}.items()}
         params = [copies[id(each)] for each in params]
         for each in copies.values():
             if isinstance(each, SamplingParams | PoolingParams):  # anything else is refused with its prompt
-                each.truncate_prompt_tokens = truncation_asked(each.truncate_prompt_tokens, given)
+                each.truncate_prompt_tokens = _truncation_length(each.truncate_prompt_tokens, given)
     return prompts, params
 
 

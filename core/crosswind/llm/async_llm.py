@@ -5,7 +5,6 @@ import os
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 
 from crosswind.config import EngineConfig
@@ -55,10 +54,6 @@ class AsyncLLM(AsyncTrainingMethods):
         # Checking a grammar or reading an image may take seconds, which other requests must not queue behind.
         self._slow_threads = ThreadPoolExecutor(thread_name_prefix="crosswind-slow-prompts")
         self._requests: dict[str, _OpenRequest] = {}
-
-    @classmethod
-    def from_engine_args(cls, engine_args: SimpleNamespace) -> "AsyncLLM":
-        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -150,7 +145,8 @@ class AsyncLLM(AsyncTrainingMethods):
             if isinstance(prepared, InputError):
                 raise without_traceback(prepared)
             prepared.request_id = name
-            request.submission = submission = self._client.submit([prepared], prepared.params.output_kind)
+            request.submission = submission = Submission(prepared.params.output_kind)
+            self._client.submit(submission, [prepared])
             if self._requests.get(name) is not request:  # it was aborted while its prompt was read
                 self._client.cancel(submission)
             while submission.unfinished:

@@ -33,18 +33,17 @@ class BaseSubmission(ABC):
 
 
 class BaseEngineClient(ABC):
-    """Any thread may use `input_processor` and `tokenizer`. Only one may call `add_prompts` and `cancel`."""
+    """Any thread may use `input_processor` and `tokenizer`."""
 
-    can_run_in_lockstep = False
+    in_process = False
+    """Whether the engine runs in the caller's process."""
 
     def __init__(self, config: EngineConfig) -> None:
-        if config.runs_in_lockstep and not self.can_run_in_lockstep:
+        if config.runs_in_lockstep and not self.in_process:
             raise ValueError("Only LLM can share a model under external_launcher. Here, choose 'mp' or 'ray'.")
         self.config = config
         self._pid = os.getpid()
         self._exit: EngineExit | None = None
-        self._output_processor = OutputProcessor(None)
-        self._vocabulary: SetVocabulary | None = None  # the last one sent
 
     @property
     def ended(self) -> str | None:
@@ -56,6 +55,32 @@ class BaseEngineClient(ABC):
             raise EngineError("An LLM cannot be used after a fork. Make one in the process that uses it.")
         if self._exit:
             raise self._exit.error()
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the engine. Prompts that still run fail with `EngineError`."""
+
+    def _finish_starting(self, wait_until_ready: Callable[[], EngineInfo]) -> None:
+        """Loads the tokenizer while the engine loads the weights."""
+        try:
+            with TRANSFORMERS_IMPORT:
+                self.tokenizer = None if self.config.skip_tokenizer_init else Tokenizer.load(self.config)
+        except ValueError:
+            ModelFiles(self.config)  # a misspelt model has no tokenizer either, and this raises the clearer error
+            raise
+        if not self.in_process:
+            import_for_images(self.config)
+        self.info = wait_until_ready()
+        self.input_processor = InputProcessor(self.config, self.info, self.tokenizer, self.in_process)
+
+
+class SingleEngineClient(BaseEngineClient):
+    """Sends requests to one engine, and reads its outputs. Only one thread may call `add_prompts` and `cancel`."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
+        self._output_processor = OutputProcessor(None)
+        self._vocabulary: SetVocabulary | None = None  # the last one sent
 
     def add_prompts(self, submission: BaseSubmission, prompts: list[PreparedPrompt], indices: Iterable[int]) -> None:
         kind, listener = submission.kind, submission.on_update
@@ -78,27 +103,8 @@ class BaseEngineClient(ABC):
             self._send(AbortRequests(request_ids))
 
     @abstractmethod
-    def close(self) -> None:
-        """End the engine. Prompts that still run fail with `EngineError`."""
-
-    @abstractmethod
     def _send(self, command: Command) -> None:
         """Have the engine execute it, and ignore the result."""
-
-    def _finish_starting(self, wait_until_ready: Callable[[], EngineInfo], in_process: bool) -> None:
-        """Loads the tokenizer while the engine loads the weights."""
-        try:
-            with TRANSFORMERS_IMPORT:
-                self.tokenizer = None if self.config.skip_tokenizer_init else Tokenizer.load(self.config)
-        except ValueError:
-            ModelFiles(self.config)  # a misspelt model has no tokenizer either, and this raises the clearer error
-            raise
-        self._output_processor.tokenizer = self.tokenizer
-        self._in_process = in_process
-        if not in_process:
-            import_for_images(self.config)
-        self.info = wait_until_ready()
-        self.input_processor = InputProcessor(self.config, self.info, self.tokenizer, in_process)
 
     def _process_outputs(self, outputs: EngineOutputs) -> None:
         if request_ids := self._output_processor.read(outputs):
@@ -107,5 +113,5 @@ class BaseEngineClient(ABC):
     def _send_vocabulary(self, with_token_bytes: bool) -> None:
         if self._vocabulary is None or (with_token_bytes and not self._vocabulary.token_bytes):
             token_bytes = self.input_processor.token_table() if with_token_bytes else []
-            self._vocabulary = SetVocabulary(token_bytes, self.input_processor.eos_ids, is_shared=not self._in_process)
+            self._vocabulary = SetVocabulary(token_bytes, self.input_processor.eos_ids, is_shared=not self.in_process)
             self._send(self._vocabulary)

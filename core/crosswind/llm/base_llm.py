@@ -1,6 +1,7 @@
 """What `LLM` and `AsyncLLM` have in common."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from crosswind.engine.messages import EngineInfo
@@ -20,6 +21,10 @@ class BaseLLM(Generic[ClientT]):
     def __init__(self, client: ClientT) -> None:
         self._client = client
         self.info = client.info
+
+    @classmethod
+    def from_engine_args(cls: type[Self], engine_args: SimpleNamespace) -> Self:
+        return cls(**vars(engine_args))
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""

@@ -4,7 +4,7 @@ import asyncio
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from itertools import islice
 from typing import Any
@@ -49,6 +49,11 @@ class Submission(BaseSubmission):
         self._updated: dict[Reply, None] = {}
         self._has_updates = asyncio.Event()
 
+    def add(self, engine: EngineProcess, prompts: list[PreparedPrompt]) -> None:
+        self.unfinished += len(prompts)
+        engine.add_prompts(self, prompts, range(len(self.replies), len(self.replies) + len(prompts)))
+        self.engines |= dict.fromkeys(islice(reversed(self.replies), len(prompts)), engine)
+
     async def updated_replies(self) -> list[Reply]:
         """Wait for replies that have something new. Each is listed once, however often it has changed."""
         await self._has_updates.wait()
@@ -89,7 +94,7 @@ class EngineClient(BaseEngineClient):
         try:
             self.engines += (EngineProcess(index, plan, step_timeout) for index, plan in enumerate(plans))
             installed()  # a backend may have to prepare for torch, which transformers imports
-            self._finish_starting(self._wait_until_ready, in_process=False)
+            self._finish_starting(self._wait_until_ready)
         except BaseException:
             self._end_processes()
             raise
@@ -116,26 +121,19 @@ class EngineClient(BaseEngineClient):
             return self.ended
         return "Every replica has failed, and is being restarted. Try again shortly."
 
-    def submit(self, prompts: Sequence[PreparedPrompt], kind: RequestOutputKind) -> Submission:
-        """The caller must `cancel` a submission that it does not read to its end."""
+    def submit(self, submission: Submission, prompts: list[PreparedPrompt]) -> None:
+        """Adds prompts to it. The caller must `cancel` a submission that it does not read to its end."""
         self.attach()
-        submission = Submission(kind)
-        submission.unfinished = len(prompts)
-        self.add_prompts(submission, list(prompts), range(len(prompts)))
-        return submission
-
-    def add_prompts(self, submission: BaseSubmission, prompts: list[PreparedPrompt], indices: Iterable[int]) -> None:
-        assert isinstance(submission, Submission)
         engines = self._engines_that_are_up()
         if len(self.engines) == 1:
-            _add_to(engines[0], submission, prompts, indices)
+            submission.add(engines[0], prompts)
             return
-        for prompt, index in zip(prompts, indices, strict=True):
+        for prompt in prompts:
             replica = self._router.route(prompt.requests[0], {each.index: each.open_sequences for each in engines})
-            _add_to(self.engines[replica], submission, [prompt], [index])
+            submission.add(self.engines[replica], [prompt])
 
-    def cancel(self, submission: BaseSubmission) -> None:
-        assert isinstance(submission, Submission)
+    def cancel(self, submission: Submission) -> None:
+        """Its prompts that still run end with the reason `abort`."""
         running = defaultdict(list)
         for reply, engine in submission.engines.items():
             if not reply.finished:
@@ -193,10 +191,6 @@ class EngineClient(BaseEngineClient):
             self._end_processes()
             self.input_processor.close()
 
-    def _send(self, command: Command) -> None:
-        for engine in self._engines_that_are_up():
-            engine._send(command)
-
     def _wait_until_ready(self) -> EngineInfo:
         """A prompt must fit on every replica, so the one with the shortest context describes them all."""
         while not all([engine.has_started() for engine in self.engines]):  # noqa: C419  # any of them may raise
@@ -234,7 +228,7 @@ class EngineClient(BaseEngineClient):
         due, delay = self._restarts[engine.index]
         try:
             if not engine.ended and engine.has_started() and self._replay.is_complete:
-                self._admit(engine)
+                self._put_into_service(engine)
             elif engine.ended and engine.has_exited and time.monotonic() >= due:  # its device is free again
                 self.engines[engine.index] = engine.replacement()
         except (ValueError, OSError, DeviceError, EngineError) as error:
@@ -245,7 +239,7 @@ class EngineClient(BaseEngineClient):
             if self.unavailable and all(waited > FIRST_RESTART_SECONDS for _, waited in self._restarts.values()):
                 self.close(f"Every replica has failed, and none could be restarted. {error}")
 
-    def _admit(self, engine: EngineProcess) -> None:
+    def _put_into_service(self, engine: EngineProcess) -> None:
         if (length := engine.info.max_model_len) < self.info.max_model_len:
             raise DeviceError(f"Its KV cache holds {length} tokens, and max_model_len is {self.info.max_model_len}.")
         engine.open(self, _weakly(self._on_failure))
@@ -253,13 +247,6 @@ class EngineClient(BaseEngineClient):
         engine.replay(self._replay.commands)
         self._router.forget(engine.index, _cache_tokens(engine.info))
         logger.info("Replica %d is up again.", engine.index)
-
-
-def _add_to(
-    engine: EngineProcess, submission: Submission, prompts: list[PreparedPrompt], indices: Iterable[int]
-) -> None:
-    engine.add_prompts(submission, prompts, indices)
-    submission.engines |= dict.fromkeys(islice(reversed(submission.replies), len(prompts)), engine)
 
 
 def _cache_tokens(info: EngineInfo) -> int:

@@ -15,7 +15,7 @@ import zmq
 from crosswind.child_process import ChildProcess
 from crosswind.engine.messages import EngineStats
 from crosswind.errors import EngineError
-from crosswind.llm.base_client import BaseEngineClient
+from crosswind.llm.base_client import BaseEngineClient, SingleEngineClient
 from crosswind.llm.channel import Channel
 from crosswind.llm.commands import Command, CommandResult, EngineExit, StepReport
 from crosswind.llm.engine_plan import EnginePlan
@@ -26,7 +26,7 @@ READ_SECONDS = 0.01  # after this long, the loop's other work gets a turn. One r
 NO_GAUGES = dict.fromkeys(("running", "swapped", "waiting", "used_blocks", "used_host_blocks"), 0)
 
 
-class EngineProcess(BaseEngineClient):
+class EngineProcess(SingleEngineClient):
     """It takes prompts once `has_started` has returned True, and `open` has been called."""
 
     def __init__(self, index: int, plan: EnginePlan, step_timeout: float) -> None:
@@ -82,7 +82,7 @@ class EngineProcess(BaseEngineClient):
         """All the processes of a client use its tokenizer and its input processor."""
         shutil.rmtree(self._channel.folder, ignore_errors=True)  # the connections stay, and nobody else can now connect
         self.tokenizer = self._output_processor.tokenizer = client.tokenizer
-        self.input_processor, self._in_process = client.input_processor, False
+        self.input_processor = client.input_processor
         self._on_failure = on_failure
 
     def replacement(self) -> "EngineProcess":

@@ -13,7 +13,7 @@ from weakref import WeakSet
 from crosswind.engine.engine import Engine
 from crosswind.engine.startup import Launch, start
 from crosswind.errors import DeviceError, EngineError
-from crosswind.llm.base_client import BaseEngineClient, BaseSubmission
+from crosswind.llm.base_client import BaseSubmission, SingleEngineClient
 from crosswind.llm.commands import Command, EngineExit, Pause, execute
 from crosswind.sampling_params import RequestOutputKind
 from crosswind.text.grammar.matchers import GrammarMatchers
@@ -28,7 +28,7 @@ Inbox = SimpleQueue[Any]
 """Where a caller waits for results, or for the exception that tells it that the engine has ended."""
 
 
-class EngineThread(BaseEngineClient):
+class EngineThread(SingleEngineClient):
     """Holds no reference to its `LLM`, so that the `LLM` can be garbage-collected and then close it.
 
     Callers and the thread share only `SimpleQueue`s. Those have no lock that an interrupt could leave held, and a
@@ -37,7 +37,7 @@ class EngineThread(BaseEngineClient):
     In lockstep with other processes, it steps only while a caller waits, so that no step depends on timing.
     """
 
-    can_run_in_lockstep = True
+    in_process = True
     _engine: Engine
 
     def __init__(self, launch: Launch) -> None:
@@ -53,7 +53,8 @@ class EngineThread(BaseEngineClient):
             gc.collect()  # an LLM that was dropped within a reference cycle must free its memory first
         try:
             self._thread.start()
-            self._finish_starting(partial(receive, started), in_process=True)
+            self._finish_starting(partial(receive, started))
+            self._output_processor.tokenizer = self.tokenizer
         except BaseException:
             self._stop()
             raise

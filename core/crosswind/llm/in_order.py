@@ -118,8 +118,8 @@ def _size_in_tokens(output: RequestOutput | EmbeddingRequestOutput) -> int:
     if isinstance(output, EmbeddingRequestOutput):
         return len(output.prompt_token_ids) + output.outputs.hidden_size
     tokens = len(output.prompt_token_ids) + sum(len(choice.token_ids) for choice in output.outputs)
-    for scores in (output.prompt_logprobs, *(choice.logprobs for choice in output.outputs)):
-        if scores:
-            last = scores[-1] or ()  # bytes under `pack_logprobs`
-            tokens += len(scores) * (len(last) // 32 if isinstance(last, bytes) else LOGPROB_TOKENS * len(last))
+    for positions in (output.prompt_logprobs, *(choice.logprobs for choice in output.outputs)):
+        if positions:
+            last = positions[-1] or ()  # bytes under `pack_logprobs`
+            tokens += len(positions) * (len(last) // 32 if isinstance(last, bytes) else LOGPROB_TOKENS * len(last))
     return tokens

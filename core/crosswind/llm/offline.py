@@ -6,8 +6,7 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from types import SimpleNamespace
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 from crosswind.beam_search import BeamSearchOutput, BeamSearchSequence
 from crosswind.config import EngineConfig
@@ -38,13 +37,12 @@ from crosswind.llm.with_images import PromptsWithImages, has_images, prompt_erro
 from crosswind.lora.request import LoRARequest
 from crosswind.outputs import CompletionOutput, RequestOutput
 from crosswind.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, from_beam_params
-from crosswind.text.chat import Message, render_chat
+from crosswind.text.chat import render_chat
+from crosswind.text.conversation import Message
 from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.prompts import Prompt
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-Self = TypeVar("Self", bound="LLM")
 
 PROMPTS_PER_READ = 16
 """Prompts that `generate_iter` reads at a time. Meanwhile the engine's thread waits for the GIL."""
@@ -81,10 +79,6 @@ class LLM(PoolingLLM, TrainingMethods):
         super().__init__(EngineThread(prepare(fit_to_caller(config))))
         weakref.finalize(self, self._client.close)
         del self  # libraries keep errors from their imports, and with them this frame, which must not keep the LLM
-
-    @classmethod
-    def from_engine_args(cls: type[Self], engine_args: SimpleNamespace) -> Self:
-        return cls(**vars(engine_args))
 
     @overload
     def generate(

@@ -11,7 +11,7 @@ from typing import Any
 
 from crosswind.child_process import ChildProcess
 from crosswind.distributed.ray_cluster import ReplicaActors, connect, wait_until_started
-from crosswind.errors import DeviceError
+from crosswind.errors import DeviceError, one_line
 from crosswind.llm.channel import Channel
 from crosswind.llm.commands import EngineExit
 from crosswind.llm.engine_plan import EnginePlan
@@ -77,5 +77,5 @@ def _relay(channel: Channel, actor: Any) -> str:
         while isinstance(messages := ray.get(actor.read.remote()), list):
             channel.send_encoded(messages)
     except ray.exceptions.RayError as error:
-        return f"has lost its Ray actor: {' '.join(str(error).split())}"
+        return f"has lost its Ray actor: {one_line(error)}"
     return messages

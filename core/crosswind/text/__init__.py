@@ -1,1 +1,1 @@
-"""Text in and text out: everything between a prompt and the engine's token ids. No threads, and no asyncio."""
+"""Text in and text out: everything between a prompt and the engine's token ids."""

@@ -9,14 +9,12 @@ from weakref import WeakKeyDictionary
 from crosswind.checks import is_among, text, wrong
 from crosswind.errors import InputError
 from crosswind.text.chat_template import ChatTemplate
-from crosswind.text.conversation import Conversation, Message, content_text, read_messages
+from crosswind.text.conversation import Conversation, Message, read_messages
 from crosswind.text.long_text import LONG_TEXT_LENGTH
 from crosswind.text.media.images import ImageReader
 from crosswind.text.media.parts import ImageInput, place_images
 from crosswind.text.prompts import Prompt
 from crosswind.text.tokenizer import Tokenizer
-
-__all__ = ["Message", "check_content_format", "content_text", "load_template", "render_chat"]
 
 RESERVED_ARGUMENTS = frozenset(
     """
@@ -60,9 +58,7 @@ def render_chat(
         raise InputError("messages must be a list of at least one message.", "messages")
     if add_generation_prompt and continue_final_message:
         raise InputError("continue_final_message needs add_generation_prompt to be false.", "continue_final_message")
-    variables = dict(chat_template_kwargs or {})
-    if taken := sorted(RESERVED_ARGUMENTS.intersection(variables)):
-        raise InputError(f"chat_template_kwargs must not set {taken[0]!r}.", "chat_template_kwargs")
+    check_variables(variables := dict(chat_template_kwargs or {}))
 
     options = {
         "tools": tools or None,
@@ -84,6 +80,11 @@ def render_chat(
     return Prompt(
         rendered, token_ids, add_special_tokens=False, images=images or None, mm_processor_kwargs=mm_processor_kwargs
     )
+
+
+def check_variables(variables: Mapping[str, Any]) -> None:
+    if taken := sorted(RESERVED_ARGUMENTS.intersection(variables)):
+        raise InputError(f"chat_template_kwargs must not set {taken[0]!r}.", "chat_template_kwargs")
 
 
 def check_content_format(value: Any) -> str:

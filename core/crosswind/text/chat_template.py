@@ -13,9 +13,10 @@ from itertools import pairwise
 from typing import Any
 
 from crosswind.errors import InputError
-from crosswind.text import conversation as rewrites
+from crosswind.text import rewrites
 from crosswind.text.cancellation import interruptible
-from crosswind.text.conversation import Conversation, Message, Rewrite, function_of, parsed_arguments, with_function
+from crosswind.text.conversation import Conversation, Message, function_of
+from crosswind.text.rewrites import Rewrite, parsed_arguments, with_function
 
 MARKER_PREFIX = str(10**9 + secrets.randbelow(10**9))  # digits survive any escaping, and no client can guess these
 MARKER = re.compile(MARKER_PREFIX + r"(\d{7})")

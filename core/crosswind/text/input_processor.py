@@ -226,18 +226,10 @@ class InputProcessor:
         return text.lower() if self._info.pooling and self._info.pooling.lower_case else text
 
     def _encode_long(self, prompt: Prompt, keeps_end: bool) -> list[int]:
-        """Of a text that cannot fit, this keeps only one end, which is still too long for the context."""
         if self._tokenizer is None:
             raise InputError("skip_tokenizer_init is set, so a prompt must be token ids and not text.", "prompt")
-        token_ids: list[int] = []
-        limit = self._info.max_model_len
-        for piece in self._tokenizer.encode_pieces(self._text_to_encode(prompt), prompt.add_special_tokens):
-            token_ids += piece
-            if keeps_end:
-                del token_ids[len(self._tokenizer.prefix_ids) : -limit - 1]
-            elif len(token_ids) > limit:
-                return token_ids + self._tokenizer.suffix_ids if prompt.add_special_tokens else token_ids
-        return token_ids
+        text, limit = self._text_to_encode(prompt), self._info.max_model_len
+        return self._tokenizer.encode_one_end(text, prompt.add_special_tokens, limit, keeps_end)
 
     def _priority(self, given: int) -> int:
         priority = whole_number("priority", given, -INT64_MAX)
@@ -290,8 +282,8 @@ class InputProcessor:
 
     def _tokens_and_media(self, checked: CheckedPrompt, keeps_end: bool) -> tuple[list[int], Media]:
         prompt, virtual_tokens = checked.prompt, checked.virtual_tokens
-        scores_prompt = checked.params.params.prompt_logprobs is not None
-        if scores_prompt and (virtual_tokens or prompt.embeds is not None):
+        wants_logprobs = checked.params.params.prompt_logprobs is not None
+        if wants_logprobs and (virtual_tokens or prompt.embeds is not None):
             message = "prompt_logprobs needs tokens, but prompt_embeds and a prompt adapter's virtual tokens are none."
             raise InputError(f"{message} Leave it out.", "prompt_logprobs")
         media: Media = ()

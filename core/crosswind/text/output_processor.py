@@ -93,7 +93,7 @@ class OutputProcessor:
         """The slow path for one token. Returns its reply if the listener should be called."""
         reply = self._replies[token.request_id]
         logprobs = reply.logprobs_of(token)
-        if reply.prompt_logprobs is not None and choice.index == 0 and not reply.prompt_is_scored:
+        if reply.prompt_logprobs is not None and choice.index == 0 and not reply.has_prompt_logprobs:
             reply.prompt_logprobs.append(logprobs)
             return None
 
@@ -110,8 +110,8 @@ class OutputProcessor:
                 to_abort.append(token.request_id)
         elif not (choice.has_stop_strings or logprobs):
             choice.needs_processing = False  # the listener needs no second call until it takes the output
-        # A sibling's tokens wait for the prompt's scores, so that the first output has them all.
-        return reply if not reply.running or (reply.streamed and reply.prompt_is_scored) else None
+        # A sibling's tokens wait for the prompt's logprobs, so that the first output has them all.
+        return reply if not reply.running or (reply.streamed and reply.has_prompt_logprobs) else None
 
     def _abort_choices(self, reply: Reply) -> list[int]:
         request_ids = [request.request_id for request in reply.prepared.requests if request.request_id in self._choices]

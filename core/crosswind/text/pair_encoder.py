@@ -38,8 +38,11 @@ class PairEncoder:
             short = iter(self._tokenizer.encode([text for text in batch if len(text) <= LONG_TEXT_LENGTH], False))
             for text in batch:
                 raise_if_cancelled()
-                is_short = len(text) <= LONG_TEXT_LENGTH
-                encoded = EncodedText(next(short), text) if is_short else EncodedText(self._encode_long(text), None)
+                if len(text) <= LONG_TEXT_LENGTH:
+                    encoded = EncodedText(next(short), text)
+                else:
+                    token_ids = self._tokenizer.encode_one_end(text, False, self._limit, self._keeps_end)
+                    encoded = EncodedText(token_ids, None)
                 yield self._cut(encoded, max_tokens)
 
     def alone(self, text: EncodedText) -> Prompt:
@@ -116,17 +119,6 @@ class PairEncoder:
 
     def _text(self, text: EncodedText) -> str:
         return self._tokenizer.decode(text.token_ids) if text.text is None else text.text
-
-    def _encode_long(self, text: str) -> list[int]:
-        token_ids: list[int] = []
-        for piece in self._tokenizer.encode_pieces(text, add_special_tokens=False):
-            raise_if_cancelled()
-            token_ids += piece
-            if self._keeps_end:
-                del token_ids[: -self._limit - 1]
-            elif len(token_ids) > self._limit:
-                break
-        return token_ids
 
 
 class PairLayout(NamedTuple):

@@ -56,7 +56,8 @@ class Reply:
         return not self.running
 
     @property
-    def prompt_is_scored(self) -> bool:
+    def has_prompt_logprobs(self) -> bool:
+        """All that were asked for."""
         return self.prompt_logprobs is None or len(self.prompt_logprobs) == len(self.prepared.prompt_token_ids)
 
     def logprobs_of(self, token: Token) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from crosswind.checks import text, wrong
 from crosswind.errors import InputError
-from crosswind.text.chat import RESERVED_ARGUMENTS
+from crosswind.text.chat import check_variables
 from crosswind.text.tokenizer import Tokenizer
 
 QUERY, DOCUMENT, INSTRUCTION = "7310001", "7310002", "7310003"  # digits survive any escaping
@@ -22,8 +22,7 @@ class ScoreTemplate:
         """`source` is None for the tokenizer's own. Raises `InputError` if the template would leave a text out."""
         if source is not None and "{" not in text("chat_template", source):
             raise wrong("chat_template", "Jinja text (if you have a file, read it first)", source)
-        if taken := sorted(RESERVED_ARGUMENTS.intersection(variables)):
-            raise InputError(f"chat_template_kwargs must not set {taken[0]!r}.", "chat_template_kwargs")
+        check_variables(variables)
         self._tokenizer, self._source, self._variables = tokenizer, source, variables
         has_instruction = bool(variables.get("instruction"))
         probe = self._render(

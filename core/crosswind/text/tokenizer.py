@@ -8,6 +8,8 @@ from itertools import chain
 from typing import Any
 
 from crosswind.config import EngineConfig
+from crosswind.errors import one_line
+from crosswind.text.cancellation import raise_if_cancelled
 from crosswind.text.long_text import LONG_TEXT_LENGTH, encode_in_pieces
 from crosswind.weights.finding import Unreachable, check_tokenizer_files, read_json, source_of
 from crosswind.weights.finding.source import ModelSource
@@ -39,7 +41,6 @@ class ByteTable(dict[int, bytes]):
 class Tokenizer:
     def __init__(self, hf: Any) -> None:
         self.hf = hf
-        self.eos_token_id: int | None = hf.eos_token_id
         self.eos_token_ids: list[int] = [] if hf.eos_token_id is None else [hf.eos_token_id]
         self.eos_token_ids += map(hf.convert_tokens_to_ids, getattr(hf, "ends_of_turn", ()))
         added = hf.added_tokens_decoder
@@ -72,7 +73,7 @@ class Tokenizer:
             return cls(_load_hf(config, overrides))
         except Exception as error:  # transformers raises all kinds
             raise ValueError(
-                f"The tokenizer of {config.tokenizer or config.model} did not load ({' '.join(str(error).split())}). "
+                f"The tokenizer of {config.tokenizer or config.model} did not load ({one_line(error)}). "
                 "Name another with the tokenizer option, or set skip_tokenizer_init and pass token ids."
             ) from error
 
@@ -99,6 +100,19 @@ class Tokenizer:
         yield from pieces
         if add_special_tokens:
             yield self.suffix_ids.copy()
+
+    def encode_one_end(self, text: str, add_special_tokens: bool, limit: int, keeps_end: bool) -> list[int]:
+        """Of a text with more than `limit` tokens, this keeps only one end, which is still longer than `limit`."""
+        prefix, suffix = (self.prefix_ids, self.suffix_ids) if add_special_tokens else ([], [])
+        token_ids: list[int] = []
+        for piece in self.encode_pieces(text, add_special_tokens):
+            raise_if_cancelled()
+            token_ids += piece
+            if keeps_end:
+                del token_ids[len(prefix) : -limit - 1]
+            elif len(token_ids) > limit:
+                return token_ids + suffix
+        return token_ids
 
     def decode_pieces(self, token_ids: list[int]) -> Iterator[str]:
         """`decode` for any number of tokens, in bounded time and memory for each piece."""
@@ -172,7 +186,7 @@ def _load_hf(config: EngineConfig, overrides: dict[str, Any]) -> Any:
     except Exception:
         check_tokenizer_files(source)  # transformers does not say which file is damaged
         raise
-    # A model that also sees may keep its template in this file, which only transformers' processors read.
+    # A multimodal model may keep its template in this file, which only transformers' processors read.
     hf.chat_template = hf.chat_template or read("chat_template.json").get("chat_template")
     return hf
 

@@ -14,8 +14,9 @@ import msgspec
 import torch
 from torch import Tensor
 
+from crosswind.errors import one_line
 from crosswind.weights.finding import weight_files
-from crosswind.weights.finding.files import damaged, one_line, unreadable
+from crosswind.weights.finding.files import damaged, unreadable
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 WINDOW_BYTES = 256 << 20

@@ -6,14 +6,15 @@ import pytest
 
 from crosswind.backend import Arguments, CallStart, ToolParser, hookimpl
 from crosswind.backend.registry import Registry
-from crosswind.entrypoints.openai import tool_use
+from crosswind.entrypoints.openai import parser_choice, tool_use
+from crosswind.entrypoints.openai.parser_choice import choose_tool_parser
 from crosswind.entrypoints.openai.protocol import ChatRequest
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.entrypoints.openai.tool_use import ToolUse, choose_tool_parser
+from crosswind.entrypoints.openai.tool_use import ToolUse
 from crosswind.errors import InputError
 from crosswind.text import tools
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.reasoning import ReasoningState
+from crosswind.text.tools.reasoning import NO_REASONING, ReasoningState
 from tests.support.front_end import small_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -67,9 +68,10 @@ def test_a_plugin_adds_a_parser(monkeypatch):
         SimpleNamespace(name=name, dist=None, load=lambda plugin=plugin: plugin)
         for name, plugin in {"a": tools, "b": Plugin()}.items()
     )
-    monkeypatch.setattr(tool_use, "installed", lambda: registry)
+    for module in (parser_choice, tool_use):
+        monkeypatch.setattr(module, "installed", lambda: registry)
     assert chosen("<tool_call>!") == "bang"
-    (reader,) = ToolUse(WITH_A_TOOL, Settings(tool_call_parser="bang")).message_parsers("", 1)
+    (reader,) = ToolUse(WITH_A_TOOL, Settings(tool_call_parser="bang")).message_parsers(NO_REASONING, 1)
     (call,) = reader.read("{}", last=True).calls
     assert (call.name, call.arguments) == ("f", "{}")
 

@@ -21,7 +21,7 @@ class ImageColumn(NamedTuple):
             raise ValueError(f"--image-column: no row has {self.name!r}. The columns are {format_names(columns)}.")
 
     def add_to(self, messages: list[Any], cell: Any) -> list[Any]:
-        """A copy, whose first message of the user begins with the cell's image, or with each of a list."""
+        """A copy, whose first user message begins with the cell's image, or with each of a list."""
         sources = map(self._read_cell, cell if isinstance(cell, list) else [cell])
         images = [{"type": "image", "image": source} for source in sources]
         for index, message in enumerate(messages):
@@ -29,7 +29,7 @@ class ImageColumn(NamedTuple):
                 content = message.get("content") or []
                 parts = images + (content if isinstance(content, list) else [content])
                 return [*messages[:index], message | {"content": parts}, *messages[index + 1 :]]
-        raise InputError(f"It has no message of the user, which is where its {self.name!r} goes.")
+        raise InputError(f"It has no user message, which is where its {self.name!r} goes.")
 
     def _read_cell(self, value: Any) -> str | Path:
         if isinstance(value, dict):  # as Hugging Face's datasets store an image; the reader has made its bytes base64

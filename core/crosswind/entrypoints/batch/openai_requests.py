@@ -14,12 +14,12 @@ from crosswind.entrypoints.batch.prompts import STRUCTURED_OUTPUT_COLUMNS
 from crosswind.entrypoints.batch.rows import Cells, InputRow
 from crosswind.entrypoints.openai.body import parse_body
 from crosswind.entrypoints.openai.errors import ApiError, to_api_error
+from crosswind.entrypoints.openai.parser_choice import choose_tool_parser
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.protocol import GenerationRequest
 from crosswind.entrypoints.openai.response_builder import ResponseBuilder
 from crosswind.entrypoints.openai.routes import ROUTES, Route
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.entrypoints.openai.tool_use import choose_tool_parser
 from crosswind.errors import EngineError, InputError
 from crosswind.llm.offline import InternalLLM
 from crosswind.text.conversation import has_images

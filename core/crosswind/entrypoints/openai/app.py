@@ -14,7 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from crosswind import __version__
-from crosswind.entrypoints.openai import protocol, scoring_protocol
+from crosswind.entrypoints.openai import pooling_protocol, protocol
 from crosswind.entrypoints.openai.agents.messages_request import MessagesRequest
 from crosswind.entrypoints.openai.agents.responses_request import ResponsesRequest
 from crosswind.entrypoints.openai.agents.routes import AGENT_ROUTES, count_tokens
@@ -37,7 +37,7 @@ EXAMPLES: dict[type[protocol.RequestBody], dict[str, Any]] = {
     protocol.EmbeddingRequest: {"input": ["The capital of France is Paris."]},
     protocol.LoadAdapterRequest: {"lora_name": "sql", "lora_path": "/adapters/sql"},
     protocol.UnloadAdapterRequest: {"lora_name": "sql"},
-    **scoring_protocol.EXAMPLES,
+    **pooling_protocol.EXAMPLES,
 }
 
 
@@ -82,7 +82,7 @@ def _add_post_routes(app: FastAPI, service: Service) -> None:
         async def endpoint(request: Request) -> Response:
             if isinstance(handler, Route):
                 return await service.run_model(request, handler)
-            content = await service.handle(request, body_type, handler)
+            content = await service.pools.run(request, body_type, handler)
             return response_class(content) if isinstance(content, str) else await json_response(json_parts(content))
 
         content = {"schema": {"$ref": f"#/components/schemas/{body_type.__name__}"}, "example": EXAMPLES[body_type]}

@@ -9,7 +9,7 @@ from crosswind.entrypoints.openai.protocol import ChatRequest
 from crosswind.entrypoints.openai.response_builder import GenerationResponseBuilder, Json
 from crosswind.entrypoints.openai.tool_use import ToolUse
 from crosswind.outputs import CompletionOutput
-from crosswind.text.chat import content_text
+from crosswind.text.conversation import content_text
 from crosswind.text.tools.message import DeltaMessage, DeltaToolCall
 
 
@@ -23,9 +23,9 @@ class ChatResponseBuilder(GenerationResponseBuilder):
         last = self._body.messages[-1]
         continues = self._body.continue_final_message or self._body.add_generation_prompt is False
         self._role = last["role"] if continues else self._settings.response_role
-        self._echo = content_text(last, 0) if self._body.echo and last["role"] == self._role else ""
+        self._echo = content_text(last) if self._body.echo and last["role"] == self._role else ""
         self._tool_use = ToolUse(self._body, self._settings)
-        parsers = self._tool_use.message_parsers(self.prepared_prompts[0].prompt, self._params.n)
+        parsers = self._tool_use.message_parsers(self.prepared_prompts[0].reasoning, self._params.n)
         self._readers = [MessageReader(parser, self._tokenizer) for parser in parsers]
         self._reasoning_tokens = 0
 
@@ -35,7 +35,7 @@ class ChatResponseBuilder(GenerationResponseBuilder):
             usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoning_tokens}
         return usage
 
-    def _build_choices(self, place: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
+    def _build_choices(self, prompt_index: int, index: int, output: CompletionOutput, first: bool) -> Iterator[Json]:
         if self.streamed and first:
             delta = {"role": self._role, "content": ""}
             yield {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}

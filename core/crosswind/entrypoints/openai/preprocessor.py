@@ -14,7 +14,6 @@ from crosswind.entrypoints.openai import protocol
 from crosswind.entrypoints.openai.json_parts import LazyText
 from crosswind.entrypoints.openai.output_format import requested_formats, structured_outputs_for
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest, ModelRequest
-from crosswind.entrypoints.openai.scoring_protocol import PoolingRequest
 from crosswind.entrypoints.openai.served_models import ServedModels
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tool_use import TagTokens, ToolUse, has_strict_tool
@@ -47,7 +46,7 @@ class Preprocessor:
         self.settings = settings
         self.tokenizer = tokenizer = model.tokenizer
         self.info = model.info
-        self._model = model
+        self._input_processor = model.input_processor
         self._max_model_len = model.info.max_model_len
         self._token_ids = TokenIdValidator(max(model.info.vocab_size, len(tokenizer.hf) if tokenizer else 0))
         self._tags = TagTokens(tokenizer, model.info.vocab_size, model.input_processor.eos_ids)
@@ -87,7 +86,7 @@ class Preprocessor:
         self._check_generation(body)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        tool_use = ToolUse(body, self.settings, separate_reasoning=isinstance(body, protocol.TranslatedChat))
+        tool_use = ToolUse(body, self.settings)
         with renaming_fields({"prompt": "messages"}):
             prompt = self._render(body)
         prompt.reasoning = tool_use.reasoning(prompt.text)
@@ -106,16 +105,6 @@ class Preprocessor:
             (prepared,) = self._prepare_generation(body, [prompt], fields)
         return [prepared]
 
-    def embedding(self, body: protocol.EmbeddingRequest) -> list[PreparedPrompt]:
-        if self._model.info.pooling is None:
-            message = "This model is served to generate, and gives no embeddings. Serve it with --runner pooling."
-            raise InputError(message, "model")
-        check_encoding(body)
-        params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=body.truncate_prompt_tokens)
-        with renaming_fields({"prompt": "input"}):
-            prompts = self.split_prompts(body.input, "input")
-            return self.prepare_lazily(body, prompts, len(prompts), params)
-
     def tokenize(self, body: protocol.TokenizeRequest) -> dict[str, Any]:
         tokenizer = self._require_tokenizer(body)
         if (body.prompt is None) == (body.messages is None):
@@ -125,7 +114,7 @@ class Preprocessor:
         if prompt.images:
             with renaming_fields({"prompt": "messages"}):
                 prompt.add_special_tokens = special
-                prompt.token_ids = self._model.input_processor.tokenize_with_images(prompt)
+                prompt.token_ids = self._input_processor.tokenize_with_images(prompt)
         tokens = array("i")  # a list of millions of ids would take ten times the memory
         for piece in [prompt.token_ids] if prompt.token_ids else tokenizer.encode_pieces(prompt.text or "", special):
             tokens.fromlist(piece)
@@ -145,7 +134,7 @@ class Preprocessor:
     def _check_generation(self, body: GenerationRequest) -> None:
         if self.info.classifier:
             raise InputError("This model is a classifier, and generates no text. Use /classify or /rerank.", "model")
-        if self._model.info.pooling:
+        if self.info.pooling:
             raise InputError("This model is served to embed, and generates no text. Use /v1/embeddings.", "model")
         if body.stream_options and not body.stream:
             raise InputError("stream_options needs stream to be true.", "stream_options")
@@ -169,7 +158,7 @@ class Preprocessor:
         return render_chat(
             self.tokenizer,
             [_with_reasoning_content(message) for message in body.messages or ()],
-            self._model.input_processor.images,
+            self._input_processor.images,
             chat_template=self.settings.chat_template,
             chat_template_content_format=self.settings.chat_template_content_format,
             add_generation_prompt=not body.continue_final_message if add_prompt is None else add_prompt,
@@ -202,7 +191,7 @@ class Preprocessor:
         given = {name: value for name in protocol.SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         given |= {name: value for name, value in overrides.items() if value is not None}
         max_tokens = DEFAULT_COMPLETION_TOKENS if isinstance(body, CompletionRequest) else None
-        defaults: dict[str, Any] = {"max_tokens": max_tokens, **self._model.input_processor.model_defaults}
+        defaults: dict[str, Any] = {"max_tokens": max_tokens, **self._input_processor.model_defaults}
         if body.use_beam_search:  # the model's defaults are meant for random sampling
             defaults = {"max_tokens": defaults["max_tokens"]}
         params = SamplingParams(**defaults | given)
@@ -210,12 +199,12 @@ class Preprocessor:
         asked = 0 if isinstance(body, protocol.TranslatedChat) else given.get("max_tokens", 0)
         if params.truncate_prompt_tokens == -1 and asked:
             params.truncate_prompt_tokens = max(self._max_model_len - asked, 1)
-        return self.prepare_lazily(body, prompts, len(prompts), params, asked)
+        return self.prepare_prompts(body, prompts, len(prompts), params, asked)
 
-    def prepare_lazily(
-        self, body: ModelRequest, prompts: Iterable[Prompt], size: int, params: Params, room: int = 0
+    def prepare_prompts(
+        self, body: ModelRequest, prompts: Iterable[Prompt], size: int, params: Params, max_tokens: int = 0
     ) -> list[PreparedPrompt]:
-        """There are `size` prompts. `room` is the number of output tokens that must fit after each prompt."""
+        """There are `size` prompts. `max_tokens` output tokens must fit after each one."""
         salt = body.cache_salt
         if salt and len(salt) > MAX_SALT_LENGTH:  # the engine would receive and hash it for each group of prompts
             salt = "sha256:" + hashlib.sha256(salt.encode()).hexdigest()  # too long to equal a salt that is not hashed
@@ -223,15 +212,15 @@ class Preprocessor:
         options["prompt_adapter"] = self.models.prompt_adapters.get(body.model or "")
         prompts = (replace(prompt, cache_salt=salt, **options) for prompt in prompts)
         prepared_prompts, adapter = [], self.models.adapter_for(body)
-        results = self._model.input_processor.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
+        results = self._input_processor.read(prompts, [params] * size, [body.priority] * size, [adapter] * size)
         total_tokens = 0
         for index, result in enumerate(results):
             prefix = f"Prompt {index}: " if size > 1 else ""
             if isinstance(result, InputError):
                 raise InputError(f"{prefix}{result}", result.param)
-            if (count := len(result.prompt_token_ids)) + room > (limit := self._max_model_len):
+            if (count := len(result.prompt_token_ids)) + max_tokens > (limit := self._max_model_len):
                 raise InputError(
-                    f"{prefix}max_tokens is {room} and the prompt has {count} tokens. {context_exceeded(limit)} "
+                    f"{prefix}max_tokens is {max_tokens} and the prompt has {count} tokens. {context_exceeded(limit)} "
                     f"Ask for at most {limit - count}, or shorten the prompt.",
                     "max_tokens",
                 )
@@ -245,12 +234,6 @@ class Preprocessor:
 def thinking_variables(enabled: bool) -> dict[str, bool]:
     """The variables that turn a template's thinking on or off. The second is DeepSeek V3.1's."""
     return {"enable_thinking": enabled, "thinking": enabled}
-
-
-def check_encoding(body: protocol.EmbeddingRequest | PoolingRequest) -> None:
-    for name, is_set in (("embed_dtype", body.embed_dtype != "float32"), ("endianness", body.endianness == "big")):
-        if is_set and body.encoding_format != "base64":
-            raise InputError(f'{name} has no effect unless encoding_format is "base64".', name)
 
 
 @contextmanager

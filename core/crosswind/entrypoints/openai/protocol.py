@@ -65,10 +65,9 @@ class ModelRequest(RequestBody, kw_only=True):
     add_special_tokens: bool = True
 
 
-class SamplingFields(ModelRequest, kw_only=True):
-    """The fields that are passed to `SamplingParams` unchanged."""
+class CommonSamplingFields(ModelRequest, kw_only=True):
+    """The sampling fields that Responses and Messages have too."""
 
-    n: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -78,20 +77,26 @@ class SamplingFields(ModelRequest, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
+    ignore_eos: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    thinking_token_budget: int | None = None
+
+
+class SamplingFields(CommonSamplingFields, kw_only=True):
+    """The fields that are passed to `SamplingParams` unchanged."""
+
+    n: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int | None] | None = None
     include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = None
     detokenize: bool | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    thinking_token_budget: int | None = None
     best_of: int | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None

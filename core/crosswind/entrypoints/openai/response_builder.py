@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar
 
-import numpy as np
 from msgspec.json import encode
 
 from crosswind import __version__
@@ -14,9 +13,8 @@ from crosswind.entrypoints.openai import protocol
 from crosswind.entrypoints.openai.errors import ApiError
 from crosswind.entrypoints.openai.json_parts import json_parts, object_parts
 from crosswind.entrypoints.openai.logprobs import LogprobFormatter, count_characters, prompt_pieces, text_offsets
-from crosswind.entrypoints.openai.scoring_protocol import PoolingRequest
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
+from crosswind.outputs import CompletionOutput, RequestOutput
 from crosswind.text.input_processor import PreparedPrompt
 from crosswind.text.tokenizer import Tokenizer
 
@@ -27,16 +25,6 @@ DONE = b"data: [DONE]\n\n"
 
 def event(content: Json) -> bytes:
     return b"data: %b\n\n" % encode(content)
-
-
-def encoded_vectors(
-    body: protocol.EmbeddingRequest | PoolingRequest, outputs: Iterable[EmbeddingRequestOutput]
-) -> Iterator[object]:
-    vectors = (output.outputs.embedding for output in outputs)
-    if body.encoding_format == "float":
-        return vectors
-    dtype = np.dtype(body.embed_dtype).newbyteorder(body.endianness)
-    return (np.array(vector, dtype).tobytes() for vector in vectors)  # msgspec writes bytes as base64
 
 
 class ResponseBuilder(ABC):
@@ -68,17 +56,6 @@ class ResponseBuilder(ABC):
     @abstractmethod
     def response_parts(self, outputs: Iterable[Any]) -> Iterator[bytes]:
         """`full_response` in parts, each of which takes little time. It takes each output only when it is needed."""
-
-
-class EmbeddingResponseBuilder(ResponseBuilder):
-    id_prefix = "embd"
-    _body: protocol.EmbeddingRequest
-
-    def response_parts(self, outputs: Iterable[EmbeddingRequestOutput]) -> Iterator[bytes]:
-        vectors = encoded_vectors(self._body, outputs)
-        data = ({"index": index, "object": "embedding", "embedding": vector} for index, vector in enumerate(vectors))
-        usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": 0, "total_tokens": self.prompt_tokens}
-        return json_parts(self._header | {"data": data, "usage": usage})
 
 
 class StreamBuilder(ResponseBuilder):

@@ -3,15 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from crosswind.entrypoints.openai import scoring, scoring_protocol
+from crosswind.entrypoints.openai import pooling, pooling_protocol
 from crosswind.entrypoints.openai.chat_response import ChatResponseBuilder
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, ModelRequest
-from crosswind.entrypoints.openai.response_builder import (
-    CompletionResponseBuilder,
-    EmbeddingResponseBuilder,
-    ResponseBuilder,
-)
+from crosswind.entrypoints.openai.response_builder import CompletionResponseBuilder, ResponseBuilder
 from crosswind.text.input_processor import PreparedPrompt
 
 
@@ -28,11 +24,11 @@ class Route(NamedTuple):
 
 CHAT = Route(ChatRequest, Preprocessor.chat, ChatResponseBuilder)
 COMPLETIONS = Route(CompletionRequest, Preprocessor.completion, CompletionResponseBuilder)
-EMBEDDINGS = Route(EmbeddingRequest, Preprocessor.embedding, EmbeddingResponseBuilder)
-SCORE = Route(scoring_protocol.ScoreRequest, scoring.prepare_pairs, scoring.ScoreResponseBuilder)
-RERANK = Route(scoring_protocol.RerankRequest, scoring.prepare_pairs, scoring.RerankResponseBuilder)
-CLASSIFY = Route(scoring_protocol.ClassifyRequest, scoring.prepare_classification, scoring.ClassifyResponseBuilder)
-POOLING = Route(scoring_protocol.PoolingRequest, scoring.prepare_pooling, scoring.PoolingResponseBuilder)
+EMBEDDINGS = Route(EmbeddingRequest, pooling.prepare_embeddings, pooling.EmbeddingResponseBuilder)
+SCORE = Route(pooling_protocol.ScoreRequest, pooling.prepare_pairs, pooling.ScoreResponseBuilder)
+RERANK = Route(pooling_protocol.RerankRequest, pooling.prepare_pairs, pooling.RerankResponseBuilder)
+CLASSIFY = Route(pooling_protocol.ClassifyRequest, pooling.prepare_classification, pooling.ClassifyResponseBuilder)
+POOLING = Route(pooling_protocol.PoolingRequest, pooling.prepare_pooling, pooling.PoolingResponseBuilder)
 ROUTES = {"/v1/chat/completions": CHAT, "/v1/completions": COMPLETIONS, "/v1/embeddings": EMBEDDINGS}
 ROUTES |= {"/score": SCORE, "/v1/score": SCORE, "/classify": CLASSIFY, "/pooling": POOLING}
 ROUTES |= {"/rerank": RERANK, "/v1/rerank": RERANK, "/v2/rerank": RERANK}

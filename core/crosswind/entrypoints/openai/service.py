@@ -2,13 +2,10 @@
 
 import asyncio
 import re
-import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
-from typing import NoReturn, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -17,34 +14,23 @@ from starlette.types import Receive, Scope, Send
 
 from crosswind.checks import wrong
 from crosswind.entrypoints.openai import transport
-from crosswind.entrypoints.openai.agents.translation import TranslatedRequest
-from crosswind.entrypoints.openai.body import B, parse_body, read_bytes
 from crosswind.entrypoints.openai.errors import ApiError, to_api_error
 from crosswind.entrypoints.openai.metrics import Metrics, count_tokens, finish_reasons
 from crosswind.entrypoints.openai.preprocessor import Preprocessor
-from crosswind.entrypoints.openai.protocol import ModelRequest, RequestBody
+from crosswind.entrypoints.openai.protocol import ModelRequest
 from crosswind.entrypoints.openai.response_builder import ResponseBuilder, StreamBuilder
 from crosswind.entrypoints.openai.routes import Route
-from crosswind.entrypoints.openai.scoring_protocol import PairRequest
-from crosswind.entrypoints.openai.settings import MIB, Settings
+from crosswind.entrypoints.openai.settings import Settings
+from crosswind.entrypoints.openai.thread_pools import PreprocessingPools
 from crosswind.entrypoints.openai.tracing import Tracer
-from crosswind.entrypoints.openai.transport import SilenceTimer
+from crosswind.entrypoints.openai.transport import KeepAliveTimer
 from crosswind.errors import EngineError
 from crosswind.llm.engine_client import EngineClient, Submission
 from crosswind.log import logger
 from crosswind.outputs import RequestOutput
 from crosswind.sampling_params import RequestOutputKind
-from crosswind.text.cancellation import POLL_SECONDS, cancel_on, raise_if_cancelled
-from crosswind.text.chat_template import MANY_MESSAGES
-from crosswind.text.conversation import has_images
 from crosswind.text.input_processor import PreparedPrompt
-from crosswind.text.media.images import IMAGE_THREADS, MAX_OPEN_BYTES
 
-T = TypeVar("T")
-
-SMALL_BODY_BYTES = 8192  # handled on the event loop in a few milliseconds, which is faster than a trip to a thread
-MAX_WAITING_BODIES = 32  # bodies that wait for a thread may take this many times --max-body-bytes in all
-FEW_MESSAGES = 32  # for more, even in a small body, a template may be too slow for the event loop
 GROUP_SEQUENCES, GROUP_TOKENS = 1024, 1 << 18  # more are submitted in groups, with a turn of the event loop between
 VALID_REQUEST_ID = re.compile(r"[ -~]{1,256}")  # printable, so that it is safe to log
 
@@ -54,50 +40,17 @@ class Service:
         self.client = client
         self.settings = settings
         self.preprocessor = Preprocessor(client, settings)
+        self.pools = PreprocessingPools(self.preprocessor, self._too_busy)
         self.metrics = Metrics(client, settings.served_model_name[0])
         self.draining = False
         self.open_requests = 0
         self._tracer = tracer
-        self._threads = ThreadPoolExecutor(4, "crosswind-text")
-        # A parsed body takes many times its size in memory, so only two huge bodies are handled at a time.
-        self._huge_body_threads = ThreadPoolExecutor(2, "crosswind-huge-text")
-        # A grammar, an adapter's files or a long chat may be slow, and must not delay the requests that have none.
-        self._grammar_threads = ThreadPoolExecutor(4, "crosswind-grammars")
-        self._adapter_threads = ThreadPoolExecutor(4, "crosswind-adapters")
-        self._long_chat_threads = ThreadPoolExecutor(2, "crosswind-long-chats")
-        self._image_threads = ThreadPoolExecutor(IMAGE_THREADS, "crosswind-image-chats")  # they mostly wait
-        self._num_preprocessing = self._bytes_preprocessing = self._open_media_bytes = self._num_submitted = 0
+        self._num_submitted = 0
 
     @property
     def load(self) -> int:
         """The requests that are being preprocessed, or are in an engine."""
-        return self._num_preprocessing + self._num_submitted
-
-    async def handle(self, request: Request, body_type: type[B], handler: Callable[[B], T]) -> T:
-        """Parses the body and calls `handler` on it. Both run on a thread, unless the body is small and quick."""
-        data = await read_bytes(request, self.settings.max_body_bytes)
-        size, parse = len(data), partial(parse_body, data, body_type, self.settings.max_json_depth)
-
-        def handle_with_images() -> T:
-            """A small file may decode to megabytes, so images wait for memory in the form in which they came."""
-            while self._open_media_bytes >= MAX_OPEN_BYTES:
-                time.sleep(POLL_SECONDS)
-                raise_if_cancelled()
-            return handler(parse())
-
-        def next_task() -> tuple[ThreadPoolExecutor | None, Callable[[], T]]:
-            body = parse()
-            chat = body.chat if isinstance(body, TranslatedRequest) else body
-            if has_images(getattr(chat, "messages", None)):
-                return self._image_threads, handle_with_images
-            if size > MIB:
-                result = handler(body)
-                return None, lambda: result
-            return self._threads_for(chat, size), partial(handler, body)
-
-        threads = self._huge_body_threads if size > MIB else self._threads if size > SMALL_BODY_BYTES else None
-        threads, task = await self._run_on(threads, request, size, next_task)
-        return await self._run_on(threads, request, size, task)
+        return self.pools.num_requests + self._num_submitted
 
     async def run_model(self, request: Request, route: Route) -> Response:
         def prepare(body: ModelRequest) -> ResponseBuilder:
@@ -108,52 +61,14 @@ class Service:
             return route.prepare(self.preprocessor, request.state.request_id, body)
 
         self._check_queue()
-        builder = await self.handle(request, route.body_type, prepare)
+        builder = await self.pools.run(request, route.body_type, prepare)
         if isinstance(builder, StreamBuilder) and builder.streamed:
             return transport.RawResponse(partial(self._respond_with_stream, builder, request.headers))
         async with self._submitted(builder, RequestOutputKind.FINAL_ONLY, request.headers) as submission:
             return await transport.unless_disconnected(request.receive, self._full_response(builder, submission))
 
-    def _threads_for(self, body: RequestBody, size: int) -> ThreadPoolExecutor | None:
-        """None for the event loop."""
-        num_messages = len(getattr(body, "messages", None) or ())
-        if num_messages > MANY_MESSAGES:
-            return self._long_chat_threads
-        if self.preprocessor.needs_grammar(body):
-            return self._grammar_threads
-        if self.preprocessor.needs_adapter(body):
-            return self._adapter_threads
-        if isinstance(body, PairRequest):  # a small body may repeat a long query for a thousand documents
-            return self._threads
-        return None if size <= SMALL_BODY_BYTES and num_messages <= FEW_MESSAGES else self._threads
-
-    async def _run_on(
-        self, threads: ThreadPoolExecutor | None, request: Request, size: int, task: Callable[[], T]
-    ) -> T:
-        """If the client leaves, a task that has not started is dropped, and a grammar or a template is stopped."""
-        if threads is None:
-            return task()
-        if self._bytes_preprocessing + size > MAX_WAITING_BODIES * self.settings.max_body_bytes:
-            raise self._too_busy(f"{self._num_preprocessing} large requests are waiting to be read.")
-        abandoned = threading.Event()
-
-        def run() -> T:
-            with cancel_on(abandoned):
-                return task()
-
-        self._num_preprocessing += 1
-        self._bytes_preprocessing += size
-        try:
-            result = asyncio.get_running_loop().run_in_executor(threads, run)
-            return await transport.unless_disconnected(request.receive, result)
-        finally:
-            abandoned.set()
-            task = _abandoned  # a cancelled `run` stays in the pool's queue, where it must not keep the body alive
-            self._num_preprocessing -= 1
-            self._bytes_preprocessing -= size
-
     def _check_queue(self) -> None:
-        waiting = self.client.open_sequences - self.client.stats.running + self._num_preprocessing
+        waiting = self.client.open_sequences - self.client.stats.running + self.pools.num_requests
         if waiting >= self.settings.max_queued_requests:
             raise self._too_busy(f"{waiting} requests are waiting already (--max-queued-requests).")
 
@@ -168,7 +83,7 @@ class Service:
         """Whatever still runs at the end of the block is aborted."""
         self._check_queue()  # again, since other requests may have arrived during preprocessing
         submission = Submission(kind)
-        self._open_media_bytes += (media_bytes := sum(each.media_bytes for each in builder.prepared_prompts))
+        self.pools.media_bytes += (media_bytes := sum(each.media_bytes for each in builder.prepared_prompts))
         self._num_submitted += 1
         try:
             for group in _groups(builder.prepared_prompts):
@@ -177,7 +92,7 @@ class Service:
                 self._submit(submission, group, builder.id)
             yield submission
         finally:
-            self._open_media_bytes -= media_bytes
+            self.pools.media_bytes -= media_bytes
             self._num_submitted -= 1
             self.client.cancel(submission)
             self.metrics.end(submission)
@@ -192,8 +107,7 @@ class Service:
         if self.settings.log_prompts:
             logger.info("%s asks: %r", request_id, [each.prompt or each.prompt_token_ids for each in prompts])
         start = len(submission.replies)
-        submission.unfinished += len(prompts)
-        self.client.add_prompts(submission, prompts, range(start, start + len(prompts)))
+        self.client.submit(submission, prompts)
         self.metrics.begin(submission, start)
 
     async def _full_response(self, builder: ResponseBuilder, submission: Submission) -> Response:
@@ -209,10 +123,10 @@ class Service:
     ) -> None:
         async with self._submitted(builder, RequestOutputKind.DELTA, headers) as submission:
             await transport.start_stream(send)
-            with suppress(ClientDisconnect), closing(SilenceTimer(submission.wake)) as silence:
-                await transport.unless_disconnected(receive, self._stream(builder, submission, silence, send))
+            with suppress(ClientDisconnect), closing(KeepAliveTimer(submission.wake)) as timer:
+                await transport.unless_disconnected(receive, self._stream(builder, submission, timer, send))
 
-    async def _stream(self, builder: StreamBuilder, submission: Submission, silence: SilenceTimer, send: Send) -> None:
+    async def _stream(self, builder: StreamBuilder, submission: Submission, timer: KeepAliveTimer, send: Send) -> None:
         """Sending waits while the client does not read. The tokens that arrive meanwhile are sent as one chunk."""
         error = None
         while submission.unfinished and not error:
@@ -224,19 +138,15 @@ class Service:
                 self.client.cancel(submission)
                 error = _api_error(failure, submission)
             is_last = bool(error) or not submission.unfinished
-            parts = _stream_parts(builder, outputs, error, is_last, silence.needs_keep_alive)
+            parts = _stream_parts(builder, outputs, error, is_last, timer.needs_keep_alive)
             if await transport.send_parts(send, parts, is_last):
-                silence.note_sent()
+                timer.note_sent()
 
 
 def _api_error(error: EngineError, submission: Submission) -> ApiError:
     """503 tells the client that the request itself was not at fault, and may be sent again."""
     has_lost_engine = any(engine.ended for engine in submission.engines.values())
     return ApiError(503, str(error)) if has_lost_engine else to_api_error(error)
-
-
-def _abandoned() -> NoReturn:
-    raise ClientDisconnect
 
 
 def _groups(prompts: Sequence[PreparedPrompt]) -> Iterator[list[PreparedPrompt]]:

@@ -1,58 +1,22 @@
 """Decides how a chat request's reply is constrained and parsed, from its tools and the server's parsers."""
 
-import dataclasses
 from collections.abc import Collection
 from typing import Any
 
 from crosswind.backend.registry import installed
 from crosswind.backend.tool_parser import ToolParser
 from crosswind.entrypoints.openai.output_format import OutputFormats, requested_formats
-from crosswind.entrypoints.openai.protocol import ChatRequest, NamedTool
+from crosswind.entrypoints.openai.protocol import ChatRequest, NamedTool, TranslatedChat
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.errors import InputError
-from crosswind.log import logger
-from crosswind.text.chat import content_text
+from crosswind.text.conversation import content_text
 from crosswind.text.grammar.lark_syntax import json_layout
 from crosswind.text.tokenizer import Tokenizer
-from crosswind.text.tools.detection import find_parser
 from crosswind.text.tools.forced import NAMED_CALL, REQUIRED_CALLS
 from crosswind.text.tools.grammars import CallGrammars, Tool
 from crosswind.text.tools.message import MessageParser
 from crosswind.text.tools.parsers import FormatParser
 from crosswind.text.tools.reasoning import NO_REASONING, THINK, Reasoning, ReasoningState
-
-
-def tool_parser(name: str) -> ToolParser:
-    parsers = installed().tool_parsers
-    if name not in parsers:
-        raise ValueError(f"There is no --tool-call-parser {name!r}. Use {_one_of(parsers)}, or install a plugin.")
-    return parsers[name]
-
-
-def choose_tool_parser(settings: Settings, tokenizer: Tokenizer | None) -> Settings:
-    """The settings, with the parsers that suit the chat template if they name none."""
-    template = settings.chat_template or (tokenizer and tokenizer.hf.chat_template) or ""
-    if isinstance(template, dict):
-        template = template.get("tool_use") or template.get("default", "")
-    for name, tags in reversed(installed().reasoning_parsers.items()):
-        if tags.opening != THINK.opening and tags.opening in template:
-            settings = dataclasses.replace(settings, template_reasoning_parser=name)
-            break
-    if settings.tool_call_parser:
-        tool_parser(settings.tool_call_parser)
-        if "tools" not in template:
-            logger.warning("The chat template never shows the model its tools. Pass a --chat-template that does.")
-        return settings
-    parsers = installed().tool_parsers
-    if tokenizer and (parser := find_parser(parsers, tokenizer, template, settings.chat_template_content_format)):
-        logger.info("Tool calls are read by the %s parser, which suits the chat template.", parser)
-        return dataclasses.replace(settings, tool_call_parser=parser)
-    if settings.enable_auto_tool_choice:
-        raise ValueError(
-            "--enable-auto-tool-choice needs a parser, and the chat template does not show which. "
-            f"Pass --tool-call-parser with {_one_of(parsers)}."
-        )
-    return settings
 
 
 def has_strict_tool(body: ChatRequest) -> bool:
@@ -80,13 +44,13 @@ class TagTokens:
 
 
 class ToolUse:
-    """With `separate_reasoning`, `<think>` text leaves the content even if the server has no `--reasoning-parser`."""
+    """Responses and Messages separate `<think>` text from the content even without `--reasoning-parser`."""
 
-    def __init__(self, body: ChatRequest, settings: Settings, separate_reasoning: bool = False) -> None:
+    def __init__(self, body: ChatRequest, settings: Settings) -> None:
         self._body = body
         tags = installed().reasoning_parsers[settings.reasoning_parser or settings.template_reasoning_parser]
         # Other tags than <think> are special tokens. Without them, a client could not tell reasoning from content.
-        separates = separate_reasoning or settings.reasoning_parser or tags.opening != THINK.opening
+        separates = isinstance(body, TranslatedChat) or settings.reasoning_parser or tags.opening != THINK.opening
         self._reasoning_tags = tags if separates else None
         offered = _tools(body.tools or [])
         self._mode, self._tools = _choose_tools(body.tool_choice, offered)
@@ -139,16 +103,16 @@ class ToolUse:
             return NO_REASONING
         written = next((tag for tag in (tags.opening, tags.closing) if (prompt or "").rstrip().endswith(tag)), "")
         if self._body.continue_final_message and not written:
-            written = content_text(self._body.messages[-1], 0)
+            written = content_text(self._body.messages[-1])
         if tags.closing in written:  # where every message ends with this tag, the user's does too
             return Reasoning(ReasoningState.POSSIBLE if tags.answer_openings else ReasoningState.CLOSED, tags)
         return Reasoning(ReasoningState.OPEN if tags.opening in written else ReasoningState.POSSIBLE, tags)
 
-    def message_parsers(self, prompt: str | None, choices: int) -> list[MessageParser]:
+    def message_parsers(self, reasoning: Reasoning, choices: int) -> list[MessageParser]:
         """One for each choice, or none if the text needs no parsing."""
         if not (self._reasoning_tags or self._parser):
             return []
-        parser, reasoning = self._parser, self.reasoning(prompt)
+        parser = self._parser
         markers = parser.markers if parser and self._mode == "auto" else ()
         schemas = {tool.name: tool.parameters or {} for tool in self._tools}
         readers = [parser.reader_with_schemas(schemas) if parser else None for _ in range(choices)]
@@ -170,7 +134,7 @@ class ToolUse:
     def _choose_parser(self, name: str | None) -> ToolParser | None:
         if self._mode == "none" or not self._tools:
             return None
-        parser = tool_parser(name) if name else None
+        parser = installed().tool_parsers[name] if name else None
         if self._mode != "auto" and not isinstance(parser, FormatParser):
             return NAMED_CALL if self.is_named else REQUIRED_CALLS
         if parser is None:
@@ -180,10 +144,6 @@ class ToolUse:
                 "tool_choice",
             )
         return parser
-
-
-def _one_of(names: Collection[str]) -> str:
-    return "one of " + ", ".join(sorted(names))
 
 
 def _choose_tools(choice: str | NamedTool, offered: dict[str, Tool]) -> tuple[str, list[Tool]]:

@@ -33,7 +33,7 @@ class RawResponse(Response):
         await self._respond(scope, receive, send)
 
 
-class SilenceTimer:
+class KeepAliveTimer:
     """Calls `wake` when a stream has sent nothing for a whole interval. A chunk only has to set a flag."""
 
     def __init__(self, wake: Callable[[], None]) -> None:

@@ -14,7 +14,7 @@ from crosswind.backend.media import MediaItem
 from crosswind.checks import wrong
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo
-from crosswind.errors import EngineError, InputError
+from crosswind.errors import EngineError, InputError, one_line
 from crosswind.log import logger
 from crosswind.models.vision.families import TOWER_TENSORS
 from crosswind.models.vision.processor import ImageProcessor, ProcessedImage
@@ -176,8 +176,6 @@ def _load_processor(info: EngineInfo, tokenizer: Tokenizer | None) -> ImageProce
     try:
         return ImageProcessor(info.vision, tokenizer.hf if tokenizer else None)
     except Exception as error:  # transformers raises all kinds
-        reason = (
-            f"The model's image processor did not load ({' '.join(str(error).split()):.400}), so it reads only text."
-        )
+        reason = f"The model's image processor did not load ({one_line(error):.400}), so it reads only text."
         logger.warning("%s", reason)
         return reason

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
+from functools import cache
 from typing import AnyStr, Generic, TypeVar
 
 T = TypeVar("T")
@@ -71,7 +72,7 @@ class IncrementalParser(ABC, Generic[Event]):
     def accept_tag(self, tag: str, allow_truncated: bool = False) -> Parsing[bool]:
         """As `accept`, but a newline in `tag` stands for any white space or none, and `*` for a word."""
         start = self.position
-        for part in filter(None, map(str.strip, re.findall(r"\*|[^*\n]+", tag))):
+        for part in _parts_of(tag):
             if part == "*":
                 yield from self.skip_space()
                 is_found = bool((yield from self.read_while(lambda word: word[-1].isalnum())))
@@ -137,6 +138,11 @@ class TrailingSpaceBuffer:
     def flush(self) -> str:
         held, self._held = self._held, []
         return "".join(held)
+
+
+@cache  # tags come from the formats, and never from a request
+def _parts_of(tag: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, re.findall(r"\*|[^*\n]+", tag))))
 
 
 def overlap(text: AnyStr, marker: AnyStr) -> int:

@@ -32,7 +32,3 @@ def damaged(path: Path, problem: str) -> ValueError:
 
 def unreadable(path: Path, error: OSError) -> ValueError:
     return ValueError(f"{path!s:.400} cannot be read: {error.strerror}.")
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__

@@ -8,8 +8,8 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
+from crosswind.errors import one_line
 from crosswind.log import logger
-from crosswind.weights.finding.files import one_line
 from crosswind.weights.finding.source import Unreachable
 
 CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)

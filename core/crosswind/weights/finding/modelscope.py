@@ -8,7 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from crosswind.weights.finding.files import one_line
+from crosswind.errors import one_line
 
 VARIABLES = ("CROSSWIND_USE_MODELSCOPE", "VLLM_USE_MODELSCOPE")
 _SMALL = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]

@@ -61,8 +61,7 @@ class BlockResponseBuilder(StreamBuilder):
         super().__init__(*arguments)
         self.id = self.id.replace("-", "_", 1)
         self.streamed = self._body.stream
-        tool_use = ToolUse(self._body.chat, self._settings, separate_reasoning=True)
-        (parser,) = tool_use.message_parsers(self.prepared_prompts[0].prompt, 1)
+        (parser,) = ToolUse(self._body.chat, self._settings).message_parsers(self.prepared_prompts[0].reasoning, 1)
         self._reader = MessageReader(parser, self._tokenizer)
         self._blocks: list[ReplyBlock] = []
         self._held_back: list[tuple[BlockKind, str]] = []

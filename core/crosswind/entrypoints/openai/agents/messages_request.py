@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 from crosswind.entrypoints.openai.agents.translation import (
     CHAT_ONLY,
     AssistantTurn,
+    Content,
     TranslatedRequest,
     chat_content,
     function_tool,
@@ -22,8 +23,6 @@ from crosswind.entrypoints.openai.protocol import FunctionName, NamedTool, Respo
 from crosswind.entrypoints.openai.response_builder import Json
 from crosswind.entrypoints.openai.unsupported import Unsupported
 from crosswind.errors import InputError
-
-Content = str | list[dict[str, Any]]
 
 BILLING_HEADER = "x-anthropic-billing-header"
 """Claude Code starts its system prompt with this line. It changes with every request, so no prefix would be cached."""

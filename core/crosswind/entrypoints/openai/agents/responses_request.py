@@ -11,6 +11,7 @@ from crosswind.entrypoints.openai.agents.responses_tools import CUSTOM_INPUT, Of
 from crosswind.entrypoints.openai.agents.translation import (
     CHAT_ONLY,
     AssistantTurn,
+    Content,
     TranslatedRequest,
     chat_content,
     image_part,
@@ -20,8 +21,6 @@ from crosswind.entrypoints.openai.protocol import ResponseFormat
 from crosswind.entrypoints.openai.response_builder import Json
 from crosswind.entrypoints.openai.unsupported import Unsupported
 from crosswind.errors import InputError
-
-Content = str | list[dict[str, Any]]
 
 
 class TextPart(Struct):

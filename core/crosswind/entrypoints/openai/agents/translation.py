@@ -7,12 +7,13 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from crosswind.entrypoints.openai.protocol import MAX_CHAT_VALUES, ChatRequest, ModelRequest, TranslatedChat
+from crosswind.entrypoints.openai.protocol import MAX_CHAT_VALUES, ChatRequest, CommonSamplingFields, TranslatedChat
 from crosswind.entrypoints.openai.response_builder import Json
 from crosswind.entrypoints.openai.unsupported import UNSUPPORTED, Unsupported
 from crosswind.errors import InputError
 
 T = TypeVar("T")
+Content = str | list[dict[str, Any]]
 
 CHAT_ONLY: Unsupported = UNSUPPORTED | {
     each.name: ("this field of chat completions on this route", (1 if each.name == "n" else each.default,))
@@ -22,7 +23,7 @@ CHAT_ONLY: Unsupported = UNSUPPORTED | {
 """A request's own fields are never looked up here, so this refuses only those that its protocol lacks."""
 
 
-class TranslatedRequest(ModelRequest, kw_only=True, dict=True):
+class TranslatedRequest(CommonSamplingFields, kw_only=True, dict=True):
     """The fields here go to the chat request unchanged."""
 
     max_json_values: ClassVar[int] = MAX_CHAT_VALUES
@@ -31,18 +32,6 @@ class TranslatedRequest(ModelRequest, kw_only=True, dict=True):
 
     add_special_tokens: bool = False
     stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    ignore_eos: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    thinking_token_budget: int | None = None
     structured_outputs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None

@@ -3,30 +3,30 @@
 import asyncio
 import json
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from starlette.requests import ClientDisconnect, Request
 
-from crosswind.engine.messages import EngineStats
-from crosswind.entrypoints.openai import service as service_module
-from crosswind.entrypoints.openai import transport
+from crosswind.entrypoints.openai import thread_pools, transport
 from crosswind.entrypoints.openai.errors import ApiError
+from crosswind.entrypoints.openai.preprocessor import Preprocessor
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest
-from crosswind.entrypoints.openai.service import MAX_WAITING_BODIES, Service
 from crosswind.entrypoints.openai.settings import Settings
+from crosswind.entrypoints.openai.thread_pools import MAX_WAITING_BODIES, PreprocessingPools
 from tests.support.server import PATIENCE
 
 
-def make_service(**settings):
+def make_pools(**settings):
     info = SimpleNamespace(max_model_len=8, vocab_size=8)
-    engine = SimpleNamespace(index=0, is_up=True, info=info, stats=EngineStats())
-    input_processor = SimpleNamespace(adapters=None, eos_ids=[])
-    client = SimpleNamespace(info=info, tokenizer=None, input_processor=input_processor, engines=[engine])
-    return Service(client, Settings(served_model_name=["a"], **settings))
+    model = SimpleNamespace(info=info, tokenizer=None, input_processor=SimpleNamespace(adapters=None, eos_ids=[]))
+    return PreprocessingPools(
+        Preprocessor(model, Settings(served_model_name=["a"], **settings)), partial(ApiError, 429)
+    )
 
 
-def handle(service, body, handler, leaves=None):
+def handle(pools, body, handler, leaves=None):
     """The client disconnects when the event `leaves` is set."""
     unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
 
@@ -36,15 +36,15 @@ def handle(service, body, handler, leaves=None):
         return unread.pop() if unread else {"type": "http.disconnect"}
 
     body_type = ChatRequest if "messages" in body else CompletionRequest
-    return service.handle(Request({"type": "http", "headers": []}, receive), body_type, handler)
+    return pools.run(Request({"type": "http", "headers": []}, receive), body_type, handler)
 
 
 def test_bodies_that_wait_for_a_thread_hold_bounded_memory():
     body, go_on = {"prompt": "a" * 10_000}, threading.Event()
-    service = make_service(max_body_bytes=len(json.dumps(body)))
+    pools = make_pools(max_body_bytes=len(json.dumps(body)))
 
     def read():
-        return handle(service, body, lambda _: go_on.wait(1))
+        return handle(pools, body, lambda _: go_on.wait(1))
 
     async def run():
         waiting = asyncio.gather(*(read() for _ in range(MAX_WAITING_BODIES)))
@@ -60,11 +60,9 @@ def test_bodies_that_wait_for_a_thread_hold_bounded_memory():
 
 
 def test_an_adapter_does_not_wait_for_grammars_and_those_of_clients_that_left_stop(monkeypatch):
-    service, current, stopped = make_service(), threading.local(), []
-    cancel_on = service_module.cancel_on
-    monkeypatch.setattr(
-        service_module, "cancel_on", lambda event: vars(current).update(event=event) or cancel_on(event)
-    )
+    pools, current, stopped = make_pools(), threading.local(), []
+    cancel_on = thread_pools.cancel_on
+    monkeypatch.setattr(thread_pools, "cancel_on", lambda event: vars(current).update(event=event) or cancel_on(event))
     started = threading.Semaphore(0)
 
     def slow_grammar(_):
@@ -74,16 +72,16 @@ def test_an_adapter_does_not_wait_for_grammars_and_those_of_clients_that_left_st
     async def run():
         leaves, body = asyncio.Event(), {"prompt": "a", "guided_regex": "a"}
         grammars = asyncio.gather(
-            *(handle(service, body, slow_grammar, leaves) for _ in range(8)), return_exceptions=True
+            *(handle(pools, body, slow_grammar, leaves) for _ in range(8)), return_exceptions=True
         )
         for _ in range(4):
             await asyncio.to_thread(started.acquire)
-        assert await handle(service, {"prompt": "a", "lora_name": "b"}, lambda _: stopped.copy()) == []
+        assert await handle(pools, {"prompt": "a", "lora_name": "b"}, lambda _: stopped.copy()) == []
         leaves.set()
         assert all(isinstance(error, ClientDisconnect) for error in await grammars)
 
     asyncio.run(run())
-    service._grammar_threads.shutdown()
+    pools._grammar_threads.shutdown()
     assert len(stopped) >= 4 and all(stopped)
 
 
@@ -117,13 +115,13 @@ def test_the_event_loop_runs_between_the_slices_of_a_large_response(monkeypatch)
 
 
 def test_long_chats_do_not_take_the_threads_of_other_requests():
-    service, go_on, message = make_service(), threading.Event(), {"role": "user", "content": "a" * 100}
+    pools, go_on, message = make_pools(), threading.Event(), {"role": "user", "content": "a" * 100}
 
     async def run():
-        long = [handle(service, {"messages": [message] * 2000}, lambda _: go_on.wait(PATIENCE)) for _ in range(8)]
+        long = [handle(pools, {"messages": [message] * 2000}, lambda _: go_on.wait(PATIENCE)) for _ in range(8)]
         waiting = asyncio.gather(*long)
         await asyncio.sleep(0.1)
-        await handle(service, {"messages": [message] * 100}, lambda _: go_on.set())
+        await handle(pools, {"messages": [message] * 100}, lambda _: go_on.set())
         assert all(await waiting)
 
     asyncio.run(run())
@@ -131,16 +129,16 @@ def test_long_chats_do_not_take_the_threads_of_other_requests():
 
 @pytest.mark.parametrize("size", [10, 2 << 20])
 def test_images_wait_for_memory_off_the_loop_and_text_passes_them(size):
-    service, handled = make_service(), []
-    service._open_media_bytes = service_module.MAX_OPEN_BYTES
+    pools, handled = make_pools(), []
+    pools.media_bytes = thread_pools.MAX_OPEN_BYTES
     body = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "a" * size}]}]}
 
     async def run():
-        image = asyncio.ensure_future(handle(service, body, lambda _: handled.append(threading.current_thread().name)))
-        while not service._image_threads._threads:
+        image = asyncio.ensure_future(handle(pools, body, lambda _: handled.append(threading.current_thread().name)))
+        while not pools._image_threads._threads:
             await asyncio.sleep(0.001)
-        await handle(service, {"prompt": "a" * size}, lambda _: handled.append("text"))
-        service._open_media_bytes = 0
+        await handle(pools, {"prompt": "a" * size}, lambda _: handled.append("text"))
+        pools.media_bytes = 0
         await image
 
     asyncio.run(asyncio.wait_for(run(), PATIENCE))

@@ -1,19 +1,22 @@
-"""Scoring, reranking, classifying and pooling: from a request to prompts, and from their outputs to JSON."""
+"""Embedding, scoring, reranking, classifying and pooling: from a request to prompts, and from their outputs to JSON."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from crosswind.checks import whole_number
 from crosswind.entrypoints.openai.json_parts import json_parts
-from crosswind.entrypoints.openai.preprocessor import Preprocessor, check_encoding, renaming_fields
-from crosswind.entrypoints.openai.response_builder import Json, ResponseBuilder, encoded_vectors
-from crosswind.entrypoints.openai.scoring_protocol import (
+from crosswind.entrypoints.openai.pooling_protocol import (
     ClassifyRequest,
     PairRequest,
     PoolingRequest,
     RerankRequest,
     ScoreRequest,
 )
+from crosswind.entrypoints.openai.preprocessor import Preprocessor, renaming_fields
+from crosswind.entrypoints.openai.protocol import EmbeddingRequest
+from crosswind.entrypoints.openai.response_builder import Json, ResponseBuilder
 from crosswind.errors import InputError
 from crosswind.outputs import EmbeddingRequestOutput
 from crosswind.pooling_params import PoolingParams
@@ -23,6 +26,17 @@ from crosswind.text.scorer import ScoreOptions, Scorer, check_pairs, read_scores
 
 QUERY_FIELDS = ("queries", "query", "text_1", "data_1")
 DOCUMENT_FIELDS = ("documents", "items", "text_2", "data_2")
+
+
+def prepare_embeddings(preprocessor: Preprocessor, body: EmbeddingRequest) -> list[PreparedPrompt]:
+    if preprocessor.info.pooling is None:
+        message = "This model is served to generate, and gives no embeddings. Serve it with --runner pooling."
+        raise InputError(message, "model")
+    _check_encoding(body)
+    params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=body.truncate_prompt_tokens)
+    with renaming_fields({"prompt": "input"}):
+        prompts = preprocessor.split_prompts(body.input, "input")
+        return preprocessor.prepare_prompts(body, prompts, len(prompts), params)
 
 
 def prepare_pairs(preprocessor: Preprocessor, body: ScoreRequest | RerankRequest) -> list[PreparedPrompt]:
@@ -36,7 +50,7 @@ def prepare_pairs(preprocessor: Preprocessor, body: ScoreRequest | RerankRequest
     with renaming_fields({"prompt": name}):
         scorer = Scorer(preprocessor.tokenizer, preprocessor.info, _score_options(preprocessor, body))
         count = scorer.num_prompts(queries, documents)
-        return preprocessor.prepare_lazily(body, scorer.prompts(queries, documents), count, scorer.params)
+        return preprocessor.prepare_prompts(body, scorer.prompts(queries, documents), count, scorer.params)
 
 
 def prepare_classification(preprocessor: Preprocessor, body: ClassifyRequest) -> list[PreparedPrompt]:
@@ -44,9 +58,15 @@ def prepare_classification(preprocessor: Preprocessor, body: ClassifyRequest) ->
 
 
 def prepare_pooling(preprocessor: Preprocessor, body: PoolingRequest) -> list[PreparedPrompt]:
-    check_encoding(body)
+    _check_encoding(body)
     task = body.task or ("classify" if preprocessor.info.classifier else "embed")
     return _prepare_inputs(preprocessor, body, task, body.dimensions)
+
+
+def _check_encoding(body: EmbeddingRequest | PoolingRequest) -> None:
+    for name, is_set in (("embed_dtype", body.embed_dtype != "float32"), ("endianness", body.endianness == "big")):
+        if is_set and body.encoding_format != "base64":
+            raise InputError(f'{name} has no effect unless encoding_format is "base64".', name)
 
 
 def _score_options(preprocessor: Preprocessor, body: PairRequest) -> ScoreOptions:
@@ -107,7 +127,17 @@ def _prepare_inputs(
         )
         prompts = [prompt]
     with renaming_fields({"prompt": "input" if body.messages is None else "messages"}):
-        return preprocessor.prepare_lazily(body, prompts, len(prompts), params)
+        return preprocessor.prepare_prompts(body, prompts, len(prompts), params)
+
+
+def _encoded_vectors(
+    body: EmbeddingRequest | PoolingRequest, outputs: Iterable[EmbeddingRequestOutput]
+) -> Iterator[object]:
+    vectors = (output.outputs.embedding for output in outputs)
+    if body.encoding_format == "float":
+        return vectors
+    dtype = np.dtype(body.embed_dtype).newbyteorder(body.endianness)
+    return (np.array(vector, dtype).tobytes() for vector in vectors)  # msgspec writes bytes as base64
 
 
 class _ListResponseBuilder(ResponseBuilder):
@@ -115,6 +145,15 @@ class _ListResponseBuilder(ResponseBuilder):
         data = ({"index": index} | entry for index, entry in enumerate(entries))
         usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": 0, "total_tokens": self.prompt_tokens}
         return json_parts(self._header | {"data": data, "usage": usage})
+
+
+class EmbeddingResponseBuilder(_ListResponseBuilder):
+    id_prefix = "embd"
+    _body: EmbeddingRequest
+
+    def response_parts(self, outputs: Iterable[EmbeddingRequestOutput]) -> Iterator[bytes]:
+        vectors = _encoded_vectors(self._body, outputs)
+        return self._list_parts({"object": "embedding", "embedding": vector} for vector in vectors)
 
 
 class ScoreResponseBuilder(_ListResponseBuilder):
@@ -164,4 +203,4 @@ class PoolingResponseBuilder(_ListResponseBuilder):
     _body: PoolingRequest
 
     def response_parts(self, outputs: Iterable[EmbeddingRequestOutput]) -> Iterator[bytes]:
-        return self._list_parts({"object": "pooling", "data": each} for each in encoded_vectors(self._body, outputs))
+        return self._list_parts({"object": "pooling", "data": each} for each in _encoded_vectors(self._body, outputs))
