@@ -364,6 +364,7 @@ class Simulation:
                 assert self.hypotheses[request.request_id] == search_alone(request, self.config.max_model_len)
         stats = self.engine.stats()
         assert (stats.running, stats.swapped, stats.waiting, stats.used_blocks, stats.used_host_blocks) == (0,) * 5
+        assert (stats.used_states, stats.used_host_states) == (0, 0)
 
     def _audit_blocks(self):
         manager = self.scheduler.block_manager

@@ -148,6 +148,9 @@ class EngineInfo:
     why_no_images: str = "This model takes no images."
     embedding_size: int = 0
     """The width of the embeddings that a prompt may have in place of tokens, or 0 if it may have none."""
+    num_states: int = 0
+    """The slots for the state of recurrent layers."""
+    num_host_states: int = 0
 
 
 @dataclass(slots=True)
@@ -171,3 +174,6 @@ class EngineStats:
     accepted_tokens: int = 0
     generated_tokens: int = 0
     """Output tokens, including one for each beam in each round of a beam search."""
+    used_states: int = 0
+    """The slots of recurrent state that requests hold now. Only a hybrid model has any."""
+    used_host_states: int = 0

@@ -139,6 +139,8 @@ class Scheduler:
             waiting=len(self.requests) - len(self.running) - len(blocks.swapped),
             used_blocks=blocks.pool.size - blocks.pool.num_free,
             used_host_blocks=blocks.pool.num_used_host,
+            used_states=blocks.state_pool.size - blocks.state_pool.num_free,
+            used_host_states=blocks.state_pool.num_used_host,
         )
 
     def _start_next_step(self) -> None:

@@ -23,7 +23,9 @@ from crosswind.log import logger
 
 LAST_MESSAGE_MS = 100
 READ_SECONDS = 0.01  # after this long, the loop's other work gets a turn. One report may hold thousands of logprobs.
-NO_GAUGES = dict.fromkeys(("running", "swapped", "waiting", "used_blocks", "used_host_blocks"), 0)
+NO_GAUGES = dict.fromkeys(
+    ("running", "swapped", "waiting", "used_blocks", "used_host_blocks", "used_states", "used_host_states"), 0
+)
 
 
 class EngineProcess(SingleEngineClient):

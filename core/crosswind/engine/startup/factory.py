@@ -119,6 +119,8 @@ def load_and_allocate(launch: Launch) -> tuple[EngineInfo, CacheConfig]:
         block_size=setup.block_size,
         num_blocks=cache.num_blocks,
         num_host_blocks=cache.num_host_blocks,
+        num_states=cache.num_states,
+        num_host_states=cache.num_host_states,
         prefix_caching=launch.prefix_caching,
         scores_prompts=launch.capabilities.paged_prefill,
         generation_config=launch.generation_config,

@@ -231,9 +231,14 @@ class _EngineMetrics:
         return metric
 
     def _cache_usage(self) -> tuple[float, float]:
-        """The fractions of the blocks in use, on the device and on the host."""
+        """The fractions in use, on the device and on the host. A hybrid model is full when its blocks or states are."""
         stats, info = self._engine.stats, self._info
-        return stats.used_blocks / info.num_blocks, stats.used_host_blocks / (info.num_host_blocks or 1)
+        device = stats.used_blocks / info.num_blocks, stats.used_states / (info.num_states or 1)
+        host = (
+            stats.used_host_blocks / (info.num_host_blocks or 1),
+            stats.used_host_states / (info.num_host_states or 1),
+        )
+        return max(device), max(host)
 
     def _on_step(self, report: StepReport) -> None:
         before, self._generated_tokens = self._generated_tokens, report.stats.generated_tokens
