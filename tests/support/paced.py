@@ -17,12 +17,17 @@ HANG, NOT_A_NUMBER, IMPOSSIBLE, FATAL = 3, 4, 5, 6
 FIRST_ORDINARY = 100
 
 
+def install(folder, name):
+    """Makes the module of this name in tests.support a plugin, for a process that has `folder` on its path."""
+    installed = Path(folder, f"{name}-0.dist-info")
+    installed.mkdir(exist_ok=True)
+    (installed / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text(f"[crosswind]\n{name} = tests.support.{name}\n")
+
+
 def environment(folder):
     """In which a process finds the device `paced`."""
-    installed = Path(folder, "paced-0.dist-info")
-    installed.mkdir(exist_ok=True)
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: paced\nVersion: 0\n")
-    (installed / "entry_points.txt").write_text("[crosswind]\npaced = tests.support.paced\n")
+    install(folder, "paced")
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[2])])}
 
 
@@ -32,16 +37,24 @@ class PacedOptions:
     paced_token_us: float = option(0.0, "What each of its tokens adds.")
 
 
-class PacedExecutor(Executor):
+class ExecutorWithoutModel(Executor):
+    runner, cache = SimpleNamespace(weight_bytes=0), SimpleNamespace(bytes_per_block=1)
+
+    def cache_budget(self):
+        return 1 << 16
+
+    def _nothing(self, *_):
+        pass
+
+    load = allocate = close = to_device = to_host = _nothing
+
+
+class PacedExecutor(ExecutorWithoutModel):
     def __init__(self, setup):
-        self.runner, self.cache = SimpleNamespace(weight_bytes=0), SimpleNamespace(bytes_per_block=1)
         self._options = setup.options
         self._ordinary = setup.spec.vocab_size - FIRST_ORDINARY
         self._rows = {}
         self._free_at = 0.0
-
-    def cache_budget(self):
-        return 1 << 16
 
     def submit(self, step):
         self._rows |= {admission.row: admission for admission in step.admitted}
@@ -64,11 +77,6 @@ class PacedExecutor(Executor):
                 result.token_ids.append(request.token_ids[position] if given else drawn)
                 result.logprobs.append(logprob)
         return Deferred(lambda: time.sleep(max(done_at - time.monotonic(), 0)) or result)
-
-    def _nothing(self, *_):
-        pass
-
-    load = allocate = close = to_device = to_host = _nothing
 
 
 class PacedBackend(Backend):

@@ -12,14 +12,14 @@ import time
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import tokenizers
 
-from crosswind.backend import Backend, Capabilities, Executor, Feature, hookimpl, option
+from crosswind.backend import Backend, Capabilities, Feature, hookimpl, option
 from crosswind.backend.contract import Deferred
 from crosswind.backend.step import StepResult, TopLogprobs
+from tests.support.paced import ExecutorWithoutModel, install
 
 WAIT, FAIL, END = "<|wait|>", "<|fail|>", "<|im_end|>"
 """In a reply, the first makes its step take several keep-alive intervals, and the second gets NaN logits."""
@@ -53,10 +53,7 @@ def scripted_server(folder, *flags, context=4096, key="key", template="qwen3", s
     tokenizer.save_pretrained(folder)
     sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": context}
     Path(folder, "config.json").write_text(json.dumps(CONFIG | sizes))
-    installed = Path(folder, "scripted-0.dist-info")
-    installed.mkdir()
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 0\n")
-    (installed / "entry_points.txt").write_text("[crosswind]\nscripted = tests.support.scripted\n")
+    install(folder, "scripted")
     flags = ("--device", "scripted", "--scripted-tokenizer", Path(folder, "tokenizer.json"), *flags)
     flags += ("--load-format", "dummy", "--served-model-name", "local")
     return Server(folder, folder, *flags, key=key, command=(sys.executable, "-c", SERVE, "serve"))
@@ -67,14 +64,10 @@ class ScriptedOptions:
     scripted_tokenizer: str = option("", "The model's tokenizer.json.")
 
 
-class ScriptedExecutor(Executor):
+class ScriptedExecutor(ExecutorWithoutModel):
     def __init__(self, setup):
-        self.runner, self.cache = SimpleNamespace(weight_bytes=0), SimpleNamespace(bytes_per_block=1)
         self._tokenizer = tokenizers.Tokenizer.from_file(setup.options.scripted_tokenizer)
         self._rows = {}
-
-    def cache_budget(self):
-        return 1 << 16
 
     def submit(self, step):
         self._rows |= {each.row: (each.prompt_length, self._reply(each)) for each in step.admitted}
@@ -99,11 +92,6 @@ class ScriptedExecutor(Executor):
         replies = re.findall(r"\[\[(.*?)\]\]", prompt, re.DOTALL) or ["Hello."]
         reply = replies[min(prompt.count("<tool_response>"), len(replies) - 1)]
         return self._tokenizer.encode(reply + END, add_special_tokens=False).ids
-
-    def _nothing(self, *_):
-        pass
-
-    load = allocate = close = to_device = to_host = _nothing
 
 
 class ScriptedBackend(Backend):
