@@ -2,7 +2,7 @@
 
 python benchmarks/gc_threshold.py
 
-The device is the backend of scaling.py, which runs no model, so all CPU time is the host's. The last column is what
+The device is the backend of reciting.py, which runs no model, so all CPU time is the host's. The last column is what
 the collector would still cost, at its usual threshold, if a call made no object but the outputs that it returns.
 """
 
@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch  # noqa: F401  # every real backend imports it, and a full collection walks its objects
-from scaling import TEXT, RecitingExecutor, install_backend
+from reciting import TEXT, RecitingExecutor, install_backend
 
 from crosswind import LLM, SamplingParams
 from crosswind.llm import offline
