@@ -97,6 +97,15 @@ def test_too_many_pixels_are_refused_from_the_header_alone(side):
         to_picture(bytes(data))
 
 
+def test_only_the_file_of_a_very_large_jpeg_is_decoded_at_half_its_size(monkeypatch):
+    jpeg, pixels = file_of(PICTURE, "JPEG"), PICTURE.width * PICTURE.height
+    monkeypatch.setattr(decoding, "MAX_WHOLE_JPEG_PIXELS", pixels - 1)
+    assert [to_picture(each).size for each in (jpeg, opened(jpeg), file_of(PICTURE))] == [(24, 16), (48, 32), (48, 32)]
+    monkeypatch.setattr(decoding, "MAX_PIXELS", pixels - 1)
+    with pytest.raises(ValueError, match="pixels"):
+        to_picture(jpeg)
+
+
 def test_too_many_bytes(monkeypatch):
     monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 100)
     with pytest.raises(ValueError, match="is larger than"):

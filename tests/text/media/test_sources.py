@@ -5,13 +5,18 @@ import itertools
 import os
 import threading
 import time
+import tracemalloc
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from crosswind.text.cancellation import Cancelled, cancel_on
 from crosswind.text.media import sources
 from crosswind.text.media.sources import UrlReader
+from tests.support.any_input import fuzz, spliced
 from tests.support.pictures import ok, picture_host, redirect
 
 DATA = bytes(range(256))
@@ -50,6 +55,26 @@ def host():
 )
 def test_a_data_url_in_each_spelling_of_base64(encode):
     assert UrlReader(None, None).read("data:image/png;base64," + encode(DATA).decode()) == DATA
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_a_data_url_of_escapes_takes_little_more_memory_than_its_text(shift):
+    url = "data:;base64," + "\n" * shift + "%2B" * 100_000
+    tracemalloc.start()
+    data, (_, peak) = OWN_HOST.read(url), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert data == base64.b64decode("+" * 100_000) and peak < 12 * len(url)
+
+
+@fuzz
+@given(st.binary(max_size=40), spliced("data:", ";base64", ",", "%", "%2B", "%zz", "=", "A", "\n", "é", "\ud800", "\0"))
+def test_any_data_url_gives_its_bytes_or_the_form_of_one(data, jumble):
+    assert OWN_HOST.read("data:;base64," + quote(base64.encodebytes(data), safe="")) == data
+    for start in ("data:", "data:;base64,"):
+        try:
+            assert len(OWN_HOST.read(start + jumble)) <= len(jumble)
+        except ValueError as error:
+            assert "Write it as data:image/png;base64," in str(error)
 
 
 @pytest.mark.parametrize("url", ["data:image/png,abc", "data:;base64,a", "a.png", "/a.png", ""])

@@ -15,6 +15,8 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from crosswind.text.media.sources import MAX_FILE_BYTES, TOO_LARGE
 
 MAX_PIXELS = 64_000_000
+MAX_WHOLE_JPEG_PIXELS = 26_000_000
+"""A larger JPEG is decoded at half its size. Pillow takes 4 bytes for a pixel, and as many again to rotate it."""
 LOW_DETAIL_SIDE = 512  # what OpenAI gives a model for "detail": "low"
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 """Pillow knows many more, but they are rare, and one of them (EPS) runs another program."""
@@ -48,7 +50,10 @@ def _open(source: Any) -> Image.Image:
         if len(source) > MAX_FILE_BYTES:
             raise ValueError(TOO_LARGE)
         with _pillow_errors():
-            return Image.open(io.BytesIO(source), formats=FORMATS)  # reads only the header
+            image = Image.open(io.BytesIO(source), formats=FORMATS)  # reads only the header
+            if MAX_WHOLE_JPEG_PIXELS < image.width * image.height <= MAX_PIXELS:
+                image.draft(None, (image.width // 2, image.height // 2))  # other formats ignore it
+            return image
     if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] in ((3,), (4,)):
         return Image.fromarray(source)
     raise ValueError(
@@ -79,8 +84,10 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # `convert` would turn every value above 255 white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:  # `alpha_composite` gives the same, but holds the GIL from start to end
-        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+    if image.has_transparency_data:  # `alpha_composite` and a colour in `new` do the same, but hold the GIL
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, None)
+        image.paste("white", (0, 0, *image.size))
         image.paste(layer, mask=layer)
     return image if image.mode == "RGB" else image.convert("RGB")
 
