@@ -1,8 +1,9 @@
 import dataclasses
 import json
+import re
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from crosswind.backend.registry import Registry
@@ -168,3 +169,35 @@ def test_any_config_file_gives_settings_or_a_refusal(tmp_path_factory, text):
         assert exit.code == 2
     except ValueError:
         pass
+
+
+JSON_FLAGS = ["--hf-overrides", "--limit_mm_per_prompt", "--speculative-config", "-sc", "-cc", "--mm-processor-kwargs"]
+JSON_FLAGS += [
+    "--override-generation-config",
+    "--default-chat-template-kwargs",
+    "--structured-outputs-config",
+    "--seed",
+]
+JSON_KEYS = ["image", "count", "method", "model", "num_speculative_tokens", "size", "temperature", "backend", "-", ""]
+DOTTED_FLAGS = st.tuples(
+    st.sampled_from(JSON_FLAGS),
+    st.lists(st.sampled_from(JSON_KEYS), min_size=1, max_size=2).map(".".join),
+    json_values(st.sampled_from(JSON_KEYS)).map(json.dumps) | spliced(*'[]{}":,-=', "mtp", "NaN", "9" * 5000, "\udc80"),
+)
+
+
+@pytest.mark.slow
+@settings(fuzz, max_examples=30)
+@given(st.lists(DOTTED_FLAGS, min_size=1, max_size=3))
+@example([("--hf-overrides", "a." * 5000 + "a", "1")])
+@example([("--hf-overrides", "a", "[" * 5000)])
+def test_any_dotted_flags_give_settings_or_a_refusal(dotted):
+    parser = flags.Parser(prog="test")
+    serve.add_arguments(parser)
+    try:
+        args = parser.read(["--model", "m", *(f"{flag}.{key}={value}" for flag, key, value in dotted)])
+        serve.read_settings(args), EngineConfig.from_options(**flags.engine_options(args))
+    except SystemExit as exit:
+        assert exit.code == 2
+    except ValueError as error:
+        assert re.search(r"[a-z]_[a-z]|--[a-z]|seed", str(error)), "It names no option."

@@ -18,6 +18,7 @@ from tests.support.any_input import fuzz
 from tests.support.architectures import tiny_config, write_architecture
 from tests.support.reference import SMALL_CONFIG, decide, running, write_config
 from tests.support.spoiling import assert_names_a_cause, spoilt
+from tests.support.vision import MODELS as VISION_MODELS
 
 pytestmark = pytest.mark.slow
 
@@ -206,6 +207,51 @@ def test_any_sentence_transformers_files(tmp_path_factory, files):
         assert (setup.pooling is not None) == ("modules.json" in files)
         if setup.pooling and (limit := files.get("sentence_bert_config.json", {}).get("max_seq_length")):
             assert setup.max_model_len == int(min(limit, 256))
+
+
+EAGLE = LLAMA | {"num_hidden_layers": 1, "draft_vocab_size": 50, "architectures": ["LlamaForCausalLMEagle3"]}
+LAYER_IDS = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+SPECULATORS = {"speculators_model_type": "eagle3", "transformer_layer_config": EAGLE, "norm_before_residual": True}
+
+
+@settings(fuzz, max_examples=50)
+@given(spoilt(EAGLE | {"eagle_config": LAYER_IDS}) | spoilt(SPECULATORS | LAYER_IDS))
+def test_any_config_of_an_eagle3_head(folder, config):
+    (head := folder / "head").mkdir(exist_ok=True)
+    (head / "config.json").write_text(json.dumps(config))
+    options = {"speculative_config": {"method": "eagle3", "model": str(head)}, "load_format": "dummy"}
+    try:
+        drafts = decide(write_config(folder), **options).setup.draft_head
+    except ValueError as error:
+        assert_names_a_cause(error, "config.json", "partial_rotary_factor", str(head))
+    else:
+        assert 0 < drafts.spec.vocab_size <= 100 and set(drafts.target_layers) <= {0, 1, 2}
+
+
+def vision_files(name, model):
+    model_type = name.partition(":")[0]
+    text = NESTED_CONFIGS[model_type] | {"hidden_size": 128, "vocab_size": 300_000}
+    text |= {"head_dim": 64} if model_type.startswith("qwen3") else {}
+    parts = {"top": model.top | {"vision_config": model.tower}, "text": model.text, "processor": model.processor}
+    return st.tuples(st.just(model_type), st.just(text), spoilt(parts))
+
+
+@settings(fuzz, max_examples=100)
+@given(st.one_of([vision_files(name, model) for name, model in VISION_MODELS.items()]))
+def test_any_settings_of_a_vision_tower(tmp_path_factory, case):
+    model_type, text, parts = case
+    top, rope, processor = (
+        each if isinstance(each := parts.get(key), dict) else {} for key in ("top", "text", "processor")
+    )
+    folder = tmp_path_factory.mktemp("vision")
+    (folder / "config.json").write_text(json.dumps(top | {"model_type": model_type, "text_config": text | rope}))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    try:
+        vision = decide(folder, load_format="dummy").setup.vision
+    except ValueError as error:
+        assert_names_a_cause(error, "config.json")
+    else:
+        assert vision is None or 0 < vision.max_tokens <= 256
 
 
 @settings(fuzz, max_examples=8)

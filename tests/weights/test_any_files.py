@@ -23,7 +23,7 @@ from crosswind.weights.finding import ModelFiles
 from crosswind.weights.reading import Checkpoint
 from tests.support.any_input import fuzz, spliced
 from tests.support.front_end import input_processor
-from tests.support.quantised import FOLDER, NAMES
+from tests.support.quantised import FOLDER, MODELSLIM, NAMES
 from tests.support.reference import decide, edit_config, write_config
 from tests.support.spoiling import assert_names_a_cause, changed, spoilt, values
 
@@ -148,6 +148,29 @@ def test_any_quantization_config(folder, case, load_format):
         assert_names_a_cause(error, str(folder), "quantisation settings", "config_groups", "quantization_config")
     else:
         assert shapes == load_with(folder, name, None, load_format="dummy")
+
+
+def described_apart(path):
+    return st.tuples(st.just(path), spoilt(json.loads(path.read_text()), values | st.sampled_from(KINDS)))
+
+
+KINDS = ["FLOAT", "W8A8", "W8A16", "W8A8_DYNAMIC", "W4A8_DYNAMIC", "FP8", "NVFP4", "MIXED_PRECISION"]
+DESCRIPTIONS = sorted([*MODELSLIM.glob("*/*description*"), *FOLDER.glob("*/hf_quant_config.json")])
+
+
+@settings(fuzz, max_examples=40)
+@given(st.one_of(list(map(described_apart, DESCRIPTIONS))), st.sampled_from(["auto", "dummy"]))
+def test_any_description_of_modelslim_or_modelopt(folder, case, load_format):
+    path, description = case
+    shutil.copytree(path.parent, emptied(folder), dirs_exist_ok=True)
+    edit_config(folder, quantization_config=None)
+    (folder / path.name).write_text(json.dumps(description))
+    try:
+        shapes = [module.weight.shape for module in load_modules(decide(folder, load_format=load_format).setup)]
+    except ValueError as error:
+        assert_names_a_cause(error, str(folder), "quantisation settings", path.name, "ModelSlim", "scheme")
+    else:
+        assert shapes == [module.weight.shape for module in load_modules(decide(path.parent).setup)]
 
 
 def adapter_scale(folder, options):

@@ -68,6 +68,7 @@ SIZE_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G"
 NO_LENGTH_LIMIT: dict[str, Any] = {"max_tokens": None}
 FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 DOTTED_FLAG = re.compile(r"(--[\w-]+|-[acsd]c)\.([\w.-]+)(?:=(.*))?", re.DOTALL)
+MAX_DOTTED_KEYS = 32
 
 SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy."),
@@ -158,6 +159,8 @@ class Parser(argparse.ArgumentParser):
                 self.error(f"{flag} takes no JSON object, so it has no key {match[2]}.")
             if match[3] is None and value.startswith("--"):
                 self.error(f"{word} needs a value.")
+            if len(path) >= MAX_DOTTED_KEYS:
+                self.error(f"A key of {flag} has more than {MAX_DOTTED_KEYS} levels.")
             table = objects.setdefault(flag, {})
             for name in path:
                 if not isinstance(table := table.setdefault(name, {}), dict):
@@ -291,7 +294,7 @@ def _flag(name: str) -> str:
 def _json_or_text(word: str) -> Any:
     try:
         return json.loads(word)
-    except ValueError:
+    except (ValueError, RecursionError):
         return word
 
 

@@ -5,11 +5,14 @@ import random
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from crosswind.backend.registry import installed
 from crosswind.text.tools.formats import FORMATS
 from crosswind.text.tools.incremental import IncrementalParser
-from crosswind.text.tools.reasoning import Reasoning, ReasoningState
+from crosswind.text.tools.reasoning import REASONING_PARSERS, Reasoning, ReasoningState
+from tests.support.any_input import fuzz, spliced
 from tests.support.tool_formats import WRITERS, parser_of, read
 
 CODE = "\n    if a < b:\n\tprint(\"</p>\", '\\n', {1: [2]})  # 你🌶\n\n"
@@ -64,6 +67,19 @@ def test_a_jumble_of_its_tags_reads_the_same_however_it_is_split(writer):
         _, content, calls, _ = whole = read(parser, SCHEMAS, [text])
         assert read(parser, SCHEMAS, [*text, ""]) == whole, text
         assert calls or content == text
+
+
+@pytest.mark.parametrize(
+    "tags", {each.opening: each for each in REASONING_PARSERS}.values(), ids=lambda tags: tags.name
+)
+@settings(fuzz, max_examples=25)
+@given(st.sampled_from(sorted(WRITERS)), st.sampled_from(ReasoningState), st.data())
+def test_any_jumble_of_reasoning_and_calls_reads_the_same_however_it_is_split(tags, writer, state, data):
+    call = WRITERS[writer]([("edit", {"count": 1, "edits": [{"b": "c"}]})])
+    pieces = [call, tags.opening, tags.closing, *tags.answer_openings[:2], " ", "\n", "\\", "1e999", "\0"]
+    text = data.draw(spliced(*pieces, *re.findall(r"(?s)<[^<>]*>|\w+|.", call)))
+    parser, reasoning = parser_of(writer), Reasoning(state, tags)
+    assert read(parser, SCHEMAS, [*text, ""], reasoning) == read(parser, SCHEMAS, [text], reasoning)
 
 
 @pytest.mark.parametrize("writer", WRITERS)

@@ -24,6 +24,7 @@ from crosswind.outputs import CompletionOutput, RequestOutput
 from tests.support.any_input import fuzz, json_values
 from tests.support.front_end import input_processor, tokenizer
 from tests.support.scripted import tool_call
+from tests.support.spoiling import spoilt, values
 
 RESPONSES, MESSAGES = AGENT_ROUTES.values()
 TEMPLATE = """{% for tool in tools or [] %}{{ tool.function.name }}={{ tool.function.description }};{% endfor %}
@@ -55,7 +56,7 @@ def text(words, kind="text"):
     return {"type": kind, "text": words}
 
 
-def test_the_three_protocols_give_one_prompt(prepare):
+def one_chat_in_each_protocol():
     calls = [{"id": id, "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}} for id in "12"]
     chat = [
         {"role": "system", "content": "S\nT"},
@@ -101,7 +102,14 @@ def test_the_three_protocols_give_one_prompt(prepare):
         "system": [text("x-anthropic-billing-header: 1\nS"), text("T")],
         "output_config": {"effort": "low"},
     }
-    (prompt,) = {prepare(route, body).prepared_prompts[0].prompt for route, body in bodies.items()}
+    return bodies
+
+
+WHOLE_BODIES = one_chat_in_each_protocol()
+
+
+def test_the_three_protocols_give_one_prompt(prepare):
+    (prompt,) = {prepare(route, body).prepared_prompts[0].prompt for route, body in WHOLE_BODIES.items()}
     assert prompt.startswith('f=D;system():S\nT;user():Hi;assistant(R):A1=f{"x": 1}2=f{"x": 1};tool()1:O;')
 
 
@@ -185,7 +193,20 @@ WORDS = st.sampled_from(
 )
 OBJECT = st.recursive(WORDS | json_values(WORDS), lambda each: st.lists(st.dictionaries(WORDS, each), max_size=2))
 TYPED = st.builds(lambda kind, more: {"type": kind} | more, WORDS, st.dictionaries(WORDS, OBJECT, max_size=3))
+FORMAT = {"type": "json_schema", "name": "a", "schema": SCHEMA, "strict": True}
+NAMESPACE = {"type": "namespace", "name": "n", "description": "N", "tools": [CUSTOM]}
+ALLOWED = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]}
+SOURCES = [{"type": "base64", "media_type": "image/png", "data": "AA=="}, {"type": "url", "url": "data:,"}]
+OPTIONAL = [
+    (RESPONSES, {"text": {"format": FORMAT}, "tool_choice": ALLOWED, "include": ["a"], "max_output_tokens": 5}),
+    (RESPONSES, {"input": [*HI, CUSTOM_CALL], "tools": [NAMESPACE, CUSTOM], "tool_choice": CUSTOM}),
+    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}),
+    (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 3}, "tool_choice": {"type": "tool", "name": "f"}}),
+    (MESSAGES, {"output_config": {"format": FORMAT}, "stop_sequences": ["a"], "max_tokens": 5}),
+    (MESSAGES, {"messages": [{"role": "user", "content": [IMAGE | {"source": source} for source in SOURCES]}]}),
+]
 BODIES = st.one_of(
+    *(st.tuples(st.just(route), spoilt(WHOLE_BODIES[route] | fields, values | WORDS)) for route, fields in OPTIONAL),
     st.tuples(st.just(RESPONSES), st.dictionaries(st.sampled_from(["input", "tools"]), st.lists(TYPED, max_size=2))),
     st.tuples(st.just(RESPONSES), TYPED.map(lambda each: {"tool_choice": each})),
     st.tuples(st.just(MESSAGES), st.dictionaries(st.sampled_from(["system", "tools"]), st.lists(TYPED, max_size=2))),
@@ -194,7 +215,7 @@ BODIES = st.one_of(
 
 
 @pytest.mark.slow
-@settings(fuzz, max_examples=30)
+@settings(fuzz, max_examples=60)
 @given(asked=BODIES)
 def test_any_body_is_translated_or_refused(prepare, asked):
     try:
