@@ -1,6 +1,7 @@
 """The server passes a minute of the soak test, and each of that test's checks can fail."""
 
 import asyncio
+import io
 import json
 import random
 import subprocess
@@ -8,15 +9,17 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image, ImageOps
 
 from benchmarks.soak.answers import read_answer
 from benchmarks.soak.clients import EVERY_KIND, Client
 from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, IdleState, Request
 from benchmarks.soak.forms import CHAT_FORMS, FORMS
+from benchmarks.soak.images import draw_picture, file_of
 from benchmarks.soak.isolation import HeavyRequest, measure
 from benchmarks.soak.refusals import CHAT
-from benchmarks.soak.server import LOAD, Server
-from benchmarks.soak.verdict import COUNTERS, JUDGED, judge
+from benchmarks.soak.server import IMAGE_TOKEN, LOAD, Server
+from benchmarks.soak.verdict import COUNTERS, JUDGED, WITH_IMAGES, judge
 
 FAULTY_SERVER = """
 import http.server, threading, time
@@ -65,7 +68,7 @@ def failed(evidence):
 def evidence():
     """That of a run in which all went well."""
     evidence = Evidence()
-    evidence.exercised.update([*EVERY_KIND, *JUDGED])
+    evidence.exercised.update([*EVERY_KIND, *JUDGED, *WITH_IMAGES])
     metrics = dict.fromkeys(LOAD, 0) | dict.fromkeys(COUNTERS.values(), 1)
     evidence.idle_states = [IdleState(dict(metrics), {"server": 300, "engine": 400}) for _ in range(9)]
     assert not failed(evidence)
@@ -159,7 +162,7 @@ def test_a_traceback_and_an_unclean_exit_each_fail(faulty, evidence):
 
 def test_whatever_was_never_exercised_fails(evidence):
     for counts, names in (
-        (evidence.exercised, [*EVERY_KIND, *JUDGED]),
+        (evidence.exercised, [*EVERY_KIND, *JUDGED, *WITH_IMAGES]),
         (evidence.idle_states[-1].metrics, COUNTERS.values()),
     ):
         for name in names:
@@ -229,17 +232,19 @@ def test_a_ranking_that_is_unsorted_short_or_off_fails(results, check):
 def test_an_answer_that_strays_from_transformers_fails(tmp_path):
     import torch
 
-    from benchmarks.soak.reference import Reference, write_random_model
+    from benchmarks.soak.models import write_hybrid_model
+    from benchmarks.soak.reference import Reference
 
-    reference = Reference(write_random_model(tmp_path / "model"))
-    prompt, output, logprobs = list(range(300, 340)), [], []
-    for _ in range(12):
-        best = reference.logits(torch.tensor(prompt + output), "ash")[-1].log_softmax(-1).max(-1)
+    reference = Reference(write_hybrid_model(tmp_path / "model"), takes_images=True)
+    _, picture = draw_picture(random.Random(0), reference.image_processor)
+    prompt, output, logprobs = [*range(300, 340), *reference.tokenizer.encode(IMAGE_TOKEN * picture.tokens), 5], [], []
+    for _ in range(8):
+        best = reference.logits(torch.tensor(prompt + output), "ash", [picture])[-1].log_softmax(-1).max(-1)
         output.append(int(best.indices))
         logprobs.append(float(best.values))
 
-    def strays(adapter="ash", prompt=prompt, output=output, logprobs=(), **body):
-        evidence, request = Evidence(), Request(CHAT, body, {"greedy"}, adapter=adapter)
+    def strays(adapter="ash", prompt=prompt, output=output, logprobs=(), picture=picture, **body):
+        evidence, request = Evidence(), Request(CHAT, body, {"greedy"}, adapter=adapter, pictures=[picture])
         reference.judge(request, Choice(prompt, output, logprobs=list(logprobs)), evidence)
         return Check.REFERENCE in failed(evidence)
 
@@ -248,4 +253,6 @@ def test_an_answer_that_strays_from_transformers_fails(tmp_path):
     assert strays(output=[*output[:-1], output[-1] ^ 1])
     assert strays(adapter=None) and strays(adapter="birch")
     assert strays(prompt=[*range(16), *prompt[16:]])  # as after one wrong block
+    mirrored = file_of(ImageOps.mirror(Image.open(io.BytesIO(picture.file))), "PNG")
+    assert strays(logprobs=logprobs, picture=picture._replace(file=mirrored))
     assert strays(logit_bias={"5": 30}) and strays(frequency_penalty=-20)

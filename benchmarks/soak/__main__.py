@@ -2,7 +2,8 @@
 
     python -m benchmarks.soak [--model MODEL] [--minutes 15] [--seed 0] [flags of crosswind serve]
 
-Without a model it writes a small random one, and needs no network.
+Without a model it needs no network. It writes a small random hybrid model, which takes images and has a draft head.
+Any other model gets only text, and n-gram drafts.
 """
 
 import argparse
@@ -18,9 +19,11 @@ import transformers
 from benchmarks.soak.clients import soak
 from benchmarks.soak.evidence import Evidence
 from benchmarks.soak.heavy import run_heavy_requests
-from benchmarks.soak.reference import Reference, write_random_model
+from benchmarks.soak.models import write_dense_model, write_hybrid_model
+from benchmarks.soak.reference import Reference
 from benchmarks.soak.scoring import run_scoring_traffic
 from benchmarks.soak.server import Server, serve_command
+from benchmarks.soak.traffic import Traffic
 from benchmarks.soak.verdict import judge, report
 
 SCORING_SHARE = 0.1
@@ -31,6 +34,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--model", help="A name or a folder.")
+    parser.add_argument("--dense", action="store_true", help="Write a random Llama instead.")
     parser.add_argument("--minutes", type=float, default=15, help="Of traffic, after a warm-up.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--clients", type=int, default=64)
@@ -64,11 +68,14 @@ def main() -> int:
 
 
 def _run_mixed_traffic(folder: Path, server_flags: list[str], args: argparse.Namespace, evidence: Evidence) -> None:
-    model = args.model or write_random_model(folder / "model")
-    reference = Reference(model)
+    evidence.has_images = hybrid = not (args.model or args.dense)
+    model = args.model or (write_hybrid_model if hybrid else write_dense_model)(folder / "model")
+    reference = Reference(model, takes_images=hybrid)
     adapters = reference.write_adapters(folder / "adapters")
-    with Server([*serve_command(model, adapters), *server_flags], folder / "server.log", args.patience) as server:
-        asyncio.run(soak(server, reference.tokenizer, adapters, evidence, args.minutes * 60, args.clients, args.seed))
+    traffic = Traffic(reference.tokenizer, reference.image_processor, list(adapters), args.seed)
+    command = [*serve_command(model, adapters, "[mtp]" if hybrid else "[ngram]"), *server_flags]
+    with Server(command, folder / "server.log", args.patience) as server:
+        asyncio.run(soak(server, traffic, adapters, evidence, args.minutes * 60, args.clients, args.seed))
         server.stop(evidence)
     for request, choice in evidence.sample:
         reference.judge(request, choice, evidence)

@@ -2,9 +2,11 @@
 
 import json
 import random
+from collections.abc import Callable
 from dataclasses import replace
 
 from benchmarks.soak.evidence import Check, Choice, Fault, Json, Request, require
+from benchmarks.soak.images import messages_part, responses_part
 from benchmarks.soak.refusals import CHAT, MESSAGES, RESPONSES
 
 NAMES = {RESPONSES: "Responses", MESSAGES: "Messages"}
@@ -50,7 +52,7 @@ def _responses_fields(chat: Json) -> Json:
     def flat(tool: Json) -> Json:
         return {"type": "function", **tool["function"]}
 
-    system, *others = chat["messages"]
+    system, *others = _with_parts(chat["messages"], responses_part)
     fields = {"instructions": system["content"], "input": others, "max_output_tokens": chat["max_tokens"]}
     fields |= {"tools": list(map(flat, chat.get("tools", ()))), "parallel_tool_calls": chat.get("parallel_tool_calls")}
     match chat.get("tool_choice"):
@@ -64,7 +66,7 @@ def _responses_fields(chat: Json) -> Json:
 
 
 def _messages_fields(chat: Json, rng: random.Random) -> Json:
-    first, *others = chat["messages"]
+    first, *others = _with_parts(chat["messages"], messages_part)
     texts = (f"x-anthropic-billing-header: cch={rng.getrandbits(20):x};", first["content"])
     functions = (tool["function"] for tool in chat.get("tools", ()))
     tools = [function | {"input_schema": function["parameters"]} for function in functions]
@@ -79,6 +81,13 @@ def _messages_fields(chat: Json, rng: random.Random) -> Json:
     if form := chat.get("response_format"):
         fields["output_config"] = {"format": {"type": "json_schema", "schema": form["json_schema"]["schema"]}}
     return fields | {"max_tokens": chat["max_tokens"], "tools": tools, "tool_choice": choice}
+
+
+def _with_parts(messages: list[Json], translate: Callable[[Json], Json]) -> list[Json]:
+    return [
+        each if isinstance(each["content"], str) else each | {"content": list(map(translate, each["content"]))}
+        for each in messages
+    ]
 
 
 def _events(data: bytes) -> list[Json]:

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.soak.agents import read_agent_answer
 from benchmarks.soak.evidence import Check, Choice, Fault, Json, Request, require
 from benchmarks.soak.refusals import MESSAGES, RESPONSES
-from benchmarks.soak.server import TEMPLATE
+from benchmarks.soak.server import IMAGE_TOKEN, TEMPLATE
 
 BEFORE_ASCII = re.compile(r"^[^!-~]+")
 
@@ -23,13 +23,13 @@ def read_answer(request: Request, status: int, data: bytes, tokenizer: Any) -> l
         elif request.check:
             request.check(json.loads(data))
         elif request.chat:
-            choice = read_agent_answer(request, data, len(_prompt_ids(request.chat, 0, tokenizer)))
+            choice = read_agent_answer(request, data, len(_prompt_ids(request, 0, tokenizer)))
             _check_form(request, choice)
             return [choice]
         elif isinstance(request.body, dict) and request.path.endswith("completions"):
             choices = _choices(request.body, _chunks(data) if request.body.get("stream") else [json.loads(data)])
             for index, choice in enumerate(choices):
-                _check_prompt(request.body, index, choice, tokenizer)
+                _check_prompt(request, index, choice, tokenizer)
                 _check_tokens(request.body, choice)
                 _check_text(request.body, choice, tokenizer)
                 _check_form(request, choice)
@@ -92,17 +92,21 @@ def _extend(choice: Choice, part: Json) -> None:
         choice.logprobs += scores.get("token_logprobs") or [entry["logprob"] for entry in scores.get("content", ())]
 
 
-def _check_prompt(body: Json, index: int, choice: Choice, tokenizer: Any) -> None:
+def _check_prompt(request: Request, index: int, choice: Choice, tokenizer: Any) -> None:
     """The reference goes on from the prompt that the server reports, which must therefore be the one that was sent."""
-    if "messages" in body or body.get("prompt"):
-        sent = _prompt_ids(body, index, tokenizer)
+    if "messages" in request.body or request.body.get("prompt"):
+        sent = _prompt_ids(request, index, tokenizer)
         require(choice.prompt_ids == sent, f"It answers the prompt {choice.prompt_ids}, not {sent}.")
 
 
-def _prompt_ids(body: Json, index: int, tokenizer: Any) -> list[int]:
+def _prompt_ids(request: Request, index: int, tokenizer: Any) -> list[int]:
+    body = request.chat or request.body
     if "messages" in body:
         variables = {"chat_template": TEMPLATE, "tools": body.get("tools"), **body.get("chat_template_kwargs", {})}
-        sent = tokenizer.apply_chat_template(body["messages"], return_dict=False, **variables)
+        text, *others = tokenizer.apply_chat_template(body["messages"], tokenize=False, **variables).split(IMAGE_TOKEN)
+        for picture, following in zip(request.pictures, others, strict=True):
+            text += IMAGE_TOKEN * picture.tokens + following
+        sent = tokenizer.encode(text, add_special_tokens=False)
     else:
         sent = body["prompt"][index // body.get("n", 1)] if _has_several_prompts(body) else body["prompt"]
         sent = tokenizer.encode(sent) if isinstance(sent, str) else sent

@@ -16,11 +16,13 @@ from benchmarks.soak.answers import read_answer
 from benchmarks.soak.connection import LEAVING, SLOW, ClientLeft, Connection
 from benchmarks.soak.evidence import Check, Choice, Evidence, Fault, Request
 from benchmarks.soak.forms import CHAT_FORMS, FORMS
-from benchmarks.soak.refusals import MESSAGES, REFUSALS
+from benchmarks.soak.images import POOLS
+from benchmarks.soak.refusals import CHAT, MESSAGES, REFUSALS, RESPONSES
 from benchmarks.soak.server import Server
 from benchmarks.soak.traffic import KINDS, Traffic
 
 EVERY_KIND = (*KINDS, *AGENT_KINDS, *REFUSALS, *SLOW, *LEAVING, "side routes", "adapter loaded at run time")
+IMAGE_KINDS = (*POOLS, "several images", *(f"image by {path}" for path in (CHAT, RESPONSES, MESSAGES)))
 SIDE_ROUTES = [
     Request("/health"),
     Request("/metrics"),
@@ -35,14 +37,19 @@ TRICKLING_CLIENTS = 3  # only small batches get drafts
 
 
 async def soak(
-    server: Server, tokenizer: Any, adapters: dict[str, Path], evidence: Evidence, seconds: float, count: int, seed: int
+    server: Server,
+    traffic: Traffic,
+    adapters: dict[str, Path],
+    evidence: Evidence,
+    seconds: float,
+    count: int,
+    seed: int,
 ) -> None:
     """The first round is a warm-up, in which kernels are compiled, and its time does not count."""
-    traffic = Traffic(tokenizer, list(adapters), seed)
     length, end = min(seconds / LEAST_ROUNDS, LONGEST_ROUND), None
     while end is None or time.monotonic() < end or len(evidence.idle_states) < LEAST_ROUNDS:
         names = [f"{seed}-{len(evidence.idle_states)}-{index}" for index in range(count)]
-        clients = [Client(name, server, traffic, tokenizer, adapters, evidence) for name in names]
+        clients = [Client(name, server, traffic, traffic.tokenizer, adapters, evidence) for name in names]
         await asyncio.gather(*(client.run(length * FLOOD_SHARE) for client in clients))
         trickle = length * (1 - FLOOD_SHARE)
         await asyncio.gather(*(client.run(trickle, trickling=True) for client in clients[:TRICKLING_CLIENTS]))
@@ -109,14 +116,16 @@ class Client:
     async def _act(self, trickling: bool) -> None:
         rng = self._random
         luck = rng.random()
-        if luck < 0.08:
-            kind = rng.choice(list(REFUSALS))
+        if luck < 0.1:
+            (kind,) = rng.choices(list(REFUSALS), list(map(len, REFUSALS.values())))
             await self.ask(dataclasses.replace(rng.choice(REFUSALS[kind]), kinds={kind}))
-        elif luck < 0.1:
+        elif luck < 0.12:
             await self.ask(dataclasses.replace(rng.choice(SIDE_ROUTES), kinds={"side routes"}))
         else:
             request = self._traffic.request(rng, self._earlier, repetitive=trickling and rng.random() < 0.5)
             request = translated(rng, request) if rng.random() < 0.8 else request
+            if request.pictures:
+                request.kinds.add(f"image by {request.path}")
             behaviours = ("leaves in mid-stream",) if trickling else (*SLOW, *LEAVING)
             behaviour = rng.choice(behaviours) if rng.random() < 0.25 else ""
             ask = self._ask_with_temporary_adapter if request.adapter and rng.random() < 0.1 else self.ask

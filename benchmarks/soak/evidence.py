@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 FAULTS_KEPT = 50  # of each check
@@ -16,7 +16,7 @@ FAULTS_KEPT = 50  # of each check
 class Check(enum.Enum):
     SERVER_ERRORS = "no 5xx"
     HANGS = "no hang"
-    BLOCKS = "no leaked block"
+    BLOCKS = "no leaked block or state"
     MEMORY = "flat memory"
     FORMS = "valid structured output"
     ANSWERS = "right statuses and shapes"
@@ -38,6 +38,12 @@ def require(condition: bool, complaint: str) -> None:
         raise Fault(Check.ANSWERS, complaint)
 
 
+class Picture(NamedTuple):
+    file: bytes
+    tokens: int
+    """How many transformers gives it."""
+
+
 @dataclass
 class Request:
     path: str
@@ -47,6 +53,7 @@ class Request:
     """What a right answer shows to have been exercised."""
     status: int = 200
     adapter: str | None = None
+    pictures: list[Picture] = field(default_factory=list)
     form: Callable[["Choice"], object] | None = None
     """Raises `ValueError` unless a finished choice has the form that was asked for."""
     chunked: bool = False
@@ -98,6 +105,7 @@ class Impact:
 class Evidence:
     def __init__(self, sample_size: int = 0, seed: int = 0) -> None:
         self.requests = 0
+        self.has_images = True
         self.exercised: Counter[str] = Counter()
         self.idle_states: list[IdleState] = []
         self.impacts: list[Impact] = []

@@ -9,15 +9,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import transformers
+from PIL import ExifTags, Image
 
 from benchmarks.soak.evidence import Check, Evidence, Json, Request
+from benchmarks.soak.images import chat_part, file_of, messages_part, noise, responses_part
 from benchmarks.soak.isolation import HeavyRequest, measure
-from benchmarks.soak.reference import Reference, write_random_model
+from benchmarks.soak.models import write_dense_model, write_hybrid_model
+from benchmarks.soak.reference import Reference
 from benchmarks.soak.refusals import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from benchmarks.soak.server import TEMPLATE, Server
 
 VOCABULARY, CONTEXT = 49_152, 32_768
 EMBEDDING_WIDTH = 1024
+MOST_IMAGES = 256
 MIB = 1 << 20
 # No limit on requests is lowered. Steps are small, so that the model's own arithmetic is never the longest pause.
 FLAGS = f"""
@@ -48,8 +52,8 @@ def run_heavy_requests(folder: Path, server_flags: list[str], names: str, patien
                     print(f"{impact.name}: {status}, {impact.memory_mib:,.0f} MiB; {pauses}", file=sys.stderr)
             server.stop(evidence)
 
-    model = write_random_model(folder / "generating", VOCABULARY, CONTEXT, width=64, layers=1)
-    adapter = Reference(model).write_adapters(folder / "heavy-adapters")["ash"]
+    model = write_hybrid_model(folder / "generating", VOCABULARY, CONTEXT, width=64, patch_size=16)
+    adapter = Reference(model, takes_images=True).write_adapters(folder / "heavy-adapters")["ash"]
     stream = _completion(max_tokens=8000, stream=True, temperature=0, ignore_eos=True)
     run(
         model,
@@ -57,10 +61,10 @@ def run_heavy_requests(folder: Path, server_flags: list[str], names: str, patien
         _for_generation(adapter),
         stream,
     )
-    model = write_random_model(folder / "embedding", context=CONTEXT, width=EMBEDDING_WIDTH, layers=1)
+    model = write_dense_model(folder / "embedding", context=CONTEXT, width=EMBEDDING_WIDTH, layers=1)
     run(model, ["--runner", "pooling"], _for_embedding(), None)
     classifier = transformers.LlamaForSequenceClassification
-    model = write_random_model(folder / "reranking", context=CONTEXT, width=64, layers=1, model_class=classifier)
+    model = write_dense_model(folder / "reranking", context=CONTEXT, width=64, layers=1, model_class=classifier)
     run(model, [], _for_reranking(), None)
 
 
@@ -75,7 +79,7 @@ def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
 
     load_adapter = Request("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": str(adapter), "load_inplace": True})
     request = _completion(prompt=token_ids(200), echo=True, logprobs=20, logit_bias=bias(2), guided_regex="a+", n=32)
-    yield HeavyRequest("Warm-up", [request], probe=load_adapter)
+    yield HeavyRequest("Warm-up", [request, _chat_about([file_of(noise(rng, 99, 99), "JPEG")])], probe=load_adapter)
 
     words = r"(\w+ ?){1,2000}"  # with this vocabulary, the lexer fails after about 200 tokens
     long, short = (_completion(guided_regex=words, min_tokens=count, max_tokens=count) for count in (600, 8))
@@ -130,6 +134,7 @@ def _for_generation(adapter: Path) -> Iterator[HeavyRequest]:
     yield HeavyRequest("A prompt of 8 MiB, truncated", [_completion(prompt=text, truncate_prompt_tokens=100)])
     yield HeavyRequest("/tokenize of 8 MiB", [Request("/tokenize", {"prompt": text})])
     yield from _for_agents(text)
+    yield from _for_images()
 
 
 def _for_agents(long_text: str) -> Iterator[HeavyRequest]:
@@ -160,6 +165,33 @@ def _for_agents(long_text: str) -> Iterator[HeavyRequest]:
     yield messages("count_tokens of 8 MiB", path=f"{MESSAGES}/count_tokens", system=long_text)
 
 
+def _for_images() -> Iterator[HeavyRequest]:
+    rng = random.Random(0)
+    photo, turned = noise(rng, 9200, 6900), Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    # Bytes after a JPEG's end are skipped. They make the request almost as large as it may be.
+    file = file_of(photo, "JPEG").ljust(11 * MIB, b"\xfb")
+    yield HeavyRequest("Image: a JPEG of 63 megapixels and 11 MiB", [_chat_about([file])])
+    yield HeavyRequest(
+        "Image: that JPEG, rotated by its EXIF tag", [_chat_about([file_of(photo, "JPEG", exif=turned)])]
+    )
+    file = file_of(Image.new("RGBA", (6000, 4000), (200, 0, 0, 99)), "PNG", compress_level=1, exif=turned)
+    yield HeavyRequest("Image: a transparent PNG of 24 megapixels, rotated", [_chat_about([file])])
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "%2B" * 5 * MIB}}
+    yield HeavyRequest("Image: a URL of 5 million escapes", [Request(CHAT, {"messages": [_user([part])]}, status=400)])
+
+    def small_files(count: int) -> list[bytes]:
+        return [file_of(noise(rng, 256, 256), "JPEG") for _ in range(count)]
+
+    name = f"Images: {MOST_IMAGES} in one prompt"
+    yield HeavyRequest(name, [_chat_about(small_files(MOST_IMAGES))], leaves_after=4)
+    yield HeavyRequest(f"{name}, n=1024", [_chat_about(small_files(MOST_IMAGES), n=1024)], leaves_after=3)
+    parts = [responses_part(chat_part(file)) for file in small_files(MOST_IMAGES)]
+    yield HeavyRequest(f"{name}, by Responses", [Request(RESPONSES, {"input": [_user(parts)]})], leaves_after=2)
+    parts = [messages_part(chat_part(b"a"))] * 40_000
+    yield HeavyRequest("Images: 40,000, by Messages", [Request(MESSAGES, {"messages": [_user(parts)]}, status=400)])
+
+
 def _for_embedding() -> Iterator[HeavyRequest]:
     yield HeavyRequest("Warm-up", [Request("/v1/embeddings", {"input": ["a"] * 100})])
     yield HeavyRequest("4,096 embeddings as floats", [Request("/v1/embeddings", {"input": ["a"] * 4096})])
@@ -182,6 +214,10 @@ def _for_reranking() -> Iterator[HeavyRequest]:
 
 def _user(content: object) -> Json:
     return {"role": "user", "content": content}
+
+
+def _chat_about(files: list[bytes], **fields: object) -> Request:
+    return Request(CHAT, {"messages": [_user(list(map(chat_part, files)))], "max_tokens": 1, **fields})
 
 
 def _completion(status: int = 200, **fields: object) -> Request:

@@ -1,6 +1,9 @@
 """Malformed and oversized requests, each with the status that it must get."""
 
+import random
+
 from benchmarks.soak.evidence import Json, Request
+from benchmarks.soak.images import FORMATS, chat_part, file_of, messages_part, noise, responses_part
 from benchmarks.soak.server import CONTEXT, MAX_BODY_BYTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -17,6 +20,17 @@ def _completion(status: int = 400, **fields: object) -> Request:
 def _chat(**fields: object) -> Request:
     body: Json = {"messages": [{"role": "user", "content": "hello"}], **fields}
     return Request(CHAT, body, status=400)
+
+
+def _with_damaged_image(path: str) -> list[Request]:
+    """Each has a sound image first, which the server must then let go of."""
+    files = [file_of(noise(random.Random(0), 64, 48), format) for format in FORMATS]
+    translate = {CHAT: dict, RESPONSES: responses_part, MESSAGES: messages_part}[path]
+    requests = []
+    for damaged in (b"no picture", *(file[: len(file) // 2] for file in files)):
+        message = {"role": "user", "content": [translate(chat_part(file)) for file in (files[0], damaged)]}
+        requests.append(Request(path, {"input" if path == RESPONSES else "messages": [message]}, status=400))
+    return requests
 
 
 MALFORMED = [
@@ -73,3 +87,4 @@ OVERSIZED = [
     Request(MESSAGES, TOO_LARGE, status=413),
 ]
 REFUSALS = {"malformed": MALFORMED, "oversized": OVERSIZED}
+REFUSALS |= {f"damaged image by {path}": _with_damaged_image(path) for path in (CHAT, RESPONSES, MESSAGES)}

@@ -14,7 +14,8 @@ import transformers
 from benchmarks.soak.clients import Client
 from benchmarks.soak.connection import LEAVING, SLOW
 from benchmarks.soak.evidence import Check, Evidence, Fault, Json, Request, require
-from benchmarks.soak.reference import TOLERANCE, write_random_model
+from benchmarks.soak.models import write_dense_model
+from benchmarks.soak.reference import TOLERANCE
 from benchmarks.soak.server import LOAD, Server
 
 RERANK, SCORE, SINGLE = ("/rerank", "/v1/rerank", "/v2/rerank"), ("/score", "/v1/score"), ("/classify", "/pooling")
@@ -35,7 +36,7 @@ REFUSALS = [
 def run_scoring_traffic(
     folder: Path, server_flags: list[str], seconds: float, count: int, seed: int, patience: float, evidence: Evidence
 ) -> None:
-    model = write_random_model(folder / "reranker", model_class=transformers.LlamaForSequenceClassification)
+    model = write_dense_model(folder / "reranker", model_class=transformers.LlamaForSequenceClassification)
     traffic, before = ScoringTraffic(model, seed), evidence.requests
 
     async def run() -> None:

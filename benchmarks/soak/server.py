@@ -21,19 +21,24 @@ MAX_BODY_BYTES = 1 << 18
 START_SECONDS = 600
 RELEASE_SECONDS = 10
 LOAD = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "cpu_cache_usage_perc")
+"""The last two count blocks and state slots."""
+IMAGE_START, IMAGE_TOKEN, IMAGE_END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 TEMPLATE = (
     "{% for tool in tools or [] %}tool: {{ tool.function.name }}\n{% endfor %}"
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% for message in messages %}{{ message.role }}: "
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content or [] %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}" + IMAGE_START + IMAGE_TOKEN + IMAGE_END + "{% endif %}"
+    "{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}"
     "assistant:{{ opening }}"
 )
 
 
-def serve_command(model: str, adapters: dict[str, Path]) -> list[str]:
+def serve_command(model: str, adapters: dict[str, Path], drafts: str) -> list[str]:
     """Blocks, rows, a step's tokens and adapter slots are all too few for the traffic."""
     flags = f"""
         --host 127.0.0.1 --port 0 --served-model-name {BASE} --dtype float32 --generation-config vllm
         --max-model-len {CONTEXT} --block-size 16 --num-gpu-blocks-override 160
-        --max-num-seqs 40 --max-num-batched-tokens 192 --scheduling-policy priority --speculative-model [ngram]
+        --max-num-seqs 40 --max-num-batched-tokens 192 --scheduling-policy priority --speculative-model {drafts}
         --max-loras 2 --allow-runtime-lora-updating --tool-call-parser hermes --reasoning-parser qwen3
         --max-body-bytes {MAX_BODY_BYTES} --disable-log-requests --disable-uvicorn-access-log
     """.split()

@@ -6,8 +6,9 @@ from typing import Any
 
 from benchmarks.soak.evidence import Json, Request
 from benchmarks.soak.forms import CHAT_FORMS, FORMS
+from benchmarks.soak.images import chat_part, draw_picture
 from benchmarks.soak.refusals import CHAT, COMPLETIONS
-from benchmarks.soak.server import BASE
+from benchmarks.soak.server import BASE, IMAGE_TOKEN
 
 DECODINGS = {"greedy": 50, "sampled": 22, "n": 12, "best_of": 6, "beams": 10}
 CHANCES = {
@@ -35,11 +36,14 @@ KINDS = ("completion", "chat", "whole", "adapter", *DECODINGS, *CHANCES, *PROMPT
 NOT_WITH_BEAMS = {"logit_bias", "allowed tokens", "bad words"}
 NOT_WITH_FORMS = {"allowed tokens", "bad words", "stop strings", "stop tokens", "truncation", "echo"}
 LONGEST_FOLLOW_UP = 400
+IMAGE_CHANCE = 0.4
 
 
 class Traffic:
-    def __init__(self, tokenizer: Any, adapters: list[str], seed: int) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, image_processor: Any, adapters: list[str], seed: int) -> None:
+        self.tokenizer = tokenizer
+        self._image_processor = image_processor
+        self._image_id = tokenizer.get_vocab().get(IMAGE_TOKEN)
         self._adapters = adapters
         rng = random.Random(seed)
         self._words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(1, 5))) for _ in range(200)]
@@ -70,6 +74,9 @@ class Traffic:
                 {"role": "system", "content": rng.choice(self._prefixes)},
                 {"role": "user", "content": self._text(rng, rng.randint(1, 20))},
             ]
+            if self._image_processor and rng.random() < IMAGE_CHANCE:
+                features.discard("truncation")  # it is refused if it would cut an image
+                self._add_images(rng, request, body["messages"][-1])
         else:
             kind = _draw(rng, PROMPTS)
             kind = "text" if kind == "follow-up" and not 0 < len(earlier) < LONGEST_FOLLOW_UP else kind
@@ -95,7 +102,15 @@ class Traffic:
         if kind in ("JSON object", "required tool"):  # nothing else would bring a random model to an end
             request.body["logit_bias"] = self._closers
         if kind == "strict tool":
-            request.body |= {"logit_bias": {str(self._tokenizer.eos_token_id): 5}, "max_tokens": 40}
+            request.body |= {"logit_bias": {str(self.tokenizer.eos_token_id): 5}, "max_tokens": 40}
+
+    def _add_images(self, rng: random.Random, request: Request, message: Json) -> None:
+        drawn = [draw_picture(rng, self._image_processor) for _ in range(rng.choice([1, 1, 1, 2, 3]))]
+        request.pictures = [picture for _, picture in drawn]
+        request.kinds |= {kind for kind, _ in drawn} | ({"several images"} if len(drawn) > 1 else set())
+        parts = [chat_part(picture.file) for picture in request.pictures]
+        parts.insert(rng.randint(0, len(parts)), {"type": "text", "text": message["content"]})
+        message["content"] = parts
 
     def _decoding(self, rng: random.Random, kind: str) -> Json:
         if kind == "greedy":
@@ -119,7 +134,7 @@ class Traffic:
             case "several prompts":
                 return [text() for _ in range(rng.randint(2, 3))]
             case "follow-up":
-                return earlier + self._encode(self._text(rng, 2))
+                return [token for token in earlier if token != self._image_id] + self._encode(self._text(rng, 2))
         return text()
 
     def _feature(self, rng: random.Random, feature: str, body: Json) -> Json:
@@ -169,7 +184,7 @@ class Traffic:
         return "".join(f" {word}" for word in rng.choices(self._words, k=words))
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
 
 def _draw(rng: random.Random, weights: dict[str, int]) -> str:

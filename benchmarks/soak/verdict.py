@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.soak.clients import EVERY_KIND, LEAST_ROUNDS
+from benchmarks.soak.clients import EVERY_KIND, IMAGE_KINDS, LEAST_ROUNDS
 from benchmarks.soak.evidence import Check, Evidence
 from benchmarks.soak.server import LOAD
 
@@ -21,6 +21,7 @@ COUNTERS = {
 }
 FAILURE_COUNTERS = ("http_requests_total:5xx", "request_success_total:error")
 JUDGED = [f"{kind} judged {on}" for kind in ("greedy tokens", "logprobs") for on in ("on the base", "with an adapter")]
+WITH_IMAGES = [*IMAGE_KINDS, "greedy tokens judged with an image", "logprobs judged with an image"]
 COMPLAINTS_SHOWN = 3
 MIXED_CHECKS = (Check.BLOCKS, Check.MEMORY, Check.FORMS, Check.REFERENCE, Check.COVERAGE)
 SCORING_CHECKS = (Check.BLOCKS, Check.REFERENCE, Check.COVERAGE)
@@ -103,7 +104,8 @@ def _growth(evidence: Evidence) -> dict[str, float]:
 
 def _exercised(evidence: Evidence) -> dict[str, int]:
     counters = {kind: _total(evidence, name) for kind, name in COUNTERS.items()}
-    return counters | {kind: evidence.exercised[kind] for kind in (*EVERY_KIND, *JUDGED)}
+    kinds = (*EVERY_KIND, *JUDGED, *(WITH_IMAGES if evidence.has_images else ()))
+    return counters | {kind: evidence.exercised[kind] for kind in kinds}
 
 
 def _total(evidence: Evidence, counter: str) -> int:
