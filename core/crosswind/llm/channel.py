@@ -17,6 +17,7 @@ from crosswind.llm.commands import StepReport
 from crosswind.sampling_params import SamplingParams
 
 MAX_TEMP_PATH_BYTES = 70  # a Unix socket's whole path has room for about 100 bytes
+LARGE_ARRAY_BYTES = 1 << 16
 
 _encode_report, _decode_report = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(StepReport).decode
 _request_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(NewRequest)))
@@ -26,7 +27,8 @@ class Channel:
     """The queues have no limit, so neither side ever waits for the other.
 
     Step reports hold thousands of tokens, and travel as MessagePack for speed. All else is pickled, which sends a value
-    only once however many requests share it.
+    only once however many requests share it. A large array follows in a frame of its own, and is not copied, so
+    its sender must not change it afterwards. Copying a prompt's images would pause every stream.
     """
 
     def __init__(self, folder: str | None = None) -> None:
@@ -41,9 +43,11 @@ class Channel:
             (socket.connect if is_engine else socket.bind)(f"ipc://{self.folder}/{name}")
 
     def send(self, message: object) -> None:
-        data = _encode_report(message) if isinstance(message, StepReport) else _pickle(message)
+        data, arrays = (_encode_report(message), []) if isinstance(message, StepReport) else _pickle(message)
         with suppress(zmq.Again):  # the engine's process is gone, which the client's health check will report
-            self.outgoing.send(data, zmq.NOBLOCK)
+            self.outgoing.send(data, zmq.NOBLOCK | zmq.SNDMORE if arrays else zmq.NOBLOCK)
+            if arrays:
+                self.outgoing.send_multipart(arrays, zmq.NOBLOCK, copy=False)
 
     def receive(self) -> Any:
         """The next message, or None if none has arrived."""
@@ -51,27 +55,37 @@ class Channel:
             data = self.incoming.recv(zmq.NOBLOCK)
         except zmq.Again:
             return None
-        return pickle.loads(data) if data.startswith(pickle.PROTO) else _decode_report(data)
+        if not data.startswith(pickle.PROTO):
+            return _decode_report(data)
+        frames = self.incoming.recv_multipart(copy=False) if self.incoming.getsockopt(zmq.RCVMORE) else []
+        return pickle.loads(data, buffers=[frame.buffer for frame in frames])
 
-    def send_encoded(self, messages: list[bytes]) -> None:
+    def send_encoded(self, messages: list[list[bytes]]) -> None:
         """For a relay. Unlike `send`, it waits until the other end has connected."""
-        for data in messages:
-            self.outgoing.send(data)
+        for frames in messages:
+            self.outgoing.send_multipart(frames)
 
-    def receive_encoded(self, timeout_ms: int | None) -> list[bytes]:
+    def receive_encoded(self, timeout_ms: int | None) -> list[list[bytes]]:
         """For a relay: all the messages that have arrived, after waiting this long for the first."""
-        messages: list[bytes] = []
+        messages: list[list[bytes]] = []
         while self.incoming.poll(0 if messages else timeout_ms):
-            messages.append(self.incoming.recv())
+            messages.append(self.incoming.recv_multipart())
         return messages
 
     def close(self, linger_ms: int = 0) -> None:
         self._context.destroy(linger_ms)
 
 
-def _pickle(message: object) -> bytes:
-    _Pickler(buffer := io.BytesIO()).dump(message)
-    return buffer.getvalue()
+def _pickle(message: object) -> tuple[bytes, list[memoryview]]:
+    arrays: list[memoryview] = []
+
+    def stays_in_pickle(array: pickle.PickleBuffer) -> bool:
+        if is_large := array.raw().nbytes >= LARGE_ARRAY_BYTES:
+            arrays.append(array.raw())
+        return not is_large
+
+    _Pickler(buffer := io.BytesIO(), protocol=5, buffer_callback=stays_in_pickle).dump(message)
+    return buffer.getvalue(), arrays
 
 
 class _Pickler(pickle.Pickler):

@@ -29,10 +29,10 @@ class EngineActor:
         folder = self._channel.folder
         self._process = ChildProcess("crosswind.llm.engine_main", encoded_plan, folder, log_level, folder=folder)
 
-    def write(self, messages: list[bytes]) -> None:
+    def write(self, messages: list[list[bytes]]) -> None:
         self._channel.send_encoded(messages)
 
-    def read(self) -> list[bytes] | str:
+    def read(self) -> list[list[bytes]] | str:
         """The engine's next messages, or else why its process has exited."""
         while True:
             reason = self._process.exit_reason()
