@@ -154,7 +154,9 @@ def _for_agents(long_text: str) -> Iterator[HeavyRequest]:
     yield responses("25,000 calls in one turn", input=[_user("a"), *[call] * 25_000], **cut)
     tools = [{"type": "custom", "name": str(number)} for number in range(90_000)]
     namespace = {"type": "namespace", "name": "n" * 16, "description": long_text, "tools": tools}
-    yield responses("90,000 tools, repeated by a stream that fails", tools=[namespace], stream=True)
+    yield responses("90,000 tools", 400, tools=[namespace], stream=True)
+    namespace = namespace | {"tools": tools[:8192]}
+    yield responses("8,192 tools, repeated by a stream that fails", tools=[namespace], stream=True)
     yield responses("8 MiB of metadata, repeated by a stream", metadata={"a": long_text}, stream=True)
     yield responses("a whole reply of 8,000 tokens", max_output_tokens=8000, ignore_eos=True)
 

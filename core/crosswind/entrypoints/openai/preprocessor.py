@@ -27,6 +27,7 @@ from crosswind.text.tokenizer import Tokenizer
 
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_SALT_LENGTH = 64
+MAX_TOOLS = 8192  # transformers copies them all for a template, and collecting that garbage pauses every stream
 Params = SamplingParams | PoolingParams
 
 
@@ -149,6 +150,8 @@ class Preprocessor:
 
     def _render(self, body: ChatRequest | protocol.TokenizeRequest) -> Prompt:
         self.check_limit("messages", "messages", len(body.messages or ()), "max_messages")
+        if len(body.tools or ()) > MAX_TOOLS:
+            raise InputError(f"tools: this server takes at most {MAX_TOOLS} tools. Send fewer.", "tools")
         variables = dict(self.settings.default_chat_template_kwargs or {})
         if body.documents:
             variables["documents"] = body.documents
