@@ -1,7 +1,8 @@
-"""The gated delta rule in three forms. Each returns the tokens' outputs, and each sequence's last state.
+"""The gated delta rule, for one token of each sequence or for several. Each has a fused form and a plain one.
 
-All is in float32. Queries and keys are [tokens, key heads, key size] and have length 1. Values and outputs are [tokens,
-value heads, value size], `log_decay` and `beta` [tokens, value heads], and a state [value heads, key size, value size].
+Inputs are float32. Queries and keys are [tokens, key heads, key size] and have length 1. Values and outputs are
+[tokens, value heads, value size], and `log_decay` and `beta` [tokens, value heads]. A state is [value heads, value
+size, key size], as the fused ops have it: the transpose of the reference's.
 """
 
 import torch
@@ -15,29 +16,45 @@ from crosswind_ascend.trial import passes_trial, random
 CHUNK = 64
 
 
-def step(
+def fused_step(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor, slots: Tensor
+) -> Tensor:
+    """Updates the states `pool[slots]` in place, in float32. The op takes no more tokens than the pool has slots."""
+    query, key, value, beta = (each.bfloat16().contiguous() for each in (query, key, value, beta))
+    slots = slots.int()
+    return torch_npu.npu_recurrent_gated_delta_rule(
+        query,
+        key,
+        value,
+        pool,
+        beta=beta,
+        scale=query.shape[2] ** -0.5,
+        actual_seq_lengths=torch.ones_like(slots),
+        ssm_state_indices=slots,
+        g=log_decay.contiguous(),
+    )
+
+
+def plain_step(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One token of each sequence, in float32.
-
-    torch_npu's recurrent op would round the state to bfloat16 after every token, and a slow decay would round to none.
-    """
-    # The value heads that share a key head get an axis of their own, and each vector is a matrix of one row.
-    query, key = query[:, :, None, None] * query.shape[2] ** -0.5, key[:, :, None, None]
+    """Returns the outputs, and each sequence's new state."""
+    # The value heads that share a key head get an axis of their own, and each vector is a matrix of one column.
+    query, key = query[:, :, None, :, None] * query.shape[2] ** -0.5, key[:, :, None, :, None]
     value, decay, beta, state = (
         each.unflatten(1, (key.shape[1], -1))
-        for each in (value[:, :, None], log_decay.exp()[..., None, None], beta[..., None, None], state)
+        for each in (value[..., None], log_decay.exp()[..., None, None], beta[..., None, None], state)
     )
     state = state * decay
-    state.addcmul_(key.mT, beta * (value - key @ state))
-    return (query @ state).flatten(1, 3), state.flatten(1, 2)
+    state.addcmul_(beta * (value - state @ key), key.mT)
+    return (state @ query)[..., 0].flatten(1, 2), state.flatten(1, 2)
 
 
 def fused_chunks(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Several tokens of each sequence, in bfloat16. The op's states are the transposes of ours."""
-    query, key, value, beta, state = (each.bfloat16().contiguous() for each in (query, key, value, beta, state.mT))
+    """Returns the outputs, and each sequence's last state, which the op rounds to bfloat16."""
+    query, key, value, beta, state = (each.bfloat16().contiguous() for each in (query, key, value, beta, state))
     output, state = torch_npu.npu_chunk_gated_delta_rule(
         query,
         key,
@@ -48,7 +65,7 @@ def fused_chunks(
         scale=query.shape[2] ** -0.5,
         g=log_decay.contiguous(),
     )
-    return output.float(), state.mT.float()
+    return output, state.float()
 
 
 def plain_chunks(
@@ -58,7 +75,7 @@ def plain_chunks(
     query, key = (each.repeat_interleave(value.shape[1] // each.shape[1], dim=1) for each in (query, key))
     by_token = query * query.shape[2] ** -0.5, key, value, log_decay[..., None], beta[..., None]
     outputs, states = [], []
-    for length, own, *parts in zip(lengths, state, *(each.split(lengths) for each in by_token), strict=True):
+    for length, own, *parts in zip(lengths, state.mT, *(each.split(lengths) for each in by_token), strict=True):
         size = min(CHUNK, 1 << (length - 1).bit_length())
         # [chunks, heads, tokens, size]. A token of zeros leaves the state as it is.
         padded = (functional.pad(part, (0, 0, 0, 0, 0, -length % size)) for part in parts)
@@ -71,28 +88,48 @@ def plain_chunks(
             updates = solved[index] @ (v[index] - k[index] @ own)
             outputs.append((q[index] @ own + scores[index] @ updates).transpose(0, 1)[: length - index * size])
             own = own * total[index, :, -1:].exp() + k_at_end[index].mT @ updates
-        states.append(own)
+        states.append(own.mT)
     return torch.cat(outputs), torch.stack(states)
 
 
+def passes_step_trial(spec: GatedDeltaSpec, device: torch.device) -> bool:
+    """Older releases of CANN take only states in bfloat16, or only a pool with no gaps between its slots."""
+
+    def fused(rows: Tensor, slots: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
+        query, key, value, log_decay, beta = tokens
+        return fused_step(query, key, value, log_decay, beta, rows[:, 1:], slots), rows
+
+    def reference(rows: Tensor, slots: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
+        query, key, value, log_decay, beta = tokens
+        output, rows[slots, 1:] = plain_step(query, key, value, log_decay, beta, rows[slots, 1:])
+        return output, rows
+
+    # The first head of each slot stands for the convolution's history.
+    inputs = random(3, 1 + spec.value_heads, spec.value_size, spec.key_size) / 8, torch.tensor([2, 0])
+    return passes_trial("gated delta rule for decodes", fused, reference, (*inputs, *_random_tokens(spec, 2)), device)
+
+
 def passes_chunks_trial(spec: GatedDeltaSpec, device: torch.device) -> bool:
-    """Huawei documents log decays down to -1 only. Trained models have far stronger ones, and so has this trial."""
-    lengths, heads = [CHUNK + 3, 2], spec.value_heads
-    tokens = sum(lengths)
-    inputs = (
-        *functional.normalize(random(2, tokens, spec.key_heads, spec.key_size), dim=3),
-        random(tokens, heads, spec.value_size),
-        -random(tokens, heads).abs() * torch.logspace(-2, 1, heads),
-        random(tokens, heads, seed=1).sigmoid(),
-        random(len(lengths), heads, spec.key_size, spec.value_size) / 8,
-        torch.tensor(lengths, dtype=torch.int32),
-    )
+    lengths = [CHUNK + 3, 2]
+    states = random(len(lengths), spec.value_heads, spec.value_size, spec.key_size) / 8
+    inputs = *_random_tokens(spec, sum(lengths)), states, torch.tensor(lengths, dtype=torch.int32)
 
     def reference(*given: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value, log_decay, beta, states, _ = given
         return plain_chunks(query, key, value, log_decay, beta, states, lengths)
 
     return passes_trial("gated delta rule for prompts", fused_chunks, reference, inputs, device, tolerance=0.04)
+
+
+def _random_tokens(spec: GatedDeltaSpec, count: int) -> tuple[Tensor, ...]:
+    """Huawei documents log decays down to -1 only. Trained models have far stronger ones, and so have these."""
+    heads = spec.value_heads
+    return (
+        *functional.normalize(random(2, count, spec.key_heads, spec.key_size), dim=3),
+        random(count, heads, spec.value_size),
+        -random(count, heads).abs() * torch.logspace(-2, 1, heads),
+        random(count, heads, seed=1).sigmoid(),
+    )
 
 
 def _inverse(matrices: Tensor) -> Tensor:

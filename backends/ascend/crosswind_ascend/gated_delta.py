@@ -1,5 +1,6 @@
 """The gated delta net for a whole batch at once. `crosswind.models.blocks.gated_delta` has its mathematics."""
 
+import math
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -31,7 +32,7 @@ class Chunks(NamedTuple):
 
 
 class DeltaPlan(NamedTuple):
-    decodes: list[Tensor]
+    decodes: Tensor
     """The tokens that continue their sequence by one. They run first."""
     chunks: list[Chunks]
 
@@ -43,9 +44,15 @@ class AscendDeltaRule(TorchAttention):
         super().__init__(setup, device)
         self._spec = spec = cast(GatedDeltaSpec, setup.spec.layer.mixer)
         self._at_once = max(1, MAX_STATE_VALUES // (spec.value_heads * spec.key_size * spec.value_size))
+        self._dtype: torch.dtype = getattr(torch, setup.dtype)
         if setup.dtype != "bfloat16":
-            logger.warning("The NPU's gated delta rule needs bfloat16. Prompts use plain PyTorch, which is slower.")
+            logger.warning("The NPU's gated delta rule needs bfloat16. Using plain PyTorch, which is slower.")
         self._fuses_chunks = setup.dtype == "bfloat16" and delta_rule.passes_chunks_trial(spec, device.torch)
+        self._fuses_decodes = setup.dtype == "bfloat16" and delta_rule.passes_step_trial(spec, device.torch)
+        history_size = (spec.conv_width - 1) * spec.conv_channels
+        self._row_size = math.gcd(history_size, spec.value_heads * spec.key_size * spec.value_size)
+        self._history_rows = device.upload(np.arange(history_size // self._row_size))
+        """With the pool cut into rows of `_row_size`, those of the first slot's history."""
 
     def plan(self, layout: Layout) -> DeltaPlan:
         drafts = np.zeros_like(layout.q_lens) if layout.draft_counts is None else layout.draft_counts
@@ -60,36 +67,54 @@ class AscendDeltaRule(TorchAttention):
         chunks += [
             self._plan_chunks(layout, (starts + lengths)[each], drafts[each], saves=False) for each in pieces(drafts)
         ]
-        return DeltaPlan([self.device.upload(starts[each]) for each in pieces(is_decode)], chunks)
+        return DeltaPlan(self.device.upload(starts[is_decode]), chunks)
 
     def mix(
         self, qkv: Tensor, log_decay: Tensor, beta: Tensor, conv: Tensor, layer_cache: Any, batch: Batch[Tensor]
     ) -> Tensor:
-        """The convolution of `qkv` and the delta rule. All is in float32, and the result is [tokens, heads, size]."""
-
-        def decode(tokens: slice | Tensor) -> Tensor:
-            return self._decode(qkv[tokens], log_decay[tokens], beta[tokens], conv, layer_cache, batch.slots[tokens])
-
+        """The convolution of `qkv` and the delta rule, from float32 to [tokens, heads, size] in the model's dtype."""
         if not batch.is_prefill:
-            outputs = [decode(slice(first, first + self._at_once)) for first in range(0, len(qkv), self._at_once)]
-            return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+            return self._decode(qkv, log_decay, beta, conv, layer_cache, batch.slots)
         plan: DeltaPlan = batch.plan
-        output = qkv.new_empty((len(qkv), self._spec.value_heads, self._spec.value_size))
-        for tokens in plan.decodes:
-            output[tokens] = decode(tokens)
+        output = qkv.new_empty((len(qkv), self._spec.value_heads, self._spec.value_size), dtype=self._dtype)
+        if len(tokens := plan.decodes):
+            inputs = qkv[tokens], log_decay[tokens], beta[tokens]
+            output[tokens] = self._decode(*inputs, conv, layer_cache, batch.slots[tokens])
         for chunks in plan.chunks:
             inputs = qkv[chunks.tokens], log_decay[chunks.tokens], beta[chunks.tokens]
-            output[chunks.tokens] = self._run_chunks(*inputs, conv, layer_cache, chunks)
+            output[chunks.tokens] = self._run_chunks(*inputs, conv, layer_cache, chunks).to(self._dtype)
         return output
 
     def _decode(
         self, qkv: Tensor, log_decay: Tensor, beta: Tensor, conv: Tensor, layer_cache: list[Tensor], slots: Tensor
     ) -> Tensor:
         """One token of each sequence. The host need know nothing about them, so a graph can capture this."""
+        # A graph's padding rows share one slot, so a step may have more rows than the pool has slots.
+        run, size = (
+            (self._fused_decode, len(layer_cache[0])) if self._fuses_decodes else (self._plain_decode, self._at_once)
+        )
+        pieces = (slice(first, first + size) for first in range(0, len(qkv), size))
+        outputs = [run(qkv[each], log_decay[each], beta[each], conv, layer_cache, slots[each]) for each in pieces]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(self._dtype)
+
+    def _fused_decode(
+        self, qkv: Tensor, log_decay: Tensor, beta: Tensor, conv: Tensor, layer_cache: list[Tensor], slots: Tensor
+    ) -> Tensor:
+        """Only the histories are copied. The op updates the states where they are."""
+        pool = _whole_slots(layer_cache)
+        rows, (_, states) = pool.view(-1, self._row_size), _split(pool, layer_cache)
+        own = torch.add(self._history_rows, slots[:, None], alpha=len(rows) // len(pool)).flatten()
+        inputs = torch.cat([rows.index_select(0, own).view(len(qkv), -1, qkv.shape[1]), qkv[:, None]], dim=1)
+        rows.index_copy_(0, own, inputs[:, 1:].reshape(len(own), -1))
+        return delta_rule.fused_step(*self._heads((inputs * conv.T).sum(1)), log_decay, beta, states, slots)
+
+    def _plain_decode(
+        self, qkv: Tensor, log_decay: Tensor, beta: Tensor, conv: Tensor, layer_cache: list[Tensor], slots: Tensor
+    ) -> Tensor:
         pool = _whole_slots(layer_cache)
         history, state = _split(pool.index_select(0, slots), layer_cache)
         inputs = torch.cat([history, qkv[:, None]], dim=1)
-        output, state = delta_rule.step(*self._heads((inputs * conv.T).sum(1)), log_decay, beta, state)
+        output, state = delta_rule.plain_step(*self._heads((inputs * conv.T).sum(1)), log_decay, beta, state)
         pool.index_copy_(0, slots, torch.cat([inputs[:, 1:].flatten(1), state.flatten(1)], dim=1))
         return output
 
@@ -150,6 +175,7 @@ def _whole_slots(layer_cache: list[Tensor]) -> Tensor:
 
 
 def _split(rows: Tensor, layer_cache: list[Tensor]) -> list[Tensor]:
-    shapes = [each.shape[1:] for each in layer_cache]
+    """Whole slots as their histories and their states, which this backend keeps transposed."""
+    shapes = layer_cache[0].shape[1:], layer_cache[1].mT.shape[1:]
     parts = rows.split([shape.numel() for shape in shapes], dim=1)
     return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -23,6 +23,7 @@ from tests.support.oracle import Oracle
 from tests.support.published import write_published
 
 ATTENTION, GROUPED, DELTA = "npu_fused_infer_attention_score", "npu_grouped_matmul", "npu_chunk_gated_delta_rule"
+RECURRENT = "npu_recurrent_gated_delta_rule"
 PROMPTS = [list(range(5, 45)), [9, 8, 7], [4]]
 MODELS = {
     "experts": ("qwen3_vl_moe", {"num_hidden_layers": 2}),
@@ -70,7 +71,7 @@ def start(models):
 
 
 @pytest.mark.parametrize(
-    ("kind", "op", "most_launches"), [("experts", GROUPED, 29), ("latent", ATTENTION, 31), ("delta", DELTA, 49)]
+    ("kind", "op", "most_launches"), [("experts", GROUPED, 29), ("latent", ATTENTION, 31), ("delta", RECURRENT, 48)]
 )
 def test_each_kind_of_layer_follows_transformers_and_is_fast(
     kind, op, most_launches, start, models, fused_calls, warnings, monkeypatch
@@ -80,6 +81,7 @@ def test_each_kind_of_layer_follows_transformers_and_is_fast(
         fused_calls.clear()
         assert_follows(llm, models[kind][1], [*crowded_prompts(count=3), [4]], TOLERANCES[DTYPES[kind]], max_tokens=8)
         assert swapped and fused_calls[op] and not warnings
+        assert bool(fused_calls[DELTA]) == (kind == "delta")
         assert_steps_are_fast(llm, {0: most_launches})
 
 
@@ -135,6 +137,14 @@ def with_overflow_in_strong_decays(real, *args, g, **kwargs):
     return real(*args, g=g.masked_fill(g < -5, torch.nan), **kwargs)
 
 
+def with_a_copy_of_the_pool(real, query, key, value, pool, **kwargs):
+    return real(query, key, value, pool.contiguous(), **kwargs)
+
+
+def with_gaps_ignored(real, query, key, value, pool, **kwargs):
+    return real(query, key, value, pool.as_strided(pool.shape, pool.contiguous().stride()), **kwargs)
+
+
 @pytest.mark.parametrize(
     ("kind", "op", "fault", "warning"),
     [
@@ -143,6 +153,9 @@ def with_overflow_in_strong_decays(real, *args, g, **kwargs):
         ("latent", ATTENTION, with_few_new_tokens, "latent attention for prompts failed"),
         ("delta", DELTA, with_overflow_in_strong_decays, "gated delta rule for prompts failed"),
         ("delta", DELTA, None, "has no attribute"),
+        ("delta", RECURRENT, refuse, "gated delta rule for decodes failed a test call (error code is 561002"),
+        ("delta", RECURRENT, with_a_copy_of_the_pool, "for decodes failed a test call (its results differ"),
+        ("delta", RECURRENT, with_gaps_ignored, "for decodes failed a test call (its results differ"),
     ],
 )
 def test_an_op_that_fails_its_trial_is_not_used(kind, op, fault, warning, start, models, warnings, monkeypatch):
@@ -158,6 +171,7 @@ def test_an_op_that_fails_its_trial_is_not_used(kind, op, fault, warning, start,
 
 def test_a_large_batch_of_states_is_taken_in_pieces(start, models, monkeypatch):
     monkeypatch.setattr(gated_delta, "MAX_STATE_VALUES", 2 * 4 * 32 * 48)  # two sequences
+    monkeypatch.delattr(torch_npu, RECURRENT)  # which copies no state
     with start("delta", num_gpu_blocks_override=8, max_num_batched_tokens=45) as llm:
         assert_follows(llm, models["delta"][1], PROMPTS * 2, TOLERANCES["bfloat16"], max_tokens=4)
 
@@ -165,11 +179,11 @@ def test_a_large_batch_of_states_is_taken_in_pieces(start, models, monkeypatch):
 def test_a_delta_net_in_float16_stays_on_the_vector_cores(start, fused_calls, warnings):
     with start("delta", dtype="float16") as llm:
         assert_steps_are_fast(llm, {0: 49})
-    assert not fused_calls[DELTA] and "needs bfloat16" in warnings[0]
+    assert not fused_calls[DELTA] and not fused_calls[RECURRENT] and "needs bfloat16" in warnings[0]
 
 
 def test_the_plain_delta_rule_is_exact_for_a_repeated_token():
     """Its triangular system is then all ones, and a series in powers of that matrix would lose every digit."""
     key, value = torch.nn.functional.normalize(random(1, 1, 16), dim=2).expand(70, 1, 16), random(70, 1, 8)
-    output, _ = plain_chunks(key, key, value, torch.zeros(70, 1), torch.ones(70, 1), random(1, 1, 16, 8), [70])
+    output, _ = plain_chunks(key, key, value, torch.zeros(70, 1), torch.ones(70, 1), random(1, 1, 8, 16), [70])
     torch.testing.assert_close(output, value / 4)  # each token overwrites what the key recalls

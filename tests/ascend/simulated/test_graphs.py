@@ -98,6 +98,16 @@ def test_windows_experts_and_latent_and_recurrent_layers_run_in_graphs(name, siz
     assert counts["replays"] >= 3
 
 
+def test_a_delta_net_decodes_on_the_fused_op_in_a_graph_with_more_rows_than_states(tmp_path, counts, fused_calls):
+    oracle = Oracle(write_published(tmp_path, "qwen3_5", **DELTA[1]))
+    prompts = random_prompts(9, 3, 20, 1, 5, vocab_size=1000)
+    with start(tmp_path, model_impl="native", dtype="bfloat16", max_num_seqs=5, enable_prefix_caching=False) as llm:
+        fused_calls.clear()
+        assert_follows(llm, oracle, prompts, tolerance=0.2, max_tokens=5)
+    assert counts == {"captures": 1, "replays": 3}
+    assert fused_calls["npu_recurrent_gated_delta_rule"] == 2 * 5  # eight rows and six slots make two calls a step
+
+
 def test_a_graph_that_was_captured_within_the_window_slides_it_later(tmp_path, counts):
     oracle = Oracle(write_tiny(tmp_path, "qwen2", **MIXED_WINDOWS))
     with start(tmp_path) as llm:

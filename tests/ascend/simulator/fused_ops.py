@@ -175,27 +175,48 @@ def top_k_top_p(logits, p=None, k=None):
 
 
 def chunk_gated_delta_rule(query, key, value, *, beta, initial_state, actual_seq_lengths, scale, g):
-    """Token by token, as its documents define it. They also keep g above -1, which trained models do not."""
-    tensors = query, key, value, beta, initial_state
-    require(all(each.dtype == torch.bfloat16 for each in tensors), "all but g must be bfloat16, the state too")
+    require(initial_state.dtype == torch.bfloat16, "the state must be bfloat16")
+    require(initial_state.is_contiguous() and len(initial_state) == len(actual_seq_lengths), "one state a sequence")
+    require(value.shape[1] <= 64, "Nv must be at most 64")
+    require(max(query.shape[2], value.shape[2]) <= 128, "Dk and Dv must be at most 128")
+    states = initial_state.float()
+    return [_gated_delta_rule(query, key, value, states, beta, actual_seq_lengths, scale, g), states.bfloat16()]
+
+
+def recurrent_gated_delta_rule(query, key, value, state, *, beta, scale, actual_seq_lengths, ssm_state_indices, g):
+    """As in CANN's source. The wheel's own documents are older, and name only a state in bfloat16."""
+    require(state.dtype == torch.float32, "only a state in float32 is modelled")
+    require(state[0, 0].is_contiguous(), "the state may have gaps only along its first two axes")
+    require(len(query) <= len(state), "T must be at most BlockNum")
+    require(value.shape[1] <= 256 and max(query.shape[2], value.shape[2]) <= 256, "Nv, Dk and Dv must be at most 256")
+    require((actual_seq_lengths == 1).all(), "only one token of each sequence is modelled")
+    slots = ssm_state_indices.tolist()
+    require(ssm_state_indices.dtype == torch.int32 and len(slots) == len(query), "the indices must be [T] int32")
+    require(min(slots) >= 0 and max(slots) < len(state), "the indices must lie in [0, BlockNum)")
+    return [_gated_delta_rule(query, key, value, [state[slot] for slot in slots], beta, actual_seq_lengths, scale, g)]
+
+
+def _gated_delta_rule(query, key, value, states, beta, actual_seq_lengths, scale, g):
+    """Token by token and in place, as the documents define it. They keep g above -1, which trained models do not."""
+    tensors = query, key, value, beta
+    require(all(each.dtype == torch.bfloat16 for each in tensors), "query, key, value and beta must be bfloat16")
     require(all(each.is_contiguous() and each.numel() for each in (*tensors, g)), "inputs must be contiguous")
     (tokens, key_heads, key_size), (_, heads, value_size) = query.shape, value.shape
     require(key.shape == query.shape and len(value) == tokens, "query and key must be [T, Nk, Dk]")
-    require(heads <= 64 and heads % key_heads == 0, "Nv must be a multiple of Nk, and at most 64")
-    require(max(key_size, value_size) <= 128, "Dk and Dv must be at most 128")
+    require(heads % key_heads == 0, "Nv must be a multiple of Nk")
     require(g.dtype == torch.float32 and g.shape == beta.shape == (tokens, heads), "g and beta must be [T, Nv]")
     require(not (g > 0).any() and not (torch.cat([query, key]).abs() > 1).any(), "q and k are normalised, and g <= 0")
     lengths = actual_seq_lengths.tolist()
     require(actual_seq_lengths.dtype == torch.int32, "the lengths must be int32")
     require(min(lengths) > 0 and sum(lengths) == tokens, "the lengths must add up to T")
-    require(initial_state.shape == (len(lengths), heads, value_size, key_size), "the state must be [B, Nv, Dv, Dk]")
+    require(states[0].shape == (heads, value_size, key_size), "a state must be [Nv, Dv, Dk]")
     query, key = (each.float().repeat_interleave(heads // key_heads, 1)[..., None] for each in (query, key))
-    states, outputs = initial_state.float(), []
+    outputs = []
     for token, state in enumerate(state for state, length in zip(states, lengths, strict=True) for _ in range(length)):
         state *= g[token, :, None, None].exp()
         state += beta[token, :, None, None] * (value[token, ..., None] - state @ key[token]) * key[token].mT
         outputs.append((state @ query[token] * scale)[..., 0])
-    return [torch.stack(outputs).bfloat16(), states.bfloat16()]
+    return torch.stack(outputs).bfloat16()
 
 
 BODIES = {
@@ -208,5 +229,6 @@ BODIES = {
         mrope,
         top_k_top_p,
         chunk_gated_delta_rule,
+        recurrent_gated_delta_rule,
     )
 }
