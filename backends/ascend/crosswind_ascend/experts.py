@@ -9,10 +9,11 @@ import torch_npu
 from torch import Tensor
 
 from crosswind.backend import Experts
-from crosswind.runtime import Packed, Stacked, Weight, dense, take_rows
+from crosswind.runtime import Linear, Packed, Stacked, Weight
+from crosswind_ascend.quantised import FusedExperts, in_pieces
 from crosswind_ascend.trial import passes_trial, random
 
-MAX_UNPACKED = 1 << 26  # packed weights are dequantised this many values at a time
+MAX_UNPACKED = 1 << 26  # packed experts are dequantised this many values at a time
 
 
 @dataclass
@@ -48,8 +49,15 @@ def mix(x: Tensor, weights: Tensor, chosen: Tensor, count: int, mlp: Callable[[T
     return torch_npu.npu_moe_token_unpermute(outputs, rows, probs=weights.to(outputs.dtype))
 
 
-def grouped_product(x: Tensor, weight: Weight, groups: Groups) -> Tensor:
+def grouped_linear(x: Tensor, linear: Linear, groups: Groups) -> Tensor:
+    out = grouped_product(x, linear.weight, groups)
+    return out if linear.bias is None else out + linear.bias.view(len(groups.counts), -1)[groups.experts]
+
+
+def grouped_product(x: Tensor, weight: Weight | FusedExperts, groups: Groups) -> Tensor:
     """Each row of `x` times its expert's matrix. `weight` is [experts * outputs, inputs]."""
+    if isinstance(weight, FusedExperts):
+        return weight(x, groups.counts)
     count = len(groups.counts)
     if isinstance(weight, Packed):
         # With few rows, it is less work to unpack a matrix for each. But a `Stacked` picks its rows on the host.
@@ -82,10 +90,7 @@ def passes_experts_trial(routing: Experts, dtype: torch.dtype, device: torch.dev
 
 
 def _unpacked(weight: Weight, like: Tensor) -> Tensor:
-    """In pieces, because dequantising takes several times the memory of its result."""
-    outputs, inputs = weight.shape
-    unpacked, step = like.new_empty(weight.shape), max(1, MAX_UNPACKED // inputs)
-    for start in range(0, outputs, step):
-        rows = slice(start, min(start + step, outputs))
-        unpacked[rows] = dense(take_rows(weight, rows), like.dtype)
+    unpacked = like.new_empty(weight.shape)
+    for rows, piece in in_pieces(weight, like.dtype, MAX_UNPACKED):
+        unpacked[rows] = piece
     return unpacked

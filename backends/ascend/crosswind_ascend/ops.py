@@ -11,9 +11,11 @@ from crosswind.backend import Attention, Batch, GatedDeltaSpec, MoeSpec, Setup, 
 from crosswind.runtime import NO_NORM, Layer, Linear, Module, Norm, Ops, Packed
 from crosswind_ascend import experts
 from crosswind_ascend.gated_delta import AscendDeltaRule
-from crosswind_ascend.quantised import FusedExperts, FusedMatrix, Packer, Parts
+from crosswind_ascend.quantised import FusedMatrix, Packer, Parts, in_pieces
 
 ROPE_ALIGNMENT = 32
+MAX_UNPACKED = 1 << 24
+"""Values that a product dequantises at a time. Each piece costs launches, and must fit in the graphs' memory."""
 
 
 class AscendOps(Ops):
@@ -46,7 +48,11 @@ class AscendOps(Ops):
             return torch.cat([self.product(x, part.weight, part.bias) for part in weight.linears], dim=1)
         if isinstance(weight, FusedMatrix):
             return weight(x) if len(x) else x.new_empty((0, weight.shape[0]))
-        return super().product(x, weight, bias)
+        if isinstance(weight, Tensor):
+            return super().product(x, weight, bias)
+        pieces = in_pieces(weight, x.dtype, MAX_UNPACKED)
+        outputs = [functional.linear(x, piece, None if bias is None else bias[rows]) for rows, piece in pieces]
+        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
     def gated_delta(self, hidden: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
         spec, rule = cast(GatedDeltaSpec, self.spec.layer.mixer), cast(AscendDeltaRule, self.attention)
@@ -56,7 +62,7 @@ class AscendOps(Ops):
         log_decay = -layer.decay_log.exp() * functional.softplus(decay_input + layer.decay_bias)
         output = rule.mix(qkv, log_decay, beta_input.sigmoid(), layer.conv, layer_cache, batch)
         gate = gate.sigmoid() if spec.sigmoid_gate else functional.silu(gate)
-        return (self.norm(output.to(x.dtype), layer.delta_norm).flatten(1) * gate).to(x.dtype)
+        return (self.norm(output, layer.delta_norm).flatten(1) * gate).to(x.dtype)
 
     def add_experts(self, residual: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
         if not self.can_capture or not len(hidden):
@@ -66,23 +72,14 @@ class AscendOps(Ops):
         logits = self.linear(self.norm(hidden, layer.router_norm) if spec.branch_norms else x, layer.router)
 
         def mlp(rows: Tensor, groups: experts.Groups) -> Tensor:
-            inner = self.activate(self._grouped_linear(rows, layer.gate_up, groups))
-            return self._grouped_linear(inner, layer.down, groups)
+            inner = self.activate(experts.grouped_linear(rows, layer.gate_up, groups))
+            return experts.grouped_linear(inner, layer.down, groups)
 
         (weights, chosen), held = self.route(logits, layer), spec.held_experts
         if spec.local_experts:  # one of this rank's experts stands in for another rank's, with a weight of 0
             own = (chosen >= held.start) & (chosen < held.stop)
             weights, chosen = weights * own, (chosen - held.start) % len(held)
         return residual + experts.mix(x, weights, chosen, len(held), mlp)
-
-    def grouped_product(self, x: Tensor, weight: Any, groups: experts.Groups) -> Tensor:
-        if isinstance(weight, FusedExperts):
-            return weight(x, groups.counts)
-        return experts.grouped_product(x, weight, groups)
-
-    def _grouped_linear(self, x: Tensor, linear: Linear, groups: experts.Groups) -> Tensor:
-        out = self.grouped_product(x, linear.weight, groups)
-        return out if linear.bias is None else out + linear.bias.view(len(groups.counts), -1)[groups.experts]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if self.spec.layer_norm or norm is NO_NORM or not len(x):

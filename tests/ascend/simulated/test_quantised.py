@@ -1,7 +1,6 @@
 """Quantised weights on the NPU's fused products, against ModelSlim's own layers and the reference."""
 
 import json
-import math
 
 import pytest
 import torch
@@ -17,15 +16,16 @@ from crosswind_ascend.trial import random
 from tests.ascend.launches import assert_steps_are_fast
 from tests.ascend.simulator import device, graphs
 from tests.ascend.simulator.trace import recording
-from tests.support.quantised import FOLDER, MODELSLIM, MODELSLIM_NAMES, PROMPT
+from tests.support.quantised import FOLDER, MODELSLIM, MODELSLIM_NAMES, PROMPT, write_original
 
 NPU = torch.device("npu")
 INT8, WEIGHT_ONLY = "npu_quant_matmul", "npu_weight_quant_batchmatmul"
 
 
-def start(folder, dtype="float16", enforce_eager=True):
+def start(folder, dtype="float16", enforce_eager=True, **options):
     sizes = {"max_model_len": 128, "max_num_batched_tokens": 100, "num_gpu_blocks_override": 4, "max_logprobs": 32}
-    return LLM(folder, device="npu", dtype=dtype, skip_tokenizer_init=True, enforce_eager=enforce_eager, **sizes)
+    options |= {"dtype": dtype, "enforce_eager": enforce_eager}
+    return LLM(folder, device="npu", skip_tokenizer_init=True, **sizes | options)
 
 
 def logprobs(name, dtype="float16"):
@@ -63,16 +63,40 @@ def test_a_modelslim_checkpoint_rounds_its_inputs_as_modelslim_does(name, dtype,
         (MODELSLIM / "w8a8-smoothed", 20),
         (MODELSLIM / "w8a8-experts", 30),
         (MODELSLIM / "w4a8-experts", 30),
+        (MODELSLIM / "older-w8a16", 15),
         (FOLDER / "awq", 15),
         (FOLDER / "gptq-act-order", 19),
-        (FOLDER / "fp8-block", math.inf),  # these two are dequantised in each step
-        (FOLDER / "gptq-experts", math.inf),
+        (FOLDER / "compressed-int4-experts", 32),
+        # The rest are dequantised in each step.
+        (FOLDER / "fp8-block", 32),
+        (FOLDER / "compressed-mxfp4", 43),
+        (FOLDER / "compressed-nvfp4", 43),
+        (FOLDER / "gptq-experts", 32 + 14 * 3),  # with act-order, each of the three experts is dequantised alone
     ],
     ids=lambda value: getattr(value, "name", None),
 )
 def test_no_step_uses_aicpu_or_waits(folder, most_launches):
     with start(folder) as llm:
         assert_steps_are_fast(llm, {0: most_launches})
+
+
+@pytest.mark.parametrize(
+    ("quantization", "experts", "most_launches"), [("squeezellm", False, 31), ("fp8", True, 53), ("mxfp4", True, 53)]
+)
+def test_nor_does_one_with_tables_or_with_experts_in_fp8_or_fp4(quantization, experts, most_launches, tmp_path):
+    with start(write_original(tmp_path, experts), quantization=quantization, load_format="dummy") as llm:
+        assert_steps_are_fast(llm, {0: most_launches})
+
+
+def test_a_large_matrix_is_dequantised_in_pieces_that_cost_few_launches(monkeypatch):
+    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
+    monkeypatch.setattr("crosswind_ascend.ops.MAX_UNPACKED", 128 * 128)  # 2, 1, 3 and 2 pieces
+    with start(FOLDER / "compressed-fp8-channel") as llm:
+        (output,) = llm.generate([PROMPT], params, use_tqdm=False)
+        assert_steps_are_fast(llm, {0: 31 + 4 * 5 + 3})  # five launches for a further piece, and one to join them
+    expected = load_file(FOLDER / "compressed-fp8-channel" / "expected.safetensors")["logprobs"]
+    for row, token, entry in zip(expected, PROMPT[1:], output.prompt_logprobs[1:], strict=False):
+        assert entry[token].logprob == pytest.approx(row[token].item(), abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def why_not_capturable(decoder: Decoder) -> str | None:
     if not _longest_fused(decoder):
         return "attention in plain PyTorch reads each sequence's length on the host"
     if not all(cast(AscendOps, decoder.ops_of(layer)).can_capture for layer in decoder.layers):
-        return "some of this model's layers depend on the host in every step"
+        return "experts in plain PyTorch read their routing on the host"
     return None
 
 

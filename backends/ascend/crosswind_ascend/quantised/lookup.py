@@ -1,13 +1,24 @@
 """Dequantises by looking bytes up in tables. The reference shifts and masks them, which the NPU does on AICPU."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from crosswind.runtime import Fp4Weight, Fp8Weight, IntWeight, Packed, TableWeight, Weight, unpack_codes
+from crosswind.runtime import (
+    Fp4Weight,
+    Fp8Weight,
+    IntWeight,
+    Packed,
+    TableWeight,
+    Weight,
+    dense,
+    take_rows,
+    unpack_codes,
+)
 
 Layout = IntWeight | TableWeight | Fp8Weight | Fp4Weight
 
@@ -55,8 +66,20 @@ class LookupWeight(Packed):
         else:
             values = _look_up(weight.codes, tables.e2m1)
             scales = _look_up(weight.scales, getattr(tables, weight.scale_format)) * weight.row_scales
-        scales = scales[..., None].expand(-1, -1, weight.group_size).flatten(1)
-        return values.mul_(scales[:, : values.shape[1]]).to(dtype)
+        if values.shape[1] % weight.group_size:  # the last group is short
+            values.mul_(scales[..., None].expand(-1, -1, weight.group_size).flatten(1)[:, : values.shape[1]])
+        else:
+            values.unflatten(1, (-1, weight.group_size)).mul_(scales[..., None])
+        return values.to(dtype)
+
+
+def in_pieces(weight: Weight, dtype: torch.dtype, size: int) -> Iterator[tuple[slice, Tensor]]:
+    """The dense rows, about `size` values at a time, because dequantising takes several times its result's memory."""
+    outputs, inputs = weight.shape
+    step = max(1, size // inputs)
+    for start in range(0, outputs, step):
+        rows = slice(start, min(start + step, outputs))
+        yield rows, dense(take_rows(weight, rows), dtype)
 
 
 def _look_up(octets: Tensor, table: Tensor) -> Tensor:
