@@ -66,6 +66,8 @@ class Setup:
     """Given if the executor will be asked to load the model's vision tower."""
     draft_head: DraftHead | None = None
     """Given if steps may have `head_rows` and `head_draft_counts`."""
+    quantisation: Mapping[str, Any] = field(default_factory=dict)
+    """The checkpoint's settings, or ModelSlim's description. A backend with `own_family` gets no `weight_format`."""
 
     @property
     def world_size(self) -> int:

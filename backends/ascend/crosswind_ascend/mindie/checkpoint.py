@@ -1,8 +1,7 @@
 """MindIE reads the folder and joins the ranks by itself. This refuses what it would then miss, or get wrong."""
 
-import json
 import os
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -60,7 +59,7 @@ def _check_loader_options(setup: Setup) -> None:
 
 def _check_quantisation(setup: Setup) -> None:
     asked, settings = setup.config.quantization, read_section(setup.model_config, "quantization_config")
-    description, scheme = _read_description(setup.folder), _scheme(setup)
+    description, scheme = _description(setup), _scheme(setup)
     other = (asked if asked != "ascend" else None) or (None if scheme else settings.get("quant_method"))
     if other:
         raise ValueError(f"MindIE runs only ModelSlim's quantised checkpoints, not {other!r:.80}. {NATIVE_REMEDY}")
@@ -76,17 +75,12 @@ def _check_quantisation(setup: Setup) -> None:
 
 
 def _scheme(setup: Setup) -> str:
-    named = setup.model_config.get("quantize") or _read_description(setup.folder).get("model_quant_type")
+    named = setup.model_config.get("quantize") or _description(setup).get("model_quant_type")
     return str(named or "").lower()
 
 
-def _read_description(folder: Path) -> dict[str, str]:
-    """Older releases of ModelSlim end its name with the scheme."""
-    path = min(folder.glob("quant_model_description*.json"), default=None)
-    try:
-        return dict(json.loads(path.read_bytes())) if path else {}
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is not a JSON object ({error}). Download it again.") from None
+def _description(setup: Setup) -> Mapping[str, Any]:
+    return setup.quantisation if setup.quantisation.get("quant_method") == "ascend" else {}
 
 
 def _check_context(setup: Setup) -> None:

@@ -133,6 +133,7 @@ def _model_fields(model: ChosenModel) -> dict[str, Any]:
         "architecture": model.architecture,
         "windows": model.windows,
         "weight_format": model.weight_format,
+        "quantisation": model.files.quantisation,
         "pooling": model.pooling,
         "ranks": model.config.tensor_parallel_size,
         "stages": model.config.pipeline_parallel_size,

@@ -69,11 +69,11 @@ class ModelFiles:
 
     @property
     def quantised(self) -> bool:
-        return bool(self._quantisation)
+        return bool(self.quantisation)
 
     def weight_format(self, formats: Mapping[str, type[WeightFormat]]) -> WeightFormat | None:
         """Raises `ValueError` if the format is unsupported, or if the `quantization` option contradicts it."""
-        return choose_format(self._engine_config, self._quantisation, formats)
+        return choose_format(self._engine_config, self.quantisation, formats)
 
     def fetch_weights(self, skipped: str | None = None) -> Path:
         """Downloads the weights into `folder` if they are not there yet, in one file format only.
@@ -100,7 +100,7 @@ class ModelFiles:
         return self.folder
 
     @functools.cached_property
-    def _quantisation(self) -> Mapping[str, Any]:
+    def quantisation(self) -> Mapping[str, Any]:
         settings = self.config.get("quantization_config") or self.config.get("compression_config")
         settings = settings or self._levels[-1].get("quantization_config")
         if settings and not isinstance(settings, Mapping):
