@@ -1,7 +1,7 @@
 """Runs requests through the engine, and checks each of their tokens against the reference."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from crosswind.backend import Adapter
 from crosswind.conformance.draws import Draw
 from crosswind.conformance.harness import Harness, RunningEngine, expect
 from crosswind.conformance.reference import Context, Reference
-from crosswind.engine.messages import NewRequest, Token
+from crosswind.engine.engine import Engine
+from crosswind.engine.messages import EngineOutputs, NewRequest, Token
 from crosswind.sampling_params import SamplingParams
 
 GREEDY: dict[str, Any] = {"temperature": 0}
@@ -34,6 +35,17 @@ class CheckedRequest(NamedTuple):
     rule: Rule | None = None
     masked: bool = False
     """The rule is the request's constraint. If not, a logits processor in its settings applies it."""
+
+
+def run_to_end(engine: Engine, requests: Iterable[NewRequest]) -> list[EngineOutputs]:
+    """What each step has reported. No request may fail."""
+    for request in requests:
+        engine.add(request)
+    steps = []
+    while engine.busy:
+        steps.append(engine.step())
+        expect(not steps[-1].failed, f"a request fails: {steps[-1].failed}")
+    return steps
 
 
 class GenerationChecker:

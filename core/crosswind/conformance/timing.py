@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from crosswind.conformance.harness import Harness, expect
+from crosswind.conformance.harness import Harness
+from crosswind.conformance.requests import run_to_end
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import NewRequest
 from crosswind.runtime import TorchExecutor
@@ -38,11 +39,7 @@ def time_steps(harness: Harness) -> dict[str, Any]:
 
 def _run(engine: Engine, prompts: list[list[int]], params: SamplingParams, max_tokens: int) -> float:
     started = time.perf_counter()
-    for index, prompt in enumerate(prompts):
-        engine.add(NewRequest(index, prompt, params, index, max_tokens))
-    while engine.busy:
-        failed = engine.step().failed
-        expect(not failed, "; ".join(failure.reason for failure in failed[:1]))
+    run_to_end(engine, (NewRequest(index, prompt, params, index, max_tokens) for index, prompt in enumerate(prompts)))
     return time.perf_counter() - started
 
 

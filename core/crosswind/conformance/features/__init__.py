@@ -16,11 +16,11 @@ from crosswind.conformance.features.media import check_media
 from crosswind.conformance.features.training import check_processed_logprobs, check_sleep, check_updates
 from crosswind.conformance.features.variants import (
     check_fp8_cache,
-    check_generation,
     check_layers,
     check_ranks,
     check_state,
     check_transformers,
+    check_whole_steps,
 )
 from crosswind.conformance.harness import Harness
 from crosswind.conformance.models import FEATURE_MODELS
@@ -133,5 +133,5 @@ FEATURE_CHECKS = {
         "minimax", check_ranks, Feature.TENSOR_PARALLELISM, Feature.EXPERT_PARALLELISM, enable_expert_parallel=True
     ),
     "stages": FeatureCheck((Feature.PIPELINE_PARALLELISM,), partial(check_ranks, option="pipeline_parallel_size")),
-    "offloading": _model("mixed-windows", check_generation, Feature.OFFLOADING, cpu_offload_gb=1),
+    "offloading": _model("mixed-windows", check_whole_steps, Feature.OFFLOADING, cpu_offload_gb=1),
 }

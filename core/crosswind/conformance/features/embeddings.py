@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.backend import Admission, Setup, Step
-from crosswind.conformance.harness import Harness, expect, expect_close
+from crosswind.conformance.harness import Harness, expect_close
+from crosswind.conformance.requests import run_to_end
 from crosswind.engine.messages import NewRequest
 from crosswind.runtime import TorchExecutor
 from crosswind.sampling_params import SamplingParams
@@ -21,13 +22,8 @@ def check_embeddings(harness: Harness) -> None:
         for name, lengths in BATCHES.items():
             with harness.case(name):
                 prompts = [harness.tokens(length, launch.setup).tolist() for length in lengths]
-                vectors: dict[int, bytes] = {}
-                for request_id, prompt in enumerate(prompts):
-                    engine.add(NewRequest(request_id, prompt, SamplingParams(), seed=0, max_tokens=1))
-                while engine.busy:
-                    progress = engine.step()
-                    expect(not progress.failed, f"a request fails: {progress.failed}")
-                    vectors |= dict(progress.embeddings)
+                requests = [NewRequest(index, prompt, SamplingParams(), 0, 1) for index, prompt in enumerate(prompts)]
+                vectors = dict(each for step in run_to_end(engine, requests) for each in step.embeddings)
                 actual = np.stack([np.frombuffer(vectors[index], np.float32) for index in range(len(prompts))])
                 expected = _reference(launch.setup, prompts)
                 expect_close(actual, expected, harness.bound, f"the embedding of prompts of {list(lengths)} tokens")

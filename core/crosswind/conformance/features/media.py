@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from crosswind.backend import Admission, MediaItem, RowTable, Setup, Step, Vision
 from crosswind.conformance.draws import Draw
-from crosswind.conformance.harness import Harness, expect
-from crosswind.engine.engine import Engine
+from crosswind.conformance.harness import Harness
+from crosswind.conformance.requests import run_to_end
 from crosswind.engine.messages import NewRequest, Token
 from crosswind.engine.startup import start
 from crosswind.runtime import TorchExecutor
@@ -49,20 +49,9 @@ def check_media(harness: Harness, bidirectional: bool = False) -> None:
     with closing(start(launch)) as engine, harness.case("two items in each prompt, in chunks and then decoding"):
         requests = [request(0, 2), request(1, 50)]
         requests.append(replace(requests[1], request_id=2, media=()))
-        for each, tokens in zip(requests, _generate(engine, requests), strict=True):
-            _check_tokens(harness, setup, each, tokens)
-
-
-def _generate(engine: Engine, requests: list[NewRequest]) -> list[list[Token]]:
-    outputs: list[list[Token]] = [[] for _ in requests]
-    for request in requests:
-        engine.add(request)
-    while engine.busy:
-        progress = engine.step()
-        expect(not progress.failed, f"a request fails: {progress.failed}")
-        for token in progress.tokens:
-            outputs[token.request_id].append(token)
-    return outputs
+        tokens = [token for step in run_to_end(engine, requests) for token in step.tokens]
+        for each in requests:
+            _check_tokens(harness, setup, each, [token for token in tokens if token.request_id == each.request_id])
 
 
 def _check_tokens(harness: Harness, setup: Setup, request: NewRequest, tokens: list[Token]) -> None:

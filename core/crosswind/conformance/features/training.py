@@ -7,7 +7,7 @@ import torch
 
 from crosswind.conformance.harness import Harness, expect, expect_close
 from crosswind.conformance.reference import Context, Reference
-from crosswind.conformance.requests import PLAIN, GenerationChecker
+from crosswind.conformance.requests import PLAIN, GenerationChecker, run_to_end
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.sleep import TAGS
 from crosswind.sampling_params import SamplingParams
@@ -42,11 +42,8 @@ def check_updates(harness: Harness) -> None:
 def check_processed_logprobs(harness: Harness) -> None:
     with harness.start(logprobs_mode="processed_logprobs") as (engine, _, setup, reference), harness.case("top-k"):
         prompt, params = harness.tokens(13, setup), SamplingParams(temperature=TEMPERATURE, top_k=TOP_K)
-        engine.add(NewRequest(0, prompt.tolist(), replace(params, logprobs=TOP_K), seed=0, max_tokens=1))
-        tokens = []
-        while engine.busy:
-            tokens += engine.step().tokens
-        (token,) = tokens
+        request = NewRequest(0, prompt.tolist(), replace(params, logprobs=TOP_K), seed=0, max_tokens=1)
+        (token,) = (token for step in run_to_end(engine, [request]) for token in step.tokens)
         assert token.top
         with torch.inference_mode():
             (logits,) = reference.forward(Context(), prompt, 1)

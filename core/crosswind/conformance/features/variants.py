@@ -60,7 +60,7 @@ def check_transformers(harness: Harness) -> None:
         _whole_steps(harness, RunningEngine(engine, launch.executor, launch.setup, native))
 
 
-def check_generation(harness: Harness) -> None:
+def check_whole_steps(harness: Harness) -> None:
     with harness.start() as running:
         _whole_steps(harness, running)
 
