@@ -94,7 +94,7 @@ class NativeExecutor(AscendExecutor):
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             return "torch-npu cannot capture under TASK_QUEUE_ENABLE=2"
         if self.setup.world_size > 1:
-            return "the trial of graphs does not cover HCCL"
+            return "the model is on several NPUs, and the trial of graphs does not cover HCCL"
         if self.setup.architecture != "decoder":
             return "the model runs through transformers' modules"
         return why_not_capturable(self.runner.decoder)

@@ -45,13 +45,15 @@ def two_npus(tmp_path, monkeypatch):
     ],
     ids=["ranks", "stages"],
 )
-def test_two_ranks_follow_transformers(tiny, two_npus, monkeypatch, family, division):
+def test_two_ranks_follow_transformers(tiny, two_npus, monkeypatch, caplog, capfd, family, division):
     lines = []
+    caplog.set_level("INFO", logger.name)  # the ranks take their level from this process
     monkeypatch.setattr(logger, "info", lambda message, *values: lines.append(message % values))
     options = {"dtype": "float16", "max_model_len": 256, "max_num_batched_tokens": 64, "gpu_memory_utilization": 0.2}
     with LLM(tiny(family), **TWO_RANKS | division, **options) as llm:
         assert_follows(llm, Oracle(tiny(family)), PROMPTS, tolerance=0.05, max_tokens=6)
     assert "2 ranks on 1 node, joined by hccl." in lines
+    assert "Decode steps run without graphs, because the model is on several NPUs" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("launcher", "family", "sampler"), [("mp", "llama", "mindie"), ("ray", "qwen3_moe", "native")])
