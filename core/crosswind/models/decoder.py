@@ -13,7 +13,7 @@ from crosswind.backend.cache_groups import group_of_each_layer
 from crosswind.models.blocks import blocks_of, decoder_modules, in_stage, outer_modules
 from crosswind.models.blocks.mlp import add_output
 from crosswind.models.blocks.ngrams import add_ngrams
-from crosswind.models.blocks.streams import BlockOutput, StreamGates, add_to_streams, mlp_output
+from crosswind.models.blocks.streams import ResidualStreams, mlp_output
 from crosswind.models.layers import NO_NORM, Layer, Linear, Norm
 from crosswind.models.offloading import Offloader
 from crosswind.models.ops import Ops
@@ -91,27 +91,41 @@ class Decoder:
         return self._other_ops[layer.ops_index - 1] if layer.ops_index else self.ops
 
     def hidden_states(self, batch: Batch[Tensor]) -> Tensor:
-        """The residual stream after the last layer, at `batch.lm_head_indices`."""
-        groups, adapter_slots, media = self._planned_groups(batch), batch.adapter_slots, batch.media
+        """The residual stream after the last layer, at `batch.lm_head_indices`. Several streams are mixed into one."""
+        groups, adapter_slots, media = plan_other_groups(batch, self.attentions), batch.adapter_slots, batch.media
         hidden, inputs = self._embed(batch) if batch.hidden_states is None else batch.hidden_states, None
-        if self.ops.spec.streams:
-            return self._through_streams(hidden, batch, groups)
+        streams = ResidualStreams(self.ops, hidden) if self.ops.spec.streams else None
         if self.ops.spec.layer_input_size:
             input_ids = media.padded_ids(batch.input_ids) if media else batch.input_ids
             inputs = self.ops.layer_inputs(input_ids, hidden, self.outer, adapter_slots)
         layers = self.offloader.prefetching(self.layers) if self.offloader else self.layers
         taps, wanted, end = self.taps, batch.lm_head_indices, self.ops.spec.num_layers
+
         for layer, layer_cache in zip(layers, batch.kv_cache, strict=True):
             if layer.number in taps:
                 self.ops.copy_rows(taps[layer.number], hidden)
             ops, (mixer, mlp) = self.ops_of(layer), self._blocks[layer.ops_index]
             group = media.batch_for(layer.number, groups[layer.group]) if media else groups[layer.group]
+            if streams:
+                if ops.spec.layer.ngrams:
+                    add_ngrams(ops, streams.current(ops), batch.input_ids, layer, layer_cache, group)
+                    layer_cache = layer_cache[:-2]
+                hidden = streams.mix(ops, vars(layer), "attention")
             mixed = mixer.forward(ops, hidden, layer, layer_cache, group)
             if layer is self.layers[-1] and wanted is not None and end not in taps:
                 # The cache is complete by now, so only the tokens that need logits go on.
                 ops.flush()
-                hidden, mixed = hidden[wanted], mixed[wanted]
+                if streams:
+                    streams.select(wanted)
+                else:
+                    hidden = hidden[wanted]
+                mixed = mixed[wanted]
                 adapter_slots, inputs = (None if each is None else each[wanted] for each in (adapter_slots, inputs))
+            if streams:
+                streams.add(ops.project(mixed, layer.attention_out, adapter_slots))
+                hidden = streams.mix(ops, vars(layer), "mlp")
+                streams.add(mlp_output(ops, hidden, layer, adapter_slots))
+                continue
             hidden = add_output(ops, hidden, mixed, layer.attention_out, layer.attention_out_norm, adapter_slots)
             hidden = mlp.forward(ops, hidden, layer, adapter_slots)
             if inputs is not None:
@@ -120,12 +134,13 @@ class Decoder:
                 hidden = ops.scale(hidden, layer.output_scale)
             if media:
                 media.add_deepstack(ops, hidden, layer.number)
+
         if end in taps:
             self.ops.copy_rows(taps[end], hidden)
             if wanted is not None:
                 self.ops.flush()
                 hidden = hidden[wanted]
-        return hidden
+        return streams.mix(self.ops, self.outer, "final") if streams else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         ops, spec = self.ops, self.ops.spec
@@ -133,38 +148,6 @@ class Decoder:
         if spec.logit_scale != 1:
             logits = ops.scale(logits, spec.logit_scale)
         return ops.soft_cap(logits, spec.logit_soft_cap) if spec.logit_soft_cap else logits
-
-    def _through_streams(self, embedded: Tensor, batch: Batch[Tensor], groups: Sequence[Batch[Tensor]]) -> Tensor:
-        """The layers of a model with several residual streams. The result is the mix of them that the head reads."""
-        assert self.ops.spec.streams
-        self.ops.flush()
-        streams, adapter_slots = embedded[:, None].repeat(1, self.ops.spec.streams.count, 1), batch.adapter_slots
-        last: BlockOutput | None = None
-        layers = self.offloader.prefetching(self.layers) if self.offloader else self.layers
-        for layer, layer_cache in zip(layers, batch.kv_cache, strict=True):
-            ops, (mixer, _), group = self.ops_of(layer), self._blocks[layer.ops_index], groups[layer.group]
-            if ops.spec.layer.ngrams:
-                add_to_streams(ops, streams, last)
-                embeddings = ops.embed_ngrams(batch.input_ids, layer, layer_cache, group)
-                add_ngrams(ops, streams, embeddings, layer, layer_cache, group)
-                last, layer_cache = None, layer_cache[:-2]
-            x, down = ops.mix_streams(streams, last, StreamGates.of(vars(layer), "attention"))
-            mixed = mixer.forward(ops, x, layer, layer_cache, group)
-            if layer is self.layers[-1] and (wanted := batch.lm_head_indices) is not None:
-                ops.flush()
-                streams, down, mixed = streams[wanted], down[wanted], mixed[wanted]
-                adapter_slots = None if adapter_slots is None else adapter_slots[wanted]
-            last = BlockOutput(ops.project(mixed, layer.attention_out, adapter_slots), down)
-            x, down = ops.mix_streams(streams, last, StreamGates.of(vars(layer), "mlp"))
-            last = BlockOutput(mlp_output(ops, x, layer, adapter_slots), down)
-        return self.ops.mix_streams(streams, last, StreamGates.of(self.outer, "final"))[0]
-
-    def _planned_groups(self, batch: Batch[Tensor]) -> tuple[Batch[Tensor], ...]:
-        others = batch.other_groups or [replace(batch, plan=None) for _ in self.attentions[1:]]
-        for group, attention in zip(others, self.attentions[1:], strict=True):
-            if group.plan is None:
-                group.plan = attention.plan(group.layout)
-        return batch, *others
 
     def _embed(self, batch: Batch[Tensor]) -> Tensor:
         ops = self.ops
@@ -178,6 +161,15 @@ class Decoder:
         if self.position_embedding is not None:
             hidden = ops.add_positions(hidden, batch.position_ids, self.position_embedding)
         return hidden
+
+
+def plan_other_groups(batch: Batch[Tensor], attentions: Sequence[Attention[Tensor]]) -> tuple[Batch[Tensor], ...]:
+    """`batch`, and then the batch of each further attention. One that has a plan keeps it, as those of a graph do."""
+    others = batch.other_groups or [replace(batch, plan=None) for _ in attentions[1:]]
+    for group, attention in zip(others, attentions[1:], strict=True):
+        if group.plan is None:
+            group.plan = attention.plan(group.layout)
+    return batch, *others
 
 
 def _pack(ops: Ops, module: Module) -> Any:

@@ -50,12 +50,10 @@ def embed_ngrams(ops: Ops, input_ids: Tensor, layer: Layer, layer_cache: Any, ba
 
 
 def add_ngrams(
-    ops: Ops, streams: Tensor, embeddings: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]
+    ops: Ops, streams: Tensor, input_ids: Tensor, layer: Layer, layer_cache: Any, batch: Batch[Tensor]
 ) -> None:
-    size = ops.spec.hidden_size
-    keys, value = (
-        ops.linear(embeddings.flatten(1), layer.ngram_key_value).unflatten(1, (-1, size)).tensor_split([-1], 1)
-    )
+    size, embeddings = ops.spec.hidden_size, ops.embed_ngrams(input_ids, layer, layer_cache, batch).flatten(1)
+    keys, value = ops.linear(embeddings, layer.ngram_key_value).unflatten(1, (-1, size)).tensor_split([-1], 1)
     products = norm_each(ops, keys, layer.ngram_key_norm) * norm_each(ops, streams, layer.ngram_query_norm)
     score = products.float().sum(-1, keepdim=True) * size**-0.5
     gated = (score.abs().clamp(min=1e-6).sqrt() * score.sign()).sigmoid().to(value.dtype) * value

@@ -30,8 +30,8 @@ class StreamGates(NamedTuple):
     up: Linear
 
     @classmethod
-    def of(cls, held: Mapping[str, Any], reader: str) -> StreamGates:
-        return cls(*(held[f"{reader}_streams_{name}"] for name in cls._fields))
+    def of(cls, modules: Mapping[str, Any], reader: str) -> StreamGates:
+        return cls(*(modules[f"{reader}_streams_{name}"] for name in cls._fields))
 
 
 class BlockOutput(NamedTuple):
@@ -40,6 +40,34 @@ class BlockOutput(NamedTuple):
     output: Tensor
     down: Tensor
     """What `StreamGates.down` gave before the block."""
+
+
+class ResidualStreams:
+    """The streams during one forward pass, [tokens, count, hidden size]. Each block calls `mix`, and then `add`."""
+
+    def __init__(self, ops: Ops, embedded: Tensor) -> None:
+        assert ops.spec.streams
+        ops.flush()
+        self._streams = embedded[:, None].repeat(1, ops.spec.streams.count, 1)
+        self._last: BlockOutput | None = None
+
+    def mix(self, ops: Ops, modules: Mapping[str, Any], reader: str) -> Tensor:
+        """The input of the next block, or of the head."""
+        mixed, self._down = ops.mix_streams(self._streams, self._last, StreamGates.of(modules, reader))
+        return mixed
+
+    def add(self, output: Tensor) -> None:
+        self._last = BlockOutput(output, self._down)
+
+    def select(self, tokens: Tensor) -> None:
+        """Between `mix` and `add`: keep only these tokens."""
+        self._streams, self._down = self._streams[tokens], self._down[tokens]
+
+    def current(self, ops: Ops) -> Tensor:
+        """Between layers: the streams with every output added, to be changed in place."""
+        _add_output(ops, self._streams, self._last)
+        self._last = None
+        return self._streams
 
 
 def modules(model: DecoderSpec, reader: str) -> Iterator[ModuleSpec]:
@@ -56,7 +84,7 @@ def mix_streams(ops: Ops, streams: Tensor, last: BlockOutput | None, gates: Stre
     """The reference for `Ops.mix_streams`."""
     assert ops.spec.streams
     count, rank = ops.spec.streams.count, ops.spec.streams.rank
-    add_to_streams(ops, streams, last)
+    _add_output(ops, streams, last)
     normed = norm_each(ops, streams, gates.norm)
     down = ops.linear(normed.flatten(1), gates.down)
     inner = down[:, :rank] / count
@@ -64,7 +92,7 @@ def mix_streams(ops: Ops, streams: Tensor, last: BlockOutput | None, gates: Stre
     return (shares.view(normed.shape) * normed).mean(1), down
 
 
-def add_to_streams(ops: Ops, streams: Tensor, last: BlockOutput | None) -> None:
+def _add_output(ops: Ops, streams: Tensor, last: BlockOutput | None) -> None:
     assert ops.spec.streams
     count, rank = ops.spec.streams.count, ops.spec.streams.rank
     ops.flush()
