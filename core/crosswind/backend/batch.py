@@ -90,7 +90,7 @@ class Batch(Generic[Array]):
     layout: Layout
     """The same data on the host, where a length can be read without waiting for the device."""
     plan: Any = None
-    """What `Attention.plan` made of the layout."""
+    """What `Attention.plan` made of the layout. If it is None, the model runner makes it."""
     adapter_slots: Array | None = None
     """[T] int32, as in the layout."""
     _: KW_ONLY

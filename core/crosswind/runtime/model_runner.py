@@ -55,7 +55,7 @@ class TorchModelRunner(ModelRunner[Tensor]):
             from crosswind.models.fallback.model import TransformersModel  # transformers takes seconds to import
 
             model = TransformersModel(setup, device.torch, lambda each: self.make_attention(each, device))
-            self._transformers_model = model.module
+            self._transformers_model, self.attention = model.module, model.attentions[0]
             forward, self.weight_bytes = model.states if setup.pooling else model.logits, model.weight_bytes
         else:
             if setup.draft_head:  # first, so that a fault in it shows before the model's long load

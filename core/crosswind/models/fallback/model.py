@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import Attention, Batch, Setup
+from crosswind.models.decoder import plan_other_groups
 from crosswind.models.fallback.interface import use_attention
 from crosswind.models.fallback.loading import load_model
 from crosswind.models.fallback.norms import fuse_norms
@@ -27,11 +28,10 @@ class TransformersModel:
         verify_model(self.module, setup, device)
         self.weight_bytes = sum(parameter.nbytes for parameter in self.module.parameters())
         self._selects_logits = "logits_to_keep" in inspect.signature(self.module.forward).parameters
-        # A backend's attention has one window, so there is one for each size. They all share the cache.
-        self._attentions = {
-            window: make_attention(replace(setup, whole=replace(setup.whole, window=window)))
-            for window in dict.fromkeys(setup.windows)
-        }
+        sizes = list(dict.fromkeys(setup.windows))
+        self._groups = [sizes.index(window) for window in setup.windows]  # each layer's index in `attentions`
+        self.attentions = [make_attention(replace(setup, whole=replace(setup.whole, window=size))) for size in sizes]
+        """A backend's attention has one window, so there is one for each size. They all share the cache."""
 
     def logits(self, batch: Batch[Tensor]) -> Tensor:
         wanted = batch.lm_head_indices
@@ -46,12 +46,14 @@ class TransformersModel:
 
     @torch.no_grad()
     def _run(self, batch: Batch[Tensor], **arguments: Any) -> Any:
-        batches = dict(zip(self._attentions, self._planned(batch), strict=True))
-        layers = zip(self._setup.windows, batch.kv_cache, strict=True)
+        if batch.plan is None:
+            batch.plan = self.attentions[0].plan(batch.layout)
+        batches = plan_other_groups(batch, self.attentions)
+        layers = zip(self._groups, batch.kv_cache, strict=True)
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **settings: Any) -> Tensor:
-            window, layer_cache = next(layers)
-            attention, planned = self._attentions[window], batches[window]
+            group, layer_cache = next(layers)
+            attention, planned = self.attentions[group], batches[group]
             attention.write(self._to_cache_layout(key), self._to_cache_layout(value), layer_cache, planned)
             scaled = self._token_major(self._scaled(query, settings.get("scaling")))
             output = attention.attend(scaled, layer_cache, planned)
@@ -60,12 +62,6 @@ class TransformersModel:
         with use_attention(attend):
             inputs = {"input_ids": batch.input_ids[None], "position_ids": batch.position_ids[None]}
             return self.module(**inputs, use_cache=False, **arguments)
-
-    def _planned(self, batch: Batch[Tensor]) -> Sequence[Batch[Tensor]]:
-        """The batch for each size of window, in the order of their first layers."""
-        if batch.layout is None:  # a graph's batch has its plans instead
-            return (batch, *batch.other_groups)
-        return [replace(batch, plan=each.plan(batch.layout)) for each in self._attentions.values()]
 
     def _scaled(self, query: Tensor, scaling: float | None) -> Tensor:
         """A backend scales scores by the cache's head size. Any other factor that the model wants goes in the query."""
