@@ -8,7 +8,7 @@ import torch
 from crosswind import LLM
 from crosswind.backend.registry import installed
 from crosswind.runtime import TorchExecutor
-from crosswind.runtime.offload import tensors_of
+from crosswind.runtime.sleep_memory import tensors_of
 from crosswind_cuda import executor
 from crosswind_cuda.ops import CudaOps
 from tests.support.checkpoints import tiny_model

@@ -37,7 +37,7 @@ from crosswind.runtime.head_runner import CacheWithHead, HeadRunner
 from crosswind.runtime.media_encoder import MediaEncoder
 from crosswind.runtime.memory import empty_cache, free_and_total_bytes, largest_step, reserved_bytes
 from crosswind.runtime.model_runner import TorchModelRunner
-from crosswind.runtime.offload import OffloadedMemory
+from crosswind.runtime.sleep_memory import SleepMemory
 from crosswind.runtime.weight_updater import (
     DecoderUpdater,
     MtpUpdater,
@@ -72,7 +72,7 @@ class TorchExecutor(Executor[Tensor]):
         self.setup = setup
         self.device = TorchDevice(device, setup.device_index)
         self._rows = RowTable(setup)
-        self._offloaded = OffloadedMemory(self.device)
+        self._sleep_memory = SleepMemory(self.device)
         self._unguided: tuple[Tensor, Sampling[Tensor], list[Future]] | None = None
 
     def load(self) -> None:
@@ -208,12 +208,12 @@ class TorchExecutor(Executor[Tensor]):
         if self.cache.bytes_per_state:
             self.cache.allocate_states(1, 0)
         self.cache.allocate(1, 0)
-        self._offloaded.offload(self, dropped=[each.drop() for each in self._updaters] if drop_weights else None)
+        self._sleep_memory.release(self, dropped=[each.drop() for each in self._updaters] if drop_weights else None)
         empty_cache(self.device)
 
     def wake_up(self) -> None:
         try:
-            self._offloaded.restore()
+            self._sleep_memory.restore()
         except torch.OutOfMemoryError:
             raise ValueError(
                 f"The weights no longer fit on {self.device.torch}. Free some of its memory, and call wake_up again."
@@ -254,7 +254,7 @@ class TorchExecutor(Executor[Tensor]):
         return (host.float() if host.dtype in (torch.float16, torch.bfloat16) else host).numpy()
 
     def close(self) -> None:
-        self._unguided, self._offloaded = None, OffloadedMemory(self.device)
+        self._unguided, self._sleep_memory = None, SleepMemory(self.device)
         for name in ("runner", "cache", "history", "head_runner", "_updaters"):
             vars(self).pop(name, None)
         gc.collect()

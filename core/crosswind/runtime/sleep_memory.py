@@ -15,14 +15,14 @@ from crosswind.runtime.device import TorchDevice
 from crosswind.runtime.weight_updater import WeightUpdater
 
 
-class OffloadedMemory:
-    """Between `offload` and `restore`, no kernel may touch these tensors. Afterwards their addresses differ."""
+class SleepMemory:
+    """Between `release` and `restore`, no kernel may touch these tensors. Afterwards their addresses differ."""
 
     def __init__(self, device: TorchDevice) -> None:
         self._device = device
         self._freed: deque[tuple[UntypedStorage, int, UntypedStorage | None]] = deque()  # with its size and its copy
 
-    def offload(self, owner: object, dropped: object) -> None:
+    def release(self, owner: object, dropped: object) -> None:
         """Move all that `owner` has on the device to the host, except for what `dropped` has, which is lost.
 
         Small tensors move too, since each would keep a whole segment of torch's allocator alive.
