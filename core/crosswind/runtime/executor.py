@@ -32,8 +32,8 @@ from crosswind.log import logger
 from crosswind.models.vision.importing import start_importing
 from crosswind.runtime.cache_engine import TorchCacheEngine
 from crosswind.runtime.device import TorchDevice
-from crosswind.runtime.grouped_cache import make_cache
-from crosswind.runtime.head_runner import CacheWithHead, HeadRunner
+from crosswind.runtime.grouped_cache import CacheWithHead, make_cache
+from crosswind.runtime.head_runner import HeadRunner
 from crosswind.runtime.media_encoder import MediaEncoder
 from crosswind.runtime.memory import empty_cache, free_and_total_bytes, largest_step, reserved_bytes
 from crosswind.runtime.model_runner import TorchModelRunner

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from crosswind.backend import Batch, BlockPairs, CacheEngine, Ints, Layout, Sampling, Setup, Step
+from crosswind.backend import Batch, CacheEngine, Ints, Layout, Sampling, Setup, Step
 from crosswind.runtime.device import TorchDevice
 from crosswind.runtime.model_runner import TorchModelRunner
 
@@ -30,39 +30,6 @@ class Drawn(NamedTuple):
 
     hidden: Tensor
     token_ids: Tensor
-
-
-class CacheWithHead(CacheEngine):
-    """The model's cache, and the head's beside it. A block id means the same tokens in both."""
-
-    def __init__(self, target: CacheEngine, head: CacheEngine) -> None:
-        self._target, self._head = target, head
-        self.bytes_per_block = target.bytes_per_block + head.bytes_per_block
-        self.bytes_per_state = target.bytes_per_state
-        self.kv_cache = []
-
-    def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
-        self.kv_cache = []  # it would keep the old tensors alive beside the new ones
-        self._head.allocate(num_blocks, num_host_blocks)
-        self._target.allocate(num_blocks, num_host_blocks)
-        self.kv_cache = self._target.kv_cache
-
-    def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
-        self.kv_cache = []
-        self._target.allocate_states(num_slots, num_host_slots)
-
-    def copy(self, pairs: BlockPairs) -> None:
-        self.move_blocks(Step(copies=pairs))
-
-    def swap_out(self, pairs: BlockPairs) -> None:
-        self.move_blocks(Step(swap_out=pairs))
-
-    def swap_in(self, pairs: BlockPairs) -> None:
-        self.move_blocks(Step(swap_in=pairs))
-
-    def move_blocks(self, step: Step) -> None:
-        self._target.move_blocks(step)
-        self._head.move_blocks(step)
 
 
 class HeadRunner:
