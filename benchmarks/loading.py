@@ -11,7 +11,7 @@ from pathlib import Path
 
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
-from crosswind.models.decoder import load_modules
+from crosswind.runtime import load_modules
 from crosswind.weights.finding import weight_files
 
 MIB = 1 << 20

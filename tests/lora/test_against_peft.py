@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from crosswind import EngineError, LoRARequest
 from crosswind.config import EngineConfig
 from crosswind.engine.startup import prepare
-from crosswind.models.decoder import load_modules
+from crosswind.runtime import load_modules
 from crosswind.weights.packed import dense
 from tests.support import quantised
 from tests.support.adapters import PARAMS, PROMPT, check, lora_llm, save, with_adapter

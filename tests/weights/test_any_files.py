@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from crosswind.backend.adapter import AdapterTargets, Target
 from crosswind.config import EngineConfig
-from crosswind.models.decoder import load_modules
+from crosswind.runtime import load_modules
 from crosswind.weights import patterns
 from crosswind.weights.adapters.files import AdapterFiles
 from crosswind.weights.finding import ModelFiles

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from crosswind.models.blocks import decoder_modules
-from crosswind.models.decoder import load_modules
+from crosswind.runtime import load_modules
 from crosswind.weights import loader, reading
 from crosswind.weights.slicing import parts_of
 from tests.support.checkpoints import write_tiny

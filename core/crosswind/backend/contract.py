@@ -88,7 +88,7 @@ class Attention(ABC, Generic[Array]):
 
     def attend_with_sinks(self, query: Array, sinks: Array, layer_cache: Any, batch: Batch[Array]) -> Array:
         """The same, where each head's softmax also has one score from `sinks`, [heads] float32, with no value."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.ATTENTION_SINKS.value}.")
+        raise _unsupported(self, Feature.ATTENTION_SINKS)
 
     def choose(
         self,
@@ -104,15 +104,15 @@ class Attention(ABC, Generic[Array]):
         `finish_keys` takes the groups' mean keys and first positions, and applies the norm and RoPE. The result becomes
         `batch.chosen_keys`.
         """
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.SPARSE_ATTENTION.value}.")
+        raise _unsupported(self, Feature.SPARSE_ATTENTION)
 
     def attend_chosen(self, query: Array, layer_cache: Any, batch: Batch[Array]) -> Array:
         """As `attend`, but only to `batch.chosen_keys`."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.SPARSE_ATTENTION.value}.")
+        raise _unsupported(self, Feature.SPARSE_ATTENTION)
 
     def read(self, layer_cache: Any, blocks: Array) -> tuple[Array, Array]:
         """The keys and the values in these blocks, each [tokens, KV heads, head size], as floats of any width."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.BIDIRECTIONAL_IMAGES.value}.")
+        raise _unsupported(self, Feature.BIDIRECTIONAL_IMAGES)
 
 
 class CacheEngine(ABC):
@@ -131,7 +131,7 @@ class CacheEngine(ABC):
 
     def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
         """For a model with recurrent state. `allocate` is called afterwards."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.GATED_DELTA.value}.")
+        raise _unsupported(self, Feature.GATED_DELTA)
 
     @abstractmethod
     def copy(self, pairs: BlockPairs) -> None:
@@ -231,11 +231,11 @@ class Executor(ABC, Generic[Array]):
 
     def guide(self, guidance: Guidance) -> None:
         """Sample the guided step that was submitted last, of which `submit` started only the forward pass."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.GUIDANCE.value}.")
+        raise _unsupported(self, Feature.GUIDANCE)
 
     def read_drafts(self) -> list[int]:
         """The tokens of the last step's `head_draft_counts`, in its order. Waits for them, but not for the step."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.DRAFT_HEADS.value}.")
+        raise _unsupported(self, Feature.DRAFT_HEADS)
 
     def mask_memory(self, rows: int, words: int) -> NDArray[np.int32]:
         """Where the engine builds masks. It writes there again only once it has the guided step's result."""
@@ -250,19 +250,19 @@ class Executor(ABC, Generic[Array]):
 
         With `drop_weights`, what `update_weight` can replace need not be kept on the host.
         """
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.SLEEP.value}.")
+        raise _unsupported(self, Feature.SLEEP)
 
     def wake_up(self) -> None:
         """Bring back all that `sleep` freed, but for the cache. After a failure it may be called again."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.SLEEP.value}.")
+        raise _unsupported(self, Feature.SLEEP)
 
     def check_weights(self, shapes: Sequence[tuple[str, tuple[int, ...]]]) -> None:
         """Raise a `ValueError` that names the first tensor whose name or shape is wrong."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.WEIGHT_UPDATES.value}.")
+        raise _unsupported(self, Feature.WEIGHT_UPDATES)
 
     def update_weight(self, name: str, tensor: Any) -> None:
         """Copy this rank's share of a checked torch tensor into the model, and wait. No step is in flight."""
-        raise NotImplementedError(f"{type(self).__name__} does not support {Feature.WEIGHT_UPDATES.value}.")
+        raise _unsupported(self, Feature.WEIGHT_UPDATES)
 
     def missing_weight(self) -> str | None:
         """The name of a tensor that `sleep` dropped, and that `update_weight` has not replaced."""
@@ -329,3 +329,7 @@ class Backend(ABC):
     @abstractmethod
     def executor(self, setup: Setup) -> Executor[Any]:
         """An executor that has not yet touched the device. It makes the other three parts."""
+
+
+def _unsupported(part: object, feature: Feature) -> NotImplementedError:
+    return NotImplementedError(f"{type(part).__name__} does not support {feature.value}.")

@@ -13,7 +13,8 @@ from torch.nn import functional
 from crosswind.backend import Adapter, Attention, Batch, GatedDeltaSpec, Ints, Layout, Setup
 from crosswind.backend.cache_groups import cache_owner
 from crosswind.models.blocks import blocks_of, ngrams
-from crosswind.models.decoder import Decoder, build_decoder
+from crosswind.models.decoder import Decoder
+from crosswind.models.decoder_loading import build_decoder
 from crosswind.runtime import Ops, TorchDevice
 from crosswind.runtime.adapter_store import AdapterStore
 

@@ -1,32 +1,24 @@
 """The one decoder. It is only the mathematics: the ops decide where one kernel ends and the next begins."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from crosswind.backend import Attention, Batch, Setup
-from crosswind.backend.cache_groups import group_of_each_layer
-from crosswind.models.blocks import blocks_of, decoder_modules, in_stage, outer_modules
+from crosswind.backend import Attention, Batch
+from crosswind.models.blocks import blocks_of
 from crosswind.models.blocks.mlp import add_output
 from crosswind.models.blocks.ngrams import add_ngrams
 from crosswind.models.blocks.streams import ResidualStreams, mlp_output
 from crosswind.models.layers import NO_NORM, Layer, Linear, Norm
 from crosswind.models.offloading import Offloader
 from crosswind.models.ops import Ops
-from crosswind.models.sharded import shard
-from crosswind.weights.loader import Module, load_table, weight_bytes
+from crosswind.weights.loader import Module, weight_bytes
 from crosswind.weights.packed import dense
-
-
-def load_modules(setup: Setup, device: torch.device | str = "cpu") -> Iterator[Module]:
-    """Yield this rank's share of the decoder's modules, one at a time. A tied head is left out."""
-    table = decoder_modules(setup.whole)
-    elsewhere = [module for module in (*table, *outer_modules(setup.whole)) if not in_stage(module, setup)]
-    return load_table([module for module in table if in_stage(module, setup)], setup, torch.device(device), elsewhere)
+from crosswind.weights.table import ModuleSpec
 
 
 class Decoder:
@@ -172,6 +164,11 @@ def plan_other_groups(batch: Batch[Tensor], attentions: Sequence[Attention[Tenso
     return batch, *others
 
 
+def packed_module(decoder: Decoder, module: ModuleSpec) -> Any:
+    """What the decoder holds for an entry of its table."""
+    return (decoder.outer if module.layer is None else vars(decoder.layer(module.layer)))[module.name]
+
+
 def _pack(ops: Ops, module: Module) -> Any:
     spec = ops.module_specs.get(module.name)  # a backend may add modules of its own
     if spec and spec.is_plain:
@@ -185,23 +182,3 @@ def _pack(ops: Ops, module: Module) -> Any:
 def _distinct(parts: list[Any]) -> list[Any]:
     """By identity, since a backend's classes need not be hashable."""
     return list({id(part): part for part in parts}.values())
-
-
-def build_decoder(
-    setup: Setup,
-    first_ops: Ops,
-    make_attention: Callable[[Setup], Attention[Tensor]],
-    make_ops: Callable[[Setup, Attention[Tensor]], Ops],
-) -> Decoder:
-    """Load the decoder, with one `Ops` for each distinct layer and one `Attention` for each distinct mixer."""
-    first, layers = setup.whole.layer, setup.whole.layers
-    attentions, ops = {first.mixer: first_ops.attention}, {first: shard(first_ops, setup)}
-    for layer in layers:
-        if layer.mixer not in attentions:
-            attentions[layer.mixer] = make_attention(setup.for_layer(layer))
-        if layer not in ops:
-            ops[layer] = shard(make_ops(setup.for_layer(layer), attentions[layer.mixer]), setup)
-    groups = group_of_each_layer(setup.spec, setup.cache_groups)
-    offloader = Offloader(setup, first_ops.device) if setup.config.cpu_offload_gb else None
-    modules = load_modules(setup, first_ops.device)
-    return Decoder(ops[first], modules, [ops[layer] for layer in layers], groups, offloader)

@@ -12,17 +12,12 @@ from torch.nn import functional
 
 from crosswind.backend import Batch, Ints, Layout, Pooling
 from crosswind.backend.pooling import Dense, PoolingMode
+from crosswind.models.types import Forward, Upload
 from crosswind.weights.reading import Checkpoint
 
 
 class Embedder:
-    def __init__(
-        self,
-        states: Callable[[Batch[Tensor]], Tensor],
-        pooling: Pooling,
-        device: torch.device,
-        upload: Callable[[NDArray[Any]], Tensor],
-    ) -> None:
+    def __init__(self, states: Forward, pooling: Pooling, device: torch.device, upload: Upload) -> None:
         """`states` gives the model's output, after its last norm, at a batch's `lm_head_indices`."""
         self._states, self._pooling, self._upload = states, pooling, upload
         self._dense = [_load_dense(dense, device) for dense in pooling.dense]

@@ -1,6 +1,6 @@
 """Adapters that change the embedding or the LM head, as a wrapper in plain PyTorch around any backend's ops."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch.nn import functional
 from crosswind.backend import Layout
 from crosswind.models.layers import Linear, Norm
 from crosswind.models.ops import Ops
+from crosswind.models.types import Upload
 
 MAX_HEAD_ROWS = 64
 """The head is adapted for this many tokens at a time, since no memory is set aside for a second copy of the logits."""
@@ -31,11 +32,7 @@ class VocabularyOps:
     """The ops for one step. They depend on its host data, so no graph can capture them."""
 
     def __init__(
-        self,
-        ops: Ops,
-        slots: Mapping[int, Mapping[str, TableAdapter]],
-        layout: Layout,
-        upload: Callable[[NDArray[Any]], Tensor],
+        self, ops: Ops, slots: Mapping[int, Mapping[str, TableAdapter]], layout: Layout, upload: Upload
     ) -> None:
         """Each of `slots` has an adapter for the "embedding", for the "head", or for both."""
         self._ops, self._slots, self._layout, self._upload = ops, slots, layout, upload

@@ -2,7 +2,8 @@
 
 from crosswind.backend import Feature
 from crosswind.models.adapters import Adapters
-from crosswind.models.decoder import Decoder, load_modules
+from crosswind.models.decoder import Decoder
+from crosswind.models.decoder_loading import load_modules
 from crosswind.models.layers import NO_NORM, Layer, Linear, Norm
 from crosswind.models.ops import Ops
 from crosswind.models.rope import rope_table

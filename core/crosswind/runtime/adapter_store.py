@@ -15,7 +15,7 @@ from crosswind.backend.adapter import Adapter
 from crosswind.models.adapter_targets import adapter_targets
 from crosswind.models.adapters import Adapters
 from crosswind.models.blocks import decoder_modules, in_stage
-from crosswind.models.decoder import Decoder
+from crosswind.models.decoder import Decoder, packed_module
 from crosswind.models.ops import Ops
 from crosswind.models.sharded import shard
 from crosswind.models.vocabulary_adapters import TableAdapter, VocabularyOps
@@ -69,8 +69,7 @@ class AdapterStore:
                 shape = (slots, len(parts) * self.lora_rank, parts[0].width)
                 a = torch.zeros(shape, dtype=self._dtype, device=device.torch)
                 b = a.new_zeros(slots, ends[-1], self.lora_rank)
-                owner = decoder.outer if module.layer is None else vars(decoder.layer(module.layer))
-                self._slots[key] = owner[module.name].adapters = Adapters(a, b, ends)
+                self._slots[key] = packed_module(decoder, module).adapters = Adapters(a, b, ends)
 
     @property
     def nbytes(self) -> int:

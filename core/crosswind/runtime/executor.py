@@ -38,13 +38,7 @@ from crosswind.runtime.media_encoder import MediaEncoder
 from crosswind.runtime.memory import empty_cache, free_and_total_bytes, largest_step, reserved_bytes
 from crosswind.runtime.model_runner import TorchModelRunner
 from crosswind.runtime.sleep_memory import SleepMemory
-from crosswind.runtime.weight_updater import (
-    DecoderUpdater,
-    MtpUpdater,
-    TowerUpdater,
-    TransformersUpdater,
-    WeightUpdater,
-)
+from crosswind.runtime.weight_updater import WeightUpdater, make_updaters
 
 HOST_CACHE_BYTES = 4 << 30
 SHORT_RUN = 2048  # tokens
@@ -73,7 +67,7 @@ class TorchExecutor(Executor[Tensor]):
         self.device = TorchDevice(device, setup.device_index)
         self._rows = RowTable(setup)
         self._sleep_memory = SleepMemory(self.device)
-        self._unguided: tuple[Tensor, Sampling[Tensor], list[Future]] | None = None
+        self._awaiting_guidance: tuple[Tensor, Sampling[Tensor], list[Future]] | None = None
 
     def load(self) -> None:
         setup, device = self.setup, self.device
@@ -162,13 +156,13 @@ class TorchExecutor(Executor[Tensor]):
                 self.head_runner.after_sample()
             return future
         sampled: list[Future] = []
-        self._unguided = self.forward(token_rows, layout, sampling), sampling, sampled
+        self._awaiting_guidance = self.forward(token_rows, layout, sampling), sampling, sampled
         return Deferred(lambda: sampled[0].result())
 
     @torch.inference_mode()
     def guide(self, guidance: Guidance) -> None:
-        assert self._unguided
-        (logits, sampling, sampled), self._unguided = self._unguided, None
+        assert self._awaiting_guidance
+        (logits, sampling, sampled), self._awaiting_guidance = self._awaiting_guidance, None
         sampling.masks, sampling.processors = guidance
         sampling.plain &= not guidance.processors
         sampled.append(self.finish(logits, sampling))
@@ -235,16 +229,8 @@ class TorchExecutor(Executor[Tensor]):
 
     @cached_property
     def _updaters(self) -> list[WeightUpdater]:
-        setup, runner = self.setup, self.runner
-        assert isinstance(runner, TorchModelRunner)
-        if setup.architecture == "transformers":
-            return [TransformersUpdater(runner._transformers_model)]
-        updaters: list[WeightUpdater] = [DecoderUpdater(setup, runner.decoder)]
-        if runner.media and runner.media.tower:
-            updaters.append(TowerUpdater(runner.media.tower.model, runner.media))
-        if runner.draft_head and setup.draft_head and setup.draft_head.method == "mtp":
-            updaters.append(MtpUpdater(runner.draft_head))
-        return updaters
+        assert isinstance(self.runner, TorchModelRunner)
+        return make_updaters(self.setup, self.runner)
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         return self.device.upload(array)
@@ -254,7 +240,7 @@ class TorchExecutor(Executor[Tensor]):
         return (host.float() if host.dtype in (torch.float16, torch.bfloat16) else host).numpy()
 
     def close(self) -> None:
-        self._unguided, self._sleep_memory = None, SleepMemory(self.device)
+        self._awaiting_guidance, self._sleep_memory = None, SleepMemory(self.device)
         for name in ("runner", "cache", "history", "head_runner", "_updaters"):
             vars(self).pop(name, None)
         gc.collect()

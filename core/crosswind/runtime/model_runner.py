@@ -1,16 +1,17 @@
 """The model and the sampler behind MindIE's two calls."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
 from torch import Tensor
 
 from crosswind.backend import Adapter, Attention, Batch, Layout, ModelRunner, Sampled, Sampling, Setup
-from crosswind.models.decoder import Decoder, build_decoder
+from crosswind.models.decoder import Decoder
+from crosswind.models.decoder_loading import build_decoder
 from crosswind.models.draft_head import HeadModel
 from crosswind.models.encoder.model import Encoder
 from crosswind.models.ops import Ops
 from crosswind.models.pooling import Embedder
+from crosswind.models.types import Forward
 from crosswind.runtime.adapter_store import AdapterStore
 from crosswind.runtime.attention import TorchAttention
 from crosswind.runtime.device import TorchDevice
@@ -46,7 +47,7 @@ class TorchModelRunner(ModelRunner[Tensor]):
 
     def load(self, setup: Setup, device: TorchDevice, ops: Ops) -> None:
         """Make the model. `ops` are those of the first layer, and only the decoder uses them."""
-        forward: Callable[[Batch[Tensor]], Tensor]
+        forward: Forward
         if setup.architecture == "encoder":
             encoder = Encoder(setup, device.torch, device.upload)
             forward, self.weight_bytes = encoder.states, encoder.weight_bytes
@@ -58,30 +59,14 @@ class TorchModelRunner(ModelRunner[Tensor]):
             self._transformers_model, self.attention = model.module, model.attentions[0]
             forward, self.weight_bytes = model.states if setup.pooling else model.logits, model.weight_bytes
         else:
-            if setup.draft_head:  # first, so that a fault in it shows before the model's long load
-                own = setup.for_draft_head()
-                self.draft_head = HeadModel(setup, self.make_ops(own, device, self.make_attention(own, device)))
-            self.decoder = build_decoder(
-                setup,
-                ops,
-                lambda each: self.make_attention(each, device),
-                lambda each, attention: self.make_ops(each, device, attention),
-            )
-            if setup.whole.given_layers:  # the first cache group need not be the first layer's
-                self.attention = self.decoder.attentions[0]
-            self.media = MediaEncoder(setup, device, ops)
-            if setup.config.enable_lora:
-                self.adapters = AdapterStore(setup, device, self.decoder, ops)
-            forward, self.weight_bytes = self._states if setup.pooling else self._logits, self.decoder.weight_bytes
-            if self.draft_head:
-                self.draft_head.attach(self.decoder)
-                self.weight_bytes += self.draft_head.decoder.weight_bytes
+            self._load_decoder(setup, device, ops)
+            forward = self._states if setup.pooling else self._logits
         if setup.pooling:
             forward = Embedder(forward, setup.pooling, device.torch, device.upload)
         if setup.stages > 1:
             self.stage = PipelineStage(setup, ops)
             forward = self.stage.wrap(lambda batch: self._prepare(batch).hidden_states(batch), forward)
-        self._forward: Callable[[Batch[Tensor]], Tensor] = forward
+        self._forward = forward
 
     def forward_tensor(self, batch: Batch[Tensor]) -> Tensor:
         return self._forward(batch)
@@ -106,6 +91,26 @@ class TorchModelRunner(ModelRunner[Tensor]):
             tables = {layer.ops_index: self.decoder.ops_of(layer).rope_table for layer in self.decoder.layers}
             self.media.write_mrope_rows(tables.values(), positions)
 
+    def _load_decoder(self, setup: Setup, device: TorchDevice, ops: Ops) -> None:
+        if setup.draft_head:  # first, so that a fault in it shows before the model's long load
+            own = setup.for_draft_head()
+            self.draft_head = HeadModel(setup, self.make_ops(own, device, self.make_attention(own, device)))
+        self.decoder = build_decoder(
+            setup,
+            ops,
+            lambda each: self.make_attention(each, device),
+            lambda each, attention: self.make_ops(each, device, attention),
+        )
+        if setup.whole.given_layers:  # the first cache group need not be the first layer's
+            self.attention = self.decoder.attentions[0]
+        self.media = MediaEncoder(setup, device, ops)
+        if setup.config.enable_lora:
+            self.adapters = AdapterStore(setup, device, self.decoder, ops)
+        self.weight_bytes = self.decoder.weight_bytes
+        if self.draft_head:
+            self.draft_head.attach(self.decoder)
+            self.weight_bytes += self.draft_head.decoder.weight_bytes
+
     def _logits(self, batch: Batch[Tensor]) -> Tensor:
         decoder = self._prepare(batch)
         return decoder.logits(decoder.hidden_states(batch))
@@ -117,7 +122,7 @@ class TorchModelRunner(ModelRunner[Tensor]):
         return states.clone()  # the ops may reuse its memory
 
     def _prepare(self, batch: Batch[Tensor]) -> Decoder:
-        """Plans the batch's attention, and returns the decoder to run it on."""
+        """Embeds the batch's media and plans its attention. Returns the decoder to run it on."""
         if batch.layout.media:
             self.embed_media(batch)
         if batch.plan is None:

@@ -1,6 +1,5 @@
 """One stage of a pipeline: it receives the residual stream from the stage before, and sends it to the next."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -8,8 +7,7 @@ from torch import Tensor, distributed
 
 from crosswind.backend import Batch, Setup
 from crosswind.models.ops import Ops
-
-Forward = Callable[[Batch[Tensor]], Tensor]
+from crosswind.models.types import Forward
 
 
 class PipelineStage:

@@ -11,17 +11,18 @@ from torch import Tensor
 
 from crosswind.backend import Setup
 from crosswind.models.blocks import decoder_modules, in_stage
-from crosswind.models.decoder import Decoder
+from crosswind.models.decoder import Decoder, packed_module
 from crosswind.models.draft_head import HeadModel
 from crosswind.models.vision.families import TOWER_TENSORS, tower_tensor_name
 from crosswind.runtime.media_encoder import MediaEncoder
+from crosswind.runtime.model_runner import TorchModelRunner
 from crosswind.weights.names import Destination, Shape, destinations, with_usual_prefix
 from crosswind.weights.stored import ROPE_BUFFERS, finish_norm
 from crosswind.weights.table import ModuleSpec
 
 
 class WeightUpdater(ABC):
-    """For one part of a model. Each part is given every tensor, and passes over those of the others."""
+    """For one part of a model. Each part is given every tensor, and ignores those of the others."""
 
     def __init__(self) -> None:
         self.missing: dict[Hashable, str] = {}
@@ -81,7 +82,7 @@ class DecoderUpdater(WeightUpdater):
             for each in found:
                 if each.module.kind not in ("norm", "parameter", "integers"):
                     self.missing.setdefault(each.key, name)
-                    packed = self._packed(each.module)
+                    packed = packed_module(self._decoder, each.module)
                     matrices[each.key[:2]] = packed if each.module.is_plain else packed.weight
         return list(matrices.values())
 
@@ -102,13 +103,9 @@ class DecoderUpdater(WeightUpdater):
             return []
         raise _unknown(name, self._destinations)
 
-    def _packed(self, module: ModuleSpec) -> Any:
-        decoder = self._decoder
-        return (decoder.outer if module.layer is None else vars(decoder.layer(module.layer)))[module.name]
-
     def _write_rows(self, name: str, destination: Destination, values: Tensor) -> None:
         (module, _, start, is_bias), decoder = destination, self._decoder
-        packed = self._packed(module)
+        packed = packed_module(decoder, module)
         if is_bias and self._setup.rank and module.sharded == "inputs":
             return  # only the first rank has it
         if isinstance(packed, float):
@@ -188,6 +185,17 @@ class TransformersUpdater(WeightUpdater):
         if name not in self._tensors:
             raise _unknown(name, self._matrices)
         return [tuple(self._tensors[name].shape)]
+
+
+def make_updaters(setup: Setup, runner: TorchModelRunner) -> list[WeightUpdater]:
+    if setup.architecture == "transformers":
+        return [TransformersUpdater(runner._transformers_model)]
+    updaters: list[WeightUpdater] = [DecoderUpdater(setup, runner.decoder)]
+    if runner.media and runner.media.tower:
+        updaters.append(TowerUpdater(runner.media.tower.model, runner.media))
+    if runner.draft_head and setup.draft_head and setup.draft_head.method == "mtp":
+        updaters.append(MtpUpdater(runner.draft_head))
+    return updaters
 
 
 def _unknown(name: str, known: Iterable[str]) -> ValueError:

@@ -1,6 +1,6 @@
 """Logit biases, and the penalties, which are counted at every step from the tokens that the device holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.backend import BiasGroup, Ints, Sampling
+from crosswind.models.types import Upload
 
 LARGEST_REPETITION = 1e30
 """A repetition penalty is clamped to this and its inverse, or logits would turn infinite and their differences NaN."""
 MAX_GROUP_BYTES = 192 << 20  # without groups, one very long history would pad a thousand short ones to gigabytes
 MAX_SPARSE_ENTRIES = 1024  # a group with more is added as one dense vector
 
-ToDevice = Callable[[NDArray[Any]], Tensor]
 
-
-def apply_bias(logits: Tensor, groups: Sequence[BiasGroup], to_device: ToDevice) -> None:
+def apply_bias(logits: Tensor, groups: Sequence[BiasGroup], to_device: Upload) -> None:
     """In place, on float32. The host's work does not grow with the number of rows that share a large bias."""
     rows: list[int] = []
     token_ids: list[int] = []
@@ -36,7 +35,7 @@ def apply_bias(logits: Tensor, groups: Sequence[BiasGroup], to_device: ToDevice)
         logits[to_device(np.array(rows)), to_device(np.array(token_ids))] += to_device(np.array(values, np.float32))
 
 
-def apply_penalties(logits: Tensor, sampling: Sampling[Tensor], to_device: ToDevice) -> None:
+def apply_penalties(logits: Tensor, sampling: Sampling[Tensor], to_device: Upload) -> None:
     """In place, on float32. Repetition looks at prompt and output; the other two at the output alone."""
     penalties = np.stack([sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty])
     (chosen,) = ((penalties.T != (1, 0, 0)).any(axis=1) & (sampling.positions >= sampling.prompt_lengths)).nonzero()
@@ -49,7 +48,7 @@ def apply_penalties(logits: Tensor, sampling: Sampling[Tensor], to_device: ToDev
 
 
 def _apply_to_group(
-    logits: Tensor, sampling: Sampling[Tensor], chosen: Ints, penalties: NDArray[Any], to_device: ToDevice
+    logits: Tensor, sampling: Sampling[Tensor], chosen: Ints, penalties: NDArray[Any], to_device: Upload
 ) -> None:
     longest = int(sampling.positions[chosen].max())
     where = np.stack([chosen, sampling.rows[chosen], sampling.prompt_lengths[chosen], sampling.positions[chosen]])

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.backend import Masks, Sampled, Sampling, group_bias
+from crosswind.models.types import Upload
 from crosswind.sampler.noise import noise_keys, token_noise
-from crosswind.sampler.penalties import ToDevice, apply_bias, apply_penalties
+from crosswind.sampler.penalties import apply_bias, apply_penalties
 
 ROWS_PER_REPORT = 128  # logprobs take 9 bytes for each logit, and the KV cache gets what the largest step leaves
 ROWS_PER_CHUNK = 32  # a sort and its noise take some 60 bytes for each logit
@@ -24,7 +25,7 @@ class Sampler:
     A backend makes it fast by overriding `draw`, which is all that a plain batch needs.
     """
 
-    def __init__(self, to_device: ToDevice) -> None:
+    def __init__(self, to_device: Upload) -> None:
         self.to_device = to_device
 
     def sample(self, logits: Tensor, sampling: Sampling[Tensor]) -> Sampled[Tensor]:

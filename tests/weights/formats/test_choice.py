@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from crosswind.backend import WeightFormat, hookimpl
 from crosswind.backend.registry import Registry, installed
 from crosswind.config import EngineConfig
-from crosswind.models.decoder import load_modules
+from crosswind.runtime import load_modules
 from crosswind.weights.finding import ModelFiles
 from crosswind.weights.packed import IntWeight
 from tests.support.quantised import FOLDER, original, write_original

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from crosswind.models.blocks import decoder_modules
-from crosswind.models.decoder import load_modules
+from crosswind.runtime import load_modules
 from crosswind.weights.packed import Fp4Weight, Fp8Weight, IntWeight, Packed, Stacked, TableWeight, dense
 from crosswind.weights.slicing import parts_of
 from tests.support.quantised import FOLDER, NAMES, PROMPT, original, sketch, write_original

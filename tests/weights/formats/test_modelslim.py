@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from crosswind.models.decoder import load_modules
+from crosswind.runtime import load_modules
 from crosswind.weights.packed import Int8Inputs, IntWeight
 from tests.support.quantised import MODELSLIM, MODELSLIM_NAMES, PROMPT, sketch, write_original
 from tests.support.reference import edit_config, generate, running

@@ -1,15 +1,12 @@
 """Attention of every token to the whole of its own sequence, for a flat batch, in plain PyTorch."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import Ints
+from crosswind.models.types import Upload
 
 SHORTEST_GROUP = 32  # below this length, another call costs more than the padding that it saves
 
@@ -20,9 +17,7 @@ class PaddedGroups:
     So a layer makes a handful of calls however many sequences there are, and only attention sees any padding.
     """
 
-    def __init__(
-        self, lengths: Ints, upload: Callable[[NDArray[Any]], Tensor], dtype: torch.dtype, bias: Tensor | None
-    ) -> None:
+    def __init__(self, lengths: Ints, upload: Upload, dtype: torch.dtype, bias: Tensor | None) -> None:
         """`bias`, if any, is [heads, queries, keys] for the longest sequence that there can be."""
         starts = lengths.cumsum() - lengths
         size_classes = np.ceil(np.log2(np.maximum(lengths, SHORTEST_GROUP)))

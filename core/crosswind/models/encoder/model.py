@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import Batch, Setup
 from crosswind.models.encoder.attention import PaddedGroups, distance_bias
 from crosswind.models.encoder.families import describe_encoder
+from crosswind.models.types import Upload
 from crosswind.weights.loader import Module, load_table, weight_bytes
 from crosswind.weights.packed import dense
 
@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Encoder:
-    def __init__(self, setup: Setup, device: torch.device, upload: Callable[[NDArray[Any]], Tensor]) -> None:
+    def __init__(self, setup: Setup, device: torch.device, upload: Upload) -> None:
         self.spec = describe_encoder(setup.model_config)
         self.weight_bytes, self._upload = 0, upload
         self._outer: dict[str, Module] = {}

@@ -6,18 +6,17 @@ And cuBLAS can apply the MLP's GELU as it writes the product, which saves a pass
 """
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from crosswind.models.ops import Ops
+from crosswind.models.types import Upload
 
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new")
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -26,7 +25,7 @@ CUDNN_AFTER_SCORES = 5e9
 """cuDNN takes some 100 ms to plan each shape. That pays once a length has had this many scores in each head."""
 
 
-def replace_slow_layers(visual: Any, ops: Ops, upload: Callable[[NDArray[Any]], Tensor]) -> None:
+def replace_slow_layers(visual: Any, ops: Ops, upload: Upload) -> None:
     segments = _Segments(upload)
     visual.patch_embed = _PatchEmbedding(visual.patch_embed.proj)
     for block in visual.blocks:
@@ -66,7 +65,7 @@ class _Group(NamedTuple):
 class _Segments:
     """Reads a batch's boundaries from the device once for all layers, and chooses the attention kernel."""
 
-    def __init__(self, upload: Callable[[NDArray[Any]], Tensor]) -> None:
+    def __init__(self, upload: Upload) -> None:
         self._upload = upload
         self._groups = WeakTensorKeyDictionary()
         self._scores: Counter[int] = Counter()

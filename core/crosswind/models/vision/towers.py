@@ -6,16 +6,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.backend import MediaItem, Setup
 from crosswind.models.ops import Ops
+from crosswind.models.types import Upload
 from crosswind.models.vision.families import VISION_FAMILIES
 from crosswind.models.vision.loading import load_vision_model
 from crosswind.models.vision.qwen_layers import replace_slow_layers
 
-Upload = Callable[[NDArray[Any]], Tensor]
 BATCH_PATCHES = 32_768
 HOST_BATCH_PATCHES = 4096  # a CPU gains nothing from more
 
