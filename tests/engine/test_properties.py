@@ -235,6 +235,10 @@ def test_so_does_a_pipeline(cache, backend, drafts, stages, swap):
     check(VariedTraffic, range(10), backend, stages, swap, drafts, cache)
 
 
+def test_traffic_in_which_two_requests_catch_up_through_one_block_of_the_draft_model():
+    VariedTraffic(49, "whole prompts", 1, False, "model", "recurrent").run()
+
+
 def test_a_pipeline_has_a_step_of_equal_size_for_each_stage():
     sim = Simulation(in_flight=4, stages=4)
     for token in range(8):

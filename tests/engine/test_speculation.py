@@ -7,7 +7,7 @@ import pytest
 
 from crosswind.engine.speculation.ngram import NgramIndex
 from tests.support.simulation import Simulation
-from tests.support.toy_model import LOOPING, run_alone
+from tests.support.toy_model import LOOPING, SCORING, run_alone
 
 PROMPT = [3, 1, 4, 1, 5, 9]
 both_proposers = pytest.mark.parametrize("drafts", ["ngram", "model"])
@@ -151,6 +151,19 @@ def test_the_draft_model_reads_a_long_prompt_in_chunks_and_a_cached_one_not_agai
     sim.add(prompt, max_tokens=12)
     sim.run()
     assert sim.draft_device.steps[first].starts[0] >= 56
+
+
+def test_the_draft_model_writes_a_shared_block_once_though_the_blocks_before_it_differ():
+    sim, prompt = Simulation(drafts="model", block_size=2), [*PROMPT, 2, 6, 5]
+    sim.add(prompt[:3], max_tokens=1)
+    sim.run()
+    scored = sim.add(prompt, max_tokens=12, params=SCORING)  # it takes no cached block
+    cached = sim.add([*prompt, 7], max_tokens=12)
+    sim.step()
+    tables = [sim.scheduler.block_manager.tables[sim.scheduler.requests[each]][0].blocks for each in (scored, cached)]
+    assert tables[0][0] != tables[1][0] and tables[0][1:4] == tables[1][1:4]
+    sim.run()
+    assert any(len(step.rows) == 2 for step in sim.draft_device.steps)
 
 
 def test_drafts_take_only_the_blocks_that_are_free():

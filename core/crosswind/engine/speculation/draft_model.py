@@ -49,9 +49,10 @@ class DraftModelProposer(Proposer):
         """The first step catches up with the target. A request that needs more than one step gets its drafts later."""
         first, budget = Step(), self._max_num_batched_tokens
         drafts: dict[Request, list[int]] = {}
+        written: set[int] = set()
         for request, count in counts.items():
-            if budget:
-                budget -= self._catch_up(request, count, budget, first)
+            if budget and (num_tokens := self._catch_up(request, count, budget, first, written)):
+                budget -= num_tokens
                 if first.logit_counts[-1]:
                     drafts[request] = []
         num_steps = max((counts[request] for request in drafts), default=1)
@@ -73,23 +74,31 @@ class DraftModelProposer(Proposer):
     def close(self) -> None:
         self._executor.close()
 
-    def _catch_up(self, request: Request, num_drafts: int, budget: int, step: Step) -> int:
-        """Schedule the tokens that the draft model's KV cache lacks, at most `budget`, and return how many."""
+    def _catch_up(self, request: Request, num_drafts: int, budget: int, step: Step, written: set[int]) -> int:
+        """Schedule the tokens that the draft model's KV cache lacks, at most `budget`, and return how many.
+
+        `written` has the blocks that the step writes. A request that would write one again waits for the next step.
+        """
         state, length, size = self._states[request], request.num_known_tokens, self._block_manager.block_size
-        self._update_row(request, state, step)
-        start, hashes = state.num_computed_tokens, request.block_hashes
-        table = self._block_manager.tables[request][0].blocks
+        start = state.num_computed_tokens if state.num_admissions == request.num_admissions else 0
+        table, hashes = self._block_manager.tables[request][0].blocks, request.block_hashes
         for index in range(start // size, min(len(hashes), (length - 1) // size)):
             if self._block_hashes.get(table[index]) != hashes[index]:
                 break
             start = (index + 1) * size
-        state.num_computed_tokens = end = min(length, start + budget)
+        end = min(length, start + budget)
         last_written = end + num_drafts - 2 if end == length else end - 1
-        for index in range(start // size, last_written // size + 1):
+        blocks = table[start // size : last_written // size + 1]
+        if not written.isdisjoint(blocks):
+            return 0
+        written.update(blocks)
+        for index, block in enumerate(blocks, start // size):
             if index < min(len(hashes), end // size):
-                self._block_hashes[table[index]] = hashes[index]
+                self._block_hashes[block] = hashes[index]
             else:
-                self._block_hashes.pop(table[index], None)
+                self._block_hashes.pop(block, None)
+        self._update_row(request, state, step)
+        state.num_computed_tokens = end
         step.starts.append(start)
         step.q_lens.append(end - start)
         step.logit_counts.append(int(end == length))
@@ -105,7 +114,7 @@ class DraftModelProposer(Proposer):
             admission.params.logprobs = admission.params.prompt_logprobs = None
             admission.adapter_slot, admission.media = NO_ADAPTER, ()
             step.admitted.append(admission)
-            state.num_admissions, state.num_tokens, state.num_computed_tokens = request.num_admissions, 0, 0
+            state.num_admissions, state.num_tokens = request.num_admissions, 0
         else:
             step.new_tokens.append((request.row, state.num_tokens, request.get_token_ids(state.num_tokens)))
         self._block_manager.tables[request][0].send(state.num_tokens, step)
