@@ -51,7 +51,7 @@ def cache_groups(spec: DecoderSpec, split: bool) -> tuple[CacheGroup, ...]:
     for (window, width, *_), layers in sorted(by_kind.items()):
         stride = widest // width
         count = math.ceil(len(layers) / (size * stride))
-        # The layers are dealt out in turn, so that each stage of a pipeline has about as many of every group.
+        # The layers are assigned round-robin, so that each stage of a pipeline has about as many of every group.
         groups += [CacheGroup("paged", tuple(layers[first::count]), window or None, stride) for first in range(count)]
     state = [CacheGroup("state", tuple(state_layers))] if state_layers else []
     return (*(groups or [CacheGroup("paged", ())]), *state)

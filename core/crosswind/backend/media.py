@@ -24,12 +24,12 @@ class Vision:
     deepstack_layers: int = 0
     """The tower gives further features for each image token, which are added after this many of the first layers."""
     pad_token_id: int = 0
-    """An image's tokens take this token's per-layer embeddings, if the model has such."""
+    """An image's tokens take this token's per-layer embeddings, if the model has them."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class MediaItem:
-    """A span of a prompt whose token embeddings are replaced. It is one image, one tile of one, or ready embeddings."""
+    """A span of a prompt whose token embeddings are replaced. It is one image, one tile of one, or given embeddings."""
 
     start: int
     length: int
@@ -42,7 +42,7 @@ class MediaItem:
     grid: tuple[int, int] | None = None
     """With M-RoPE, the rows and columns that the span's tokens form."""
     bidirectional: bool = False
-    """Its tokens attend to each other both ways, so no chunk of the prompt ends inside it."""
+    """Attention among its tokens is bidirectional, so no chunk of the prompt ends inside it."""
 
     @classmethod
     def from_embeddings(cls, start: int, embeddings: ArrayLike) -> "MediaItem":

@@ -12,7 +12,7 @@ from crosswind.engine.scheduler_output import SchedulerOutput
 from crosswind.engine.step_callback import StepCallback
 
 Head = Callable[[NDArray[np.float32]], NDArray[np.float32]]
-"""From a step's pooled states to its vectors."""
+"""A classifier's head: from a step's pooled states to its vectors."""
 
 
 class EmbeddingCallback(StepCallback):

@@ -35,7 +35,7 @@ class SchedulerOutput:
         limit = request.next_logit - start + self.logits_budget  # each token from `next_logit` on takes a row of logits
         if count > limit:  # prompt logprobs are chunked even if prefill is not
             count = limit if self._chunked or self.logits_budget else 0
-        return self._keeping_spans_whole(request, start, count) if count and request.prompt.media else count
+        return self._avoid_cutting_image(request, start, count) if count and request.prompt.media else count
 
     def add(self, request: Request, num_new_tokens: int) -> None:
         """Schedule more of the request's tokens, and advance its counts as if they were already computed."""
@@ -77,10 +77,10 @@ class SchedulerOutput:
             request.num_tokens = end + 1
         return True
 
-    def _keeping_spans_whole(self, request: Request, start: int, count: int) -> int:
-        """Tokens that attend both ways need their span's later keys, so a chunk ends before the span or after it.
+    def _avoid_cutting_image(self, request: Request, start: int, count: int) -> int:
+        """Bidirectional attention needs an image's later keys, so a chunk ends before such an image or after it.
 
-        It may begin inside one. A span may use the tokens that are reserved for decode, or a stream could starve it.
+        It may begin inside one. An image may use the tokens that are reserved for decode, or a stream could starve it.
         """
         for item in request.prompt.media:
             if item.bidirectional and item.start < start + count < item.end:

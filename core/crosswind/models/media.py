@@ -1,4 +1,4 @@
-"""What a step's images and given embeddings change in the decoder. A step of text alone comes nowhere near this."""
+"""What a step's images and given embeddings change in the decoder. A step with only text does not use it."""
 
 from __future__ import annotations
 
@@ -60,8 +60,6 @@ def attend_within_images(ops: Ops, output: Tensor, query: Tensor, layer_cache: A
         if spec.window and item.end > spec.window:
             positions = torch.arange(first, item.end, device=query.device)
             mask = positions > positions[-count:].repeat_interleave(queries.shape[1] // count)[:, None] - spec.window
-        heads = (each[None].to(query.dtype) for each in (queries, key, value))
-        mixed = functional.scaled_dot_product_attention(next(heads), next(heads), next(heads), mask, scale=spec.scale)[
-            0
-        ]
+        queries, key, value = (each[None].to(query.dtype) for each in (queries, key, value))
+        mixed = functional.scaled_dot_product_attention(queries, key, value, mask, scale=spec.scale)[0]
         output[rows] = mixed.unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)

@@ -45,7 +45,7 @@ class Offloader:
         self._fence = torch.zeros(1, device=device)
 
     def offer(self, layer: int, packed: Any) -> None:
-        """Take a module that has just been loaded, unless the layers so far have given their share.
+        """Take a module that has just been loaded, unless enough of the layers so far is offloaded.
 
         With the copies spread evenly over the layers, they overlap the most work, and the buffers are smallest.
         """
@@ -76,17 +76,17 @@ class Offloader:
     def prefetching(self, layers: Sequence[Layer]) -> Iterator[Layer]:
         """Yield each layer once its weights are on their way. The caller launches all its work before it goes on."""
         upcoming = [layer.number for layer in layers if layer.number in self._copies]
-        arrivals = {number: self._start_copying(number) for number in upcoming[:NUM_BUFFERS]}
+        copied = {number: self._start_copying(number) for number in upcoming[:NUM_BUFFERS]}
         upcoming = upcoming[NUM_BUFFERS:]
         for layer in layers:
-            if arrival := arrivals.get(layer.number):
-                arrival.wait()
+            if event := copied.get(layer.number):
+                event.wait()
                 # A kernel may start reading weights while the one before it still runs. This one waits in full.
                 self._fence.neg_()
             yield layer
-            if arrival and upcoming:
+            if event and upcoming:
                 number = upcoming.pop(0)
-                arrivals[number] = self._start_copying(number)
+                copied[number] = self._start_copying(number)
 
     def _start_copying(self, layer: int) -> Any:
         """The copies wait for the work launched so far, which may still read their buffer. Returns their event."""
@@ -94,9 +94,9 @@ class Offloader:
         with self._module.stream(self._stream):
             for target, source in self._copies[layer]:
                 target.copy_(source, non_blocking=True)
-            arrival = self._module.Event()
-            arrival.record()
-        return arrival
+            event = self._module.Event()
+            event.record()
+        return event
 
     def _to_host(self, piece: Tensor) -> Tensor:
         try:

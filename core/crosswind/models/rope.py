@@ -10,14 +10,7 @@ from numpy.typing import NDArray
 
 from crosswind.backend import Rope
 from crosswind.checks import items, number, wrong
-from crosswind.config_readers import (
-    MAX_SIZE,
-    Config,
-    read_bool,
-    read_float,
-    read_int,
-    read_section,
-)
+from crosswind.config_readers import MAX_SIZE, Config, read_bool, read_float, read_int, read_section
 
 
 def rope_table(rope: Rope, num_positions: int) -> NDArray[np.float32]:
@@ -32,9 +25,8 @@ def read_rope(config: Config, head_size: int) -> tuple[Rope, int]:
     """The rotation that `config.json` describes, in the old spelling or the new, and how many positions it reaches."""
     settings = rope_settings(config)
     if settings["rope_type"] == "proportional":  # the frequencies are those of a whole head, and the low ones are 0
-        rope, max_positions = _scaled(
-            {**settings, "rope_type": "linear", "factor": settings.get("factor", 1)}, head_size
-        )
+        linear = {**settings, "rope_type": "linear", "factor": settings.get("factor", 1)}
+        rope, max_positions = _scaled(linear, head_size)
         pairs = _rotary_dim(settings, head_size) // 2
         return Rope(rope.frequencies[:pairs] + (0.0,) * (head_size // 2 - pairs)), max_positions
     if head_size % 2 or read_float(settings, "partial_rotary_factor", 1) != 1:
@@ -138,10 +130,8 @@ def _yarn_kept(settings: Config, theta: float, trained: int, rotary_dim: int) ->
     def pair_with_rotations(times: float) -> float:
         return rotary_dim / 2 * math.log(trained / (times * math.tau), theta)
 
-    first, last = (
-        pair_with_rotations(read_float(settings, "beta_fast", 32)),
-        pair_with_rotations(read_float(settings, "beta_slow", 1)),
-    )
+    first = pair_with_rotations(read_float(settings, "beta_fast", 32))
+    last = pair_with_rotations(read_float(settings, "beta_slow", 1))
     if read_bool(settings, "truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rotary_dim - 1)

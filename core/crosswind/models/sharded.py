@@ -86,7 +86,7 @@ class ShardedOps:
         return logits[:, : self._vocab_size].contiguous()
 
     def _from_first_rank(self, input_ids: Tensor) -> Tensor:
-        """Every rank uses rank 0's sampled tokens. So the others need no masks, and rounding cannot part them."""
+        """Every rank uses rank 0's sampled tokens. So the others need no masks, and cannot diverge by rounding."""
         shared = input_ids.clone()
         distributed.broadcast(shared, group=self._group, group_src=0)
         return shared

@@ -11,7 +11,7 @@ from crosswind.models.draft_head import head_modules
 from crosswind.models.encoder.families import describe_encoder
 from crosswind.runtime.executor import HEADROOM_BYTES, HOST_CACHE_BYTES, TorchExecutor
 from crosswind.runtime.grouped_cache import make_cache
-from crosswind.runtime.media_encoder import STORE_BYTES
+from crosswind.runtime.media_encoder import ENCODER_CACHE_BYTES
 from crosswind.runtime.memory import free_and_total_bytes
 from crosswind.weights.sizes import META, table_bytes
 
@@ -89,7 +89,7 @@ class DryRunExecutor(TorchExecutor):
         width = max(map(_mlp_width, set(setup.spec.layers)), default=setup.spec.intermediate_size)
         activations = 3 * setup.max_num_batched_tokens * width * getattr(torch, setup.dtype).itemsize
         history = setup.max_num_seqs * setup.max_model_len * 4
-        return HEADROOM_BYTES + logits + activations + history + (STORE_BYTES if self.tower_bytes else 0)
+        return HEADROOM_BYTES + logits + activations + history + (ENCODER_CACHE_BYTES if self.tower_bytes else 0)
 
     def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
         pass

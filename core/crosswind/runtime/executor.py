@@ -41,7 +41,7 @@ from crosswind.runtime.sleep_memory import SleepMemory
 from crosswind.runtime.weight_updater import WeightUpdater, make_updaters
 
 HOST_CACHE_BYTES = 4 << 30
-SHORT_RUN = 2048  # tokens
+MAX_BATCHED_WRITE = 2048  # tokens
 HEADROOM_BYTES = 512 << 20  # for what the largest step does not show: blocks on the move, and fragmentation
 
 Part_co = TypeVar("Part_co", covariant=True)
@@ -255,7 +255,7 @@ class TorchExecutor(Executor[Tensor]):
         history, shifts, lengths, tokens = self.history.view(-1), [], [], typed_array("I")
         for row, position, token_ids in runs:
             first = row * self.setup.max_model_len + position
-            if len(token_ids) > SHORT_RUN or len(runs) < 3:
+            if len(token_ids) > MAX_BATCHED_WRITE or len(runs) < 3:
                 self.device.upload_into(history[first:], np.asarray(token_ids, np.int32))
             else:
                 shifts.append(first - len(tokens))

@@ -93,9 +93,9 @@ class HeadRunner:
             assert drawn
             positions = last_tokens[active] + depth
             history[self._places(rows[active], positions)] = drawn.token_ids[self._index(sources)].int()
-            if (goes_on := counts[active] > depth).any():
-                previous = drawn.hidden[self._index(sources[goes_on])]
-                active, starts = active[goes_on], positions[goes_on] - 1
+            if (continues := counts[active] > depth).any():
+                previous = drawn.hidden[self._index(sources[continues])]
+                active, starts = active[continues], positions[continues] - 1
                 ones = np.ones_like(active)
                 own = self._layout(layout.block_tables[sequences[active]], starts, ones, ones)
                 following = _for_drafts(sampling, first_logits[active] + depth, offset=0)

@@ -20,14 +20,14 @@ from crosswind.runtime.memory import empty_cache, reserved_bytes
 if TYPE_CHECKING:
     from crosswind.models.vision.towers import Tower
 
-STORE_BYTES = 256 << 20  # or more, if a step's images and the largest one would not fit
+ENCODER_CACHE_BYTES = 256 << 20  # or more, if a step's images and the largest one would not fit
 
 
 class MediaEncoder:
-    """The store serves an image's next chunk, and the end of an image that the prefix cache holds only in full blocks.
+    """The encoder cache serves an image's next chunk, and its last partial block, which the prefix cache lacks.
 
-    A running request keeps its pixels until they are computed, so an evicted image is simply encoded again. That is
-    why the store has a bound and the scheduler need not know of it.
+    A running request keeps its pixels until they are computed, so an evicted image is simply encoded again. So the
+    encoder cache can have a limit, and the scheduler need not know of it.
     """
 
     tower: Tower | None = None
@@ -39,9 +39,10 @@ class MediaEncoder:
         self._dtype = torch.float32 if device.is_host else getattr(torch, setup.dtype)
         self._shape = 1 + vision.deepstack_layers, setup.spec.hidden_size
         self._token_bytes = self._shape[0] * self._shape[1] * self._dtype.itemsize
-        self._capacity = max(STORE_BYTES // self._token_bytes, vision.max_tokens + setup.max_num_batched_tokens)
-        self._store: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest, least recently used first
-        self._stored_tokens = self._peak_bytes = 0
+        min_capacity = vision.max_tokens + setup.max_num_batched_tokens
+        self._capacity = max(ENCODER_CACHE_BYTES // self._token_bytes, min_capacity)
+        self._cache: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest, least recently used first
+        self._cached_tokens = self._peak_bytes = 0
         self._needs_embeddings = setup.layer_range.start < max(vision.deepstack_layers, 1)  # a later stage does not
 
     def load_tower(self) -> int:
@@ -69,11 +70,11 @@ class MediaEncoder:
         empty_cache(self._device)
 
     def clear(self) -> None:
-        self._store.clear()
-        self._stored_tokens = 0
+        self._cache.clear()
+        self._cached_tokens = 0
 
     def reserve_memory(self) -> Tensor | None:
-        """For measuring the largest step: fill the allocator as the tower would, and hold a full store's memory."""
+        """For measuring the largest step: fill the allocator as the tower would, and hold a full cache's memory."""
         if self.tower is None:
             return None
         num_tokens = self._capacity + self._setup.max_num_batched_tokens
@@ -90,19 +91,19 @@ class MediaEncoder:
         for chunk, target in zip(chunks, embeddings.split([len(chunk.tokens) for chunk in chunks]), strict=True):
             if (given := chunk.item.arrays.get("embeddings")) is not None:
                 target[:, 0] = self._device.upload(given[chunk.embeddings])
-            elif (stored := self._store.get(chunk.item.digest)) is not None:
-                self._store.move_to_end(chunk.item.digest)
-                target.copy_(stored[chunk.embeddings])
+            elif (cached := self._cache.get(chunk.item.digest)) is not None:
+                self._cache.move_to_end(chunk.item.digest)
+                target.copy_(cached[chunk.embeddings])
             else:
                 missing[chunk.item.digest].append((chunk, target))
         for item, encoded in self._encode([uses[0][0].item for uses in missing.values()]):
             for chunk, target in missing[item.digest]:
                 target.copy_(encoded[chunk.embeddings])
-            self._keep(item.digest, encoded)
+            self._add_to_cache(item.digest, encoded)
         return MediaInputs(self._vision, self._device.upload(tokens), embeddings)
 
     def write_mrope_rows(self, tables: Iterable[Tensor], positions: Ints) -> None:
-        """Fill the spare rows of each RoPE table. An image token takes each frequency's angle from one of its axes."""
+        """Fill the extra rows of each RoPE table. An image token takes each frequency's angle from one of its axes."""
         upload, first = self._device.upload, self._setup.max_model_len
         rows = upload(positions).index_select(1, upload(np.array(self._vision.mrope_axes * 2)))
         for table in tables:
@@ -118,11 +119,11 @@ class MediaEncoder:
             encoded = self.tower.encode(batch).unflatten(1, self._shape)
             yield from zip(batch, encoded.split([item.num_embeddings for item in batch]), strict=True)
 
-    def _keep(self, digest: bytes, encoded: Tensor) -> None:
-        while self._store and self._stored_tokens + len(encoded) > self._capacity:
-            self._stored_tokens -= len(self._store.popitem(last=False)[1])
-        self._store[digest] = encoded.clone()  # a view would keep its whole batch alive
-        self._stored_tokens += len(encoded)
+    def _add_to_cache(self, digest: bytes, encoded: Tensor) -> None:
+        while self._cache and self._cached_tokens + len(encoded) > self._capacity:
+            self._cached_tokens -= len(self._cache.popitem(last=False)[1])
+        self._cache[digest] = encoded.clone()  # a view would keep its whole batch alive
+        self._cached_tokens += len(encoded)
 
     @torch.inference_mode()
     def _measure(self, tower: Tower) -> None:

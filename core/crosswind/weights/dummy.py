@@ -39,9 +39,8 @@ class DummyWeights:
         if module.kind == "parameter":
             return self._random(shape, *PARAMETERS.get(module.name, (0, DEVIATION))).float()
         if module.kind == "norm":
-            return self._random(shape, mean=module.factor, deviation=module.factor * DEVIATION).to(
-                torch.float32 if self._setup.whole.norm_offset else self._dtype
-            )
+            weight = self._random(shape, mean=module.factor, deviation=module.factor * DEVIATION)
+            return weight.float() if self._setup.whole.norm_offset else weight
         # Smaller embeddings would be drowned by the layers' outputs, and all tokens would go to the same few experts.
         return self._random(shape, deviation=1 if module.kind == "embedding" else DEVIATION)
 

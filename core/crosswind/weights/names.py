@@ -1,4 +1,4 @@
-"""From the name of one tensor to the rows that it fills: the loader's path backwards, for updates of a live model."""
+"""From the name of one tensor to the rows that it fills: the inverse of the loader, for updates of a live model."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -75,7 +75,7 @@ def test_images_survive_preemption(seeing, name, mode, device):
 def test_an_image_that_was_evicted_between_two_chunks_is_encoded_again(seeing):
     model = seeing("qwen2_5_vl", max_num_batched_tokens=16)
     media, encoded = model.engine._executor.runner.media, count_encoded(model)
-    media._keep = lambda digest, embeddings: None
+    media._add_to_cache = lambda digest, embeddings: None
     model.check(("A @ b", [WIDE]))
     assert len(encoded) == 3
 
@@ -94,7 +94,7 @@ def test_the_store_of_embeddings_is_bounded(seeing):
     media = model.engine._executor.runner.media
     media._capacity = 100
     model.run([model.request("@", [picture(70, 37, seed)], max_tokens=1) for seed in range(5)])
-    assert [len(embeddings) for embeddings in media._store.values()] == [45, 45]
+    assert [len(embeddings) for embeddings in media._cache.values()] == [45, 45]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The table of recurrent layers: one slot of state, and snapshots of it for the prefix cache.
 
-A state cannot be cut back to a shorter prefix, as blocks can. So a prefill stops at a few checkpoints, and in the next
+A state cannot be cut back to a shorter prefix, as blocks can. So a prefill stops at a few positions, and in the next
 step its state is copied to a free slot, under the hash of the block that ends there.
 """
 
@@ -44,7 +44,7 @@ class StateTable(BlockTable):
         super().__init__(request, group, pool, block_size=sys.maxsize)
         self._hash_block_size = hash_block_size
         self._plans = plans
-        self._checkpoints: dict[int, bytes] = {}  # the hash at each position where it will take a snapshot
+        self._snapshot_positions: dict[int, bytes] = {}  # the snapshots that it will take, each with its hash
         self._shared_hash = b""  # of the longest prefix that it has in common with other requests
         self._previous_turn_hash = b""  # of the snapshot that its own will make obsolete
 
@@ -64,7 +64,7 @@ class StateTable(BlockTable):
         return any(owners[each].sort_key < self.request.sort_key for each in owners.keys() & hashes)
 
     def admit(self, num_seen_tokens: int, step: Step) -> None:
-        """Checkpoints lie at the prompt's end, for the next turn, and where it parts from an earlier prompt.
+        """Plan snapshots at the prompt's end, for the next turn, and where it diverges from an earlier prompt.
 
         One more lies after its last image, for the next question about that.
         """
@@ -85,25 +85,25 @@ class StateTable(BlockTable):
             if count * size > request.num_computed_tokens:
                 block_hash = request.block_hashes[count - 1]
                 if self.pool.get_cached(self.group, block_hash) is None:
-                    self._checkpoints[count * size] = block_hash
+                    self._snapshot_positions[count * size] = block_hash
                     plans.owners[block_hash] = request
 
     def grow(self, start: int, end: int, step: Step) -> None:
         super().grow(start, end, step)
-        if block_hash := self._checkpoints.pop(start, None):
+        if block_hash := self._snapshot_positions.pop(start, None):
             self._cancel(block_hash)
             self._take_snapshot(block_hash, step)
 
     def num_writable_tokens(self, end: int) -> int:
-        return min(self._checkpoints, default=sys.maxsize)
+        return min(self._snapshot_positions, default=sys.maxsize)
 
     def cache_blocks(self, start: int, end: int, in_this_step: bool) -> None:
         """The slot itself is never cached, because the next token changes it."""
 
     def free_blocks(self) -> None:
         super().free_blocks()
-        while self._checkpoints:
-            self._cancel(self._checkpoints.popitem()[1])
+        while self._snapshot_positions:
+            self._cancel(self._snapshot_positions.popitem()[1])
 
     def _take_snapshot(self, block_hash: bytes, step: Step) -> None:
         pool, plans = self.pool, self._plans

@@ -1,1 +1,1 @@
-"""BERT-style encoders. `kinds` describes them without torch, `weights` loads them, and `model` is their mathematics."""
+"""BERT-style encoders. `families` describes them without torch, and `model` is their mathematics."""

@@ -23,6 +23,6 @@ from crosswind.models.families import (
 
 @hookimpl
 def crosswind_families() -> list[Family]:
-    files = [deepseek, gemma, gemma4, glm, gpt2, gpt_oss, idefics3, llama, minimax, mistral, muse_glimmer, phi3]
-    files += [qwen, qwen3_5]
-    return [family for file in (*files, deepseek_v32, qwen4) for family in file.FAMILIES]
+    files = [deepseek, deepseek_v32, gemma, gemma4, glm, gpt2, gpt_oss, idefics3, llama, minimax, mistral]
+    files += [muse_glimmer, phi3, qwen, qwen3_5, qwen4]
+    return [family for file in files for family in file.FAMILIES]

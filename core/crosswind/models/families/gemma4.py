@@ -42,16 +42,13 @@ def describe(config: Config) -> DecoderSpec:
         logit_soft_cap=gemma.read_soft_cap(config, "final_logit_softcapping"),
         layer_input_size=input_size,
     )
-    sliding = [
-        *layers_of_type(config, spec.num_layers, "sliding_attention", lambda number: (number + 1) % 6)[:-1],
-        False,
-    ]
-    first_shared = spec.num_layers - read_int(config, "num_kv_shared_layers", 0, low=0, high=spec.num_layers)
+    sliding = layers_of_type(config, spec.num_layers, "sliding_attention", lambda number: (number + 1) % 6)
+    sliding[-1] = False
+    num_shared = read_int(config, "num_kv_shared_layers", 0, low=0, high=spec.num_layers)
+    first_shared = spec.num_layers - num_shared
     sources = {slides: number for number, slides in enumerate(sliding[:first_shared])}
     if set(sources) != set(sliding):
-        raise wrong(
-            "num_kv_shared_layers", "so small that each type of layer has a KV cache", spec.num_layers - first_shared
-        )
+        raise wrong("num_kv_shared_layers", "so small that each type of layer has a KV cache", num_shared)
     layers = [_layer(config, spec, number, slides, number >= first_shared) for number, slides in enumerate(sliding)]
     for number in range(first_shared, spec.num_layers):
         source = sources[sliding[number]]
@@ -67,9 +64,8 @@ def _layer(config: Config, spec: DecoderSpec, number: int, slides: bool, shares_
     value_from_key = not slides and read_bool(config, "attention_k_eq_v")
     if "per_layer_config" in config:  # transformers saves this in place of the two keys below
         by_layer = read_section(config, "per_layer_config")
-        own = read_section(
-            by_layer, next((key for key in by_layer if str(key).lstrip("0") == str(number).lstrip("0")), "")
-        )
+        key = next((key for key in by_layer if str(key).lstrip("0") == str(number).lstrip("0")), "")
+        own = read_section(by_layer, key)
     else:
         kv_heads = config.get("num_global_key_value_heads") if value_from_key else None
         own = {} if slides else {"head_dim": config.get("global_head_dim", 512), "num_key_value_heads": kv_heads}
@@ -90,9 +86,8 @@ def _layer(config: Config, spec: DecoderSpec, number: int, slides: bool, shares_
     mlp: MlpSpec | MoeSpec = dense
     if read_bool(config, "enable_moe_block"):
         routing = read_experts({**config, "num_experts_per_tok": config.get("top_k_experts")}, True, expert_scales=True)
-        mlp = MoeSpec(
-            MlpSpec(read_int(config, "moe_intermediate_size"), "gated_gelu"), routing, dense, branch_norms=True
-        )
+        expert = MlpSpec(read_int(config, "moe_intermediate_size"), "gated_gelu")
+        mlp = MoeSpec(expert, routing, dense, branch_norms=True)
     return LayerSpec(mixer, mlp, sandwich_norms=True, output_scale=True)
 
 

@@ -4,15 +4,7 @@ from collections.abc import Callable
 
 from crosswind.backend import DecoderSpec, Family, Rope, Storage
 from crosswind.checks import wrong
-from crosswind.config_readers import (
-    MAX_HEAD_SIZE,
-    MAX_LAYERS,
-    Config,
-    read_bool,
-    read_float,
-    read_int,
-    require,
-)
+from crosswind.config_readers import MAX_HEAD_SIZE, MAX_LAYERS, Config, read_bool, read_float, read_int, require
 from crosswind.models.rope import read_rope
 
 MODULES: dict[str, tuple[str, ...]] = {

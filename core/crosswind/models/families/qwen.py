@@ -54,10 +54,8 @@ def describe_qwen3_moe(config: Config) -> DecoderSpec:
 
 
 def with_sparse_layers(spec: DecoderSpec, config: Config, moe: MoeSpec) -> DecoderSpec:
-    step, dense = (
-        read_int(config, "decoder_sparse_step", 1),
-        list(items("mlp_only_layers", config.get("mlp_only_layers"))),
-    )
+    step = read_int(config, "decoder_sparse_step", 1)
+    dense = list(items("mlp_only_layers", config.get("mlp_only_layers")))
     return with_experts(spec, moe, lambda number: (number + 1) % step == 0 and number not in dense)
 
 

@@ -1,4 +1,4 @@
-"""Describes each type of model that sees, from its `config.json` and its image processor's settings."""
+"""Describes each type of vision-language model, from its `config.json` and its image processor's settings."""
 
 import re
 from collections.abc import Callable
@@ -116,10 +116,10 @@ def _qwen(config: Config, settings: Config, spec: DecoderSpec) -> Vision:
         axes = tuple(axis for axis, size in enumerate(sections) for _ in range(size))
     else:  # interleaved
         axes = tuple(index % 3 if index < 3 * sections[index % 3] else 0 for index in range(count))
-    taps = read_section(config, "vision_config").get("deepstack_visual_indexes", (8, 16, 24))
-    deepstack_layers = len(list(items("deepstack_visual_indexes", taps))) if model_type.startswith("qwen3_vl") else 0
+    indexes = read_section(config, "vision_config").get("deepstack_visual_indexes", (8, 16, 24))
+    deepstack_layers = len(list(items("deepstack_visual_indexes", indexes))) if model_type.startswith("qwen3_vl") else 0
     if deepstack_layers >= spec.num_layers:
-        raise wrong("deepstack_visual_indexes", "fewer than the language model's layers", taps)
+        raise wrong("deepstack_visual_indexes", "fewer than the language model's layers", indexes)
     max_tokens = max(size_limit(model_type, settings) // token_pixels(config) ** 2, 1)
     return Vision(max_tokens, axes, deepstack_layers=deepstack_layers)
 

@@ -13,7 +13,7 @@ TRANSFORMERS_IMPORT = threading.Lock()
 
 
 def import_transformers(model_type: str) -> None:
-    """Also waits for a thread that is at it. Any failure comes again, and is reported, where the modules are used."""
+    """Also waits for a thread that is importing. A failure is reported later, where the modules are used."""
     with TRANSFORMERS_IMPORT, suppress(Exception):
         importlib.import_module("transformers.models.auto.image_processing_auto")
         importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")

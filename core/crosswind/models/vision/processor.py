@@ -68,9 +68,8 @@ class ImageProcessor:
     def process(self, image: Any, options: Mapping[str, Any] | None = None) -> ProcessedImage:
         """The slow part, for an RGB image of Pillow's. `options` are a request's `mm_processor_kwargs`."""
         settings = with_options(self._model_type, self._info.settings, options)
-        if (asked := size_limit(self._model_type, settings)) > (
-            most := size_limit(self._model_type, self._info.settings)
-        ):
+        asked, most = size_limit(self._model_type, settings), size_limit(self._model_type, self._info.settings)
+        if asked > most:
             raise InputError(
                 f"mm_processor_kwargs asks for images of size {asked}, but the engine has reserved memory for {most}. "
                 "Lower it, or give it to the engine when it starts.",
@@ -150,9 +149,9 @@ class ImageProcessor:
     def _idefics3(self, image: Any, arguments: dict[str, Any]) -> ProcessedImage:
         """Tiles, row by row, and then the whole image at the size of one tile."""
         result = self._hf([[image]], do_pad=False, return_row_col_info=True, **arguments)
-        rows, columns, fence = result["rows"][0][0], result["cols"][0][0], "<fake_token_around_image>"
-        lines = ("".join(f"{fence}<row_{r + 1}_col_{c + 1}><image>" for c in range(columns)) for r in range(rows))
-        text = "\n".join(lines) + "\n\n" * bool(rows) + f"{fence}<global-img><image>{fence}"
+        rows, columns, separator = result["rows"][0][0], result["cols"][0][0], "<fake_token_around_image>"
+        lines = ("".join(f"{separator}<row_{r + 1}_col_{c + 1}><image>" for c in range(columns)) for r in range(rows))
+        text = "\n".join(lines) + "\n\n" * bool(rows) + f"{separator}<global-img><image>{separator}"
         length = tile_tokens(self._config)
         return self._tiles(self._encode(text), [self._item(length, tile) for tile in result["pixel_values"][0]])
 
@@ -193,8 +192,8 @@ class ImageProcessor:
         result = self._hf([image], **arguments)
         length, positions = int(result["num_soft_tokens_per_image"][0]), np.asarray(result["image_position_ids"][0])
         real = slice(int((positions[:, 0] >= 0).sum()))
-        both_ways = read_section(self._config, "text_config").get("use_bidirectional_attention") == "vision"
-        item = self._item(length, result["pixel_values"][0][real], positions[real], bidirectional=both_ways)
+        bidirectional = read_section(self._config, "text_config").get("use_bidirectional_attention") == "vision"
+        item = self._item(length, result["pixel_values"][0][real], positions[real], bidirectional=bidirectional)
         begin, end = _token_id(self._config, "boi", 255_999), _token_id(self._config, "eoi", 258_882)
         return self._tiles([begin, self._image_id, end], [item])
 

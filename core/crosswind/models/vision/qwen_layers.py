@@ -77,9 +77,7 @@ class _Segments:
         if not (query.is_cuda and length >= CUDNN_MIN_LENGTH and self._scores[length] > CUDNN_AFTER_SCORES):
             return _attend(query, key, value)
         with sdpa_kernel(CUDNN_FIRST, set_priority=True):  # one image a call, so that one plan serves every batch
-            return torch.cat(
-                [_attend(*each) for each in zip(query.split(1), key.split(1), value.split(1), strict=True)]
-            )
+            return torch.cat(list(map(_attend, query.split(1), key.split(1), value.split(1))))
 
     def groups(self, boundaries: Tensor) -> list[_Group]:
         if boundaries not in self._groups:
@@ -87,9 +85,8 @@ class _Segments:
             for length in np.unique(np.diff(edges)).tolist():
                 patches = (edges[:-1][np.diff(edges) == length, None] + np.arange(length)).ravel()
                 first, end = int(patches[0]), int(patches[-1]) + 1
-                groups.append(
-                    _Group(length, slice(first, end) if end - first == len(patches) else self._upload(patches))
-                )
+                is_contiguous = end - first == len(patches)
+                groups.append(_Group(length, slice(first, end) if is_contiguous else self._upload(patches)))
             self._groups[boundaries] = groups
         return self._groups[boundaries]
 
@@ -108,9 +105,8 @@ class _Attention(nn.Module):
         parts = rotated[:, :count], rotated[:, count:], qkv[:, 2 * count :]
 
         def attend(group: _Group) -> Tensor:
-            return self.segments.attend(
-                *(each[group.patches].unflatten(0, (-1, group.length)) for each in parts)
-            ).flatten(1)
+            query, key, value = (each[group.patches].unflatten(0, (-1, group.length)) for each in parts)
+            return self.segments.attend(query, key, value).flatten(1)
 
         if len(groups := self.segments.groups(cu_seqlens)) == 1:
             return self.proj(attend(groups[0]))
