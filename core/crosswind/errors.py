@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+UPGRADE_TRANSFORMERS = "pip install --upgrade 'transformers<6'"
+
 
 class InputError(ValueError):
     """A request was refused. `param` names the field at fault, and `index` the prompt, where they are known."""

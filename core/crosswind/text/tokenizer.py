@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from crosswind.config import EngineConfig
-from crosswind.errors import one_line
+from crosswind.errors import UPGRADE_TRANSFORMERS, one_line
 from crosswind.text.cancellation import raise_if_cancelled
 from crosswind.text.long_text import LONG_TEXT_LENGTH, encode_in_pieces
 from crosswind.weights.finding import Unreachable, check_tokenizer_files, read_json, source_of
@@ -74,7 +74,8 @@ class Tokenizer:
         except Exception as error:  # transformers raises all kinds
             raise ValueError(
                 f"The tokenizer of {config.tokenizer or config.model} did not load ({one_line(error)}). "
-                "Name another with the tokenizer option, or set skip_tokenizer_init and pass token ids."
+                "Name another with the tokenizer option, or set skip_tokenizer_init and pass token ids. "
+                f"A recent model may need `{UPGRADE_TRANSFORMERS}`."
             ) from error
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:

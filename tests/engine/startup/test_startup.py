@@ -88,7 +88,7 @@ def test_what_cannot_be_done_is_refused_before_weights_are_looked_for(tmp_path, 
 
 @pytest.mark.slow
 def test_an_unknown_family_is_told_the_nearest_known_ones(launch):
-    with pytest.raises(ValueError, match=r"'qwen99_moe': transformers .* does not know it.* natively are .*qwen3_moe"):
+    with pytest.raises(ValueError, match=r"'qwen99_moe': .* does not know it.*--upgrade.* natively are .*qwen3_moe"):
         launch(config={"model_type": "qwen99_moe"})
 
 

@@ -54,9 +54,15 @@ def test_without_the_processors_file(folder, assert_serves_text):
     assert_serves_text("no preprocessor_config.json")
 
 
-def test_with_a_processor_that_does_not_load(folder, assert_serves_text):
+def test_with_a_processor_that_does_not_load(folder, assert_serves_text, warnings):
     (folder / "preprocessor_config.json").write_text('{"image_processor_type": "NoSuchProcessor"}')
     assert_serves_text("image processor did not load")
+    assert "pip install --upgrade" in warnings[0]
+
+
+def test_with_a_transformers_that_is_too_old(assert_serves_text, monkeypatch):
+    monkeypatch.setattr("crosswind.models.vision.loading.transformers.__version__", "4.56.0")
+    assert_serves_text("4.56.0 is too old for it. Run `pip install --upgrade")
 
 
 @pytest.mark.parametrize("fault", ["lacks", "has no place in the tower for"])

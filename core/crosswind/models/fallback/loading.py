@@ -12,6 +12,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from crosswind.backend import Setup
 from crosswind.config import EngineConfig
+from crosswind.errors import UPGRADE_TRANSFORMERS
 from crosswind.models.fallback.interface import IMPLEMENTATION
 from crosswind.weights.finding import source_of
 from crosswind.weights.reading import Checkpoint
@@ -35,7 +36,9 @@ def find_class(options: EngineConfig, model_config: Mapping[str, Any], embeds: b
         config_class = _remote_class(options, remote["AutoConfig"]) if "AutoConfig" in remote else None
         return model_class, (config_class or model_class.config_class).from_dict(entries)
     if not known:
-        raise ValueError(f"transformers {transformers.__version__} does not know it either")
+        raise ValueError(
+            f"transformers {transformers.__version__} does not know it either. Try `{UPGRADE_TRANSFORMERS}`"
+        )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(entries)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         if hasattr(config, "vision_config"):

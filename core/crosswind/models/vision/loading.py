@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from crosswind.backend import Setup
+from crosswind.errors import UPGRADE_TRANSFORMERS
 from crosswind.models.vision.families import tower_tensor_name
 from crosswind.weights.reading import Checkpoint
 
@@ -16,7 +17,7 @@ OTHER_PARTS = ("language_model", "text_model", "audio_tower", "embed_audio")
 def load_vision_model(setup: Setup, device: torch.device, dtype: torch.dtype) -> Any:
     model_type, version = setup.model_config["model_type"], transformers.__version__
     if int(version.partition(".")[0]) < 5 or model_type not in transformers.CONFIG_MAPPING:
-        raise ValueError(f"transformers {version} is too old for it. Upgrade transformers.")
+        raise ValueError(f"transformers {version} is too old for it. Run `{UPGRADE_TRANSFORMERS}`.")
     entries = {key: value for key, value in setup.model_config.items() if key != "quantization_config"}
     config = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(entries))
     with torch.device("meta"):

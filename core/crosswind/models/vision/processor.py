@@ -212,7 +212,8 @@ class ImageProcessor:
 def load_image_processor(info: VisionInfo) -> Any:
     """Always the one that uses Pillow, so that results do not depend on whether torchvision is installed."""
     import_transformers(info.model_config["model_type"])
-    from transformers import AutoImageProcessor
+    # From 5.4 to at least 5.16, the name `transformers.AutoImageProcessor` wrongly asks for torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     return AutoImageProcessor.from_pretrained(
         info.folder, backend="pil", local_files_only=True, trust_remote_code=False
