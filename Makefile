@@ -49,5 +49,5 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(PIP) --group dev
-	$(PIP) --no-deps trl==1.20.0  # for the chat templates that it holds; only `make outside` imports it
+	$(PIP) --no-deps --ignore-requires-python trl==1.20.0  # for the chat templates that it holds; only `make outside` imports it
 	touch $@
