@@ -175,7 +175,7 @@ def top_k_top_p(logits, p=None, k=None):
 
 
 def chunk_gated_delta_rule(query, key, value, *, beta, initial_state, actual_seq_lengths, scale, g):
-    require(initial_state.dtype == torch.bfloat16, "the state must be bfloat16")
+    require(initial_state.dtype == torch.bfloat16, "all but g must be bfloat16, the state too")
     require(initial_state.is_contiguous() and len(initial_state) == len(actual_seq_lengths), "one state a sequence")
     require(value.shape[1] <= 64, "Nv must be at most 64")
     require(max(query.shape[2], value.shape[2]) <= 128, "Dk and Dv must be at most 128")
@@ -209,7 +209,7 @@ def _gated_delta_rule(query, key, value, states, beta, actual_seq_lengths, scale
     lengths = actual_seq_lengths.tolist()
     require(actual_seq_lengths.dtype == torch.int32, "the lengths must be int32")
     require(min(lengths) > 0 and sum(lengths) == tokens, "the lengths must add up to T")
-    require(states[0].shape == (heads, value_size, key_size), "a state must be [Nv, Dv, Dk]")
+    require(states[0].shape == (heads, value_size, key_size), "the state must be [B, Nv, Dv, Dk]")
     query, key = (each.float().repeat_interleave(heads // key_heads, 1)[..., None] for each in (query, key))
     outputs = []
     for token, state in enumerate(state for state, length in zip(states, lengths, strict=True) for _ in range(length)):
