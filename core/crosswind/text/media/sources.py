@@ -25,6 +25,7 @@ PLAIN_HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d{1,5})?")
 """With a user's name or an escape in it, two parsers may find different hosts in one URL."""
 URL_PIECE = re.compile(r".{1,32768}[^%]{0,2}", re.DOTALL)
 """It never ends within an escape. Unescaping a whole URL at once takes some hundred bytes for each escape."""
+FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")  # clients use both alphabets of base64
 TOO_LARGE = f"is larger than {MAX_FILE_BYTES >> 20} MiB. Send a smaller file."
 
 
@@ -116,8 +117,8 @@ def _read_data_url(url: str) -> bytes:
         raise ValueError(TOO_LARGE)
     if header.lower().endswith(";base64"):
         try:
-            pieces = [unquote_to_bytes(piece[0]) for piece in URL_PIECE.finditer(data)]
-            return base64.urlsafe_b64decode(b"".join([*pieces, b"=="]))  # takes both alphabets, padded or not
+            pieces = [unquote_to_bytes(piece[0]).translate(FROM_URL_SAFE) for piece in URL_PIECE.finditer(data)]
+            return base64.b64decode(b"".join([*pieces, b"=="]))  # padded or not
         except ValueError:
             pass
     raise ValueError("is not a valid data: URL. Write it as data:image/png;base64, and then the file in base64.")
