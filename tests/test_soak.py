@@ -88,6 +88,7 @@ def ask(server, path, evidence):
 @pytest.mark.slow
 def test_the_server_holds_for_a_minute():
     command = [sys.executable, "-m", "benchmarks.soak", "--only", "mixed", "--minutes", "1", "--device", "cpu"]
+    command += ["--sample", "200"]  # transformers is slow on recurrent layers
     run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode == 0 and "PASSED" in run.stdout, run.stdout + run.stderr
 
