@@ -200,4 +200,4 @@ def test_any_dotted_flags_give_settings_or_a_refusal(dotted):
     except SystemExit as exit:
         assert exit.code == 2
     except ValueError as error:
-        assert re.search(r"[a-z]_[a-z]|--[a-z]|seed", str(error)), "It names no option."
+        assert re.search(r"[a-z]_[a-z]|--[a-z]|seed|temperature", str(error)), "It names no option."

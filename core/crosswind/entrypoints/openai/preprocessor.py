@@ -16,7 +16,7 @@ from crosswind.entrypoints.openai.output_format import requested_formats, struct
 from crosswind.entrypoints.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest, ModelRequest
 from crosswind.entrypoints.openai.served_models import ServedModels
 from crosswind.entrypoints.openai.settings import Settings
-from crosswind.entrypoints.openai.tool_use import TagTokens, ToolUse, has_strict_tool
+from crosswind.entrypoints.openai.tool_use import TagTokens, ToolUse, check_tool_count, has_strict_tool
 from crosswind.errors import InputError
 from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
@@ -27,7 +27,6 @@ from crosswind.text.tokenizer import Tokenizer
 
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_SALT_LENGTH = 64
-MAX_TOOLS = 8192  # transformers copies them all for a template, and collecting that garbage pauses every stream
 Params = SamplingParams | PoolingParams
 
 
@@ -150,8 +149,7 @@ class Preprocessor:
 
     def _render(self, body: ChatRequest | protocol.TokenizeRequest) -> Prompt:
         self.check_limit("messages", "messages", len(body.messages or ()), "max_messages")
-        if len(body.tools or ()) > MAX_TOOLS:
-            raise InputError(f"tools: this server takes at most {MAX_TOOLS} tools. Send fewer.", "tools")
+        check_tool_count(len(body.tools or ()))
         variables = dict(self.settings.default_chat_template_kwargs or {})
         if body.documents:
             variables["documents"] = body.documents

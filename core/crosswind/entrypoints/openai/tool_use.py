@@ -18,6 +18,13 @@ from crosswind.text.tools.message import MessageParser
 from crosswind.text.tools.parsers import FormatParser
 from crosswind.text.tools.reasoning import NO_REASONING, THINK, Reasoning, ReasoningState
 
+MAX_TOOLS = 8192  # transformers copies them all for a template, and collecting that garbage pauses every stream
+
+
+def check_tool_count(count: int) -> None:
+    if count > MAX_TOOLS:
+        raise InputError(f"tools: this server takes at most {MAX_TOOLS} tools. Send fewer.", "tools")
+
 
 def has_strict_tool(body: ChatRequest) -> bool:
     """`body` has not been validated yet."""

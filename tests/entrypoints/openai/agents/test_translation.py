@@ -162,11 +162,12 @@ def test_what_is_refused_is_named(prepare, route, fields, words):
         prepare(route, fields)
 
 
-def test_the_tools_of_a_namespace_count_towards_the_limit(prepare, monkeypatch):
-    monkeypatch.setattr("crosswind.entrypoints.openai.preprocessor.MAX_TOOLS", 1)
+def test_the_number_of_tools_is_limited(prepare, monkeypatch):
+    monkeypatch.setattr("crosswind.entrypoints.openai.tool_use.MAX_TOOLS", 1)
     tools = [{"type": "custom", "name": name} for name in "ab"]
-    with pytest.raises(InputError, match="at most 1 tools"):
-        prepare(RESPONSES, {"tools": [{"type": "namespace", "name": "n", "tools": tools}]})
+    for offered in (tools, [{"type": "namespace", "name": "n", "tools": tools}]):
+        with pytest.raises(InputError, match="at most 1 tools"):
+            prepare(RESPONSES, {"tools": offered})
 
 
 SDK_FIELDS = {

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from crosswind.entrypoints.openai.agents.translation import function_tool, paragraphs, read_typed
 from crosswind.entrypoints.openai.protocol import AllowedTool, AllowedTools, FunctionName, NamedTool
 from crosswind.entrypoints.openai.response_builder import Json
+from crosswind.entrypoints.openai.tool_use import check_tool_count
 from crosswind.errors import InputError
 
 CUSTOM_INPUT = "input"
@@ -85,6 +86,7 @@ def read_tools(given: list[Json]) -> Iterator[OfferedTool]:
         if not isinstance(tool, ToolNamespace):
             yield _offer(tool, "", "")
             continue
+        check_tool_count(len(tool.tools))
         for position, member in enumerate(tool.tools):
             introduction = "" if position else tool.description  # the model needs to read it only once
             yield _offer(read_typed(member, TOOLS, f"tools[{index}].tools[{position}]"), tool.name, introduction)
