@@ -118,7 +118,8 @@ def test_the_table_of_stored_settings_has_those_that_come_from_flags():
         ("serving.md", "entrypoints.openai.body.MAX_JSON_STRINGS", " {:,} strings", 1),
         ("serving.md", "entrypoints.openai.protocol.MAX_JSON_VALUES", " {:,} values in total", 1),
         ("serving.md", "entrypoints.openai.protocol.MAX_CHAT_VALUES", "A chat body may have {:,} values", 1),
-        ("serving.md", "entrypoints.openai.service.MAX_WAITING_BODIES", " {} times `--max-body-bytes`", 1),
+        ("serving.md", "entrypoints.openai.thread_pools.MAX_WAITING_BODIES", " {} times `--max-body-bytes`", 1),
+        ("serving.md", "entrypoints.openai.preprocessor.MAX_TOOLS", " {:,} tools", 1),
         ("serving.md", "text.long_text.LONG_TEXT_LENGTH", "more than {:,} characters", 1),
         ("decoding.md", "text.grammar.json_schema.MAX_LATE_PROPERTIES", " {} optional properties", 1),
         ("decoding.md", "text.grammar.json_schema.MAX_DEPTH", " {} levels", 1),
@@ -133,6 +134,7 @@ def test_the_table_of_stored_settings_has_those_that_come_from_flags():
         ("images.md", "text.media.sources.FETCH_SECONDS", "| Download | {:g} s", 1),
         ("images.md", "text.media.sources.MAX_REDIRECTS", " {} redirects", 1),
         ("images.md", "text.media.decoding.MAX_PIXELS", "| Pixels | {} million", 10**6),
+        ("images.md", "text.media.decoding.MAX_WHOLE_JPEG_PIXELS", "more than {} million pixels", 10**6),
         ("images.md", "text.media.images.MAX_OPEN_BYTES", "requests | {} GiB", 1 << 30),
     ],
 )
