@@ -1,4 +1,5 @@
 import gc
+import importlib
 
 import pytest
 import torch_npu  # noqa: F401  # brings the simulated kernels with it
@@ -9,6 +10,8 @@ from tests.ascend.simulator import device
 
 def pytest_collection_finish():
     """Closing an engine collects garbage, and would each time walk all of torch-npu and transformers."""
+    for name in ("torch._dynamo", "transformers.modeling_utils"):  # the first capture and the first oracle import these
+        importlib.import_module(name)
     gc.collect()
     gc.freeze()
 

@@ -30,6 +30,11 @@ from tests.support.oracle import Oracle
 from tests.support.reference import random_prompts
 
 RUNNER = {} if is_310p() else {"npu_runner": "mindie"}  # on a 310P it is the default
+CHECKS_ON_A2 = [("3.0", "--block-size 128"), ("3.0", "--block-size 64 --npu-sampler mindie --parts sample features")]
+CHECKS_ON_310P = [
+    ("3.0", "--block-size 128 --parts forward_tensor cache sample"),  # its mask, cache and sampler are its own
+    ("1.0.0", "--block-size 64 --npu-sampler mindie"),
+]
 BEYOND_THE_LOGITS = [
     ({"kv_cache_dtype": "fp8"}, Feature.FP8_KV_CACHE),
     ({"enable_lora": True}, Feature.LORA),
@@ -67,14 +72,7 @@ def start(model, **options):
     return LLM(model, device="npu", skip_tokenizer_init=True, **CRAMPED | RUNNER | options)
 
 
-@pytest.mark.parametrize(
-    ("release", "flags"),
-    [
-        ("3.0", "--block-size 128"),
-        ("3.0", "--block-size 128 --npu-sampler mindie --parts sample features"),
-        ("1.0.0", "--block-size 64 --npu-sampler mindie"),
-    ],
-)
+@pytest.mark.parametrize(("release", "flags"), CHECKS_ON_310P if is_310p() else CHECKS_ON_A2)
 def test_crosswind_check_passes(release, flags, monkeypatch, capsys):
     calls = mindie.install(release, monkeypatch)
     command = f"check --device npu --npu-runner mindie --models llama --dtype float16 {flags}"

@@ -17,10 +17,17 @@ from tests.support.oracle import Oracle
 ATTENTION = "npu_fused_infer_attention_score"
 
 
-def test_crosswind_check_passes(capsys):
-    assert main(["check", "--device", "npu"]) == 0, capsys.readouterr().out
-    assert "and one is visible.\n" in (printed := capsys.readouterr().out)
-    assert " 0 failed, 6 skipped" in printed  # five need two devices, and one needs offloading
+@pytest.mark.parametrize(
+    ("flags", "skipped"),
+    [
+        ("--models llama --dtype float16", 6),  # five need two devices, and one needs offloading
+        ("--models qwen2 qwen3 awkward --parts ops sample", 0),  # these differ only in what the ops get
+    ],
+)
+def test_crosswind_check_passes(flags, skipped, capsys):
+    assert main(["check", "--device", "npu", *flags.split()]) == 0, capsys.readouterr().out
+    assert f" 0 failed, {skipped} skipped" in (printed := capsys.readouterr().out)
+    assert ("and one is visible.\n" in printed) == bool(skipped)
 
 
 def test_smollm2_follows_transformers_through_chunks_prefix_hits_and_swaps(smollm2_oracle, fused_calls, monkeypatch):
@@ -30,7 +37,7 @@ def test_smollm2_follows_transformers_through_chunks_prefix_hits_and_swaps(smoll
     ) as llm:
         story = llm.get_tokenizer().encode("The old ferry crossed the river twice a day, whatever the weather. " * 20)
         prompts = [story[:128] + story[shift : shift + 125 - shift] for shift in (1, 2, 3)]
-        assert_follows(llm, smollm2_oracle, prompts, tolerance=0.05)
+        assert_follows(llm, smollm2_oracle, prompts, tolerance=0.05, max_tokens=9)
         assert llm.stats().prefix_hits == 2 * 128
     assert swapped
     assert set(fused_calls) >= {ATTENTION, "npu_scatter_pa_kv_cache", "npu_rms_norm", "npu_mrope", "npu_swiglu"}

@@ -64,9 +64,14 @@ def install():
 
 def on_host(tensor):
     """A CPU tensor on the same memory."""
-    storage = tensor.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
-    return torch.empty(0, dtype=tensor.dtype).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    storage, layout = tensor.untyped_storage(), (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _alias(storage.data_ptr(), storage.nbytes(), tensor.dtype, layout, torch.is_inference_mode_enabled())
+
+
+@functools.lru_cache(4096)  # an alias owns no memory, and the allocator hands out the same addresses again and again
+def _alias(address, size, dtype, layout, in_inference_mode):
+    storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+    return torch.empty(0, dtype=dtype).set_(storage, *layout)
 
 
 def to_npu(tensor):
@@ -204,9 +209,11 @@ def _call_on_host(name, function, args, kwargs, originals=None):
             return _host_generator(value.initial_seed())
         if not isinstance(value, torch.Tensor):
             return value
-        require(value.is_npu or not value.ndim or name in _ACROSS_DEVICES, f"{name} got a tensor on {value.device}")
-        require(value.dtype in _DTYPES or not value.is_npu, f"{name} got {value.dtype}, which this NPU lacks")
-        alias = on_host(value) if value.is_npu else value
+        if value.is_cpu:
+            require(not value.ndim or name in _ACROSS_DEVICES, f"{name} got a tensor on cpu")
+        elif value.dtype not in _DTYPES:
+            require(False, f"{name} got {value.dtype}, which this NPU lacks")
+        alias = value if value.is_cpu else on_host(value)
         if originals is not None:
             originals[id(alias)] = alias, value
         return alias
