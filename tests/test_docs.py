@@ -119,7 +119,7 @@ def test_the_table_of_stored_settings_has_those_that_come_from_flags():
         ("serving.md", "entrypoints.openai.protocol.MAX_JSON_VALUES", " {:,} values in total", 1),
         ("serving.md", "entrypoints.openai.protocol.MAX_CHAT_VALUES", "A chat body may have {:,} values", 1),
         ("serving.md", "entrypoints.openai.thread_pools.MAX_WAITING_BODIES", " {} times `--max-body-bytes`", 1),
-        ("serving.md", "entrypoints.openai.preprocessor.MAX_TOOLS", " {:,} tools", 1),
+        ("serving.md", "entrypoints.openai.tool_use.MAX_TOOLS", " {:,} tools", 1),
         ("serving.md", "text.long_text.LONG_TEXT_LENGTH", "more than {:,} characters", 1),
         ("decoding.md", "text.grammar.json_schema.MAX_LATE_PROPERTIES", " {} optional properties", 1),
         ("decoding.md", "text.grammar.json_schema.MAX_DEPTH", " {} levels", 1),
