@@ -42,7 +42,7 @@ def gib(text):
         ("llama3-8b", 16.06, "128.00 KiB per token"),
         ("llama3-8b-awq", 5.73, "128.00 KiB per token"),
         ("llama3-8b-fp8block", 9.08, "128.00 KiB per token"),
-        ("gpt-oss-20b", 13.76, "48.00 KiB per token (24.00 KiB behind the sliding window of 128)"),
+        ("gpt-oss-20b", 13.76, "48.00 KiB per token (24.00 KiB once outside the sliding window of 128)"),
         ("qwen3-30b-a3b", 61.06, "96.00 KiB per token"),
     ],
 )
@@ -71,6 +71,11 @@ def test_the_cache_that_was_measured_on_an_h100(info, monkeypatch):
     free = 15 * GIB
     lines = info(MODELS / "llama3-8b", defaults)
     assert "no room for a KV cache" in lines["Runs"] and lines["Weights"] == "14.96 GiB in bfloat16"
+    lines = info(MODELS / "llama3-8b", f"{defaults} --kv-cache-memory-bytes 4G")
+    assert lines["Runs"].startswith("no. The cache takes 4.00 GiB, and the weights leave")
+    free = 14 * GIB
+    for flags in (defaults, f"{defaults} --kv-cache-memory-bytes 4G"):
+        assert "The weights take 14.96 GiB, and the device has 14.00 GiB" in info(MODELS / "llama3-8b", flags)["Runs"]
 
 
 @pytest.mark.slow
@@ -99,6 +104,7 @@ def test_workers_divide_the_weights_and_the_cache(info):
         ("qwen3-0.6b", "--quantization awq", "no. quantization is 'awq', but the weights"),
         ("llama3-8b", "-tp 3", "no. tensor_parallel_size=3 does not divide"),
         ("qwen3-30b-a3b", "--dtype float32", "no. The weights take 113.74 GiB, and this machine has 100.00 GiB"),
+        ("qwen3-30b-a3b", "--dtype float32 --max-model-len 32K", "no. The weights take"),  # the cache is too small too
     ],
 )
 def test_whether_it_runs(name, flags, answer, info):

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     configure_logging()
     config = EngineConfig.from_options(**flags.engine_options(args))
     model_type = ModelFiles(config).config.get("model_type")  # a model that is not found is an error, and no answer
-    lines, status = {"Model": f"{config.model} ({model_type})", "Runs": ""}, 0
+    lines, status = {"Model": f"{config.model} ({model_type or 'no model_type'})", "Runs": ""}, 0
     try:
         lines.update(_describe(prepare(config, with_weights=False)))  # the lines before a failure stay
     except (ValueError, DeviceError) as error:
@@ -63,17 +63,17 @@ def _describe(launch: Launch) -> Lines:
     draft_launch = replace(launch.draft, executor=draft) if launch.draft and draft else None
     launch = replace(launch, executor=model, draft=draft_launch)
     yield "Device", _device(launch, model)
-    try:
-        with _only_warnings():
-            info, cache = load_and_allocate(launch)
-    except ValueError:
-        if model.stage_bytes:  # their size may be the reason
-            yield from _weights(launch, model, draft)
-        raise
+    for each in filter(None, (model, draft)):
+        each.load()
     yield from _weights(launch, model, draft)
+    yield from _check_memory(model, draft, cache_bytes=0)  # first, because no option of the cache would help
+    with _only_warnings():
+        info, cache = load_and_allocate(launch)
+    if model.tower_bytes:
+        yield "Vision tower", _size(model.tower_bytes)
     block_bytes = model.bytes_per_block + (draft.bytes_per_block if draft else 0)
     cache_bytes = cache.num_blocks * block_bytes + cache.num_states * model.bytes_per_state
-    warnings = list(_check_host_memory(model, draft, cache_bytes))
+    warnings = list(_check_memory(model, draft, cache_bytes))
     if block_bytes:
         yield "KV cache", f"{_size(cache.num_blocks * block_bytes)}, at {_per_token(cache, block_bytes)}"
     if state := model.bytes_per_state:
@@ -105,10 +105,23 @@ def _weights(launch: Launch, model: DryRunExecutor, draft: DryRunExecutor | None
     setup = launch.setup
     kind = f"{setup.weight_format.name} and {setup.dtype}" if setup.weight_format else setup.dtype
     yield "Weights", f"{_size(model.weight_bytes)} in {kind}" + ", with the draft head" * bool(setup.draft_head)
-    if model.tower_bytes:
-        yield "Vision tower", _size(model.tower_bytes)
-    if draft and draft.stage_bytes:
+    if draft:
         yield "Draft model", _size(draft.weight_bytes)
+
+
+def _check_memory(model: DryRunExecutor, draft: DryRunExecutor | None, cache_bytes: int) -> Lines:
+    if model.memory is None:
+        yield from _check_host_memory(model, draft, cache_bytes)
+    elif (weights := model.device_weight_bytes()) > (free := model.memory[0]):
+        raise ValueError(
+            f"The weights take {_size(weights)}, and the device has {_size(free)} free. "
+            "Choose a smaller or a quantised model, or raise tensor_parallel_size."
+        )
+    elif weights + cache_bytes > free:  # the user has given its size
+        raise ValueError(
+            f"The cache takes {_size(cache_bytes)}, and the weights leave {_size(free - weights)} free. "
+            "Lower kv_cache_memory_bytes or num_gpu_blocks_override."
+        )
 
 
 def _check_host_memory(model: DryRunExecutor, draft: DryRunExecutor | None, cache_bytes: int) -> Lines:
@@ -127,12 +140,12 @@ def _check_host_memory(model: DryRunExecutor, draft: DryRunExecutor | None, cach
 
 
 def _per_token(cache: CacheConfig, block_bytes: int) -> str:
-    """A token takes a place in a block of each group, and leaves those of the groups whose window has passed it."""
+    """A token takes memory in every cache group. Once it is outside a group's window, that group frees it."""
     per_group = block_bytes / cache.block_size
     text = f"{_size(per_group * len(cache.windows))} per token"
     if any(cache.windows):
         window = max(filter(None, cache.windows))
-        text += f" ({_size(per_group * cache.windows.count(None))} behind the sliding window of {window:,})"
+        text += f" ({_size(per_group * cache.windows.count(None))} once outside the sliding window of {window:,})"
     return text
 
 
@@ -171,13 +184,13 @@ def _estimates(launch: Launch, model: DryRunExecutor) -> Iterator[str]:
     if model.memory and not is_given:
         yield f"The cache, context and concurrency assume {_size(model.step_bytes())} for steps. Start-up measures it."
     elif not (model.on_host or is_given):
-        yield "This device does not tell its memory, so the cache's size is a guess. Set kv_cache_memory_bytes."
+        yield "This device does not report its memory, so the cache's size is a guess. Set kv_cache_memory_bytes."
     else:
         yield "Running the steps takes some more memory."
     if config.distributed_executor_backend == "ray":
-        yield "Ray's other machines are taken to be like this one."
+        yield "Ray's other machines are assumed to be like this one."
     if config.enable_lora:
-        yield "Adapters are not counted."
+        yield "LoRA adapters are not counted."
     yield "More requests fit if they share a prefix."
 
 

@@ -49,6 +49,8 @@ class DryRunExecutor(TorchExecutor):
         return self._state_bytes
 
     def load(self) -> None:
+        if self.stage_bytes:  # `crosswind info` reports the weights before it runs start-up
+            return
         stages = [replace(self.setup, stage=stage) for stage in range(self.setup.stages)]
         self.stage_bytes = [_weight_bytes(stage) for stage in stages]
         caches = [make_cache(stage, self.device, self._cache_class) for stage in stages]
@@ -76,11 +78,15 @@ class DryRunExecutor(TorchExecutor):
         """A real executor runs its largest step to measure what this one estimates."""
         if self.memory is None:
             return HOST_CACHE_BYTES
-        (free, total), config = self.memory, self.setup.config
+        free, total = self.memory
+        usable = min(int(total * self.setup.config.gpu_memory_utilization), free)
+        return max(usable - self.device_weight_bytes() - self.step_bytes(), 0)
+
+    def device_weight_bytes(self) -> int:
+        """The weights on the fullest device, with the tower and a draft model, and without the offloaded ones."""
         weights = max(self.stage_bytes[0] + self.tower_bytes, self.weight_bytes)
-        weights -= min(int(config.cpu_offload_gb * 2**30), self.weight_bytes)
-        weights += self._draft.weight_bytes if self._draft else 0
-        return max(min(int(total * config.gpu_memory_utilization), free) - weights - self.step_bytes(), 0)
+        weights -= min(int(self.setup.config.cpu_offload_gb * 2**30), self.weight_bytes)
+        return weights + (self._draft.weight_bytes if self._draft else 0)
 
     def step_bytes(self) -> int:
         """What an accelerator needs besides the weights and the cache."""
