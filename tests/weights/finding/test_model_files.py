@@ -73,6 +73,9 @@ def test_a_model_is_a_folder_with_a_config_and_not_a_gguf_file(tmp_path):
         files_of(tmp_path)
     with pytest.raises(ValueError, match=r"is one file.* not GGUF"):
         files_of(tmp_path / "model.gguf")
+    (tmp_path / "config.json").touch()
+    with pytest.raises(ValueError, match="is one file"):
+        files_of(tmp_path / "config.json")
 
 
 @pytest.mark.parametrize(

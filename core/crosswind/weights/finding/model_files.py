@@ -21,6 +21,7 @@ from crosswind.weights.formats.choice import SETTINGS_FILES, choose_format
 from crosswind.weights.formats.modelslim_files import DESCRIPTION, DESCRIPTION_FILE, METHOD, OLDER_DESCRIPTION_FILES
 
 _ONLY_FORMAT = "Crosswind reads checkpoints in transformers' format, and not GGUF."
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".json")
 _BFLOAT16_TYPES = ("gpt_oss", "minimax_m2")
 """These are published in bfloat16, with no dtype in `config.json`. An accelerator would otherwise get float16."""
 
@@ -49,7 +50,7 @@ class ModelFiles:
     def __init__(self, engine_config: EngineConfig) -> None:
         self._engine_config = engine_config
         self._name = engine_config.model
-        if self._name.endswith((".gguf", ".safetensors")) and os.path.isfile(self._name):  # noqa: PTH113
+        if self._name.endswith(_FILE_SUFFIXES) and os.path.isfile(self._name):  # noqa: PTH113
             raise ValueError(f"{self._name} is one file, and a model is a folder or a name on the hub. {_ONLY_FORMAT}")
         self._source = source_of(engine_config.model, engine_config.revision, engine_config.download_dir)
         self.find = self._source.find
