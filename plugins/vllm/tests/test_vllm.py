@@ -55,6 +55,11 @@ def test_the_commands_are_crosswinds(command):
     assert "crosswind serve" in done.stdout and "is Crosswind" in done.stderr
 
 
+def test_the_command_reports_the_packages_version():
+    done = subprocess.run([Path(sys.executable).parent / "vllm", "--version"], capture_output=True, text=True)
+    assert done.stdout.strip() == vllm.__version__ and f"is Crosswind {crosswind.__version__}" in done.stderr
+
+
 @pytest.mark.parametrize(
     "clean_up",
     ["del llm.llm_engine.model_executor", "del llm.llm_engine.model_executor.driver_worker", "llm.llm_engine; del llm"],
