@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from crosswind.config import SERVER_IMAGE_PIXELS
 from crosswind.entrypoints import batch
 from crosswind.entrypoints.batch.prompts import SAMPLING_COLUMNS
 from crosswind.entrypoints.openai.settings import MIB, Settings
@@ -92,6 +93,7 @@ def test_the_table_of_the_servers_limits_has_each_limit_with_its_default():
     defaults = {name: value for name, value in vars(Settings()).items() if name.startswith("max_")}
     shown = {name: f"{value:,}" for name, value in defaults.items()}
     shown["max_body_bytes"] = f"{defaults['max_body_bytes'] // MIB} MiB"
+    shown["max_image_pixels"] = f"{SERVER_IMAGE_PIXELS:,}"
     listed = {flag: default for flag, default, _ in rows("serving.md", "| Flag |")}
     assert listed == {f"`--{name.replace('_', '-')}`": default for name, default in shown.items()}
 
@@ -134,7 +136,8 @@ def test_the_table_of_stored_settings_has_those_that_come_from_flags():
         ("images.md", "text.media.sources.FETCH_SECONDS", "| Download | {:g} s", 1),
         ("images.md", "text.media.sources.MAX_REDIRECTS", " {} redirects", 1),
         ("images.md", "text.media.decoding.MAX_PIXELS", "| Pixels | {} million", 10**6),
-        ("images.md", "text.media.decoding.MAX_WHOLE_JPEG_PIXELS", "more than {} million pixels", 10**6),
+        ("images.md", "text.media.decoding.MAX_SIDE", " {:,} on a side", 1),
+        ("images.md", "config.SERVER_IMAGE_PIXELS", "default is {} million", 10**6),
         ("images.md", "text.media.images.MAX_OPEN_BYTES", "requests | {} GiB", 1 << 30),
     ],
 )

@@ -134,6 +134,21 @@ def test_other_variables_are_named_without_their_values(monkeypatch, warnings):
     assert warnings == ["No effect in Crosswind: VLLM_MAX_N_SEQUENCES (use --max-n), VLLM_OF_A_LATER_RELEASE."]
 
 
+def test_the_limit_on_pixels_is_the_flag_or_vllms_variable_or_the_servers_default(parser, monkeypatch, warnings):
+    def limits(*words):
+        args = parser.read(["--model", "m", *words])
+        in_python = EngineConfig.from_options(**flags.engine_options(args))
+        return serve.read_config(args, serve.read_settings(args)).max_image_pixels, in_python.max_image_pixels
+
+    in_server, in_python = limits()
+    assert 5712 * 4284 <= in_server < 26_000_000 and in_python is None
+    monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "0")
+    assert limits() == (0, 0) and limits("--max-image-pixels", "7") == (7, 7) and not warnings
+    monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "many")
+    with pytest.raises(ValueError, match="VLLM_MAX_IMAGE_PIXELS must be a whole number"):
+        limits()
+
+
 def test_the_tables_of_variables_name_what_the_source_has(parser):
     read = re.findall(r"\bVLLM_(\w+)", " ".join(public_surface.variables()))
     assert sorted(vllm_options.READ_VARIABLES) == read

@@ -6,6 +6,7 @@ import random
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import transformers
@@ -169,16 +170,26 @@ def _for_agents(long_text: str) -> Iterator[HeavyRequest]:
 
 def _for_images() -> Iterator[HeavyRequest]:
     rng = random.Random(0)
-    photo, turned = noise(rng, 9200, 6900), Image.Exif()
+    turned = Image.Exif()
     turned[ExifTags.Base.Orientation] = 6
-    # Bytes after a JPEG's end are skipped. They make the request almost as large as it may be.
-    file = file_of(photo, "JPEG").ljust(11 * MIB, b"\xfb")
-    yield HeavyRequest("Image: a JPEG of 63 megapixels and 11 MiB", [_chat_about([file])])
-    yield HeavyRequest(
-        "Image: that JPEG, rotated by its EXIF tag", [_chat_about([file_of(photo, "JPEG", exif=turned)])]
-    )
-    file = file_of(Image.new("RGBA", (6000, 4000), (200, 0, 0, 99)), "PNG", compress_level=1, exif=turned)
-    yield HeavyRequest("Image: a transparent PNG of 24 megapixels, rotated", [_chat_about([file])])
+
+    def largest(kind: str, weight: int, mode: str, format: str, **options: object) -> HeavyRequest:
+        """Bytes after a file's end are skipped. They make the request almost as large as it may be."""
+        picture = noise(rng, 5000, 5000 // weight).point(lambda value: value & 0xF0).convert(mode)  # compresses well
+        if picture.has_transparency_data:
+            picture.putalpha(99)
+        file = file_of(picture, format, exif=turned, **options).ljust(11 * MIB, b"\xfb")
+        return HeavyRequest(f"Image: the largest {kind}, {mode}, rotated, 11 MiB", [_chat_about([file])])
+
+    yield largest("JPEG", 1, "RGB", "JPEG")
+    yield largest("progressive JPEG", 2, "CMYK", "JPEG", progressive=True, subsampling=0)
+    yield largest("PNG", 1, "LA", "PNG", compress_level=1)
+    yield largest("TIFF", 2, "RGBA", "TIFF", compression="tiff_adobe_deflate", strip_size=1 << 30)  # one strip
+    yield largest("WEBP", 3, "RGBA", "WEBP", lossless=True, method=0, quality=0)
+    photo = file_of(noise(rng, 5712, 4284), "JPEG", exif=turned)
+    yield HeavyRequest("Images: 8 photos of 24 megapixels", [_chat_about([photo + bytes(n) for n in range(8)])])
+    request = replace(_chat_about([file_of(Image.new("1", (9200, 6900)), "PNG")]), status=400)
+    yield HeavyRequest("Image: a PNG of 63 megapixels", [request])
     part = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "%2B" * 5 * MIB}}
     yield HeavyRequest("Image: a URL of 5 million escapes", [Request(CHAT, {"messages": [_user([part])]}, status=400)])
 

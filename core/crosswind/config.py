@@ -12,14 +12,18 @@ from crosswind.vllm_options import (
     IGNORED_OPTIONS,
     MTP,
     NGRAM,
+    PIXELS_VARIABLE,
     UNSUPPORTED_OPTIONS,
     check_vllm_environment,
+    environment_options,
     speculation_options,
     split_options,
 )
 
 MAX_IMAGES = 256
 """In a prompt, unless `limit_mm_per_prompt` says otherwise."""
+SERVER_IMAGE_PIXELS = 25_000_000
+"""The server's `max_image_pixels`. A phone's 5712 x 4284 photo passes, and is decoded within 256 MiB."""
 DEFAULT_DRAFT_TOKENS = 4
 
 
@@ -118,6 +122,12 @@ class EngineConfig:
     language_model_only: bool = option(False, "Leave a model's vision tower unloaded, and refuse images.")
     limit_mm_per_prompt: Mapping[str, Any] | None = option(
         None, f'The most images in a prompt, as in {{"image": 4}}. Unset: {MAX_IMAGES}. With 0, no tower is loaded.'
+    )
+    max_image_pixels: int | None = option(
+        None,
+        f"Refuse larger images. Some formats count 2 or 3 times. Unset: ${PIXELS_VARIABLE}, or else "
+        f"{SERVER_IMAGE_PIXELS:,} in the server and 0 elsewhere. 0 leaves only the fixed limit of 64 million.",
+        at_least=0,
     )
     mm_processor_kwargs: Mapping[str, Any] | None = option(
         None, 'Arguments of the image processor, such as {"max_pixels": 1000000}.'
@@ -240,7 +250,7 @@ class EngineConfig:
         """Read options as a vLLM user writes them."""
         check_vllm_environment()
         known, others = split_options(options, OPTION_NAMES)
-        return cls(**known, backend_options=others)
+        return cls(**environment_options() | known, backend_options=others)
 
 
 TARGET_OPTIONS = frozenset(

@@ -141,7 +141,8 @@ REFUSED_ADDITIONAL_KEYS = {
 """Those that affect results unless they are false, each with what it asks for."""
 
 VARIABLE_PREFIX = "VLLM_"
-READ_VARIABLES = ("ALLOW_RUNTIME_LORA_UPDATING", "API_KEY", "LOGGING_LEVEL", "USE_MODELSCOPE")
+READ_VARIABLES = ("ALLOW_RUNTIME_LORA_UPDATING", "API_KEY", "LOGGING_LEVEL", "MAX_IMAGE_PIXELS", "USE_MODELSCOPE")
+PIXELS_VARIABLE = "VLLM_MAX_IMAGE_PIXELS"
 REFUSED_VARIABLES = {
     "BATCH_INVARIANT": (("0", "false"), "Here the last bits of a logit may depend on the batch."),
     "ENFORCE_STRICT_TOOL_CALLING": (("1", "true"), "Here a strict or forced tool call always follows its schema."),
@@ -181,6 +182,15 @@ def check_vllm_environment() -> None:
             raise ValueError(f"Crosswind does not support {variable}, which affects results. Unset it. {advice}")
     if ignored:
         warn_ignored(", ".join(ignored))
+
+
+def environment_options() -> dict[str, Any]:
+    """The options that vLLM's variables set, unless the user gives them."""
+    if not (pixels := os.environ.get(PIXELS_VARIABLE, "").strip()):
+        return {}
+    if not pixels.isdecimal():
+        raise ValueError(f"{PIXELS_VARIABLE} must be a whole number of pixels, such as 50000000.")
+    return {"max_image_pixels": int(pixels)}
 
 
 def split_options(options: Mapping[str, Any], known: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:

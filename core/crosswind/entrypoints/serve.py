@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import fields
 
 from crosswind.checks import wrong
-from crosswind.config import EngineConfig
+from crosswind.config import SERVER_IMAGE_PIXELS, EngineConfig
 from crosswind.entrypoints.chat_templates import check_template, read_template
 from crosswind.entrypoints.flags import Parser, add_engine_flags, add_options, engine_options
 from crosswind.entrypoints.openai.extensions import load_middleware, load_parser_plugin
@@ -23,6 +23,7 @@ from crosswind.entrypoints.openai.tracing import Tracer
 from crosswind.entrypoints.openai.vllm_flags import add_vllm_flags
 from crosswind.llm.engine_client import EngineClient
 from crosswind.log import configure_logging, set_log_format
+from crosswind.vllm_options import environment_options
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 LIST_FLAGS = {
@@ -55,12 +56,8 @@ def run(args: argparse.Namespace) -> int:
     args.model = args.model_tag or getattr(args, "model", None)
     if not args.model:
         raise ValueError("Name a model before the flags, as in `crosswind serve Qwen/Qwen3-0.6B --port 8000`.")
-    options, settings = engine_options(args), read_settings(args)
-    if settings.lora_modules or settings.allow_runtime_lora_updating:
-        options.setdefault("enable_lora", True)
-    if settings.prompt_adapters:
-        options.setdefault("enable_prompt_adapter", True)
-    config = EngineConfig.from_options(**options)
+    settings = read_settings(args)
+    config = read_config(args, settings)
     if settings.tool_call_parser:
         tool_parser(settings.tool_call_parser)  # report a misspelt name before the model loads
     check_certificates(settings)
@@ -77,6 +74,15 @@ def run(args: argparse.Namespace) -> int:
             check_template(client.tokenizer, settings.chat_template, settings.chat_template_content_format)
         Server(Service(client, choose_tool_parser(settings, client.tokenizer), tracer), middleware).run_on(listener)
     return 0
+
+
+def read_config(args: argparse.Namespace, settings: Settings) -> EngineConfig:
+    options = {"max_image_pixels": SERVER_IMAGE_PIXELS} | environment_options() | engine_options(args)
+    if settings.lora_modules or settings.allow_runtime_lora_updating:
+        options.setdefault("enable_lora", True)
+    if settings.prompt_adapters:
+        options.setdefault("enable_prompt_adapter", True)
+    return EngineConfig.from_options(**options)
 
 
 def read_settings(args: argparse.Namespace) -> Settings:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import tracemalloc
 from dataclasses import replace
 
 import pytest
@@ -130,6 +131,18 @@ def test_the_batch_that_memory_is_measured_with_is_at_least_the_largest_image(se
     assert len(tower.encode(blanks)) == sum(item.length for item in blanks)
     largest = model.processor.process(picture(400, 400)).items[0]
     assert sum(item.arrays["pixels"].size for item in blanks) >= largest.arrays["pixels"].size
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3", "gemma4", "mistral3"])
+def test_a_large_image_is_resized_before_it_is_copied_into_arrays(seeing, name):
+    processor, large = seeing(name).processor, picture(1500, 1000)
+    processor.process(WIDE)  # imports
+    tracemalloc.start()  # it sees numpy's memory, and not Pillow's
+    try:
+        processor.process(large)
+        assert tracemalloc.get_traced_memory()[1] < large.width * large.height
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])

@@ -97,13 +97,21 @@ def test_too_many_pixels_are_refused_from_the_header_alone(side):
         to_picture(bytes(data))
 
 
-def test_only_the_file_of_a_very_large_jpeg_is_decoded_at_half_its_size(monkeypatch):
-    jpeg, pixels = file_of(PICTURE, "JPEG"), PICTURE.width * PICTURE.height
-    monkeypatch.setattr(decoding, "MAX_WHOLE_JPEG_PIXELS", pixels - 1)
-    assert [to_picture(each).size for each in (jpeg, opened(jpeg), file_of(PICTURE))] == [(24, 16), (48, 32), (48, 32)]
-    monkeypatch.setattr(decoding, "MAX_PIXELS", pixels - 1)
-    with pytest.raises(ValueError, match="pixels"):
-        to_picture(jpeg)
+@pytest.mark.parametrize(
+    ("format", "options", "weight"),
+    [("JPEG", {}, 1), ("PNG", {}, 1), ("JPEG", {"progressive": True}, 2), ("TIFF", {}, 2), ("WEBP", {}, 3)],
+)
+def test_the_option_counts_pixels_by_format(format, options, weight):
+    data, needed = file_of(PICTURE, format, **options), PICTURE.width * PICTURE.height * weight
+    for limit in (needed, 0, None):
+        assert same(to_picture(data, max_pixels=limit), load_image(opened(data)))
+    with pytest.raises(ValueError, match=rf"has 1,536 pixels.*--max-image-pixels\) to {needed}\."):
+        to_picture(data, max_pixels=needed - 1)
+
+
+@pytest.mark.slow
+def test_a_very_large_jpeg_keeps_its_size():
+    assert to_picture(file_of(Image.new("L", (8000, 6000)), "JPEG")).size == (8000, 6000)
 
 
 def test_too_many_bytes(monkeypatch):
@@ -119,10 +127,11 @@ def test_too_many_bytes(monkeypatch):
         (file_of(PICTURE, "EPS"), "none of these formats"),
         (file_of(PICTURE, "JPEG")[:-300], "is damaged"),
         (Image.new("RGB", (0, 3)), "no pixels"),
+        (Image.new("1", (1, 65_536)), "has a side of more than 65,535"),
         (np.zeros((4, 4, 3)), "uint8 array"),
         (7, "PIL image"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_no_picture_is_refused(source, words):
     with pytest.raises(ValueError, match=words):

@@ -144,10 +144,19 @@ class ImageProcessor:
             raise InputError(f"The tokenizer does not have the model's image token, {self._image_id}.", "prompt")
         return ProcessedImage(expanded, tuple(items))
 
+    def _resized(self, image: Any, height: int, width: int) -> Any:
+        """The processor's first step, with the same result. The processor would copy the full image three times."""
+        return image if image.size == (width, height) else image.resize((width, height), self._hf.resample)
+
     # One method for each kind of family
 
     def _idefics3(self, image: Any, arguments: dict[str, Any]) -> ProcessedImage:
         """Tiles, row by row, and then the whole image at the size of one tile."""
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        if self._hf.do_resize and (edge := arguments.get("size", self._hf.size).get("longest_edge")):
+            image = self._resized(image, *get_resize_output_image_size(_shape_of(image), edge))
+            arguments |= {"do_resize": False}
         result = self._hf([[image]], do_pad=False, return_row_col_info=True, **arguments)
         rows, columns, separator = result["rows"][0][0], result["cols"][0][0], "<fake_token_around_image>"
         lines = ("".join(f"{separator}<row_{r + 1}_col_{c + 1}><image>" for c in range(columns)) for r in range(rows))
@@ -166,8 +175,7 @@ class ImageProcessor:
         patch, merge = self._hf.patch_size, self._hf.merge_size
         if self._hf.do_resize:
             limits = arguments["size"]["shortest_edge"], arguments["size"]["longest_edge"]
-            size = smart_resize(image.height, image.width, patch * merge, *limits)[::-1]
-            image = image if size == image.size else image.resize(size, self._hf.resample)
+            image = self._resized(image, *smart_resize(image.height, image.width, patch * merge, *limits))
         rows, columns = image.height // (patch * merge), image.width // (patch * merge)
         patches = _to_array(image).reshape(rows, merge, patch, columns, merge, patch, 3).transpose(0, 3, 1, 4, 6, 2, 5)
         pixels, patch_grid = patches.reshape(-1, 3 * patch**2), (1, rows * merge, columns * merge)
@@ -176,6 +184,8 @@ class ImageProcessor:
     def _gemma3(self, image: Any, arguments: dict[str, Any]) -> ProcessedImage:
         """The whole image, and with `do_pan_and_scan` some crops of it."""
         length = read_int(self._config, "mm_tokens_per_image", 256)
+        if self._hf.do_resize and self._hf.size.height and not arguments.get("do_pan_and_scan"):
+            image = self._resized(image, self._hf.size.height, self._hf.size.width)
         tiles = [
             self._item(length, each, bidirectional=True) for each in self._hf([image], **arguments)["pixel_values"]
         ]
@@ -189,7 +199,14 @@ class ImageProcessor:
 
     def _gemma4(self, image: Any, arguments: dict[str, Any]) -> ProcessedImage:
         """The processor pads the patches to a fixed number, and the padding is left off."""
-        result = self._hf([image], **arguments)
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+        if self._hf.do_resize:
+            patch, pooling = self._hf.patch_size, self._hf.pooling_kernel_size
+            patches = arguments.get("max_soft_tokens", self._hf.max_soft_tokens) * pooling**2
+            size = get_aspect_ratio_preserving_size(image.height, image.width, patch, patches, pooling)
+            image = self._resized(image, *size)
+        result = self._hf([image], do_resize=False, **arguments)
         length, positions = int(result["num_soft_tokens_per_image"][0]), np.asarray(result["image_position_ids"][0])
         real = slice(int((positions[:, 0] >= 0).sum()))
         bidirectional = read_section(self._config, "text_config").get("use_bidirectional_attention") == "vision"
@@ -199,7 +216,12 @@ class ImageProcessor:
 
     def _mistral3(self, image: Any, arguments: dict[str, Any]) -> ProcessedImage:
         """A token of text ends each row, and keeps its own embedding."""
+        from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
+
         side = token_pixels(self._config)
+        if self._hf.do_resize and (edge := arguments.get("size", self._hf.size).get("longest_edge")):
+            image = self._resized(image, *get_resize_output_image_size(_shape_of(image), edge, side, "channels_first"))
+            arguments |= {"do_resize": False}
         pixels = self._hf([image], patch_size={"height": side, "width": side}, **arguments)["pixel_values"][0]
         rows, columns = pixels.shape[1] // side, pixels.shape[2] // side
         row_end, image_end = self._require_tokenizer().convert_tokens_to_ids(["[IMG_BREAK]", "[IMG_END]"])
@@ -218,6 +240,11 @@ def load_image_processor(info: VisionInfo) -> Any:
     return AutoImageProcessor.from_pretrained(
         info.folder, backend="pil", local_files_only=True, trust_remote_code=False
     )
+
+
+def _shape_of(image: Any) -> NDArray[np.uint8]:
+    """An array of [3, height, width] that takes no memory."""
+    return np.broadcast_to(np.uint8(0), (3, image.height, image.width))
 
 
 def _to_array(image: Any) -> NDArray[np.uint8]:

@@ -15,8 +15,11 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from crosswind.text.media.sources import MAX_FILE_BYTES, TOO_LARGE
 
 MAX_PIXELS = 64_000_000
-MAX_WHOLE_JPEG_PIXELS = 26_000_000
-"""A larger JPEG is decoded at half its size. Pillow takes 4 bytes for a pixel, and as many again to rotate it."""
+MAX_SIDE = 65_535
+"""JPEG's own limit. The tables with which Pillow resizes take up to 48 bytes for each row and column."""
+PIXEL_WEIGHTS = {"progressive JPEG": 2, "TIFF": 2, "WEBP": 3}
+"""How many times a pixel counts toward `max_image_pixels`. A pixel of another format takes 8 bytes: 4 in Pillow, and 4
+in a rotated or converted copy. These take up to 12, 16 and 18, because their decoders have large buffers."""
 LOW_DETAIL_SIDE = 512  # what OpenAI gives a model for "detail": "low"
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 """Pillow knows many more, but they are rare, and one of them (EPS) runs another program."""
@@ -35,9 +38,20 @@ UPRIGHT = {
 _load_locks = [threading.Lock() for _ in range(61)]
 
 
-def to_picture(source: Any, low_detail: bool = False) -> Image.Image:
+def to_picture(source: Any, low_detail: bool = False, max_pixels: int | None = None) -> Image.Image:
     """`source` is a PIL image, which stays as it is, an array, or a file's bytes. Those give their first frame."""
-    picture = _upright_rgb(_open(source))
+    picture = _open(source)
+    _check_size(picture, max_pixels)
+    orientation = _load(picture)
+    with _pillow_errors():  # each step replaces `picture`, so that at most two copies are in memory
+        if picture.mode.startswith("I;16"):  # `convert` would turn every value above 255 white
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        if picture.mode != (mode := "RGBA" if picture.has_transparency_data else "RGB"):
+            picture = picture.convert(mode)
+        if mode == "RGBA":
+            picture = _on_white(picture)
+        if orientation is not None:
+            picture = picture.transpose(orientation)
     if low_detail and (scale := LOW_DETAIL_SIDE / max(picture.size)) < 1:
         return picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
     return picture
@@ -50,10 +64,7 @@ def _open(source: Any) -> Image.Image:
         if len(source) > MAX_FILE_BYTES:
             raise ValueError(TOO_LARGE)
         with _pillow_errors():
-            image = Image.open(io.BytesIO(source), formats=FORMATS)  # reads only the header
-            if MAX_WHOLE_JPEG_PIXELS < image.width * image.height <= MAX_PIXELS:
-                image.draft(None, (image.width // 2, image.height // 2))  # other formats ignore it
-            return image
+            return Image.open(io.BytesIO(source), formats=FORMATS)  # reads only the header
     if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] in ((3,), (4,)):
         return Image.fromarray(source)
     raise ValueError(
@@ -62,12 +73,25 @@ def _open(source: Any) -> Image.Image:
     )
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(TOO_MANY_PIXELS)
-    if not (image.width and image.height):
+def _check_size(image: Image.Image, max_pixels: int | None) -> None:
+    if not (pixels := image.width * image.height):
         raise ValueError("has no pixels.")
-    orientation = None
+    if pixels > MAX_PIXELS:
+        raise ValueError(TOO_MANY_PIXELS)
+    if max(image.size) > MAX_SIDE:
+        raise ValueError(f"has a side of more than {MAX_SIDE:,} pixels. Scale it down, or cut it into several images.")
+    kind = "progressive JPEG" if image.info.get("progressive") else image.format or ""
+    weight = PIXEL_WEIGHTS.get(kind, 1)
+    if max_pixels and pixels * weight > max_pixels:
+        counted = f", which count {weight} times in a {kind} file" if weight > 1 else ""
+        raise ValueError(
+            f"has {pixels:,} pixels{counted}, but the limit is {max_pixels:,}. "
+            f"Scale it down, or raise max_image_pixels (--max-image-pixels) to {pixels * weight}."
+        )
+
+
+def _load(image: Image.Image) -> Image.Transpose | None:
+    """Decodes it, and returns what turns it upright."""
     # Several prompts may share an image that is not loaded yet, and two threads must not read its file at once.
     with _load_locks[id(image) % len(_load_locks)]:
         if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
@@ -75,21 +99,16 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         with _pillow_errors():
             image.load()
         with suppress(Exception):  # viewers also show a picture whose tags are damaged
-            orientation = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    with _pillow_errors():
-        image = _to_rgb(image)
-        return image if orientation is None else image.transpose(orientation)
+            return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # `convert` would turn every value above 255 white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:  # `alpha_composite` and a colour in `new` do the same, but hold the GIL
-        layer = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", image.size, None)
-        image.paste("white", (0, 0, *image.size))
-        image.paste(layer, mask=layer)
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _on_white(layer: Image.Image) -> Image.Image:
+    """`alpha_composite` and a colour in `new` do the same, but hold the GIL."""
+    image = Image.new("RGB", layer.size, None)
+    image.paste("white", (0, 0, *layer.size))
+    image.paste(layer, mask=layer)
+    return image
 
 
 @contextmanager

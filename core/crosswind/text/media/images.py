@@ -40,6 +40,7 @@ class ImageReader:
 
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer | None) -> None:
         self._max_images, self._max_model_len = config.max_images, info.max_model_len
+        self._max_pixels = config.max_image_pixels
         self._urls = UrlReader(config.allowed_media_domains, config.allowed_local_media_path)
         self._threads = ThreadPoolExecutor(IMAGE_THREADS, "crosswind-images")
         self._decoding = threading.Semaphore(min(MAX_DECODING, os.cpu_count() or 1))
@@ -126,7 +127,7 @@ class ImageReader:
             return known
         with self._decoding:
             raise_if_cancelled()
-            processed = self._processor.process(to_picture(source, image.low_detail), kwargs)
+            processed = self._processor.process(to_picture(source, image.low_detail, self._max_pixels), kwargs)
         if key:
             self._cache.put(key, processed)
         return processed

@@ -26,6 +26,7 @@ PLAIN_HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d{1,5})?")
 URL_PIECE = re.compile(r".{1,32768}[^%]{0,2}", re.DOTALL)
 """It never ends within an escape. Unescaping a whole URL at once takes some hundred bytes for each escape."""
 FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")  # clients use both alphabets of base64
+NOT_DIGITS = re.sub(rb"[\w+/-]", b"", bytes(range(256)))  # of base64: line breaks, and padding, which may be missing
 TOO_LARGE = f"is larger than {MAX_FILE_BYTES >> 20} MiB. Send a smaller file."
 
 
@@ -112,13 +113,19 @@ def read_file(given: os.PathLike[str]) -> bytes:
 
 def _read_data_url(url: str) -> bytes:
     """The media type is ignored, because clients often name the wrong one."""
-    header, _, data = url.partition(",")
-    if len(data) > MAX_FILE_BYTES * 3 // 2:  # base64 takes four thirds, and may have line breaks
+    start = url.find(",") + 1  # the rest is read in pieces, because a whole copy takes up to the body's size
+    if len(url) - start > MAX_FILE_BYTES * 3 // 2:  # base64 takes four thirds, and may have line breaks
         raise ValueError(TOO_LARGE)
-    if header.lower().endswith(";base64"):
+    if url[:start].lower().endswith(";base64,"):
         try:
-            pieces = [unquote_to_bytes(piece[0]).translate(FROM_URL_SAFE) for piece in URL_PIECE.finditer(data)]
-            return base64.b64decode(b"".join([*pieces, b"=="]))  # padded or not
+            file, digits = io.BytesIO(), b""
+            for piece in URL_PIECE.finditer(url, start):
+                digits += unquote_to_bytes(piece[0]).translate(FROM_URL_SAFE, NOT_DIGITS)
+                whole = len(digits) // 4 * 4
+                file.write(base64.b64decode(digits[:whole]))
+                digits = digits[whole:]
+            file.write(base64.b64decode(digits + b"=="))
+            return file.getvalue()
         except ValueError:
             pass
     raise ValueError("is not a valid data: URL. Write it as data:image/png;base64, and then the file in base64.")
