@@ -33,7 +33,8 @@ from crosswind.entrypoints.batch.prompts import PromptBuilder
 from crosswind.entrypoints.batch.scan import scan_input
 from crosswind.entrypoints.batch.store import JobStore
 from crosswind.entrypoints.bench.workloads import workload
-from crosswind.entrypoints.flags import Parser, add_engine_flags, engine_options
+from crosswind.entrypoints.flags import add_engine_flags, engine_options
+from crosswind.entrypoints.parser import Parser
 from crosswind.llm.offline import InternalLLM
 from crosswind.weights.finding import weight_entry
 

@@ -9,6 +9,7 @@ from crosswind import LLM, vllm_options
 from crosswind.config import EngineConfig
 from crosswind.entrypoints import flags, serve
 from crosswind.entrypoints.openai.vllm_flags import IGNORED_SWITCHES, IGNORED_WITH_A_VALUE
+from crosswind.entrypoints.parser import Parser
 from tests.support import public_surface
 from tests.support.logged import logged_warnings
 
@@ -24,7 +25,7 @@ def warnings(monkeypatch):
 
 @pytest.fixture(scope="module")
 def parser():
-    serve.add_arguments(parser := flags.Parser())
+    serve.add_arguments(parser := Parser())
     return parser
 
 

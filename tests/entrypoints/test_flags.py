@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from crosswind.backend.registry import Registry
 from crosswind.config import OPTION_NAMES, EngineConfig
 from crosswind.entrypoints import flags, generate, serve
+from crosswind.entrypoints.parser import Parser
 from crosswind.options import option
 from tests.support import options_page
 from tests.support.any_input import fuzz, json_values, spliced
@@ -16,7 +17,7 @@ from tests.support.reference import ReferenceBackend
 
 
 def parse(*words):
-    parser = flags.Parser(prog="test")
+    parser = Parser(prog="test")
     generate.add_arguments(parser)
     return parser.read([str(word) for word in words])
 
@@ -160,7 +161,7 @@ YAML = ("- ", ": ", "\n", "  ", "[", "]", "{", "}", ", ", "&a ", "*a", "!!binary
 @example("seed:\n" + "- " * 2000)
 def test_any_config_file_gives_settings_or_a_refusal(tmp_path_factory, text):
     (path := tmp_path_factory.getbasetemp() / "any.yaml").write_text(text, encoding="utf-8")
-    parser = flags.Parser(prog="test")
+    parser = Parser(prog="test")
     serve.add_arguments(parser)
     try:
         args = parser.read(["--model", "m", "--config", str(path)])
@@ -192,7 +193,7 @@ DOTTED_FLAGS = st.tuples(
 @example([("--hf-overrides", "a." * 5000 + "a", "1")])
 @example([("--hf-overrides", "a", "[" * 5000)])
 def test_any_dotted_flags_give_settings_or_a_refusal(dotted):
-    parser = flags.Parser(prog="test")
+    parser = Parser(prog="test")
     serve.add_arguments(parser)
     try:
         args = parser.read(["--model", "m", *(f"{flag}.{key}={value}" for flag, key, value in dotted)])

@@ -19,9 +19,10 @@ from crosswind.backend.registry import installed
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo
 from crosswind.entrypoints import cli
-from crosswind.entrypoints.flags import VLLM_DEST, Parser, add_engine_flags, declared_options
+from crosswind.entrypoints.flags import VLLM_DEST, add_engine_flags, declared_options
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.vllm_flags import _RefuseFlag
+from crosswind.entrypoints.parser import Parser
 from crosswind.vllm_options import EMPTY_VALUES, IGNORED_OPTIONS, UNSUPPORTED_OPTIONS
 from tests.support.server import Server, paced_model
 from tests.support.signatures import exports, signature, value

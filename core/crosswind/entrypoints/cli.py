@@ -8,7 +8,7 @@ from importlib import import_module
 
 from crosswind import __version__
 from crosswind.child_process import refuse_windows
-from crosswind.entrypoints.flags import Parser
+from crosswind.entrypoints.parser import Parser
 from crosswind.errors import DeviceError, EngineError
 from crosswind.log import configure_logging, logger, logs_json
 

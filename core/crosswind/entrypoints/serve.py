@@ -11,7 +11,7 @@ from dataclasses import fields
 from crosswind.checks import wrong
 from crosswind.config import SERVER_IMAGE_PIXELS, EngineConfig
 from crosswind.entrypoints.chat_templates import check_template, read_template
-from crosswind.entrypoints.flags import Parser, add_engine_flags, add_options, engine_options
+from crosswind.entrypoints.flags import add_engine_flags, add_options, engine_options
 from crosswind.entrypoints.openai.extensions import load_middleware, load_parser_plugin
 from crosswind.entrypoints.openai.listener import check_certificates, reserve_path, reserve_port
 from crosswind.entrypoints.openai.parser_choice import choose_tool_parser, tool_parser
@@ -21,6 +21,7 @@ from crosswind.entrypoints.openai.service import Service
 from crosswind.entrypoints.openai.settings import Settings
 from crosswind.entrypoints.openai.tracing import Tracer
 from crosswind.entrypoints.openai.vllm_flags import add_vllm_flags
+from crosswind.entrypoints.parser import Parser
 from crosswind.llm.engine_client import EngineClient
 from crosswind.log import configure_logging, set_log_format
 from crosswind.vllm_options import environment_options

@@ -8,7 +8,7 @@ from typing import Any
 
 from crosswind import Logprob
 from crosswind.config import EngineConfig
-from crosswind.entrypoints.flags import Parser
+from crosswind.entrypoints.parser import Parser
 from crosswind.text.tokenizer import Tokenizer
 
 SampleLogprobs = list[dict[int, Logprob]]

@@ -14,9 +14,9 @@ import pyarrow.parquet
 import pytest
 
 from crosswind.entrypoints import batch as command
-from crosswind.entrypoints import flags
 from crosswind.entrypoints.batch import snapshot, store
 from crosswind.entrypoints.batch.progress import ProgressLine
+from crosswind.entrypoints.parser import Parser
 from tests.support.batch_jobs import batch, read_rows, write_rows
 
 FORMATS = ("jsonl", "csv", "txt", "jsonl.gz", "parquet")
@@ -89,7 +89,7 @@ class StandInJobs:
         monkeypatch.setattr(snapshot, "BLOCK_SIZE", 256)
         monkeypatch.setattr(os, "fsync", lambda _: None)
         self.digests, self.close = {}, lambda: None
-        self._parser = flags.Parser()
+        self._parser = Parser()
         command.add_arguments(self._parser)
 
     def process(self, rows):
