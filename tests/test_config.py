@@ -26,6 +26,11 @@ def test_vllms_tuning_options_are_ignored():
     assert read(disable_log_stats=True, compilation_config={"level": 3}, num_scheduler_steps=8) == DEFAULT
 
 
+def test_replicas_are_refused_with_the_places_that_have_them():
+    with pytest.raises(ValueError, match=r"Only the server.*data_parallel_size=2"):
+        read(data_parallel_size=2)
+
+
 def test_a_feature_that_is_not_asked_for_may_be_named():
     assert read(pipeline_parallel_size=1, quantization=None, kv_cache_dtype="auto", hf_token=True) == DEFAULT
 

@@ -211,6 +211,8 @@ def split_options(options: Mapping[str, Any], known: Collection[str]) -> tuple[d
         elif name not in UNSUPPORTED_OPTIONS:
             others[name] = value
         elif value is not None and not is_among(value, UNSUPPORTED_OPTIONS[name]):
+            if name in ("data_parallel_size", "data_parallel_backend"):
+                raise ValueError(f"Only the server, batch jobs and AsyncLLM run replicas. Leave out {name}={value!r}.")
             raise ValueError(f"Crosswind does not support {name}={value!r}. Leave the option out.")
         elif name == "structured_outputs_config" and value:  # it names a backend, and llguidance is the only one
             ignored.append(name)
