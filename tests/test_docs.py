@@ -137,7 +137,7 @@ def test_the_table_of_stored_settings_has_those_that_come_from_flags():
         ("images.md", "text.media.sources.MAX_REDIRECTS", " {} redirects", 1),
         ("images.md", "text.media.decoding.MAX_PIXELS", "| Pixels | {} million", 10**6),
         ("images.md", "text.media.decoding.MAX_SIDE", " {:,} on a side", 1),
-        ("images.md", "config.SERVER_IMAGE_PIXELS", "default is {} million", 10**6),
+        ("serving.md", "config.SERVER_IMAGE_PIXELS", "`--max-image-pixels` | {:,} |", 1),
         ("images.md", "text.media.images.MAX_OPEN_BYTES", "requests | {} GiB", 1 << 30),
     ],
 )
