@@ -1,18 +1,21 @@
 """Masks that are derived from a string's earlier mask must equal llguidance's own."""
 
 import random
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from llguidance import LLParserLimits
 
 from crosswind import StructuredOutputsParams
+from crosswind.text.grammar import token_table
 from crosswind.text.grammar.bitmask import compute_mask
 from crosswind.text.grammar.checker import CheckedGrammar
 from crosswind.text.grammar.constraint import Constraint
-from crosswind.text.grammar.length_masks import LengthMasks
+from crosswind.text.grammar.length_masks import LengthMasks, StringMask
 from crosswind.text.grammar.matchers import GrammarMatchers
-from crosswind.text.grammar.plain_strings import probe_finds_limits
+from crosswind.text.grammar.plain_strings import can_derive_masks
 from crosswind.text.grammar.to_lark import GrammarWriter
 from crosswind.text.grammar.token_table import ll_tokenizer, new_matcher
 
@@ -24,6 +27,10 @@ _draw = random.Random(0)
 WORDS = sorted({b"".join(_draw.choices(PIECES, k=_draw.randint(1, 4))) for _ in range(1500)} | {b"a" * 12, *PIECES})
 TABLE = [b"", *(bytes([byte]) for byte in range(255)), *(word for word in WORDS if len(word) > 1)]
 TOKENIZER = ll_tokenizer(TABLE, len(TABLE), [0])
+
+
+def spell(text):
+    return [TABLE.index(bytes([byte])) for byte in text]
 
 
 def string(longest, **more):
@@ -46,6 +53,7 @@ PLAIN = [
     {"json": record(a={"anyOf": [string(8), {"type": "null"}]}, b=string(6)) | {"additionalProperties": string(4)}},
     {"json": row(string(8, pattern="^[ab é]*$"), {"enum": ["aaa", "é"]}, string(12, format="hostname"), string(7))},
     {"json": row({"$ref": "#/$defs/s", "minLength": 2}, {"$ref": "#/$defs/s"}) | {"$defs": {"s": string(9)}}},
+    {"json": row(*(string(30, format=name) for name in ("email", "uri")), string(4, enum=["", "ab"]), string(9))},
     {"json": row(string(9), record(a=string(9)) | {"minProperties": 1})},  # the object is left to llguidance's %json
 ]
 MISLEADING = [
@@ -85,7 +93,7 @@ def compare(fields, trusted, monkeypatch, walks=12):
 @pytest.mark.slow
 @pytest.mark.parametrize("fields", PLAIN)
 def test_derived_masks_are_exact(fields, monkeypatch):
-    assert probe_finds_limits(StructuredOutputsParams(**fields))
+    assert can_derive_masks(StructuredOutputsParams(**fields))
     num_derived, num_wrong = compare(fields, True, monkeypatch)
     assert num_derived and not num_wrong
 
@@ -93,6 +101,31 @@ def test_derived_masks_are_exact(fields, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("fields", MISLEADING)
 def test_a_schema_whose_derived_masks_would_be_wrong_is_left_to_llguidance(fields, monkeypatch):
-    assert not probe_finds_limits(StructuredOutputsParams(**fields))
+    assert not can_derive_masks(StructuredOutputsParams(**fields))
     assert compare(fields, False, monkeypatch, walks=2) == (0, 0)
     assert compare(fields, True, monkeypatch)[1]
+
+
+def test_no_mask_is_derived_from_that_of_a_lexer_which_another_request_broke(monkeypatch):
+    source = GrammarWriter(TOKENIZER, {}).write(StructuredOutputsParams(json=row(string(5), string(900))), False)
+    request = SimpleNamespace(constraint=Constraint(CheckedGrammar(source, 0, True), None, []), stop_token_ids=[])
+    masks, reference = np.zeros((2, -(-len(TABLE) // 32)), np.int32), new_matcher(TOKENIZER, source)
+    with closing(GrammarMatchers(len(TABLE), [0], lambda: TABLE)) as matchers:
+        matchers._compiler._max_copies = 1
+        with monkeypatch.context() as patch:
+            patch.setattr(token_table, "LIMITS", LLParserLimits(max_lexer_states=600))
+            short, long = (matchers.start(request).result() for _ in range(2))
+        assert all(map(short.advance, spell(b'["'))) and all(map(long.advance, spell(b'["","')))
+        while not (failures := matchers.fill([short, long], masks)):
+            assert long.advance(*spell(b"a"))
+            short.rollback(1)  # so that each step asks llguidance
+            assert short.advance(*spell(b'"'))
+        assert failures[0]().result() is short and not matchers.fill([short], masks)
+    assert reference.consume_tokens(short.output)
+    assert np.array_equal(masks[0], compute_mask(reference)[: masks.shape[1]])
+
+
+def test_no_mask_is_derived_after_a_draft_that_is_too_long():
+    length_masks, mask = LengthMasks(TOKENIZER, TABLE), np.full(-(-len(TABLE) // 32), -1, np.int32)
+    filled = [length_masks.fill(StringMask(mask, 2, 0), spell(b"a" * count), mask.copy()) for count in (2, 3, 99)]
+    assert filled == [True, False, False]

@@ -34,8 +34,8 @@ class CheckedGrammar(NamedTuple):
     text: str
     """In llguidance's syntax."""
     compile_seconds: float
-    probe_finds_limits: bool
-    """See `plain_strings.py`."""
+    can_derive_masks: bool
+    """Whether `length_masks.py` may be used for it."""
 
 
 class Refusal(NamedTuple):

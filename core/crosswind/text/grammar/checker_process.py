@@ -14,7 +14,7 @@ from llguidance import LLTokenizer
 
 from crosswind.structured_outputs import StructuredOutputsParams
 from crosswind.text.grammar.checker import CheckedGrammar, Refusal
-from crosswind.text.grammar.plain_strings import probe_finds_limits
+from crosswind.text.grammar.plain_strings import can_derive_masks
 from crosswind.text.grammar.to_lark import GrammarWriter, SchemaError
 from crosswind.text.grammar.token_table import SPECIAL, error_message, ll_tokenizer, new_matcher
 
@@ -51,9 +51,8 @@ def _compile(
     tokenizer: LLTokenizer, special_tokens: dict[str, int], fields: dict[str, Any], is_reasoning: bool
 ) -> CheckedGrammar | Refusal:
     try:
-        source = GrammarWriter(tokenizer, special_tokens).write(
-            params := StructuredOutputsParams(**fields), is_reasoning
-        )
+        params = StructuredOutputsParams(**fields)
+        source = GrammarWriter(tokenizer, special_tokens).write(params, is_reasoning)
         began = time.process_time()
         matcher = new_matcher(tokenizer, source)
     except RecursionError:
@@ -67,4 +66,4 @@ def _compile(
     matcher.compute_bitmask()
     if matcher.is_error():
         return Refusal(error_message(matcher))
-    return CheckedGrammar(source, time.process_time() - began, probe_finds_limits(params))
+    return CheckedGrammar(source, time.process_time() - began, can_derive_masks(params))

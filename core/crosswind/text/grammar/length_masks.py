@@ -1,7 +1,11 @@
-"""Masks near the end of a JSON string that has a `maxLength`.
+"""Derives the masks near a JSON string's `maxLength`, which llguidance is slow to compute.
 
-There llguidance walks most of the vocabulary, only to find which tokens are too long. But within one plain string,
-nothing changes except the room that is left. So a later mask is an earlier one without the tokens that no longer fit.
+There it walks most of the vocabulary, only to find which tokens are too long. But once a string may end, and only its
+length constrains it, nothing changes except how many more characters fit. So llguidance computes one mask, and each
+later mask in that string is the same one without the tokens that have become too long.
+
+llguidance does not say that it is in such a string, or how many characters fit. We ask how many copies of a rare
+character, the probe, it would accept next. `plain_strings.py` decides for which schemas the answer can be trusted.
 """
 
 import re
@@ -19,48 +23,55 @@ from crosswind.text.grammar.plain_strings import PROBE
 from crosswind.text.grammar.to_lark import OPTIONS
 from crosswind.text.grammar.token_table import new_matcher, padded
 
-SHORT_TEXT = re.compile(rb'[^"\\\x00-\x1f\x7f-\xff]{1,64}')  # so few tokens are longer that they cost llguidance little
+ASCII_TOKEN = re.compile(rb'[^"\\\x00-\x1f\x7f-\xff]{1,64}')
+"""A token that needs no escape in a string. So few are longer than this that they cost llguidance little."""
 
 
 class StringMask(NamedTuple):
-    """The mask at a place where a plain string may end, and has `room` for more characters."""
+    """llguidance's mask at a place inside a string, from which the string's later masks are derived."""
 
     mask: Mask
-    room: int
-    num_tokens: int
-    """The length of the output there."""
+    characters_left: int
+    output_length: int
+    """In tokens, at that place."""
 
 
 class LengthMasks:
-    """Only for grammars of which `probe_finds_limits` holds. Raises `ValueError` if the vocabulary lacks a token."""
+    """Only for a grammar that `can_derive_masks`. Raises `ValueError` if the probe or the quote is not a token."""
 
     def __init__(self, tokenizer: LLTokenizer, table: Sequence[bytes]) -> None:
         self._table = table = padded(table, tokenizer.vocab_size)  # an ignored EOS may be in the padding
-        longest = max(filter(SHORT_TEXT.fullmatch, table), key=len)
-        self._longest, self._probe, self._quote = map(table.index, (longest, PROBE.encode(), b'"'))
-        self._probes = [self._probe] * len(longest)
+        longest = max(filter(ASCII_TOKEN.fullmatch, table), key=len)
+        self._longest_id, self._probe_id, self._quote_id = map(table.index, (longest, PROBE.encode(), b'"'))
+        self._probe_ids = [self._probe_id] * len(longest)
         string = string_terminal({"maxLength": len(longest)})
         matcher = new_matcher(tokenizer, f"{OPTIONS}\nstart: TEXT\nTEXT: {string} {ANY_TEXT}")
-        matcher.consume_token(self._quote)
-        self._fitting: list[Mask] = []  # by the room: the tokens that add no more to a string, whatever follows its end
-        while matcher.try_consume_tokens([self._probe]):
-            self._fitting.insert(0, compute_mask(matcher))
+        matcher.consume_token(self._quote_id)
+        self._short_enough: list[Mask] = []
+        """At index `n`, the tokens that add at most `n` characters to a string. Any text may follow a closing quote."""
+        while matcher.try_consume_tokens([self._probe_id]):
+            self._short_enough.insert(0, compute_mask(matcher))
 
     def find(self, matcher: LLMatcher, mask: Mask, output: Sequence[int]) -> StringMask | None:
-        """None unless a string's limit is near. `mask` is the one that the matcher has just computed."""
-        if not is_allowed(mask, self._probe) or not is_allowed(mask, self._quote) or is_allowed(mask, self._longest):
+        """None unless a string may end here, and is near its limit. The matcher has just computed `mask`."""
+        may_end_or_go_on = is_allowed(mask, self._quote_id) and is_allowed(mask, self._probe_id)
+        if not may_end_or_go_on or is_allowed(mask, self._longest_id):
             return None
-        if (room := matcher.validate_tokens(self._probes)) == len(self._probes):
+        characters_left = matcher.validate_tokens(self._probe_ids)
+        if characters_left == len(self._probe_ids):
             return None
-        # llguidance has cached this mask. Asking again reveals a broken lexer, which would have refused a probe too.
-        return StringMask(compute_mask(matcher), room, len(output))
+        # A broken lexer refuses probes too, and only a mask reveals that. This one is in llguidance's cache.
+        mask = compute_mask(matcher)
+        return None if matcher.is_error() else StringMask(mask, characters_left, len(output))
 
     def fill(self, earlier: StringMask, output: Sequence[int], mask: Mask) -> bool:
         """Write the mask that follows `output`. Returns False if the string has ended, or a character is incomplete."""
-        text = b"".join(map(self._table.__getitem__, output[earlier.num_tokens :]))
+        added = b"".join(map(self._table.__getitem__, output[earlier.output_length :]))
         try:
-            room = earlier.room - len(msgspec.json.decode(b'"%b"' % text))
+            characters_left = earlier.characters_left - len(msgspec.json.decode(b'"%b"' % added))
         except (msgspec.DecodeError, UnicodeDecodeError):
             return False
-        np.bitwise_and(earlier.mask[: len(mask)], self._fitting[room][: len(mask)], out=mask)
+        if characters_left < 0:  # a matcher whose lexer is broken lets any draft pass
+            return False
+        np.bitwise_and(earlier.mask[: len(mask)], self._short_enough[characters_left][: len(mask)], out=mask)
         return True

@@ -47,8 +47,9 @@ class GrammarMatcher:
         self.num_submitted = self.num_prepared = 0
         """Calls of `prepare_mask`. While they differ, the object belongs to another thread."""
         self.prepared_mask: Mask | None = None
-        self.has_limits = bool(constraint.source and constraint.source.probe_finds_limits)
+        self.can_derive_masks = bool(constraint.source and constraint.source.can_derive_masks)
         self.string_mask: StringMask | None = None
+        """Near a string's `maxLength`, the mask from which the next ones are derived."""
         self.is_dead_end = False
 
     @property
@@ -95,7 +96,7 @@ class GrammarMatcher:
             self.matcher.rollback(consumed)
         if self.budget:
             self.budget.rollback(count)
-        if self.string_mask and self.string_mask.num_tokens > len(self.output):
+        if self.string_mask and self.string_mask.output_length > len(self.output):
             self.string_mask = None
 
     def finish_mask(self, mask: Mask) -> bool:
@@ -180,7 +181,7 @@ class GrammarMatchers:
     def _make_tokenizer(self, eos_ids: Sequence[int]) -> LLTokenizer:
         """It runs on the compiler's thread, before the first grammar is ready."""
         tokenizer = ll_tokenizer(table := self._table(), self._vocab_size, eos_ids)
-        with suppress(ValueError):  # they only save time
+        with suppress(ValueError):  # the vocabulary lacks a token, so llguidance computes every mask
             self._length_masks = LengthMasks(tokenizer, table)
         return tokenizer
 
@@ -188,13 +189,13 @@ class GrammarMatchers:
         """Write the grammars' own masks. Returns the rows whose masks are not ready, or for which no time was left."""
         late: set[int] = set()
         by_grammar: dict[CompiledGrammar, list[Row]] = {}
-        lengths = self._length_masks
+        length_masks = self._length_masks
         for row, state in enumerate(states):
             if state.num_prepared < state.num_submitted:
                 late.add(row)
             elif state.prepared_mask is not None:
                 masks[row] = state.prepared_mask[: masks.shape[1]]
-            elif lengths and state.string_mask and lengths.fill(state.string_mask, state.output, masks[row]):
+            elif length_masks and state.string_mask and length_masks.fill(state.string_mask, state.output, masks[row]):
                 continue
             elif state.matcher and state.compiled:
                 by_grammar.setdefault(state.compiled, []).append((state.matcher, row))
@@ -206,8 +207,8 @@ class GrammarMatchers:
             self._slow_masks.mark_slow(by_grammar, self._max_fill_seconds / len(rows))
         late.update(row for _, row in left_over)
         for matcher, row in rows:
-            if lengths and (state := states[row]).has_limits and row not in late:
-                state.string_mask = lengths.find(matcher, masks[row], state.output)
+            if length_masks and (state := states[row]).can_derive_masks and row not in late:
+                state.string_mask = length_masks.find(matcher, masks[row], state.output)
         return late
 
     def _restart_alone(self, state: GrammarMatcher) -> Future[Grammar]:
