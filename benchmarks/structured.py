@@ -8,7 +8,8 @@ close a string, so the schema's strings come in three kinds, with a line of JSON
 
     listed    Each is one of a few.
     free      Any text. A bias on the quotation mark ends it after about ten tokens; the unconstrained batch has it too.
-    bounded   Any text up to a greatest length. The model runs into it every time, and there masks cost the most.
+    bounded   Any text up to a greatest length. Masks cost the most near it. A string runs into it, unless its first
+              token also closes it.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from crosswind.entrypoints.flags import add_engine_flags, engine_options
 
 PROMPT_TOKENS = 128
 QUOTE_BIAS = 10
+UNTIED = {"tie_word_embeddings": False}  # random embeddings are large, so a tied head would repeat the last token
 
 
 def record(**properties: Any) -> dict[str, Any]:
@@ -71,7 +73,10 @@ def main() -> None:
 
     draw = random.Random(0)
     prompts = [[draw.randrange(100, 10_000) for _ in range(PROMPT_TOKENS)] for _ in range(args.requests)]
-    with LLM(**{"load_format": "dummy"} | engine_options(args)) as llm:
+    options = {"load_format": "dummy"} | engine_options(args)
+    if options["load_format"] == "dummy":
+        options["hf_overrides"] = UNTIED | options.get("hf_overrides", {})
+    with LLM(**options) as llm:
         (quote,) = llm.get_tokenizer().encode('"', add_special_tokens=False)
         for strings, schema in SCHEMAS.items():
             both = {"max_tokens": args.output_tokens, "logit_bias": {quote: QUOTE_BIAS} if strings == "free" else None}
