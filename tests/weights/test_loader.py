@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from crosswind.models.blocks import decoder_modules
 from crosswind.runtime import load_modules
 from crosswind.weights import loader, reading
+from crosswind.weights.dummy import DummyWeights
 from crosswind.weights.slicing import parts_of
 from tests.support.checkpoints import write_tiny
 from tests.support.oracle import Oracle
@@ -201,6 +202,13 @@ def test_dummy_weights_need_no_file_and_are_the_same_each_time(tmp_path):
     assert output(tmp_path, load_format="dummy") == output(tmp_path, load_format="dummy")
     with pytest.raises(ValueError, match=r"has none of these: model\.safetensors"):
         load(tmp_path)
+
+
+def test_dummy_embeddings_are_large_enough_to_send_tokens_to_different_experts(tmp_path):
+    write_config(tmp_path)
+    weights = DummyWeights([], setup := decide(tmp_path, load_format="dummy").setup, torch.device("cpu"))
+    (embedding,) = (module for module in decoder_modules(setup.spec) if module.kind == "embedding")
+    assert weights.weight(embedding).float().std().item() == pytest.approx(1, rel=0.05)
 
 
 def test_a_file_cut_short_names_the_first_tensor_that_it_lacks(tmp_path):
