@@ -1,6 +1,7 @@
 """Compiles every kernel of an engine for a card that is not here: `cross_compile.py CAPABILITY DTYPE VARIANT`.
 
 Prints each kernel's name and shared memory. It is a process of its own because the tests put Triton in its interpreter.
+The variants `sparse-latent` and `qwen4` take too long for `make test`, so run them after a change to their kernels.
 """
 
 import json
@@ -31,10 +32,11 @@ from tests.support.cuda import make_setup
 MIXERS = GatedDeltaSpec(16, 32, 128, 128, 4), LatentAttentionSpec(20, 768, 192, 256, Rope((1.0,) * 32), 0.06, 512)
 SPARSE_LATENT = replace(MIXERS[1], num_heads=64, indexer=Indexer(64, 128, 32, 2048))
 SPARSE_GROUPED = AttentionSpec(16, 2, 256, Rope((1.0,) * 128), output_gate=True, indexer=Indexer(4, 256, 32, 2048, 4))
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 VARIANTS = {
     "plain": {},
     "int4": {"quantization": "awq", "enable_lora": True, "window": 100, "max_tokens": 128},
-    "blackwell": {"quantization": "awq", "soft_cap": 50.0, "logit_soft_cap": 30.0, "head_size": 256, "max_tokens": 2},
+    "block-fp8": BLOCK_FP8 | {"soft_cap": 50.0, "logit_soft_cap": 30.0, "head_size": 256, "max_tokens": 2},
     "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8", "experts": Experts(4, 2, True), "max_tokens": 128},
     "mixers": {"mixers": MIXERS, "max_tokens": 128, "max_num_seqs": 1, "vocab_size": 100},
     "sparse-latent": {"mixers": [SPARSE_LATENT], "max_tokens": 512, "max_num_seqs": 1, "vocab_size": 100},

@@ -24,11 +24,12 @@ KERNELS = {
         "_reduce_tiles",
     },
     "int4": {"_matvec", "_packed_matmul", "_shrink", "_expand"},
-    "blackwell": {"_attend", "_packed_matmul", "_rescale", "_top_logprobs"},
+    "block-fp8": {"_attend", "_packed_matmul", "_rescale", "_top_logprobs"},
     "fp8": {"_matvec", "_choose_experts", "_sort_pairs", "_expert_matmul"},
+    "mixers": {"_recurrent_delta", "_scan_chunks", "_attend_latent", "_expand_latents", "_multiply_heads"},
 }
 CASES = [(80, "bfloat16", "fp8"), (89, "float16", "int4"), (89, "float32", "plain"), (90, "bfloat16", "plain")]
-CASES += [(100, "bfloat16", "blackwell"), (120, "bfloat16", "blackwell")]
+CASES += [(100, "bfloat16", "block-fp8"), (120, "bfloat16", "mixers")]
 
 
 @pytest.mark.slow

@@ -22,9 +22,10 @@ MIXER_FIELDS = [field.name for field in fields(AttentionSpec) if field.name not 
 def make_setup(dtype="float16", block_size=64, max_model_len=4096, max_num_seqs=64, max_tokens=512, **given):
     """A decoder of random weights, with no checkpoint. `given` are fields of its specs, and engine options.
 
-    With `mixers`, it has a layer for each of those. `ngrams` are for the first.
+    It has a layer for each of `mixers`. `ngrams` are for the first. `quantization_config` is a checkpoint's.
     """
     mixers, ngrams = given.pop("mixers", ()), given.pop("ngrams", None)
+    quantization_config = given.pop("quantization_config", {})
     options = {name: given.pop(name) for name in OPTION_NAMES if name in given}
     mixer = {name: given.pop(name) for name in MIXER_FIELDS if name in given}
     moe = {name: given.pop(name) for name in ("shared", "shared_gate") if name in given}
@@ -38,7 +39,7 @@ def make_setup(dtype="float16", block_size=64, max_model_len=4096, max_num_seqs=
     spec = spec.with_layers([replace(spec.layer, ngrams=ngrams), *spec.layers[1:]])
     config = EngineConfig("random", load_format="dummy", **options)
     storage = installed().families["qwen3_moe" if spec.experts else "gpt2" if spec.layer_norm else "qwen3"].storage
-    weight_format = choose_format(config, {}, installed().weight_formats)
+    weight_format = choose_format(config, quantization_config, installed().weight_formats)
     limits = (max_model_len, max_num_seqs, max_tokens, max_num_seqs)
     return Setup(config, None, Path(), spec, storage, dtype, block_size, *limits, weight_format=weight_format)
 
