@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from crosswind.backend import Step
+from crosswind.backend import GatedDeltaSpec, Step
 from crosswind.runtime import TorchCacheEngine, TorchDevice, cache_engine
+from crosswind.runtime.layer_pools import state_pools
+from tests.support.cuda import make_setup as setup_of_layers
 
 
 @pytest.mark.parametrize("max_bytes", [1, cache_engine.MAX_BYTES_AT_ONCE])
@@ -28,3 +30,8 @@ def test_an_fp8_cache_takes_half_the_memory_and_swaps_its_bits(make_setup):
     before = cache.blocks.random_().clone()
     cache.move_blocks(Step(swap_out=[(0, 0)], swap_in=[(0, 1)]))
     assert torch.equal(cache.blocks, before[:, :, [0, 0]])
+
+
+def test_recurrent_state_is_float32_in_a_bfloat16_model():
+    (pool,) = state_pools(setup_of_layers("bfloat16", mixers=[GatedDeltaSpec(1, 2, 16, 16, 4)]), TorchDevice("cpu"))
+    assert [part.dtype for part in pool.kv_cache[0]] == [torch.float32] * 2
