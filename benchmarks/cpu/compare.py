@@ -1,4 +1,4 @@
-"""Time Crosswind and llama.cpp, interleaved, beside the machine's ceilings. docs/cpu.md has the method.
+"""Time Crosswind and llama.cpp, interleaved, beside the machine's ceilings. docs/benchmarks.md has the method.
 
     python benchmarks/cpu/compare.py HuggingFaceTB/SmolLM2-135M-Instruct cpu-single --server llama/bin/llama-server
 
