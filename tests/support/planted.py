@@ -72,6 +72,11 @@ class AttendsCausallyInImages(Ops):
         pass
 
 
+class RotatesPatchesBackwards(Ops):
+    def rotate_patches(self, heads, cos, sin):
+        return super().rotate_patches(heads, cos, -sin)
+
+
 class WritesTheNextSlotToo(TorchAttention):
     """Every output stays right, since the next slot is either rewritten or never read."""
 

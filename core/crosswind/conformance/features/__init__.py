@@ -82,6 +82,9 @@ FEATURE_CHECKS = {
     "experts-int8-inputs": _packed("int8-inputs", INT8_INPUTS)._replace(
         needs=(Feature.EXPERTS, Feature.QUANTISATION), model="mixtral"
     ),
+    "experts-fp8": _packed("fp8-groups", FP8_INPUTS)._replace(
+        needs=(Feature.EXPERTS, Feature.QUANTISATION), model="mixtral"
+    ),
     "gpt2": FeatureCheck((Feature.GPT2_LAYERS,), check_layers, "gpt2"),
     "window": FeatureCheck((Feature.SLIDING_WINDOW,), _check_windows, "mistral"),
     "mixed-windows": _model("mixed-windows", _check_windows),
