@@ -1,5 +1,6 @@
 import gc
 import random
+import sys
 import threading
 import time
 import weakref
@@ -33,6 +34,10 @@ def counts(size=1):
     return torch.zeros(size, dtype=torch.int64)
 
 
+def is_asleep(thread):
+    return sys._current_frames()[thread.ident].f_code.co_name == "wait"
+
+
 def run_random_launches(size):
     pool, rng = ThreadPool(size), random.Random(size)
     for _ in range(20):
@@ -61,11 +66,32 @@ def test_workers_run_tasks_sleep_when_idle_and_end_on_close():
         met = counts(3)
         pool.launch(meet, 3, counts(), 3, met)
         assert met.all()
-        while any(wake.is_set() for _, wake in pool._workers):
+        while not all(is_asleep(worker) for worker, _ in pool._workers):
             time.sleep(0.01)
     pool.close()
     pool.close()
     assert set(threading.enumerate()) <= before
+
+
+def test_a_worker_that_is_about_to_sleep_takes_part_in_the_next_launch():
+    pool, stopped_polling, launched = ThreadPool(2), threading.Event(), threading.Event()
+    run_launches = pool._run_launches
+
+    def run_and_wait_as_if_for_the_gil(state, size, thread, *launches):
+        if thread == 0 and stopped_polling.is_set():
+            launched.set()
+        run_launches(state, size, thread, *launches)
+        if thread == 1:
+            stopped_polling.set()
+            launched.wait()
+
+    pool._run_launches = run_and_wait_as_if_for_the_gil
+    pool.flush()
+    stopped_polling.wait()
+    met = counts(2)
+    pool.launch(meet, 2, counts(), 2, met)
+    pool.close()
+    assert met.all()
 
 
 def test_a_recording_runs_only_when_replayed_and_keeps_its_tensors(pool):

@@ -110,5 +110,6 @@ class ThreadPool:
 
     def _worker_loop(self, thread: int, wake: threading.Event) -> None:
         while wake.wait() and not self._closed:
+            # Clear it first: after polling, this thread may wait long for the GIL, and must not lose a wake-up then.
+            wake.clear()
             self._run_launches(self._state.data_ptr(), self.size, thread, 0, 0)
-            wake.clear()  # A wake-up just before this line is lost. The other threads then steal this one's tasks.
