@@ -55,6 +55,7 @@ def _add_integer_pairs_vnni(builder: Any, weights: Any, sums: Any, inputs: Any) 
     for start in range(0, LANES, VNNI_LANES):
         parts = [shuffle(builder, vector, vector, list(range(start, start + VNNI_LANES))) for vector in operands]
         results.append(builder.asm(*instruction, parts, side_effect=False))
+        results[-1].attributes.add("readnone")  # or LLVM loads each input again for the second panel
     return builder.bitcast(shuffle(builder, results[0], results[-1], list(range(LANES))), sums.type)
 
 
