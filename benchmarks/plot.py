@@ -1,4 +1,4 @@
-"""Draws docs/h100.svg from the first table of docs/benchmarks.md."""
+"""Draws docs/h100.svg from the first table under "H100" in docs/benchmarks.md."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,8 @@ ENGINES = {"Crosswind": "#1f6feb", "vLLM 0.26": "#9aa4af"}
 
 def read_shares() -> dict[str, dict[str, list[float]]]:
     """For each workload and model, the engines' rates as shares of the roofline."""
-    table = re.findall(r"(?:^\|.*\n)+", (DOCS / "benchmarks.md").read_text(), re.MULTILINE)[0]
+    section = (DOCS / "benchmarks.md").read_text().partition("## H100")[2]
+    table = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[0]
     header, _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in table.splitlines())
     shares: dict[str, dict[str, list[float]]] = {workload: {} for workload in header[1:]}
     for model, *cells in rows:

@@ -62,6 +62,7 @@ def main() -> None:
     requests = workload(args.workload)
     context = len(requests) * (max(len(prompt) + count for prompt, count in requests) + 8)
     command = f"-t {args.threads} -np {len(requests)} -c {context} --cache-ram 0 --offline {args.server_args}".split()
+    command += ["--verbosity", "4"]  # then its log names the instructions that it was built for
     ceilings = Ceilings(json.loads(Path(hf_hub_download(args.model, "config.json")).read_text()), args.threads)
 
     with (
