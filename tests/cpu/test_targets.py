@@ -76,15 +76,23 @@ VNNI_SCRIPT = """
 import torch
 from crosswind_cpu.kernels.compiler import Kernel
 from crosswind_cpu.kernels.intrinsics.arithmetic import broadcast
+from crosswind_cpu.kernels.intrinsics.pointers import prefetch
 from crosswind_cpu.kernels.intrinsics.tiles import add_line
+from crosswind_cpu.kernels.target import VNNI_LANES
 from crosswind_cpu.kernels.vectors import store_tile
+
+HAS_TWO_PANELS = VNNI_LANES == 16
 
 def full_tile(lines, out, x, weights):
     zero = broadcast(0.0, 16)
-    sums = zero, zero, zero, zero, zero, zero
+    first = second = zero, zero, zero, zero, zero, zero
     for line in range(lines):
-        sums = add_line(sums, x + 2 * line, 2 * lines, weights + 32 * line, 0)
-    store_tile(out, 16, sums)
+        first = add_line(first, x + 2 * line, 2 * lines, weights + 32 * line, 0)
+        if HAS_TWO_PANELS:
+            prefetch(weights + 32 * line)
+            second = add_line(second, x + 2 * line, 2 * lines, weights + 32 * (lines + line), 0)
+    store_tile(out, 32, first)
+    store_tile(out + 16, 32, second)
 
 print(Kernel(full_tile).compile((None, torch.float32, torch.int16, torch.int16), cache=False)._library.get_asm_str())
 """
@@ -93,16 +101,15 @@ print(Kernel(full_tile).compile((None, torch.float32, torch.int16, torch.int16),
 @pytest.mark.slow
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 features")
 @pytest.mark.parametrize(
-    ("processor", "features", "register", "count"),
-    [("sapphirerapids", "+avx512f,+avx512vnni", "zmm", 6), ("alderlake", "+avxvnni", "ymm", 12)],
+    ("processor", "features", "register"),
+    [("sapphirerapids", "+avx512f,+avx512vnni", "zmm"), ("alderlake", "+avxvnni", "ymm")],
 )
-def test_with_vnni_a_full_tile_has_one_instruction_for_each_register_of_sums(
-    tmp_path, processor, features, register, count
-):
+def test_with_vnni_a_full_tile_has_one_instruction_for_each_sum_and_input(tmp_path, processor, features, register):
     (tmp_path / "script.py").write_text(VNNI_SCRIPT)
     environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     assembly = subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment, text=True)
     loop = next(loop for loop in loops(assembly) if "vpdpwssd" in loop)
     sums = re.findall(rf"vpdpwssd\t.*, (%{register}\d+)$", loop, re.M)
-    assert len(sums) == len(set(sums)) == count
+    assert len(sums) == len(set(sums)) == 12
+    assert loop.count("broadcast") == 6
     assert "vpmaddwd" not in loop and "%rsp" not in loop
