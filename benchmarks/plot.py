@@ -1,4 +1,4 @@
-"""Draws docs/h100.svg from the first table under "H100" in docs/benchmarks.md."""
+"""Draws docs/h100.svg from the first table under "H100" in docs/benchmarks.md. It needs matplotlib."""
 
 import re
 from pathlib import Path

@@ -19,7 +19,7 @@ def generate(count):
 TRANSFORMERS = """
 from transformers import AutoModelForCausalLM, AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="float32")
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="auto")
 def generate(count):
     inputs = tokenizer("Once upon a time " * 32, return_tensors="pt")
     return tokenizer.decode(model.generate(**inputs, min_new_tokens=count, max_new_tokens=count)[0])
