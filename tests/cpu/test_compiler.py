@@ -77,3 +77,13 @@ def test_with_every_cache_folder_read_only_the_kernels_still_run_and_warn_once(k
         (tmp_path / name).mkdir(mode=0o555)
     result, log = run(tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache"))
     assert (result, log.count("Set NUMBA_CACHE_DIR"), log.count("happens at every start")) == (1, 1, 1)
+
+
+def test_the_same_source_in_a_module_with_another_name_has_its_own_entry(tmp_path):
+    source = "from crosswind_cpu.kernels.compiler import Kernel\nKernel(lambda task: None).address([0])\n"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    for name in ("first", "second"):
+        (module := tmp_path / f"{name}.py").write_text(source)
+        subprocess.run([sys.executable, "-c", f"import {name}"], cwd=tmp_path, env=environment, check=True)
+        module.unlink()
+    assert len(list((tmp_path / "cache").rglob("*.nbi"))) == 2

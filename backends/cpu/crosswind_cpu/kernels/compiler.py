@@ -54,7 +54,8 @@ class Kernel:
         kinds = [PointerType(str(dtype).removeprefix("torch.")) if dtype else numba.int64 for dtype in dtypes]
         # numba's cache would miss a change to a helper in another file. It names its files after the function,
         # so the function is renamed to include a digest of everything that the machine code depends on.
-        key = (self._source_digest, dtypes, numba.__version__, sorted(target.FEATURES))
+        # The digest includes the module's name, because numba imports that module when it loads the code.
+        key = (self.function.__module__, self._source_digest, dtypes, numba.__version__, sorted(target.FEATURES))
         code = self.function.__code__
         with contextlib.suppress(OSError):  # then numba caches beside the real source file, if it can
             code = code.replace(co_filename=_cache_anchor())
