@@ -89,7 +89,7 @@ def full_tile(lines, out, x, weights):
     for line in range(lines):
         first = add_line(first, x + 2 * line, 2 * lines, weights + 32 * line, 0)
         if HAS_TWO_PANELS:
-            prefetch(weights + 32 * line)
+            prefetch(weights + 32 * line)  # as in the real kernel, where it can make LLVM load the inputs again
             second = add_line(second, x + 2 * line, 2 * lines, weights + 32 * (lines + line), 0)
     store_tile(out, 32, first)
     store_tile(out + 16, 32, second)
@@ -104,7 +104,7 @@ print(Kernel(full_tile).compile((None, torch.float32, torch.int16, torch.int16),
     ("processor", "features", "register"),
     [("sapphirerapids", "+avx512f,+avx512vnni", "zmm"), ("alderlake", "+avxvnni", "ymm")],
 )
-def test_with_vnni_a_full_tile_has_one_instruction_for_each_sum_and_input(tmp_path, processor, features, register):
+def test_with_vnni_a_full_tile_updates_each_sum_once_and_loads_each_input_once(tmp_path, processor, features, register):
     (tmp_path / "script.py").write_text(VNNI_SCRIPT)
     environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     assembly = subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment, text=True)
