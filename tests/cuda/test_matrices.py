@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -82,6 +83,24 @@ def test_a_packed_matrix_multiplies_as_its_dequantised_form(name, dtype, monkeyp
     check(weight, dtype, 5, dtype)
     monkeypatch.setattr(matrices, "packed_tile", lambda *shape: None)  # as for the largest steps
     check(weight, dtype, 5, dtype)
+
+
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4", "fp8 in blocks"])
+def test_a_packed_matrix_keeps_one_copy_of_its_codes_also_after_a_product_that_dequantises_it(name, monkeypatch):
+    def live_bytes():
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        storages = [each.untyped_storage() for each in tensors if each.device.type == DEVICE]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    for chooser in ("block_fp8_tile", "packed_tile"):
+        monkeypatch.setattr(matrices, chooser, lambda *shape: None)
+    gc.collect()
+    before, weight = live_bytes(), WEIGHTS[name](torch.Generator(DEVICE).manual_seed(0))
+    code_bytes, matrix = weight.codes.nbytes, pack_matrix(weight, gated=True)
+    del weight
+    matrix.multiply(torch.randn(5, INPUTS, device=DEVICE).half(), None, None, "gated_silu")
+    gc.collect()
+    assert code_bytes <= live_bytes() - before < 1.25 * code_bytes
 
 
 @pytest.mark.gpu
