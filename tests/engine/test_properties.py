@@ -9,7 +9,7 @@ from crosswind.backend import Adapter, SamplingParams
 from crosswind.engine.cache_config import CacheConfig
 from crosswind.engine.messages import BeamSearchConfig
 from crosswind.engine.startup.cache_size import max_blocks
-from tests.support.simulation import Simulation
+from tests.support.simulation import Simulation, image
 from tests.support.toy_model import LOOPING, PLAIN, SCORING, VOCABULARY, ToyGrammars, ban_by_length
 
 BACKENDS = {
@@ -100,6 +100,7 @@ class Traffic:
             "cache_salt": rng.choice([None, None, None, "", "None"]),
         }
         self.vary(fields)
+        prompt = self.add_images(prompt, fields)
         count = rng.choice([1, 1, 1, 3])
         group = len(sim.requests) if count > 1 else None
         for _ in range(count):
@@ -109,6 +110,9 @@ class Traffic:
 
     def vary(self, fields):
         pass
+
+    def add_images(self, prompt, fields):
+        return prompt
 
     def run(self):
         rng, sim = self.random, self.sim
@@ -169,6 +173,31 @@ class VariedTraffic(Traffic):
         fields["constraint"] = rng.choice([None] * 12 + [*range(6), ToyGrammars.BROKEN, ToyGrammars.TOO_DEEP])
 
 
+class ImageTraffic(VariedTraffic):
+    """Most prompts repeat an earlier one up to the end of an image. Some then change that image, or add another."""
+
+    def add_images(self, prompt, fields):
+        rng, earlier = self.random, [each for each in self.sim.requests[-8:] if each.media]
+        token_ids, media = [], []
+        if earlier and rng.random() < 0.8:
+            request = rng.choice(earlier)
+            media = list(request.media[: rng.randint(1, len(request.media))])
+            token_ids = request.prompt_token_ids[: media[-1].end + rng.choice([0, 0, 3])]
+            if rng.random() < 0.8:
+                fields.update(cache_salt=request.cache_salt, adapter=request.adapter)
+            if rng.random() < 0.2:
+                media[-1] = image(media[-1].start, media[-1].length, media[-1].digest + b"'")
+        while not media or rng.random() < 0.3:
+            token_ids += prompt[: rng.randint(0, 2)]
+            length = rng.choice([1, 2, 5])
+            if len(token_ids) + length >= self.max_model_len:
+                break
+            media.append(image(len(token_ids), length, b"%d" % length))
+            token_ids += [0] * length
+        fields["media"] = tuple(media)
+        return token_ids + self.tokens(rng.choice([0, 1, 2, 6])) or prompt
+
+
 def check(kind, seeds, backend, in_flight, swap, drafts=None, cache="full"):
     seen = Counter()
     for seed in seeds:
@@ -178,6 +207,9 @@ def check(kind, seeds, backend, in_flight, swap, drafts=None, cache="full"):
         stats = traffic.sim.engine.stats()
         seen.update(preemptions=stats.preemptions, hits=stats.prefix_hits, searches=len(traffic.sim.hypotheses))
         seen.update(accepted=stats.accepted_tokens, rejected=stats.draft_tokens - stats.accepted_tokens)
+        for request_id, count in traffic.sim.cached_tokens.items():
+            if count % traffic.sim.device.block_size:
+                seen.update(image_hits=any(item.end == count for item in traffic.sim.requests[request_id].media))
         for step in traffic.sim.device.steps:
             seen.update(swaps=len(step.swap_in), copies=len(step.copies) + len(step.state_copies), guided=step.guided)
             seen.update(snapshots=len(step.state_snapshots), state_swaps=len(step.state_swap_in))
@@ -185,9 +217,10 @@ def check(kind, seeds, backend, in_flight, swap, drafts=None, cache="full"):
     assert seen["preemptions"]
     assert bool(seen["swaps"]) == swap
     assert bool(seen["hits"]) == traffic.paged
+    assert bool(seen["image_hits"]) == (traffic.paged and kind is ImageTraffic)
     if len(seeds) >= 10:  # copies are rare
-        assert bool(seen["copies"]) == (traffic.paged or kind is VariedTraffic)
-    assert bool(seen["searches"]) == bool(seen["guided"]) == (kind is VariedTraffic)
+        assert bool(seen["copies"]) == (traffic.paged or kind is not Traffic)
+    assert bool(seen["searches"]) == bool(seen["guided"]) == (kind is not Traffic)
     assert bool(seen["accepted"]) == bool(seen["rejected"]) == bool(drafts)
     recurrent = CACHES[cache][1]
     assert bool(seen["snapshots"]) == (recurrent and traffic.paged) and bool(seen["state_swaps"]) == (
@@ -233,6 +266,18 @@ def test_so_does_every_kind_of_cache(cache, backend, drafts, in_flight, swap):
 )
 def test_so_does_a_pipeline(cache, backend, drafts, stages, swap):
     check(VariedTraffic, range(10), backend, stages, swap, drafts, cache)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "drafts", "in_flight", "swap"),
+    [("chunked", "ngram", 2, True), ("whole prompts", "model", 1, False), ("unmixed", None, 3, True)],
+)
+@pytest.mark.parametrize("cache", CACHES)
+def test_so_do_questions_about_images(cache, backend, drafts, in_flight, swap):
+    if cache == "window" and drafts == "model":
+        drafts = "ngram"
+    check(ImageTraffic, range(8), backend, in_flight, swap, drafts, cache)
 
 
 def test_traffic_in_which_two_requests_catch_up_through_one_block_of_the_draft_model():

@@ -7,18 +7,19 @@ block that is stale, misplaced or overwritten is noticed by the first step that 
 import itertools
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from crosswind.backend import Deferred, Executor, StepResult, TopLogprobs
+from crosswind.backend import Deferred, Executor, MediaItem, StepResult, TopLogprobs
 from crosswind.engine.block_manager import BlockManager
 from crosswind.engine.cache_config import CacheConfig
 from crosswind.engine.engine import Engine
 from crosswind.engine.messages import NewRequest
 from crosswind.engine.pipeline import PipelineScheduler
+from crosswind.engine.request import SharedPrompt
 from crosswind.engine.scheduler import NAN_ERROR, Scheduler
 from crosswind.engine.scheduler_config import SchedulerConfig
 from crosswind.engine.speculation.decoder import SpeculativeDecoder
@@ -47,6 +48,19 @@ def require(condition, message):
         pytest.fail(message)
 
 
+def image(start, length, digest=b"a", bidirectional=False):
+    return MediaItem(start, length, digest, {"pixels": digest}, bidirectional=bidirectional)
+
+
+def embed(token_ids, media):
+    """What the model reads. Under an image, that depends on the image and on the place in it."""
+    inputs = list(token_ids)
+    for item in media:
+        for position in range(item.start, min(item.end, len(inputs))):
+            inputs[position] = hash((*item.digest, position - item.start, inputs[position]))
+    return inputs
+
+
 @dataclass
 class Row:
     seed: int
@@ -54,6 +68,7 @@ class Row:
     token_ids: list
     params: SamplingParams
     adapter_slot: int
+    media: tuple
     tables: dict = field(default_factory=lambda: defaultdict(dict))  # by group, and then by index
     drafted_from: float = math.inf
     corrupted: bool = False
@@ -83,7 +98,8 @@ class FakeExecutor:
         self._move_blocks(step)
         for new in step.admitted:
             require(0 <= new.row < self.config.max_num_seqs, "no such row")
-            self.rows[new.row] = Row(new.seed, new.prompt_length, list(new.token_ids), new.params, new.adapter_slot)
+            token_ids = list(new.token_ids)
+            self.rows[new.row] = Row(new.seed, new.prompt_length, token_ids, new.params, new.adapter_slot, new.media)
             self.rows[new.row].num_sent_tokens = len(new.token_ids)
         for group, row, index, blocks in (*((0, *entry) for entry in step.new_blocks), *step.group_blocks):
             self.rows[row].tables[group].update(enumerate(blocks, index))
@@ -182,6 +198,10 @@ class FakeExecutor:
             require(start + count <= min(known, config.max_model_len - 1), "a token does not exist, or is not needed")
             require(config.chunked_prefill or logits or may_cut, "a prompt is cut, though chunking is off")
             require(config.paged_prefill or start == 0 or count == 1, "several tokens follow cached ones")
+            for item in self.rows[row].media:
+                require(item.arrays or item.end <= start, "an image's tokens are computed without its pixels")
+                is_cut = item.start < start + count < item.end
+                require(not (is_cut and item.bidirectional), "a chunk ends inside an image that attends both ways")
         if not config.mixed_batches:
             prompts = {start == 0 or len(self.rows[row].token_ids) - start > 1 for row, start, _, _ in sequences}
             require(len(prompts) == 1, "prompts and decoding are mixed")
@@ -190,7 +210,7 @@ class FakeExecutor:
         """Write the cache and read it. Returns (row, position, digest) for each row of logits."""
         rows = [self.rows[row] for row in step.rows]
         chains = [
-            digests(row.token_ids[: start + count], self.adapters.get(row.adapter_slot))
+            digests(embed(row.token_ids[: start + count], row.media), self.adapters.get(row.adapter_slot))
             for row, start, count in zip(rows, step.starts, step.q_lens, strict=True)
         ]
         written = set()
@@ -357,14 +377,21 @@ class Simulation:
             self.step()
         assert not self.engine.busy, "a request starves"
         for request in self.requests:
-            expected, results = run_alone(request, self.config.max_model_len), self.results[request.request_id]
+            alone = replace(request, prompt_token_ids=embed(request.prompt_token_ids, self._salted_media(request)))
+            expected, results = run_alone(alone, self.config.max_model_len), self.results[request.request_id]
+            if request.params.prompt_logprobs is not None:  # these results name the prompt's ids, not its inputs
+                for index, token_id in enumerate(request.prompt_token_ids[1:]):
+                    expected[index] = token_id, *expected[index][1:]
             cut_short = self.endings[request.request_id] not in ("stop", "length")
             assert results == (expected[: len(results)] if cut_short else expected)
             if request.beams and not cut_short:
-                assert self.hypotheses[request.request_id] == search_alone(request, self.config.max_model_len)
+                assert self.hypotheses[request.request_id] == search_alone(alone, self.config.max_model_len)
         stats = self.engine.stats()
         assert (stats.running, stats.swapped, stats.waiting, stats.used_blocks, stats.used_host_blocks) == (0,) * 5
         assert (stats.used_states, stats.used_host_states) == (0, 0)
+
+    def _salted_media(self, request):
+        return SharedPrompt(request, self.config).media
 
     def _audit_blocks(self):
         manager = self.scheduler.block_manager
@@ -378,3 +405,7 @@ class Simulation:
             assert pool.num_free == pool.size - len(held)
             on_host = [block for table in tables if table.pool is pool for block in table.host_blocks]
             assert len(on_host) == len(set(on_host)) == pool.num_used_host
+            # A hash that its block does not list would outlive the block's eviction.
+            cached = {(block, each) for hashes in pool._hash_to_block.values() for each, block in hashes.items()}
+            more = {(block, each) for block, hashes in pool._more_hashes.items() for each in hashes}
+            assert cached == pool._block_to_hash.items() | more

@@ -46,6 +46,7 @@ class BlockManager:
         size, limit = self.block_size, request.next_logit  # a token whose logits are needed is always computed
         self._hash_blocks(request, max(limit + 1, request.num_prompt_tokens) // size)
         hashes, limit = ([], 0) if request.hash_seed is None else (request.block_hashes, limit)
+        missed: list[bytes] = []
         if tables := self.swapped.get(request):
             for table in tables:
                 table.match_swapped(hashes, request.num_computed_tokens)
@@ -55,7 +56,15 @@ class BlockManager:
             match = self._longest_hit(request, hashes, limit if (limit + 1) % size == 0 else limit // size * size)
             if match.num_tokens % size and match.num_required_blocks > self.pool.num_free:
                 match = self._longest_hit(request, hashes, limit // size * size)
-        missed = hashes[match.num_tokens // size : limit // size]
+            for end, media_hash in reversed(request.prompt.media_hashes.items()):
+                if match.num_tokens < end <= limit:
+                    if media_hash in self.pool.unwritten:
+                        return None  # copies run before the forward pass, so only the next step can copy that block
+                    if longer := self._media_hit(request, end, match):
+                        match = longer
+                    else:
+                        missed.append(media_hash)
+        missed += hashes[match.num_tokens // size : limit // size]
         return None if any(table.must_wait(missed) for table in match.tables) else match
 
     def allocate(self, request: Request, match: PrefixMatch, step: Step) -> None:
@@ -63,6 +72,7 @@ class BlockManager:
         tables = self.tables[request] = match.tables
         request.num_computed_tokens = match.num_tokens
         request.num_cached_blocks = min(tables[0].start + len(tables[0].hits), match.num_tokens // self.block_size)
+        request.cached_media_end = request.num_cached_blocks * self.block_size
         for table in tables:  # first of all, or one table's allocation could evict another's hits
             table.pool.touch(table.hits)
         for table in tables:
@@ -91,12 +101,21 @@ class BlockManager:
             table.free_skipped_blocks()
 
     def cache_blocks(self, request: Request, in_this_step: bool) -> None:
-        """Add to the prefix cache each full block that is computed or scheduled, and whose tokens the host knows."""
+        """Add to the prefix cache each full block that is computed or scheduled, and whose tokens the host knows.
+
+        A block in which a media item ends is also added under that item's hash, even if the block is not full.
+        """
+        for end, media_hash in request.prompt.media_hashes.items():
+            if request.hash_seed is not None and request.cached_media_end < end <= request.num_computed_tokens:
+                for table in self.tables[request]:
+                    table.cache_blocks((end - 1) // self.block_size, [media_hash], in_this_step)
+                request.cached_media_end = end
         num_full = min(request.num_computed_tokens, request.num_known_tokens) // self.block_size
         if request.hash_seed is not None and num_full > request.num_cached_blocks:
             self._hash_blocks(request, num_full)
+            hashes = request.block_hashes[request.num_cached_blocks : num_full]
             for table in self.tables[request]:
-                table.cache_blocks(request.num_cached_blocks, num_full, in_this_step)
+                table.cache_blocks(request.num_cached_blocks, hashes, in_this_step)
             request.num_cached_blocks = num_full
 
     def can_free(self, victims: list[Request], num_blocks: int, match: PrefixMatch) -> bool:
@@ -152,6 +171,15 @@ class BlockManager:
             num_matched = tables[index].match(hashes, num_tokens)
             num_agreeing, num_tokens = num_agreeing + 1 if num_matched == num_tokens else 1, num_matched
         return self._count_blocks(tables, num_tokens, num_seen)
+
+    def _media_hit(self, request: Request, end: int, shorter: PrefixMatch) -> PrefixMatch | None:
+        """The prefix up to a media item's `end`, if every table has it, and there is room to copy its last block."""
+        media_hash = request.prompt.media_hashes[end]
+        if any(table.pool.get_cached(table.group, media_hash) is None for table in shorter.tables):
+            return None
+        match = self._longest_hit(request, [*request.block_hashes[: (end - 1) // self.block_size], media_hash], end)
+        is_hit = match.num_tokens == end and match.num_required_blocks <= self.pool.num_free
+        return match._replace(num_seen_tokens=max(shorter.num_seen_tokens, end)) if is_hit else None
 
     def _count_blocks(self, tables: list[BlockTable], num_tokens: int, num_seen: int = 0) -> PrefixMatch:
         num_required = sum([table.num_blocks_to_admit(num_tokens) for table in tables if table.pool is self.pool])

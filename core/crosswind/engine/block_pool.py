@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 
 
 class BlockPool:
@@ -14,11 +14,12 @@ class BlockPool:
         self._free = OrderedDict.fromkeys(range(size))
         self._hash_to_block: defaultdict[int, dict[bytes, int]] = defaultdict(dict)  # for each cache group
         self._block_to_hash: dict[int, bytes] = {}
+        self._more_hashes: dict[int, list[bytes]] = {}  # a block has several if a media item ends in it
         self._block_to_group = [0] * size
         self._host_size = host_size
         self._free_host = list(reversed(range(host_size)))
         # These three belong to the step being scheduled, and `end_step` empties them.
-        self.unwritten: set[int] = set()  # in the prefix cache, but only this step will write them
+        self.unwritten: set[bytes] = set()  # hashes in the prefix cache, whose tokens only this step will write
         self.held_for_step: dict[int, int] = {}  # references to a copy's blocks, or a swap-in could overwrite them
         self._host_to_free: list[int] = []  # not yet free, or a swap-out could overwrite one before it is read
 
@@ -41,6 +42,9 @@ class BlockPool:
         block, _ = self._free.popitem(last=False)
         if (block_hash := self._block_to_hash.pop(block, None)) is not None:
             del self._hash_to_block[self._block_to_group[block]][block_hash]
+            if block in self._more_hashes:
+                for block_hash in self._more_hashes.pop(block):
+                    del self._hash_to_block[self._block_to_group[block]][block_hash]
         self.ref_counts[block] = 1
         return block
 
@@ -95,12 +99,15 @@ class BlockPool:
 
     def cache_blocks(self, group: int, blocks: list[int], block_hashes: list[bytes], in_this_step: bool) -> None:
         cached = self._hash_to_block[group]
+        if in_this_step:
+            self.unwritten.update(filterfalse(cached.__contains__, block_hashes))
         for block, block_hash in zip(blocks, block_hashes, strict=True):
             if block_hash not in cached:
-                cached[block_hash], self._block_to_hash[block], self._block_to_group[block] = block, block_hash, group
-        if in_this_step:
-            self.unwritten.update(blocks)
+                cached[block_hash], self._block_to_group[block] = block, group
+                if self._block_to_hash.setdefault(block, block_hash) != block_hash:
+                    self._more_hashes.setdefault(block, []).append(block_hash)
 
     def reset_prefix_cache(self) -> None:
         self._hash_to_block.clear()
         self._block_to_hash.clear()
+        self._more_hashes.clear()

@@ -19,7 +19,16 @@ SortKey = tuple[int, ...]
 class SharedPrompt:
     """Everything large that the choices or beams of one prompt have in common. It is converted and hashed once."""
 
-    __slots__ = ("__weakref__", "block_hashes", "hash_seed", "media", "stop_token_ids", "stop_token_set", "token_ids")
+    __slots__ = (
+        "__weakref__",
+        "block_hashes",
+        "hash_seed",
+        "media",
+        "media_hashes",
+        "stop_token_ids",
+        "stop_token_set",
+        "token_ids",
+    )
 
     def __init__(self, new: NewRequest, config: SchedulerConfig) -> None:
         self.token_ids = array("I", new.prompt_token_ids)  # an unsigned array fills three times as fast as a signed one
@@ -28,6 +37,7 @@ class SharedPrompt:
         self.stop_token_set = _to_set(self.stop_token_ids)
         self.hash_seed = _hash_seed(new, config)
         self.block_hashes: list[bytes] = []
+        self.media_hashes = _hash_media(self.hash_seed, self.token_ids, self.media) if self.hash_seed else {}
 
 
 class Request:
@@ -70,6 +80,7 @@ class Request:
         self.hash_seed = prompt.hash_seed
         self.block_hashes = prompt.block_hashes  # copied before a block with output tokens is hashed
         self.num_cached_blocks = 0
+        self.cached_media_end = 0  # the media items that end by this position have been added to the prefix cache
 
     @property
     def num_known_tokens(self) -> int:
@@ -112,6 +123,16 @@ def _hash_seed(new: NewRequest, config: SchedulerConfig) -> bytes | None:
     if new.sibling_group is not None and config.paged_prefill:
         return sha256(b"siblings %d %b" % (new.sibling_group, weights)).digest()
     return None
+
+
+def _hash_media(prefix_hash: bytes, token_ids: "array[int]", media: tuple[MediaItem, ...]) -> dict[int, bytes]:
+    """For each item's end, the hash of the prompt up to there. With it, a cache hit can end inside a block."""
+    hashes, start = {}, 0
+    for item in media:
+        header = b"media %b %b %16d" % (prefix_hash, item.digest, item.start)
+        prefix_hash = hashes[item.end] = sha256(header + token_ids[start : item.end].tobytes()).digest()
+        start = item.end
+    return hashes
 
 
 def _salted(media: tuple[MediaItem, ...], cache_salt: str) -> tuple[MediaItem, ...]:

@@ -24,7 +24,7 @@ ENCODER_CACHE_BYTES = 256 << 20  # or more, if a step's images and the largest o
 
 
 class MediaEncoder:
-    """The encoder cache serves an image's next chunk, and its last partial block, which the prefix cache lacks.
+    """The encoder cache serves an image's next chunk, and prompts that have the same image after other tokens.
 
     A running request keeps its pixels until they are computed, so an evicted image is simply encoded again. So the
     encoder cache can have a limit, and the scheduler need not know of it.

@@ -59,9 +59,36 @@ def test_images_follow_transformers_and_a_second_question_reuses_them(seeing, na
     question = "What is in this picture? Describe each thing in it."
     (first,) = model.check((f"Look: @ {question}", [picture(61, 58, seed=3)]))
     encoded = count_encoded(model)
+    model.engine._executor.runner.media.clear()
     model.check((f"Look: @{question.upper()}", [picture(61, 58, seed=3)]))
     assert not encoded
-    assert model.cached[0] > first.media[-1].end - CRAMPED["block_size"]
+    assert model.cached[0] >= first.media[-1].end
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu", GPU])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "qwen2_5_vl"])
+def test_a_hit_that_ends_with_the_image_inside_a_block_gives_the_logprobs_of_an_uncached_run(seeing, name, device):
+    model = seeing(name, device)
+    media, encoded = model.engine._executor.runner.media, count_encoded(model)
+    media._add_to_cache = lambda digest, embeddings: None
+    texts = ["Here it is: @ Why?", "Here it is: @Describe each thing in it, and then count them.", "Here it is: @?"]
+
+    requests = [model.request(text, [WIDE]) for text in texts]
+    cached = model.run(requests[:2])  # these two arrive in the same step
+    hits, num_encoded = model.cached, len(encoded)
+    cached += model.run(requests[2:])
+    end = requests[0].media[-1].end
+    assert end % CRAMPED["block_size"] and hits + model.cached == [0, end, end]
+    assert len(encoded) == num_encoded == 1
+
+    for text, tokens in zip(texts, cached, strict=True):
+        model.engine.reset_prefix_cache()
+        (uncached,) = model.run([model.request(text, [WIDE])])
+        assert model.cached == [0]
+        assert [each.token_id for each in tokens] == [each.token_id for each in uncached]
+        assert [each.logprob for each in tokens] == pytest.approx(
+            [each.logprob for each in uncached], abs=model.tolerance
+        )
 
 
 @pytest.mark.parametrize("device", ["reference", GPU])

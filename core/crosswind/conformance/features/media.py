@@ -56,6 +56,13 @@ def check_media(harness: Harness, bidirectional: bool = False) -> None:
             tokens = [token for step in run_to_end(engine, requests) for token in step.tokens]
             for each in requests:
                 _check_tokens(harness, setup, each, [token for token in tokens if token.request_id == each.request_id])
+        if harness.capabilities.paged_prefill:
+            with harness.case("other tokens after cached items"):
+                first = requests[1]
+                prompt = first.prompt_token_ids[: first.media[-1].end] + harness.tokens(5, setup).tolist()
+                second = replace(first, request_id=3, prompt_token_ids=prompt)
+                tokens = [token for step in run_to_end(engine, [second]) for token in step.tokens]
+                _check_tokens(harness, setup, second, tokens)
         if not bidirectional and isinstance(executor.runner, TorchModelRunner):
             with harness.case("rotate_patches"):
                 _check_rotate_patches(harness, executor, executor.runner.decoder.ops)

@@ -32,7 +32,8 @@ class BlockTable:
         """Find the longest cached prefix of at most `num_tokens`. Sets `hits`, and returns the prefix's length."""
         hits = self.hits = self.pool.get_cached_prefix(self.group, hashes[self.start : self.num_blocks(num_tokens)])
         # A block that the request will write into has to be copied, and copies run before the forward pass.
-        if (self.start + len(hits)) * self.block_size > num_tokens and hits[-1] in self.pool.unwritten:
+        end = self.start + len(hits)
+        if end * self.block_size > num_tokens and hashes[end - 1] in self.pool.unwritten:
             hits.pop()
         return min((self.start + len(hits)) * self.block_size, num_tokens)
 
@@ -41,7 +42,7 @@ class BlockTable:
         self.hits = self.pool.get_cached_prefix(self.group, hashes[self.start : num_tokens // self.block_size])
 
     def must_wait(self, hashes: list[bytes]) -> bool:
-        """Whether the request should be admitted in a later step. `hashes` are those of the blocks after the match."""
+        """Whether the request should be admitted in a later step. `hashes` are those of the longer prefixes."""
         return False
 
     def num_blocks_to_admit(self, num_matched: int) -> int:
@@ -85,9 +86,10 @@ class BlockTable:
     def free_skipped_blocks(self) -> None:
         """Free the blocks that the tokens from `num_computed_tokens` on no longer attend to."""
 
-    def cache_blocks(self, start: int, end: int, in_this_step: bool) -> None:
-        start = max(start, self.start)
-        self.pool.cache_blocks(self.group, self.blocks[start:end], self.request.block_hashes[start:end], in_this_step)
+    def cache_blocks(self, start: int, hashes: list[bytes], in_this_step: bool) -> None:
+        """`hashes` are for the blocks from `start` on."""
+        first, end = max(start, self.start), start + len(hashes)
+        self.pool.cache_blocks(self.group, self.blocks[first:end], hashes[first - start :], in_this_step)
 
     def send(self, position: int, step: Step) -> None:
         """Tell the executor which blocks hold the tokens from `position` on."""

@@ -1,7 +1,7 @@
 """The table of recurrent layers: one slot of state, and snapshots of it for the prefix cache.
 
 A state cannot be cut back to a shorter prefix, as blocks can. So a prefill stops at a few positions, and in the next
-step its state is copied to a free slot, under the hash of the block that ends there.
+step its state is copied to a free slot, under the hash of the block or the media item that ends there.
 """
 
 import sys
@@ -49,6 +49,10 @@ class StateTable(BlockTable):
         self._previous_turn_hash = b""  # of the snapshot that its own will make obsolete
 
     def match(self, hashes: list[bytes], num_tokens: int) -> int:
+        media_hash = self.request.prompt.media_hashes.get(num_tokens)
+        if media_hash and (slot := self.pool.get_cached(self.group, media_hash)) is not None:
+            self.hits = [slot]
+            return num_tokens
         for count in range(num_tokens // self._hash_block_size, 0, -1):
             if (slot := self.pool.get_cached(self.group, hashes[count - 1])) is not None:
                 self.hits = [slot]
@@ -76,16 +80,16 @@ class StateTable(BlockTable):
         super().admit(num_seen_tokens, step)
         if request.hash_seed is None:
             return
-        if num_seen_tokens >= size:
-            self._shared_hash = request.block_hashes[num_seen_tokens // size - 1]
+        if shared_end := self._round_down(num_seen_tokens):
+            self._shared_hash = self._hash_at(shared_end)
             plans.mark_shared(self._shared_hash)
         prompt_ends = request.num_prompt_tokens - 1, request.num_prompt_tokens - GENERATION_PROMPT_TOKENS
         media_end = [min(item.end, prompt_ends[0]) for item in request.prompt.media[-1:]]
-        for count in (position // size for position in (num_seen_tokens, *prompt_ends, *media_end)):
-            if count * size > request.num_computed_tokens:
-                block_hash = request.block_hashes[count - 1]
+        for position in map(self._round_down, (shared_end, *prompt_ends, *media_end)):
+            if position > request.num_computed_tokens:
+                block_hash = self._hash_at(position)
                 if self.pool.get_cached(self.group, block_hash) is None:
-                    self._snapshot_positions[count * size] = block_hash
+                    self._snapshot_positions[position] = block_hash
                     plans.owners[block_hash] = request
 
     def grow(self, start: int, end: int, step: Step) -> None:
@@ -97,13 +101,22 @@ class StateTable(BlockTable):
     def num_writable_tokens(self, end: int) -> int:
         return min(self._snapshot_positions, default=sys.maxsize)
 
-    def cache_blocks(self, start: int, end: int, in_this_step: bool) -> None:
+    def cache_blocks(self, start: int, hashes: list[bytes], in_this_step: bool) -> None:
         """The slot itself is never cached, because the next token changes it."""
 
     def free_blocks(self) -> None:
         super().free_blocks()
         while self._snapshot_positions:
             self._cancel(self._snapshot_positions.popitem()[1])
+
+    def _round_down(self, position: int) -> int:
+        """To the end of a block or of a media item, because only those positions have a hash."""
+        media_ends = [end for end in self.request.prompt.media_hashes if end <= position]
+        return max([position - position % self._hash_block_size, *media_ends])
+
+    def _hash_at(self, position: int) -> bytes:
+        count, remainder = divmod(position, self._hash_block_size)
+        return self.request.prompt.media_hashes[position] if remainder else self.request.block_hashes[count - 1]
 
     def _take_snapshot(self, block_hash: bytes, step: Step) -> None:
         pool, plans = self.pool, self._plans
@@ -121,7 +134,8 @@ class StateTable(BlockTable):
         step.state_snapshots.append((self.blocks[0], slot))
         pool.cache_blocks(self.group, [slot], [block_hash], in_this_step=False)  # snapshots precede copies
         pool.free_after_step(slot)
-        if block_hash == self._shared_hash:
+        after_media = self.request.num_computed_tokens in self.request.prompt.media_hashes  # many questions may follow
+        if block_hash == self._shared_hash or after_media:
             plans.unused_prompt_ends.discard(slot)
         else:
             plans.unused_prompt_ends.add(slot)
