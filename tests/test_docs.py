@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from crosswind.config import SERVER_IMAGE_PIXELS
+from crosswind.config import SERVER_IMAGE_MEMORY
 from crosswind.entrypoints import batch
 from crosswind.entrypoints.batch.prompts import SAMPLING_COLUMNS
 from crosswind.entrypoints.openai.settings import MIB, Settings
@@ -93,7 +93,7 @@ def test_the_table_of_the_servers_limits_has_each_limit_with_its_default():
     defaults = {name: value for name, value in vars(Settings()).items() if name.startswith("max_")}
     shown = {name: f"{value:,}" for name, value in defaults.items()}
     shown["max_body_bytes"] = f"{defaults['max_body_bytes'] // MIB} MiB"
-    shown["max_image_pixels"] = f"{SERVER_IMAGE_PIXELS:,}"
+    shown["max_image_memory"] = f"{SERVER_IMAGE_MEMORY} MiB"
     listed = {flag: default for flag, default, _ in rows("serving.md", "| Flag |")}
     assert listed == {f"`--{name.replace('_', '-')}`": default for name, default in shown.items()}
 
@@ -137,7 +137,7 @@ def test_the_table_of_stored_settings_has_those_that_come_from_flags():
         ("images.md", "text.media.sources.MAX_REDIRECTS", " {} redirects", 1),
         ("images.md", "text.media.decoding.MAX_PIXELS", "| Pixels | {} million", 10**6),
         ("images.md", "text.media.decoding.MAX_SIDE", " {:,} on a side", 1),
-        ("serving.md", "config.SERVER_IMAGE_PIXELS", "`--max-image-pixels` | {:,} |", 1),
+        ("images.md", "config.SERVER_IMAGE_MEMORY", "default is {} MiB", 1),
         ("images.md", "text.media.images.MAX_OPEN_BYTES", "requests | {} GiB", 1 << 30),
     ],
 )

@@ -135,16 +135,16 @@ def test_other_variables_are_named_without_their_values(monkeypatch, warnings):
     assert warnings == ["No effect in Crosswind: VLLM_MAX_N_SEQUENCES (use --max-n), VLLM_OF_A_LATER_RELEASE."]
 
 
-def test_the_limit_on_pixels_is_the_flag_or_vllms_variable_or_the_servers_default(parser, monkeypatch, warnings):
-    def limits(*words):
+def test_only_the_server_limits_images_by_default_and_vllms_variable_is_read(parser, monkeypatch, warnings):
+    def limits(*words, name="max_image_pixels"):
         args = parser.read(["--model", "m", *words])
         in_python = EngineConfig.from_options(**flags.engine_options(args))
-        return serve.read_config(args, serve.read_settings(args)).max_image_pixels, in_python.max_image_pixels
+        return getattr(serve.read_config(args, serve.read_settings(args)), name), getattr(in_python, name)
 
-    in_server, in_python = limits()
-    assert 5712 * 4284 <= in_server < 26_000_000 and in_python is None
-    monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "0")
-    assert limits() == (0, 0) and limits("--max-image-pixels", "7") == (7, 7) and not warnings
+    assert limits() == (None, None) and limits(name="max_image_memory") == (256, None)
+    assert limits("--max-image-memory", "0", name="max_image_memory") == (0, 0)
+    monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "9")
+    assert limits() == (9, 9) and limits("--max-image-pixels", "7") == (7, 7) and not warnings
     monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "many")
     with pytest.raises(ValueError, match="VLLM_MAX_IMAGE_PIXELS must be a whole number"):
         limits()

@@ -5,15 +5,16 @@ import gc
 import random
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import transformers
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from benchmarks.soak.evidence import Check, Evidence, Json, Request
-from benchmarks.soak.images import chat_part, file_of, messages_part, noise, responses_part
+from benchmarks.soak.images import chat_part, file_of, messages_part, noise, responses_part, tiled_tiff
 from benchmarks.soak.isolation import HeavyRequest, measure
 from benchmarks.soak.models import write_dense_model, write_hybrid_model
 from benchmarks.soak.reference import Reference
@@ -31,6 +32,9 @@ FLAGS = f"""
     --disable-log-requests --disable-uvicorn-access-log
 """.split()
 LORA_FLAGS = ["--enable-lora", "--allow-runtime-lora-updating"]
+
+# Qwen3-VL's published max_pixels, and a context that holds more images than the limit on their memory allows
+LARGE_IMAGE_FLAGS = "--mm-processor-kwargs.max_pixels 16777216 --max-model-len 40960 --num-gpu-blocks-override 2800"
 
 
 def run_heavy_requests(folder: Path, server_flags: list[str], names: str, patience: float, evidence: Evidence) -> None:
@@ -62,6 +66,8 @@ def run_heavy_requests(folder: Path, server_flags: list[str], names: str, patien
         _for_generation(adapter),
         stream,
     )
+    model = write_hybrid_model(folder / "seeing", context=2 * CONTEXT, width=64, patch_size=16)
+    run(model, [*LARGE_IMAGE_FLAGS.split(), "--chat-template", TEMPLATE], _for_image_memory(), stream)
     model = write_dense_model(folder / "embedding", context=CONTEXT, width=EMBEDDING_WIDTH, layers=1)
     run(model, ["--runner", "pooling"], _for_embedding(), None)
     classifier = transformers.LlamaForSequenceClassification
@@ -170,23 +176,7 @@ def _for_agents(long_text: str) -> Iterator[HeavyRequest]:
 
 def _for_images() -> Iterator[HeavyRequest]:
     rng = random.Random(0)
-    turned = Image.Exif()
-    turned[ExifTags.Base.Orientation] = 6
-
-    def largest(kind: str, weight: int, mode: str, format: str, **options: object) -> HeavyRequest:
-        """Bytes after a file's end are skipped. They make the request almost as large as it may be."""
-        picture = noise(rng, 5000, 5000 // weight).point(lambda value: value & 0xF0).convert(mode)  # compresses well
-        if picture.has_transparency_data:
-            picture.putalpha(99)
-        file = file_of(picture, format, exif=turned, **options).ljust(11 * MIB, b"\xfb")
-        return HeavyRequest(f"Image: the largest {kind}, {mode}, rotated, 11 MiB", [_chat_about([file])])
-
-    yield largest("JPEG", 1, "RGB", "JPEG")
-    yield largest("progressive JPEG", 2, "CMYK", "JPEG", progressive=True, subsampling=0)
-    yield largest("PNG", 1, "LA", "PNG", compress_level=1)
-    yield largest("TIFF", 2, "RGBA", "TIFF", compression="tiff_adobe_deflate", strip_size=1 << 30)  # one strip
-    yield largest("WEBP", 3, "RGBA", "WEBP", lossless=True, method=0, quality=0)
-    photo = file_of(noise(rng, 5712, 4284), "JPEG", exif=turned)
+    photo = file_of(noise(rng, 5712, 4284), "JPEG", exif=_turned())
     yield HeavyRequest("Images: 8 photos of 24 megapixels", [_chat_about([photo + bytes(n) for n in range(8)])])
     request = replace(_chat_about([file_of(Image.new("1", (9200, 6900)), "PNG")]), status=400)
     yield HeavyRequest("Image: a PNG of 63 megapixels", [request])
@@ -203,6 +193,65 @@ def _for_images() -> Iterator[HeavyRequest]:
     yield HeavyRequest(f"{name}, by Responses", [Request(RESPONSES, {"input": [_user(parts)]})], leaves_after=2)
     parts = [messages_part(chat_part(b"a"))] * 40_000
     yield HeavyRequest("Images: 40,000, by Messages", [Request(MESSAGES, {"messages": [_user(parts)]}, status=400)])
+
+
+def _for_image_memory() -> Iterator[HeavyRequest]:
+    """Pairs of requests: one just under --max-image-memory, and one just over it."""
+    rng = random.Random(0)
+
+    def pair(name: str, files: Callable[[int], list[bytes]], under: int, over: int, path: str) -> list[HeavyRequest]:
+        def request(size: int, status: int) -> HeavyRequest:
+            parts = [chat_part(file) if path == CHAT else messages_part(chat_part(file)) for file in files(size)]
+            body = {"messages": [_user(parts)], "max_tokens": 1}
+            return HeavyRequest(f"Image memory: {name.format(size)}", [Request(path, body, status=status)])
+
+        return [request(under, 200), request(over, 400)]
+
+    def photo(mode: str, format: str, file_mib: int, height: int, **options: object) -> list[bytes]:
+        """Bytes after a file's end are skipped. They give it the size of a real photo."""
+        picture = noise(rng, 5712, height).point(lambda value: value & 0xF0).convert(mode)  # it compresses well
+        if picture.has_transparency_data:
+            picture.putalpha(99)
+        return [file_of(picture, format, exif=_turned(), **options).ljust(file_mib * MIB, b"\xfb")]
+
+    def squares(count: int) -> list[bytes]:
+        """The files differ, so each takes memory. Their pixels are equal, so the tower runs once."""
+        file = file_of(noise(rng, 512, 512), "JPEG")
+        return [file + bytes(number) for number in range(count)]
+
+    def pages_and_photo(count: int) -> list[bytes]:
+        return [file_of(noise(rng, *size), "JPEG") for size in [*[(1240, 1754)] * count, (4032, 3024)]]
+
+    def with_texts(count: int) -> list[bytes]:
+        texts = PngImagePlugin.PngInfo()
+        for number in range(count):
+            texts.add_itxt(str(number), "\N{SUN WITH FACE}".ljust(MIB - 4), zip=True)
+        return [file_of(noise(rng, 64, 64), "PNG", pnginfo=texts)]
+
+    text = _completion(prompt=rng.choices(range(500), k=40_000), max_tokens=1)  # it makes the KV cache resident
+    yield HeavyRequest("Warm-up", [text, _chat_about(squares(1))])
+    yield from pair("{} images", squares, 150, 156, CHAT)
+    # The others only count tokens, because on a CPU the tower's own memory for a large image is host memory too.
+    count = f"{MESSAGES}/count_tokens"
+    yield from pair("{} pages and a photo", pages_and_photo, 13, 14, count)
+    yield from pair("a small TIFF with a tile of side {}", lambda side: [tiled_tiff(side)], 15_616, 15_872, count)
+    yield from pair("a PNG with {} compressed texts", with_texts, 58, 60, count)
+    for name, files, under, over in (
+        ("JPEG of 10 MiB", partial(photo, "RGB", "JPEG", 10), 4284, 4500),
+        ("progressive CMYK JPEG", partial(photo, "CMYK", "JPEG", 2, progressive=True, subsampling=0), 3450, 3600),
+        ("PNG with transparency", partial(photo, "LA", "PNG", 4, compress_level=1), 4950, 5100),
+        ("GIF with transparency", partial(photo, "L", "GIF", 4, transparency=0), 4950, 5100),
+        ("BMP", partial(photo, "1", "BMP", 4), 4950, 5100),
+        ("TIFF", partial(photo, "RGBA", "TIFF", 2, compression="tiff_deflate", strip_size=1 << 30), 3180, 3300),
+        ("lossless WebP", partial(photo, "RGBA", "WEBP", 2, lossless=True, method=0, quality=0), 2220, 2300),
+    ):
+        yield from pair(f"a {name}, 5712 x {{}}", files, under, over, count)
+
+
+def _turned() -> Image.Exif:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return exif
 
 
 def _for_embedding() -> Iterator[HeavyRequest]:

@@ -3,6 +3,8 @@
 import base64
 import io
 import random
+import struct
+import zlib
 from typing import Any
 
 from PIL import Image
@@ -32,6 +34,14 @@ def noise(rng: random.Random, width: int, height: int) -> Image.Image:
 def file_of(picture: Image.Image, format: str, **options: object) -> bytes:
     picture.save(buffer := io.BytesIO(), format, **options)
     return buffer.getvalue()
+
+
+def tiled_tiff(side: int) -> bytes:
+    """A black picture of 64 x 64 pixels in one tile, which may be far larger. Pillow writes no tiles."""
+    tile = zlib.compress(bytes(side * side), 1)
+    tags = {256: 64, 257: 64, 258: 8, 259: 8, 262: 1, 322: side, 323: side, 324: 8, 325: len(tile)}
+    entries = b"".join(struct.pack("<HHLL", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<L", 8 + len(tile)) + tile + struct.pack("<H", len(tags)) + entries + bytes(4)
 
 
 def chat_part(file: bytes) -> Json:

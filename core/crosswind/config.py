@@ -22,8 +22,8 @@ from crosswind.vllm_options import (
 
 MAX_IMAGES = 256
 """In a prompt, unless `limit_mm_per_prompt` says otherwise."""
-SERVER_IMAGE_PIXELS = 25_000_000
-"""The server's `max_image_pixels`. A phone's 5712 x 4284 photo passes, and is decoded within 256 MiB."""
+SERVER_IMAGE_MEMORY = 256
+"""The server's `max_image_memory`, in MiB."""
 DEFAULT_DRAFT_TOKENS = 4
 
 
@@ -123,10 +123,15 @@ class EngineConfig:
     limit_mm_per_prompt: Mapping[str, Any] | None = option(
         None, f'The most images in a prompt, as in {{"image": 4}}. Unset: {MAX_IMAGES}. With 0, no tower is loaded.'
     )
+    max_image_memory: int | None = option(
+        None,
+        "Refuse a prompt whose images need more MiB of host memory. "
+        f"Unset: {SERVER_IMAGE_MEMORY} in the server, and 0 elsewhere. 0 means no limit.",
+        at_least=0,
+    )
     max_image_pixels: int | None = option(
         None,
-        f"Refuse larger images. Some formats count 2 or 3 times. Unset: ${PIXELS_VARIABLE}, or else "
-        f"{SERVER_IMAGE_PIXELS:,} in the server and 0 elsewhere. 0 leaves only the fixed limit of 64 million.",
+        f"Refuse larger images. Unset: ${PIXELS_VARIABLE}, or else 0, which leaves only the fixed limit of 64 million.",
         at_least=0,
     )
     mm_processor_kwargs: Mapping[str, Any] | None = option(

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import fields
 
 from crosswind.checks import wrong
-from crosswind.config import SERVER_IMAGE_PIXELS, EngineConfig
+from crosswind.config import SERVER_IMAGE_MEMORY, EngineConfig
 from crosswind.entrypoints.chat_templates import check_template, read_template
 from crosswind.entrypoints.flags import add_engine_flags, add_options, engine_options
 from crosswind.entrypoints.openai.extensions import load_middleware, load_parser_plugin
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def read_config(args: argparse.Namespace, settings: Settings) -> EngineConfig:
-    options = {"max_image_pixels": SERVER_IMAGE_PIXELS} | environment_options() | engine_options(args)
+    options = {"max_image_memory": SERVER_IMAGE_MEMORY} | environment_options() | engine_options(args)
     if settings.lora_modules or settings.allow_runtime_lora_updating:
         options.setdefault("enable_lora", True)
     if settings.prompt_adapters:

@@ -20,7 +20,7 @@ from crosswind.pooling_params import PoolingParams
 from crosswind.sampling_params import SamplingParams
 from crosswind.text.long_text import LONG_TEXT_LENGTH
 from crosswind.text.media.embeddings import EmbeddingReader
-from crosswind.text.media.images import IMAGE_THREADS, ImageReader, check_adapter
+from crosswind.text.media.images import IMAGE_THREADS, ImageReader, Tokens, check_adapter
 from crosswind.text.media.read_ahead import read_ahead
 from crosswind.text.params_processor import ParamsProcessor, ProcessedParams, model_defaults
 from crosswind.text.pooled import Pooler, VectorReader
@@ -45,8 +45,8 @@ class CheckedPrompt:
     adapter: Adapter | None
     virtual_tokens: MediaItem | None
     arrival_time: float
-    tokens: tuple[list[int], Media] | None = None
-    """None until its images are read."""
+    tokens: Tokens | None = None
+    """None if it has images, so that a list of checked prompts holds no pixels."""
 
 
 @dataclass(slots=True)
@@ -169,17 +169,20 @@ class InputProcessor:
         self, prompts: Iterable[CheckedPrompt | InputError]
     ) -> Generator[PreparedPrompt | InputError, None, None]:
         """The second half of `read`."""
-        started = (
-            each if isinstance(each, InputError) or each.tokens else self.images.start(partial(self._read_images, each))
+        started: Iterator[Any] = (
+            (each, None) if isinstance(each, InputError) or each.tokens else self.images.start(each.prompt, each)
             for each in prompts
         )
-        with_tokens: Generator[CheckedPrompt | InputError, None, None] = read_ahead(started, IMAGE_THREADS)
-        with closing(with_tokens):
-            for index, checked in enumerate(with_tokens):
+        in_order: Generator[tuple[CheckedPrompt | InputError, Tokens | InputError | None], None, None]
+        with closing(in_order := read_ahead(started, IMAGE_THREADS)):
+            for index, (checked, with_images) in enumerate(in_order):
                 try:
                     if isinstance(checked, InputError):
                         raise without_traceback(checked)
-                    outcome: PreparedPrompt | InputError = self._prepare_prompt(checked)
+                    if isinstance(with_images, InputError):
+                        raise without_traceback(with_images)
+                    tokens = checked.tokens or self._truncate_and_check(checked, with_images)
+                    outcome: PreparedPrompt | InputError = self._prepare_prompt(checked, *tokens)
                 except InputError as error:
                     outcome = without_traceback(error, index)
                 yield outcome
@@ -214,13 +217,6 @@ class InputProcessor:
         self.images.check(prompt := replace(prompt, token_ids=token_ids))
         return prompt
 
-    def _read_images(self, checked: CheckedPrompt) -> CheckedPrompt | InputError:
-        """Returns a copy, so that a list of checked prompts holds no pixels."""
-        try:
-            return replace(checked, tokens=self._truncate_and_check(checked))
-        except InputError as error:
-            return without_traceback(error)
-
     def _text_to_encode(self, prompt: Prompt) -> str:
         text = prompt.text or ""
         return text.lower() if self._info.pooling and self._info.pooling.lower_case else text
@@ -242,9 +238,8 @@ class InputProcessor:
             found[request] = self.adapters.find(request)
         return found[request]
 
-    def _prepare_prompt(self, checked: CheckedPrompt) -> PreparedPrompt:
-        assert checked.tokens
-        prompt, processed, (token_ids, media) = checked.prompt, checked.params, checked.tokens
+    def _prepare_prompt(self, checked: CheckedPrompt, token_ids: list[int], media: Media) -> PreparedPrompt:
+        prompt, processed = checked.prompt, checked.params
         params = processed.params
         model_ids = self._pooler.model_input(token_ids, prompt)
         room = max(self._info.max_model_len - len(token_ids), 1)
@@ -280,15 +275,15 @@ class InputProcessor:
             prepared.labels = self._info.classifier.labels if self._info.classifier else ()
         return prepared
 
-    def _tokens_and_media(self, checked: CheckedPrompt, keeps_end: bool) -> tuple[list[int], Media]:
+    def _tokens_and_media(self, checked: CheckedPrompt, with_images: Tokens | None, keeps_end: bool) -> Tokens:
         prompt, virtual_tokens = checked.prompt, checked.virtual_tokens
         wants_logprobs = checked.params.params.prompt_logprobs is not None
         if wants_logprobs and (virtual_tokens or prompt.embeds is not None):
             message = "prompt_logprobs needs tokens, but prompt_embeds and a prompt adapter's virtual tokens are none."
             raise InputError(f"{message} Leave it out.", "prompt_logprobs")
         media: Media = ()
-        if prompt.images:
-            token_ids, media = self.images.read(prompt)
+        if with_images:
+            token_ids, media = with_images
         elif prompt.embeds is not None:
             token_ids, media = self.embeddings.prepend(self.embeddings.read_prompt(prompt.embeds), [], ())
         else:
@@ -298,13 +293,13 @@ class InputProcessor:
                 self.images.check_placeholders(token_ids, 0)
         return self.embeddings.prepend(virtual_tokens, token_ids, media) if virtual_tokens else (token_ids, media)
 
-    def _truncate_and_check(self, checked: CheckedPrompt) -> tuple[list[int], Media]:
+    def _truncate_and_check(self, checked: CheckedPrompt, with_images: Tokens | None = None) -> Tokens:
         """Truncation keeps virtual tokens and what the tokenizer added, except that generation may lose its BOS."""
         prompt, processed, virtual_tokens = checked.prompt, checked.params, checked.virtual_tokens
         limit, keep = self._info.max_model_len, (processed.pooling or processed.params).truncate_prompt_tokens
         longest = limit if processed.pooling else limit - 1
         keeps_end = (prompt.truncation_side or ("right" if processed.pooling else "left")) == "left"
-        token_ids, media = self._tokens_and_media(checked, keeps_end and bool(keep))
+        token_ids, media = self._tokens_and_media(checked, with_images, keeps_end and bool(keep))
         if keep and len(token_ids) > (keep := longest if keep == -1 else keep):
             prefix = suffix = 0
             if self._tokenizer and prompt.text is not None and prompt.add_special_tokens:

@@ -122,10 +122,10 @@ def test_a_tool_result_may_be_an_image(server):
 
 
 def test_a_refusal_is_a_400_that_says_why(server, host, folder):
-    header = file_of(Image.new("1", (5001, 5000)))[:100]  # decoding would call it damaged
+    header = file_of(Image.new("1", (8000, 6000)))[:100]  # decoding would call it damaged
     for parts, words in [
         ([image_part(data_url(PHOTO[:1000]))], "Image 0 is damaged"),
-        ([image_part(data_url(header))], "--max-image-pixels"),
+        ([image_part(data_url(header))], "--max-image-memory"),
         ([image_part(data_url(PHOTO))] * 3, "--limit-mm-per-prompt"),
         ([image_part(data_url(PHOTO)), {"type": "text", "text": "<image>"}], "holds '<image>'"),
         ([image_part(f"{host.url}/away")], "--allowed-media-domains"),

@@ -97,16 +97,12 @@ def test_too_many_pixels_are_refused_from_the_header_alone(side):
         to_picture(bytes(data))
 
 
-@pytest.mark.parametrize(
-    ("format", "options", "weight"),
-    [("JPEG", {}, 1), ("PNG", {}, 1), ("JPEG", {"progressive": True}, 2), ("TIFF", {}, 2), ("WEBP", {}, 3)],
-)
-def test_the_option_counts_pixels_by_format(format, options, weight):
-    data, needed = file_of(PICTURE, format, **options), PICTURE.width * PICTURE.height * weight
-    for limit in (needed, 0, None):
-        assert same(to_picture(data, max_pixels=limit), load_image(opened(data)))
-    with pytest.raises(ValueError, match=rf"has 1,536 pixels.*--max-image-pixels\) to {needed}\."):
-        to_picture(data, max_pixels=needed - 1)
+def test_the_option_limits_the_pixels():
+    data = file_of(PICTURE)
+    for limit in (1536, 0, None):
+        assert same(to_picture(data, max_pixels=limit), PICTURE)
+    with pytest.raises(ValueError, match=r"has 1,536 pixels.*--max-image-pixels"):
+        to_picture(data, max_pixels=1535)
 
 
 @pytest.mark.slow

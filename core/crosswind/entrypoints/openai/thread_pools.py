@@ -49,18 +49,18 @@ class PreprocessingPools:
 
     async def run(self, request: Request, body_type: type[B], handler: Callable[[B], T]) -> T:
         """Parses the body and calls `handler` on it. Both run on a thread, unless the body is small and quick."""
-        data = await read_bytes(request, self._settings.max_body_bytes)
-        size, parse = len(data), partial(parse_body, data, body_type, self._settings.max_json_depth)
+        data = [await read_bytes(request, self._settings.max_body_bytes)]  # it is freed before images are decoded
+        size, parse = len(data[0]), partial(parse_body, body_type=body_type, max_depth=self._settings.max_json_depth)
 
         def handle_with_images() -> T:
             """A small file may decode to megabytes, so images wait for memory in the form in which they came."""
             while self.media_bytes >= MAX_OPEN_BYTES:
                 time.sleep(POLL_SECONDS)
                 raise_if_cancelled()
-            return handler(parse())
+            return handler(parse(data.pop()))
 
         def next_task() -> tuple[ThreadPoolExecutor | None, Callable[[], T]]:
-            body = parse()
+            body = parse(data[0])
             chat = body.chat if isinstance(body, TranslatedRequest) else body
             if has_images(getattr(chat, "messages", None)):
                 return self._image_threads, handle_with_images

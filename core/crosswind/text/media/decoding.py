@@ -17,9 +17,6 @@ from crosswind.text.media.sources import MAX_FILE_BYTES, TOO_LARGE
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535
 """JPEG's own limit. The tables with which Pillow resizes take up to 48 bytes for each row and column."""
-PIXEL_WEIGHTS = {"progressive JPEG": 2, "TIFF": 2, "WEBP": 3}
-"""How many times a pixel counts toward `max_image_pixels`. A pixel of another format takes 8 bytes: 4 in Pillow, and 4
-in a rotated or converted copy. These take up to 12, 16 and 18, because their decoders have large buffers."""
 LOW_DETAIL_SIDE = 512  # what OpenAI gives a model for "detail": "low"
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 """Pillow knows many more, but they are rare, and one of them (EPS) runs another program."""
@@ -40,8 +37,7 @@ _load_locks = [threading.Lock() for _ in range(61)]
 
 def to_picture(source: Any, low_detail: bool = False, max_pixels: int | None = None) -> Image.Image:
     """`source` is a PIL image, which stays as it is, an array, or a file's bytes. Those give their first frame."""
-    picture = _open(source)
-    _check_size(picture, max_pixels)
+    picture = open_image(source, max_pixels)
     orientation = _load(picture)
     with _pillow_errors():  # each step replaces `picture`, so that at most two copies are in memory
         if picture.mode.startswith("I;16"):  # `convert` would turn every value above 255 white
@@ -52,42 +48,49 @@ def to_picture(source: Any, low_detail: bool = False, max_pixels: int | None = N
             picture = _on_white(picture)
         if orientation is not None:
             picture = picture.transpose(orientation)
-    if low_detail and (scale := LOW_DETAIL_SIDE / max(picture.size)) < 1:
-        return picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
+        if picture.format == "WEBP" and picture is not source:  # it holds its decoder, which is twice its size
+            picture = picture.copy()
+    if low_detail and (size := low_detail_size(*picture.size)) != picture.size:
+        return picture.resize(size)
     return picture
 
 
-def _open(source: Any) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
-    if isinstance(source, bytes):
-        if len(source) > MAX_FILE_BYTES:
-            raise ValueError(TOO_LARGE)
-        with _pillow_errors():
-            return Image.open(io.BytesIO(source), formats=FORMATS)  # reads only the header
-    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] in ((3,), (4,)):
-        return Image.fromarray(source)
-    raise ValueError(
-        "must be a URL or, in Python, a PIL image, a Path, a file's bytes or a uint8 array of [height, width, 3]. "
-        f"It is {source!r:.80}."
-    )
+def low_detail_size(width: int, height: int) -> tuple[int, int]:
+    scale = min(LOW_DETAIL_SIDE / max(width, height), 1)
+    return max(round(width * scale), 1), max(round(height * scale), 1)
 
 
-def _check_size(image: Image.Image, max_pixels: int | None) -> None:
+def open_image(source: Any, max_pixels: int | None = None) -> Image.Image:
+    """Checks its size. Of a file, it reads only the header."""
+    image = _open(source)
     if not (pixels := image.width * image.height):
         raise ValueError("has no pixels.")
     if pixels > MAX_PIXELS:
         raise ValueError(TOO_MANY_PIXELS)
     if max(image.size) > MAX_SIDE:
         raise ValueError(f"has a side of more than {MAX_SIDE:,} pixels. Scale it down, or cut it into several images.")
-    kind = "progressive JPEG" if image.info.get("progressive") else image.format or ""
-    weight = PIXEL_WEIGHTS.get(kind, 1)
-    if max_pixels and pixels * weight > max_pixels:
-        counted = f", which count {weight} times in a {kind} file" if weight > 1 else ""
+    if max_pixels and pixels > max_pixels:
         raise ValueError(
-            f"has {pixels:,} pixels{counted}, but the limit is {max_pixels:,}. "
-            f"Scale it down, or raise max_image_pixels (--max-image-pixels) to {pixels * weight}."
+            f"has {pixels:,} pixels, but the limit is {max_pixels:,}. "
+            "Scale it down, or raise max_image_pixels (--max-image-pixels)."
         )
+    return image
+
+
+def _open(source: Any) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(file := io.BytesIO(source) if isinstance(source, bytes) else source, io.BytesIO):
+        if len(file.getvalue()) > MAX_FILE_BYTES:
+            raise ValueError(TOO_LARGE)
+        with _pillow_errors():
+            return Image.open(file, formats=FORMATS)
+    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] in ((3,), (4,)):
+        return Image.fromarray(source)
+    raise ValueError(
+        "must be a URL or, in Python, a PIL image, a Path, a file's bytes or a uint8 array of [height, width, 3]. "
+        f"It is {source!r:.80}."
+    )
 
 
 def _load(image: Image.Image) -> Image.Transpose | None:

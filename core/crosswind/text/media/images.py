@@ -4,17 +4,18 @@ import contextvars
 import os
 import re
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from crosswind.backend.media import MediaItem
 from crosswind.checks import wrong
 from crosswind.config import EngineConfig
 from crosswind.engine.messages import EngineInfo
-from crosswind.errors import EngineError, InputError, one_line
+from crosswind.errors import EngineError, InputError, one_line, without_traceback
 from crosswind.log import logger
 from crosswind.models.vision.families import TOWER_TENSORS
 from crosswind.models.vision.processor import ImageProcessor, ProcessedImage
@@ -31,8 +32,24 @@ MAX_DECODING = 16
 MAX_OPEN_BYTES = 4 << 30
 """While the pixels of unfinished requests take this much memory, the next images wait to be read."""
 CACHE_BYTES = 256 << 20
+READ_AHEAD_BYTES = 16 << 20
+"""So many bytes of a prompt's files are read and checked before one is decoded. A whole body of the server fits."""
 
 T = TypeVar("T")
+Tokens = tuple[list[int], tuple[MediaItem, ...]]
+
+
+class _Loaded(NamedTuple):
+    """An image whose URL or path has been read."""
+
+    source: Any
+    low_detail: bool
+    key: bytes | None
+    """Set if `source` is a file's bytes."""
+
+    @property
+    def file_bytes(self) -> int:
+        return len(self.source) if self.key else 0
 
 
 class ImageReader:
@@ -40,7 +57,7 @@ class ImageReader:
 
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer | None) -> None:
         self._max_images, self._max_model_len = config.max_images, info.max_model_len
-        self._max_pixels = config.max_image_pixels
+        self._max_pixels, self._max_memory = config.max_image_pixels, config.max_image_memory
         self._urls = UrlReader(config.allowed_media_domains, config.allowed_local_media_path)
         self._threads = ThreadPoolExecutor(IMAGE_THREADS, "crosswind-images")
         self._decoding = threading.Semaphore(min(MAX_DECODING, os.cpu_count() or 1))
@@ -74,33 +91,48 @@ class ImageReader:
                 "prompt",
             )
 
-    def start(self, task: Callable[[], T]) -> Future[T]:
-        """Runs a task that calls `read`, on a worker thread."""
+    def start(self, prompt: Prompt, tag: T) -> Future[tuple[T, Tokens | InputError]]:
+        """Runs `read` on a worker thread. `tag` comes back with the result."""
+
+        def read() -> tuple[T, Tokens | InputError]:
+            try:
+                return tag, self.read(prompt)
+            except InputError as error:
+                return tag, without_traceback(error)
+
         try:
-            return self._threads.submit(contextvars.copy_context().run, task)  # see `cancel_on`
+            return self._threads.submit(contextvars.copy_context().run, read)  # see `cancel_on`
         except RuntimeError:
             raise EngineError("This LLM is closed.") from None
 
-    def read(self, prompt: Prompt) -> tuple[list[int], tuple[MediaItem, ...]]:
+    def read(self, prompt: Prompt) -> Tokens:
         """A checked prompt's token ids, with each image's tokens in place of its placeholder, and its media items.
 
-        It reads one image after another, so that a prompt costs no more time and memory than a full context.
+        It decodes one image after another, so that a prompt costs no more time and memory than a full context.
         """
-        processed, tokens = [], 0
-        for index, image in enumerate(prompt.images or ()):
-            raise_if_cancelled()
-            try:
-                processed.append(self._process(image, prompt.mm_processor_kwargs))
-            except InputError as error:
-                raise InputError(f"Image {index}: {error}", error.param or "prompt") from None
-            except ValueError as error:
-                raise InputError(f"Image {index} {error}", "prompt") from None
-            if (tokens := tokens + processed[-1].num_tokens) > self._max_model_len:
-                raise InputError(
-                    f"The images take at least {tokens} tokens. {context_exceeded(self._max_model_len)} Send fewer or "
-                    "smaller images, lower their size in mm_processor_kwargs, or raise max_model_len.",
-                    "prompt",
-                )
+        from crosswind.text.media.memory import MemoryEstimate  # a start for text alone need not load Pillow
+
+        images, kwargs = prompt.images or (), prompt.mm_processor_kwargs
+        estimate = MemoryEstimate(self._max_memory or 0, self._processor, prompt)
+        waiting: deque[_Loaded] = deque()
+        processed: list[ProcessedImage] = []
+        known: dict[bytes, ProcessedImage] = {}
+        file_bytes = tokens = 0
+        for index, image in enumerate(images):
+            with _working_on(index):
+                waiting.append(self._load(image, kwargs))
+                file_bytes += waiting[-1].file_bytes
+                estimate.add(*waiting[-1], file_bytes)
+            while waiting and (file_bytes > READ_AHEAD_BYTES or index == len(images) - 1):
+                file_bytes -= waiting[0].file_bytes
+                with _working_on(len(processed)), estimate.decoding():
+                    processed.append(self._process(waiting.popleft(), kwargs, known))
+                if (tokens := tokens + processed[-1].num_tokens) > self._max_model_len:
+                    raise InputError(
+                        f"The images take at least {tokens} tokens. {context_exceeded(self._max_model_len)} Send fewer "
+                        "or smaller images, lower their size in mm_processor_kwargs, or raise max_model_len.",
+                        "prompt",
+                    )
         return self._processor.expand(prompt.token_ids, processed)
 
     def close(self) -> None:
@@ -113,9 +145,7 @@ class ImageReader:
             raise InputError(f"The prompt has an image. {self._processor_or_reason}", "prompt")
         return self._processor_or_reason
 
-    def _process(self, image: ImageInput, kwargs: Any) -> ProcessedImage:
-        from crosswind.text.media.decoding import to_picture  # a start for text alone need not load Pillow
-
+    def _load(self, image: ImageInput, kwargs: Any) -> _Loaded:
         source = image.source
         if isinstance(source, str):
             source = self._urls.read(source)
@@ -123,14 +153,33 @@ class ImageReader:
             source = read_file(source)
         settings = ascii((image.low_detail, kwargs)).encode()
         key = sha256(source).digest() + sha256(settings).digest() if isinstance(source, bytes) else None
-        if key and (known := self._cache.get(key)):
-            return known
-        with self._decoding:
-            raise_if_cancelled()
-            processed = self._processor.process(to_picture(source, image.low_detail, self._max_pixels), kwargs)
+        return _Loaded(source, image.low_detail, key)
+
+    def _process(self, image: _Loaded, kwargs: Any, known: dict[bytes, ProcessedImage]) -> ProcessedImage:
+        """`known` has the prompt's earlier files, so that one that it repeats is in memory once."""
+        from crosswind.text.media.decoding import to_picture
+
+        source, low_detail, key = image
+        if not key or not (processed := known.get(key) or self._cache.get(key)):
+            with self._decoding:
+                raise_if_cancelled()
+                picture = to_picture(source, low_detail, self._max_pixels)
+                processed = self._processor.process(picture, kwargs, bool(key and self._max_memory))
         if key:
-            self._cache.put(key, processed)
+            self._cache.put(key, known.setdefault(key, processed))
         return processed
+
+
+@contextmanager
+def _working_on(index: int) -> Iterator[None]:
+    """Makes an error name the image."""
+    raise_if_cancelled()
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Image {index}: {error}", error.param or "prompt") from None
+    except ValueError as error:
+        raise InputError(f"Image {index} {error}", "prompt") from None
 
 
 def check_adapter(name: str, skipped_tensors: Iterable[str]) -> None:

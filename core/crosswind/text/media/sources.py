@@ -134,9 +134,11 @@ def _read_data_url(url: str) -> bytes:
 def _read_body(response: HTTPResponse) -> bytes:
     if response.status != 200:
         raise ValueError(f"could not be fetched: its server answered with status {response.status}.")
-    if (response.length or 0) > MAX_FILE_BYTES or len(body := response.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
-        raise ValueError(TOO_LARGE)
-    return body
+    file = io.BytesIO()  # one large read would hold a chunked answer twice
+    while file.tell() + (response.length or 0) <= MAX_FILE_BYTES:
+        if not file.write(response.read(1 << 20)):
+            return file.getvalue()
+    raise ValueError(TOO_LARGE)
 
 
 def _seconds_left(deadline: float) -> float:
