@@ -230,6 +230,8 @@ def _for_image_memory() -> Iterator[HeavyRequest]:
 
     text = _completion(prompt=rng.choices(range(500), k=40_000), max_tokens=1)  # it makes the KV cache resident
     yield HeavyRequest("Warm-up", [text, _chat_about(squares(1))])
+    distinct = [file_of(noise(rng, 384, 384), "JPEG") for _ in range(240)]
+    yield HeavyRequest("Image memory: 240 images that each run the tower", [_chat_about(distinct)])
     yield from pair("{} images", squares, 150, 156, CHAT)
     # The others only count tokens, because on a CPU the tower's own memory for a large image is host memory too.
     count = f"{MESSAGES}/count_tokens"

@@ -15,7 +15,7 @@ from crosswind.models.media import MediaInputs
 from crosswind.models.ops import Ops
 from crosswind.models.vision.importing import import_transformers
 from crosswind.runtime.device import TorchDevice
-from crosswind.runtime.memory import empty_cache, reserved_bytes
+from crosswind.runtime.memory import empty_cache, reserved_bytes, trim_heap
 
 if TYPE_CHECKING:
     from crosswind.models.vision.towers import Tower
@@ -100,6 +100,8 @@ class MediaEncoder:
             for chunk, target in missing[item.digest]:
                 target.copy_(encoded[chunk.embeddings])
             self._add_to_cache(item.digest, encoded)
+        if missing and self._device.is_host:
+            trim_heap()  # cache entries split the tower's freed memory into holes that its next run cannot reuse
         return MediaInputs(self._vision, self._device.upload(tokens), embeddings)
 
     def write_mrope_rows(self, tables: Iterable[Tensor], positions: Ints) -> None:
