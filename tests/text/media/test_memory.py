@@ -105,12 +105,19 @@ def test_each_factor_counts_and_each_remedy_works(reader, fits):
 
 def test_a_refusal_names_the_limit_that_would_do(reader):
     file = file_of(noise(size=(1024, 1024)), "BMP")
-    with pytest.raises(InputError, match=r"Image 0 brings .* limit is 20 MiB.*max_pixels.*--max-image-memory") as error:
-        read(reader(limit=20), [file])
+    with pytest.raises(InputError, match=r"Image 0 brings .* limit is 30 MiB.*max_pixels.*--max-image-memory") as error:
+        read(reader(limit=30), [file])
     needed = int(re.search(r"to (\d+) MiB", str(error.value))[1])
     with pytest.raises(InputError, match="--max-image-memory"):
         read(reader(limit=needed - 1), [file])
     assert read(reader(limit=needed), [file]) and not memory._near_limit
+
+
+@pytest.mark.parametrize(("options", "low_detail"), [(None, False), ({"max_pixels": 1 << 16}, True)])
+def test_an_image_that_is_too_large_to_decode_must_be_scaled_down_by_the_sender(reader, options, low_detail):
+    with pytest.raises(InputError, match=r"scale it down before you send it.*--max-image-memory") as error:
+        read(reader(), jpegs((8064, 6048)), options, low_detail)
+    assert "mm_processor_kwargs" not in str(error.value)
 
 
 def test_a_repeated_file_counts_once_and_is_in_memory_once(reader, monkeypatch):

@@ -62,21 +62,24 @@ class MemoryEstimate:
         """Raises if the next image does not fit. `file_bytes` are in memory now, and files with one `key` are equal."""
         if not self._limit:
             return
-        self._files = max(self._files, file_bytes)
+        self._files, decoding = max(self._files, file_bytes), 0
         if key not in self._keys:
             self._keys.update([key] if key else [])
             image, metadata = _read_header(source, self._limit - self._fixed - self._files - self._results)
             size = low_detail_size(*image.size) if low_detail else image.size
             # Either side may become the width, because finding a PNG's rotation would decode it.
             processing, result = map(max, *(self._processor.memory(each, self._options) for each in (size, size[::-1])))
-            self._peak = max(self._peak, self._results + metadata + max(_decoding_bytes(image, source), processing))
+            decoding = _decoding_bytes(image, source)
+            self._peak = max(self._peak, self._results + metadata + max(decoding, processing))
             self._results += max(result, MIN_RESULT_BYTES)
         self._needed = self._fixed + max(self._files + self._peak, RESULT_COPIES * self._results)
         if self._needed > self._limit:
+            remedy = "Send fewer or smaller images, lower their size in mm_processor_kwargs (such as Qwen's max_pixels)"
+            if decoding and self._fixed + self._files + decoding > self._limit:
+                remedy = "It is decoded at its full size, so scale it down before you send it"
             raise ValueError(
                 f"brings the memory for the prompt's images to {ceil(self._needed / MIB)} MiB, but the limit is "
-                f"{self._limit // MIB} MiB. Send fewer or smaller images, lower their size in mm_processor_kwargs "
-                f"(such as Qwen's max_pixels), or {RAISE_LIMIT}."
+                f"{self._limit // MIB} MiB. {remedy}, or {RAISE_LIMIT}."
             )
 
     @contextmanager
