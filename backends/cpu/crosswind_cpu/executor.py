@@ -20,8 +20,8 @@ from crosswind.backend import (
     logger,
 )
 from crosswind.runtime import TorchExecutor
-from crosswind.runtime.memory import trim_heap
 from crosswind_cpu.cache_engine import CpuCacheEngine
+from crosswind_cpu.memory import trim_heap
 from crosswind_cpu.model_runner import CpuModelRunner
 from crosswind_cpu.torch_threads import serial_torch
 
