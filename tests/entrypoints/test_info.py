@@ -65,7 +65,7 @@ def test_the_cache_that_was_measured_on_an_h100(info, monkeypatch):
     monkeypatch.setattr(command, "_dry_run", on_h100)
     free = 78 * GIB
     lines = info(MODELS / "llama3-8b", defaults)
-    assert gib(lines["KV cache"]) == pytest.approx(52.2, rel=0.01) and "Start-up measures" in lines["Estimates"]
+    assert gib(lines["KV cache"]) == pytest.approx(53.5, rel=0.01) and "Start-up measures" in lines["Estimates"]
     half = info(MODELS / "llama3-8b", f"{defaults} --gpu-memory-utilization 0.45")
     assert gib(lines["KV cache"]) - gib(half["KV cache"]) == pytest.approx(0.45 * 79.2, abs=0.03)
     free = 15 * GIB

@@ -105,13 +105,17 @@ class PretendAccelerator(TorchDevice):
         )
 
 
+def reserve(setup):
+    return HEADROOM_BYTES + setup.max_logit_rows * setup.spec.vocab_size * 4
+
+
 @pytest.mark.parametrize(("free", "spare"), [(7 * GIB, 3 * GIB), (GIB, GIB)])
 def test_the_cache_gets_the_rest_of_its_share_but_no_more_than_is_free(make_setup, free, spare):
     executor = TorchExecutor(make_setup(gpu_memory_utilization=0.5, max_num_batched_tokens=300), "cpu")
     executor.device = PretendAccelerator(free)
     executor.load()
     trial_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
-    assert executor.cache_budget() == spare + trial_cache - HEADROOM_BYTES
+    assert executor.cache_budget() == spare + trial_cache - reserve(executor.setup)
 
 
 def on_a_device_like(module):
@@ -139,7 +143,7 @@ def test_the_cache_gets_its_share_of_the_memory_that_mps_recommends(make_setup):
     executor = on_a_device_like(torch.mps).executor(make_setup(gpu_memory_utilization=0.5, max_num_batched_tokens=300))
     executor.load()
     trial_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
-    assert executor.cache_budget() == 5 * GIB + trial_cache - HEADROOM_BYTES
+    assert executor.cache_budget() == 5 * GIB + trial_cache - reserve(executor.setup)
 
 
 def test_weights_that_do_not_fit_are_a_plain_error(make_setup):

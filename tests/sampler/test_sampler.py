@@ -9,7 +9,7 @@ import transformers
 from scipy import stats
 
 from crosswind.backend import BiasGroup, Masks, Sampling
-from crosswind.sampler import penalties
+from crosswind.sampler import penalties, sampler
 from crosswind.sampler.noise import noise_keys, token_noise
 from crosswind.sampler.sampler import Sampler
 from crosswind.sampling_params import SamplingParams
@@ -274,3 +274,15 @@ def test_a_large_shared_bias_is_uploaded_once_and_a_small_one_entry_by_entry():
     penalties.apply_bias(logits, [large, small], lambda array: uploaded.append(array.size) or torch.from_numpy(array))
     assert torch.equal(logits, expected)
     assert sum(uploaded) == 59 + VOCABULARY + 3 * 4
+
+
+@pytest.mark.parametrize(("plain", "processed_logprobs"), [(True, False), (False, False), (False, True)])
+def test_a_step_that_is_sampled_in_parts_gives_the_same_results(monkeypatch, plain, processed_logprobs):
+    rng, logits = random.Random(0), random_logits(11)
+    rows = [{} if plain else random_row(rng) | {"num_top": [-1, 0, -1, 2, 5][index // 2 % 5]} for index in range(11)]
+    options = {"masks": masks_of({0: [3, 4], 3: [9], 9: [1, 2, 30]}), "processed_logprobs": processed_logprobs}
+    options["processors"] = [] if plain else [(5, lambda row: row[7:8].add_(100)), (10, lambda row: row[:20].sub_(100))]
+    whole = sample(logits, rows, plain, **options)
+    monkeypatch.setattr(sampler, "ROWS_PER_PART", 4)
+    in_parts = sample(logits, rows, plain, **options)
+    torch.testing.assert_close(in_parts.arrays(), whole.arrays())

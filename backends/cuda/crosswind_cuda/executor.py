@@ -126,9 +126,8 @@ class CudaExecutor(ReferenceCudaExecutor):
         return kernels
 
     def cache_budget(self) -> int:
-        # Steps of other sizes split the allocator's largest pieces, which are the logits in float32 and in 16 bits.
-        # It then needs one more of each.
-        fragment = self.setup.max_logit_rows * self.setup.spec.vocab_size * (4 + 2)
+        # Steps of other sizes split the allocator's largest piece, the logits in 16 bits, so that it needs one more.
+        fragment = self.setup.max_logit_rows * self.setup.spec.vocab_size * 2
         graphs = graph_bytes(self.setup, self._model, self._forward, self._sampler) if self._uses_graphs else 0
         return super().cache_budget() - fragment - graphs
 

@@ -13,10 +13,11 @@ from crosswind.runtime.executor import HEADROOM_BYTES, HOST_CACHE_BYTES, TorchEx
 from crosswind.runtime.grouped_cache import make_cache
 from crosswind.runtime.media_encoder import ENCODER_CACHE_BYTES
 from crosswind.runtime.memory import free_and_total_bytes
+from crosswind.sampler.parts import ROWS_PER_PART
 from crosswind.weights.sizes import META, table_bytes
 
-LOGIT_COPIES = 6
-"""Float32 copies of the logits that sampling and the graphs keep. It fits the caches of three models on an H100."""
+BYTES_PER_LOGIT = 12
+"""What a step and the graphs keep for each logit. The sampler keeps as much again for each logit of one part."""
 
 
 class DryRunExecutor(TorchExecutor):
@@ -91,7 +92,8 @@ class DryRunExecutor(TorchExecutor):
     def step_bytes(self) -> int:
         """What an accelerator needs besides the weights and the cache."""
         setup = self.setup
-        logits = 0 if setup.pooling else LOGIT_COPIES * setup.max_logit_rows * setup.spec.vocab_size * 4
+        rows = 0 if setup.pooling else setup.max_logit_rows
+        logits = BYTES_PER_LOGIT * (rows + min(rows, ROWS_PER_PART)) * setup.spec.vocab_size
         width = max(map(_mlp_width, set(setup.spec.layers)), default=setup.spec.intermediate_size)
         activations = 3 * setup.max_num_batched_tokens * width * getattr(torch, setup.dtype).itemsize
         history = setup.max_num_seqs * setup.max_model_len * 4

@@ -39,6 +39,7 @@ from crosswind.runtime.memory import empty_cache, free_and_total_bytes, largest_
 from crosswind.runtime.model_runner import TorchModelRunner
 from crosswind.runtime.sleep_memory import SleepMemory
 from crosswind.runtime.weight_updater import WeightUpdater, make_updaters
+from crosswind.sampler.parts import ROWS_PER_PART
 
 HOST_CACHE_BYTES = 4 << 30
 MAX_BATCHED_WRITE = 2048  # tokens
@@ -130,7 +131,9 @@ class TorchExecutor(Executor[Tensor]):
             return HOST_CACHE_BYTES
         free, total = memory
         spare = int(min(total * self.setup.config.gpu_memory_utilization - ours, free))
-        return spare + num_blocks * self.cache.bytes_per_block + state_bytes - HEADROOM_BYTES
+        # Smaller steps split the piece that held the sampler's float32 logits, and the allocator then needs another.
+        fragment = min(self.setup.max_logit_rows, ROWS_PER_PART) * self.setup.spec.vocab_size * 4
+        return spare + num_blocks * self.cache.bytes_per_block + state_bytes - HEADROOM_BYTES - fragment
 
     def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
         with _out_of_memory_as_error("A pool of recurrent states", num_slots * self.cache.bytes_per_state):

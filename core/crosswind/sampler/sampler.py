@@ -12,6 +12,7 @@ from torch import Tensor
 from crosswind.backend import Masks, Sampled, Sampling, group_bias
 from crosswind.models.types import Upload
 from crosswind.sampler.noise import noise_keys, token_noise
+from crosswind.sampler.parts import ROWS_PER_PART, take_rows
 from crosswind.sampler.penalties import apply_bias, apply_penalties
 
 ROWS_PER_REPORT = 128  # logprobs take 9 bytes for each logit, and the KV cache gets what the largest step leaves
@@ -29,20 +30,11 @@ class Sampler:
         self.to_device = to_device
 
     def sample(self, logits: Tensor, sampling: Sampling[Tensor]) -> Sampled[Tensor]:
-        if sampling.plain:
-            return Sampled(*self.draw(logits, sampling))
-        adjusted = self._apply_processors(self.adjust(logits, sampling), sampling)
-        if sampling.processed_logprobs:
-            token_ids, logits = self._draw_processed(logits, adjusted, sampling)
-        else:
-            token_ids, _ = self.draw(adjusted, sampling)
-        if (in_prompt := sampling.positions < sampling.prompt_lengths).any():
-            prompt_ids = sampling.history[self.to_device(sampling.rows), self.to_device(sampling.positions)]
-            token_ids = torch.where(self.to_device(in_prompt), prompt_ids, token_ids)
-
-        chunks = zip(logits.split(ROWS_PER_REPORT), token_ids.split(ROWS_PER_REPORT), strict=True)
-        reports = [_report(*chunk, int(sampling.num_top.max())) for chunk in chunks]
-        return Sampled(token_ids, *(reports[0] if len(reports) == 1 else map(torch.cat, zip(*reports, strict=True))))
+        if len(logits) <= ROWS_PER_PART:
+            return self._sample_part(logits, sampling)
+        bounds = [(start, start + ROWS_PER_PART) for start in range(0, len(logits), ROWS_PER_PART)]
+        parts = [self._sample_part(logits[start:end], take_rows(sampling, start, end)) for start, end in bounds]
+        return Sampled(*map(torch.cat, zip(*(part.arrays() for part in parts), strict=True)))
 
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:
         """Masks, temperature, the filters and the draw. Returns the token ids, and their logprobs under `logits`."""
@@ -72,6 +64,22 @@ class Sampler:
             apply_bias(adjusted, group_bias(sampling.bias), self.to_device)
         apply_penalties(adjusted, sampling, self.to_device)
         return adjusted
+
+    def _sample_part(self, logits: Tensor, sampling: Sampling[Tensor]) -> Sampled[Tensor]:
+        if sampling.plain:
+            return Sampled(*self.draw(logits, sampling))
+        adjusted = self._apply_processors(self.adjust(logits, sampling), sampling)
+        if sampling.processed_logprobs:
+            token_ids, logits = self._draw_processed(logits, adjusted, sampling)
+        else:
+            token_ids, _ = self.draw(adjusted, sampling)
+        if (in_prompt := sampling.positions < sampling.prompt_lengths).any():
+            prompt_ids = sampling.history[self.to_device(sampling.rows), self.to_device(sampling.positions)]
+            token_ids = torch.where(self.to_device(in_prompt), prompt_ids, token_ids)
+
+        chunks = zip(logits.split(ROWS_PER_REPORT), token_ids.split(ROWS_PER_REPORT), strict=True)
+        reports = [_report(*chunk, int(sampling.num_top.max())) for chunk in chunks]
+        return Sampled(token_ids, *(reports[0] if len(reports) == 1 else map(torch.cat, zip(*reports, strict=True))))
 
     def _apply_masks(self, logits: Tensor, masks: Masks | None) -> Tensor:
         """A copy in which forbidden tokens have -inf. Without masks, the logits themselves."""
