@@ -106,7 +106,7 @@ class PretendAccelerator(TorchDevice):
 
 
 def reserve(setup):
-    return HEADROOM_BYTES + setup.max_logit_rows * setup.spec.vocab_size * 4
+    return HEADROOM_BYTES + 2 * setup.max_logit_rows * setup.spec.vocab_size * 4
 
 
 @pytest.mark.parametrize(("free", "spare"), [(7 * GIB, 3 * GIB), (GIB, GIB)])

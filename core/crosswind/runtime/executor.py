@@ -131,8 +131,8 @@ class TorchExecutor(Executor[Tensor]):
             return HOST_CACHE_BYTES
         free, total = memory
         spare = int(min(total * self.setup.config.gpu_memory_utilization - ours, free))
-        # Smaller steps split the piece that held the sampler's float32 logits, and the allocator then needs another.
-        fragment = min(self.setup.max_logit_rows, ROWS_PER_PART) * self.setup.spec.vocab_size * 4
+        # The sampler has two arrays of 4 bytes a logit. Smaller steps split their memory, and it then needs two more.
+        fragment = 2 * min(self.setup.max_logit_rows, ROWS_PER_PART) * self.setup.spec.vocab_size * 4
         return spare + num_blocks * self.cache.bytes_per_block + state_bytes - HEADROOM_BYTES - fragment
 
     def allocate_states(self, num_slots: int, num_host_slots: int) -> None:
