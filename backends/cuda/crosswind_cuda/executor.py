@@ -126,7 +126,8 @@ class CudaExecutor(ReferenceCudaExecutor):
         return kernels
 
     def cache_budget(self) -> int:
-        # Steps of other sizes split the allocator's largest piece, the logits in 16 bits, so that it needs one more.
+        # Room for fragmentation. Smaller steps may split the memory that held the largest step's 16-bit logits, and
+        # the allocator then needs new memory for them.
         fragment = self.setup.max_logit_rows * self.setup.spec.vocab_size * 2
         graphs = graph_bytes(self.setup, self._model, self._forward, self._sampler) if self._uses_graphs else 0
         return super().cache_budget() - fragment - graphs

@@ -17,7 +17,8 @@ from crosswind.sampler.parts import ROWS_PER_PART
 from crosswind.weights.sizes import META, table_bytes
 
 BYTES_PER_LOGIT = 12
-"""What a step and the graphs keep for each logit. The sampler keeps as much again for each logit of one part."""
+"""An estimate that fits the cache of llama3-8b on an H100. It counts once for all of a step's rows of logits, and once
+more for the rows that the sampler copies at a time."""
 
 
 class DryRunExecutor(TorchExecutor):

@@ -131,7 +131,8 @@ class TorchExecutor(Executor[Tensor]):
             return HOST_CACHE_BYTES
         free, total = memory
         spare = int(min(total * self.setup.config.gpu_memory_utilization - ours, free))
-        # The sampler has two arrays of 4 bytes a logit. Smaller steps split their memory, and it then needs two more.
+        # Room for fragmentation. The sampler allocates two arrays with 4 bytes for each logit. Smaller steps may split
+        # the freed memory, and the allocator then needs new memory for both arrays.
         fragment = 2 * min(self.setup.max_logit_rows, ROWS_PER_PART) * self.setup.spec.vocab_size * 4
         return spare + num_blocks * self.cache.bytes_per_block + state_bytes - HEADROOM_BYTES - fragment
 
