@@ -6,7 +6,6 @@ That step picks the first draft that follows its last token, draws the others, a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import Tensor
 from crosswind.backend import Batch, CacheEngine, Ints, Layout, Sampling, Setup, Step
 from crosswind.runtime.device import TorchDevice
 from crosswind.runtime.model_runner import TorchModelRunner
+from crosswind.sampler.parts import take_arrays
 
 
 class HeadPass(NamedTuple):
@@ -120,8 +120,7 @@ class HeadRunner:
 
 def _for_drafts(sampling: Sampling[Tensor], indices: Ints, offset: int) -> Sampling[Tensor]:
     """These rows, `offset` positions later. A draft has the model's noise and filters, but no penalties or masks."""
-    values = {each.name: getattr(sampling, each.name) for each in fields(sampling)}
-    arrays = {name: value[indices] for name, value in values.items() if isinstance(value, np.ndarray)}
+    arrays = take_arrays(sampling, indices)
     arrays["positions"] += offset
     arrays["num_top"][:] = -1
-    return Sampling(history=sampling.history, **arrays)  # type: ignore[arg-type]
+    return Sampling(history=sampling.history, **arrays)

@@ -6,16 +6,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from crosswind.backend import Masks, Sampling, group_bias
+from crosswind.backend import Ints, Masks, Sampling, group_bias
 from crosswind.backend.bias import LazyBiasList
 
 ROWS_PER_PART = 256
 
 
+def take_arrays(sampling: Sampling[Tensor], rows: slice | Ints) -> dict[str, Any]:
+    """These rows of each host array, by its field's name. A slice gives views, and indices give copies."""
+    values = {field.name: getattr(sampling, field.name) for field in fields(sampling)}
+    return {name: each[rows] for name, each in values.items() if isinstance(each, np.ndarray)}
+
+
 def take_rows(sampling: Sampling[Tensor], start: int, end: int) -> Sampling[Tensor]:
     """Every part asks for the step's largest `num_top`, so that the parts' results have one shape."""
-    values = {field.name: getattr(sampling, field.name) for field in fields(sampling)}
-    per_row: dict[str, Any] = {name: each[start:end] for name, each in values.items() if isinstance(each, np.ndarray)}
+    per_row = take_arrays(sampling, slice(start, end))
     per_row["num_top"] = np.full_like(per_row["num_top"], sampling.num_top.max())
     groups = [
         group._replace(indices=indices)
