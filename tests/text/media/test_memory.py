@@ -11,11 +11,11 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from benchmarks.soak.images import tiled_tiff
-from crosswind import InputError
+from crosswind import InputError, heap
 from crosswind.config import SERVER_IMAGE_MEMORY, EngineConfig
 from crosswind.models.vision import processor
 from crosswind.models.vision.families import VisionInfo, with_options
-from crosswind.text.media import decoding, images, memory
+from crosswind.text.media import decoding, images
 from crosswind.text.media.parts import ImageInput
 from crosswind.text.prompts import Prompt
 from tests.support.pictures import data_url, file_of, noise
@@ -110,7 +110,7 @@ def test_a_refusal_names_the_limit_that_would_do(reader):
     needed = int(re.search(r"to (\d+) MiB", str(error.value))[1])
     with pytest.raises(InputError, match="--max-image-memory"):
         read(reader(limit=needed - 1), [file])
-    assert read(reader(limit=needed), [file]) and not memory._near_limit
+    assert read(reader(limit=needed), [file]) and not heap._users
 
 
 @pytest.mark.parametrize(("options", "low_detail"), [(None, False), ({"max_pixels": 1 << 16}, True)])

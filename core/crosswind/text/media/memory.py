@@ -3,13 +3,11 @@
 Each figure is an upper bound on measured resident memory. The soak test's heavy requests check them.
 """
 
-import ctypes
 import io
 import re
 import struct
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import accumulate
 from math import ceil, prod
 from typing import Any
@@ -17,6 +15,7 @@ from typing import Any
 from PIL import Image, JpegImagePlugin, PngImagePlugin, TiffTags
 from PIL import TiffImagePlugin as Tiff
 
+from crosswind.heap import returning_freed_blocks
 from crosswind.models.vision.processor import ImageProcessor
 from crosswind.text.media.decoding import low_detail_size, open_image
 from crosswind.text.prompts import Prompt
@@ -43,9 +42,6 @@ PARSED_JPEG_SEGMENT = re.compile(rb"\xff[\xc0-\xe2](?=(..)(?:Exif\0|MPF\0|\x08..
 STREAMED_COMPRESSIONS = ("raw", "tiff_lzw", "tiff_adobe_deflate", "tiff_deflate", "packbits", "group3", "group4")
 """A TIFF's other codecs have a large buffer of their own."""
 RAISE_LIMIT = "raise max_image_memory (--max-image-memory)"
-
-_near_limit: set["MemoryEstimate"] = set()
-_near_limit_lock = threading.Lock()
 
 
 class MemoryEstimate:
@@ -82,31 +78,10 @@ class MemoryEstimate:
                 f"{self._limit // MIB} MiB. {remedy}, or {RAISE_LIMIT}."
             )
 
-    @contextmanager
-    def decoding(self) -> Iterator[None]:
+    def decoding(self) -> AbstractContextManager[None]:
         """Decode within this block, or the estimate may be too low."""
-        if not self._limit or self._needed + NEAR_LIMIT_BYTES <= self._limit:
-            yield
-            return
-        with _near_limit_lock:
-            _near_limit.add(self)
-            _keep_freed_blocks(2 * MIB)
-        try:
-            yield
-        finally:
-            with _near_limit_lock:
-                _near_limit.remove(self)
-                if not _near_limit:
-                    _keep_freed_blocks(32 * MIB)  # glibc's own maximum. Reused blocks are faster than new ones.
-
-
-def _keep_freed_blocks(largest: int) -> None:
-    """For the whole process. Without glibc it does nothing."""
-    trim_threshold, mmap_threshold = -1, -3
-    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.mallopt(mmap_threshold, largest)
-        libc.mallopt(trim_threshold, 2 * largest)
-        libc.malloc_trim(2 * largest)  # such as the buffers in which the body was parsed
+        is_near_limit = self._limit and self._needed + NEAR_LIMIT_BYTES > self._limit
+        return returning_freed_blocks() if is_near_limit else nullcontext()
 
 
 class _MeteredFile(io.BytesIO):
