@@ -3,7 +3,9 @@
 import itertools
 import random
 import time
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -169,19 +171,22 @@ class InputProcessor:
         self, prompts: Iterable[CheckedPrompt | InputError]
     ) -> Generator[PreparedPrompt | InputError, None, None]:
         """The second half of `read`."""
-        started: Iterator[Any] = (
-            (each, None) if isinstance(each, InputError) or each.tokens else self.images.start(each.prompt, each)
-            for each in prompts
-        )
-        in_order: Generator[tuple[CheckedPrompt | InputError, Tokens | InputError | None], None, None]
-        with closing(in_order := read_ahead(started, IMAGE_THREADS)):
-            for index, (checked, with_images) in enumerate(in_order):
+        started: deque[CheckedPrompt | InputError] = deque()  # in the order of the results that are still to come
+
+        def start(each: CheckedPrompt | InputError) -> Tokens | InputError | Future[Tokens | InputError]:
+            started.append(each)
+            return each if isinstance(each, InputError) else each.tokens or self.images.start(each.prompt)
+
+        results: Generator[Tokens | InputError, None, None]
+        with closing(results := read_ahead(map(start, prompts), IMAGE_THREADS)):
+            for index, result in enumerate(results):
+                checked = started.popleft()
                 try:
                     if isinstance(checked, InputError):
                         raise without_traceback(checked)
-                    if isinstance(with_images, InputError):
-                        raise without_traceback(with_images)
-                    tokens = checked.tokens or self._truncate_and_check(checked, with_images)
+                    if isinstance(result, InputError):
+                        raise without_traceback(result)
+                    tokens = checked.tokens or self._truncate_and_check(checked, result)
                     outcome: PreparedPrompt | InputError = self._prepare_prompt(checked, *tokens)
                 except InputError as error:
                     outcome = without_traceback(error, index)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from hashlib import sha256
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from crosswind.backend.media import MediaItem
 from crosswind.checks import wrong
@@ -35,7 +35,6 @@ CACHE_BYTES = 256 << 20
 READ_AHEAD_BYTES = 16 << 20
 """So many bytes of a prompt's files are read and checked before one is decoded. A whole body of the server fits."""
 
-T = TypeVar("T")
 Tokens = tuple[list[int], tuple[MediaItem, ...]]
 
 
@@ -91,14 +90,14 @@ class ImageReader:
                 "prompt",
             )
 
-    def start(self, prompt: Prompt, tag: T) -> Future[tuple[T, Tokens | InputError]]:
-        """Runs `read` on a worker thread. `tag` comes back with the result."""
+    def start(self, prompt: Prompt) -> Future[Tokens | InputError]:
+        """Runs `read` on a worker thread."""
 
-        def read() -> tuple[T, Tokens | InputError]:
+        def read() -> Tokens | InputError:
             try:
-                return tag, self.read(prompt)
+                return self.read(prompt)
             except InputError as error:
-                return tag, without_traceback(error)
+                return without_traceback(error)
 
         try:
             return self._threads.submit(contextvars.copy_context().run, read)  # see `cancel_on`
