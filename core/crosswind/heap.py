@@ -12,6 +12,12 @@ _users: set[object] = set()  # of `returning_freed_blocks`
 _users_lock = threading.Lock()
 
 
+def trim_heap(keep_bytes: int = 0) -> None:
+    """Return the free pages between live allocations, and all but `keep_bytes` of those at the heap's end."""
+    if libc := _glibc():
+        libc.malloc_trim(keep_bytes)
+
+
 @contextmanager
 def returning_freed_blocks() -> Iterator[None]:
     """While any thread uses this, large blocks are returned at once. That lowers a peak, but reuse is faster."""
@@ -28,7 +34,11 @@ def returning_freed_blocks() -> Iterator[None]:
 
 
 def _keep_freed_blocks(largest: int) -> None:
-    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    if libc := _glibc():
         libc.mallopt(M_MMAP_THRESHOLD, largest)
         libc.mallopt(M_TRIM_THRESHOLD, 2 * largest)
-        libc.malloc_trim(2 * largest)  # what was freed earlier, such as the buffers in which a body was parsed
+        trim_heap(2 * largest)  # what was freed earlier, such as the buffers in which a body was parsed
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return libc if hasattr(libc := ctypes.CDLL(None), "malloc_trim") else None

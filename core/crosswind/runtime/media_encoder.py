@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from crosswind.backend import Ints, MediaChunk, MediaItem, Setup, Vision
+from crosswind.heap import trim_heap
 from crosswind.models.media import MediaInputs
 from crosswind.models.ops import Ops
 from crosswind.models.vision.importing import import_transformers
 from crosswind.runtime.device import TorchDevice
-from crosswind.runtime.memory import empty_cache, reserved_bytes, trim_heap
+from crosswind.runtime.memory import empty_cache, reserved_bytes
 
 if TYPE_CHECKING:
     from crosswind.models.vision.towers import Tower

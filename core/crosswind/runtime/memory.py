@@ -1,6 +1,5 @@
 """How an executor measures the memory that steps need: the device's figures, and the largest step."""
 
-import ctypes
 import itertools
 
 from crosswind.backend import Admission, Setup, Step
@@ -11,12 +10,6 @@ from crosswind.sampling_params import SamplingParams
 def empty_cache(device: TorchDevice) -> None:
     if not device.is_host and hasattr(device.module, "empty_cache"):
         device.module.empty_cache()
-
-
-def trim_heap() -> None:
-    """Return the free pages between the host's live allocations. Without glibc it does nothing."""
-    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
 
 
 def reserved_bytes(device: TorchDevice) -> int:
