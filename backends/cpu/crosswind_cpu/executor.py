@@ -21,7 +21,6 @@ from crosswind.backend import (
 )
 from crosswind.runtime import TorchExecutor
 from crosswind_cpu.cache_engine import CpuCacheEngine
-from crosswind_cpu.memory import trim_heap
 from crosswind_cpu.model_runner import CpuModelRunner
 from crosswind_cpu.torch_threads import serial_torch
 
@@ -45,7 +44,6 @@ class CpuExecutor(TorchExecutor):
         slot = 0 if self.setup.config.enable_lora else NO_ADAPTER
         admission = Admission(0, [0], prompt_length=1, params=SamplingParams(), seed=0, adapter_slot=slot)
         self.submit(Step([0], [0], [1], [1], admitted=[admission], new_blocks=[(0, 0, [0])])).result()
-        trim_heap()
         logger.info("Threads for the CPU kernels: %d.", self.runner.pool.size)
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
@@ -55,7 +53,6 @@ class CpuExecutor(TorchExecutor):
     def sleep(self, drop_weights: bool) -> None:
         self.runner.recorded_steps.clear()
         super().sleep(drop_weights)
-        trim_heap()
 
     def update_weight(self, name: str, tensor: Tensor) -> None:
         with serial_torch():
@@ -89,7 +86,6 @@ class CpuExecutor(TorchExecutor):
         if hasattr(self, "runner"):
             self.runner.pool.close()
         super().close()
-        trim_heap()
 
     def _torch_threads(self) -> AbstractContextManager[None]:
         """Encoders and transformers' modules multiply in torch, which then needs all its threads."""

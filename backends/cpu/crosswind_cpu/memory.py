@@ -1,7 +1,6 @@
 """Memory for weights and for activations."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 
@@ -50,9 +49,3 @@ class Workspace:
                 self._buffers[name] = torch.empty(1 << size.bit_length(), dtype=dtype)
             view = self._views[name] = self._buffers[name][:size].view(shape)
         return view
-
-
-def trim_heap() -> None:
-    """glibc keeps freed memory for later, unless it is asked to give it back."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -141,6 +141,8 @@ class TorchExecutor(Executor[Tensor]):
             self.cache.allocate_states(num_slots, num_host_slots)
 
     def allocate(self, num_blocks: int, num_host_blocks: int) -> None:
+        if self.device.is_host:
+            empty_cache(self.device)  # or the heap would keep what loading has freed
         with _out_of_memory_as_error("A KV cache", num_blocks * self.cache.bytes_per_block):
             self.cache.allocate(num_blocks, num_host_blocks)
 

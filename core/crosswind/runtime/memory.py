@@ -3,12 +3,16 @@
 import itertools
 
 from crosswind.backend import Admission, Setup, Step
+from crosswind.heap import trim_heap
 from crosswind.runtime.device import TorchDevice
 from crosswind.sampling_params import SamplingParams
 
 
 def empty_cache(device: TorchDevice) -> None:
-    if not device.is_host and hasattr(device.module, "empty_cache"):
+    """Give back the freed memory that the device's allocator keeps."""
+    if device.is_host:
+        trim_heap()
+    elif hasattr(device.module, "empty_cache"):
         device.module.empty_cache()
 
 
