@@ -183,23 +183,26 @@ def _expert_matmul(
     expert = tl.max(tl.where(own, experts, -1))
     if expert >= 0:
         start, count = tl.sum(tl.where(own, starts + done, 0)), tl.sum(tl.where(own, counts - done, 0))
-        valid = tl.arange(0, TOKENS) < count
-        rows = tl.load(pairs + start + tl.arange(0, TOKENS), valid, 0)
-        x_rows = tl.where(valid, rows % x_count, -1)
-        if value_tiles is None:
-            weight_rows = expert * outputs + tl.minimum(left + tl.arange(0, OUTPUTS), outputs - 1)
-            result = tile_product(x, values, scales, x_rows, weight_rows, 0, INPUTS, KIND, INPUTS, GROUP, BLOCK).T
-        else:
-            result = tl.zeros((TOKENS, OUTPUTS), tl.float32)
-            for first in range(0, INPUTS, BLOCK):
-                inputs = load_inputs(x, x_rows, first, INPUTS, BLOCK)
-                result = tl.dot(inputs, value_tiles.load([expert * outputs + left, first]).T, result)
-        if bias is not None:
-            columns = left + tl.arange(0, OUTPUTS)
-            result += tl.load(bias + expert * outputs + columns, columns < outputs, 0.0)[None, :]
-        if pair_weights is not None:
-            result *= tl.load(pair_weights + rows)[:, None]
-        store_tile(result, None, out, rows, valid, left, outputs, EPILOGUE)
+        # An expert's last tile is seldom full. So a large tile also has a version of half the height.
+        for halved in tl.static_range(2 if TOKENS >= 128 else 1):
+            if TOKENS < 128 or (count <= TOKENS // 2) == (halved == 1):
+                valid, top = tl.arange(0, TOKENS >> halved) < count, expert * outputs
+                rows = tl.load(pairs + start + tl.arange(0, TOKENS >> halved), valid, 0)
+                x_rows = tl.where(valid, rows % x_count, -1)
+                if value_tiles is None:
+                    own_rows = top + tl.minimum(left + tl.arange(0, OUTPUTS), outputs - 1)
+                    result = tile_product(x, values, scales, x_rows, own_rows, 0, INPUTS, KIND, INPUTS, GROUP, BLOCK).T
+                else:
+                    result = tl.zeros((TOKENS >> halved, OUTPUTS), tl.float32)
+                    for first in range(0, INPUTS, BLOCK):
+                        inputs = load_inputs(x, x_rows, first, INPUTS, BLOCK)
+                        result = tl.dot(inputs, value_tiles.load([top + left, first]).T, result)
+                if bias is not None:
+                    columns = left + tl.arange(0, OUTPUTS)
+                    result += tl.load(bias + top + columns, columns < outputs, 0.0)[None, :]
+                if pair_weights is not None:
+                    result *= tl.load(pair_weights + rows)[:, None]
+                store_tile(result, None, out, rows, valid, left, outputs, EPILOGUE)
 
 
 def expert_matmul(

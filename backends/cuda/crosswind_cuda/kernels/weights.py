@@ -157,11 +157,14 @@ def weight_tile(
         starts = first + tl.arange(0, BLOCK // GROUP // PER_WORD)[None, :] * (4 * GROUP)
         pointers, row_scales = fp4_scale_words(scales, rows[:, None], starts, INPUTS, GROUP)
         bits = tl.load(pointers)
-        if PER_WORD == 4:  # without `arange`, which would make Triton pass the whole tile through shared memory
-            bits = tl.join(tl.join(bits, bits >> 16), tl.join(bits >> 8, bits >> 24))
-            scale = fp4_scale(bits.reshape(rows.shape[0], BLOCK // GROUP), 0, KIND)
+        # Without `arange`, which would make Triton pass the whole tile through shared memory.
+        if PER_WORD == 4:
+            bits = tl.join(bits, bits >> 16)
         else:
-            scale = fp4_scale(bits, first // GROUP + tl.arange(0, PER_WORD)[None, :], KIND)
+            bits >>= first // GROUP % 4 * 8
+        if PER_WORD > 1:
+            bits = tl.join(bits, bits >> 8)
+        scale = fp4_scale(bits.reshape(rows.shape[0], BLOCK // GROUP), 0, KIND)
         if KIND == "nvfp4":
             scale *= tl.load(row_scales).to(tl.float32, bitcast=True)
         words = _load(values, rows, tl.multiple_of(first // 8, BLOCK // 8), (INPUTS + 31) // 32 * 4, BLOCK // 8)
