@@ -5,13 +5,15 @@ import pytest
 import torch
 from torch.nn import functional
 
-from crosswind.runtime import Stacked
+from crosswind.backend import Experts
+from crosswind.runtime import Stacked, dense
 from crosswind.weights.dummy import random_fp4, random_fp8, random_int, random_table
 from crosswind.weights.formats.common import Grouping
 from crosswind_cuda import matrices
 from crosswind_cuda.kernels.block_fp8_matmul import block_fp8_matmul
+from crosswind_cuda.kernels.experts import expert_matmul, sort_pairs
 from crosswind_cuda.kernels.rowwise import RowNorm, normalise_to_fp8
-from crosswind_cuda.packing import pack_matrix
+from crosswind_cuda.packing import pack_experts, pack_matrix
 from crosswind_cuda.tiles import MatmulTile
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU, assert_near
 
@@ -70,6 +72,7 @@ def check(weight, dtype, tokens, tolerance):
     if tokens > 2048:  # without a bias, cuBLAS may compute it
         added = pack_matrix(weight).multiply(x, None, None, "add", residual.clone())
         assert_near(added, residual + x.float() @ exact.T, tolerance)
+        assert_near(pack_matrix(weight).multiply(x, None, None, "store"), x.float() @ exact.T, tolerance)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -112,6 +115,39 @@ def test_packed_matrices_of_real_size(tokens):
         check(fp4(generator, False, outputs=outputs, inputs=inputs), "bfloat16", tokens, "bfloat16")
         check(random_fp8(outputs, inputs, generator, None), "bfloat16", tokens, "fp8")
         check(random_fp8(outputs, inputs, generator, (128, 128)), "bfloat16", tokens, "fp8")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("block_rows", [128, 1])
+def test_block_fp8_in_a_large_step(dtype, block_rows):
+    check(random_fp8(512, 1024, torch.Generator(DEVICE).manual_seed(0), (block_rows, 128)), dtype, 2101, "fp8")
+
+
+def test_cublas_gets_only_weights_whose_rows_share_their_scales_in_blocks(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    blocks, rows = (random_fp8(256, 512, torch.Generator(DEVICE), (height, 128)) for height in (128, 1))
+    assert pack_matrix(blocks).suits_cublas
+    assert not pack_matrix(blocks, gated=True).suits_cublas
+    assert not pack_matrix(rows).suits_cublas
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense", "mxfp4", "fp8"])
+def test_an_expert_s_last_pairs_may_take_half_a_tile(name):
+    counts, generator = [138, 64, 0, 65, 1], torch.Generator(DEVICE).manual_seed(0)
+    experts, shape = Experts(len(counts), 1, False), {"outputs": 64 * len(counts), "inputs": 256}
+    weight = {
+        "dense": torch.randn(*shape.values(), device=DEVICE).half() / 16,
+        "mxfp4": fp4(generator, is_mx=True, **shape),
+        "fp8": random_fp8(*shape.values(), generator, (128, 128)),
+    }[name]
+    chosen = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts))].to(DEVICE)
+    x, factors = torch.randn(len(chosen), 256, device=DEVICE).half(), torch.rand(1, len(chosen), device=DEVICE)
+    routing, packed = sort_pairs((chosen[None].int(), factors), experts), pack_experts(weight, False, experts).weight
+    out = expert_matmul(x, packed, None, routing, "store", MatmulTile(128, 256 if name == "dense" else 64, 64, 8, 2))
+    exact = dense(weight, torch.float32).unflatten(0, (len(counts), -1))
+    assert_near(out, torch.einsum("ti,toi->to", x.float(), exact[chosen]) * factors.T, "float16")
 
 
 @pytest.mark.parametrize("splits", [1, 2])

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from crosswind.runtime import Packed
-from crosswind_cuda.kernels.block_fp8_matmul import add_with_cublas, block_fp8_matmul, cublas_has_block_scales
+from crosswind_cuda.cublas_fp8 import cublas_product
+from crosswind_cuda.kernels.block_fp8_matmul import block_fp8_matmul
 from crosswind_cuda.kernels.matmul import matmul
 from crosswind_cuda.kernels.matvec import matvec
 from crosswind_cuda.kernels.packed_matmul import packed_matmul, unpack
@@ -29,6 +30,8 @@ class Matrix(ABC):
 class KernelMatrix(Matrix):
     weight: KernelWeight
     input_order: Tensor | None = None
+    suits_cublas: bool = False
+    """Whether `cublas_product` can multiply by it."""
 
     def multiply(
         self, x: Tensor, norm: RowNorm | None, bias: Tensor | None, epilogue: Epilogue, residual: Tensor | None = None
@@ -54,9 +57,8 @@ class KernelMatrix(Matrix):
             return matmul(x8, codes, bias, out(), epilogue, tile, (x_scales, weight.scales))
         if weight.kind == "fp8" and weight.group >= 128 and (tile := block_fp8_tile(*shape)):
             x8, x_scales = normalise_to_fp8(x, norm)
-            is_long = tokens > MAX_TILED_TOKENS and weight.inputs > 8192  # long enough to repay cuBLAS's second pass
-            if is_long and epilogue == "add" and bias is None and cublas_has_block_scales(weight):
-                return add_with_cublas(out(), x8, x_scales, weight)
+            if self.suits_cublas and tokens > MAX_TILED_TOKENS and bias is None:
+                return _apply_epilogue(cublas_product(x8, x_scales, weight, x.dtype), epilogue, residual)
             return block_fp8_matmul(x8, x_scales, weight, bias, out(), epilogue, tile)
         x = normalise(x, norm)
         if weight.kind != "dense" and (tile := packed_tile(*shape, x.element_size(), weight.kind)):

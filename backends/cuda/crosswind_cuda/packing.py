@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from crosswind.backend import Experts
 from crosswind.runtime import Fp4Weight, Fp8Weight, IntWeight, Packed, Stacked, TableWeight, Weight, take_rows
+from crosswind_cuda.cublas_fp8 import cublas_supports
 from crosswind_cuda.experts import FallbackExperts, KernelExperts
 from crosswind_cuda.kernels.weights import CHUNK, KernelWeight, Kind
 from crosswind_cuda.matrices import FallbackMatrix, KernelMatrix, Matrix, StackedMatrix
@@ -26,7 +27,8 @@ def pack_matrix(weight: Weight, gated: bool = False) -> Matrix:
         weight = take_rows(weight, interleaved_order(weight.shape[0]))
     if isinstance(weight, Packed) and not _inputs_and_group(weight):
         return FallbackMatrix(weight)
-    return KernelMatrix(_kernel_weight(weight), _input_order(weight))
+    kernel_weight = _kernel_weight(weight)
+    return KernelMatrix(kernel_weight, _input_order(weight), cublas_supports(kernel_weight))
 
 
 def pack_experts(

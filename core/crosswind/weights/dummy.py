@@ -76,8 +76,9 @@ def random_table(outputs: int, inputs: int, generator: torch.Generator) -> Table
 def random_fp8(outputs: int, inputs: int, generator: torch.Generator, block: tuple[int, int] | None) -> Fp8Weight:
     """Magnitudes from 15 to 448, where nine in ten of a real model's are, with either sign."""
     codes = _integers(0x57, 0x7F, (outputs, inputs), generator) | _integers(0, 2, (outputs, inputs), generator) << 7
-    size = block[1] if block else inputs
-    return Fp8Weight(codes, _around(DEVIATION / 175, (outputs, -(-inputs // size)), generator), size)
+    rows, size = block or (1, inputs)
+    scales = _around(DEVIATION / 175, (-(-outputs // rows), -(-inputs // size)), generator)
+    return Fp8Weight(codes, scales.repeat_interleave(rows, dim=0)[:outputs], size)
 
 
 def random_fp4(outputs: int, inputs: int, generator: torch.Generator, is_mx: bool) -> Fp4Weight:

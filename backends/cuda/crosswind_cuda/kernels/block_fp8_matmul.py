@@ -4,8 +4,6 @@ The accumulator is kept in units of the current group's scale, and is multiplied
 groups. So the tensor cores accumulate in place, and a second accumulator does not halve the tile.
 """
 
-from typing import cast
-
 import torch
 import triton
 import triton.language as tl
@@ -94,24 +92,3 @@ def block_fp8_matmul(
         num_stages=tile.stages,
     )
     return split.finish()
-
-
-def cublas_has_block_scales(weight: KernelWeight) -> bool:
-    """It came with CUDA 12.9, and takes the scales of four blocks at a time."""
-    version = tuple(map(int, (torch.version.cuda or "0").split(".")))
-    return version >= (12, 9) and weight.group == 128 and weight.inputs % 512 == weight.outputs % 128 == 0
-
-
-def add_with_cublas(residual: Tensor, x: Tensor, x_scales: Tensor, weight: KernelWeight) -> Tensor:
-    """cuBLAS would share a scale between 128 tokens. So it gets scales of 1, and each token's own is applied after.
-
-    `x` must have spare rows up to a multiple of 128.
-    """
-    blocks = -(-len(x) // 128)
-    padded, ones = (
-        x.as_strided((blocks * 128, weight.inputs), x.stride()),
-        x_scales.new_ones(blocks, weight.inputs // 128),
-    )
-    codes, scales = weight.values.view(torch.float8_e4m3fn).T, cast(Tensor, weight.scales).T.contiguous()
-    product = torch._scaled_mm(padded, codes, ones, scales, out_dtype=torch.bfloat16)  # float16 could overflow
-    return residual.addcmul_(product[: len(x)], x_scales[:, None])
