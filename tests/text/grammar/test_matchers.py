@@ -172,6 +172,17 @@ def test_drafts_leave_no_trace(harness):
         assert plain.advance(token) and tried.advance(token)
 
 
+def test_a_rejected_draft_does_not_lend_its_mask_to_the_token_that_replaces_it(harness):
+    """Both tokens end a first terminal and begin `WORD`, so only the parser can tell what may follow the word."""
+    (dog,), (the,) = harness.words.encode([" dog", " the"], False)
+    grammar = 'start: " d" WORD "1" | " t" WORD "2"\nWORD: /[a-z]+/i'
+    plain, tried = (harness.start(structured_outputs={"grammar": grammar}) for _ in range(2))
+    assert tried.advance(dog) and harness.spell("1")[0] in harness.allowed(tried)[0]
+    tried.rollback(1)
+    assert plain.advance(the) and tried.advance(the)
+    assert harness.allowed(tried) == harness.allowed(plain)
+
+
 def test_a_bad_word_loses_its_last_token_once_the_rest_is_written(harness):
     x, y, z = harness.spell("xyz")
     (dog,) = harness.words.encode([" dog"], False)[0]

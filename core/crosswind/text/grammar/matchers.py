@@ -92,12 +92,16 @@ class GrammarMatcher:
 
     def rollback(self, count: int) -> None:
         consumed = sum(self.output.pop() not in self.eos_ids for _ in range(count))
-        if self.matcher and consumed:
-            self.matcher.rollback(consumed)
         if self.budget:
             self.budget.rollback(count)
         if self.string_mask and self.string_mask.output_length > len(self.output):
             self.string_mask = None
+        if self.matcher and consumed:
+            self.matcher.rollback(consumed)
+            # llguidance keeps its last mask through a rollback. It reuses that mask in the same lexer state after the
+            # same number of terminals, even if those terminals differ. So replace the draft's mask with this place's.
+            if not self.string_mask:  # otherwise the drafts' masks were derived, and all lie in this string
+                self.matcher.compute_bitmask()
 
     def finish_mask(self, mask: Mask) -> bool:
         """Apply the stop tokens, the filter and the budget to the grammar's mask. Returns False if no token is left."""
