@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from crosswind.sampling_params import SamplingParams
+from tests.support.logged import logged_warnings
 from tests.support.simulation import Simulation
 from tests.support.toy_model import ToyGrammars, ban_by_length
 
@@ -54,6 +55,22 @@ def test_a_grammar_that_fails_takes_only_its_own_request_along(constraint, reaso
     doomed, sound = sim.add([1], constraint=constraint), sim.add([1], constraint=0)
     sim.run()
     assert reason in sim.endings[doomed] and sim.endings[sound] == "length"
+
+
+def test_a_sampled_token_that_the_grammar_refuses_is_named_in_the_error_and_the_log():
+    sim = Simulation()
+    request_id = sim.add([1], max_tokens=8, constraint=0)
+    sim.grammars.finish_compiling()
+    for _ in range(3):
+        sim.step()
+    request = sim.scheduler.requests[request_id]
+    request.grammar.advance = lambda token_id: False
+    *earlier, refused = request.output_token_ids
+    with logged_warnings() as messages:
+        (failure,) = sim.engine.step().failed
+    named = f"among [{refused}], after 2 output tokens."
+    assert f"{named} The last were {earlier}." in failure.reason
+    assert len(messages) == 1 and named in messages[0] and str(earlier) not in messages[0]
 
 
 def exit_the_program(prompt, output, logits):

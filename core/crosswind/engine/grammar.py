@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosswind.engine.messages import NewRequest
+from crosswind.log import logger
+
+REPORTED_TOKENS = 16
 
 
 class Grammar(Protocol):
@@ -42,3 +45,11 @@ class Grammars(Protocol):
 
         Returns, by index, the grammars that cannot continue. A message fails the request, and a `Restart` pauses it.
         """
+
+
+def report_refusal(earlier: Sequence[int], sampled: Sequence[int]) -> str:
+    """For one step's tokens that `advance` refused, though they were drawn under masks. Returns the request's error."""
+    reason = f"The constraints forbid a sampled token among {list(sampled)}, after {len(earlier)} output tokens."
+    cause = "Unless a logits processor left only forbidden tokens, this is a fault in Crosswind."
+    logger.error("%s %s", reason, cause)  # the rest of the output is only for the request's owner
+    return f"{reason} The last were {list(earlier[-REPORTED_TOKENS:])}. {cause}"

@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 
 from crosswind.backend import Executor, Guidance, Masks
-from crosswind.engine.grammar import Grammar, Grammars, Restart
+from crosswind.engine.grammar import Grammar, Grammars, Restart, report_refusal
 from crosswind.engine.messages import EngineOutputs, NewRequest
 from crosswind.engine.request import Request
 from crosswind.engine.scheduler import Scheduler
 from crosswind.engine.scheduler_output import SchedulerOutput
 
 IDLE_WAIT_SECONDS = 0.005  # an engine with nothing to run waits this long for a grammar, then checks for commands
-NO_TOKEN_LEFT = "The request's constraints and sampling parameters together leave no token to draw."
 
 _MaskedRow = tuple[Request, Grammar, int]
 """A row of logits that needs a mask, with its index."""
@@ -81,8 +80,8 @@ class GuidedDecodingManager:
             if request.finished or request.next_logit < request.num_prompt_tokens:  # only prompt logprobs so far
                 continue
             if grammar := request.grammar:
-                if not all(map(grammar.advance, _take_new_tokens(request))):
-                    self._errors.append((request, NO_TOKEN_LEFT))
+                if not all(map(grammar.advance, sampled := _take_new_tokens(request))):
+                    self._errors.append((request, report_refusal(request.output_token_ids[: -len(sampled)], sampled)))
                 rows.append((request, grammar, last_row))
             if request.params.logits_processors:
                 processors.append((last_row, partial(self._apply_processors, request)))

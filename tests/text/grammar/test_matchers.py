@@ -286,7 +286,7 @@ def test_masks_that_overrun_a_step_are_computed_beside_it_and_are_the_same(harne
 
     for matcher, text in zip(many, ("a", "ab", "b"), strict=True):
         harness.matchers.prepare(matcher, harness.spell(text)).result()
-    assert "No token is left" in harness.matchers.fill(many, masks)[2]
+    assert f"forbid a sampled token among {harness.spell('b')}, after 0" in harness.matchers.fill(many, masks)[2]
     after_a, after_ab = harness.allowed(*many[:2])
     assert {*harness.spell("abl")} & {*after_a} == {*harness.spell("b")}
     assert {*harness.spell("abl")} & {*after_ab} == {*harness.spell("al")}

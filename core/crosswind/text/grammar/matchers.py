@@ -11,7 +11,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from crosswind.engine.grammar import Grammar, Restart
+from crosswind.engine.grammar import Grammar, Restart, report_refusal
 from crosswind.engine.messages import NewRequest
 from crosswind.text.grammar.bitmask import BitmaskFiller, Mask, Row, compute_mask, mask_of
 from crosswind.text.grammar.compiler import CompiledGrammar, GrammarCompiler
@@ -50,7 +50,8 @@ class GrammarMatcher:
         self.can_derive_masks = bool(constraint.source and constraint.source.can_derive_masks)
         self.string_mask: StringMask | None = None
         """Near a string's `maxLength`, the mask from which the next ones are derived."""
-        self.is_dead_end = False
+        self.refusal: str | None = None
+        """The request's error, if `prepare_mask` was given a forbidden token."""
 
     @property
     def is_slow(self) -> bool:
@@ -85,7 +86,9 @@ class GrammarMatcher:
 
     def prepare_mask(self, token_ids: Sequence[int]) -> Grammar:
         assert self.matcher
-        self.is_dead_end |= not all(map(self.advance, token_ids))
+        start = len(self.output)
+        if not all(map(self.advance, token_ids)):
+            self.refusal = report_refusal(self.output[:start], token_ids)
         self.prepared_mask = compute_mask(self.matcher)
         self.num_prepared += 1
         return self
@@ -165,8 +168,8 @@ class GrammarMatchers:
             if row in late:
                 masks[row] = -1  # the token that is sampled here will be dropped
                 failures[row] = partial(self.prepare, state, ())
-            elif state.is_dead_end:
-                failures[row] = NO_ALLOWED_TOKEN
+            elif state.refusal:
+                failures[row] = state.refusal
             elif state.matcher and state.compiled and state.matcher.is_error():
                 state.compiled.has_failed = True
                 if state.compiled.num_uses > 1:  # another request may have broken the lexer
