@@ -31,7 +31,7 @@ def prefetch_weights(
     """The start of this split's part of the rows from `left` on. `PREFETCH` is from `SplitK.prefetch`."""
     ROW: tl.constexpr = PREFETCH[0]
     if PREFETCH[2] > 0:
-        rows, first = left + tl.arange(0, max(OUTPUTS, 128)), tl.program_id(1) * PREFETCH[1]
+        rows, first = left + tl.arange(0, OUTPUTS if OUTPUTS > 128 else 128), tl.program_id(1) * PREFETCH[1]
         starts = values.to(tl.pointer_type(tl.uint8)) + rows.to(tl.int64) * ROW + first
         is_own = rows < tl.minimum(left + OUTPUTS, outputs)
         prefetch_each(starts, tl.where(is_own, tl.minimum(PREFETCH[2], ROW - first), 0))
