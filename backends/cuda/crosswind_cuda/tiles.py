@@ -152,10 +152,10 @@ def expert_tile(tokens: int, experts: Experts, itemsize: int, kind: str) -> Matm
         return MatmulTile(64, 128, 64, 4, 5)
     if kind.endswith("4"):
         return MatmulTile(64 if per_expert <= 64 else 128, 128, 128, 4, 3)
+    if kind == "fp8":
+        return MatmulTile(64, 128, 128, 4, 3) if per_expert <= 64 else MatmulTile(128, 128, 64, 4, 4)
     if per_expert <= 64:
         return MatmulTile(64, 128, 64, 4, 4)
-    if kind == "fp8":
-        return MatmulTile(128, 128, 128, 4, 2)
     return MatmulTile(128, 256 if kind == "dense" else 128, 64, 8, 4)
 
 
