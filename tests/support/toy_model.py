@@ -48,6 +48,8 @@ def ban_by_length(prompt, output, logits):
 
 
 class ToyGrammar:
+    can_roll_back = True
+
     def __init__(self, constraint):
         self.constraint, self.output, self.is_preparing = constraint, [], False
 

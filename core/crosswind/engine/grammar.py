@@ -20,6 +20,10 @@ class Grammar(Protocol):
     def is_slow(self) -> bool:
         """Whether its next mask should come from `Grammars.prepare`, so that no step waits for it."""
 
+    @property
+    def can_roll_back(self) -> bool:
+        """If not, its request gets no drafts."""
+
     def advance(self, token_id: int) -> bool:
         """Consume the token if it is allowed here. Otherwise change nothing, and return False."""
 

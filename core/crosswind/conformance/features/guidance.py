@@ -74,6 +74,7 @@ def _keep_span(prompt_ids: Sequence[int], output_ids: Sequence[int], logits: Any
 
 class _RuleGrammar:
     is_slow = False
+    can_roll_back = True
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule

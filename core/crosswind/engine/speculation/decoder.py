@@ -126,8 +126,7 @@ class SpeculativeDecoder(StepCallback):
                 continue
             request = scheduled.recipients[end - 1]
             is_decoding = request.num_prompt_tokens + (q_len > 1) <= request.num_computed_tokens < request.num_tokens
-            # A logits processor may keep state, so it must not see a draft. Under a grammar each draft takes a mask.
-            if is_decoding and not (request.params.logits_processors or (request.grammar and request.grammar.is_slow)):
+            if is_decoding and _may_have_drafts(request):
                 limit = min(self._max_drafts, budget, request.max_num_tokens - request.num_tokens)
                 if count := self._proposer.num_useful_drafts(request, limit, cost):
                     counts[request] = count
@@ -165,6 +164,12 @@ class SpeculativeDecoder(StepCallback):
                 f"Speculation: {accepted:,} of {drafted:,} drafted tokens accepted ({accepted / drafted:.0%}), "
                 f"which makes {1 + accepted / drafts:.2f} tokens for each verification."
             )
+
+
+def _may_have_drafts(request: Request) -> bool:
+    """A logits processor may keep state, so it must not see a draft. Under a grammar each draft takes a mask."""
+    grammar = request.grammar
+    return not request.params.logits_processors and (not grammar or (grammar.can_roll_back and not grammar.is_slow))
 
 
 def _advance_counts(request: Request, num_drafts: int) -> None:

@@ -36,6 +36,7 @@ class CheckedGrammar(NamedTuple):
     compile_seconds: float
     can_derive_masks: bool
     """Whether `length_masks.py` may be used for it."""
+    can_roll_back: bool = True
 
 
 class Refusal(NamedTuple):

@@ -1,6 +1,7 @@
 """The child process that compiles grammars for `GrammarChecker`. It ends when its socket is closed."""
 
 import json
+import re
 import resource
 import signal
 import socket
@@ -19,6 +20,8 @@ from crosswind.text.grammar.to_lark import GrammarWriter, SchemaError
 from crosswind.text.grammar.token_table import SPECIAL, error_message, ll_tokenizer, new_matcher
 
 STACK_BYTES = 2 << 20  # less than the engine's threads have, so what fits here fits there
+NO_ROLLBACK = re.compile(r"\b(stop|max_tokens)\s*=")
+"""The attributes of a Lark rule with which llguidance cannot roll back. A match elsewhere costs only the drafts."""
 
 
 def main(vocab_size: int, special_tokens: dict[str, int], max_seconds: float, parent: socket.socket) -> None:
@@ -66,4 +69,5 @@ def _compile(
     matcher.compute_bitmask()
     if matcher.is_error():
         return Refusal(error_message(matcher))
-    return CheckedGrammar(source, time.process_time() - began, can_derive_masks(params))
+    seconds = time.process_time() - began
+    return CheckedGrammar(source, seconds, can_derive_masks(params), not NO_ROLLBACK.search(source))

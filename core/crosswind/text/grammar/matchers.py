@@ -48,6 +48,7 @@ class GrammarMatcher:
         """Calls of `prepare_mask`. While they differ, the object belongs to another thread."""
         self.prepared_mask: Mask | None = None
         self.can_derive_masks = bool(constraint.source and constraint.source.can_derive_masks)
+        self.can_roll_back = not constraint.source or constraint.source.can_roll_back
         self.string_mask: StringMask | None = None
         """Near a string's `maxLength`, the mask from which the next ones are derived."""
         self.refusal: str | None = None
