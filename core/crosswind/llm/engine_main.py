@@ -9,6 +9,7 @@ from crosswind.engine.messages import EngineOutputs
 from crosswind.engine.startup import prepare, start
 from crosswind.errors import DeviceError
 from crosswind.llm.channel import Channel
+from crosswind.llm.command_queue import CommandQueue
 from crosswind.llm.commands import CommandResult, EngineExit, StepReport, execute
 from crosswind.llm.engine_plan import EnginePlan
 from crosswind.log import configure_logging, logger
@@ -38,11 +39,15 @@ def main(encoded_plan: bytes, folder: str, log_level: int) -> None:
 
 
 def _serve(engine: Engine, channel: Channel, has_workers: bool) -> None:
+    commands = CommandQueue()
     while True:
-        while not engine.busy and not channel.incoming.poll(IDLE_CHECK_MS if has_workers else None):
+        while not (engine.busy or commands) and not channel.incoming.poll(IDLE_CHECK_MS if has_workers else None):
             engine.check_device()  # or a worker's death would go unnoticed until the next request
         deadline = time.monotonic() + COMMAND_SECONDS
         while time.monotonic() < deadline and (command := channel.receive()) is not None:
-            channel.send(CommandResult(execute(engine, command)))
+            commands.push(command)
+        deadline = time.monotonic() + COMMAND_SECONDS
+        while time.monotonic() < deadline and commands:
+            channel.send(CommandResult(execute(engine, commands.pop())))
         outputs = engine.step() if engine.busy else EngineOutputs()
         channel.send(StepReport(outputs, engine.stats(), time.monotonic(), engine.busy))
