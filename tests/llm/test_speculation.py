@@ -29,7 +29,7 @@ CASES = {
     "penalties": greedy(repetition_penalty=1.3, frequency_penalty=2, presence_penalty=2, max_tokens=20),
     "a grammar": greedy(structured_outputs=StructuredOutputsParams(regex=r'city": "Oslo", "country": "[A-M]\w{3}"\}')),
     "a grammar that cannot roll back": greedy(
-        structured_outputs=StructuredOutputsParams(grammar='start: head "!"\nhead[stop=","]: /[^!]*/')
+        structured_outputs=StructuredOutputsParams(grammar='start: head "!"\nhead[\tstop=","]: /[^!]*/')
     ),
     "bad words": greedy(bad_words=["Norway"]),
     "a seed": SamplingParams(temperature=1.2, top_p=0.95, seed=3),

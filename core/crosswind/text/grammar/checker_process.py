@@ -1,7 +1,6 @@
 """The child process that compiles grammars for `GrammarChecker`. It ends when its socket is closed."""
 
 import json
-import re
 import resource
 import signal
 import socket
@@ -11,7 +10,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from crosswind.structured_outputs import StructuredOutputsParams
 from crosswind.text.grammar.checker import CheckedGrammar, Refusal
@@ -20,8 +19,6 @@ from crosswind.text.grammar.to_lark import GrammarWriter, SchemaError
 from crosswind.text.grammar.token_table import SPECIAL, error_message, ll_tokenizer, new_matcher
 
 STACK_BYTES = 2 << 20  # less than the engine's threads have, so what fits here fits there
-NO_ROLLBACK = re.compile(r"\b(stop|max_tokens)\s*=")
-"""The attributes of a Lark rule with which llguidance cannot roll back. A match elsewhere costs only the drafts."""
 
 
 def main(vocab_size: int, special_tokens: dict[str, int], max_seconds: float, parent: socket.socket) -> None:
@@ -66,8 +63,15 @@ def _compile(
         return Refusal(str(error), "JSON schema")
     except ValueError as error:
         return Refusal(str(error))
-    matcher.compute_bitmask()
+    mask = matcher.compute_bitmask()
     if matcher.is_error():
         return Refusal(error_message(matcher))
     seconds = time.process_time() - began
-    return CheckedGrammar(source, seconds, can_derive_masks(params), not NO_ROLLBACK.search(source))
+    return CheckedGrammar(source, seconds, can_derive_masks(params), _can_roll_back(matcher, mask))
+
+
+def _can_roll_back(matcher: LLMatcher, mask: bytes) -> bool:
+    """llguidance refuses every rollback in a grammar that has a rule with `stop` or `max_tokens`, so one try tells."""
+    bits = int.from_bytes(mask, "little")
+    first_allowed_token = (bits & -bits).bit_length() - 1
+    return bool(bits) and matcher.consume_token(first_allowed_token) and matcher.rollback(1)
