@@ -77,11 +77,11 @@ def test_only_the_types_that_first_ran_through_transformers_may_still_do_so():
     ("model_type", "nearest"),
     [
         ("deepseek_v4", "deepseek_v3"),
-        ("glm5_next", "glm"),
+        ("glm5_next", "glm_moe_dsa"),
         ("minimax_m3_vl", "minimax_m2"),
-        ("kimi_linear", "kimi_k2"),
+        ("kimi_linear", "qwen3_next"),
         ("llama4", "llama"),
-        ("nemotron_h", ""),
+        ("nemotron_h", "qwen3_next"),
         ("gpt_oss2", "gpt_oss"),
     ],
 )

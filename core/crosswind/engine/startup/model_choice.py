@@ -1,6 +1,5 @@
 """Decides, from a checkpoint's small files, what will run it, and whether it generates or pools."""
 
-import difflib
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from crosswind.backend.spec_fields import check_subclass
 from crosswind.config import EngineConfig
 from crosswind.config_readers import read_names, read_section, reading
 from crosswind.engine.startup.chosen_model import ChosenModel, without_windows
+from crosswind.engine.startup.nearest_types import describe_nearest
 from crosswind.engine.startup.pooling_choice import with_pooling
 from crosswind.log import logger
 from crosswind.models.classifier_config import is_classifier
@@ -181,9 +181,7 @@ def _decoder(
 
 def _through_transformers(config: EngineConfig, files: ModelFiles, registry: Registry, embeds: bool) -> ChosenModel:
     model_type = files.config["model_type"]
-    encoders = difflib.get_close_matches(model_type, ENCODERS, cutoff=0.6)  # an encoder is named only if it is close
-    nearest = difflib.get_close_matches(model_type, [*registry.families, *encoders], n=3, cutoff=0)
-    natives = f"The nearest types that Crosswind runs natively are {', '.join(nearest)}."
+    natives = describe_nearest(model_type, registry.families, ENCODERS)
     if config.model_impl in ("native", "vllm"):
         raise ValueError(
             f"{config.model} is of model_type {model_type!r}, for which Crosswind has no family. {natives}"
