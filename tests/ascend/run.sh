@@ -32,7 +32,7 @@ cd "$root"
 "$venv/bin/python" tests/ascend/simulator/build.py "$venv/cann"
 export LD_LIBRARY_PATH=$venv/cann PYTHONPATH=$root/tests/ascend/simulator/startup:$root
 export TORCH_DEVICE_BACKEND_AUTOLOAD=0 TASK_QUEUE_ENABLE=0 OMP_NUM_THREADS=1
-# The trial of graphs runs anew, and its result stays out of the user's cache folder. Downloaded models stay in there.
+# The self-check of graphs runs anew, and its result stays out of the user's cache folder. Downloaded models stay in there.
 export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface} XDG_CACHE_HOME=$venv/cache
 rm -rf "$venv/cache"
 unset ASCEND_LAUNCH_BLOCKING ASCEND_HOME_PATH ASCEND_RT_VISIBLE_DEVICES

@@ -21,7 +21,7 @@ def test_a_backend_imports_only_public_names_whether_built_in_or_not(folder):
     assert "crosswind" not in {name.split(".")[0] for name in plain}
     ours = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "crosswind"]
     assert ours
-    # The NPU's trial of graphs starts a process in the core's one way, which is not worth a public promise.
+    # The NPU's self-check of graphs starts a process in the core's one way, which is not worth a public promise.
     exempt = ("crosswind.child_process", "crosswind.config") if folder == "backends/ascend" else ()
     for node in (node for node in ours if node.module not in exempt):
         assert node.module in PUBLIC

@@ -114,8 +114,8 @@ def test_the_cache_gets_the_rest_of_its_share_but_no_more_than_is_free(make_setu
     executor = TorchExecutor(make_setup(gpu_memory_utilization=0.5, max_num_batched_tokens=300), "cpu")
     executor.device = PretendAccelerator(free)
     executor.load()
-    trial_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
-    assert executor.cache_budget() == spare + trial_cache - reserve(executor.setup)
+    profiling_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
+    assert executor.cache_budget() == spare + profiling_cache - reserve(executor.setup)
 
 
 def on_a_device_like(module):
@@ -142,8 +142,8 @@ def test_the_defaults_do_without_what_a_device_lacks(module):
 def test_the_cache_gets_its_share_of_the_memory_that_mps_recommends(make_setup):
     executor = on_a_device_like(torch.mps).executor(make_setup(gpu_memory_utilization=0.5, max_num_batched_tokens=300))
     executor.load()
-    trial_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
-    assert executor.cache_budget() == 5 * GIB + trial_cache - reserve(executor.setup)
+    profiling_cache = largest_step(executor.setup)[1] * executor.cache.bytes_per_block
+    assert executor.cache_budget() == 5 * GIB + profiling_cache - reserve(executor.setup)
 
 
 def test_weights_that_do_not_fit_are_a_plain_error(make_setup):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from crosswind.backend import GatedDeltaSpec
-from crosswind_ascend.trial import passes_trial, random
+from crosswind_ascend.self_check import passes_self_check, random
 
 CHUNK = 64
 
@@ -92,7 +92,7 @@ def plain_chunks(
     return torch.cat(outputs), torch.stack(states)
 
 
-def passes_step_trial(spec: GatedDeltaSpec, device: torch.device) -> bool:
+def passes_step_self_check(spec: GatedDeltaSpec, device: torch.device) -> bool:
     """Older releases of CANN take only states in bfloat16, or only a pool with no gaps between its slots."""
 
     def fused(rows: Tensor, slots: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,10 +106,12 @@ def passes_step_trial(spec: GatedDeltaSpec, device: torch.device) -> bool:
 
     # The first head of each slot stands for the convolution's history.
     inputs = random(3, 1 + spec.value_heads, spec.value_size, spec.key_size) / 8, torch.tensor([2, 0])
-    return passes_trial("gated delta rule for decodes", fused, reference, (*inputs, *_random_tokens(spec, 2)), device)
+    return passes_self_check(
+        "gated delta rule for decodes", fused, reference, (*inputs, *_random_tokens(spec, 2)), device
+    )
 
 
-def passes_chunks_trial(spec: GatedDeltaSpec, device: torch.device) -> bool:
+def passes_chunks_self_check(spec: GatedDeltaSpec, device: torch.device) -> bool:
     lengths = [CHUNK + 3, 2]
     states = random(len(lengths), spec.value_heads, spec.value_size, spec.key_size) / 8
     inputs = *_random_tokens(spec, sum(lengths)), states, torch.tensor(lengths, dtype=torch.int32)
@@ -118,7 +120,7 @@ def passes_chunks_trial(spec: GatedDeltaSpec, device: torch.device) -> bool:
         query, key, value, log_decay, beta, states, _ = given
         return plain_chunks(query, key, value, log_decay, beta, states, lengths)
 
-    return passes_trial("gated delta rule for prompts", fused_chunks, reference, inputs, device, tolerance=0.04)
+    return passes_self_check("gated delta rule for prompts", fused_chunks, reference, inputs, device, tolerance=0.04)
 
 
 def _random_tokens(spec: GatedDeltaSpec, count: int) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from crosswind.runtime import TorchExecutor
 from crosswind_ascend.cache_engine import AscendCacheEngine
 from crosswind_ascend.chip import Chip
 from crosswind_ascend.graphs.decode import DecodeGraphs, why_not_capturable
-from crosswind_ascend.graphs.trial import why_graphs_fail
+from crosswind_ascend.graphs.self_check import why_graphs_fail
 from crosswind_ascend.mindie.model_runner import MindIEModelRunner
 from crosswind_ascend.model_runner import AscendModelRunner
 
@@ -94,7 +94,7 @@ class NativeExecutor(AscendExecutor):
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             return "torch-npu cannot capture under TASK_QUEUE_ENABLE=2"
         if self.setup.world_size > 1:
-            return "the model is on several NPUs, and the trial of graphs does not cover HCCL"
+            return "the model is on several NPUs, and the self-check of graphs does not cover HCCL"
         if self.setup.architecture != "decoder":
             return "the model runs through transformers' modules"
         return why_not_capturable(self.runner.decoder)

@@ -11,7 +11,7 @@ from torch import Tensor
 from crosswind.backend import Experts
 from crosswind.runtime import Linear, Packed, Stacked, Weight
 from crosswind_ascend.quantised import FusedExperts, in_pieces
-from crosswind_ascend.trial import passes_trial, random
+from crosswind_ascend.self_check import passes_self_check, random
 
 MAX_UNPACKED = 1 << 26  # packed experts are dequantised this many values at a time
 
@@ -73,7 +73,7 @@ def grouped_product(x: Tensor, weight: Weight | FusedExperts, groups: Groups) ->
     )[0]
 
 
-def passes_experts_trial(routing: Experts, dtype: torch.dtype, device: torch.device) -> bool:
+def passes_experts_self_check(routing: Experts, dtype: torch.dtype, device: torch.device) -> bool:
     """With the model's routing, and small experts of one matrix each."""
     tokens, size = 5, 64
     weights, chosen = random(tokens, routing.count).sigmoid().topk(routing.per_token)
@@ -86,7 +86,7 @@ def passes_experts_trial(routing: Experts, dtype: torch.dtype, device: torch.dev
         return torch.einsum("ti,teoi,te->to", x, matrices[chosen], weights)
 
     inputs = random(tokens, size, dtype=dtype), random(routing.count, size, size, dtype=dtype), weights, chosen
-    return passes_trial("grouped product for experts", fused, reference, inputs, device)
+    return passes_self_check("grouped product for experts", fused, reference, inputs, device)
 
 
 def _unpacked(weight: Weight, like: Tensor) -> Tensor:

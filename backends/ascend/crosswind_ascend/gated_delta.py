@@ -47,8 +47,8 @@ class AscendDeltaRule(TorchAttention):
         self._dtype: torch.dtype = getattr(torch, setup.dtype)
         if setup.dtype != "bfloat16":
             logger.warning("The NPU's gated delta rule needs bfloat16. Using plain PyTorch, which is slower.")
-        self._fuses_chunks = setup.dtype == "bfloat16" and delta_rule.passes_chunks_trial(spec, device.torch)
-        self._fuses_decodes = setup.dtype == "bfloat16" and delta_rule.passes_step_trial(spec, device.torch)
+        self._fuses_chunks = setup.dtype == "bfloat16" and delta_rule.passes_chunks_self_check(spec, device.torch)
+        self._fuses_decodes = setup.dtype == "bfloat16" and delta_rule.passes_step_self_check(spec, device.torch)
         history_size = (spec.conv_width - 1) * spec.conv_channels
         self._row_size = math.gcd(history_size, spec.value_heads * spec.key_size * spec.value_size)
         self._history_rows = device.upload(np.arange(history_size // self._row_size))

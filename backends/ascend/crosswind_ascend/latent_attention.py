@@ -10,7 +10,7 @@ from torch.nn import functional
 from crosswind.backend import Batch, LatentAttentionSpec, logger
 from crosswind.runtime import TorchAttention
 from crosswind_ascend.attention import CAUSAL_FROM_LAST_KEY, MAX_CONTEXT, SLOWER, AscendAttention, FusedCall
-from crosswind_ascend.trial import passes_trial, random
+from crosswind_ascend.self_check import passes_self_check, random
 
 FUSED_SIZES = 512, 64
 """Of the latent and of its RoPE part."""
@@ -26,7 +26,7 @@ class AscendLatentAttention(AscendAttention):
         latent, rope_part = key.split(self._sizes, dim=2)
         if self.longest_fused or self._fp8:
             super().write(latent, rope_part, layer_cache, batch)
-        else:  # only the trial shows that the fused write takes two sizes
+        else:  # only the self-check shows that the fused write takes two sizes
             TorchAttention.write(self, latent, rope_part, layer_cache, batch)
 
     def attend(self, query: Tensor, layer_cache: Any, batch: Batch[Tensor]) -> Tensor:
@@ -84,13 +84,13 @@ class AscendLatentAttention(AscendAttention):
             message = "The NPU's latent attention takes up to %d heads, a latent of %d and a RoPE part of %d. %s."
             logger.warning(message, MAX_HEADS, *FUSED_SIZES, SLOWER)
             return 0
-        if not self._passes_trial("latent attention", new_tokens=1):
+        if not self._passes_self_check("latent attention", new_tokens=1):
             return 0
         # CANN 8.5 takes at most 16 new tokens of a sequence.
-        self._fuses_prompts = self._passes_trial("latent attention for prompts", new_tokens=20)
+        self._fuses_prompts = self._passes_self_check("latent attention for prompts", new_tokens=20)
         return MAX_CONTEXT
 
-    def _passes_trial(self, name: str, new_tokens: int) -> bool:
+    def _passes_self_check(self, name: str, new_tokens: int) -> bool:
         """Writes a sequence of two blocks, and attends from its last tokens."""
         spec, block_size, dtype = self._spec, self.setup.block_size, getattr(torch, self.setup.dtype)
         length = block_size + 9
@@ -108,6 +108,6 @@ class AscendLatentAttention(AscendAttention):
 
         query, cached = random(new_tokens, spec.num_heads, spec.head_size), random(length, spec.head_size)
         slots, table = (torch.arange(length) + block_size) % (2 * block_size), torch.tensor([[1, 0]], dtype=torch.int32)
-        return passes_trial(
+        return passes_self_check(
             name, fused, reference, [query.to(dtype), cached.to(dtype), slots, table], self.device.torch
         )

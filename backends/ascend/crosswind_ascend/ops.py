@@ -30,7 +30,7 @@ class AscendOps(Ops):
         elif len(self.rope_table):  # a recurrent layer has no RoPE
             logger.warning("The NPU's fused RoPE takes no head size of %d. Using plain PyTorch.", self._rope_size)
         routing, dtype = self.spec.experts, getattr(torch, setup.dtype)
-        self.can_capture = not routing or experts.passes_experts_trial(routing, dtype, device)
+        self.can_capture = not routing or experts.passes_experts_self_check(routing, dtype, device)
         """Whether a decode step reads nothing back from the device. The reference for experts reads their routing."""
         self._packer = Packer(dtype, device)
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crosswind.runtime import LARGEST_UNIFORM, TOKEN_MULTIPLIERS, Sampler
-from crosswind_ascend.trial import passes_trial, random
+from crosswind_ascend.self_check import passes_self_check, random
 
 OLD_MAX_TOP_K = 1024  # CANN 8.5 takes no larger k
 
@@ -21,7 +21,7 @@ class AscendSampler(Sampler):
         super().__init__(to_device)
         size = 4 * OLD_MAX_TOP_K
         limits = np.array([5, OLD_MAX_TOP_K + 500, 0]), np.array([1, 1, 0.5], np.float32)
-        self._takes_any_k = passes_trial(
+        self._takes_any_k = passes_self_check(
             f"top-k above {OLD_MAX_TOP_K}",
             lambda logits: self._keep_fused(logits, *limits).exp().sum(-1),
             lambda logits: Sampler(torch.from_numpy).keep(logits, *limits).exp().sum(-1),

@@ -1,4 +1,4 @@
-"""Experts, latent attention and the gated delta net on the fused ops, and in plain PyTorch where a trial fails."""
+"""Experts, latent attention and the gated delta net on the fused ops, and in plain PyTorch where a self-check fails."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from crosswind_ascend import experts, gated_delta
 from crosswind_ascend.cache_engine import AscendCacheEngine
 from crosswind_ascend.delta_rule import plain_chunks
 from crosswind_ascend.ops import AscendOps
-from crosswind_ascend.trial import random
+from crosswind_ascend.self_check import random
 from tests.ascend.launches import assert_steps_are_fast
 from tests.ascend.simulator.trace import recording
 from tests.ascend.workload import CRAMPED, assert_follows, count_swaps, crowded_prompts
@@ -158,7 +158,7 @@ def with_gaps_ignored(real, query, key, value, pool, **kwargs):
         ("delta", RECURRENT, with_gaps_ignored, "for decodes failed a test call (its results differ"),
     ],
 )
-def test_an_op_that_fails_its_trial_is_not_used(kind, op, fault, warning, start, models, warnings, monkeypatch):
+def test_an_op_that_fails_its_self_check_is_not_used(kind, op, fault, warning, start, models, warnings, monkeypatch):
     real = getattr(torch_npu, op)
     if fault:
         monkeypatch.setattr(torch_npu, op, lambda *args, **kwargs: fault(real, *args, **kwargs))

@@ -70,7 +70,7 @@ def test_an_unusable_npu_is_explained(changes, message, tiny):
 @pytest.mark.parametrize("example", example_versions("ascend/offline_inference.py"))
 def test_the_offline_example_runs_on_an_atlas_a3(example):
     options = ["--max-tokens", "3", "--kv-cache-memory-bytes", str(64 << 20)]
-    # Without graphs, because another chip would need its own trial. The next test serves with them.
+    # Without graphs, because another chip would need its own self-check. The next test serves with them.
     done = python(example, SMOLLM2, *options, SIMULATED_CHIP="Ascend910_9391", ASCEND_LAUNCH_BLOCKING="1")
     assert "Paris" in done.stdout, done.stderr
 

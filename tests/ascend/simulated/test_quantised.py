@@ -12,7 +12,7 @@ from crosswind.conformance.features.packing import FORMATS
 from crosswind.entrypoints.cli import main
 from crosswind.runtime import IntWeight, pack_codes
 from crosswind_ascend.quantised import FusedMatrix, Packer, layout
-from crosswind_ascend.trial import random
+from crosswind_ascend.self_check import random
 from tests.ascend.launches import assert_steps_are_fast
 from tests.ascend.simulator import device, graphs
 from tests.ascend.simulator.trace import recording

@@ -13,9 +13,9 @@ from crosswind_ascend.quantised import layout
 from crosswind_ascend.quantised.experts import FusedExperts, Int8Experts, WeightOnlyExperts
 from crosswind_ascend.quantised.lookup import Layout, LookupWeight, Tables
 from crosswind_ascend.quantised.matrices import DynamicInt8Matrix, FusedMatrix, StaticInt8Matrix, WeightOnlyMatrix
-from crosswind_ascend.trial import passes_trial, random
+from crosswind_ascend.self_check import passes_self_check, random
 
-TRIAL_OUTPUTS, TRIAL_COUNTS = 64, (5, 0, 11)
+CHECK_OUTPUTS, CHECK_COUNTS = 64, (5, 0, 11)
 ROWS_PER_PART = 32768
 """A head has more outputs than a fused op takes, and is cut into parts."""
 
@@ -64,34 +64,34 @@ class Packer:
     def _tables(self) -> Tables:
         return Tables(self._device)
 
-    def _passes(self, kind: type, weight: IntWeight, trial: Callable[..., bool]) -> bool:
+    def _passes(self, kind: type, weight: IntWeight, self_check: Callable[..., bool]) -> bool:
         """CANN chooses a kernel by the sizes, so each width and group size is tried once."""
         key = kind, weight.bits, weight.group_size, layout.columns_of(weight)
         if key not in self._verdicts:
-            self._verdicts[key] = trial(kind, weight)
+            self._verdicts[key] = self_check(kind, weight)
         return self._verdicts[key]
 
     def _try_matrix(self, kind: type[FusedMatrix], weight: IntWeight) -> bool:
-        weight = weight.rows(slice(TRIAL_OUTPUTS))
-        x, matrix = self._trial_inputs(weight), weight.dequantise(torch.float32)
+        weight = weight.rows(slice(CHECK_OUTPUTS))
+        x, matrix = self._check_inputs(weight), weight.dequantise(torch.float32)
         bias = functional.linear(x[0].float(), matrix)  # as large as the outputs, so that a fault in it shows
         fused = kind(weight, bias, self._dtype, self._device)
-        return passes_trial(kind.op, fused, lambda x: functional.linear(x, matrix, bias), [x], self._device)
+        return passes_self_check(kind.op, fused, lambda x: functional.linear(x, matrix, bias), [x], self._device)
 
     def _try_experts(self, kind: type[FusedExperts], weight: IntWeight) -> bool:
-        weight = weight.rows(torch.arange(len(TRIAL_COUNTS) * TRIAL_OUTPUTS) % weight.shape[0])
-        matrices = weight.dequantise(torch.float32).split(TRIAL_OUTPUTS)
+        weight = weight.rows(torch.arange(len(CHECK_COUNTS) * CHECK_OUTPUTS) % weight.shape[0])
+        matrices = weight.dequantise(torch.float32).split(CHECK_OUTPUTS)
 
         def reference(x: Tensor, counts: Tensor) -> Tensor:
-            return torch.cat(list(map(functional.linear, x.split(TRIAL_COUNTS), matrices)))
+            return torch.cat(list(map(functional.linear, x.split(CHECK_COUNTS), matrices)))
 
-        fused = kind(weight, len(TRIAL_COUNTS), self._dtype, self._device)
-        inputs = [self._trial_inputs(weight), torch.tensor(TRIAL_COUNTS)]
-        return passes_trial(kind.op, fused, reference, inputs, self._device)
+        fused = kind(weight, len(CHECK_COUNTS), self._dtype, self._device)
+        inputs = [self._check_inputs(weight), torch.tensor(CHECK_COUNTS)]
+        return passes_self_check(kind.op, fused, reference, inputs, self._device)
 
-    def _trial_inputs(self, weight: IntWeight) -> Tensor:
+    def _check_inputs(self, weight: IntWeight) -> Tensor:
         """They fill the range that the checkpoint expects, so that rounding them to int8 changes little."""
-        rounding, x = weight.int8_inputs or Int8Inputs(), random(sum(TRIAL_COUNTS), weight.shape[1]).tanh()
+        rounding, x = weight.int8_inputs or Int8Inputs(), random(sum(CHECK_COUNTS), weight.shape[1]).tanh()
         if rounding.scale:
             x = (120 * x - rounding.offset) * rounding.scale
         return (x - torch.tensor(rounding.shift or 0.0)).to(self._dtype)

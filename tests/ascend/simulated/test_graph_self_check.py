@@ -7,8 +7,8 @@ import pytest
 import torch_npu
 
 from crosswind import LLM
-from crosswind_ascend.graphs import capture, trial
-from crosswind_ascend.graphs.trial_main import GraphTrial
+from crosswind_ascend.graphs import capture, self_check
+from crosswind_ascend.graphs.self_check_main import GraphSelfCheck
 from tests.ascend.simulator import graphs
 from tests.ascend.workload import CRAMPED, assert_follows
 from tests.support.oracle import Oracle
@@ -27,11 +27,11 @@ def main(device_index, parent):
 
 @pytest.fixture
 def child(tmp_path, monkeypatch):
-    """Puts a few statements in place of the trial's model. The function returned gives the children's ids."""
+    """Puts a few statements in place of the self-check's model. The function returned gives the children's ids."""
     log = tmp_path / "children"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(trial, "CHILD", "stand_in")
+    monkeypatch.setattr(self_check, "CHILD", "stand_in")
 
     def install(body):
         (tmp_path / "stand_in.py").write_text(CHILD.format(log=str(log), body=body))
@@ -40,26 +40,26 @@ def child(tmp_path, monkeypatch):
     return install
 
 
-def test_the_real_trial_passes():
-    assert trial.why_graphs_fail(0) is None
+def test_the_real_self_check_passes():
+    assert self_check.why_graphs_fail(0) is None
 
 
-def test_the_trial_notices_an_update_that_torch_npu_ignores(monkeypatch):
-    comparison = GraphTrial(0)
+def test_the_self_check_notices_an_update_that_torch_npu_ignores(monkeypatch):
+    comparison = GraphSelfCheck(0)
     assert comparison.why_replays_differ() is None
     monkeypatch.setattr(capture, "KV_LENGTHS", "actual_seq_length_kv")
     monkeypatch.setattr(graphs, "require", lambda condition, rule: None)  # a real card would not object either
     assert "differ from the eager ones" in comparison.why_replays_differ()
 
 
-def test_the_trial_notices_a_graph_that_serves_only_contexts_like_those_of_its_capture(monkeypatch):
+def test_the_self_check_notices_a_graph_that_serves_only_contexts_like_those_of_its_capture(monkeypatch):
     real = capture.UpdatableGraph.replay
     monkeypatch.setattr(
         capture.UpdatableGraph,
         "replay",
         lambda graph, calls: real(graph, [[min(length, 4096) for length in lengths] for lengths in calls]),
     )
-    assert "differ from the eager ones" in GraphTrial(0).why_replays_differ()
+    assert "differ from the eager ones" in GraphSelfCheck(0).why_replays_differ()
 
 
 @pytest.mark.parametrize(
@@ -74,13 +74,13 @@ def test_the_trial_notices_a_graph_that_serves_only_contexts_like_those_of_its_c
 def test_after_a_bad_replay_engines_run_eagerly_with_a_warning(body, message, child, tiny, warnings, monkeypatch):
     children = child(f"send(None); {body}")
     if "sleep" in body:
-        monkeypatch.setattr(trial, "REPLAY_SECONDS", 0.1)
+        monkeypatch.setattr(self_check, "REPLAY_SECONDS", 0.1)
     graphs.counts.clear()
     with LLM(tiny(), device="npu", dtype="float16", skip_tokenizer_init=True, **CRAMPED) as llm:
         assert_follows(llm, Oracle(tiny()), [[5, 6, 7]], tolerance=0.05, max_tokens=4)
     assert not graphs.counts
     (warning,) = warnings
-    assert message in warning and trial.why_graphs_fail(0) in warning
+    assert message in warning and self_check.why_graphs_fail(0) in warning
     (pid,) = children()
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
@@ -90,7 +90,7 @@ def test_it_runs_again_only_for_other_versions_or_when_its_file_is_lost(child, t
     children = child("send(None); send(None)")
 
     def count_after_two_starts():
-        assert trial.why_graphs_fail(0) is trial.why_graphs_fail(0) is None
+        assert self_check.why_graphs_fail(0) is self_check.why_graphs_fail(0) is None
         return len(children())
 
     assert count_after_two_starts() == 1
@@ -108,6 +108,6 @@ def test_it_runs_again_only_for_other_versions_or_when_its_file_is_lost(child, t
 
 def test_a_child_that_cannot_start_is_not_held_against_the_versions(child):
     child("send('ran out of memory.')")
-    assert "could not start: its process ran out of memory" in trial.why_graphs_fail(0)
+    assert "could not start: its process ran out of memory" in self_check.why_graphs_fail(0)
     child("send(None); send(None)")
-    assert trial.why_graphs_fail(0) is None
+    assert self_check.why_graphs_fail(0) is None

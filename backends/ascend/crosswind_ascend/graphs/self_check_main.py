@@ -1,4 +1,4 @@
-"""The trial's child process. It decodes with a tiny model, first eagerly and then in a graph."""
+"""The self-check's child process. It decodes with a tiny model, first eagerly and then in a graph."""
 
 import socket
 from multiprocessing.connection import Connection
@@ -20,7 +20,7 @@ from crosswind_ascend.options import AscendOptions
 LONGEST = 8192
 MODEL = DecoderSpec(256, 256, 256, 2, 4, 2, 128, LONGEST, 1e-6, Rope(tuple(0.9**index for index in range(64))))
 SETUP = Setup(
-    EngineConfig(model="trial", load_format="dummy"),
+    EngineConfig(model="self-check", load_format="dummy"),
     AscendOptions(),
     Path(),
     MODEL,
@@ -41,7 +41,7 @@ NUM_BLOCKS = 2 + LONGEST // SETUP.block_size
 TOLERANCE = 0.02  # of a row of logits. Padding may change the rounding of a product
 
 
-class GraphTrial:
+class GraphSelfCheck:
     def __init__(self, device_index: int) -> None:
         self._device = device = TorchDevice("npu:0", device_index)
         device.module.set_device(device.torch)
@@ -82,8 +82,8 @@ class GraphTrial:
 def main(device_index: int, parent: socket.socket) -> None:
     connection = Connection(parent.detach())
     try:
-        trial = GraphTrial(device_index)
+        self_check = GraphSelfCheck(device_index)
         connection.send(None)
-        connection.send(trial.why_replays_differ())
+        connection.send(self_check.why_replays_differ())
     except Exception as error:
         connection.send(f"failed ({type(error).__name__}: {str(error).strip()}).")

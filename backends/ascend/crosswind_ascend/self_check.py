@@ -11,7 +11,7 @@ Computation = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 @torch.inference_mode()  # as a step runs, because torch-npu may otherwise take another path
-def passes_trial(
+def passes_self_check(
     name: str,
     fused: Computation,
     reference: Computation,

@@ -16,7 +16,7 @@ from crosswind.backend import logger
 from crosswind.child_process import ChildProcess
 from crosswind_ascend.chip import Chip
 
-CHILD = "crosswind_ascend.graphs.trial_main"
+CHILD = "crosswind_ascend.graphs.self_check_main"
 START_SECONDS = 300  # to import torch, open the device, and run the eager steps
 REPLAY_SECONDS = 60
 SETTINGS = ("TASK_QUEUE_ENABLE", "PYTORCH_NPU_ALLOC_CONF")  # these change how torch-npu captures and replays
@@ -27,12 +27,12 @@ class _NotTried(Exception):
 
 
 def why_graphs_fail(device_index: int) -> str | None:
-    """The trial runs once for each set of versions, and its result is kept in the user's cache folder."""
+    """The self-check runs once for each set of versions, and its result is kept in the user's cache folder."""
     versions = _versions()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "crosswind")
     path = folder / f"npu-graphs-{hashlib.sha256(json.dumps(versions).encode()).hexdigest()[:16]}.json"
     with ExitStack() as stack:
-        with suppress(OSError):  # where the folder cannot be written, each start has its own trial
+        with suppress(OSError):  # where the folder cannot be written, each start has its own self-check
             folder.mkdir(parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)  # engines that start together share one
         try:
@@ -41,12 +41,12 @@ def why_graphs_fail(device_index: int) -> str | None:
             try:
                 fault = _run_child(device_index)
             except _NotTried as error:
-                return f"The trial of graphs could not start: its process {error}"
+                return f"The self-check of graphs could not start: its process {error}"
             try:
                 path.write_text(json.dumps({"versions": versions, "fault": fault}))
             except OSError:
                 return fault
-    return fault and f"{fault} To repeat the trial, delete {path}."
+    return fault and f"{fault} To repeat the self-check, delete {path}."
 
 
 def _versions() -> dict[str, str | None]:
