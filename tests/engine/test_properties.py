@@ -76,6 +76,7 @@ class Traffic:
             max_logit_rows=max_num_seqs + rng.choice(self.SPARE_LOGITS),
             max_admitted_tokens=rng.choice([6, 1000, 1000]),
             max_prefill_tokens_while_streaming=rng.choice([None, 1, 3]) if backend == "chunked" else None,
+            watermark=0 if seed % 2 else 0.2,  # the default would round to no block in so small a cache
             drafts=drafts,
             **limits,
         )
@@ -147,7 +148,11 @@ class Traffic:
         first = len(sim.device.steps)
         sim.run()
         cache = sim.device.cache_config
-        fit = min(cache.max_running(sim.config.max_num_seqs), cache.num_blocks // len(cache.windows))
+        watermark = int(cache.num_blocks * sim.config.watermark)
+        fit = sum(
+            (index + 1) * len(cache.windows) + min(index, watermark) <= cache.num_blocks
+            for index in range(cache.max_running(sim.config.max_num_seqs))
+        )
         assert len({row for step in sim.device.steps[first:][: sim.config.stages] for row in step.rows}) == fit
 
 
@@ -282,6 +287,11 @@ def test_so_do_questions_about_images(cache, backend, drafts, in_flight, swap):
 
 def test_traffic_in_which_two_requests_catch_up_through_one_block_of_the_draft_model():
     VariedTraffic(49, "whole prompts", 1, False, "model", "recurrent").run()
+
+
+@pytest.mark.parametrize(("seed", "cache"), [(14, "recurrent and window"), (78, "full"), (198, "window")])
+def test_traffic_in_which_the_requests_to_preempt_run_out(seed, cache):
+    ImageTraffic(seed, "chunked", 2, True, "ngram", cache).run()
 
 
 def test_a_pipeline_has_a_step_of_equal_size_for_each_stage():

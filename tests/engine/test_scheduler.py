@@ -113,6 +113,21 @@ def test_the_most_urgent_request_may_take_the_whole_cache_at_once():
     assert sim.device.seeds[1] == [urgent]
 
 
+def test_a_request_in_the_step_keeps_its_row_when_preemption_frees_too_little():
+    """The freed block allows a longer cache hit. That hit needs a copy of a block, which the watermark forbids."""
+    sim = Simulation(blocks=100, max_tokens=1000, priority_scheduling=True)
+    sim.add([3] * 8, 1)
+    sim.run()
+    urgent = sim.add([1] * 385, 3, priority=0)
+    sim.add([2], 3, priority=9)
+    sim.step()
+    sim.add([3] * 8, 1, priority=5)
+    submitted = len(sim.device.steps)
+    sim.run()
+    assert sim.device.seeds[submitted] == [urgent]
+    assert sim.engine.stats().preemptions == 1
+
+
 def test_nobody_is_preempted_if_that_could_not_make_room():
     sim = Simulation(blocks=8, priority_scheduling=True)
     sim.add([1] * 17, 3, priority=0)

@@ -214,13 +214,14 @@ class Scheduler:
             match = blocks.match_prefix(request)
             if match is None or not self._scheduled.num_new_tokens(request, match.num_tokens):
                 break
-            # The watermark lets higher-priority requests grow without preempting this one straight away.
-            watermark = min(index, blocks.pool.size // 100)
+            watermark = min(index, int(blocks.pool.size * self.config.watermark))
             num_missing = match.num_required_blocks + watermark - blocks.pool.num_free
             if self._free_rows and num_missing <= 0:
                 return match
-            preemption_helps = preemption_helps or blocks.can_free(self.running[index:], num_missing, match)
-            if not preemption_helps:
+            # The match may change as blocks come free, and then need more of them. So the victims may still run out.
+            victims = self.running[index:]
+            preemption_helps = preemption_helps or blocks.can_free(victims, num_missing, match)
+            if not (victims and preemption_helps):
                 break
             self._preempt_last()
         return None

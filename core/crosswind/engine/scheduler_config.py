@@ -25,3 +25,8 @@ class SchedulerConfig:
     """Of the pipeline. With more than one, the scheduler must be a `PipelineScheduler`."""
     lockstep: bool = False
     """Engines in other processes must schedule the same steps, so none may depend on how long a grammar takes."""
+    watermark: float = 0.01
+    """Admission leaves a block free for each higher-priority request, up to this share of the KV cache.
+
+    Those requests can then grow without preempting the new one straight away.
+    """
