@@ -218,7 +218,8 @@ class Scheduler:
             num_missing = match.num_required_blocks + watermark - blocks.pool.num_free
             if self._free_rows and num_missing <= 0:
                 return match
-            # The match may change as blocks come free, and then need more of them. So the victims may still run out.
+            # A preemption can allow a longer cache hit, which may need more blocks than `can_free` was asked for.
+            # Stop when no victim is left, because the requests before `index` may already be in the step.
             victims = self.running[index:]
             preemption_helps = preemption_helps or blocks.can_free(victims, num_missing, match)
             if not (victims and preemption_helps):

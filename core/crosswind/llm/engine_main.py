@@ -15,7 +15,9 @@ from crosswind.llm.engine_plan import EnginePlan
 from crosswind.log import configure_logging, logger
 from crosswind.weights.finding import check_file_digests
 
-COMMAND_SECONDS = 0.02  # then a step runs, so that adding thousands of requests does not pause the running ones
+# Between two steps, the time for receiving commands, and again for executing them. The limit ensures that adding
+# thousands of requests does not pause the running ones.
+COMMAND_SECONDS = 0.02
 EXIT_LINGER_MS = 5000
 IDLE_CHECK_MS = 1000
 

@@ -11,7 +11,7 @@ KNOWN_WITHOUT_FAMILY = {
     "minimax_m3_vl": ("an indexer that chooses blocks of keys", ["minimax_m2", "qwen3_vl_moe"]),
     "nemotron_h": ("Mamba-2 layers and ungated experts", ["qwen3_next", "qwen3_5_moe"]),
 }
-"""For each type: what it needs, and the families with the most similar layers. A similar name would mislead here."""
+"""For each type: what it needs, and the families with the most similar layers, whose names may not be similar."""
 
 
 def describe_nearest(model_type: str, families: Iterable[str], encoders: Iterable[str]) -> str:

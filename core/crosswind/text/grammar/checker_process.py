@@ -71,7 +71,7 @@ def _compile(
 
 
 def _can_roll_back(matcher: LLMatcher, mask: bytes) -> bool:
-    """llguidance refuses every rollback in a grammar that has a rule with `stop` or `max_tokens`, so one try tells."""
+    """One attempt is enough, because llguidance refuses every rollback if any rule has `stop` or `max_tokens`."""
     bits = int.from_bytes(mask, "little")
     first_allowed_token = (bits & -bits).bit_length() - 1
     return bool(bits) and matcher.consume_token(first_allowed_token) and matcher.rollback(1)
