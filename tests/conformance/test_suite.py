@@ -44,7 +44,7 @@ def slow(*values):
         slow(planted.PenalisesTheFirst2048, "sample", "penalties: at position 21"),
         slow(planted.OwnNoise, "sample", "the noise picks"),
         slow(planted.LosesSampledTokens, "generation", "one request at a time"),
-        slow(planted.BindsItsTrialCache, "memory", "steps after it: at position 4"),
+        slow(planted.BindsItsProfilingCache, "memory", "steps after it: at position 4"),
         slow(planted.KeepsItsCache, "memory", "still holds the KV cache"),
     ],
 )

@@ -214,7 +214,7 @@ class LosesSampledTokens(TorchExecutor):
         return future
 
 
-class BindsItsTrialCache(TorchExecutor):
+class BindsItsProfilingCache(TorchExecutor):
     """As a graph would that was captured while the memory was measured."""
 
     bound = None

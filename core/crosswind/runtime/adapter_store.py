@@ -142,7 +142,7 @@ class AdapterStore:
             for part, part_a, part_b in zip(parts, a, b.tensor_split(adapters.ends[:-1]), strict=True):
                 if stored := weights.lora.get(part.module):  # parts that are stored fused each get a copy of their A
                     part_a[: len(stored.a)] = torch.tensor(stored.a[:, part.columns])
-                    part_b[:, : len(stored.a)] = part.take_rows(torch.tensor(stored.b)).float() * stored.scale
+                    part_b[:, : len(stored.a)] = part.select(torch.tensor(stored.b)).float() * stored.scale
             # All the slots share one product, where an infinity would spoil the other adapters' tokens too.
             if not (a.isfinite().all() and b.isfinite().all()):
                 raise ValueError(f"has weights too large for {self._setup.dtype}. Try bfloat16 or float32.")

@@ -18,7 +18,7 @@ def take_arrays(sampling: Sampling[Tensor], rows: slice | Ints) -> dict[str, Any
     return {name: each[rows] for name, each in values.items() if isinstance(each, np.ndarray)}
 
 
-def take_rows(sampling: Sampling[Tensor], start: int, end: int) -> Sampling[Tensor]:
+def slice_sampling(sampling: Sampling[Tensor], start: int, end: int) -> Sampling[Tensor]:
     """Every part asks for the step's largest `num_top`, so that the parts' results have one shape."""
     per_row = take_arrays(sampling, slice(start, end))
     per_row["num_top"] = np.full_like(per_row["num_top"], sampling.num_top.max())

@@ -12,7 +12,7 @@ from torch import Tensor
 from crosswind.backend import Masks, Sampled, Sampling, group_bias
 from crosswind.models.types import Upload
 from crosswind.sampler.noise import noise_keys, token_noise
-from crosswind.sampler.parts import ROWS_PER_PART, take_rows
+from crosswind.sampler.parts import ROWS_PER_PART, slice_sampling
 from crosswind.sampler.penalties import apply_bias, apply_penalties
 
 ROWS_PER_REPORT = 128  # logprobs take 9 bytes for each logit, and the KV cache gets what the largest step leaves
@@ -33,7 +33,7 @@ class Sampler:
         if len(logits) <= ROWS_PER_PART:
             return self._sample_part(logits, sampling)
         bounds = [(start, start + ROWS_PER_PART) for start in range(0, len(logits), ROWS_PER_PART)]
-        parts = [self._sample_part(logits[start:end], take_rows(sampling, start, end)) for start, end in bounds]
+        parts = [self._sample_part(logits[start:end], slice_sampling(sampling, start, end)) for start, end in bounds]
         return Sampled(*map(torch.cat, zip(*(part.arrays() for part in parts), strict=True)))
 
     def draw(self, logits: Tensor, sampling: Sampling[Tensor]) -> tuple[Tensor, Tensor]:

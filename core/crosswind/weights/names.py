@@ -44,8 +44,8 @@ class Destination(NamedTuple):
         elif storage.transposed and self.module.kind == "projection":
             tensor = tensor.t()
         if self.is_bias or not self.module.inputs:
-            return part.take_rows(tensor.flatten())
-        return part.take_rows(tensor.reshape(part.shape)[:, part.columns])
+            return part.select(tensor.flatten())
+        return part.select(tensor.reshape(part.shape)[:, part.columns])
 
 
 def destinations(table: Sequence[ModuleSpec], setup: Setup) -> dict[str, list[Destination]]:

@@ -42,7 +42,7 @@ class Part(NamedTuple):
             return slice(None)
         return torch.arange(self.rows.stop - self.rows.start).view(-1, self.period)[:, list(self.order)].flatten()
 
-    def take_rows(self, tensor: Tensor) -> Tensor:
+    def select(self, tensor: Tensor) -> Tensor:
         """From any tensor with a row for each stored output, such as a bias or an adapter's B."""
         return tensor[self.rows][self.row_order()]
 

@@ -125,8 +125,8 @@ class StoredWeights:
     def _bias_of(self, module: ModuleSpec, part: Part) -> Tensor:
         take = self._checkpoint.take
         if part.expert is None:
-            return part.take_rows(take(f"{part.module}.bias", "float", part.shape[:1]))
-        return part.take_rows(take(f"{part.module}_bias", "float", (module.experts, part.shape[0]))[part.expert])
+            return part.select(take(f"{part.module}.bias", "float", part.shape[:1]))
+        return part.select(take(f"{part.module}_bias", "float", (module.experts, part.shape[0]))[part.expert])
 
     def _linear(self, part: Part) -> _CheckpointLinear:
         (outputs, inputs), device = part.shape, self._packing_device
