@@ -7,7 +7,7 @@ import torch
 import triton
 
 from crosswind import LLM, EngineError, SamplingParams
-from crosswind_cuda import gpu, ops
+from crosswind_cuda import gpu, ops, sampler
 from tests.support.checkpoints import FAMILIES, write_tiny
 from tests.support.cuda_engine import SMALL, assert_follows, greedy, interpret, prompts
 from tests.support.oracle import Oracle
@@ -58,13 +58,18 @@ def fail_to_compile(*arguments):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("fault", "warning"),
-    [(None, None), (fail_to_compile, "kernel failed"), (lambda x, *rest: 2 * x.flip(0), "logits differ")],
-    ids=["sound", "no compile", "wrong"],
+    [
+        (None, None),
+        ((ops, "add_norm", fail_to_compile), "kernel failed"),
+        ((ops, "add_norm", lambda x, *rest: 2 * x.flip(0)), "logits differ"),
+        ((sampler, "adjust", lambda logits, *rest: logits), "tokens differ"),
+    ],
+    ids=["sound", "no compile", "wrong", "wrong sampler"],
 )
 def test_an_untested_gpu_checks_the_kernels_and_falls_back(tiny, monkeypatch, caplog, fault, warning):
     monkeypatch.setattr(gpu, "current", lambda now=gpu.current()._replace(hopper=False): now)  # noqa: B008
     if fault:
-        monkeypatch.setattr(ops, "add_norm", fault)
+        monkeypatch.setattr(*fault)
     with LLM(tiny("gemma2"), device="cuda", dtype="float16", num_gpu_blocks_override=40, **SMALL) as llm:
         outputs = llm.generate(prompts(6, 100), greedy(20, logprobs=0), use_tqdm=False)
     assert_follows(Oracle(tiny("gemma2")), outputs, 5e-2)

@@ -3,28 +3,32 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from crosswind.backend import AttentionSpec, DecoderSpec, LayerSpec, Rope, RowTable, Setup, Step, WeightFormat
+from crosswind.backend import AttentionSpec, DecoderSpec, LayerSpec, Rope, RowTable, Sampling, Setup, Step, WeightFormat
 from crosswind.runtime import TorchExecutor
 
 PROMPT_TOKENS, DECODED_TOKENS = 40, 5
 TOLERANCE = 0.08  # of a row of logits. Sound kernels differ by about 0.01 in bfloat16, and by 0.04 on gpt-oss
+MAX_OTHER_TOKENS = 2  # of `PROMPT_TOKENS` draws. Rounding may decide a near tie the other way
 
 MakeExecutor = Callable[[Setup], TorchExecutor]
 
 
 def why_kernels_fail(setup: Setup, kernels: MakeExecutor, reference: MakeExecutor) -> str | None:
-    """Runs one layer of each kind, with random weights. The real model then finds its kernels compiled."""
+    """Runs the sampler, and one random layer of each kind. The real model then finds its kernels compiled."""
     small = _small_setup(setup)
-    expected = _logits(reference(small))
+    expected, expected_tokens = _run(reference(small))
     try:
-        actual = _logits(kernels(small))
+        actual, tokens = _run(kernels(small))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         return f"A Triton kernel failed on this GPU: {error!r}"
+    if (tokens != expected_tokens).sum() > MAX_OTHER_TOKENS:
+        return "The Triton sampler's tokens differ from the reference's on this GPU."
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
     # The lower quartile, because rounding sends some tokens to other experts.
     worst = torch.stack([part.quantile(0.25) for part in errors.split(PROMPT_TOKENS)]).max().item()
@@ -72,8 +76,8 @@ def _comparable_layers(spec: DecoderSpec) -> Iterator[LayerSpec]:
 
 
 @torch.inference_mode()
-def _logits(executor: TorchExecutor) -> Tensor:
-    """Of a prompt, and then of single tokens."""
+def _run(executor: TorchExecutor) -> tuple[Tensor, Tensor]:
+    """The logits of a prompt and then of single tokens, and the result of `_sample`."""
     setup, logits = executor.setup, []
     rows, blocks = RowTable(setup), list(range(-(-setup.max_model_len // setup.block_size)))
     try:
@@ -84,6 +88,31 @@ def _logits(executor: TorchExecutor) -> Tensor:
             _, layout, _ = rows.apply(step, executor.history)
             input_ids = executor.to_device(layout.position_ids % setup.spec.vocab_size)
             logits.append(executor.runner.forward_tensor(executor.make_batch(input_ids, layout)).float().cpu())
+        return torch.cat(logits), _sample(executor)
     finally:
         executor.close()
-    return torch.cat(logits)
+
+
+def _sample(executor: TorchExecutor) -> Tensor:
+    """Greedy and seeded tokens, with filters and penalties. Every executor draws them from the same logits."""
+    count, generator = PROMPT_TOKENS, torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(count, executor.setup.spec.vocab_size, generator=generator)
+    executor.history[0, :count] = logits.argmax(dim=1)  # so that the penalties change the result
+    zeros, ones = np.zeros(count, np.int64), np.ones(count, np.float32)
+    sampling = Sampling(
+        executor.history,
+        rows=zeros,
+        positions=zeros + count,
+        prompt_lengths=zeros,
+        seeds=np.arange(count),
+        temperature=np.resize(np.array([0, 1], np.float32), count),
+        top_k=zeros + 20,
+        top_p=0.9 * ones,
+        min_p=0.01 * ones,
+        repetition_penalty=1.2 * ones,
+        presence_penalty=0.5 * ones,
+        frequency_penalty=0.5 * ones,
+        num_top=zeros - 1,
+        plain=False,
+    )
+    return executor.runner.sample(logits.to(executor.history.device), sampling).token_ids.cpu()
