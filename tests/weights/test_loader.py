@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from crosswind.models.blocks import decoder_modules
+from crosswind.models.fallback.loading import load_model
 from crosswind.runtime import load_modules
 from crosswind.weights import loader, reading
 from crosswind.weights.dummy import DummyWeights
@@ -209,6 +210,13 @@ def test_dummy_embeddings_are_large_enough_to_send_tokens_to_different_experts(t
     weights = DummyWeights([], setup := decide(tmp_path, load_format="dummy").setup, torch.device("cpu"))
     (embedding,) = (module for module in decoder_modules(setup.spec) if module.kind == "embedding")
     assert weights.weight(embedding).float().std().item() == pytest.approx(1, rel=0.05)
+
+
+@pytest.mark.slow
+def test_dummy_embeddings_are_as_large_in_a_model_that_transformers_runs(tmp_path):
+    setup = decide(write_tiny(tmp_path, "llama"), load_format="dummy", model_impl="transformers").setup
+    embedding = load_model(setup, torch.device("cpu")).get_input_embeddings()
+    assert embedding.weight.float().std().item() == pytest.approx(1, rel=0.05)
 
 
 def test_a_file_cut_short_names_the_first_tensor_that_it_lacks(tmp_path):

@@ -55,7 +55,9 @@ def load_model(setup: Setup, device: torch.device) -> Any:
     load_format = setup.config.load_format
     if load_format == "dummy":
         with device:
-            return model_class._from_config(config, **settings).eval()
+            model = model_class._from_config(config, **settings).eval()
+        torch.nn.init.normal_(model.get_input_embeddings().weight)  # a deviation of 1 spreads tokens over all experts
+        return model
     checkpoint = Checkpoint(setup.folder, load_format)  # this names a damaged file, and transformers does not
     _check_size(model_class, config, checkpoint)
     try:
