@@ -136,7 +136,7 @@ def test_level_2_frees_the_hosts_memory(tmp_path):
 def test_quantised_weights_cannot_change_and_so_survive_level_2(tiny):
     with cpu_llm(tiny(), quantization="fp8", **OPTIONS) as llm:
         before = llm.generate(PROMPTS, GREEDY, use_tqdm=False)
-        with pytest.raises(ValueError, match="Quantised"):
+        with pytest.raises(ValueError, match="Quantized"):
             llm.update_weights(tiny_model("llama").named_parameters())
         llm.sleep(level=2)
         llm.wake_up()

@@ -145,7 +145,7 @@ def test_any_quantization_config(folder, case, load_format):
     try:
         shapes = load_with(emptied(folder), name, quantization_config, load_format=load_format)
     except ValueError as error:
-        assert_names_a_cause(error, str(folder), "quantisation settings", "config_groups", "quantization_config")
+        assert_names_a_cause(error, str(folder), "quantization settings", "config_groups", "quantization_config")
     else:
         assert shapes == load_with(folder, name, None, load_format="dummy")
 
@@ -168,7 +168,7 @@ def test_any_description_of_modelslim_or_modelopt(folder, case, load_format):
     try:
         shapes = [module.weight.shape for module in load_modules(decide(folder, load_format=load_format).setup)]
     except ValueError as error:
-        assert_names_a_cause(error, str(folder), "quantisation settings", path.name, "ModelSlim", "scheme")
+        assert_names_a_cause(error, str(folder), "quantization settings", path.name, "ModelSlim", "scheme")
     else:
         assert shapes == [module.weight.shape for module in load_modules(decide(path.parent).setup)]
 

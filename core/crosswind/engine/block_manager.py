@@ -21,8 +21,8 @@ class PrefixMatch(NamedTuple):
     """The request's tables, with their `hits`."""
     num_required_blocks: int
     """How many free blocks it takes to admit the request."""
-    num_seen_tokens: int = 0
-    """The prefix that is cached in the first group, even if not in the others."""
+    first_group_hit: int = 0
+    """How many tokens are cached in the first group, even if not in the others."""
 
 
 class BlockManager:
@@ -52,7 +52,7 @@ class BlockManager:
                 table.match_swapped(hashes, request.num_computed_tokens)
             match, hashes = self._count_blocks(tables, request.num_computed_tokens), []
         else:
-            # If that token ends a cached block, the request gets a copy of the block, provided that one is free.
+            # If the token at `limit` ends a cached block, the request gets a copy of it, provided that a block is free.
             match = self._longest_hit(request, hashes, limit if (limit + 1) % size == 0 else limit // size * size)
             if match.num_tokens % size and match.num_required_blocks > self.pool.num_free:
                 match = self._longest_hit(request, hashes, limit // size * size)
@@ -76,7 +76,7 @@ class BlockManager:
         for table in tables:  # first of all, or one table's allocation could evict another's hits
             table.pool.touch(table.hits)
         for table in tables:
-            table.admit(match.num_seen_tokens, step)
+            table.admit(match.first_group_hit, step)
         request.num_writable_tokens = min([table.num_writable_tokens(match.num_tokens) for table in tables])
 
     def allocate_slots(self, request: Request, end: int, step: Step) -> bool:
@@ -179,7 +179,7 @@ class BlockManager:
             return None
         match = self._longest_hit(request, [*request.block_hashes[: (end - 1) // self.block_size], media_hash], end)
         is_hit = match.num_tokens == end and match.num_required_blocks <= self.pool.num_free
-        return match._replace(num_seen_tokens=max(shorter.num_seen_tokens, end)) if is_hit else None
+        return match._replace(first_group_hit=max(shorter.first_group_hit, end)) if is_hit else None
 
     def _count_blocks(self, tables: list[BlockTable], num_tokens: int, num_seen: int = 0) -> PrefixMatch:
         num_required = sum([table.num_blocks_to_admit(num_tokens) for table in tables if table.pool is self.pool])

@@ -80,7 +80,7 @@ def _why_not(feature: Feature, info: EngineInfo) -> str | None:
 
 def _why_fixed(setup: Setup) -> str | None:
     if setup.weight_format:
-        return "Quantised weights cannot be updated. Start the engine on the model's 16-bit original."
+        return "Quantized weights cannot be updated. Start the engine on the model's 16-bit original."
     if setup.config.cpu_offload_gb:
         return "Offloaded weights cannot be updated. Start the engine without cpu_offload_gb."
     if setup.pooling:

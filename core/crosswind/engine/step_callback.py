@@ -17,7 +17,7 @@ class StepCallback:
         """Called when the scheduler has processed the remaining rows."""
 
     def after_failure(self, outputs: EngineOutputs) -> None:
-        """Called when a step has raised, and the scheduler has failed the running requests."""
+        """Called when a step has raised and the running requests have failed, or when the KV cache is discarded."""
 
     def close(self) -> None:
         """Called when the engine closes."""

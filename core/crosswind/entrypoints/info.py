@@ -115,7 +115,7 @@ def _check_memory(model: DryRunExecutor, draft: DryRunExecutor | None, cache_byt
     elif (weights := model.device_weight_bytes()) > (free := model.memory[0]):
         raise ValueError(
             f"The weights take {_size(weights)}, and the device has {_size(free)} free. "
-            "Choose a smaller or a quantised model, or raise tensor_parallel_size."
+            "Choose a smaller or a quantized model, or raise tensor_parallel_size."
         )
     elif weights + cache_bytes > free:  # the user has given its size
         raise ValueError(
@@ -133,7 +133,7 @@ def _check_host_memory(model: DryRunExecutor, draft: DryRunExecutor | None, cach
     if weights > total:
         raise ValueError(
             f"The weights take {_size(weights)}, and this machine has {_size(total)} of memory. "
-            "Choose a smaller model, or a quantised one."
+            "Choose a smaller model, or a quantized one."
         )
     if weights + cache_bytes * model.setup.world_size > total:
         yield "Warning", "This machine would run out of memory as the cache fills. Lower kv_cache_memory_bytes."
@@ -177,9 +177,9 @@ def _estimates(launch: Launch, model: DryRunExecutor) -> Iterator[str]:
     yield "The sizes follow from config.json, and no weights were checked."
     if knows_sizes(setup.weight_format):
         scheme = "as W8A8" if isinstance(setup.weight_format, ModelSlim) else "in one way"
-        yield f"The projections count as quantised {scheme}, though a checkpoint may mix schemes."
+        yield f"The projections count as quantized {scheme}, though a checkpoint may mix schemes."
     elif setup.weight_format or launch.capabilities.own_family:
-        yield "Quantised weights are counted as dense."
+        yield "Quantized weights are counted as dense."
     is_given = config.kv_cache_memory_bytes or config.num_gpu_blocks_override
     if model.memory and not is_given:
         yield f"The cache, context and concurrency assume {_size(model.step_bytes())} for steps. Start-up measures it."

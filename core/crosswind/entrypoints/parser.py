@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from crosswind.errors import one_line
+
 FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 DOTTED_FLAG = re.compile(r"(--[\w-]+|-[acsd]c)\.([\w.-]+)(?:=(.*))?", re.DOTALL)
 MAX_DOTTED_KEYS = 32
@@ -149,7 +151,7 @@ def _read_yaml(path: Path) -> list[tuple[str, Any, Any]]:
         content, raw = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
         _word(content)  # a flag is text, so this refuses what JSON cannot hold
     except (OSError, yaml.YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
-        raise ValueError(f"The config file {path} cannot be read: {' '.join(str(error).split())}") from None
+        raise ValueError(f"The config file {path} cannot be read: {one_line(error)}") from None
     if not isinstance(content, dict | None):
         raise ValueError(f"The config file {path} must hold lines such as `max-model-len: 4096`.")
     return [(str(key), value, raw.get(key, value)) for key, value in (content or {}).items() if value is not None]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from crosswind.backend import Executor, LayerSpec, MoeSpec, Setup
+from crosswind.errors import one_line
 from crosswind.models.blocks import decoder_modules, in_stage
 from crosswind.models.draft_head import head_modules
 from crosswind.models.encoder.families import describe_encoder
@@ -70,7 +71,7 @@ class DryRunExecutor(TorchExecutor):
         try:
             self.tower_bytes = _parameter_bytes(load_vision_model(_without_checkpoint(self.setup), META, dtype))
         except Exception as error:  # transformers raises all kinds
-            raise ValueError(" ".join(str(error).split())) from None
+            raise ValueError(one_line(error)) from None
         return self.tower_bytes
 
     def unload_tower(self) -> None:

@@ -43,7 +43,7 @@ from crosswind.sampler.parts import ROWS_PER_PART
 
 HOST_CACHE_BYTES = 4 << 30
 MAX_BATCHED_WRITE = 2048  # tokens
-HEADROOM_BYTES = 512 << 20  # for what the largest step does not show: blocks on the move, and fragmentation
+HEADROOM_BYTES = 512 << 20  # for what the largest step does not show, such as blocks that are being copied
 
 Part_co = TypeVar("Part_co", covariant=True)
 
@@ -119,7 +119,7 @@ class TorchExecutor(Executor[Tensor]):
         except torch.OutOfMemoryError:
             return 0
         self._rows = RowTable(self.setup)  # the real cache may lack some of that step's blocks
-        # The allocator keeps what the step took, so what it now holds is the peak, fragmentation included.
+        # The allocator keeps what the step took, so what it now holds is that step's peak.
         memory, ours = free_and_total_bytes(device), reserved_bytes(device) - self._reserved_by_others
         del held_for_images
         if state_bytes:

@@ -1,4 +1,4 @@
-"""The model and the sampler behind MindIE's two calls."""
+"""Holds the model and the sampler, and runs them through `forward_tensor` and `sample`."""
 
 from typing import ClassVar
 

@@ -30,7 +30,7 @@ def read_weight_only(stored: StoredLinear, group_size: int) -> IntWeight:
     if not torch.equal(zeros, zeros.round().clamp(0, 255)):
         raise ValueError(
             f"The tensor {stored.name}.weight_offset has values that are not int8, as HQQ gives them. "
-            "Use a checkpoint that was quantised with another method."
+            "Use a checkpoint that was quantized with another method."
         )
     grouping = grouping if scales.shape[1] > 1 else Grouping(8, -1)
     return int_weight(stored, grouping, _codes(stored, 8), scales[stored.rows], zeros.byte())
@@ -55,7 +55,7 @@ def _symmetric(stored: StoredLinear, bits: int, scales: Tensor, inputs: Int8Inpu
     if stored.has("weight_offset") and stored.tensor("weight_offset", "float", scales.shape).any():
         raise ValueError(
             f"The tensor {stored.name}.weight_offset is not 0, which only W8A16 allows. "
-            "Use a checkpoint whose weights were quantised symmetrically."
+            "Use a checkpoint whose weights were quantized symmetrically."
         )
     scales = scales[stored.rows].float()
     zeros = torch.full(scales.shape, 2 ** (bits - 1), dtype=torch.uint8)
@@ -77,7 +77,7 @@ def _static_inputs(stored: StoredLinear) -> Int8Inputs:
     kind = "integer" if stored.has("input_offset", "integer") else "float"
     offset = stored.tensor("input_offset", kind, (1,), ()).item()
     if not (0 < scale < torch.inf and abs(offset) < torch.inf):
-        raise ValueError(f"{stored.name} has the input scale {scale} and offset {offset}. Quantise the model again.")
+        raise ValueError(f"{stored.name} has the input scale {scale} and offset {offset}. Quantize the model again.")
     return Int8Inputs(scale, offset)
 
 

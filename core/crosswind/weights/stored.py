@@ -201,7 +201,7 @@ class StoredWeights:
         for name in self._checkpoint.names():
             if name.endswith((".qweight", ".weight_packed", ".weight_scale", "_scale_inv", "_proj_blocks")):
                 raise ValueError(
-                    f"The tensor {name} in {self._setup.folder} is quantised, but config.json does not say how. "
+                    f"The tensor {name} in {self._setup.folder} is quantized, but config.json does not say how. "
                     "Restore its quantization_config, or give one in hf_overrides."
                 )
 

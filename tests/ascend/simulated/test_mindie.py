@@ -201,15 +201,15 @@ def test_a_modelslim_checkpoint_follows_its_dequantised_model(options, model, tm
 def test_quantisation_that_mindie_would_get_wrong_is_refused(model, tmp_path, monkeypatch):
     mindie.install("3.0", monkeypatch)
     for folder, options, message in [
-        (model, {"quantization": "fp8"}, "only ModelSlim's quantised checkpoints, not 'fp8'"),
+        (model, {"quantization": "fp8"}, "only ModelSlim's quantized checkpoints, not 'fp8'"),
         (model, {"quantization": "ascend"}, "has no quant_model_description"),
-        (quantise(model, tmp_path / "sparse", model_quant_type="W8A8SC"), {}, "quantisation 'w8a8sc'"),
+        (quantise(model, tmp_path / "sparse", model_quant_type="W8A8SC"), {}, "quantization 'w8a8sc'"),
         (quantise(model, tmp_path / "cache", kv_quant_type="C8"), {}, "has kv_quant_type"),
         (quantise(write_for_mindie(tmp_path / "a", "qwen3_moe"), tmp_path / "b"), {}, 'Add "quantize": "w8a16"'),
     ]:
         with pytest.raises(ValueError, match=message):
             start(folder, **options)
-    with pytest.raises(ValueError, match="only ModelSlim's quantised checkpoints, not 'awq'"):
+    with pytest.raises(ValueError, match="only ModelSlim's quantized checkpoints, not 'awq'"):
         start(edit_config(model, quantization_config={"quant_method": "awq", "bits": 4}))
 
 

@@ -73,9 +73,9 @@ def test_older_checkpoints_have_their_settings_in_a_file_apart(tmp_path, file, s
 @pytest.mark.parametrize(
     ("settings", "asked", "message"),
     [
-        (None, "awq", "are not quantised. Leave the option out, .* or pass 'fp8'"),
+        (None, "awq", "are not quantized. Leave the option out, .* or pass 'fp8'"),
         (None, "aqw", "one of ascend, awq, compressed-tensors, fp8, gptq, modelopt, mxfp4, squeezellm, not 'aqw'"),
-        (GPTQ, "awq", "quantised with 'gptq'. Leave the option out, or set it to 'gptq'"),
+        (GPTQ, "awq", "quantized with 'gptq'. Leave the option out, or set it to 'gptq'"),
         (AWQ, "fp8", "set it to 'awq'"),
         ({"quant_method": "bitsandbytes"}, None, "with 'bitsandbytes'. Crosswind reads ascend, awq, "),
         ({"bits": 4}, None, "does not say how. Set quantization"),

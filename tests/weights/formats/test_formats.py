@@ -323,7 +323,7 @@ def test_a_bias_that_the_model_has_no_place_for_must_be_zero(tmp_path):
 def test_quantised_tensors_without_their_settings_are_told_apart_from_missing_ones(tmp_path):
     folder = copy_of("awq", tmp_path)
     edit_config(folder, "quantization_config")
-    with pytest.raises(ValueError, match=r"qweight .* is quantised, but config\.json does not say how"):
+    with pytest.raises(ValueError, match=r"qweight .* is quantized, but config\.json does not say how"):
         matrices(folder)
     overrides = {"quantization_config": settings_of(FOLDER / "awq")}
     assert_same(matrices(folder, hf_overrides=overrides), matrices(FOLDER / "awq"))

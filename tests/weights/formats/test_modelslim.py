@@ -117,7 +117,7 @@ def test_what_cannot_be_read_is_refused_from_the_description(tmp_path, descripti
 @pytest.mark.parametrize(
     ("name", "description", "tensors", "message"),
     [
-        ("older-w8a8", {f"{DOWN}.weight": None}, {}, "down_proj.weight is quantised, but .* gives it no scheme"),
+        ("older-w8a8", {f"{DOWN}.weight": None}, {}, "down_proj.weight is quantized, but .* gives it no scheme"),
         ("older-w8a8", {f"{DOWN}.weight": "W4A8_DYNAMIC"}, {}, r"down_proj.weight .* shape \[64, 192\]"),
         ("older-w8a8", {}, {f"{DOWN}.input_scale": torch.zeros(1)}, "down_proj has the input scale 0"),
         ("older-w8a8", {}, {f"{DOWN}.weight_offset": torch.ones(128, 1)}, "weight_offset is not 0"),

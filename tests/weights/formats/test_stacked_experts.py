@@ -76,7 +76,7 @@ def test_a_family_whose_experts_are_transposed_also_takes_them_the_other_way_rou
 
 def test_a_fault_in_their_tensors_is_named(tmp_path):
     stored = {key: tensor for name, shape in SHAPES.items() for key, tensor in mxfp4(name, shape, True)[0].items()}
-    with pytest.raises(ValueError, match=r"_blocks .* is quantised, but config\.json does not say how"):
+    with pytest.raises(ValueError, match=r"_blocks .* is quantized, but config\.json does not say how"):
         weights(write(tmp_path, stored))
     scales = "model.layers.0.mlp.experts.down_proj_scales"
     with pytest.raises(ValueError, match=rf"{scales} .* \[2, 128, 2\]"):

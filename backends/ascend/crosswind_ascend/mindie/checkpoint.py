@@ -62,16 +62,16 @@ def _check_quantisation(setup: Setup) -> None:
     description, scheme = _description(setup), _scheme(setup)
     other = (asked if asked != "ascend" else None) or (None if scheme else settings.get("quant_method"))
     if other:
-        raise ValueError(f"MindIE runs only ModelSlim's quantised checkpoints, not {other!r:.80}. {NATIVE_REMEDY}")
+        raise ValueError(f"MindIE runs only ModelSlim's quantized checkpoints, not {other!r:.80}. {NATIVE_REMEDY}")
     if asked and not (scheme or description):
         raise ValueError(f"quantization is 'ascend', but {setup.folder} has no quant_model_description.json.")
     if (scheme or description) and scheme not in SCHEMES:
         raise ValueError(
-            f"The MindIE runner does not run the quantisation {scheme!r:.80}. As model_quant_type in "
+            f"The MindIE runner does not run the quantization {scheme!r:.80}. As model_quant_type in "
             f"quant_model_description.json, or as quantize in config.json, it takes {', '.join(SCHEMES)}."
         )
     if found := [key for key in CACHE_QUANTISATION if settings.get(key) or description.get(key)]:
-        raise ValueError(f"This checkpoint has {found[0]}, and the MindIE runner has no quantised KV cache.")
+        raise ValueError(f"This checkpoint has {found[0]}, and the MindIE runner has no quantized KV cache.")
 
 
 def _scheme(setup: Setup) -> str:

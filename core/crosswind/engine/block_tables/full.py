@@ -49,7 +49,7 @@ class BlockTable:
         num_shared = min(self.start + len(self.hits), num_matched // self.block_size)
         return self._initial_length() - num_shared + sum(not self.pool.ref_counts[block] for block in self.hits)
 
-    def admit(self, num_seen_tokens: int, step: Step) -> None:
+    def admit(self, first_group_hit: int, step: Step) -> None:
         """Take the hits, which are already referenced, and new blocks for the rest."""
         blocks = self.blocks = [0] * self.start + self.hits
         if self.request.num_computed_tokens < len(blocks) * self.block_size:

@@ -67,7 +67,7 @@ class StateTable(BlockTable):
         owners = self._plans.owners
         return any(owners[each].sort_key < self.request.sort_key for each in owners.keys() & hashes)
 
-    def admit(self, num_seen_tokens: int, step: Step) -> None:
+    def admit(self, first_group_hit: int, step: Step) -> None:
         """Plan snapshots at the prompt's end, for the next turn, and where it diverges from an earlier prompt.
 
         One more lies after its last image, for the next question about that.
@@ -76,11 +76,11 @@ class StateTable(BlockTable):
         # The first hit on a prompt's end is usually that chat's next turn, which shares its history with no one.
         if self.hits and self.hits[0] in plans.unused_prompt_ends:
             plans.unused_prompt_ends.remove(self.hits[0])
-            self._previous_turn_hash, num_seen_tokens = request.block_hashes[request.num_computed_tokens // size - 1], 0
-        super().admit(num_seen_tokens, step)
+            self._previous_turn_hash, first_group_hit = request.block_hashes[request.num_computed_tokens // size - 1], 0
+        super().admit(first_group_hit, step)
         if request.hash_seed is None:
             return
-        if shared_end := self._round_down(num_seen_tokens):
+        if shared_end := self._round_down(first_group_hit):
             self._shared_hash = self._hash_at(shared_end)
             plans.mark_shared(self._shared_hash)
         prompt_ends = request.num_prompt_tokens - 1, request.num_prompt_tokens - GENERATION_PROMPT_TOKENS
@@ -95,7 +95,7 @@ class StateTable(BlockTable):
     def grow(self, start: int, end: int, step: Step) -> None:
         super().grow(start, end, step)
         if block_hash := self._snapshot_positions.pop(start, None):
-            self._cancel(block_hash)
+            self._remove_plan(block_hash)
             self._take_snapshot(block_hash, step)
 
     def num_writable_tokens(self, end: int) -> int:
@@ -107,7 +107,7 @@ class StateTable(BlockTable):
     def free_blocks(self) -> None:
         super().free_blocks()
         while self._snapshot_positions:
-            self._cancel(self._snapshot_positions.popitem()[1])
+            self._remove_plan(self._snapshot_positions.popitem()[1])
 
     def _round_down(self, position: int) -> int:
         """To the end of a block or of a media item, because only those positions have a hash."""
@@ -140,7 +140,7 @@ class StateTable(BlockTable):
         else:
             plans.unused_prompt_ends.add(slot)
 
-    def _cancel(self, block_hash: bytes) -> None:
+    def _remove_plan(self, block_hash: bytes) -> None:
         if self._plans.owners.get(block_hash) is self.request:
             del self._plans.owners[block_hash]
 

@@ -11,7 +11,7 @@ from crosswind.log import logger
 
 GIB = 1 << 30
 MIN_SNAPSHOTS = 32  # room for them, if memory allows and however few requests run at once
-MEMORY_REMEDY = "Give it more memory with gpu_memory_utilization or kv_cache_memory_bytes"
+MEMORY_REMEDY = "Give it more memory with kv_cache_memory_bytes, or on an accelerator with gpu_memory_utilization"
 
 
 def size_cache(launch: Launch, block_bytes: int) -> tuple[CacheConfig, int]:
@@ -68,13 +68,13 @@ def _fit_max_model_len(setup: Setup, cache: CacheConfig) -> int:
         return capacity
     if not capacity:
         raise ValueError(
-            f"There is no room for a KV cache. {MEMORY_REMEDY}, "
-            "or lower max_num_batched_tokens, max_num_seqs or max_model_len."
+            f"There is no room for a KV cache. {MEMORY_REMEDY}. "
+            "Or lower max_num_batched_tokens, max_num_seqs or max_model_len."
         )
     if setup.config.max_model_len:
         raise ValueError(
             f"max_model_len is {setup.max_model_len}, but the KV cache holds {capacity} tokens. "
-            f"{MEMORY_REMEDY}, or set max_model_len to at most {capacity}."
+            f"{MEMORY_REMEDY}. Or set max_model_len to at most {capacity}."
         )
     logger.warning("max_model_len is lowered from %d to %d, which the KV cache holds.", setup.max_model_len, capacity)
     return capacity

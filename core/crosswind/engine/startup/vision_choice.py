@@ -6,7 +6,7 @@ from typing import Any
 from crosswind.backend import Capabilities, Executor, Feature, Vision
 from crosswind.config_readers import Config, read_section, reading
 from crosswind.engine.startup.chosen_model import ChosenModel
-from crosswind.errors import UPGRADE_TRANSFORMERS
+from crosswind.errors import UPGRADE_TRANSFORMERS, one_line
 from crosswind.log import logger
 from crosswind.models.vision.families import ALL_BUT_THE_TOWER, VISION_FAMILIES, VisionInfo, with_options
 from crosswind.models.vision.processor import load_image_processor
@@ -78,7 +78,7 @@ def load_tower(chosen: ChosenVision, executor: Executor[Any]) -> ChosenVision:
     try:
         load_image_processor(chosen.info)  # or the front end would fail at it, after the engine has started
     except Exception as error:  # transformers raises all kinds
-        reason = f"The image processor did not load ({' '.join(str(error).split()):.300})."
+        reason = f"The image processor did not load ({one_line(error):.300})."
         return text_only(f"{reason} A newer transformers may load it: run `{UPGRADE_TRANSFORMERS}`.")
     try:
         logger.info("The vision tower has %.2f GiB of weights.", executor.load_tower() / 2**30)

@@ -16,6 +16,7 @@ from transformers.masking_utils import causal_mask_function
 from crosswind.backend import DecoderSpec, Rope
 from crosswind.config import EngineConfig
 from crosswind.config_readers import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE, read_names
+from crosswind.errors import one_line
 from crosswind.log import logger
 from crosswind.models.fallback.interface import attention, use_attention
 from crosswind.models.fallback.loading import find_class
@@ -73,7 +74,7 @@ def inspect_model(options: EngineConfig, model_config: Mapping[str, Any], embeds
     try:
         return _inspect_model(options, model_config, embeds)
     except Exception as error:  # the code is not ours, and may raise anything
-        reason = " ".join(str(error).split()).rstrip(".")
+        reason = one_line(error).rstrip(".")
         reason = (
             f"{reason:.600}" if type(error) is ValueError else f"a dry run raised {type(error).__name__}: {reason:.300}"
         )

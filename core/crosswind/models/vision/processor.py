@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from crosswind.backend.media import MediaItem, digest_of
 from crosswind.config_readers import Config, read_int, read_section
-from crosswind.errors import InputError
+from crosswind.errors import InputError, one_line
 from crosswind.models.vision.families import (
     VISION_FAMILIES,
     VisionInfo,
@@ -307,7 +307,7 @@ def _processor_errors(size: Size) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # transformers raises all kinds
-        reason = " ".join(str(error).split())
+        reason = one_line(error)
         raise InputError(f"The model's processor cannot take this {size[0]}x{size[1]} image: {reason:.300}") from None
 
 

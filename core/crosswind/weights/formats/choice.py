@@ -34,26 +34,26 @@ def choose_format(
         if asked and not asked[0].quantises and config.load_format != "dummy":
             on_load = " or ".join(repr(name) for name in sorted(formats) if formats[name].quantises)
             raise ValueError(
-                f"quantization is {config.quantization!r}, but the weights of {config.model} are not quantised. "
-                f"Leave the option out, give a checkpoint in that format, or pass {on_load} to quantise while loading."
+                f"quantization is {config.quantization!r}, but the weights of {config.model} are not quantized. "
+                f"Leave the option out, give a checkpoint in that format, or pass {on_load} to quantize while loading."
             )
         return asked[0]({}) if asked else None
 
     method = settings.get("quant_method") or next((_METHOD_BY_KEY[k] for k in _METHOD_BY_KEY if k in settings), None)
     stored = _named(method, formats) if method else asked
     if not method and not asked:
-        raise ValueError(f"{config.model} is quantised, but does not say how. Set quantization to one of {known}.")
+        raise ValueError(f"{config.model} is quantized, but does not say how. Set quantization to one of {known}.")
     if not stored:
         raise ValueError(
-            f"{config.model} is quantised with {method!r:.80}. Crosswind reads {known}. "
+            f"{config.model} is quantized with {method!r:.80}. Crosswind reads {known}. "
             "Use a checkpoint in one of those, or the dense original."
         )
     if asked and stored[0] not in asked:
         raise ValueError(
-            f"quantization is {config.quantization!r}, but {config.model} is quantised with {stored[0].name!r}. "
+            f"quantization is {config.quantization!r}, but {config.model} is quantized with {stored[0].name!r}. "
             f"Leave the option out, or set it to {stored[0].name!r}."
         )
-    with reading(f"the quantisation settings of {config.model}", "Use another quantisation of the model."):
+    with reading(f"the quantization settings of {config.model}", "Use another quantization of the model."):
         return stored[0](settings)
 
 

@@ -53,4 +53,4 @@ def read_sections(settings: Config, key: str) -> dict[str, Config]:
 
 
 def module_pattern(key: str, text: str) -> Pattern:
-    return Pattern(text, f"The checkpoint's quantisation settings have, in {key},")
+    return Pattern(text, f"The checkpoint's quantization settings have, in {key},")

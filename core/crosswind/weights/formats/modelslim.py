@@ -47,7 +47,7 @@ class ModelSlim(WeightFormat):
         if scheme == "FLOAT":
             if stored.has("weight", "int8"):
                 raise ValueError(
-                    f"The tensor {stored.name}.weight is quantised, but {DESCRIPTION_FILE} gives it no scheme. "
+                    f"The tensor {stored.name}.weight is quantized, but {DESCRIPTION_FILE} gives it no scheme. "
                     "Check that the file belongs with these weights."
                 )
             return None
