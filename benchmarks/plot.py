@@ -19,7 +19,7 @@ def read_shares() -> dict[str, dict[str, list[float]]]:
     shares: dict[str, dict[str, list[float]]] = {workload: {} for workload in header[1:]}
     for model, *cells in rows:
         for models, cell in zip(shares.values(), cells, strict=True):
-            *rates, roofline = (float(re.sub("[*,†]", "", figure)) for figure in cell.split("/"))
+            *rates, roofline = (float(re.sub("[*,]", "", figure)) for figure in cell.split("/"))
             models[model] = [rate / roofline for rate in rates]
     return shares
 
