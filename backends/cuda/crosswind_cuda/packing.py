@@ -77,7 +77,8 @@ def _kernel_weight(weight: Weight) -> KernelWeight:
         scales = weight.scales.masked_fill(weight.scales.abs() < SMALLEST_FP8_SCALE, SMALLEST_FP8_SCALE)
         return KernelWeight("fp8", weight.codes.contiguous(), scales.contiguous(), *geometry)
     assert isinstance(weight, IntWeight)
-    # A 16-bit scale leaves the lowest byte of its float32 free. A float32 scale loses that byte, at most 2**-15 of it.
+    # The zero point goes in the lowest byte of the scale's float32. A 16-bit scale does not use that byte.
+    # A float32 scale changes by at most 2**-15 of its value.
     scales = (weight.scales.float().view(torch.int32) & ~0xFF | weight.zeros).view(torch.float32).contiguous()
     if weight.bits == 8:
         return KernelWeight("int8", weight.codes.contiguous(), scales, *geometry)

@@ -12,7 +12,7 @@ from crosswind.runtime import TorchExecutor
 
 PROMPT_TOKENS, DECODED_TOKENS = 40, 5
 TOLERANCE = 0.08  # of a row of logits. Sound kernels differ by about 0.01 in bfloat16, and by 0.04 on gpt-oss
-MAX_OTHER_TOKENS = 2  # of `PROMPT_TOKENS` draws. Rounding may decide a near tie the other way
+MAX_DIFFERENT_TOKENS = 2  # of `PROMPT_TOKENS` samples. Rounding may change a token at a near tie
 
 MakeExecutor = Callable[[Setup], TorchExecutor]
 
@@ -27,7 +27,7 @@ def why_kernels_fail(setup: Setup, kernels: MakeExecutor, reference: MakeExecuto
         raise
     except Exception as error:
         return f"A Triton kernel failed on this GPU: {error!r}"
-    if (tokens != expected_tokens).sum() > MAX_OTHER_TOKENS:
+    if (tokens != expected_tokens).sum() > MAX_DIFFERENT_TOKENS:
         return "The Triton sampler's tokens differ from the reference's on this GPU."
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
     # The lower quartile, because rounding sends some tokens to other experts.

@@ -52,7 +52,7 @@ class BlockManager:
                 table.match_swapped(hashes, request.num_computed_tokens)
             match, hashes = self._count_blocks(tables, request.num_computed_tokens), []
         else:
-            # If the token at `limit` ends a cached block, the request gets a copy of it, provided that a block is free.
+            # If the token at `limit` ends a cached block, the request gets a copy of that block, if a block is free.
             match = self._longest_hit(request, hashes, limit if (limit + 1) % size == 0 else limit // size * size)
             if match.num_tokens % size and match.num_required_blocks > self.pool.num_free:
                 match = self._longest_hit(request, hashes, limit // size * size)
